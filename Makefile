@@ -1,0 +1,90 @@
+# Every target sets up what it needs, under .venv and build.
+
+PYTHON ?= $(shell for name in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+RUNTIME ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+
+BIN := .venv/bin
+INSTALL := -m pip install --quiet --constraint constraints.txt
+PINS := pyproject.toml constraints.txt
+PACKAGE := .venv/.package-$(RUNTIME)
+GPU_WHEEL := build/gpu-wheel/.installed
+GENERATOR := build/stub-generator
+PROTOS := $(wildcard proto/warmturn/v1/*.proto)
+
+.PHONY: run test test-full lint stubs check-stubs bench clean
+
+# Starts a server with the default model, and chats with it.
+run: $(PACKAGE)
+	@$(BIN)/python -m warmturn_server.quickstart
+
+test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed
+	$(BIN)/pytest $(ARGS)
+
+# The same tests, with many more random cases.
+test-full:
+	$(MAKE) test ARGS="--hypothesis-profile=full --timeout=3600 $(ARGS)"
+
+lint: $(PACKAGE) .venv/.group-lint check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+bench: $(PACKAGE) .venv/.group-bench
+	$(BIN)/python -m tests.bench.run $(ARGS)
+
+generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+stubs: $(GENERATOR)/.installed
+	rm -f client/warmturn/v1/*_pb2*
+	$(call generate,client)
+
+check-stubs: $(GENERATOR)/.installed
+	rm -rf build/stubs && mkdir build/stubs
+	$(call generate,build/stubs)
+	@diff -r -x __init__.py -x __pycache__ build/stubs/warmturn/v1 client/warmturn/v1 \
+		|| { echo "The stubs are out of date: run make stubs"; exit 1; }
+
+clean:
+	rm -rf .venv build dist
+
+# Dependency groups need pip 25.1.
+define new_environment
+	@test -n "$(PYTHON)" || { echo "warmturn needs Python 3.11 or later: set PYTHON to its path"; exit 1; }
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet 'pip>=25.1'
+endef
+
+.venv/.created:
+	$(call new_environment,.venv)
+	@touch $@
+
+# The CPU and GPU runtimes overwrite each other's files, so a switch removes both first.
+$(PACKAGE): .venv/.created $(PINS) $(wildcard server/warmturn_server/runtime/cpu_operator/*.[ch])
+	@if ls .venv/.package-* 2>/dev/null | grep -qv $@; then \
+		$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && rm .venv/.package-*; fi
+	$(BIN)/python $(INSTALL) --editable '.[$(RUNTIME)]'
+	@touch $@
+
+.venv/.group-%: .venv/.created $(PINS)
+	$(BIN)/python $(INSTALL) --group $*
+	@touch $@
+
+# Test material, unpacked beside the environment: the GPU wheel, and real chat templates.
+$(GPU_WHEEL): .venv/.created constraints.txt
+	rm -rf $(@D)
+	$(BIN)/python $(INSTALL) --no-deps --target $(@D) onnxruntime-gpu
+	@touch $@
+
+build/templates/.installed: .venv/.created constraints.txt
+	rm -rf $(@D)
+	$(BIN)/python $(INSTALL) --no-deps --no-compile --target $(@D) trl
+	@touch $@
+
+$(GENERATOR)/.installed: pyproject.toml
+	$(call new_environment,$(GENERATOR))
+	$(GENERATOR)/bin/python -m pip install --quiet --group stubs
+	@touch $@

@@ -1,0 +1,1 @@
+"""Generated from proto/warmturn/v1 by `make stubs`."""
