@@ -1,0 +1,8 @@
+"""The warmturn server. docs/architecture.md maps its packages."""
+
+import os
+
+# ONNX Runtime reads this once, on import; its own switch for telemetry comes too late.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The cores belong to the model, and prompts are tokenized one at a time anyway.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -1,0 +1,79 @@
+"""The gRPC server's life: listen, serve until a signal, drain."""
+
+import asyncio
+import logging
+import signal
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmturn.v1 import errors_pb2  # noqa: F401  (lets reflection describe ErrorReason)
+from warmturn_server.api import model_service, session_service
+from warmturn_server.api.address import Address
+from warmturn_server.api.handlers import service_handler
+from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.engine.thread import EngineThread
+from warmturn_server.errors import StartupError
+from warmturn_server.loading import ServedModel
+from warmturn_server.sessions.limits import Limits
+from warmturn_server.sessions.manager import SessionManager
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10
+_OPTIONS = {
+    # Otherwise a second server on the port would silently take half the connections.
+    "grpc.so_reuseport": 0,
+    # Lets clients ping through a long wait in the queue, or a long prefill.
+    "grpc.http2.min_ping_interval_without_data_ms": 500,
+    "grpc.keepalive_permit_without_calls": 1,
+    # Finds clients that vanished, whose turns would keep their sessions busy.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+
+
+async def serve(model: ServedModel, address: Address, limits: Limits, batch_limits: BatchLimits) -> None:
+    options = {**_OPTIONS, "grpc.max_receive_message_length": limits.max_message_size}
+    server = grpc.aio.server(options=list(options.items()))
+    try:
+        address = Address(address.host, server.add_insecure_port(str(address)))
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {address}: the port is in use, or the host is not this one") from error
+    signalled = _on_signal()
+    thread = EngineThread(Engine(model.runner, batch_limits, model.chat.num_token_ids))
+    try:
+        health_service = await _add_services(server, model, SessionManager(model.chat, thread, limits))
+        await server.start()
+        log.info("listening on %s", address)
+        await asyncio.wait([signalled, thread.ended], return_when=asyncio.FIRST_COMPLETED)
+        log.info("stopping")
+        await health_service.enter_graceful_shutdown()
+        await server.stop(0 if thread.ended.done() else _DRAIN_SECONDS)
+    finally:
+        await thread.stop()
+
+
+def _on_signal() -> asyncio.Future[None]:
+    loop = asyncio.get_running_loop()
+    received: asyncio.Future[None] = loop.create_future()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: None if received.done() else received.set_result(None))
+    return received
+
+
+async def _add_services(server: grpc.aio.Server, model: ServedModel, sessions: SessionManager) -> health.HealthServicer:
+    services = {
+        session_service.DESCRIPTOR: session_service.SessionService(sessions),
+        model_service.DESCRIPTOR: model_service.ModelService(model),
+    }
+    server.add_generic_rpc_handlers([service_handler(*service) for service in services.items()])
+    names = [service.full_name for service in services]
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    for name in ("", *names):
+        await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return health_service

@@ -1,0 +1,151 @@
+"""The server's options, and its wiring."""
+
+import asyncio
+import logging
+import os
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warmturn_server.api import server
+from warmturn_server.api.address import Address
+from warmturn_server.compiled_model import Device, FloatType, Layout, Precision
+from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.loading import ModelLoader, ModelOptions
+from warmturn_server.sessions.limits import Limits
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PREFILL_CHUNKS = {Device.CPU: 256, Device.CUDA: 2048}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class DeviceChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def parse_size(text: str | int) -> int:
+    """Reads 2GiB, 2Gi, 500MB, 1.5g or a count of bytes. Units with an i are powers of 1,024."""
+    match = _SIZE.fullmatch(str(text).strip())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
+    power = " kmgt".index(match[2].lower()) if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _message_size(text: str | int) -> int:
+    if not 1024 <= (size := parse_size(text)) < 1 << 31:
+        raise typer.BadParameter("must be at least 1KiB and under 2GiB")
+    return size
+
+
+def _option(name: str, help_text: str, **more: Any) -> Any:
+    variable = "WARMTURN_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
+
+
+ModelOption = Annotated[str, _option("model", "A Hugging Face Hub id, or a checkpoint's folder.")]
+DeviceOption = Annotated[DeviceChoice, _option("device", "auto takes a working GPU, else the CPU.")]
+PrecisionOption = Annotated[
+    Precision | None,
+    _option("precision", "Default: int8 on cpu; on cuda, bf16 if checkpoint and card have it, else fp16."),
+]
+ThreadsOption = Annotated[
+    int | None, _option("threads", "CPU threads. Default: one per physical core.", min=1, max=1024)
+]
+DataDirOption = Annotated[Path | None, _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.")]
+
+
+@app.callback()
+def start_logging() -> None:
+    """Serves a language model as stateful chat sessions over gRPC."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    logging.getLogger("warmturn_server").setLevel(logging.INFO)
+
+
+@app.command()
+def serve(
+    model: ModelOption = DEFAULT_MODEL,
+    listen: Annotated[str, _option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
+    allow_unauthenticated: Annotated[
+        bool, _option("allow-unauthenticated", "Permit --listen beyond loopback.")
+    ] = False,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    kv_cache: Annotated[
+        Layout | None, _option("kv-cache", "Default: paged, or dense without the CPU operator.")
+    ] = None,
+    kv_memory: Annotated[
+        int,
+        _option(
+            "kv-memory",
+            "Hard budget for all KV caches. Default: 2GiB.",
+            parser=parse_size,
+            metavar="SIZE",
+            show_default=False,
+        ),
+    ] = 2 << 30,
+    kv_dtype: Annotated[
+        FloatType | None, _option("kv-dtype", "Default: fp16 for paged int8, else as computed.")
+    ] = None,
+    prefill_chunk: Annotated[
+        int | None, _option("prefill-chunk", "Prompt tokens in one step. Default: 256 on cpu, 2048 on cuda.", min=1)
+    ] = None,
+    threads: ThreadsOption = None,
+    data_dir: DataDirOption = None,
+    skip_device_check: Annotated[bool, _option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
+    max_batch: Annotated[int, _option("max-batch", "Requests that run at once.", min=1)] = BatchLimits.max_batch,
+    max_queue: Annotated[int, _option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
+    max_sessions: Annotated[int, _option("max-sessions", "Sessions held at once.", min=1)] = Limits.max_sessions,
+    max_message_size: Annotated[
+        int,
+        _option(
+            "max-message-size",
+            "Of one gRPC request. Default: 4MiB.",
+            parser=_message_size,
+            metavar="SIZE",
+            show_default=False,
+        ),
+    ] = Limits.max_message_size,
+    max_stop_strings: Annotated[int, _option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
+    max_stop_length: Annotated[int, _option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
+    max_bias_entries: Annotated[int, _option("max-bias-entries", "In one Settings.", min=0)] = Limits.max_bias_entries,
+) -> None:
+    """Runs the server until SIGTERM or Ctrl-C."""
+    address = Address.parse(listen, allow_unauthenticated=allow_unauthenticated)
+    loader = _loader(model, data_dir, device, precision, threads)
+    served = loader.load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
+    limits = Limits(max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries)
+    batch_limits = BatchLimits(prefill_chunk or _PREFILL_CHUNKS[loader.target.device], max_batch, max_queue)
+    asyncio.run(server.serve(served, address, limits, batch_limits))
+
+
+@app.command()
+def check(
+    model: ModelOption = DEFAULT_MODEL,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    threads: ThreadsOption = None,
+    data_dir: DataDirOption = None,
+) -> None:
+    """Compares the device's logits with fp32 on the CPU, in both KV layouts. Exits 1 on a mismatch."""
+    loader = _loader(model, data_dir, device, precision, threads)
+    comparisons = loader.check()
+    typer.echo(f"{loader.target.precision} on {loader.target.device}, against fp32 on cpu")
+    for comparison in comparisons:
+        typer.echo(comparison)
+    raise typer.Exit(0 if all(comparison.passed for comparison in comparisons) else 1)
+
+
+def _loader(
+    model: str, data_dir: Path | None, device: DeviceChoice, precision: Precision | None, threads: int | None
+) -> ModelLoader:
+    data_dir = data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "warmturn")
+    chosen = None if device is DeviceChoice.AUTO else Device(device)
+    return ModelLoader(ModelOptions(model, data_dir.expanduser(), chosen, precision, threads))

@@ -1,0 +1,72 @@
+"""A thin builder of ONNX graphs. Values are referred to by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+
+_OPSETS = {"": 21, "com.microsoft": 1, "warmturn": 1}
+_IR_VERSION = 10
+
+Shape = Sequence[int | str]
+
+
+def element_type(dtype: DTypeLike) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._shapes: list[onnx.ValueInfoProto] = []
+        self._initializers: dict[str, onnx.TensorProto] = {}
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        self._inputs[name] = onnx.helper.make_tensor_value_info(name, element_type(dtype), shape)
+        return name
+
+    def output(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        self._outputs.append(onnx.helper.make_tensor_value_info(name, element_type(dtype), shape))
+        return name
+
+    def declare(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """States a shape that the runtime cannot infer."""
+        self._shapes.append(onnx.helper.make_tensor_value_info(name, element_type(dtype), shape))
+        return name
+
+    def weight(self, tensor: onnx.TensorProto) -> str:
+        self._initializers[tensor.name] = tensor
+        return tensor.name
+
+    def integers(self, *values: int) -> str:
+        return self.weight(onnx.numpy_helper.from_array(np.array(values, np.int64), f"integers{list(values)}"))
+
+    def fresh_name(self, hint: str) -> str:
+        """A name for an output of the next node."""
+        return f"{hint}.{len(self._nodes)}"
+
+    def node(self, operator: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: Any) -> str:
+        """Adds `[domain::]Operator` and returns its first output."""
+        domain, _, op_type = operator.rpartition("::")
+        name = self.fresh_name(op_type)
+        outputs = outputs or [name]
+        self._nodes.append(onnx.helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes))
+        return outputs[0]
+
+    def serialize(self) -> bytes:
+        graph = onnx.helper.make_graph(
+            self._nodes,
+            "model",
+            list(self._inputs.values()),
+            self._outputs,
+            list(self._initializers.values()),
+            value_info=self._shapes,
+        )
+        domains = sorted({node.domain for node in self._nodes} | {""})
+        opsets = [onnx.helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains]
+        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="warmturn")
+        return bytes(model.SerializeToString())

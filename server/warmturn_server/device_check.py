@@ -1,0 +1,144 @@
+"""Compares a compiled model's logits with those of fp32 on the CPU."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.compiled_model import CompiledModel, Device, Layout, Precision, Target
+from warmturn_server.compiler.checkpoint import Checkpoint
+from warmturn_server.compiler.store import compile_temporarily
+from warmturn_server.errors import StartupError
+from warmturn_server.runtime.devices import Card
+from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.runtime.runner import Feed, KvCache, Logits, Runner
+
+log = logging.getLogger(__name__)
+
+# Sequences that run side by side. Their ends are decoded across the edges of 256-token blocks.
+FULL_LENGTHS = (520, 264, 40)
+SHORT_LENGTHS = (260, 20)
+_DECODED_TOKENS = 12
+_CHUNK = 96
+# Several times what rounding to bf16 or int8 costs, and far below what a wrong kernel does.
+MAX_MEAN_KL = 0.03
+MAX_LOGIT_ERROR = 0.3
+
+SAMPLE_TEXT = """The ferry left at six, an hour before the bakery opened, so the crew made do with yesterday's bread.
+By the time they passed the lighthouse the fog had thinned, and the captain could count 14 fishing boats
+lying off the point. She wrote the number in the log, as she did every morning, although nobody had asked
+to see the log since the harbour office closed. What would she do with forty years of boat counts?
+
+def busiest_day(log):
+    totals = {}
+    for day, boats in log:
+        totals[day] = totals.get(day, 0) + boats
+    return max(totals, key=totals.get)
+
+"""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    layout: Layout
+    mean_kl: float
+    logit_error: float  # of the worst position, relative to the spread of its logits
+    same_top_token: float
+
+    @property
+    def passed(self) -> bool:
+        return self.mean_kl <= MAX_MEAN_KL and self.logit_error <= MAX_LOGIT_ERROR  # False for NaN
+
+    def __str__(self) -> str:
+        return (
+            f"{self.layout}: {'ok' if self.passed else 'MISMATCH'}; mean KL {self.mean_kl:.5f} (limit {MAX_MEAN_KL}), "
+            f"worst logit error {self.logit_error:.3f} (limit {MAX_LOGIT_ERROR}), "
+            f"same top token {self.same_top_token:.0%}"
+        )
+
+
+@dataclass(frozen=True)
+class DeviceCheck:
+    checkpoint: Checkpoint
+    model: CompiledModel
+    sample_ids: Sequence[int]
+    data_dir: Path
+    threads: int
+
+    def compare(self, layouts: Sequence[Layout], lengths: Sequence[int]) -> list[Comparison]:
+        tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
+        sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
+        # The reference is not kept: in fp32 it is the largest file that this model would ever have.
+        with compile_temporarily(self.checkpoint, Target(Device.CPU, Precision.FP32), self.data_dir) as reference:
+            expected = self._logits(reference, Layout.DENSE, sequences, lean=True)
+        return [compare_logits(layout, expected, self._logits(self.model, layout, sequences)) for layout in layouts]
+
+    def require_once(self, layout: Layout, card: Card) -> None:
+        """The short form, until it has passed for this model, layout, card, driver and runtime."""
+        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {card}".encode()).hexdigest()[:32]
+        marker = self.data_dir / "checks" / key
+        if marker.exists():
+            return
+        log.info("first run of this model on %s: comparing its logits with the CPU's", card.name)
+        (comparison,) = self.compare([layout], SHORT_LENGTHS)
+        if not comparison.passed:
+            raise StartupError(
+                f"{card.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "
+                "--device cuda` to compare both layouts, and try the other --kv-cache or --precision"
+            )
+        log.info("%s", comparison)
+        marker.parent.mkdir(exist_ok=True)
+        marker.touch()
+
+    def _logits(
+        self, model: CompiledModel, layout: Layout, sequences: list[list[int]], *, lean: bool = False
+    ) -> Logits:
+        kv_type = model.target.kv_types(layout)[0]
+        # Room for whole blocks, and for dense caches to double.
+        tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
+        kv_bytes = 2 * tokens * model.shape.kv_bytes_per_token(kv_type)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, lean=lean)
+        try:
+            return _feed_side_by_side(runner, sequences)
+        except Exception as error:  # the runtime's exceptions share no narrower base
+            raise StartupError(f"the model does not run on {model.target.device} with {layout}: {error}") from error
+
+
+def _feed_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
+    """Chunks, then single tokens, so that steps mix prefill and decode as they do in service."""
+    free_blocks = list(range(runner.num_blocks))
+    caches = {KvCache(): sequence for sequence in sequences}
+    rows = []
+    while caches := {cache: sequence for cache, sequence in caches.items() if cache.token_ids != sequence}:
+        feeds = []
+        for cache, sequence in caches.items():
+            start = len(cache.token_ids)
+            end = max(start + 1, min(start + _CHUNK, len(sequence) - _DECODED_TOKENS))
+            cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
+            feeds.append(Feed(cache, sequence[start:end], wants_logits=True))
+        rows.append(runner.run(feeds))
+        for feed in feeds:
+            feed.cache.token_ids += feed.token_ids
+    return np.concatenate(rows)
+
+
+def compare_logits(layout: Layout, expected: Logits, actual: Logits) -> Comparison:
+    with np.errstate(all="ignore"):  # a broken device may return anything
+        log_p, log_q = _log_softmax(expected), _log_softmax(actual)
+        return Comparison(
+            layout,
+            mean_kl=float((np.exp(log_p) * (log_p - log_q)).sum(axis=1).mean()),
+            # KL alone would pass a model whose every token is about as likely.
+            logit_error=float(((log_p - log_q).std(axis=1) / log_p.std(axis=1)).max()),
+            same_top_token=float((expected.argmax(axis=1) == actual.argmax(axis=1)).mean()),
+        )
+
+
+def _log_softmax(logits: Logits) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))

@@ -1,0 +1,1 @@
+"""Continuous batching: one thread that schedules, runs and samples."""

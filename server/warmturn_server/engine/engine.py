@@ -1,0 +1,121 @@
+"""The step loop. Other threads reach it only through messages."""
+
+import logging
+import queue
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from warmturn_server.engine.caches import CacheManager
+from warmturn_server.engine.job import Job
+from warmturn_server.engine.scheduler import BatchLimits, Scheduler
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.runtime.runner import Feed, Logits, Runner
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """`submit`, `cancel`, `trim` and `stop` are safe on any thread, and take effect in order between steps.
+
+    A cache key has one job at a time: cancel its job, or see it end, before submitting or trimming.
+    """
+
+    def __init__(self, runner: Runner, limits: BatchLimits, num_token_ids: int) -> None:
+        """`num_token_ids` leaves out rows that only pad the model's head."""
+        self._runner = runner
+        self._limits = limits
+        self._num_token_ids = num_token_ids
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopping = False
+        self.capacity = runner.num_blocks * runner.block_size  # tokens
+        self.caches = CacheManager(runner)
+        self.scheduler = Scheduler(self.caches, limits)
+
+    def submit(self, job: Job) -> None:
+        self._inbox.put(partial(self._accept, job))
+
+    def cancel(self, job: Job) -> None:
+        """Does nothing to a job that has ended."""
+        self._inbox.put(partial(self.scheduler.remove, job))
+
+    def trim(self, cache_key: Hashable, keep: Sequence[int] = ()) -> None:
+        self._inbox.put(partial(self.caches.trim, cache_key, keep))
+
+    def stop(self) -> None:
+        self._inbox.put(partial(setattr, self, "_stopping", True))
+
+    def run(self, after_step: Callable[[], None]) -> None:
+        """Steps until stopped, and sleeps while there is nothing to do."""
+        while not self._stopping:
+            if not self.scheduler.running and not self.scheduler.waiting:
+                self._inbox.get()()
+            self.step()
+            after_step()
+
+    def step(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+        feeds = self.scheduler.schedule()
+        for job in [job for job, feed in feeds.items() if not feed.token_ids]:
+            del feeds[job]
+            self._end(job)
+        if feeds:
+            self._run(feeds)
+
+    def check_fits(self, num_tokens: int) -> None:
+        if num_tokens > self.capacity:
+            message = (
+                f"this conversation alone needs a KV cache of {num_tokens} tokens, and the server's whole budget "
+                f"holds {self.capacity}: shorten it, lower max_tokens, or raise --kv-memory"
+            )
+            raise RequestError(Reason.KV_BUDGET_EXCEEDED, message, actual=num_tokens, maximum=self.capacity)
+
+    def _accept(self, job: Job) -> None:
+        try:
+            self.check_fits(len(job.token_ids))
+        except RequestError as error:
+            job.listener.on_end(error)
+            return
+        if not self.scheduler.add(job):
+            maximum = self._limits.max_queue
+            message = f"the queue is full, with {maximum} requests waiting (--max-queue): retry shortly"
+            job.listener.on_end(RequestError(Reason.QUEUE_FULL, message, maximum=maximum))
+
+    def _run(self, feeds: dict[Job, Feed]) -> None:
+        try:
+            rows = iter(self._runner.run(list(feeds.values())))
+        except Exception as error:
+            for job, feed in feeds.items():
+                if len(feeds) == 1:
+                    self._fail(job, error)
+                else:  # alone, only the jobs at fault fail
+                    self._run({job: feed})
+            return
+        for job, feed in feeds.items():
+            feed.cache.token_ids += feed.token_ids
+            try:
+                if feed.wants_logits:
+                    self._generate(job, next(rows))
+                elif len(feed.cache.token_ids) == len(job.token_ids):
+                    self._end(job)
+            except RequestError as error:
+                self._end(job, error)
+            except Exception as error:
+                self._fail(job, error)
+
+    def _generate(self, job: Job, logits: Logits) -> None:
+        assert job.sampler is not None
+        job.token_ids.append(job.sampler.sample(logits[: self._num_token_ids], job.token_ids))
+        if job.listener.on_token(job.token_ids[-1]):
+            self.check_fits(len(job.token_ids))
+        else:
+            self._end(job)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        log.error("a request failed in the engine", exc_info=error)
+        self._end(job, RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
+        self.caches.trim(job.cache_key, ())  # it may hold what caused the fault
+
+    def _end(self, job: Job, error: RequestError | None = None) -> None:
+        self.scheduler.remove(job)
+        job.listener.on_end(error)

@@ -1,0 +1,90 @@
+"""From logits to the next token. The steps and their order are those of transformers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.runtime.runner import Logits
+
+Ids = NDArray[np.intp]
+
+_GREEDY_BELOW = 1e-6
+_LARGEST_LOGIT = 1e30  # leaves fp32 room to subtract and scale
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repeat_penalty: float = 1
+    repeat_window: int | None = None  # None is the whole history
+    token_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+
+
+class Sampler:
+    """Serves one request, with a random generator of its own, so that its neighbours cannot affect it."""
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = np.random.default_rng(sampling.seed)
+        self._biased = np.array(list(sampling.token_bias), np.intp)
+        self._biases = np.array(list(sampling.token_bias.values()), np.float64)
+
+    def sample(self, logits: Logits, history: Sequence[int]) -> int:
+        """Overwrites `logits`."""
+        sampling = self._sampling
+        if not np.isfinite(logits.max()):
+            raise FloatingPointError("the model's logits are NaN or infinite; in fp16, try --precision bf16")
+        if self._biased.size:
+            logits[self._biased] = _bounded(logits[self._biased] + self._biases)
+        if sampling.repeat_penalty != 1:
+            window = len(history) if sampling.repeat_window is None else sampling.repeat_window
+            penalize(logits, history[max(0, len(history) - window) :], sampling.repeat_penalty)
+        if sampling.temperature < _GREEDY_BELOW:
+            return int(logits.argmax())
+        ids, weights = candidates(logits, sampling)
+        cumulative = np.cumsum(weights, dtype=np.float64)
+        return int(ids[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
+
+
+def penalize(logits: Logits, history: Sequence[int], penalty: float) -> None:
+    """Once per token, however often it occurs."""
+    seen = np.array(history, np.intp)
+    scores = logits[seen].astype(np.float64)
+    with np.errstate(over="ignore"):
+        logits[seen] = _bounded(np.where(scores < 0, scores * penalty, scores / penalty))
+
+
+def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Logits]:
+    """The tokens that top-k, top-p and min-p leave, with their weights relative to the likeliest."""
+    if 0 < sampling.top_k < len(logits):
+        ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
+        logits = logits[ids]
+    else:
+        ids = np.arange(len(logits))
+    weights = np.exp((logits - logits.max()) * np.float32(max(1 / sampling.temperature, 1e-30)))
+    if sampling.top_p < 1:
+        kept = _nucleus(weights, sampling.top_p)
+        ids, weights = ids[kept], weights[kept]
+    if sampling.min_p > 0:
+        kept = np.flatnonzero(weights >= sampling.min_p)
+        ids, weights = ids[kept], weights[kept]
+    return ids, weights
+
+
+def _nucleus(weights: Logits, top_p: float) -> Ids:
+    total = float(weights.sum(dtype=np.float64))
+    # Tokens below this floor hold less than 1 - top_p together, so they need not be sorted.
+    likely = np.flatnonzero(weights >= min(1, total * (1 - top_p) / len(weights)))
+    ranked = likely[np.argsort(-weights[likely])]
+    kept: Ids = ranked[: np.cumsum(weights[ranked], dtype=np.float64).searchsorted(top_p * total) + 1]
+    return np.sort(kept)  # in id order, so that a near tie in rank does not change a seed's draw
+
+
+def _bounded(scores: NDArray[np.floating]) -> NDArray[np.floating]:
+    return scores.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)

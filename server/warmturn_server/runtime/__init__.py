@@ -1,0 +1,1 @@
+"""Runs compiled models on ONNX Runtime, and holds their KV caches."""

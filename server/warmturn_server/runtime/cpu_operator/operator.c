@@ -1,0 +1,221 @@
+/* warmturn::PagedAttention: registration, input checks and the split into tasks.
+   It takes the inputs of com.microsoft::PagedAttention with packed QKV, and updates the caches in place. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "attention.h"
+#include "ort_api.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define TRY(call) \
+    do { \
+        OrtStatus *failure = (call); \
+        if (failure) return failure; \
+    } while (0)
+#define REQUIRE(condition, message) \
+    do { \
+        if (!(condition)) return ort_status(ORT_INVALID_ARGUMENT, "PagedAttention: " message); \
+    } while (0)
+
+enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, NUM_INPUTS };
+static const int INPUT_TYPES[] = {TENSOR_FP32,  TENSOR_ANY,   TENSOR_ANY,  TENSOR_INT32,
+                                  TENSOR_INT32, TENSOR_INT32, TENSOR_FP32, TENSOR_FP32};
+static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2};
+enum { MAX_COUNT = 1 << 30 }; /* keeps row and position arithmetic inside an int */
+
+typedef struct {
+    const char *name;
+    void (*store_new_tokens)(const Attention *);
+    void (*attend)(void *, size_t);
+} VectorPath;
+
+typedef struct {
+    int64_t heads, kv_heads;
+    VectorPath path;
+} Kernel;
+
+typedef struct {
+    void *data;
+    int type;
+    int64_t dims[4];
+} Tensor;
+
+/* The `rank`th fastest path that this processor can run; past the last, one with no name. */
+static VectorPath runnable_path(unsigned rank) {
+    VectorPath paths[3];
+    unsigned count = 0;
+#define ADD_PATH(name) paths[count++] = (VectorPath){#name, store_new_tokens_##name, attend_##name}
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f")) ADD_PATH(avx512);
+    /* Every processor with AVX2 and FMA has F16C, which not every compiler can ask about. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) ADD_PATH(avx2);
+#endif
+    ADD_PATH(portable);
+    return rank < count ? paths[rank] : (VectorPath){0};
+}
+
+EXPORT const char *warmturn_vector_path(unsigned rank) { return runnable_path(rank).name; }
+
+static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const OrtNode *node, void **out) {
+    (void)self, (void)table;
+    Kernel kernel = {.path = runnable_path(0)};
+    TRY(ort_int_attribute(node, "num_heads", &kernel.heads));
+    TRY(ort_int_attribute(node, "kv_num_heads", &kernel.kv_heads));
+    REQUIRE(kernel.kv_heads > 0 && kernel.heads > 0 && kernel.heads <= 4096 && kernel.heads % kernel.kv_heads == 0,
+            "num_heads must be a multiple of kv_num_heads, from 1 to 4096");
+    const char *wanted = getenv("WARMTURN_CPU_VECTORS");
+    for (unsigned rank = 1; wanted && *wanted && kernel.path.name && strcmp(kernel.path.name, wanted); rank++)
+        kernel.path = runnable_path(rank);
+    REQUIRE(kernel.path.name, "WARMTURN_CPU_VECTORS must be avx512, avx2 or portable, and suit this processor");
+    if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
+    memcpy(*out, &kernel, sizeof kernel);
+    return NULL;
+}
+
+static OrtStatus *describe(const OrtShape *shape, size_t expected_rank, Tensor *tensor) {
+    size_t rank;
+    TRY(ort_rank(shape, &rank));
+    REQUIRE(rank == expected_rank, "an input has the wrong number of dimensions");
+    TRY(ort_dims(shape, tensor->dims, rank));
+    return ort_element_type(shape, &tensor->type);
+}
+
+static OrtStatus *read_input(const OrtContext *context, size_t index, Tensor *tensor) {
+    OrtValue *value;
+    OrtShape *shape;
+    TRY(ort_input(context, index, &value));
+    TRY(ort_data(value, &tensor->data));
+    TRY(ort_shape(value, &shape));
+    OrtStatus *status = describe(shape, INPUT_RANKS[index], tensor);
+    ort_free_shape(shape);
+    return status;
+}
+
+static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
+    const int64_t *keys = in[KEYS].dims, *values = in[VALUES].dims;
+    int64_t head_size = keys[2], sequences = in[PAST_LENGTHS].dims[0];
+    int type = in[KEYS].type;
+    REQUIRE((type == TENSOR_FP32 || type == TENSOR_FP16 || type == TENSOR_BF16) && in[VALUES].type == type,
+            "the caches must both be fp32, fp16 or bf16");
+    REQUIRE(head_size > 0 && head_size <= MAX_HEAD_SIZE && head_size % HEAD_SIZE_STEP == 0,
+            "the head size must be a multiple of 16, up to 256");
+    REQUIRE(keys[1] == kernel->kv_heads && keys[3] == BLOCK_SIZE,
+            "key_cache must be [blocks, kv_num_heads, head_size, 16]");
+    REQUIRE(values[0] == keys[0] && values[1] == keys[1] && values[2] == BLOCK_SIZE && values[3] == head_size,
+            "value_cache must be [blocks, kv_num_heads, 16, head_size]");
+    REQUIRE(in[QKV].dims[1] == (kernel->heads + 2 * kernel->kv_heads) * head_size,
+            "query must hold the packed query, key and value heads");
+    REQUIRE(in[QKV].dims[0] <= MAX_COUNT / kernel->heads && sequences <= MAX_COUNT, "the batch is too large");
+    REQUIRE(in[STARTS].dims[0] == sequences + 1 && in[BLOCK_TABLE].dims[0] == sequences,
+            "cumulative_sequence_length, past_seqlens and block_table disagree on the number of sequences");
+    REQUIRE(in[COS].dims[1] == head_size / 2 && in[SIN].dims[1] == head_size / 2 && in[COS].dims[0] == in[SIN].dims[0],
+            "cos_cache and sin_cache must be [positions, head_size / 2]");
+    return NULL;
+}
+
+static OrtStatus *check_indices(const Attention *batch, const Tensor *in) {
+    REQUIRE(batch->starts[0] == 0 && batch->starts[batch->sequences] == in[QKV].dims[0],
+            "cumulative_sequence_length must run from 0 to the number of tokens");
+    for (int sequence = 0; sequence < batch->sequences; sequence++) {
+        int64_t fresh = (int64_t)batch->starts[sequence + 1] - batch->starts[sequence];
+        int64_t length = batch->past_lengths[sequence] + fresh;
+        REQUIRE(fresh >= 0, "cumulative_sequence_length must not decrease");
+        REQUIRE(batch->past_lengths[sequence] >= 0, "past_seqlens must not be negative");
+        REQUIRE(length <= in[COS].dims[0] && length <= MAX_COUNT, "a sequence is longer than cos_cache");
+        REQUIRE(length <= (int64_t)batch->table_width * BLOCK_SIZE, "block_table is too narrow for a sequence");
+        const int32_t *blocks = batch->block_table + sequence * batch->table_width;
+        for (int64_t i = 0; i * BLOCK_SIZE < length; i++)
+            REQUIRE(blocks[i] >= 0 && blocks[i] < in[KEYS].dims[0], "block_table names a block outside the cache");
+    }
+    return NULL;
+}
+
+/* Later rows see more of the cache, so they go first and the threads finish together. */
+static size_t plan_tasks(const Attention *batch, Task *tasks) {
+    size_t count = 0;
+    for (int sequence = batch->sequences - 1; sequence >= 0; sequence--) {
+        int rows = (batch->starts[sequence + 1] - batch->starts[sequence]) * (batch->heads / batch->kv_heads);
+        for (int end = rows; end > 0; end -= TASK_ROWS) {
+            int first = end > TASK_ROWS ? end - TASK_ROWS : 0;
+            for (int kv_head = 0; kv_head < batch->kv_heads; kv_head++)
+                tasks[count++] = (Task){sequence, kv_head, first, end - first};
+        }
+    }
+    return count;
+}
+
+static OrtStatus *compute(void *state, OrtContext *context) {
+    const Kernel *kernel = state;
+    Tensor in[NUM_INPUTS];
+    for (size_t i = 0; i < NUM_INPUTS; i++) TRY(read_input(context, i, &in[i]));
+    TRY(check_shapes(kernel, in));
+    Attention batch = {
+        .qkv = in[QKV].data,
+        .keys = in[KEYS].data,
+        .values = in[VALUES].data,
+        .starts = in[STARTS].data,
+        .past_lengths = in[PAST_LENGTHS].data,
+        .block_table = in[BLOCK_TABLE].data,
+        .cos = in[COS].data,
+        .sin = in[SIN].data,
+        .cache_type = in[KEYS].type == TENSOR_FP32 ? CACHE_FP32 : in[KEYS].type == TENSOR_FP16 ? CACHE_FP16 : CACHE_BF16,
+        .heads = kernel->heads,
+        .kv_heads = kernel->kv_heads,
+        .head_size = in[KEYS].dims[2],
+        .sequences = in[PAST_LENGTHS].dims[0],
+        .table_width = in[BLOCK_TABLE].dims[1],
+    };
+    TRY(check_indices(&batch, in));
+
+    int64_t tokens = in[QKV].dims[0], output_dims[] = {tokens, batch.heads * batch.head_size};
+    OrtValue *output;
+    void *output_data;
+    TRY(ort_output(context, 0, output_dims, 2, &output));
+    if (tokens == 0) return NULL;
+    TRY(ort_data(output, &output_data));
+    batch.output = output_data;
+
+    Task *tasks = malloc((tokens * batch.heads / TASK_ROWS + (size_t)batch.sequences * batch.kv_heads) * sizeof(Task));
+    if (!tasks) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
+    batch.tasks = tasks;
+    kernel->path.store_new_tokens(&batch);
+    OrtStatus *status = ort_parallel_for(context, kernel->path.attend, plan_tasks(&batch, tasks), 0, &batch);
+    free(tasks);
+    return status;
+}
+
+static const char *name(const OrtOperator *self) { return (void)self, "PagedAttention"; }
+static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
+static size_t input_count(const OrtOperator *self) { return (void)self, NUM_INPUTS; }
+static size_t output_count(const OrtOperator *self) { return (void)self, 1; }
+static int input_type(const OrtOperator *self, size_t index) { return (void)self, INPUT_TYPES[index]; }
+static int output_type(const OrtOperator *self, size_t index) { return (void)self, (void)index, TENSOR_FP32; }
+/* Zero means "required" and "default memory". The runtime calls these without checking for NULL. */
+static int zero(const OrtOperator *self, size_t index) { return (void)self, (void)index, 0; }
+
+static const OrtOperator PAGED_ATTENTION = {
+    .version = ORT_ABI_VERSION,
+    .name = name,
+    .provider = provider,
+    .input_type = input_type,
+    .input_count = input_count,
+    .output_type = output_type,
+    .output_count = output_count,
+    .input_optionality = zero,
+    .output_optionality = zero,
+    .input_memory = zero,
+    .create = create,
+    .compute = compute,
+    .destroy = free,
+};
+
+/* The runtime only borrows the domain, so one lives as long as the library. */
+EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
+    static OrtDomain *domain;
+    ort_table = base->table(ORT_ABI_VERSION);
+    if (!domain) {
+        TRY(ort_new_domain("warmturn", &domain));
+        TRY(ort_add_operator(domain, &PAGED_ATTENTION));
+    }
+    return ort_add_domain(options, domain);
+}

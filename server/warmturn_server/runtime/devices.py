@@ -1,0 +1,96 @@
+"""Finds out what this machine can run on."""
+
+import contextlib
+import ctypes
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnxruntime as ort
+
+from warmturn_server.compiled_model import Device
+from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
+
+_CUDA_RUNTIME = "libcudart.so.13"
+_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
+_OLDEST_CAPABILITY = (7, 5)
+
+
+class NoGpuError(Exception):
+    """Says why CUDA cannot be used."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+    driver_version: int
+    runtime_version: str
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+
+def find_card() -> Card:
+    """The first visible GPU. The GPU wheel lists CUDA on any machine, so this goes on to open a session."""
+    if CUDA_PROVIDER not in ort.get_available_providers():
+        raise NoGpuError("the installed onnxruntime is the CPU build; the `gpu` extra installs onnxruntime-gpu")
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints about optional libraries
+        ort.preload_dlls()
+    card = _describe_card()
+    if card.capability < _OLDEST_CAPABILITY:
+        major, minor = card.capability
+        raise NoGpuError(f"{card.name} has compute capability {major}.{minor}, and onnxruntime-gpu needs 7.5 or later")
+    try:
+        open_smallest_session(Device.CUDA)
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise NoGpuError(f"ONNX Runtime cannot use {card.name}: {_missing_library() or error}") from error
+    return card
+
+
+def _describe_card() -> Card:
+    try:
+        cuda = ctypes.CDLL(_CUDA_RUNTIME)
+    except OSError as error:
+        raise NoGpuError(f"the CUDA 13 runtime is missing ({error}); the `gpu` extra installs it") from error
+    cuda.cudaGetErrorString.restype = ctypes.c_char_p
+
+    def check(status: int) -> None:
+        if status:
+            cause = cuda.cudaGetErrorString(status).decode()
+            raise NoGpuError(f"CUDA finds no usable GPU ({cause}); it needs an NVIDIA driver for CUDA 13")
+
+    def integer(function: str, *arguments: int) -> int:
+        value = ctypes.c_int()
+        check(getattr(cuda, function)(ctypes.byref(value), *arguments))
+        return value.value
+
+    if not integer("cudaGetDeviceCount"):
+        raise NoGpuError("CUDA finds no GPU")
+    properties = ctypes.create_string_buffer(4096)  # more than the struct, which starts with the name
+    check(cuda.cudaGetDeviceProperties(properties, 0))
+    major, minor = (integer("cudaDeviceGetAttribute", which, 0) for which in (_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE))
+    return Card(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
+
+
+def _missing_library() -> str | None:
+    """ONNX Runtime's own error for a missing library speaks only of the CPU fallback."""
+    provider = Path(ort.__file__).with_name("capi") / "libonnxruntime_providers_cuda.so"
+    try:
+        ctypes.CDLL(str(provider), os.RTLD_LAZY)
+    except OSError as error:
+        return f"{error}; the `gpu` extra installs the CUDA libraries"
+    return None
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use: a core's second hardware thread only slows the first."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cpus = os.sched_getaffinity(0)
+    try:
+        return len({Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings").read_text() for cpu in cpus})
+    except OSError:
+        return len(cpus)

@@ -1,0 +1,31 @@
+"""Opens ONNX Runtime sessions that stay on the device they were asked for."""
+
+import onnx
+import onnxruntime as ort
+
+from warmturn_server.compiled_model import Device
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+
+
+def open_session(graph: str | bytes, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
+    if device is Device.CPU:
+        return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    # Left alone, ONNX Runtime falls back to the CPU for single nodes or the whole graph.
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    # The default arena rounds each allocation up to a power of two, which would break the KV budget.
+    providers = [(CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested"})]
+    session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+    if session.get_providers()[0] != CUDA_PROVIDER:
+        raise RuntimeError("ONNX Runtime could not load its CUDA provider")
+    return session
+
+
+def open_smallest_session(device: Device) -> ort.InferenceSession:
+    """A session of y = -x on one float."""
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "negate", [x], [y])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    return open_session(model.SerializeToString(), device, options)

@@ -1,0 +1,43 @@
+"""Splits lists into pages that fit in a response."""
+
+import base64
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from warmturn_server.errors import RequestError, invalid
+from warmturn_server.sessions.limits import DEFAULT_PAGE_SIZE, MAX_PAGE_BYTES, MAX_PAGE_SIZE
+
+Item = TypeVar("Item")
+
+
+def take_page(items: Iterable[Item], page_size: int, size_of: Callable[[Item], int]) -> tuple[list[Item], bool]:
+    """Returns at least one item if there is one, and whether more follow."""
+    if page_size < 0:
+        raise invalid("page_size", f"must be 0 or more, not {page_size}")
+    page: list[Item] = []
+    size = 0
+    for item in items:
+        size += size_of(item)
+        if page and (len(page) == min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE) or size > MAX_PAGE_BYTES):
+            return page, True
+        page.append(item)
+    return page, False
+
+
+def write_token(listing: str, position: str) -> str:
+    return base64.urlsafe_b64encode(f"{listing}/{position}".encode()).decode()
+
+
+def read_token(listing: str, token: str) -> str:
+    """The position in a token that was written for the same `listing`."""
+    try:
+        written_for, _, position = base64.urlsafe_b64decode(token).decode().partition("/")
+    except ValueError:
+        raise bad_token() from None
+    if written_for != listing:
+        raise bad_token()
+    return position
+
+
+def bad_token() -> RequestError:
+    return invalid("page_token", "is not from this list, or the history was cleared since: start from the first page")

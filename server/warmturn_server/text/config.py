@@ -1,0 +1,53 @@
+"""What a model folder says about special tokens and its chat template."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.model_files import read_json, read_text
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    special_tokens: dict[str, str]  # such as bos_token, which templates read
+    chat_template: str | None
+    end_token_ids: frozenset[int]
+
+    @classmethod
+    def read(cls, folder: Path) -> "TextConfig":
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        special_tokens = {}
+        for source in (read_json(folder / "special_tokens_map.json", optional=True), config):
+            for name, token in source.items():
+                text = token.get("content") if isinstance(token, dict) else token
+                if name.endswith("_token") and isinstance(text, str):
+                    special_tokens[name] = text
+        template_file = folder / "chat_template.jinja"
+        template = (
+            read_text(template_file) if template_file.exists() else _default_template(config.get("chat_template"))
+        )
+        return cls(
+            special_tokens, template, _end_ids(folder / "config.json") | _end_ids(folder / "generation_config.json")
+        )
+
+
+def _default_template(entry: object) -> str | None:
+    if isinstance(entry, list):
+        entry = {str(item.get("name")): item.get("template") for item in entry if isinstance(item, dict)}
+    if isinstance(entry, dict):
+        if "default" not in entry:
+            raise StartupError(
+                f"tokenizer_config.json has chat templates {quoted(list(entry))}, but none named default"
+            )
+        entry = entry["default"]
+    if entry is not None and not isinstance(entry, str):
+        raise StartupError("tokenizer_config.json: chat_template must be a string or a list of named templates")
+    return entry or None
+
+
+def _end_ids(path: Path) -> frozenset[int]:
+    entry = read_json(path, optional=True).get("eos_token_id")
+    ids = [] if entry is None else entry if isinstance(entry, list) else [entry]
+    if not all(type(token_id) is int for token_id in ids):
+        raise StartupError(f"{path}: eos_token_id must be a token id or a list of them, not {quoted(entry)}")
+    return frozenset(ids)

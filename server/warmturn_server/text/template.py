@@ -1,0 +1,55 @@
+"""A model's chat template, in a sandbox with the helpers that transformers gives it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from warmturn_server.errors import Reason, RequestError, StartupError
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks spans for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja's interface)
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        try:
+            self._template = environment.from_string(source, {**special_tokens, "raise_exception": _raise_exception})
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+
+    def render(self, messages: Sequence[Mapping[str, str]], *, for_reply: bool, now: datetime) -> str:
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=for_reply,
+                tools=None,
+                documents=None,
+                strftime_now=now.strftime,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            message = f"the model's chat template refused this conversation: {error!s:.500}"
+            raise RequestError(Reason.TEMPLATE_REJECTED, message) from error

@@ -1,0 +1,69 @@
+"""A tokenizer that tells a template's control tokens from the same characters in someone's text."""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from warmturn_server.errors import StartupError
+from warmturn_server.model_files import Json, read_json
+from warmturn_server.text.vocabulary import Vocabulary
+
+# Added tokens of only letters, digits and spaces extend the vocabulary; they control nothing.
+_PLAIN_WORD = re.compile(r"(?:[^\W_]|[\s▁])+")
+
+
+class Tokenizer:
+    """Control tokens get secret aliases, so their usual spelling is ordinary text to the inner tokenizer.
+
+    A prompt is still encoded in one piece, which keeps every rule that looks across a boundary.
+    """
+
+    def __init__(self, definition: Json) -> None:
+        original = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        self.vocabulary = Vocabulary.from_definition(definition, original.get_vocab())
+        added = original.get_added_tokens_decoder()
+        self.control_ids = {
+            token.content: token_id
+            for token_id, token in added.items()
+            if token.special or not _PLAIN_WORD.fullmatch(token.content)
+        }
+        longest_first = sorted(self.control_ids, key=len, reverse=True)
+        self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.longest_token = max(map(len, [*self.vocabulary.token_bytes, *self.control_ids]))
+
+        secret = secrets.token_hex(12)
+        self._aliases = {text: f"<{secret}:{token_id}>" for text, token_id in self.control_ids.items()}
+        aliased = [self._alias(token) for token in definition.get("added_tokens", [])]
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps({**definition, "added_tokens": aliased}))
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._true_ids = {
+            self._inner.token_to_id(self._aliases.get(token.content, token.content)): token_id
+            for token_id, token in added.items()
+        }
+
+    @classmethod
+    def read(cls, folder: Path) -> "Tokenizer":
+        path = folder / "tokenizer.json"
+        definition = read_json(path)
+        try:
+            return cls(definition)
+        except StartupError:
+            raise
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"{path} is not a usable tokenizer: {error}") from error
+
+    def encode(self, pieces: Sequence[str]) -> list[int]:
+        """`pieces` alternate between plain text and one control token, starting with text."""
+        text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        # The batch form releases the GIL.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
+        return [self._true_ids.get(token_id, token_id) for token_id in encoding.ids]
+
+    def _alias(self, token: Json) -> Json:
+        alias = self._aliases.get(token["content"])
+        return {**token, "content": alias, "normalized": False} if alias else token
