@@ -1,0 +1,159 @@
+"""The asyncio client, method for method like the blocking one in `client.py`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self, Unpack
+
+import grpc
+
+from warmturn import _requests, _responses
+from warmturn._requests import DEFAULT_ADDRESS, build
+from warmturn.types import Message, ModelInfo, Reply, SessionInfo, Settings, Token
+from warmturn.v1 import model_service_pb2, model_service_pb2_grpc, session_service_pb2_grpc
+from warmturn.v1 import session_service_pb2 as pb
+
+
+class AsyncClient:
+    """A connection to a server, for one event loop. `timeout` bounds each call, in seconds."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._timeout = timeout
+        self._channel = grpc.aio.insecure_channel(address, _requests.CHANNEL_OPTIONS)
+        self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
+        self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def get_model(self) -> ModelInfo:
+        return _responses.model_info(await self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
+
+    async def create_session(
+        self,
+        *,
+        session_id: str = "",
+        system_prompt: str = "",
+        messages: Iterable[Message] = (),
+        **settings: Unpack[Settings],
+    ) -> "AsyncSession":
+        request = _requests.create(session_id, system_prompt, messages, settings)
+        return AsyncSession(self, (await self._call(self._sessions.CreateSession, request)).session.id)
+
+    def session(self, session_id: str) -> "AsyncSession":
+        """A handle to an existing session. Makes no call."""
+        return AsyncSession(self, session_id)
+
+    async def list_sessions(self, *, page_size: int = 0) -> AsyncIterator[SessionInfo]:
+        async for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):
+            for session in page.sessions:
+                yield _responses.session_info(session)
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        with _responses.translating_errors():
+            return await method(request, timeout=self._timeout)
+
+    async def _pages(self, method: Any, request: Any) -> AsyncIterator[Any]:
+        yield (page := await self._call(method, request))
+        while page.next_page_token:
+            request.page_token = page.next_page_token
+            yield (page := await self._call(method, request))
+
+
+class AsyncSession:
+    """A handle to a conversation on the server. Given an `etag`, a change applies only if it is still current."""
+
+    def __init__(self, client: AsyncClient, session_id: str) -> None:
+        self._client = client
+        self._stub = client._sessions
+        self.id = session_id
+
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        messages: Iterable[Message] = (),
+        request_id: str = "",
+        etag: str = "",
+        timeout: float | None = None,
+        **settings: Unpack[Settings],
+    ) -> "AsyncTurn":
+        """Starts a turn. Its errors are raised as it is read."""
+        request = _requests.generate(self.id, prompt, messages, request_id, etag, settings)
+        return AsyncTurn(self._stub.Generate(request, timeout=self._client._timeout if timeout is None else timeout))
+
+    async def info(self) -> SessionInfo:
+        return await self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))
+
+    async def messages(self, *, page_size: int = 0) -> AsyncIterator[Message]:
+        request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
+        async for page in self._client._pages(self._stub.ListMessages, request):
+            for message in page.messages:
+                yield _responses.message(message)
+
+    async def append(self, *messages: Message, etag: str = "") -> SessionInfo:
+        return await self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
+
+    async def update(
+        self, *, system_prompt: str | None = None, etag: str = "", **settings: Unpack[Settings]
+    ) -> SessionInfo:
+        """Setting the system prompt clears the history. A setting given as None is removed."""
+        return await self._info_from(self._stub.UpdateSession, _requests.update(self.id, system_prompt, etag, settings))
+
+    async def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
+        return await self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
+
+    async def delete(self, *, etag: str = "") -> None:
+        await self._client._call(
+            self._stub.DeleteSession, build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
+        )
+
+    async def _info_from(self, method: Any, request: Any) -> SessionInfo:
+        return _responses.session_info((await self._client._call(method, request)).session)
+
+
+class AsyncTurn(_responses.TurnState):
+    """An async iterator over a reply's tokens. Leaving its `async with` block early, or dropping it, cancels it."""
+
+    def __init__(self, call: Any) -> None:
+        super().__init__()
+        self._call = call
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        try:
+            with _responses.translating_errors():
+                while not self._cancelled and (event := await self._call.read()) is not grpc.aio.EOF:
+                    if token := self._receive(event):
+                        return token
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, which must not look like a cancelled task.
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+            self._cancelled = True
+        self._require_finish()
+        raise StopAsyncIteration
+
+    async def result(self) -> Reply:
+        """Reads the rest of the reply, and returns all of it."""
+        async for _ in self:
+            pass
+        return self._reply()
+
+    def cancel(self) -> None:
+        """Stops the reply. Unless the server had already finished it, the session stays as it was."""
+        self._cancelled = True
+        self._call.cancel()

@@ -1,0 +1,93 @@
+"""The terminal chat."""
+
+import re
+import sys
+from collections.abc import Iterator
+
+from prompt_toolkit import HTML, PromptSession
+from prompt_toolkit.completion import WordCompleter
+from rich.console import Console
+
+from warmturn import errors, terminal
+from warmturn.client import Session
+from warmturn.types import Settings
+
+_COMMANDS = {
+    "/clear": "forget the conversation, and keep the system prompt; /clear all drops that too",
+    "/system": "show the system prompt; /system TEXT sets it, and forgets the conversation",
+    "/help": "show this",
+    "/quit": "leave (so does Ctrl-D)",
+}
+# A line such as "/etc/hosts is a file" is a message, not a command.
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Chat:
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self._session = session
+        self._settings = settings
+        self._console = Console(markup=False, highlight=False, emoji=False)
+
+    def note(self, text: str, style: str = "dim") -> None:
+        self._console.print(terminal.harmless(text), style=style, soft_wrap=True)
+
+    def run(self) -> None:
+        self.note("Ctrl-C stops a reply, /help lists the commands, Ctrl-D leaves.")
+        for line in _read_lines():
+            command = _COMMAND.fullmatch(line.strip())
+            try:
+                if command and command[1] in ("/quit", "/exit"):
+                    return
+                if command:
+                    self._obey(command[1], command[2] or "")
+                elif line.strip():
+                    self._answer(line.removeprefix("/") if line.startswith("//") else line)
+            except KeyboardInterrupt:
+                self.note("Stopped. The conversation is as it was before.")
+            except (errors.UnavailableError, errors.SessionNotFoundError):
+                raise
+            except errors.WarmturnError as error:
+                self.note(f"error: {error}", "red")
+
+    def _obey(self, command: str, argument: str) -> None:
+        match command, argument:
+            case "/clear", "" | "all":
+                self._session.clear(include_system_prompt=bool(argument))
+                self.note("Cleared, with the system prompt." if argument else "Cleared.")
+            case "/system", "":
+                self.note(self._session.info().system_prompt or "There is no system prompt. /system TEXT sets one.")
+            case "/system", text:
+                self._session.update(system_prompt=text)
+                self.note("System prompt set, and the conversation cleared.")
+            case _:
+                if command != "/help":
+                    self.note(f"Unknown command: {command} {argument}", "red")
+                for name, meaning in _COMMANDS.items():
+                    self.note(f"{name:8} {meaning}")
+                self.note("Start a message with // to send one that starts with /.")
+
+    def _answer(self, prompt: str) -> None:
+        with self._session.generate(prompt, **self._settings) as turn:
+            try:
+                for token in turn:
+                    print(terminal.harmless(token.text), end="", flush=True)
+            finally:
+                print()
+            self.note(terminal.summary(turn.result().finish) + "\n")
+
+
+def _read_lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+        return
+    completer = WordCompleter(list(_COMMANDS), sentence=True)
+    editor: PromptSession[str] = PromptSession(
+        completer=completer, complete_while_typing=False, reserve_space_for_menu=0
+    )
+    while True:
+        try:
+            yield editor.prompt(HTML("<b><ansicyan>you> </ansicyan></b>"))
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

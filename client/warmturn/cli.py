@@ -1,0 +1,156 @@
+"""The `warmturn` command."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated, NoReturn
+
+import typer
+
+from warmturn import errors, terminal
+from warmturn._requests import DEFAULT_ADDRESS
+from warmturn.client import Client, Session
+from warmturn.types import Settings
+
+app = typer.Typer(
+    help="Talks to a warmturn server.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Address = Annotated[str, typer.Option(envvar="WARMTURN_ADDRESS", help="The server's HOST:PORT.")]
+SessionId = Annotated[
+    str, typer.Option("--session", help="Continue or create this session, and keep it. Default: a temporary one.")
+]
+System = Annotated[str | None, typer.Option(help="The system prompt of a new session.")]
+Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from the fewest tokens with this much probability.")]
+MinP = Annotated[float | None, typer.Option(help="Skip tokens under this fraction of the likeliest.")]
+RepeatPenalty = Annotated[float | None, typer.Option(help="Above 1 discourages repetition.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+MaxTokens = Annotated[int | None, typer.Option(help="The longest reply. Default: 1,024.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End the reply before this text. Repeatable.")]
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    address: Address = DEFAULT_ADDRESS,
+    session_id: SessionId = "",
+    system: System = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repeat_penalty: RepeatPenalty = None,
+    seed: Seed = None,
+    max_tokens: MaxTokens = None,
+    stop: Stop = None,
+) -> None:
+    """Chats in the terminal."""
+    from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
+
+    with _connect(address) as client, _open_session(client, session_id, system) as session:
+        model = client.get_model()
+        conversation = Chat(session, _settings(context))
+        conversation.note(f"{model.name} on {model.device} ({model.precision}), at {address}", "bold")
+        conversation.run()
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    prompt: Annotated[list[str] | None, typer.Argument(help="The prompt. None, or -, reads standard input.")] = None,
+    address: Address = DEFAULT_ADDRESS,
+    session_id: SessionId = "",
+    system: System = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    min_p: MinP = None,
+    repeat_penalty: RepeatPenalty = None,
+    seed: Seed = None,
+    max_tokens: MaxTokens = None,
+    stop: Stop = None,
+    stats: Annotated[bool, typer.Option("--stats", help="Print token counts and speed to standard error.")] = False,
+) -> None:
+    """Streams one reply to standard output.
+
+    To ask about piped text, put - where it belongs: git diff | warmturn generate "Summarise:" -
+    """
+    text = " ".join(_read_input() if word == "-" else word for word in prompt or ["-"])
+    if not text.strip():
+        _fail("the prompt is empty: give it as an argument, or on standard input")
+    with (
+        _connect(address) as client,
+        _open_session(client, session_id, system) as session,
+        session.generate(text, **_settings(context)) as turn,
+    ):
+        for token in turn:
+            _write(token.text)
+        if not turn.text.endswith("\n"):
+            _write("\n")
+        finish = turn.result().finish
+    if stats or finish.reason in terminal.CUT_SHORT:
+        typer.echo(terminal.summary(finish) if stats else terminal.CUT_SHORT[finish.reason], err=True)
+
+
+def _settings(context: typer.Context) -> Settings:
+    settings: Settings = {}
+    settings.update({name: value for name, value in context.params.items() if name in Settings.__annotations__})  # type: ignore[typeddict-item]
+    return settings
+
+
+def _read_input() -> str:
+    data = sys.stdin.buffer.read()
+    try:
+        # JSON's detection of byte order marks and UTF-16 suits any text.
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        _fail(f"standard input is not UTF-8 text: {error}")
+
+
+def _write(text: str) -> None:
+    try:
+        sys.stdout.buffer.write((terminal.harmless(text) if sys.stdout.isatty() else text).encode())
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(141) from None
+
+
+@contextmanager
+def _connect(address: str) -> Iterator[Client]:
+    try:
+        with Client(address) as client:
+            yield client
+    except errors.UnavailableError as error:
+        _fail(f"no server answers at {address}: start one with `warmturn-server serve`, or set --address\n({error})")
+    except errors.WarmturnError as error:
+        _fail(str(error))
+
+
+@contextmanager
+def _open_session(client: Client, session_id: str, system: str | None) -> Iterator[Session]:
+    try:
+        session = client.create_session(session_id=session_id, system_prompt=system or "")
+    except errors.SessionExistsError:
+        session = client.session(session_id)
+        if system is not None and system != session.info().system_prompt:
+            _fail(f"session {session_id} has another system prompt, and changing it would clear its history")
+    try:
+        yield session
+    finally:
+        if not session_id:
+            with suppress(errors.WarmturnError):  # whatever ended the command is the error to show
+                session.delete()
+
+
+def _fail(message: str) -> NoReturn:
+    typer.echo(f"error: {terminal.harmless(message)}", err=True)
+    raise typer.Exit(1)

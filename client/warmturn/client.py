@@ -1,0 +1,146 @@
+"""The blocking client. `aio.py` is its asyncio twin."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, Unpack
+
+import grpc
+
+from warmturn import _requests, _responses
+from warmturn._requests import DEFAULT_ADDRESS, build
+from warmturn.types import Message, ModelInfo, Reply, SessionInfo, Settings, Token
+from warmturn.v1 import model_service_pb2, model_service_pb2_grpc, session_service_pb2_grpc
+from warmturn.v1 import session_service_pb2 as pb
+
+
+class Client:
+    """A connection to a server, safe to share between threads. `timeout` bounds each call, in seconds."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._timeout = timeout
+        self._channel = grpc.insecure_channel(address, _requests.CHANNEL_OPTIONS)
+        self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
+        self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def get_model(self) -> ModelInfo:
+        return _responses.model_info(self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
+
+    def create_session(
+        self,
+        *,
+        session_id: str = "",
+        system_prompt: str = "",
+        messages: Iterable[Message] = (),
+        **settings: Unpack[Settings],
+    ) -> "Session":
+        request = _requests.create(session_id, system_prompt, messages, settings)
+        return Session(self, self._call(self._sessions.CreateSession, request).session.id)
+
+    def session(self, session_id: str) -> "Session":
+        """A handle to an existing session. Makes no call."""
+        return Session(self, session_id)
+
+    def list_sessions(self, *, page_size: int = 0) -> Iterator[SessionInfo]:
+        for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):
+            yield from map(_responses.session_info, page.sessions)
+
+    def _call(self, method: Any, request: Any) -> Any:
+        with _responses.translating_errors():
+            return method(request, timeout=self._timeout)
+
+    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
+        yield (page := self._call(method, request))
+        while page.next_page_token:
+            request.page_token = page.next_page_token
+            yield (page := self._call(method, request))
+
+
+class Session:
+    """A handle to a conversation on the server. Given an `etag`, a change applies only if it is still current."""
+
+    def __init__(self, client: Client, session_id: str) -> None:
+        self._client = client
+        self._stub = client._sessions
+        self.id = session_id
+
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        messages: Iterable[Message] = (),
+        request_id: str = "",
+        etag: str = "",
+        timeout: float | None = None,
+        **settings: Unpack[Settings],
+    ) -> "Turn":
+        """Starts a turn. Its errors are raised as it is read."""
+        request = _requests.generate(self.id, prompt, messages, request_id, etag, settings)
+        return Turn(self._stub.Generate(request, timeout=self._client._timeout if timeout is None else timeout))
+
+    def info(self) -> SessionInfo:
+        return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))
+
+    def messages(self, *, page_size: int = 0) -> Iterator[Message]:
+        request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
+        for page in self._client._pages(self._stub.ListMessages, request):
+            yield from map(_responses.message, page.messages)
+
+    def append(self, *messages: Message, etag: str = "") -> SessionInfo:
+        return self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
+
+    def update(self, *, system_prompt: str | None = None, etag: str = "", **settings: Unpack[Settings]) -> SessionInfo:
+        """Setting the system prompt clears the history. A setting given as None is removed."""
+        return self._info_from(self._stub.UpdateSession, _requests.update(self.id, system_prompt, etag, settings))
+
+    def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
+        return self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
+
+    def delete(self, *, etag: str = "") -> None:
+        self._client._call(self._stub.DeleteSession, build(pb.DeleteSessionRequest, session_id=self.id, etag=etag))
+
+    def _info_from(self, method: Any, request: Any) -> SessionInfo:
+        return _responses.session_info(self._client._call(method, request).session)
+
+
+class Turn(_responses.TurnState):
+    """An iterator over a reply's tokens. Leaving its `with` block early, or dropping it, cancels it."""
+
+    def __init__(self, call: Any) -> None:
+        super().__init__()
+        self._call = call
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        with _responses.translating_errors():
+            for event in () if self._cancelled else self._call:
+                if token := self._receive(event):
+                    return token
+        self._require_finish()
+        raise StopIteration
+
+    def result(self) -> Reply:
+        """Reads the rest of the reply, and returns all of it."""
+        for _ in self:
+            pass
+        return self._reply()
+
+    def cancel(self) -> None:
+        """Stops the reply. Unless the server had already finished it, the session stays as it was."""
+        self._cancelled = True
+        self._call.cancel()

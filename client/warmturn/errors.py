@@ -1,0 +1,124 @@
+"""One exception for each reason that a call can fail."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import grpc
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+
+class WarmturnError(Exception):
+    """Any failed call. `metadata` holds the details that errors.proto lists for the reason."""
+
+    reason: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        message: str,
+        code: grpc.StatusCode = grpc.StatusCode.UNKNOWN,
+        metadata: Mapping[str, str] | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.metadata = dict(metadata or {})
+        self.retry_after = retry_after  # seconds, where the server suggests a retry
+
+
+class InvalidFieldError(WarmturnError):
+    """`metadata["field"]` names the field."""
+
+    reason = "INVALID_FIELD"
+
+
+class TemplateRejectedError(WarmturnError):
+    """The model's chat template refused the conversation."""
+
+    reason = "TEMPLATE_REJECTED"
+
+
+class NoChatTemplateError(WarmturnError):
+    """The model cannot hold sessions."""
+
+    reason = "NO_CHAT_TEMPLATE"
+
+
+class SessionNotFoundError(WarmturnError):
+    reason = "SESSION_NOT_FOUND"
+
+
+class SessionExistsError(WarmturnError):
+    reason = "SESSION_EXISTS"
+
+
+class SessionBusyError(WarmturnError):
+    """Another call is changing the session."""
+
+    reason = "SESSION_BUSY"
+
+
+class StaleEtagError(WarmturnError):
+    reason = "STALE_ETAG"
+
+
+class ContextExceededError(WarmturnError):
+    """The conversation leaves no room for a reply."""
+
+    reason = "CONTEXT_EXCEEDED"
+
+
+class KvBudgetExceededError(WarmturnError):
+    """The conversation alone is larger than the server's KV budget."""
+
+    reason = "KV_BUDGET_EXCEEDED"
+
+
+class QueueFullError(WarmturnError):
+    reason = "QUEUE_FULL"
+
+
+class SessionLimitError(WarmturnError):
+    reason = "SESSION_LIMIT"
+
+
+class InternalError(WarmturnError):
+    reason = "INTERNAL"
+
+
+class UnavailableError(WarmturnError):
+    """The server cannot be reached, or went away."""
+
+
+class DeadlineExceededError(WarmturnError):
+    """The timeout passed."""
+
+
+class MessageTooLargeError(WarmturnError):
+    """The request is over the server's --max-message-size."""
+
+
+class CancelledError(WarmturnError):
+    """The turn was cancelled, or the client closed."""
+
+
+_BY_REASON = {error.reason: error for error in WarmturnError.__subclasses__() if error.reason}
+_BY_CODE: dict[grpc.StatusCode, type[WarmturnError]] = {
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+    grpc.StatusCode.CANCELLED: CancelledError,
+}
+
+
+def from_rpc_error(error: Any) -> WarmturnError:
+    """Takes the error of a sync or an asyncio call."""
+    code, message = error.code(), error.details() or ""
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+    status = rpc_status.from_call(error) if error.trailing_metadata() else None
+    for detail in status.details if status else ():
+        detail.Unpack(info) or detail.Unpack(retry)
+    kind = _BY_REASON.get(info.reason) or _BY_CODE.get(code, WarmturnError)
+    if kind is WarmturnError and code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+        kind, message = MessageTooLargeError, f"{message}: send less, or raise the server's --max-message-size"
+    retry_after = retry.retry_delay.ToTimedelta().total_seconds() if retry.HasField("retry_delay") else None
+    return kind(message, code, info.metadata, retry_after)
