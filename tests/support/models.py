@@ -1,0 +1,89 @@
+"""Tiny random Llama checkpoints, written the way that real ones are."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+IM_START, IM_END, END_OF_TEXT, THINK, END_THINK = range(256, 261)
+NUM_TOKENS = 261
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 80,  # not a whole number of int8 blocks
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 288,  # the head has rows that the tokenizer lacks
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5000.0,
+    "tie_word_embeddings": False,
+    "eos_token_id": IM_END,
+}
+
+
+def byte_tokenizer():
+    """One token per byte, with the byte as its id, so that tests can count tokens and steer replies."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    shifted = iter(character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(shifted): byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>"])
+    tokenizer.add_tokens([AddedToken(text, special=False, normalized=False) for text in ("<think>", "</think>")])
+    return tokenizer
+
+
+def random_weights(config, seed=0, biases=()):
+    random = np.random.default_rng(seed)
+    width, mlp_width, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim") or width // heads
+    kv_width = (config.get("num_key_value_heads") or heads) * head_size
+    shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head"] = (config["vocab_size"], width)
+    block = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_proj": (heads * head_size, width),
+        "self_attn.k_proj": (kv_width, width),
+        "self_attn.v_proj": (kv_width, width),
+        "self_attn.o_proj": (width, heads * head_size),
+        "mlp.gate_proj": (mlp_width, width),
+        "mlp.up_proj": (mlp_width, width),
+        "mlp.down_proj": (width, mlp_width),
+    }
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
+    weights = {}
+    for name, shape in shapes.items():
+        is_gain = len(shape) == 1
+        weights[f"{name}.weight"] = random.normal(1, 0.1, shape) if is_gain else random.normal(0, shape[1] ** -0.5, shape)
+        if name.endswith(biases):
+            weights[f"{name}.bias"] = random.normal(0, 0.3, shape[0])
+    return {name: tensor.astype(np.float32) for name, tensor in weights.items()}
+
+
+def write_tiny_model(folder, *, seed=0, biases=(), template=TEMPLATE, without=(), **overrides):
+    config = {key: value for key, value in {**CONFIG, **overrides}.items() if key not in without}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    save_file(random_weights(config, seed, biases), folder / "model.safetensors", {"format": "pt"})
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    tokenizer_config = {"chat_template": template, "bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
+    return folder
+
+
+def letters_only(max_tokens, **more):
+    """Settings under which the tiny model writes exactly `max_tokens` lowercase letters."""
+    return {"token_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 50), "max_tokens": max_tokens, **more}
