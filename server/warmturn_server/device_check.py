@@ -26,8 +26,8 @@ SHORT_LENGTHS = (260, 20)
 _DECODED_TOKENS = 12
 _CHUNK = 96
 # Several times what rounding to bf16 or int8 costs, and far below what a wrong kernel does.
-MAX_MEAN_KL = 0.03
-MAX_LOGIT_ERROR = 0.3
+MAX_MEAN_KL = 0.02
+MAX_LOGIT_ERROR = 0.25
 
 SAMPLE_TEXT = """The ferry left at six, an hour before the bakery opened, so the crew made do with yesterday's bread.
 By the time they passed the lighthouse the fog had thinned, and the captain could count 14 fishing boats

@@ -22,7 +22,7 @@ CONFIG = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 288,  # the head has rows that the tokenizer lacks
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 131072,  # a turn this long outlasts any test that needs a busy session
     "rms_norm_eps": 1e-5,
     "rope_theta": 5000.0,
     "tie_word_embeddings": False,
@@ -67,7 +67,9 @@ def random_weights(config, seed=0, biases=()):
     weights = {}
     for name, shape in shapes.items():
         is_gain = len(shape) == 1
-        weights[f"{name}.weight"] = random.normal(1, 0.1, shape) if is_gain else random.normal(0, shape[1] ** -0.5, shape)
+        weights[f"{name}.weight"] = (
+            random.normal(1, 0.1, shape) if is_gain else random.normal(0, shape[1] ** -0.5, shape)
+        )
         if name.endswith(biases):
             weights[f"{name}.bias"] = random.normal(0, 0.3, shape[0])
     return {name: tensor.astype(np.float32) for name, tensor in weights.items()}

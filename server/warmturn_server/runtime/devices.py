@@ -13,6 +13,7 @@ from warmturn_server.compiled_model import Device
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 
 _CUDA_RUNTIME = "libcudart.so.13"
+_PROVIDER_LIBRARIES = ("libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 _MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
 _OLDEST_CAPABILITY = (7, 5)
 
@@ -43,18 +44,18 @@ def find_card() -> Card:
     if card.capability < _OLDEST_CAPABILITY:
         major, minor = card.capability
         raise NoGpuError(f"{card.name} has compute capability {major}.{minor}, and onnxruntime-gpu needs 7.5 or later")
+    # For a missing library, ONNX Runtime's own error speaks only of the CPU fallback.
+    for library in _PROVIDER_LIBRARIES:
+        _load(library)
     try:
         open_smallest_session(Device.CUDA)
     except Exception as error:  # the runtime's exceptions share no narrower base
-        raise NoGpuError(f"ONNX Runtime cannot use {card.name}: {_missing_library() or error}") from error
+        raise NoGpuError(f"ONNX Runtime cannot use {card.name}: {error}") from error
     return card
 
 
 def _describe_card() -> Card:
-    try:
-        cuda = ctypes.CDLL(_CUDA_RUNTIME)
-    except OSError as error:
-        raise NoGpuError(f"the CUDA 13 runtime is missing ({error}); the `gpu` extra installs it") from error
+    cuda = _load(_CUDA_RUNTIME)
     cuda.cudaGetErrorString.restype = ctypes.c_char_p
 
     def check(status: int) -> None:
@@ -75,14 +76,11 @@ def _describe_card() -> Card:
     return Card(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
 
 
-def _missing_library() -> str | None:
-    """ONNX Runtime's own error for a missing library speaks only of the CPU fallback."""
-    provider = Path(ort.__file__).with_name("capi") / "libonnxruntime_providers_cuda.so"
+def _load(library: str) -> ctypes.CDLL:
     try:
-        ctypes.CDLL(str(provider), os.RTLD_LAZY)
+        return ctypes.CDLL(library)
     except OSError as error:
-        return f"{error}; the `gpu` extra installs the CUDA libraries"
-    return None
+        raise NoGpuError(f"a CUDA 13 library is missing ({error}); the `gpu` extra installs it") from error
 
 
 def default_threads() -> int:

@@ -17,6 +17,7 @@ class Architecture(Protocol):
 
 
 _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {"llama": Llama}
+_LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the rotary tables
 
 
 def for_config(config: Config) -> Architecture:
@@ -34,6 +35,8 @@ def for_config(config: Config) -> Architecture:
     shape = architecture.shape
     if shape.head_size % 16 or not 0 < shape.head_size <= 256:
         raise StartupError(f"a head size of {shape.head_size} is not supported: it must be a multiple of 16, up to 256")
+    if shape.context_length > _LONGEST_CONTEXT:
+        raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
     if shape.num_heads % shape.num_kv_heads:
         raise StartupError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
     return architecture

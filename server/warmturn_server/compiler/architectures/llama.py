@@ -30,6 +30,8 @@ class Llama:
 
     def build(self, layers: Layers) -> None:
         width, epsilon, vocab_size = self._width, self._epsilon, self.shape.vocab_size
+        if (extra := f"model.layers.{self.shape.num_layers}.input_layernorm.weight") in layers.checkpoint:
+            raise StartupError(f"the weights have {extra}, but config.json's num_hidden_layers ends before it")
         embedding, head = self._vocabulary_modules(layers)
         residual = layers.embed(embedding, vocab_size, width)
         x = layers.rms_norm(residual, "model.layers.0.input_layernorm", width, epsilon)

@@ -1,0 +1,39 @@
+"""Builds stand-in CUDA libraries, so that the real onnxruntime-gpu wheel opens CUDA sessions without a GPU.
+
+Node placement, validation on the host and copies are real. Kernels do nothing, so outputs mean nothing.
+"""
+
+import collections
+import subprocess
+from pathlib import Path
+
+RETURNS_A_HANDLE = {"cublasCreate_v2", "cublasLtCreate"}
+
+
+def build(wheel, folder):
+    """`wheel` is where the GPU wheel is unpacked. Returns the libraries' paths."""
+    libraries = []
+    for library, names in _imported_symbols(wheel).items():
+        runtime = [Path(__file__).with_name("cudart.c")] if "cudart" in library else []
+        link = ["-o", folder / library, f"-Wl,-soname,{library}", "-Wl,--default-symver"]
+        source = "".join(map(_no_op, sorted(names)))
+        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", *runtime, *link], input=source, text=True, check=True)
+        libraries.append(folder / library)
+    return libraries
+
+
+def _imported_symbols(wheel):
+    provider = wheel / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    symbols = collections.defaultdict(set, {"libcurand.so.10": set()})
+    for line in subprocess.check_output(["nm", "-Du", provider], text=True).splitlines():
+        name, _, library = line.split()[-1].partition("@")
+        if library.startswith("libcu"):
+            symbols[library].add(name)
+        elif not library and name.startswith("cu"):
+            symbols["libcuda.so.1"].add(name)
+    return symbols
+
+
+def _no_op(name):
+    body = "(long *handle) { *handle = 1; return 0; }" if name in RETURNS_A_HANDLE else "() { return 0; }"
+    return f"__attribute__((weak)) long {name}{body}\n"

@@ -1,0 +1,97 @@
+"""Runs a model over the stand-in runtime, and prints as JSON what the device was asked to do.
+
+python -m tests.fake_cuda.probe CHECKPOINT DATA_DIR PRECISION LAYOUT
+"""
+
+import ctypes
+import json
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from warmturn_server.compiled_model import Device, Layout, Precision, Target
+from warmturn_server.compiler.checkpoint import Checkpoint
+from warmturn_server.compiler.store import compile_cached
+from warmturn_server.engine.caches import CacheManager
+from warmturn_server.runtime.devices import find_card
+from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.runtime.memory import CacheMemory
+from warmturn_server.runtime.runner import Feed
+
+COUNTERS = ("to_device", "to_host", "on_device", "live", "peak", "launches", "synchronizations")
+KV_BYTES = 100 << 20
+counters = (ctypes.c_long * len(COUNTERS)).in_dll(ctypes.CDLL("libcudart.so.13"), "counters")
+report = {}
+
+
+@contextmanager
+def counting(name):
+    counters[COUNTERS.index("peak")] = counters[COUNTERS.index("live")]
+    before = list(counters)
+    yield
+    report[name] = {counter: now - then for counter, now, then in zip(COUNTERS, counters, before, strict=True)}
+
+
+def record_placement(model, layout):
+    """With the CPU fallback allowed, so that a node which would fall back shows up."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = ort.InferenceSession(model.graph(layout, model.target.activations), options, ["CUDAExecutionProvider"])
+    report["placement"] = {}
+    for part in session.get_provider_graph_assignment_info():
+        report["placement"].setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
+
+
+def record_steps(model, layout):
+    with counting("load"):
+        runner = open_runner(model, layout, model.target.activations, KV_BYTES, threads=1)
+    caches = CacheManager(runner)
+    held = [caches.pin(key, [1] * length, needs_logits=True) for key, length in enumerate((300, 40))]
+
+    def step(*counts):
+        for cache, count in zip(held, counts, strict=True):
+            assert caches.extend(cache, len(cache.token_ids) + count)
+        feeds = [Feed(cache, [1] * count, True) for cache, count in zip(held, counts, strict=True)]
+        runner.run(feeds)
+        for feed in feeds:
+            feed.cache.token_ids += feed.token_ids
+
+    step(300, 40)
+    step(1, 1)
+    with counting("decode"):
+        step(1, 1)
+    with counting("growth"):
+        step(300, 1)
+    with counting("release"):
+        for key in range(2):
+            caches.unpin(key)
+            caches.trim(key, ())
+
+
+def record_memory(kv_type):
+    memory = CacheMemory(Device.CUDA, kv_type)
+    with counting("allocation"):
+        small, large = memory.zeros([1, 3, 1000, 64]), memory.zeros([1, 3, 2000, 64])
+    # The stand-in's device memory can be read from the host.
+    small_bits, large_bits = (
+        np.ctypeslib.as_array(ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_uint16)), tensor.shape())
+        for tensor in (small, large)
+    )
+    report["fresh_is_zero"] = not small_bits.any() and not large_bits.any()
+    small_bits[:] = np.random.default_rng(0).integers(1, 60000, small_bits.shape)
+    memory.copy_tokens(small, large, 700)
+    report["copy_is_exact"] = np.array_equal(large_bits[:, :, :700], small_bits[:, :, :700])
+    report["rest_is_zero"] = not large_bits[:, :, 700:].any()
+
+
+if __name__ == "__main__":
+    checkpoint, data_dir, precision, layout = sys.argv[1:]
+    find_card()
+    model = compile_cached(Checkpoint(Path(checkpoint)), Target(Device.CUDA, Precision(precision)), Path(data_dir))
+    record_placement(model, Layout(layout))
+    record_steps(model, Layout(layout))
+    record_memory(model.target.activations)
+    print(json.dumps(report))

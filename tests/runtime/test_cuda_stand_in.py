@@ -1,0 +1,141 @@
+"""The real onnxruntime-gpu wheel over a stand-in CUDA runtime. This proves placement and copies, not numbers."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+from tests.fake_cuda.build import build
+from tests.support.logits import compile_model, logits_after_chunks, reference_logits, runner_for
+from tests.support.server import run_server_command
+from warmturn_server.compiled_model import Device, FloatType, Layout
+
+GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
+KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
+LOGIT_BYTES = 49152 * 4
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
+    libraries = build(GPU_WHEEL, tmp_path_factory.mktemp("cuda"))
+    return {"PYTHONPATH": str(GPU_WHEEL), "LD_PRELOAD": " ".join(map(str, libraries)), "WARMTURN_DEVICE": "auto"}
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+@pytest.mark.parametrize(("precision", "capability"), [("bf16", "90"), ("fp16", "90"), ("fp16", "75")])
+def test_everything_stays_on_the_device(stand_in, real_model, data_dir, layout, precision, capability):
+    command = [sys.executable, "-m", "tests.fake_cuda.probe", real_model, data_dir, precision, layout]
+    env = {**os.environ, **stand_in, "FAKE_CUDA_SM": capability}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+
+    assert list(report["placement"]) == ["CUDAExecutionProvider"]
+    attention = "PagedAttention" if layout == "paged" else "GroupQueryAttention"
+    assert report["placement"]["CUDAExecutionProvider"].count(attention) == 30
+
+    decode = report["decode"]  # of two sequences
+    assert decode["to_host"] == 2 * LOGIT_BYTES
+    assert decode["to_device"] < 200
+    assert (decode["on_device"], decode["peak"]) == (0, 0)
+    assert decode["launches"] > 30
+    assert decode["synchronizations"] <= 4  # not one per layer
+
+    assert report["growth"]["to_host"] < 2 * LOGIT_BYTES + 1000
+    if layout == "dense":  # a cache of 302 tokens moved, and caches of 1,024 and 64 went back to the driver
+        assert report["growth"]["on_device"] == 302 * KV_BYTES_PER_TOKEN
+        assert report["release"]["live"] == pytest.approx(-(1024 + 64) * KV_BYTES_PER_TOKEN, rel=0.01)
+    else:  # the weights, and a pool that was not rounded up
+        assert report["growth"]["on_device"] == 0
+        assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20), rel=0.03)
+    assert report["allocation"]["live"] == pytest.approx(3 * 3000 * 64 * 2, rel=0.01)
+    assert (report["fresh_is_zero"], report["copy_is_exact"], report["rest_is_zero"]) == (True, True, True)
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+def test_auto_serves_on_the_card(stand_in, serve, layout):
+    server = serve("--skip-device-check", "--kv-memory", "8MiB", "--kv-cache", layout, env=stand_in)
+    assert "--device auto chose cuda: found Stand-in GPU" in server.log
+    assert "--skip-device-check: serving without" in server.log
+    model = server.client.get_model()
+    assert (model.device, model.precision, model.kv_layout) == ("cuda", "fp16", layout)
+    # Only a prefill, since the logits that a reply would need mean nothing here.
+    assert server.client.create_session(system_prompt="Be brief. " * 60).info().system_prompt
+
+
+@pytest.mark.parametrize(("capability", "precision"), [("90", "bf16"), ("75", "fp16")])
+def test_bf16_needs_both_checkpoint_and_card(stand_in, serve, real_model, capability, precision):
+    env = {**stand_in, "FAKE_CUDA_SM": capability}
+    server = serve("--skip-device-check", "--kv-memory", "64MiB", model=real_model, env=env)
+    assert server.client.get_model().precision == precision
+
+
+def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_path):
+    result = run_server_command(
+        "check", "--device", "cuda", "--model", tiny_model, "--data-dir", tmp_path, env=stand_in
+    )
+    assert result.returncode == 1
+    assert "paged: MISMATCH" in result.stdout
+    assert "dense: MISMATCH" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "cause"),
+    [
+        ([], {}, "Stand-in GPU does not compute this model correctly"),
+        (["--device", "cuda"], {"FAKE_CUDA_NO_DEVICE": "1"}, "CUDA finds no usable GPU (no CUDA-capable device)"),
+        (["--device", "cuda"], {"FAKE_CUDA_SM": "61"}, "compute capability 6.1"),
+        (["--precision", "bf16"], {"FAKE_CUDA_SM": "75"}, "has no bf16"),
+        (["--device", "cuda", "--precision", "int8"], {}, "--precision int8 does not run on cuda"),
+        (["--skip-device-check", "--kv-memory", "64GiB"], {}, "cannot allocate --kv-memory"),
+    ],
+)
+def test_the_server_stops_with_the_cause(stand_in, tiny_model, tmp_path, options, env, cause):
+    arguments = ["serve", "--listen", "127.0.0.1:0", "--model", tiny_model, "--data-dir", tmp_path, *options]
+    result = run_server_command(*arguments, env=stand_in | env)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not (tmp_path / "checks").exists()
+
+
+def test_auto_says_why_it_took_the_cpu(stand_in, serve):
+    server = serve(env={**stand_in, "FAKE_CUDA_NO_DEVICE": "1"})
+    assert "--device auto chose cpu: CUDA finds no usable GPU" in server.log
+    assert server.client.create_session().generate("Hi", max_tokens=3, ignore_eos=True).result().ids
+
+
+def test_the_dense_cuda_graph_is_right_when_the_cpu_runs_it(tiny_model, data_dir):
+    model = compile_model(tiny_model, data_dir, "fp16", "cuda")
+    on_cpu = replace(model, target=replace(model.target, device=Device.CPU))
+    tokens = list(range(40, 90))
+    actual = logits_after_chunks(runner_for(on_cpu, "dense"), tokens, [30, 19, 1])
+    np.testing.assert_allclose(actual, reference_logits(tiny_model, tokens)[[29, 48, 49]], atol=0.02)
+
+
+def test_the_paged_cuda_node_is_wired_as_its_schema_says(tiny_model, data_dir):
+    path = compile_model(tiny_model, data_dir, "fp16", "cuda").graph(Layout.PAGED, FloatType.FP16)
+    node = next(n for n in onnx.load(path, load_external_data=False).graph.node if n.op_type == "PagedAttention")
+    schema = next(schema for schema in get_all_operator_schema() if schema.name == "PagedAttention")
+    wired = {formal.name: actual for formal, actual in zip(schema.inputs, node.input, strict=False) if actual}
+    assert wired.pop("query").startswith("Gemm")
+    assert wired == {
+        "key_cache": "past_key_values.0.key",
+        "value_cache": "past_key_values.0.value",
+        "cos_cache": "rotary.cos",
+        "sin_cache": "rotary.sin",
+        **{name: name for name in ("cumulative_sequence_length", "past_seqlens", "block_table", "attention_metadata")},
+    }
+    assert {attribute.name: attribute.i for attribute in node.attribute} == {
+        "do_rotary": 1,
+        "num_heads": 4,
+        "kv_num_heads": 2,
+    }

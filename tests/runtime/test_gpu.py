@@ -1,0 +1,41 @@
+"""CUDA numbers. These need a real GPU."""
+
+import pytest
+
+from tests.support.server import run_server_command
+from warmturn_server.runtime.devices import NoGpuError, find_card
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module", autouse=True)
+def card():
+    try:
+        return find_card()
+    except NoGpuError as error:
+        pytest.skip(f"no GPU: {error}")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_logits_match_the_cpu_in_both_layouts(card, real_model, data_dir, precision):
+    if precision == "bf16" and not card.has_bf16:
+        pytest.skip("this card has no bf16")
+    options = ["--device", "cuda", "--precision", precision, "--model", real_model, "--data-dir", data_dir]
+    result = run_server_command("check", *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "paged: ok" in result.stdout
+    assert "dense: ok" in result.stdout
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+def test_sessions_answer_like_the_cpu_and_stay_warm(serve, real_model, layout):
+    def converse(*options):
+        client = serve("--kv-cache", layout, "--kv-memory", "256MiB", *options, model=real_model).client
+        session = client.create_session(
+            system_prompt="Answer in one short sentence. " * 50, temperature=0, max_tokens=6
+        )
+        return [session.generate(f"What is the capital of {land}?").result() for land in ("France", "Italy", "Spain")]
+
+    actual = converse("--device", "cuda", "--precision", "fp16")
+    assert [reply.ids for reply in actual] == [reply.ids for reply in converse("--precision", "fp32")]
+    assert actual[2].finish.usage.cached_token_count >= actual[1].finish.usage.prompt_token_count
