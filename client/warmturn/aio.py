@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from typing import Any, Self, Unpack
 
 import grpc
@@ -129,6 +130,11 @@ class AsyncTurn(_responses.TurnState):
 
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
+
+    def __del__(self) -> None:
+        # Unlike a blocking call, an asyncio one is kept alive by its own tasks.
+        with suppress(RuntimeError):  # the event loop has closed
+            self._call.cancel()
 
     def __aiter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 import warmturn
 from warmturn import cli
@@ -32,7 +33,8 @@ def main() -> int:
                 return server.returncode or 1
             time.sleep(0.2)
         if sys.stdin.isatty() and sys.stdout.isatty():
-            cli.app(["chat", "--address", address], prog_name="warmturn")
+            with _alone_in_the_foreground():
+                cli.app(["chat", "--address", address], prog_name="warmturn")
         else:
             cli.app(["generate", "--address", address, "--max-tokens", "100", _SAMPLE_PROMPT], prog_name="warmturn")
         return 0
@@ -41,6 +43,24 @@ def main() -> int:
     finally:
         server.terminate()
         server.wait()
+
+
+@contextlib.contextmanager
+def _alone_in_the_foreground() -> Iterator[None]:
+    """Keeps Ctrl-C from reaching make, which would remember it and fail once the chat ends."""
+    terminal, group = sys.stdin.fileno(), os.getpgrp()
+    for number in (signal.SIGTTOU, signal.SIGTSTP):  # the shell could not resume a group that it does not know
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(OSError):  # not this process's controlling terminal, so no Ctrl-C comes from it
+        if os.tcgetpgrp(terminal) == group:
+            os.setpgid(0, 0)
+            os.tcsetpgrp(terminal, os.getpid())
+    try:
+        yield
+    finally:
+        if os.getpgrp() != group:
+            with contextlib.suppress(OSError):  # the terminal has hung up
+                os.tcsetpgrp(terminal, group)
 
 
 def _free_port() -> int:

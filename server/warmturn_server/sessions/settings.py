@@ -103,6 +103,8 @@ def model_defaults(folder: Path) -> Settings:
     """A model that says nothing about sampling is greedy, as it is in transformers."""
     path = folder / "generation_config.json"
     config = read_json(path, optional=True)
+    if not isinstance(config.get("do_sample"), bool | None):
+        raise StartupError(f"{path}: do_sample must be true or false, not {quoted(config['do_sample'])}")
     values: dict[str, Any] = {"temperature": 1.0 if config.get("do_sample") else 0.0, "max_tokens": 1024}
     if config.get("top_k") == -1:  # vLLM's spelling of "off"
         del config["top_k"]

@@ -1,0 +1,124 @@
+"""`warmturn generate` in pipes, and `warmturn chat` on a terminal."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pexpect
+import pytest
+
+from tests.support.server import Server
+from warmturn import terminal
+
+WARMTURN = str(Path(sys.executable).with_name("warmturn"))
+FRANCE = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def server(real_model, data_dir):
+    with Server(real_model, data_dir) as server:
+        yield server
+
+
+@pytest.fixture
+def run(server):
+    def run(*arguments, stdin=b""):
+        env = {**os.environ, "WARMTURN_ADDRESS": server.address}
+        return subprocess.run([WARMTURN, *arguments], input=stdin, env=env, capture_output=True, timeout=120)
+
+    return run
+
+
+def test_generate_prints_the_reply_alone_and_leaves_no_session(run, server):
+    result = run("generate", "--stop", ".", *FRANCE.split())
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"The capital of France is Paris\n", b"")
+    assert list(server.client.list_sessions()) == []
+
+
+def test_generate_reports_figures_and_cuts_on_standard_error(run):
+    assert b"cut short" in run("generate", "--max-tokens", "2", FRANCE).stderr
+    assert b"tokens/s" in run("generate", "--stats", "--max-tokens", "2", FRANCE).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_generate_reads_standard_input_and_continues_a_session(run, server, encoding):
+    options = ["generate", "--session", "kept", "--system", "Be brief.", "--max-tokens", "1"]
+    assert run(*options, stdin="één\r\ntwee\r\n".encode(encoding)).returncode == 0
+    assert run(*options, "Count:", "-", stdin=b"a b").returncode == 0
+    assert b"another system prompt" in run(*options, "--system", "Ramble.", "Hi").stderr
+    session = server.client.session("kept")
+    assert [message.text for message in session.messages()][::2] == ["één\ntwee", "Count: a b"]
+    session.delete()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [([], b"", b"prompt is empty"), ([], b"caf\xe9", b"not UTF-8"), (["--top-p", "0", "Hi"], b"", b"settings.top_p")],
+)
+def test_generate_fails_with_the_cause(run, server, arguments, stdin, cause):
+    result = run("generate", *arguments, stdin=stdin)
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert result.stderr.startswith(b"error: ")
+    assert cause in result.stderr
+    assert list(server.client.list_sessions()) == []
+
+
+def test_an_absent_server_is_explained(run):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = run("chat", "--address", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert result.returncode == 1
+    assert b"start one with `warmturn-server serve`" in result.stderr
+
+
+def test_a_closed_pipe_ends_generate_quietly(server):
+    command = [WARMTURN, "generate", "--address", server.address, "Write a long story."]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert list(server.client.list_sessions()) == []
+
+
+def test_chat_on_a_terminal(server):
+    env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    chat = pexpect.spawn(WARMTURN, ["chat", "--address", server.address], env=env, encoding="utf-8", timeout=60)
+
+    def say(line, answer):
+        chat.expect("you>")
+        chat.send(line + "\r")
+        chat.expect(answer)
+
+    say("/system Be [b]rief.", "System prompt set")
+    (info,) = server.client.list_sessions()
+    session = server.client.session(info.id)
+    say(FRANCE, r"(?s)Paris.* [\d.]+ tokens/s")
+    say("Write a very long story that starts with the words once upon a time.", "Once upon")
+    chat.sendintr()
+    chat.expect("Stopped")
+    assert session.info().message_count == 2
+    say("/nonsense", "Unknown command")
+    say("/clear", "Cleared")
+    assert session.info().message_count == 0
+    say("/system", r"Be \[b\]rief\.")
+    say("/clear all", "with the system prompt")
+    assert session.info().system_prompt == ""
+    chat.expect("you>")
+    chat.sendeof()
+    chat.expect(pexpect.EOF)
+    assert chat.wait() == 0
+    assert list(server.client.list_sessions()) == []
+
+
+def test_chat_reads_piped_lines(run, server):
+    lines = b"\xef\xbb\xbf/etc/hosts is what?\r\n\n//clear\n/quit\nnever sent\n"
+    assert run("chat", "--session", "piped", "--max-tokens", "1", stdin=lines).returncode == 0
+    session = server.client.session("piped")
+    assert [message.text for message in session.messages()][::2] == ["/etc/hosts is what?", "/clear"]
+    session.delete()
+
+
+def test_a_reply_cannot_steer_the_terminal():
+    assert terminal.harmless("a\x1b]0;title\x07\r\x9b\tb\n") == "a]0;title\tb\n"

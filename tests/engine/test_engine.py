@@ -1,0 +1,147 @@
+"""The engine on a real tiny model, stepped by hand."""
+
+import numpy as np
+import pytest
+
+from tests.support.logits import compile_model, runner_for
+from tests.support.models import NUM_TOKENS
+from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.job import Job
+from warmturn_server.engine.sampling import Sampler, Sampling
+from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.errors import Reason
+
+
+class Request:
+    def __init__(self, engine, key, prompt, max_tokens=1, **sampling):
+        self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
+        self.job = Job(key, list(prompt), self, Sampler(Sampling(**sampling)) if max_tokens else None)
+        engine.submit(self.job)
+
+    def on_token(self, token_id):
+        self.generated.append(token_id)
+        return len(self.generated) < self.max_tokens
+
+    def on_end(self, error):
+        assert not self.ended
+        self.ended, self.error = True, error
+
+
+@pytest.fixture(params=["paged", "dense"])
+def new_engine(request, tiny_model, data_dir):
+    def build(blocks=256, **limits):
+        tokens = blocks * (16 if request.param == "paged" else 20)  # dense keeps a spare tensor in its budget
+        runner = runner_for(compile_model(tiny_model, data_dir), request.param, kv_tokens=tokens)
+        assert runner.num_blocks == blocks
+        return Engine(runner, BatchLimits(**limits), NUM_TOKENS)
+
+    return build
+
+
+def prompt(seed, length):
+    return np.random.default_rng(seed).integers(0, 256, length).tolist()
+
+
+def finish(engine, *requests):
+    for _ in range(5000):
+        engine.step()
+        if all(request.ended for request in requests):
+            return requests[0]
+    pytest.fail("the engine is stuck")
+
+
+def test_a_wholly_cached_prompt_feeds_its_last_token_again(new_engine):
+    engine = new_engine()
+    cold = finish(engine, Request(engine, "a", prompt(0, 32), 5))
+    warm = finish(engine, Request(engine, "a", prompt(0, 32), 5))
+    assert (cold.job.num_cached_tokens, warm.job.num_cached_tokens) == (0, 31)
+    assert warm.generated == cold.generated
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(new_engine):
+    engine = new_engine(prefill_chunk=32)
+    stream = Request(engine, "stream", prompt(0, 4), 100)
+    engine.step()
+    long, short = Request(engine, "long", prompt(1, 300)), Request(engine, "short", prompt(2, 10))
+    engine.step()
+    assert short.ended
+    assert len(engine.caches.pinned["long"].token_ids) == 22
+    finish(engine, long)
+    assert len(stream.generated) == 1 + 10  # a token in each of the steps that 310 prompt tokens take
+
+
+def test_short_prompts_cannot_starve_a_long_one(new_engine):
+    engine = new_engine(prefill_chunk=32)
+    long = Request(engine, "long", prompt(0, 160))
+    for step in range(10):
+        Request(engine, step, prompt(step, 32))
+        engine.step()
+    assert long.ended
+
+
+def test_idle_caches_go_least_recently_used_first(new_engine):
+    engine = new_engine(blocks=6)
+    for key in "abcad":
+        finish(engine, Request(engine, key, prompt(0, 32), max_tokens=0))
+    assert list(engine.caches.idle) == ["c", "a", "d"]
+
+
+def test_running_jobs_wait_or_are_preempted_and_give_what_they_give_alone(new_engine):
+    def start(engine, key):
+        return Request(engine, key, prompt(key, 20), 100, temperature=1, seed=key)
+
+    roomy, tight = new_engine(), new_engine(blocks=9)
+    requests = [start(tight, key) for key in range(6)]
+    while not (requests[3].generated and requests[3].job in tight.scheduler.waiting):
+        assert not requests[3].ended, "nothing was preempted"
+        tight.step()
+    finish(tight, *requests)
+    assert [request.error for request in requests] == [None] * 6
+    assert [request.generated for request in requests] == [finish(roomy, start(roomy, k)).generated for k in range(6)]
+
+
+def test_only_what_alone_exceeds_the_budget_fails(new_engine):
+    engine = new_engine(blocks=5)
+    fits, too_long = Request(engine, 0, prompt(0, 70), 11), Request(engine, 1, prompt(1, 81))
+    outgrows = Request(engine, 2, prompt(2, 70), 12)
+    finish(engine, fits, too_long, outgrows)
+    assert (fits.error, len(fits.generated)) == (None, 11)
+    for request in (too_long, outgrows):
+        assert request.error.reason is Reason.KV_BUDGET_EXCEEDED
+        assert request.error.metadata == {"actual": "81", "maximum": "80"}
+
+
+def test_a_full_queue_refuses_the_newcomer(new_engine):
+    engine = new_engine(max_batch=2, max_queue=1)
+    requests = [Request(engine, key, prompt(key, 5), 3) for key in range(4)]
+    finish(engine, *requests)
+    assert [request.error and request.error.reason for request in requests] == [None, None, None, Reason.QUEUE_FULL]
+
+
+def test_cancelling_frees_running_and_waiting_jobs_within_a_step(new_engine):
+    engine = new_engine(max_batch=1, prefill_chunk=16)
+    requests = [Request(engine, key, prompt(key, 200)) for key in range(2)]
+    engine.step()
+    for request in requests:
+        engine.cancel(request.job)
+    engine.step()
+    assert not engine.scheduler.running
+    assert not engine.scheduler.waiting
+    assert len(engine.caches.free_blocks) == 255  # the one chunk that was computed stays cached
+
+
+def test_a_fault_ends_its_own_request_alone(new_engine):
+    engine = new_engine()
+    alone = finish(engine, Request(engine, "alone", prompt(0, 9), 6))
+    in_the_model, sound = Request(engine, 0, [1, 10**6]), Request(engine, 1, prompt(0, 9), 6)
+    in_the_sampler = Request(engine, 2, [1, 2], token_bias={10**6: 1})
+    finish(engine, in_the_model, sound, in_the_sampler)
+    assert in_the_model.error.reason is in_the_sampler.error.reason is Reason.INTERNAL
+    assert sound.generated == alone.generated
+    assert set(engine.caches.idle) == {"alone", 1}
+
+
+def test_rows_that_pad_the_head_are_never_sampled(new_engine):
+    engine = new_engine()
+    generated = finish(engine, Request(engine, 0, [1], 2000, temperature=100)).generated
+    assert max(generated) == NUM_TOKENS - 1

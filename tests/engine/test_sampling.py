@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from warmturn_server.engine.sampling import Sampler, Sampling, candidates, penalize
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def draws(logits, count=1, history=(), **sampling):
+    sampler = Sampler(Sampling(**sampling))
+    return [sampler.sample(logits.copy(), history) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0},
+        {"temperature": 1e-40},
+        {"temperature": 5e-324},
+        {"temperature": 9, "top_p": 1e-9},
+        {"temperature": 9, "top_k": 1},
+        {"temperature": 9, "min_p": 1},
+    ],
+)
+def test_extremes_give_the_top_token(sampling):
+    assert set(draws(floats(1, 3, 2.9), 50, **sampling)) == {1}
+
+
+def test_the_penalty_counts_a_token_once():
+    logits = floats(-2, -3, 4)
+    penalize(logits, [0, 0, 2], 2)
+    assert logits.tolist() == [-4, -3, 2]
+
+
+@pytest.mark.parametrize(("window", "token"), [(0, 0), (1, 0), (2, 1), (3, 2), (99, 2), (None, 2)])
+def test_the_penalty_sees_only_its_window(window, token):
+    assert draws(floats(4, 3.9, 3.8, 0), history=[1, 0, 3], repeat_penalty=2, repeat_window=window) == [token]
+
+
+def test_bias_bans_and_forces():
+    assert draws(floats(5, 1, 0), token_bias={0: -100}) == [1]
+    assert set(draws(floats(5, 1, 0), 50, temperature=1, token_bias={2: 100})) == {2}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("penalty", [1e-308, 1e308])
+@pytest.mark.parametrize("temperature", [1e-6, 1, 1e308])
+def test_huge_finite_settings_still_sample(penalty, temperature):
+    settings = {"token_bias": {0: 3e38, 1: -3e38}, "repeat_penalty": penalty, "temperature": temperature, "top_p": 0.9}
+    assert set(draws(floats(2, -2, 0), 20, history=[0, 1], **settings)) <= {0, 1, 2}
+
+
+def test_draws_follow_the_distribution():
+    counts = np.bincount(draws(np.log(floats(0.5, 0.3, 0.2)), 20_000, temperature=0.5, seed=1))
+    np.testing.assert_allclose(counts / 20_000, np.array([25, 9, 4]) / 38, atol=0.01)
+
+
+def test_a_seed_decides_the_draws():
+    first, again, other = (draws(np.zeros(100, np.float32), 20, temperature=1, seed=seed) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_nan_logits_are_an_error():
+    with pytest.raises(FloatingPointError):
+        draws(floats(1, np.nan))
+
+
+@given(st.integers(0, 999), st.floats(0.2, 3), st.integers(0, 600), st.floats(0.01, 1), st.floats(0, 0.5))
+def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p):
+    import torch
+    import transformers
+
+    logits = np.random.default_rng(seed).normal(0, 3, 500).astype(np.float32)
+    scores = torch.tensor(logits[None]).double() / temperature
+    for warper in (
+        transformers.TopKLogitsWarper(top_k or 500),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ):
+        scores = warper(None, scores)
+    ids, weights = candidates(logits, Sampling(temperature, top_k, top_p, min_p))
+    actual = np.bincount(ids, weights / weights.sum(), minlength=500)
+    np.testing.assert_allclose(actual, scores.softmax(1)[0].numpy(), atol=1e-5)

@@ -1,0 +1,114 @@
+"""SmolLM2-135M-Instruct, end to end, against transformers."""
+
+import inspect
+import json.decoder
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from tests.support.logits import (
+    compile_model,
+    logits_after_chunks,
+    reference_logits,
+    reference_model,
+    reference_tokenizer,
+    runner_for,
+)
+from tests.support.server import Server
+from warmturn import FinishReason
+from warmturn_server.device_check import compare_logits
+from warmturn_server.text.tokenizer import Tokenizer
+
+MAX_TOKENS = 48
+CONVERSATIONS = [
+    ("", ["What is the capital of France?", "List three things to see there.", "Which of them is the oldest?"]),
+    (
+        "You are a terse tutor.",
+        ["Write a Python function that adds 2 numbers.", "  Now say “thanks” in 日本語 🙂", "Bye"],
+    ),
+]
+
+
+@pytest.fixture(scope="module", params=["paged", "dense"])
+def fp32(request, real_model, data_dir):
+    with Server(
+        real_model, data_dir, "--precision", "fp32", "--kv-cache", request.param, "--prefill-chunk", 24
+    ) as server:
+        yield server.client
+
+
+@pytest.fixture(scope="module")
+def expected_turns(real_model):
+    tokenizer, model, conversations = reference_tokenizer(real_model), reference_model(real_model), []
+    for system_prompt, questions in CONVERSATIONS:
+        messages, turns = [{"role": "system", "content": system_prompt}] if system_prompt else [], []
+        for question in questions:
+            messages.append({"role": "user", "content": question})
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            length = prompt["input_ids"].shape[1]
+            ids = model.generate(**prompt, do_sample=False, max_new_tokens=MAX_TOKENS)[0, length:].tolist()
+            messages.append({"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)})
+            turns.append((length, tuple(ids), messages[-1]["content"]))
+        conversations.append(turns)
+    return conversations
+
+
+def converse(client, system_prompt, questions, max_tokens=MAX_TOKENS):
+    session = client.create_session(system_prompt=system_prompt, temperature=0, max_tokens=max_tokens)
+    replies = [session.generate(question).result() for question in questions]
+    for earlier, later in pairwise(reply.finish.usage for reply in replies):
+        assert later.cached_token_count >= earlier.prompt_token_count, "a later turn was not warm"
+    return replies
+
+
+def test_greedy_conversations_equal_transformers(fp32, expected_turns):
+    reasons = set()
+    for conversation, expected in zip(CONVERSATIONS, expected_turns, strict=True):
+        replies = converse(fp32, *conversation)
+        assert [(reply.finish.usage.prompt_token_count, reply.ids, reply.text) for reply in replies] == expected
+        reasons |= {reply.finish.reason for reply in replies}
+    assert reasons == {FinishReason.END_OF_TURN, FinishReason.MAX_TOKENS}
+
+
+def test_eight_sessions_at_once_give_what_each_gives_alone(fp32):
+    def talk(number):
+        questions = [f"Tell me about the number {number}. " * (1 + number), "Why?"]
+        return [reply.ids for reply in converse(fp32, "Be brief." * (number % 2), questions, 10 + number)]
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(talk, range(8)))
+    assert together == list(map(talk, range(8)))
+
+
+def test_the_default_system_prompt_appears_once_also_after_a_clear(fp32, expected_turns):
+    session = fp32.create_session(system_prompt="Something else.")
+    for everything in (True, False):
+        session.clear(include_system_prompt=everything)
+        reply = session.generate(CONVERSATIONS[0][1][0], max_tokens=MAX_TOKENS).result()
+        assert (reply.finish.usage.prompt_token_count, reply.ids, reply.text) == expected_turns[0][0]
+
+
+def test_text_with_no_tokens_is_a_normal_turn(fp32):
+    assert fp32.create_session().generate("\x04", max_tokens=2).result().ids
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+def test_int8_answers_and_stays_warm(serve, real_model, layout):
+    replies = converse(serve("--kv-cache", layout, model=real_model).client, *CONVERSATIONS[0])
+    assert "Paris" in replies[0].text
+
+
+@pytest.mark.parametrize("kind", ["prose", "code"])
+def test_int8_is_close_to_fp32(real_model, data_dir, kind):
+    prose = Path(__file__).with_name("support") / "prose.txt"
+    text = prose.read_text() if kind == "prose" else inspect.getsource(json.decoder.JSONObject)
+    token_ids = Tokenizer.read(real_model).encode([text])[:384]
+    assert len(token_ids) == 384
+    expected = reference_logits(real_model, token_ids)
+    for layout in ("paged", "dense"):
+        runner = runner_for(compile_model(real_model, data_dir, "int8"), layout)
+        comparison = compare_logits(layout, expected, logits_after_chunks(runner, token_ids, [1] * 384))
+        print(kind, comparison)
+        assert comparison.mean_kl <= 0.006
