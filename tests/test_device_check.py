@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 from tests.support.logits import compile_model
 from tests.support.models import write_tiny_model
-from tests.support.server import run_server_command
+from tests.support.server import SERVER, run_server_command
 from warmturn_server.compiled_model import Layout
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.device_check import SAMPLE_TEXT, DeviceCheck, compare_logits
@@ -26,7 +28,17 @@ def test_the_command_passes_a_sound_device(real_model, data_dir):
     assert result.returncode == 0, result.stderr
     assert "paged: ok" in result.stdout
     assert "dense: ok" in result.stdout
-    assert not list(data_dir.glob("temporary-*"))
+    assert not (data_dir / "temporary").exists()
+
+
+def test_sigterm_removes_the_reference(real_model, data_dir):
+    process = subprocess.Popen([*SERVER, "check", "--device", "cpu", "--model", real_model, "--data-dir", data_dir])
+    while not (data_dir / "temporary/weights.bin").exists():
+        assert process.poll() is None
+        time.sleep(0.005)
+    process.terminate()
+    assert process.wait() == 143
+    assert not (data_dir / "temporary").exists()
 
 
 def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):

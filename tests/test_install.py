@@ -88,12 +88,15 @@ def test_a_git_url_serves_paged_or_without_a_compiler_dense(repository, real_mod
     assert "paged cannot be used" in run(environment.bin / "warmturn-server", "serve", *options, check=False).stderr
 
 
-def test_make_run_in_a_fresh_clone(repository, real_model, data_dir, tmp_path):
+def test_make_run_in_a_fresh_clone(repository, real_model, shared_server, data_dir, tmp_path):
     run("git", "clone", repository, tmp_path)
     env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     env |= {"WARMTURN_MODEL": str(real_model), "WARMTURN_DATA_DIR": str(data_dir), "RUNTIME": "cpu"}
     env |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     assert "blue" in run("make", "--silent", "run", cwd=tmp_path, env=env).stdout
+    taken = run("make", "run", cwd=tmp_path, env=env | {"WARMTURN_LISTEN": shared_server.address}, check=False)
+    assert "the port is in use" in taken.stderr
+    env["WARMTURN_LISTEN"] = "127.0.0.1:0"
 
     chat = pexpect.spawn("make run", cwd=tmp_path, env=env, encoding="utf-8", timeout=120)
     chat.expect("you>")

@@ -1,12 +1,13 @@
 """Builds the requests of the sync and asyncio clients."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import field_mask_pb2
 
-from warmturn.errors import InvalidFieldError
+from warmturn.errors import CancelledError, InvalidFieldError
 from warmturn.types import Message, Settings
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import session_service_pb2 as pb
@@ -14,8 +15,28 @@ from warmturn.v1 import session_service_pb2 as pb
 Built = TypeVar("Built")
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-# A page holds at least one whole message, and the server's limit on those is configurable.
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE)
+_FOREVER_SECONDS = 1e9
+
+
+def channel_options(address: str) -> list[tuple[str, int]]:
+    return [
+        # A page holds at least one whole message, and the server's limit on those is configurable.
+        ("grpc.max_receive_message_length", -1),
+        # A proxy from the environment cannot reach this machine's loopback, and should not see the prompts.
+        ("grpc.enable_http_proxy", int(not _THIS_MACHINE.fullmatch(address))),
+        # Without pings, a call would wait forever on a connection that died in silence.
+        ("grpc.keepalive_time_ms", 60_000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def call_timeout(timeout: float | None, default: float | None, *, is_closed: bool) -> float | None:
+    """Run before each call. gRPC's own errors for a closed channel differ between its two APIs."""
+    if is_closed:
+        raise CancelledError("the client is closed", grpc.StatusCode.CANCELLED)
+    timeout = default if timeout is None else timeout
+    return timeout and min(timeout, _FOREVER_SECONDS)  # gRPC takes infinity as already past
 
 
 def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Built:
@@ -26,8 +47,11 @@ def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Bui
         if len(fields) > 1:  # protobuf does not say which field
             for name, value in fields.items():
                 build(kind, prefix, **{name: value})
-        field = prefix + next(iter(fields))
-        raise InvalidFieldError(f"{field}: {error}", grpc.StatusCode.INVALID_ARGUMENT, {"field": field}) from error
+        raise _invalid(prefix + next(iter(fields)), str(error)) from error
+
+
+def _invalid(field: str, problem: str) -> InvalidFieldError:
+    return InvalidFieldError(f"{field}: {problem}", grpc.StatusCode.INVALID_ARGUMENT, {"field": field})
 
 
 def create(
@@ -84,7 +108,10 @@ def _settings(settings: Settings) -> generation_pb2.Settings:
 
 
 def _messages(messages: Iterable[Message]) -> list[generation_pb2.Message]:
-    return [
-        build(generation_pb2.Message, f"messages[{index}].", role=f"ROLE_{message.role.upper()}", text=message.text)
-        for index, message in enumerate(messages)
-    ]
+    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def _message(field: str, message: object) -> generation_pb2.Message:
+    if not isinstance(message, Message):
+        raise _invalid(field, f"must be a warmturn.Message(role, text), not a {type(message).__name__}")
+    return build(generation_pb2.Message, f"{field}.", role=f"ROLE_{message.role}".upper(), text=message.text)

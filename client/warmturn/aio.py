@@ -19,7 +19,8 @@ class AsyncClient:
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         self._timeout = timeout
-        self._channel = grpc.aio.insecure_channel(address, _requests.CHANNEL_OPTIONS)
+        self._closed = False
+        self._channel = grpc.aio.insecure_channel(address, _requests.channel_options(address))
         self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
         self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
 
@@ -30,6 +31,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        self._closed = True
         await self._channel.close()
 
     async def get_model(self) -> ModelInfo:
@@ -55,9 +57,12 @@ class AsyncClient:
             for session in page.sessions:
                 yield _responses.session_info(session)
 
+    def _call_timeout(self, timeout: float | None = None) -> float | None:
+        return _requests.call_timeout(timeout, self._timeout, is_closed=self._closed)
+
     async def _call(self, method: Any, request: Any) -> Any:
         with _responses.translating_errors():
-            return await method(request, timeout=self._timeout)
+            return await method(request, timeout=self._call_timeout())
 
     async def _pages(self, method: Any, request: Any) -> AsyncIterator[Any]:
         yield (page := await self._call(method, request))
@@ -86,7 +91,7 @@ class AsyncSession:
     ) -> "AsyncTurn":
         """Starts a turn. Its errors are raised as it is read."""
         request = _requests.generate(self.id, prompt, messages, request_id, etag, settings)
-        return AsyncTurn(self._stub.Generate(request, timeout=self._client._timeout if timeout is None else timeout))
+        return AsyncTurn(self._stub.Generate(request, timeout=self._client._call_timeout(timeout)))
 
     async def info(self) -> SessionInfo:
         return await self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))

@@ -19,7 +19,7 @@ _COMMANDS = {
     "/quit": "leave (so does Ctrl-D)",
 }
 # A line such as "/etc/hosts is a file" is a message, not a command.
-_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 
 class Chat:
@@ -36,16 +36,16 @@ class Chat:
         for line in _read_lines():
             command = _COMMAND.fullmatch(line.strip())
             try:
-                if command and command[1] in ("/quit", "/exit"):
+                if command and command[1].lower() in ("/quit", "/exit"):
                     return
                 if command:
-                    self._obey(command[1], command[2] or "")
+                    self._obey(command[1].lower(), command[2] or "")
                 elif line.strip():
                     self._answer(line.removeprefix("/") if line.startswith("//") else line)
             except KeyboardInterrupt:
-                self.note("Stopped. The conversation is as it was before.")
-            except (errors.UnavailableError, errors.SessionNotFoundError):
-                raise
+                self.note("Stopped.")
+            except (errors.UnavailableError, errors.SessionNotFoundError, errors.InvalidFieldError):
+                raise  # every later turn would fail in the same way
             except errors.WarmturnError as error:
                 self.note(f"error: {error}", "red")
 
@@ -67,13 +67,20 @@ class Chat:
                 self.note("Start a message with // to send one that starts with /.")
 
     def _answer(self, prompt: str) -> None:
-        with self._session.generate(prompt, **self._settings) as turn:
-            try:
-                for token in turn:
-                    print(terminal.harmless(token.text), end="", flush=True)
-            finally:
-                print()
-            self.note(terminal.summary(turn.result().finish) + "\n")
+        before = self._session.info().message_count
+        try:
+            with self._session.generate(prompt, **self._settings) as turn:
+                try:
+                    for token in turn:
+                        terminal.write(token.text)
+                finally:
+                    terminal.write("\n")
+                self.note(terminal.summary(turn.result().finish) + "\n")
+        except KeyboardInterrupt:
+            if self._session.info().message_count == before:
+                self.note("Stopped. The conversation is as it was before.\n")
+            else:  # the server was ahead of the terminal
+                self.note("Stopped, but the server had finished: the whole reply is in the conversation.\n")
 
 
 def _read_lines() -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -92,9 +93,9 @@ def generate(
         session.generate(text, **_settings(context)) as turn,
     ):
         for token in turn:
-            _write(token.text)
+            terminal.write(token.text)
         if not turn.text.endswith("\n"):
-            _write("\n")
+            terminal.write("\n")
         finish = turn.result().finish
     if stats or finish.reason in terminal.CUT_SHORT:
         typer.echo(terminal.summary(finish) if stats else terminal.CUT_SHORT[finish.reason], err=True)
@@ -107,7 +108,7 @@ def _settings(context: typer.Context) -> Settings:
 
 
 def _read_input() -> str:
-    data = sys.stdin.buffer.read()
+    data = sys.stdin.buffer.read() if sys.stdin else b""
     try:
         # JSON's detection of byte order marks and UTF-16 suits any text.
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
@@ -115,24 +116,31 @@ def _read_input() -> str:
         _fail(f"standard input is not UTF-8 text: {error}")
 
 
-def _write(text: str) -> None:
-    try:
-        sys.stdout.buffer.write((terminal.harmless(text) if sys.stdout.isatty() else text).encode())
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise typer.Exit(141) from None
+def unwind_on_signals() -> None:
+    """Lets cleanups run when the terminal closes, or the process is told to end."""
+    for name in ("SIGTERM", "SIGHUP", "SIGQUIT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
 
 
 @contextmanager
 def _connect(address: str) -> Iterator[Client]:
+    unwind_on_signals()
     try:
         with Client(address) as client:
             yield client
     except errors.UnavailableError as error:
-        _fail(f"no server answers at {address}: start one with `warmturn-server serve`, or set --address\n({error})")
+        hint = "start one with `warmturn-server serve`, or set --address"
+        _fail(f"there is no server at {address}, or it went away: {hint}\n({error})")
     except errors.WarmturnError as error:
         _fail(str(error))
+    except UnicodeDecodeError as error:
+        _fail(f"standard input is not UTF-8 text: {error}")
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has all that it wants
+            raise typer.Exit(141) from None
+        _fail(f"cannot write the reply: {error.strerror}")
 
 
 @contextmanager

@@ -17,7 +17,8 @@ class Client:
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         self._timeout = timeout
-        self._channel = grpc.insecure_channel(address, _requests.CHANNEL_OPTIONS)
+        self._closed = False
+        self._channel = grpc.insecure_channel(address, _requests.channel_options(address))
         self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
         self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
 
@@ -28,6 +29,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        self._closed = True
         self._channel.close()
 
     def get_model(self) -> ModelInfo:
@@ -52,9 +54,12 @@ class Client:
         for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):
             yield from map(_responses.session_info, page.sessions)
 
+    def _call_timeout(self, timeout: float | None = None) -> float | None:
+        return _requests.call_timeout(timeout, self._timeout, is_closed=self._closed)
+
     def _call(self, method: Any, request: Any) -> Any:
         with _responses.translating_errors():
-            return method(request, timeout=self._timeout)
+            return method(request, timeout=self._call_timeout())
 
     def _pages(self, method: Any, request: Any) -> Iterator[Any]:
         yield (page := self._call(method, request))
@@ -83,7 +88,7 @@ class Session:
     ) -> "Turn":
         """Starts a turn. Its errors are raised as it is read."""
         request = _requests.generate(self.id, prompt, messages, request_id, etag, settings)
-        return Turn(self._stub.Generate(request, timeout=self._client._timeout if timeout is None else timeout))
+        return Turn(self._stub.Generate(request, timeout=self._client._call_timeout(timeout)))
 
     def info(self) -> SessionInfo:
         return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))

@@ -1,6 +1,7 @@
 """Shows a model's words, and a turn's figures, to a person."""
 
 import re
+import sys
 
 from warmturn.types import Finish, FinishReason
 
@@ -14,6 +15,12 @@ CUT_SHORT = {
 
 def harmless(text: str) -> str:
     return _CONTROLS.sub("", text)
+
+
+def write(text: str) -> None:
+    """Exact for a pipe, and harmless for a terminal."""
+    sys.stdout.buffer.write((harmless(text) if sys.stdout.isatty() else text).encode())
+    sys.stdout.buffer.flush()
 
 
 def summary(finish: Finish) -> str:

@@ -1,5 +1,6 @@
 """The `warmturn-server` command. Every install has it, so it first checks that the server's extras are there."""
 
+import signal
 import sys
 
 from warmturn_server.errors import StartupError
@@ -7,6 +8,8 @@ from warmturn_server.runtime.installation import INSTALL_HINT, require_one_runti
 
 
 def main() -> None:
+    # Until the server listens and takes this over, unwinding removes half-written files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         require_one_runtime()
         try:
@@ -16,6 +19,8 @@ def main() -> None:
         app(prog_name="warmturn-server")
     except StartupError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

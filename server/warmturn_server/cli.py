@@ -119,6 +119,7 @@ def serve(
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     address = Address.parse(listen, allow_unauthenticated=allow_unauthenticated)
+    address.require_free()
     loader = _loader(model, data_dir, device, precision, threads)
     served = loader.load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
     limits = Limits(max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries)
@@ -148,4 +149,5 @@ def _loader(
 ) -> ModelLoader:
     data_dir = data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "warmturn")
     chosen = None if device is DeviceChoice.AUTO else Device(device)
-    return ModelLoader(ModelOptions(model, data_dir.expanduser(), chosen, precision, threads))
+    data_dir = Path(os.path.expanduser(data_dir))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    return ModelLoader(ModelOptions(model, data_dir, chosen, precision, threads))

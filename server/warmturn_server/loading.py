@@ -10,7 +10,7 @@ from warmturn_server.compiler import architectures, hub
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.store import compile_cached
 from warmturn_server.errors import StartupError
-from warmturn_server.runtime.devices import Card, default_threads
+from warmturn_server.runtime.devices import Card, default_threads, physical_memory
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Feed, KvCache, Runner
 from warmturn_server.sessions.chat_model import ChatModel
@@ -57,6 +57,8 @@ class ModelLoader:
     ) -> ServedModel:
         layout = placement.choose_layout(self.target.device, layout)
         kv_type = placement.choose_kv_type(self.target, layout, kv_type)
+        if not self._card and kv_bytes > (memory := physical_memory()):
+            log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
         compiled = self._compile()
         if self._card and skip_device_check:
             log.warning("--skip-device-check: serving without comparing %s with the CPU", self._card.name)
@@ -64,8 +66,7 @@ class ModelLoader:
             self._device_check(compiled).require_once(layout, self._card)
         runner = open_runner(compiled, layout, kv_type, kv_bytes, self._threads)
         _warm_up(runner)
-        is_folder = self._checkpoint.folder == Path(self._options.model).expanduser()
-        name = self._checkpoint.folder.resolve().name if is_folder else self._options.model
+        name = self._checkpoint.folder.resolve().name if hub.local_folder(self._options.model) else self._options.model
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
             *(name, self._card.name if self._card else "cpu", self.target.precision, self._threads),

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -11,15 +10,19 @@ from collections.abc import Iterator
 
 import warmturn
 from warmturn import cli
+from warmturn_server.api.address import Address
+from warmturn_server.errors import StartupError
 
 _DEFAULT_PORT = 50051
 _SAMPLE_PROMPT = "In one sentence, why is the sky blue?"
 
 
 def main() -> int:
-    address = os.environ.get("WARMTURN_LISTEN") or f"127.0.0.1:{_free_port()}"
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        address = _free_address()
+    except StartupError as error:
+        sys.exit(f"error: {error}")
+    cli.unwind_on_signals()
     # In a session of its own, so that Ctrl-C in the chat stops the reply and not the server.
     server = subprocess.Popen(
         [sys.executable, "-m", "warmturn_server", "serve", "--listen", address],
@@ -63,13 +66,14 @@ def _alone_in_the_foreground() -> Iterator[None]:
                 os.tcsetpgrp(terminal, group)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        with contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", _DEFAULT_PORT))
-        if not probe.getsockname()[1]:
-            probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _free_address() -> str:
+    """Checked here, or the chat could open on someone else's server."""
+    if chosen := os.environ.get("WARMTURN_LISTEN"):
+        return str(Address.parse(chosen, allow_unauthenticated=True).require_free())  # the server checks the flag
+    try:
+        return str(Address("127.0.0.1", _DEFAULT_PORT).require_free())
+    except StartupError:
+        return str(Address("127.0.0.1", 0).require_free())
 
 
 def _answers(address: str) -> bool:

@@ -70,6 +70,7 @@ def test_bad_requests(client, stub, channel):
         assert refused_field(generate, messages=[{"role": "ROLE_USER"}, {"role": role}]) == "messages[1].role"
     assert refused_field(session.append) == "messages"
     assert refused_field(session.append, Message("robot", "Hi")) == "messages[0].role"
+    assert refused_field(session.append, {"role": "user", "text": "Hi"}) == "messages[0]"
     assert refused_field(session.generate, "\ud800") == "prompt"
     assert refused_field(session.generate, "Hi", temprature=1) == "settings.temprature"
     assert refused_field(session.update) == "update_mask"

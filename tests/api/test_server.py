@@ -8,11 +8,13 @@ from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+import warmturn
 from tests.support.models import NUM_TOKENS, letters_only
 from tests.support.server import run_server_command
 from warmturn_server.api.address import Address
 from warmturn_server.cli import parse_size
 from warmturn_server.errors import StartupError
+from warmturn_server.runtime.devices import physical_memory
 
 SERVICES = ["warmturn.v1.SessionService", "warmturn.v1.ModelService"]
 
@@ -62,9 +64,9 @@ def test_bad_options_stop_the_server_with_the_cause(tiny_model, data_dir, option
     assert "Traceback" not in result.stderr
 
 
-def test_a_second_server_cannot_share_the_port(shared_server, tiny_model, data_dir):
-    options = ["--model", tiny_model, "--data-dir", data_dir, "--device", "cpu", "--listen", shared_server.address]
-    result = run_server_command("serve", *options)
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_taken_port_is_reported_before_the_model_is_read(shared_server, host):
+    result = run_server_command("serve", "--model", "/", "--listen", shared_server.address.replace("127.0.0.1", host))
     assert result.returncode == 1
     assert "the port is in use" in result.stderr
 
@@ -73,7 +75,7 @@ def test_a_second_server_cannot_share_the_port(shared_server, tiny_model, data_d
     ("text", "parsed", "is_loopback"),
     [
         ("50051", "127.0.0.1:50051", True),
-        ("localhost:1", "localhost:1", True),
+        ("localhost:1", "127.0.0.1:1", True),
         ("127.0.0.2:1", "127.0.0.2:1", True),
         ("[::1]:1", "[::1]:1", True),
         (":1", "[::]:1", False),
@@ -109,6 +111,27 @@ def test_sigterm_lets_a_running_turn_finish(serve):
     assert server.process.wait(30) == 0
     assert "secret" not in server.log
     assert "Traceback" not in server.log
+
+
+def test_a_second_signal_ends_the_wait_for_running_turns(serve):
+    server = serve()
+    running = server.client.create_session().generate("Hi", **letters_only(100_000))
+    next(running)
+    server.process.terminate()
+    while "stopping" not in server.log:
+        next(running)
+    server.process.terminate()
+    assert server.process.wait(8) == 0  # the drain alone would take 10
+    with pytest.raises((warmturn.UnavailableError, warmturn.CancelledError)):
+        running.result()
+    assert "Traceback" not in server.log
+
+
+def test_a_budget_beyond_the_machine_gets_a_warning(serve):
+    assert (
+        "--kv-memory is more than this machine's"
+        in serve("--kv-cache", "dense", "--kv-memory", physical_memory() + 1).log
+    )
 
 
 def test_a_client_may_ping_through_a_silent_call(shared_server):

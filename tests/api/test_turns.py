@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 import warmturn
-from tests.support.models import END_OF_TEXT, END_THINK, IM_END, letters_only, write_tiny_model
+from tests.support.models import END_OF_TEXT, END_THINK, IM_END, TEMPLATE, letters_only, write_tiny_model
 from warmturn import FinishReason, Message
 from warmturn.v1 import session_service_pb2 as pb
 
@@ -83,6 +83,13 @@ def test_a_turn_overrides_its_session_which_overrides_the_model(serve, tmp_path)
     for end in (7, END_OF_TEXT, IM_END):
         reply = client.create_session().generate("Hi", token_bias={end: 1000}).result()
         assert (reply.text, reply.ids, reply.finish.reason) == ("", (end,), FinishReason.END_OF_TURN)
+
+
+def test_the_template_sees_the_time_when_the_session_was_created(serve, tmp_path):
+    template = "{{ strftime_now('%H:%M:%S.%f') }}" + TEMPLATE
+    session = serve(model=write_tiny_model(tmp_path / "model", template=template)).client.create_session()
+    first, second = (session.generate("Hi", **letters_only(3)).result().finish.usage for _ in range(2))
+    assert second.cached_token_count >= first.prompt_token_count
 
 
 def test_a_reported_seed_repeats_the_turn_beside_other_requests(client):
@@ -187,6 +194,8 @@ def test_the_edge_of_the_context(serve, tmp_path, layout):
         assert raised.value.metadata == {"actual": str(prompt_tokens), "maximum": "99"}
     with pytest.raises(warmturn.ContextExceededError, match="at least"):
         session.update(system_prompt="x" * 3_000_000)
+    with pytest.raises(warmturn.ContextExceededError, match="at least 5000 tokens"):
+        session.append(*[Message("user", "")] * 5000)
     with pytest.raises(warmturn.ContextExceededError):
         client.create_session(system_prompt="x" * 100)
     assert session.info() == before

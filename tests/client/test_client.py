@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import socket
 import threading
 
@@ -60,6 +61,14 @@ def test_an_absent_server_is_unavailable():
             pytest.raises(warmturn.UnavailableError),
         ):
             client.get_model()
+
+
+def test_an_infinite_timeout_and_a_closed_client(client, shared_server):
+    with warmturn.Client(shared_server.address, timeout=math.inf) as other:
+        session = other.create_session()
+    for call in (session.info, lambda: session.generate("Hi")):
+        with pytest.raises(warmturn.CancelledError, match="closed"):
+            call()
 
 
 def test_the_asyncio_client(client, shared_server):

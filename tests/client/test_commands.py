@@ -1,9 +1,12 @@
 """`warmturn generate` in pipes, and `warmturn chat` on a terminal."""
 
+import io
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pexpect
@@ -11,6 +14,7 @@ import pytest
 
 from tests.support.server import Server
 from warmturn import terminal
+from warmturn.chat import Chat
 
 WARMTURN = str(Path(sys.executable).with_name("warmturn"))
 FRANCE = "What is the capital of France?"
@@ -82,6 +86,49 @@ def test_a_closed_pipe_ends_generate_quietly(server):
     assert list(server.client.list_sessions()) == []
 
 
+def test_a_full_disk_and_bad_chat_settings_are_errors(run, server):
+    with Path("/dev/full").open("wb") as full:
+        command = [WARMTURN, "generate", "--address", server.address, "Hi"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (1, b"error: cannot write the reply: No space left on device\n")
+    result = run("chat", "--temperature", "-1", stdin=b"Hi\n")
+    assert result.returncode == 1
+    assert result.stderr.startswith(b"error: settings.temperature")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
+def test_a_signal_leaves_no_temporary_session(server, number):
+    command = [WARMTURN, "generate", "--address", server.address, "Write a long story."]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(number)
+        assert process.wait() == 128 + number
+    assert list(server.client.list_sessions()) == []
+
+
+def test_loopback_bypasses_a_proxy(run, monkeypatch):
+    with socket.socket() as dead_proxy:
+        dead_proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{dead_proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_grpc_proxy", "")
+        assert run("generate", "--max-tokens", "1", "Hi").returncode == 0
+
+
+def test_chat_admits_when_ctrl_c_came_too_late(server, monkeypatch, capsys):
+    session = server.client.create_session()
+
+    def lagging_terminal(text):
+        while not session.info().message_count:
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(terminal, "write", lagging_terminal)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
+    Chat(session, {"max_tokens": 3}).run()
+    session.delete()
+    assert "the whole reply is in the conversation" in capsys.readouterr().out
+
+
 def test_chat_on_a_terminal(server):
     env = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     chat = pexpect.spawn(WARMTURN, ["chat", "--address", server.address], env=env, encoding="utf-8", timeout=60)
@@ -97,10 +144,10 @@ def test_chat_on_a_terminal(server):
     say(FRANCE, r"(?s)Paris.* [\d.]+ tokens/s")
     say("Write a very long story that starts with the words once upon a time.", "Once upon")
     chat.sendintr()
-    chat.expect("Stopped")
+    chat.expect("as it was before")
     assert session.info().message_count == 2
     say("/nonsense", "Unknown command")
-    say("/clear", "Cleared")
+    say("/Clear", "Cleared")
     assert session.info().message_count == 0
     say("/system", r"Be \[b\]rief\.")
     say("/clear all", "with the system prompt")

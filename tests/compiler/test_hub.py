@@ -3,12 +3,15 @@
 import hashlib
 import http.server
 import json
+import os
 import threading
+import time
 
+import pexpect
 import pytest
 
 from tests.support.models import write_tiny_model
-from tests.support.server import run_server_command
+from tests.support.server import SERVER, run_server_command
 
 COMMIT = "a" * 40
 
@@ -24,9 +27,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
         if not folder.exists():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
-        if "tree" in parts:
-            tree = [{"type": "file", "path": n, "size": len(data), "oid": digest(data)} for n, data in files.items()]
-            return self.reply(200, json.dumps(tree).encode())
         if "resolve" not in parts:
             info = {"id": f"tests/{folder.name}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(info).encode())
@@ -72,11 +72,23 @@ def test_only_needed_files_come_and_then_no_network_is_needed(hub, serve):
     online = serve(model="tests/tiny", env=hub.env)
     assert online.client.get_model().name == "tests/tiny"
     assert "downloading model.safetensors" in online.log
-    assert "100%" in online.log
     assert hub.requested == {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 
-    hub.RequestHandlerClass = lambda connection, *_: connection.close()
-    assert serve(model="tests/tiny", env=hub.env).client.get_model() == online.client.get_model()
+    for broken_hub in (lambda connection, *_: connection.close(), lambda *_: time.sleep(60)):
+        hub.RequestHandlerClass = broken_hub
+        offline = serve(model="tests/tiny", env=hub.env)
+        assert offline.client.get_model() == online.client.get_model()
+        assert "using the cached copy" in offline.log
+
+
+def test_a_terminal_shows_progress(hub, tmp_path):
+    write_tiny_model(hub.root / "tiny")
+    arguments = ["check", "--device", "cpu", "--model", "tests/tiny", "--data-dir", str(tmp_path)]
+    process = pexpect.spawn(SERVER[0], SERVER[1:] + arguments, env=os.environ | hub.env | {"TERM": "xterm"}, timeout=60)
+    process.expect(r"model.safetensors: +100%")
+    process.expect("Compiling for cpu, int8")
+    process.expect(pexpect.EOF)
+    assert process.wait() == 0
 
 
 @pytest.mark.parametrize(

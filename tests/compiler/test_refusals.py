@@ -30,6 +30,7 @@ def tensor(name, value):
 
 FAULTS = {
     "MambaForCausalLM.*not supported": config(model_type="mamba", architectures=["MambaForCausalLM"]),
+    "has no model_type": config(model_type=None),
     "not a causal language model": config(architectures=["LlamaForSequenceClassification"]),
     "rope type 'longrope'": config(rope_scaling={"type": "longrope"}),
     "has no factor": config(rope_scaling={"type": "linear"}),

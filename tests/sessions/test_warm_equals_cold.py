@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
@@ -150,6 +150,7 @@ def test_warm_equals_cold(tiny_model, data_dir, layout):
     chat_model, cold_runner, seen = ChatModel(tiny_model, model.shape), runner_for(model, "dense"), Counter()
 
     @given(histories)
+    @example([dict.fromkeys("wxyz", action) for action in [("generate", "a", 90, None)] * 2 + [("clear", True)]] * 3)
     def check(history):
         engine = WatchedEngine(runner_for(model, layout, kv_tokens=288), chat_model.num_token_ids, seen)
         asyncio.run(play(history, chat_model, engine))
@@ -160,6 +161,5 @@ def test_warm_equals_cold(tiny_model, data_dir, layout):
             )
 
     check()
-    print(seen)
     exercised = ("warm", "evicted", "preempted", "generate", "cancel", "append", "clear", "update", "recreate")
     assert all(seen[kind] >= 5 for kind in exercised), seen

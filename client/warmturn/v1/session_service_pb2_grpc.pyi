@@ -265,6 +265,8 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     Messages and reply are committed together, just before the finish event. A cancellation, deadline
     or error before that leaves the session as it was. A client that saw no finish event cannot know
     which happened: it discards the tokens that it got, and retries with the same `request_id`.
+
+    The session is busy until the client has room for every token, so read the stream or cancel it.
     """
 
     ClearSession: _SessionServiceClearSessionType
@@ -353,6 +355,8 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         Messages and reply are committed together, just before the finish event. A cancellation, deadline
         or error before that leaves the session as it was. A client that saw no finish event cannot know
         which happened: it discards the tokens that it got, and retries with the same `request_id`.
+
+        The session is busy until the client has room for every token, so read the stream or cancel it.
         """
 
     @abc.abstractmethod

@@ -1,6 +1,8 @@
 """Where the server listens."""
 
+import errno
 import ipaddress
+import socket
 from dataclasses import dataclass
 
 from warmturn_server.errors import StartupError, quoted
@@ -17,7 +19,8 @@ class Address:
         is_bare_ipv6 = ":" in host and not host.startswith("[")
         if is_bare_ipv6 or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 65536):
             raise StartupError(f"--listen {quoted(text)} must be HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051")
-        address = cls(host or ("[::]" if colon else "127.0.0.1"), int(port))
+        # For a name with two addresses, gRPC is content to bind one and leave the other to a rival.
+        address = cls("127.0.0.1" if not colon or host.lower() == "localhost" else host or "[::]", int(port))
         if not address.is_loopback and not allow_unauthenticated:
             raise StartupError(
                 f"--listen {address} is reachable from other machines, where anyone could read and change every "
@@ -30,7 +33,21 @@ class Address:
         try:
             return ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
-            return self.host.lower() == "localhost"
+            return False
+
+    def require_free(self) -> "Address":
+        """Fails before a long download instead of after it. The result has a real port in place of 0."""
+        family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((self.host.strip("[]"), self.port))
+                return Address(self.host, probe.getsockname()[1])
+        except OSError as error:
+            if self.host == "[::]" and error.errno == errno.EAFNOSUPPORT:  # gRPC makes do with IPv4 too
+                return Address("0.0.0.0", self.port).require_free()
+            cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise StartupError(f"cannot listen on {self}: {cause}") from error
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from collections.abc import Awaitable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -41,32 +42,31 @@ async def serve(model: ServedModel, address: Address, limits: Limits, batch_limi
     try:
         address = Address(address.host, server.add_insecure_port(str(address)))
     except RuntimeError as error:
-        raise StartupError(f"cannot listen on {address}: the port is in use, or the host is not this one") from error
-    signalled = _on_signal()
+        raise StartupError(f"cannot listen on {address}: the port is in use") from error
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     thread = EngineThread(Engine(model.runner, batch_limits, model.chat.num_token_ids))
     try:
         health_service = await _add_services(server, model, SessionManager(model.chat, thread, limits))
         await server.start()
         log.info("listening on %s", address)
-        await asyncio.wait([signalled, thread.ended], return_when=asyncio.FIRST_COMPLETED)
+        await _first_of(signals.get(), thread.ended)
         log.info("stopping")
         await health_service.enter_graceful_shutdown()
-        await server.stop(0 if thread.ended.done() else _DRAIN_SECONDS)
+        await _first_of(server.stop(_DRAIN_SECONDS), signals.get(), thread.ended)
+        await server.stop(0)
     finally:
         await thread.stop()
 
 
-def _on_signal() -> asyncio.Future[None]:
-    loop = asyncio.get_running_loop()
-    received: asyncio.Future[None] = loop.create_future()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, lambda: None if received.done() else received.set_result(None))
-    return received
+async def _first_of(*events: Awaitable[object]) -> None:
+    await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
 
 
 async def _add_services(server: grpc.aio.Server, model: ServedModel, sessions: SessionManager) -> health.HealthServicer:
     services = {
-        session_service.DESCRIPTOR: session_service.SessionService(sessions),
+        session_service.DESCRIPTOR: session_service.SessionService(sessions, model.chat),
         model_service.DESCRIPTOR: model_service.ModelService(model),
     }
     server.add_generic_rpc_handlers([service_handler(*service) for service in services.items()])

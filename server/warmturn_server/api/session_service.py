@@ -1,11 +1,12 @@
 """warmturn.v1.SessionService."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.api import convert
 from warmturn_server.errors import invalid
+from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.manager import SessionManager
 from warmturn_server.sessions.session import DEFAULT_TENANT, Token
 from warmturn_server.text.prompt import Message, Role
@@ -14,7 +15,8 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 
 
 class SessionService:
-    def __init__(self, sessions: SessionManager) -> None:
+    def __init__(self, sessions: SessionManager, model: ChatModel) -> None:
+        self._model = model
         self._sessions = sessions
 
     async def CreateSession(self, request: pb.CreateSessionRequest) -> pb.CreateSessionResponse:
@@ -22,7 +24,7 @@ class SessionService:
             convert.read_key(request.session_id, required=False),
             request.system_prompt,
             convert.read_settings(request.settings),
-            convert.read_messages(request.messages),
+            self._read_messages(request.messages),
         )
         return pb.CreateSessionResponse(session=convert.write_session(session))
 
@@ -37,7 +39,7 @@ class SessionService:
 
         finish = await self._sessions.generate(
             convert.read_key(request.session_id),
-            (Message(Role.USER, request.prompt),) if request.prompt else convert.read_messages(request.messages),
+            (Message(Role.USER, request.prompt),) if request.prompt else self._read_messages(request.messages),
             convert.read_settings(request.settings),
             convert.read_request_id(request.request_id),
             request.etag,
@@ -59,7 +61,7 @@ class SessionService:
 
     async def AppendMessages(self, request: pb.AppendMessagesRequest) -> pb.AppendMessagesResponse:
         key = convert.read_key(request.session_id)
-        session = await self._sessions.append(key, convert.read_messages(request.messages), request.etag)
+        session = await self._sessions.append(key, self._read_messages(request.messages), request.etag)
         return pb.AppendMessagesResponse(session=convert.write_session(session))
 
     async def ListMessages(self, request: pb.ListMessagesRequest) -> pb.ListMessagesResponse:
@@ -78,3 +80,7 @@ class SessionService:
     async def DeleteSession(self, request: pb.DeleteSessionRequest) -> pb.DeleteSessionResponse:
         await self._sessions.delete(convert.read_key(request.session_id), request.etag)
         return pb.DeleteSessionResponse()
+
+    def _read_messages(self, messages: Collection[generation_pb2.Message]) -> tuple[Message, ...]:
+        self._model.check_can_fit(len(messages))  # a request can hold a million empty ones
+        return convert.read_messages(messages)

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
 
@@ -41,9 +40,21 @@ def compile_cached(checkpoint: Checkpoint, target: Target, data_dir: Path) -> Co
 @contextmanager
 def compile_temporarily(checkpoint: Checkpoint, target: Target, data_dir: Path) -> Iterator[CompiledModel]:
     architecture = architectures.for_config(checkpoint.config)
-    with _reporting_disk_errors(data_dir), TemporaryDirectory(prefix="temporary-", dir=data_dir) as folder:
-        _compile(checkpoint, architecture, target, Path(folder))
-        yield CompiledModel(Path(folder), target, architecture.shape, fingerprint="")
+    # One fixed name, so that the next use removes what a killed one left.
+    folder = data_dir / "temporary"
+    with _reporting_disk_errors(data_dir), _acquire(FileLock(folder.with_suffix(".lock"))), _scratch(folder):
+        _compile(checkpoint, architecture, target, folder)
+        yield CompiledModel(folder, target, architecture.shape, fingerprint="")
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[None]:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -58,7 +69,7 @@ def _acquire(lock: FileLock) -> AbstractContextManager[object]:
     try:
         return lock.acquire(blocking=False)
     except Timeout:
-        log.info("waiting for another process that is compiling this model")
+        log.info("waiting for another process that is compiling")
         return lock.acquire()
 
 
@@ -74,18 +85,14 @@ def _compile_atomically(
     checkpoint: Checkpoint, architecture: architectures.Architecture, target: Target, folder: Path
 ) -> None:
     partial = folder.with_suffix(".partial")
-    for leftover in (partial, folder):  # of a killed compile, or damaged since
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
-    try:
+    shutil.rmtree(folder, ignore_errors=True)  # if it is there, it is damaged
+    with _scratch(partial):
         _compile(checkpoint, architecture, target, partial)
         (partial / _FILE_SIZES).write_text(json.dumps({path.name: path.stat().st_size for path in partial.iterdir()}))
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _compile(checkpoint: Checkpoint, architecture: architectures.Architecture, target: Target, folder: Path) -> None:

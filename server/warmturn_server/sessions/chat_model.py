@@ -51,11 +51,12 @@ class ChatModel:
         )
         return first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))]
 
+    def check_can_fit(self, num_messages: int, num_characters: int = 0) -> None:
+        """Rendering and tokenizing megabytes takes seconds, so what cannot fit is refused by its size alone."""
+        self._check_length(max(num_messages, num_characters // self.tokenizer.longest_token), "at least ")
+
     def _encode(self, conversation: Sequence[Message], now: datetime, *, for_reply: bool) -> list[int]:
-        # Rendering and tokenizing megabytes takes seconds, so what cannot fit is refused by its length.
-        self._check_length(
-            sum(len(message.text) for message in conversation) // self.tokenizer.longest_token, "at least "
-        )
+        self.check_can_fit(len(conversation), sum(len(message.text) for message in conversation))
         token_ids = self.tokenizer.encode(self.require_template().render(conversation, for_reply=for_reply, now=now))
         self._check_length(len(token_ids))
         if (highest := max(token_ids, default=0)) >= self.num_token_ids:

@@ -22,6 +22,8 @@ _LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the rota
 
 def for_config(config: Config) -> Architecture:
     model_type, classes = config.get("model_type"), config.get("architectures")
+    if not model_type:
+        raise StartupError("config.json has no model_type")
     if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
         raise StartupError(
             f"config.json: the architecture {quoted(classes or model_type)} (model_type {quoted(model_type)}) is not "
