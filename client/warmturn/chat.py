@@ -71,7 +71,7 @@ class Chat:
         try:
             with self._session.generate(prompt, **self._settings) as turn:
                 try:
-                    for token in turn:
+                    for token in terminal.interruptible(turn):
                         terminal.write(token.text)
                 finally:
                     terminal.write("\n")

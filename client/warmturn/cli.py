@@ -92,7 +92,7 @@ def generate(
         _open_session(client, session_id, system) as session,
         session.generate(text, **_settings(context)) as turn,
     ):
-        for token in turn:
+        for token in terminal.interruptible(turn):
             terminal.write(token.text)
         if not turn.text.endswith("\n"):
             terminal.write("\n")

@@ -1,9 +1,12 @@
 """Shows a model's words, and a turn's figures, to a person."""
 
+import queue
 import re
 import sys
+import threading
+from collections.abc import Iterable, Iterator
 
-from warmturn.types import Finish, FinishReason
+from warmturn.types import Finish, FinishReason, Token
 
 # Everything that a terminal would obey, but for tab and newline.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,6 +24,25 @@ def write(text: str) -> None:
     """Exact for a pipe, and harmless for a terminal."""
     sys.stdout.buffer.write((harmless(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()
+
+
+def interruptible(tokens: Iterable[Token]) -> Iterator[Token]:
+    """Reads on another thread: an exception from a signal, raised inside gRPC's wait, can break the stream's lock."""
+    events: queue.SimpleQueue[Token | Exception | None] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for token in tokens:
+                events.put(token)
+            events.put(None)
+        except Exception as error:
+            events.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    while (event := events.get()) is not None:
+        if isinstance(event, Exception):
+            raise event
+        yield event
 
 
 def summary(finish: Finish) -> str:

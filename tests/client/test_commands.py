@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from tests.support.models import letters_only
 from tests.support.server import Server
 from warmturn import terminal
 from warmturn.chat import Chat
@@ -104,6 +106,24 @@ def test_a_signal_leaves_no_temporary_session(server, number):
         process.send_signal(number)
         assert process.wait() == 128 + number
     assert list(server.client.list_sessions()) == []
+
+
+def test_an_interrupt_at_any_moment_of_a_stream_is_only_that(client):
+    def read_until_interrupted(turn, seconds):
+        for index, _ in enumerate(terminal.interruptible(turn)):
+            if index == 0:
+                signal.setitimer(signal.ITIMER_PROF, seconds)
+
+    moments, previous = random.Random(0), signal.signal(signal.SIGPROF, signal.default_int_handler)
+    try:
+        for _ in range(200):
+            with (
+                client.create_session().generate("Hi", **letters_only(100_000)) as turn,
+                pytest.raises(KeyboardInterrupt),
+            ):
+                read_until_interrupted(turn, moments.uniform(1e-5, 3e-3))
+    finally:
+        signal.signal(signal.SIGPROF, previous)
 
 
 def test_loopback_bypasses_a_proxy(run, monkeypatch):
