@@ -10,6 +10,7 @@ PINS := pyproject.toml constraints.txt
 PACKAGE := .venv/.package-$(RUNTIME)
 GPU_WHEEL := build/gpu-wheel/.installed
 GENERATOR := build/stub-generator
+EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
 .PHONY: run test test-full lint stubs check-stubs bench clean
@@ -18,12 +19,12 @@ PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 run: $(PACKAGE)
 	@$(BIN)/python -m warmturn_server.quickstart
 
-test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed
+test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXPORTERS)
 	$(BIN)/pytest $(ARGS)
 
-# The same tests, with many more random cases.
+# The same tests with many more random cases, and the long ones.
 test-full:
-	$(MAKE) test ARGS="--hypothesis-profile=full --timeout=3600 $(ARGS)"
+	$(MAKE) test ARGS="--full --timeout=3600 $(ARGS)"
 
 lint: $(PACKAGE) .venv/.group-lint check-stubs
 	$(BIN)/ruff check .
@@ -82,6 +83,12 @@ $(GPU_WHEEL): .venv/.created constraints.txt
 build/templates/.installed: .venv/.created constraints.txt
 	rm -rf $(@D)
 	$(BIN)/python $(INSTALL) --no-deps --no-compile --target $(@D) trl
+	@touch $@
+
+# Their pins conflict with ours and each other's, so each goes ahead of the environment on its own PYTHONPATH.
+build/exporters/%/.installed: .venv/.created pyproject.toml
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --group exporter-$*
 	@touch $@
 
 $(GENERATOR)/.installed: pyproject.toml

@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -9,14 +10,28 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import warmturn  # noqa: E402
-from tests.support.models import REAL_MODEL, write_tiny_model  # noqa: E402
+from tests.support.exports import export  # noqa: E402
+from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 from warmturn_server.compiler import hub  # noqa: E402
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", seeded, max_examples=60)
 settings.register_profile("full", seeded, max_examples=1000)
-settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run the long tests, and many more random cases.")
+
+
+def pytest_configure(config):
+    settings.load_profile("full" if config.getoption("--full") else "quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 @pytest.fixture(scope="session")
@@ -26,12 +41,30 @@ def data_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_model():
-    return hub.locate(REAL_MODEL)
+    return hub.locate(REAL_MODEL).folder
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A tiny model of each architecture, by its name."""
+    root = tmp_path_factory.mktemp("families")
+    return {family: write_family(root / family, family) for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def exports(families, tmp_path_factory):
+    """Gives the folder that a real exporter makes of a tiny model."""
+
+    @functools.cache
+    def folder(exporter, family="llama", precision="fp32", device="cpu"):
+        return export(exporter, families[family], tmp_path_factory.mktemp("exports") / family, precision, device)
+
+    return folder
 
 
 @pytest.fixture(scope="session")

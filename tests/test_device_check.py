@@ -1,53 +1,53 @@
 import logging
-import subprocess
-import time
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.support.logits import compile_model
-from tests.support.models import write_tiny_model
-from tests.support.server import SERVER, run_server_command
-from warmturn_server.compiled_model import Layout
-from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.device_check import SAMPLE_TEXT, DeviceCheck, compare_logits
+from tests.support.models import FAMILIES, write_tiny_model
+from tests.support.server import run_server_command
+from warmturn_server.compiled_model import FloatType, Layout
+from warmturn_server.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, compare_logits
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.devices import Card
 
 CARD = Card("A card", (9, 0), 13000, "1.32.0")
 
 
-def device_check(checkpoint, compiled_from, data_dir):
-    model = compile_model(compiled_from, data_dir, "int8")
-    return DeviceCheck(Checkpoint(checkpoint), model, list(SAMPLE_TEXT.encode()), data_dir, threads=2)
+def device_check(checkpoint, data_dir):
+    return DeviceCheck(compile_model(checkpoint, data_dir, "int8"), list(SAMPLE_TEXT.encode()), threads=2)
 
 
-def test_the_command_passes_a_sound_device(real_model, data_dir):
-    result = run_server_command("check", "--device", "cpu", "--model", real_model, "--data-dir", data_dir)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_the_command_passes_a_sound_device(real_model, data_dir, precision):
+    options = ["--device", "cpu", "--precision", precision, "--model", real_model, "--data-dir", data_dir]
+    result = run_server_command("check", *options)
     assert result.returncode == 0, result.stderr
     assert "paged: ok" in result.stdout
     assert "dense: ok" in result.stdout
-    assert not (data_dir / "temporary").exists()
 
 
-def test_sigterm_removes_the_reference(real_model, data_dir):
-    process = subprocess.Popen([*SERVER, "check", "--device", "cpu", "--model", real_model, "--data-dir", data_dir])
-    while not (data_dir / "temporary/weights.bin").exists():
-        assert process.poll() is None
-        time.sleep(0.005)
-    process.terminate()
-    assert process.wait() == 143
-    assert not (data_dir / "temporary").exists()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_architecture_passes(families, data_dir, family):
+    check = DeviceCheck(compile_model(families[family], data_dir), list(SAMPLE_TEXT.encode()), threads=2)
+    assert max(comparison.logit_error for comparison in check.compare(list(Layout), FULL_LENGTHS)) < 1e-4
+
+
+@pytest.mark.parametrize("exporter", ["genai", "optimum"])
+def test_an_export_is_compared_with_itself_on_the_cpu(exports, data_dir, exporter):
+    result = run_server_command("check", "--device", "cpu", "--model", exports(exporter), "--data-dir", data_dir)
+    assert "against the same graph on cpu\ndense: ok" in result.stdout
 
 
 def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):
-    check = device_check(tiny_model, tiny_model, tmp_path)
+    check = device_check(tiny_model, tmp_path)
 
     def ran(layout, card):
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            check.require_once(layout, card)
+            check.require_once(layout, card, tmp_path)
         return "comparing its logits" in caplog.text
 
     assert ran(Layout.PAGED, CARD)
@@ -57,10 +57,15 @@ def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path,
 
 
 def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
-    check = device_check(tiny_model, write_tiny_model(tmp_path / "skewed", rope_theta=2500.0), tmp_path)
+    check = device_check(write_tiny_model(tmp_path / "skewed", rope_theta=2500.0), tmp_path)
+    # The paged graph reads its weights, rotary tables included, from a sound model's file instead.
+    graph = check.model.graph(Layout.PAGED, FloatType.FP16)
+    graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
+    shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
+    check.require_once(Layout.DENSE, CARD, tmp_path)
     for _ in range(2):
         with pytest.raises(StartupError, match="A card does not compute this model correctly"):
-            check.require_once(Layout.PAGED, CARD)
+            check.require_once(Layout.PAGED, CARD, tmp_path)
 
 
 @pytest.mark.parametrize("wrong", [0, np.nan, np.inf])

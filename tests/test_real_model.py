@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+import gguf
 import pytest
+import torch
 
 from tests.support.logits import (
+    assert_matches_in_every_order,
     compile_model,
     logits_after_chunks,
     reference_logits,
@@ -18,6 +21,7 @@ from tests.support.logits import (
 )
 from tests.support.server import Server
 from warmturn import FinishReason
+from warmturn_server.compiler import hub
 from warmturn_server.device_check import compare_logits
 from warmturn_server.text.tokenizer import Tokenizer
 
@@ -100,15 +104,59 @@ def test_int8_answers_and_stays_warm(serve, real_model, layout):
     assert "Paris" in replies[0].text
 
 
-@pytest.mark.parametrize("kind", ["prose", "code"])
-def test_int8_is_close_to_fp32(real_model, data_dir, kind):
+@pytest.fixture(scope="module", params=["prose", "code"])
+def sample(request, real_model):
+    """The ids of a text, and transformers' logits for them."""
     prose = Path(__file__).with_name("support") / "prose.txt"
-    text = prose.read_text() if kind == "prose" else inspect.getsource(json.decoder.JSONObject)
+    text = prose.read_text() if request.param == "prose" else inspect.getsource(json.decoder.JSONObject)
     token_ids = Tokenizer.read(real_model).encode([text])[:384]
     assert len(token_ids) == 384
-    expected = reference_logits(real_model, token_ids)
+    print(f"\n{request.param}")
+    return token_ids, reference_logits(real_model, token_ids)
+
+
+def mean_kl(label, expected, actual):
+    print(f"{label}: mean KL {(kl := compare_logits(None, expected, actual).mean_kl):.4f}")
+    return kl
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+def test_accuracy_of_int8(real_model, data_dir, sample, layout):
+    token_ids, expected = sample
+    runner = runner_for(compile_model(real_model, data_dir, "int8"), layout)
+    assert mean_kl(f"int8, {layout}", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= 0.006
+
+
+def test_accuracy_of_int4_is_no_worse_than_q4_0(real_model, data_dir, sample):
+    """The peer has llama.cpp's weights and fp32 arithmetic, so it is spared the rounding of activations."""
+    (token_ids, expected), peer = sample, reference_model(real_model)
+    for name, matrix in peer.named_parameters():
+        if matrix.ndim == 2:
+            kind = gguf.GGMLQuantizationType["Q8_0" if "embed_tokens" in name else "Q4_0"]
+            matrix.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.numpy(), kind), kind)))
+    limit = mean_kl("Q4_0", expected, peer(torch.tensor([token_ids])).logits[0].numpy())
+    runner = runner_for(compile_model(real_model, data_dir, "int4"))
+    assert mean_kl("int4, paged", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= limit < 0.3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_other_real_weights_match_transformers(tmp_path, name):
+    folder = hub.locate(name).folder
     for layout in ("paged", "dense"):
-        runner = runner_for(compile_model(real_model, data_dir, "int8"), layout)
-        comparison = compare_logits(layout, expected, logits_after_chunks(runner, token_ids, [1] * 384))
-        print(kind, comparison)
-        assert comparison.mean_kl <= 0.006
+        assert_matches_in_every_order(runner_for(compile_model(folder, tmp_path), layout), folder, atol=1e-3)
+
+
+def test_gpt2_continues_raw_text_as_transformers_does(serve):
+    folder = hub.locate("openai-community/gpt2").folder
+    tokenizer, model = reference_tokenizer(folder), reference_model(folder)
+    client = serve("--precision", "fp32", model="openai-community/gpt2").client
+    text = "A list of rivers."
+    session, last_length = client.create_session(system_prompt=text, raw=True, max_tokens=12), 0
+    for prompt in (" The longest is the", "", " However, the"):
+        ids = tokenizer(text + prompt, return_tensors="pt")
+        expected = model.generate(**ids, do_sample=False, max_new_tokens=12)[0, ids["input_ids"].shape[1] :].tolist()
+        reply = session.generate(prompt).result()
+        assert (list(reply.ids), reply.text) == (expected, tokenizer.decode(expected))
+        assert reply.finish.usage.cached_token_count >= max(last_length, 5)
+        text, last_length = text + prompt + reply.text, reply.finish.usage.prompt_token_count

@@ -55,13 +55,14 @@ def _invalid(field: str, problem: str) -> InvalidFieldError:
 
 
 def create(
-    session_id: str, system_prompt: str, messages: Iterable[Message], settings: Settings
+    session_id: str, system_prompt: str, messages: Iterable[Message], raw: bool, settings: Settings
 ) -> pb.CreateSessionRequest:
     return build(
         pb.CreateSessionRequest,
         session_id=session_id,
         system_prompt=system_prompt,
         messages=_messages(messages),
+        raw=raw,
         settings=_settings(settings),
     )
 

@@ -75,6 +75,7 @@ def session_info(session: session_service_pb2.Session) -> SessionInfo:
         routing_key=session.routing_key,
         create_time=session.create_time.ToDatetime(UTC),
         update_time=session.update_time.ToDatetime(UTC),
+        raw=session.raw,
     )
 
 

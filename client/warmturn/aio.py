@@ -43,9 +43,11 @@ class AsyncClient:
         session_id: str = "",
         system_prompt: str = "",
         messages: Iterable[Message] = (),
+        raw: bool = False,
         **settings: Unpack[Settings],
     ) -> "AsyncSession":
-        request = _requests.create(session_id, system_prompt, messages, settings)
+        """A `raw` session uses no chat template: the model continues its joined texts."""
+        request = _requests.create(session_id, system_prompt, messages, raw, settings)
         return AsyncSession(self, (await self._call(self._sessions.CreateSession, request)).session.id)
 
     def session(self, session_id: str) -> "AsyncSession":

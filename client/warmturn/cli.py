@@ -28,6 +28,7 @@ SessionId = Annotated[
     str, typer.Option("--session", help="Continue or create this session, and keep it. Default: a temporary one.")
 ]
 System = Annotated[str | None, typer.Option(help="The system prompt of a new session.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Use no chat template: the model continues the text.")]
 Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
 TopP = Annotated[float | None, typer.Option(help="Sample from the fewest tokens with this much probability.")]
@@ -44,6 +45,7 @@ def chat(
     address: Address = DEFAULT_ADDRESS,
     session_id: SessionId = "",
     system: System = None,
+    raw: Raw = False,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -56,7 +58,7 @@ def chat(
     """Chats in the terminal."""
     from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
 
-    with _connect(address) as client, _open_session(client, session_id, system) as session:
+    with _connect(address) as client, _open_session(client, session_id, system, raw) as session:
         model = client.get_model()
         conversation = Chat(session, _settings(context))
         conversation.note(f"{model.name} on {model.device} ({model.precision}), at {address}", "bold")
@@ -70,6 +72,7 @@ def generate(
     address: Address = DEFAULT_ADDRESS,
     session_id: SessionId = "",
     system: System = None,
+    raw: Raw = False,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -89,7 +92,7 @@ def generate(
         _fail("the prompt is empty: give it as an argument, or on standard input")
     with (
         _connect(address) as client,
-        _open_session(client, session_id, system) as session,
+        _open_session(client, session_id, system, raw) as session,
         session.generate(text, **_settings(context)) as turn,
     ):
         for token in terminal.interruptible(turn):
@@ -144,12 +147,15 @@ def _connect(address: str) -> Iterator[Client]:
 
 
 @contextmanager
-def _open_session(client: Client, session_id: str, system: str | None) -> Iterator[Session]:
+def _open_session(client: Client, session_id: str, system: str | None, raw: bool) -> Iterator[Session]:
     try:
-        session = client.create_session(session_id=session_id, system_prompt=system or "")
+        session = client.create_session(session_id=session_id, system_prompt=system or "", raw=raw)
     except errors.SessionExistsError:
         session = client.session(session_id)
-        if system is not None and system != session.info().system_prompt:
+        info = session.info()
+        if raw and not info.raw:
+            _fail(f"session {session_id} uses the chat template, and cannot become raw")
+        if system is not None and system != info.system_prompt:
             _fail(f"session {session_id} has another system prompt, and changing it would clear its history")
     try:
         yield session

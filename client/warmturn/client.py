@@ -41,9 +41,11 @@ class Client:
         session_id: str = "",
         system_prompt: str = "",
         messages: Iterable[Message] = (),
+        raw: bool = False,
         **settings: Unpack[Settings],
     ) -> "Session":
-        request = _requests.create(session_id, system_prompt, messages, settings)
+        """A `raw` session uses no chat template: the model continues its joined texts."""
+        request = _requests.create(session_id, system_prompt, messages, raw, settings)
         return Session(self, self._call(self._sessions.CreateSession, request).session.id)
 
     def session(self, session_id: str) -> "Session":

@@ -39,7 +39,7 @@ class TemplateRejectedError(WarmturnError):
 
 
 class NoChatTemplateError(WarmturnError):
-    """The model cannot hold sessions."""
+    """The model can hold only raw sessions."""
 
     reason = "NO_CHAT_TEMPLATE"
 

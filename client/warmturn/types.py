@@ -93,6 +93,7 @@ class SessionInfo:
     routing_key: str
     create_time: datetime
     update_time: datetime
+    raw: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import shlex
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,12 +14,12 @@ import typer
 from warmturn_server.api import server
 from warmturn_server.api.address import Address
 from warmturn_server.compiled_model import Device, FloatType, Layout, Precision
+from warmturn_server.compiler import output
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.loading import ModelLoader, ModelOptions
 from warmturn_server.sessions.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_PREFILL_CHUNKS = {Device.CPU: 256, Device.CUDA: 2048}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,6 +29,10 @@ class DeviceChoice(StrEnum):
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
+
+    @property
+    def chosen(self) -> Device | None:
+        return None if self is DeviceChoice.AUTO else Device(self)
 
 
 def parse_size(text: str | int) -> int:
@@ -45,12 +50,23 @@ def _message_size(text: str | int) -> int:
     return size
 
 
+def _path(text: str) -> Path:
+    """No shell has expanded a ~ that comes from the environment."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
+
+
 def _option(name: str, help_text: str, **more: Any) -> Any:
     variable = "WARMTURN_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
 
 
-ModelOption = Annotated[str, _option("model", "A Hugging Face Hub id, or a checkpoint's folder.")]
+ModelOption = Annotated[
+    str, _option("model", "A Hub id or a folder: a checkpoint, a compiled model or an ONNX export.")
+]
+OnnxFileOption = Annotated[str | None, _option("onnx-file", "Which of the model's ONNX files to run.")]
+ChatTemplateOption = Annotated[
+    Path | None, _option("chat-template", "A Jinja file to use instead of the model's.", parser=_path, metavar="FILE")
+]
 DeviceOption = Annotated[DeviceChoice, _option("device", "auto takes a working GPU, else the CPU.")]
 PrecisionOption = Annotated[
     Precision | None,
@@ -59,7 +75,10 @@ PrecisionOption = Annotated[
 ThreadsOption = Annotated[
     int | None, _option("threads", "CPU threads. Default: one per physical core.", min=1, max=1024)
 ]
-DataDirOption = Annotated[Path | None, _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.")]
+DataDirOption = Annotated[
+    Path | None,
+    _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.", parser=_path, metavar="DIR"),
+]
 
 
 @app.callback()
@@ -72,6 +91,8 @@ def start_logging() -> None:
 @app.command()
 def serve(
     model: ModelOption = DEFAULT_MODEL,
+    onnx_file: OnnxFileOption = None,
+    chat_template: ChatTemplateOption = None,
     listen: Annotated[str, _option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
     allow_unauthenticated: Annotated[
         bool, _option("allow-unauthenticated", "Permit --listen beyond loopback.")
@@ -120,34 +141,53 @@ def serve(
     """Runs the server until SIGTERM or Ctrl-C."""
     address = Address.parse(listen, allow_unauthenticated=allow_unauthenticated)
     address.require_free()
-    loader = _loader(model, data_dir, device, precision, threads)
-    served = loader.load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
+    options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file, chat_template)
+    served = ModelLoader(options).load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
     limits = Limits(max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries)
-    batch_limits = BatchLimits(prefill_chunk or _PREFILL_CHUNKS[loader.target.device], max_batch, max_queue)
+    batch_limits = BatchLimits(prefill_chunk or served.usual_prefill_chunk, max_batch, max_queue)
     asyncio.run(server.serve(served, address, limits, batch_limits))
+
+
+@app.command("compile")
+def compile_model(
+    folder: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="The folder to write.", envvar="WARMTURN_OUTPUT", parser=_path, metavar="DIR"
+        ),
+    ],
+    model: ModelOption = DEFAULT_MODEL,
+    chat_template: ChatTemplateOption = None,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    data_dir: DataDirOption = None,
+) -> None:
+    """Writes a folder that `serve --model` loads offline. --device cuda needs no GPU here."""
+    output.check_usable(folder)
+    options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, chat_template=chat_template)
+    loader = ModelLoader(options, runs_here=False)
+    size = loader.compile_into(folder)
+    typer.echo(f"Wrote {size / 1e6:,.1f} MB, in {loader.target.precision} for {loader.target.device}. To serve it:")
+    typer.echo(f"warmturn-server serve --model {shlex.quote(str(folder))}")
 
 
 @app.command()
 def check(
     model: ModelOption = DEFAULT_MODEL,
+    onnx_file: OnnxFileOption = None,
     device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = None,
     threads: ThreadsOption = None,
     data_dir: DataDirOption = None,
 ) -> None:
     """Compares the device's logits with fp32 on the CPU, in both KV layouts. Exits 1 on a mismatch."""
-    loader = _loader(model, data_dir, device, precision, threads)
+    loader = ModelLoader(ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file))
     comparisons = loader.check()
-    typer.echo(f"{loader.target.precision} on {loader.target.device}, against fp32 on cpu")
+    typer.echo(f"{loader.target.precision} on {loader.target.device}, against {loader.reference} on cpu")
     for comparison in comparisons:
         typer.echo(comparison)
     raise typer.Exit(0 if all(comparison.passed for comparison in comparisons) else 1)
 
 
-def _loader(
-    model: str, data_dir: Path | None, device: DeviceChoice, precision: Precision | None, threads: int | None
-) -> ModelLoader:
-    data_dir = data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "warmturn")
-    chosen = None if device is DeviceChoice.AUTO else Device(device)
-    data_dir = Path(os.path.expanduser(data_dir))  # noqa: PTH111  (pathlib's raises for an unknown user)
-    return ModelLoader(ModelOptions(model, data_dir, chosen, precision, threads))
+def _data_dir(chosen: Path | None) -> Path:
+    return chosen or _path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"

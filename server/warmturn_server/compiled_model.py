@@ -1,11 +1,18 @@
-"""What the compiler writes and the runtime loads: a folder of graphs over one weight file."""
+"""What the runtime loads: our own folder of graphs over one weight file, or another tool's export."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+# Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
+REFERENCE_GRAPH = "reference.onnx"
+# The KV budget buys one convolution state with every so many tokens.
+TOKENS_PER_STATE = 32
 
 
 class Device(StrEnum):
@@ -34,9 +41,18 @@ class Precision(StrEnum):
     FP16 = "fp16"
     BF16 = "bf16"
     INT8 = "int8"
+    INT4 = "int4"
+
+    @property
+    def bits(self) -> int | None:
+        """Of quantized weights; None for floats."""
+        return {"int8": 8, "int4": 4}.get(self)
 
 
-PRECISIONS = {Device.CPU: (Precision.INT8, Precision.FP32), Device.CUDA: (Precision.BF16, Precision.FP16)}
+PRECISIONS = {
+    Device.CPU: (Precision.INT8, Precision.INT4, Precision.FP32),
+    Device.CUDA: (Precision.BF16, Precision.FP16, Precision.INT8, Precision.INT4),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,9 @@ class Target:
 
     @property
     def activations(self) -> FloatType:
-        return FloatType.FP32 if self.precision is Precision.INT8 else FloatType(self.precision)
+        if not self.precision.bits:
+            return FloatType(self.precision)
+        return FloatType.FP16 if self.device is Device.CUDA else FloatType.FP32
 
     @property
     def block_size(self) -> int:
@@ -66,15 +84,10 @@ class Target:
 
 @dataclass(frozen=True)
 class ModelShape:
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
     vocab_size: int
     context_length: int
-
-    def kv_bytes_per_token(self, kv_type: FloatType) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_size * kv_type.dtype.itemsize
+    kv_size: int  # numbers in one token's keys and values, over all layers
+    state_size: int = 0  # numbers in one convolution state, over all layers
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,59 @@ class CompiledModel:
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
         return self.folder / graph_name(layout, kv_type)
 
+    @property
+    def reference_kv_type(self) -> FloatType:
+        return FloatType.FP32
+
+    def default_kv_type(self, layout: Layout) -> FloatType:
+        return self.target.kv_types(layout)[0]
+
+    def bytes_per_token(self, kv_type: FloatType) -> int:
+        state_bytes = self.shape.state_size * self.target.activations.dtype.itemsize
+        return self.shape.kv_size * kv_type.dtype.itemsize + math.ceil(state_bytes / TOKENS_PER_STATE)
+
+
+@dataclass(frozen=True)
+class ExportedGraph:
+    """A graph that another tool wrote, which takes one sequence and its `past_key_values`."""
+
+    path: Path
+    cache_shapes: Mapping[str, tuple[int, int]]  # the heads and head size of each cache input
+    kv_type: FloatType
+    logits_type: FloatType
+    step_inputs: Mapping[str, tuple[np.dtype[np.generic], int]]  # the type and rank of each other input
+    appends_in_place: bool  # or else it copies the past into a longer present
+    is_stepwise: bool  # it was traced with one new token after a past, and is wrong or fails with more
+
+
+@dataclass(frozen=True)
+class ExportedModel:
+    export: ExportedGraph
+    target: Target
+    shape: ModelShape
+    fingerprint: str
+
+    def graph(self, layout: Layout, kv_type: FloatType) -> Path:
+        return self.export.path
+
+    @property
+    def reference_kv_type(self) -> FloatType:
+        return self.export.kv_type
+
+    def default_kv_type(self, layout: Layout) -> FloatType:
+        return self.export.kv_type
+
+    def bytes_per_token(self, kv_type: FloatType) -> int:
+        return self.shape.kv_size * kv_type.dtype.itemsize * (1 if self.export.appends_in_place else 2)
+
+
+Model = CompiledModel | ExportedModel
+
 
 def graph_name(layout: Layout, kv_type: FloatType) -> str:
     return f"{layout}-{kv_type}.onnx"
+
+
+def present_name(past_name: str) -> str:
+    """The output that continues a cache input."""
+    return past_name.replace("past_key_values", "present").replace("past_conv", "present_conv")

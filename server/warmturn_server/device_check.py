@@ -1,22 +1,22 @@
-"""Compares a compiled model's logits with those of fp32 on the CPU."""
+"""Compares a model's logits on its device with those that the CPU computes from the same weights."""
 
 import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import CompiledModel, Device, Layout, Precision, Target
-from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.compiler.store import compile_temporarily
+from warmturn_server.compiled_model import Layout, Model
 from warmturn_server.errors import StartupError
+from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.devices import Card
 from warmturn_server.runtime.layouts import open_runner
-from warmturn_server.runtime.runner import Feed, KvCache, Logits, Runner
+from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +64,20 @@ class Comparison:
 
 @dataclass(frozen=True)
 class DeviceCheck:
-    checkpoint: Checkpoint
-    model: CompiledModel
+    model: Model
     sample_ids: Sequence[int]
-    data_dir: Path
     threads: int
 
     def compare(self, layouts: Sequence[Layout], lengths: Sequence[int]) -> list[Comparison]:
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
-        # The reference is not kept: in fp32 it is the largest file that this model would ever have.
-        with compile_temporarily(self.checkpoint, Target(Device.CPU, Precision.FP32), self.data_dir) as reference:
-            expected = self._logits(reference, Layout.DENSE, sequences, lean=True)
-        return [compare_logits(layout, expected, self._logits(self.model, layout, sequences)) for layout in layouts]
+        expected = self._logits(Layout.DENSE, sequences, is_reference=True)
+        return [compare_logits(layout, expected, self._logits(layout, sequences)) for layout in layouts]
 
-    def require_once(self, layout: Layout, card: Card) -> None:
+    def require_once(self, layout: Layout, card: Card, data_dir: Path) -> None:
         """The short form, until it has passed for this model, layout, card, driver and runtime."""
         key = hashlib.sha256(f"{self.model.fingerprint} {layout} {card}".encode()).hexdigest()[:32]
-        marker = self.data_dir / "checks" / key
+        marker = data_dir / "checks" / key
         if marker.exists():
             return
         log.info("first run of this model on %s: comparing its logits with the CPU's", card.name)
@@ -92,39 +88,56 @@ class DeviceCheck:
                 "--device cuda` to compare both layouts, and try the other --kv-cache or --precision"
             )
         log.info("%s", comparison)
-        marker.parent.mkdir(exist_ok=True)
-        marker.touch()
+        try:
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+        except OSError as error:
+            log.warning("the next start will compare again, since --data-dir cannot be written: %s", error)
 
-    def _logits(
-        self, model: CompiledModel, layout: Layout, sequences: list[list[int]], *, lean: bool = False
-    ) -> Logits:
-        kv_type = model.target.kv_types(layout)[0]
+    def _logits(self, layout: Layout, sequences: list[list[int]], *, is_reference: bool = False) -> Logits:
+        """At the end of each step of each sequence."""
+        model = self.model
+        kv_type = model.reference_kv_type if is_reference else model.default_kv_type(layout)
         # Room for whole blocks, and for dense caches to double.
         tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
-        kv_bytes = 2 * tokens * model.shape.kv_bytes_per_token(kv_type)
-        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, lean=lean)
+        kv_bytes = 2 * tokens * model.bytes_per_token(kv_type)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, is_reference=is_reference)
         try:
-            return _feed_side_by_side(runner, sequences)
+            return (_feed_whole if is_reference else _feed_side_by_side)(runner, sequences)
         except Exception as error:  # the runtime's exceptions share no narrower base
-            raise StartupError(f"the model does not run on {model.target.device} with {layout}: {error}") from error
+            where = "cpu, as the reference" if is_reference else f"{model.target.device} with {layout}"
+            raise StartupError(f"the model does not run on {where}: {error}") from error
+
+
+def _step_ends(length: int) -> list[int]:
+    """Chunks, then single tokens, so that steps mix prefill and decode as they do in service."""
+    prefilled = max(1, length - _DECODED_TOKENS)
+    return [*range(_CHUNK, prefilled, _CHUNK), *range(prefilled, length + 1)]
+
+
+def _feed_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
+    """One run for each sequence, since a run of the reference costs about the same at any length."""
+    assert isinstance(runner, DenseRunner)
+    rows = []
+    for sequence in sequences:
+        feed = Feed(KvCache(blocks=list(range(runner.blocks_for(len(sequence))))), sequence, wants_logits=True)
+        rows.append(runner.logits_at(feed, [end - 1 for end in _step_ends(len(sequence))]))
+    return np.concatenate(rows)
 
 
 def _feed_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
-    """Chunks, then single tokens, so that steps mix prefill and decode as they do in service."""
     free_blocks = list(range(runner.num_blocks))
-    caches = {KvCache(): sequence for sequence in sequences}
-    rows = []
-    while caches := {cache: sequence for cache, sequence in caches.items() if cache.token_ids != sequence}:
+    rows: dict[KvCache, list[Logits]] = {KvCache(): [] for _ in sequences}
+    for ends in zip_longest(*(_step_ends(len(sequence)) for sequence in sequences)):
         feeds = []
-        for cache, sequence in caches.items():
-            start = len(cache.token_ids)
-            end = max(start + 1, min(start + _CHUNK, len(sequence) - _DECODED_TOKENS))
-            cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
-            feeds.append(Feed(cache, sequence[start:end], wants_logits=True))
-        rows.append(runner.run(feeds))
-        for feed in feeds:
+        for cache, sequence, end in zip(rows, sequences, ends, strict=True):
+            if end:
+                cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
+                feeds.append(Feed(cache, sequence[len(cache.token_ids) : end], wants_logits=True))
+        for feed, row in zip(feeds, runner.run(feeds), strict=True):
             feed.cache.token_ids += feed.token_ids
-    return np.concatenate(rows)
+            rows[feed.cache].append(row)
+    return np.concatenate(list(rows.values()))
 
 
 def compare_logits(layout: Layout, expected: Logits, actual: Logits) -> Comparison:

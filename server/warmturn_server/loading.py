@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn_server import device_check, placement
-from warmturn_server.compiled_model import CompiledModel, Device, FloatType, Layout, Precision, Target
-from warmturn_server.compiler import architectures, hub
+from warmturn_server.compiled_model import CompiledModel, Device, FloatType, Layout, Model, Precision
+from warmturn_server.compiler import output
 from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.compiler.store import compile_cached
+from warmturn_server.compiler.fingerprint import fingerprint
 from warmturn_server.errors import StartupError
-from warmturn_server.runtime.devices import Card, default_threads, physical_memory
+from warmturn_server.runtime.cache import Feed, KvCache
+from warmturn_server.runtime.devices import default_threads, physical_memory
 from warmturn_server.runtime.layouts import open_runner
-from warmturn_server.runtime.runner import Feed, KvCache, Runner
+from warmturn_server.runtime.runner import Runner
 from warmturn_server.sessions.chat_model import ChatModel
+from warmturn_server.sources import open_source
 
 log = logging.getLogger(__name__)
 
@@ -27,72 +29,94 @@ class ModelOptions:
     device: Device | None = None
     precision: Precision | None = None
     threads: int | None = None
+    onnx_file: str | None = None
+    chat_template: Path | None = None
 
 
 @dataclass(frozen=True)
 class ServedModel:
     name: str
     chat: ChatModel
-    compiled: CompiledModel
+    compiled: Model
     layout: Layout
     kv_type: FloatType
     runner: Runner
 
+    @property
+    def usual_prefill_chunk(self) -> int:
+        """An export computes logits for every token of a chunk, which takes much memory."""
+        return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
+
 
 class ModelLoader:
-    """Reads and validates everything that is quick first, so that mistakes show before a compile."""
+    """Reads and validates everything that is quick first, so that mistakes show before a download or a compile."""
 
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, *, runs_here: bool = True) -> None:
+        """A model that is only compiled here needs no card."""
         self._options = options
         self._threads = options.threads or default_threads()
-        self._card: Card | None = placement.choose_card(options.device, options.precision)
-        self._checkpoint = Checkpoint(hub.locate(options.model))
-        self._chat = ChatModel(self._checkpoint.folder, architectures.for_config(self._checkpoint.config).shape)
-        self.target: Target = placement.choose_target(
-            self._card, options.precision, checkpoint_is_bf16=self._checkpoint.is_bf16
-        )
+        self._card = placement.require_card() if options.device is Device.CUDA and runs_here else None
+        self._source = source = open_source(options.model, options.onnx_file)
+        self._chat = ChatModel(source.folder, source.shape, options.chat_template)
+        if options.device is None:
+            self._card = placement.choose_card(source, options.precision)
+        device = options.device or (Device.CUDA if self._card else Device.CPU)
+        self.target = placement.choose_target(source, device, options.precision, self._card)
+        self.reference = "the same graph" if source.export else "fp32"
 
     def load(
         self, layout: Layout | None, kv_type: FloatType | None, kv_bytes: int, *, skip_device_check: bool = False
     ) -> ServedModel:
-        layout = placement.choose_layout(self.target.device, layout)
-        kv_type = placement.choose_kv_type(self.target, layout, kv_type)
+        layout = self._choose_layout(layout)
+        kv_type = placement.choose_kv_type(self._source, self.target, layout, kv_type)
         if not self._card and kv_bytes > (memory := physical_memory()):
             log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
-        compiled = self._compile()
+        model = self._source.prepare(self.target, self._options.data_dir)
         if self._card and skip_device_check:
             log.warning("--skip-device-check: serving without comparing %s with the CPU", self._card.name)
         elif self._card:
-            self._device_check(compiled).require_once(layout, self._card)
-        runner = open_runner(compiled, layout, kv_type, kv_bytes, self._threads)
+            self._device_check(model).require_once(layout, self._card, self._options.data_dir)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads)
         _warm_up(runner)
-        name = self._checkpoint.folder.resolve().name if hub.local_folder(self._options.model) else self._options.model
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
-            *(name, self._card.name if self._card else "cpu", self.target.precision, self._threads),
-            *(layout, kv_type, runner.num_blocks * runner.block_size, self._chat.context_length),
+            *(self._source.name, self._card.name if self._card else "cpu", self.target.precision, self._threads),
+            *(layout, kv_type, runner.capacity, self._chat.context_length),
         )
-        return ServedModel(name, self._chat, compiled, layout, kv_type, runner)
+        if not self._chat.template_source:
+            log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
+        return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner)
 
     def check(self) -> list[device_check.Comparison]:
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
-        layouts = dict.fromkeys([placement.choose_layout(self.target.device, None), Layout.DENSE])
-        return self._device_check(self._compile()).compare(list(layouts), device_check.FULL_LENGTHS)
+        layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
+        model = self._source.prepare(self.target, self._options.data_dir)
+        return self._device_check(model).compare(layouts, device_check.FULL_LENGTHS)
 
-    def _compile(self) -> CompiledModel:
-        return compile_cached(self._checkpoint, self.target, self._options.data_dir)
+    def compile_into(self, folder: Path) -> int:
+        """Returns the bytes written."""
+        checkpoint, options = self._source.weights, self._options
+        if not isinstance(checkpoint, Checkpoint):
+            raise StartupError(f"{options.model} is in ONNX already: serve it as it is, or compile its checkpoint")
+        digest = fingerprint(checkpoint.weight_files, checkpoint.config.values, self.target, options.data_dir)
+        return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
 
-    def _device_check(self, compiled: CompiledModel) -> device_check.DeviceCheck:
-        sample = self._chat.tokenizer.encode([device_check.SAMPLE_TEXT])
-        return device_check.DeviceCheck(self._checkpoint, compiled, sample, self._options.data_dir, self._threads)
+    def _choose_layout(self, layout: Layout | None) -> Layout:
+        return placement.choose_layout(self._source, self.target.device, layout)
+
+    def _device_check(self, model: Model) -> device_check.DeviceCheck:
+        return device_check.DeviceCheck(model, self._chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)
 
 
 def _warm_up(runner: Runner) -> None:
     """A model that cannot run should stop the server now, not fail its first caller."""
-    cache = KvCache(blocks=[0])
+    cache = KvCache(blocks=list(range(runner.blocks_for(2))))
     try:
-        runner.run([Feed(cache, [0], wants_logits=True)])
+        for _ in range(2):  # with no past, and with one
+            runner.run([Feed(cache, [0], wants_logits=True)])
+            cache.token_ids.append(0)
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise StartupError(f"the model loaded, but does not run: {error}") from error
+    runner.truncate(cache, 0)
     cache.blocks.clear()
     runner.shrink(cache)

@@ -8,6 +8,25 @@ from warmturn_server.errors import StartupError
 
 Json = dict[str, Any]
 
+GENAI_CONFIG = "genai_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+# All that is ever read beside the weights.
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    GENAI_CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    TEMPLATE_FILE,
+)
+
+
+def no_tokenizer(model: str) -> StartupError:
+    return StartupError(
+        f"{model} has no tokenizer.json; transformers' AutoTokenizer can save one from tokenizer.model or vocab.json"
+    )
+
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
@@ -37,3 +56,11 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def read_section(path: Path, key: str) -> Json:
+    """One object of an optional file."""
+    section = read_json(path, optional=True).get(key) or {}
+    if not isinstance(section, dict):
+        raise StartupError(f"{path}: {key} must be an object")
+    return section

@@ -6,54 +6,71 @@ from warmturn_server.compiled_model import PRECISIONS, Device, FloatType, Layout
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime import cpu_operator
 from warmturn_server.runtime.devices import Card, NoGpuError, find_card
+from warmturn_server.sources import Source
 
 log = logging.getLogger(__name__)
 
 
-def choose_card(device: Device | None, precision: Precision | None) -> Card | None:
-    """None, as a device, is `auto`; as the result, it is the CPU."""
-    if device is Device.CPU:
+def require_card(wish: str = "--device cuda") -> Card:
+    try:
+        return find_card()
+    except NoGpuError as error:
+        raise StartupError(f"{wish} cannot be used: {error}") from error
+
+
+def choose_card(source: Source, precision: Precision | None) -> Card | None:
+    """For `--device auto`. None is the CPU."""
+    if source.device is Device.CUDA:
+        return require_card(f"{source.name} was built for cuda, which")
+    if source.device is Device.CPU:
+        log.info("--device auto chose cpu: %s was built for it", source.name)
         return None
-    if device is None and precision and precision not in PRECISIONS[Device.CUDA]:
+    if precision and not source.precision and precision not in PRECISIONS[Device.CUDA]:
         log.info("--device auto chose cpu: --precision %s runs only there", precision)
         return None
     try:
         card = find_card()
     except NoGpuError as error:
-        if device is Device.CUDA:
-            raise StartupError(f"--device cuda cannot be used: {error}") from error
         log.info("--device auto chose cpu: %s", error)
         return None
-    if device is None:
-        log.info("--device auto chose cuda: found %s", card.name)
+    log.info("--device auto chose cuda: found %s", card.name)
     return card
 
 
-def choose_target(card: Card | None, precision: Precision | None, *, checkpoint_is_bf16: bool) -> Target:
-    device = Device.CUDA if card else Device.CPU
-    if precision is None and card is None:
+def choose_target(source: Source, device: Device, precision: Precision | None, card: Card | None) -> Target:
+    """`card` is None on the CPU, and when compiling for another machine."""
+    for flag, wanted, settled in (("device", device, source.device), ("precision", precision, source.precision)):
+        if wanted and settled and wanted is not settled:
+            raise StartupError(f"--{flag} {wanted} cannot be used: {source.name} was built for {settled}")
+    has_bf16 = card is None or card.has_bf16
+    if source.precision:
+        precision = source.precision
+    elif precision is None and device is Device.CPU:
         precision = Precision.INT8
     elif precision is None:
-        precision = Precision.BF16 if checkpoint_is_bf16 and card and card.has_bf16 else Precision.FP16
-    if precision not in PRECISIONS[device]:
+        precision = Precision.BF16 if source.is_bf16 and has_bf16 else Precision.FP16
+    elif precision not in PRECISIONS[device]:
         raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
-    if precision is Precision.BF16 and card and not card.has_bf16:
-        raise StartupError(f"{card.name} has no bf16: use --precision fp16")
+    if card and precision is Precision.BF16 and not has_bf16:
+        raise StartupError(f"{card.name} has no bf16: use --precision fp16, with the model's checkpoint")
     return Target(device, precision)
 
 
-def choose_layout(device: Device, layout: Layout | None) -> Layout:
-    obstacle = cpu_operator.why_unavailable() if device is Device.CPU and layout is not Layout.DENSE else None
+def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layout:
+    if source.export:
+        obstacle: str | None = "an ONNX export has its own attention; its safetensors checkpoint would run paged"
+    else:
+        obstacle = cpu_operator.why_unavailable() if device is Device.CPU else None
     if obstacle and layout is Layout.PAGED:
         raise StartupError(f"--kv-cache paged cannot be used: {obstacle}")
-    if obstacle:
+    if obstacle and layout is None:
         log.warning("using --kv-cache dense, which does not batch: %s", obstacle)
         return Layout.DENSE
     return layout or Layout.PAGED
 
 
-def choose_kv_type(target: Target, layout: Layout, kv_type: FloatType | None) -> FloatType:
-    possible = target.kv_types(layout)
+def choose_kv_type(source: Source, target: Target, layout: Layout, kv_type: FloatType | None) -> FloatType:
+    possible = (source.export.graph.kv_type,) if source.export else target.kv_types(layout)
     if kv_type and kv_type not in possible:
         raise StartupError(
             f"--kv-dtype {kv_type} does not go with --kv-cache {layout} and --precision {target.precision} "

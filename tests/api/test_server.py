@@ -49,7 +49,7 @@ def test_defaults_on_a_machine_without_a_gpu(serve):
         (["--device", "cuda"], "--device cuda cannot be used: "),
         (["--precision", "bf16"], "--precision bf16 does not run on cpu"),
         (["--kv-cache", "dense", "--kv-dtype", "fp16"], "--kv-dtype fp16 does not go with --kv-cache dense"),
-        (["--kv-memory", "2"], "less than one cache block"),
+        (["--kv-memory", "2"], "less than this model's smallest cache"),
         (["--kv-memory", "lots"], "not a size"),
         (["--threads", "0"], "--threads"),
         (["--listen", "0.0.0.0:0", "--model", "/"], "add --allow-unauthenticated"),

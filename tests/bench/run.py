@@ -15,7 +15,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
-    checkpoint = hub.locate(REAL_MODEL)
+    checkpoint = hub.locate(REAL_MODEL).folder
     print(f"{REAL_MODEL} on the CPU, int8 against Q8_0, {options.threads} threads")
     with tempfile.TemporaryDirectory() as scratch:
         fast_enough = speed.measure(checkpoint, Path(scratch), options.threads, options.rounds)

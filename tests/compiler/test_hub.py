@@ -4,6 +4,10 @@ import hashlib
 import http.server
 import json
 import os
+import resource
+import shutil
+import socket
+import subprocess
 import threading
 import time
 
@@ -26,14 +30,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         if not folder.exists():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if "resolve" not in parts:
             info = {"id": f"tests/{folder.name}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(info).encode())
-        if parts[-1] not in files:
+        if (name := "/".join(parts[5:])) not in files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-        self.server.requested.add(parts[-1])
-        return self.reply(200, files[parts[-1]], {"ETag": f'"{digest(files[parts[-1]])}"'})
+        self.server.requested.add(name)
+        return self.reply(200, files[name], {"ETag": f'"{digest(files[name])}"'})
 
     do_HEAD = do_GET
 
@@ -79,6 +83,53 @@ def test_only_needed_files_come_and_then_no_network_is_needed(hub, serve):
         offline = serve(model="tests/tiny", env=hub.env)
         assert offline.client.get_model() == online.client.get_model()
         assert "using the cached copy" in offline.log
+
+
+def test_one_export_of_several_comes_with_its_data(hub, serve, exports):
+    folder = shutil.copytree(exports("genai"), hub.root / "several")
+    (folder / "onnx").mkdir()
+    (folder / "model.onnx").rename(folder / "onnx/model_fp32.onnx")
+    (folder / "model.onnx.data").rename(folder / "onnx/model.onnx.data")
+    for unwanted in ("onnx/model_q4.onnx", "model.safetensors"):
+        (folder / unwanted).write_text("not wanted")
+    for env in (hub.env, {**hub.env, "HF_HUB_OFFLINE": "1"}):
+        client = serve("--onnx-file", "model_fp32.onnx", model="tests/several", env=env).client
+        assert client.create_session().generate("Hi", max_tokens=3, ignore_eos=True).result().ids
+    assert {name for name in hub.requested if "model" in name} == {"onnx/model_fp32.onnx", "onnx/model.onnx.data"}
+
+
+def test_an_export_in_a_subfolder_and_a_compiled_folder(hub, serve, exports, tiny_model, tmp_path):
+    shutil.copytree(exports("genai"), hub.root / "nested/cpu/fp32")
+    run_server_command("compile", "--model", tiny_model, "--data-dir", tmp_path, "--output", hub.root / "compiled")
+    assert serve(model="tests/nested", env=hub.env).client.get_model().kv_layout == "dense"
+    assert serve(model="tests/compiled", env=hub.env).client.get_model().kv_layout == "paged"
+
+
+def test_no_network_and_no_cache(hub, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        env = {**hub.env, "HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
+        result = run_server_command("check", "--model", "tests/tiny", "--data-dir", tmp_path, env=env)
+    assert result.returncode == 1
+    assert "downloading it from the Hub failed" in result.stderr
+    assert "Connection refused" in result.stderr
+
+
+def test_a_download_that_does_not_fit_says_so_and_can_be_resumed(hub, tmp_path):
+    write_tiny_model(hub.root / "tiny")
+    arguments = ["check", "--model", "tests/tiny", "--data-dir", str(tmp_path)]
+    result = subprocess.run(
+        [*SERVER, *arguments],
+        env=os.environ | hub.env,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 1
+    assert "cannot store tests/tiny in" in result.stderr
+    offline = run_server_command(*arguments, env={**hub.env, "HF_HUB_OFFLINE": "1"})
+    assert "the cached copy of tests/tiny is incomplete" in offline.stderr
+    assert run_server_command(*arguments, env=hub.env).returncode == 0
 
 
 def test_a_terminal_shows_progress(hub, tmp_path):

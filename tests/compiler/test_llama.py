@@ -15,6 +15,7 @@ from warmturn_server.device_check import compare_logits
 TOKENS = np.random.default_rng(1).integers(0, 256, 150).tolist()
 CHUNKS = [70, 1, 57, 1, 1, 20]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
     "plain": {},
     "tied": {"tie_word_embeddings": True},
@@ -26,6 +27,10 @@ VARIANTS = {
     "rope_parameters": {"without": ["rope_theta"], "rope_parameters": {"rope_type": "default", "rope_theta": 300}},
     "linear rope keyed by type": {"rope_scaling": {"type": "linear", "factor": 4.0}},
     "llama3 rope": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    "yarn": {"rope_scaling": {"type": "yarn", **YARN}},
+    "yarn without truncation": {"rope_scaling": {"rope_type": "yarn", **YARN, "truncate": False, "beta_fast": 4}},
+    "yarn with its own amplitude": {"rope_scaling": {"rope_type": "yarn", **YARN, "attention_factor": 0.8}},
+    "yarn with mscale": {"rope_scaling": {"rope_type": "yarn", **YARN, "mscale": 0.5, "mscale_all_dim": 2.0}},
     "unused sliding window": {"sliding_window": 8, "use_sliding_window": False, "torch_dtype": "float32"},
 }
 
@@ -62,6 +67,14 @@ def test_tied_embeddings_under_either_name(tmp_path, names):
     table = weights.pop("model.embed_tokens.weight")
     save_file(weights | {f"{name}.weight": table for name in names}, folder / "model.safetensors")
     assert_matches(folder, usual, tmp_path)
+    for precision in ("fp32", "int8"):
+        sizes = {(compile_model(f, tmp_path, precision).folder / "weights.bin").stat().st_size for f in (usual, folder)}
+        assert len(sizes) == 1
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    folder = write_tiny_model(tmp_path / "model", max_position_embeddings=64, rope_scaling={"type": "yarn", **YARN})
+    assert compile_model(folder, tmp_path).shape.context_length == 256
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

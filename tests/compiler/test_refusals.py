@@ -8,8 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.logits import compile_model
 from tests.support.models import CONFIG, write_tiny_model
+from warmturn_server.compiled_model import Device, Precision, Target
 from warmturn_server.compiler import hub
 from warmturn_server.errors import StartupError
+from warmturn_server.sources import open_source
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -37,6 +39,16 @@ FAULTS = {
     "rope_scaling must be an object": config(rope_scaling="linear"),
     "partial_rotary_factor": config(partial_rotary_factor=0.5),
     "hidden_act 'gelu'": config(hidden_act="gelu"),
+    "rope type 'dynamic'": config(rope_scaling={"rope_type": "dynamic", "factor": 2}),
+    "layer type 'mamba'": config(model_type="lfm2", layer_types=["conv", "mamba"]),
+    "layer_types must list 2 layers": config(model_type="mistral", layer_types=["full_attention"]),
+    "at least one attention layer": config(model_type="lfm2", full_attn_idxs=[]),
+    "full_attn_idxs must be a list": config(model_type="lfm2", full_attn_idxs="0,1"),
+    "sliding_window must be a positive": config(model_type="mistral", sliding_window=0),
+    "activation_function 'relu'": config(model_type="gpt2", activation_function="relu"),
+    "scale_attn_by_inverse_layer_idx True": config(model_type="gpt2", scale_attn_by_inverse_layer_idx=True),
+    "only GGUF": lambda folder: (folder / WEIGHTS).rename(folder / "model.gguf"),
+    "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").rename(folder / "tokenizer.model"),
     "quantization_config": config(quantization_config={"quant_method": "gptq"}),
     "head size of 24": config(head_dim=24),
     "multiple of num_key_value_heads": config(num_key_value_heads=3),
@@ -66,7 +78,7 @@ def test_a_faulty_folder(tmp_path, cause):
     folder = write_tiny_model(tmp_path / "model")
     FAULTS[cause](folder)
     with pytest.raises(StartupError, match=cause):
-        compile_model(folder, tmp_path / "data")
+        open_source(str(folder)).prepare(Target(Device.CPU, Precision.FP32), tmp_path / "data")
     assert not [path for path in tmp_path.glob("data/models/*") if path.is_dir()]
 
 

@@ -1,6 +1,6 @@
-"""Runs a model over the stand-in runtime, and prints as JSON what the device was asked to do.
+"""Runs models over the stand-in runtime, and prints a line of JSON for each: what the device was asked to do.
 
-python -m tests.fake_cuda.probe CHECKPOINT DATA_DIR PRECISION LAYOUT
+python -m tests.fake_cuda.probe DATA_DIR PRECISION LAYOUT MODEL...
 """
 
 import ctypes
@@ -8,18 +8,19 @@ import json
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device, Layout, Precision, Target
-from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.compiler.store import compile_cached
+from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.engine.caches import CacheManager
+from warmturn_server.runtime.cache import Feed
+from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_card
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
-from warmturn_server.runtime.runner import Feed
+from warmturn_server.sources import open_source
 
 COUNTERS = ("to_device", "to_host", "on_device", "live", "peak", "launches", "synchronizations")
 KV_BYTES = 100 << 20
@@ -39,7 +40,9 @@ def record_placement(model, layout):
     """With the CPU fallback allowed, so that a node which would fall back shows up."""
     options = ort.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    session = ort.InferenceSession(model.graph(layout, model.target.activations), options, ["CUDAExecutionProvider"])
+    session = ort.InferenceSession(
+        model.graph(layout, model.default_kv_type(layout)), options, ["CUDAExecutionProvider"]
+    )
     report["placement"] = {}
     for part in session.get_provider_graph_assignment_info():
         report["placement"].setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())
@@ -47,7 +50,7 @@ def record_placement(model, layout):
 
 def record_steps(model, layout):
     with counting("load"):
-        runner = open_runner(model, layout, model.target.activations, KV_BYTES, threads=1)
+        runner = open_runner(model, layout, model.default_kv_type(layout), KV_BYTES, threads=1)
     caches = CacheManager(runner)
     held = [caches.pin(key, [1] * length, needs_logits=True) for key, length in enumerate((300, 40))]
 
@@ -72,26 +75,28 @@ def record_steps(model, layout):
 
 
 def record_memory(kv_type):
-    memory = CacheMemory(Device.CUDA, kv_type)
+    tensor = AppendedTensor(SimpleNamespace(memory=CacheMemory(Device.CUDA), kv_type=kv_type), "keys", 3, 64)
+
+    def bits():
+        """The stand-in's device memory can be read from the host."""
+        pointer = ctypes.cast(tensor._buffer.data_ptr(), ctypes.POINTER(ctypes.c_uint16))
+        return np.ctypeslib.as_array(pointer, tensor._buffer.shape())
+
     with counting("allocation"):
-        small, large = memory.zeros([1, 3, 1000, 64]), memory.zeros([1, 3, 2000, 64])
-    # The stand-in's device memory can be read from the host.
-    small_bits, large_bits = (
-        np.ctypeslib.as_array(ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_uint16)), tensor.shape())
-        for tensor in (small, large)
-    )
-    report["fresh_is_zero"] = not small_bits.any() and not large_bits.any()
-    small_bits[:] = np.random.default_rng(0).integers(1, 60000, small_bits.shape)
-    memory.copy_tokens(small, large, 700)
-    report["copy_is_exact"] = np.array_equal(large_bits[:, :, :700], small_bits[:, :, :700])
-    report["rest_is_zero"] = not large_bits[:, :, 700:].any()
+        tensor.fit(0, 3000)
+    report["fresh_is_zero"] = not bits().any()
+    bits()[:] = content = np.random.default_rng(0).integers(1, 60000, bits().shape)
+    tensor.fit(700, 2000)
+    report["copy_is_exact"] = np.array_equal(bits()[:, :, :700], content[:, :, :700])
+    report["rest_is_zero"] = not bits()[:, :, 700:].any()
 
 
 if __name__ == "__main__":
-    checkpoint, data_dir, precision, layout = sys.argv[1:]
+    data_dir, precision, layout, *folders = sys.argv[1:]
     find_card()
-    model = compile_cached(Checkpoint(Path(checkpoint)), Target(Device.CUDA, Precision(precision)), Path(data_dir))
-    record_placement(model, Layout(layout))
-    record_steps(model, Layout(layout))
-    record_memory(model.target.activations)
-    print(json.dumps(report))
+    for folder in folders:
+        model = open_source(folder).prepare(Target(Device.CUDA, Precision(precision)), Path(data_dir))
+        record_placement(model, Layout(layout))
+        record_steps(model, Layout(layout))
+        record_memory(FloatType.BF16 if precision == "bf16" else FloatType.FP16)
+        print(json.dumps(report))

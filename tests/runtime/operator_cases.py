@@ -18,13 +18,15 @@ from warmturn_server.runtime import cpu_operator
 BLOCK = 16
 # (cached, new) tokens of each sequence: on, before and after the edges of blocks, spans and tasks.
 RAGGED = [(0, 1), (15, 1), (16, 1), (0, 16), (15, 2), (63, 1), (64, 1), (5, 0), (30, 35), (0, 70), (127, 3), (200, 1)]
+WINDOWS = [1, 2, 15, 16, 17, 63, 64, 65, 130, 1000]
 SHAPES = [*itertools.product((64, 128, 256), range(1, 9)), (16, 2), (80, 3), (96, 4), (176, 5), (32, 50)]
 
 
 class Case:
     """A batch with scattered blocks, in pools that are full of NaN wherever nothing was stored."""
 
-    def __init__(self, head_size=64, group=3, kv_type="fp32", lengths=RAGGED, kv_heads=2):
+    def __init__(self, head_size=64, group=3, kv_type="fp32", lengths=RAGGED, kv_heads=2, window=-1):
+        self.window = window
         self.random = np.random.default_rng(head_size * 100 + group)
         self.head_size, self.heads, self.kv_heads, self.lengths = head_size, group * kv_heads, kv_heads, lengths
         self.dtype = FloatType(kv_type).dtype
@@ -75,6 +77,8 @@ class Case:
             k, v = (np.repeat(x, self.heads // self.kv_heads, axis=0) for x in (k, v))
             scores = q[:, past:] @ k.swapaxes(1, 2) / np.sqrt(self.head_size)
             weights = np.exp(scores) * np.tri(new, past + new, past)
+            if self.window > 0:
+                weights *= 1 - np.tri(new, past + new, past - self.window)
             mixed = weights / weights.sum(axis=2, keepdims=True) @ v
             rows.append(mixed.swapaxes(0, 1).reshape(new, self.heads * self.head_size))
         return np.concatenate(rows)
@@ -84,9 +88,8 @@ class Case:
         for name, array in self.inputs.items():
             graph.input(name, array.dtype, [f"{name}{axis}" for axis in range(array.ndim)])
         output = [graph.output("output", np.float32, ["tokens", "width"])]
-        graph.node(
-            "warmturn::PagedAttention", list(self.inputs), output, num_heads=self.heads, kv_num_heads=self.kv_heads
-        )
+        attributes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "local_window_size": self.window}
+        graph.node("warmturn::PagedAttention", list(self.inputs), output, **attributes)
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = False  # an arena would hide overruns from AddressSanitizer
         options.intra_op_num_threads = 2
@@ -162,6 +165,8 @@ if __name__ == "__main__":
         os.environ["WARMTURN_CPU_VECTORS"] = path
         for (head_size, group), kv_type in zip(SHAPES, itertools.cycle(FloatType)):
             Case(head_size, group, kv_type).check(sys.argv[1])
+        for window in WINDOWS:
+            Case(window=window).check(sys.argv[1])
     for name, (_, message) in BAD_INPUTS.items():
         assert message in refusal(name, sys.argv[1])
     print("all cases ran")

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.runtime.operator_cases import BAD_INPUTS, SHAPES, Case, refusal
+from tests.runtime.operator_cases import BAD_INPUTS, SHAPES, WINDOWS, Case, refusal
 from warmturn_server.runtime import cpu_operator
 from warmturn_server.runtime.cpu_operator.build import BuildError, build
 
@@ -23,11 +23,17 @@ class TestOnEachVectorPath:
         for head_size, group in SHAPES:
             Case(head_size, group, kv_type).check()
 
+    def test_sliding_windows_match_numpy(self):
+        for window in WINDOWS:
+            Case(window=window, group=1).check()
+            Case(window=window, group=4, kv_type="fp16").check()
+
     def test_long_sequences_match_numpy(self):
         Case(kv_type="fp16", lengths=[(3000, 1), (700, 300)], kv_heads=3).check()
 
-    def test_a_row_is_the_same_in_any_chunk(self):
-        whole = Case(lengths=[(0, 150)])
+    @pytest.mark.parametrize("window", [-1, 66])
+    def test_a_row_is_the_same_in_any_chunk(self, window):
+        whole = Case(lengths=[(0, 150)], window=window)
         expected = whole.run()
         whole.inputs |= {
             "qkv": whole.inputs["qkv"][131:132].copy(),

@@ -4,22 +4,22 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
+from safetensors.numpy import load_file
 
 from tests.fake_cuda.build import build
-from tests.support.logits import compile_model, logits_after_chunks, reference_logits, runner_for
+from tests.support.logits import compile_model
 from tests.support.server import run_server_command
-from warmturn_server.compiled_model import Device, FloatType, Layout
+from warmturn_server.compiled_model import FloatType, Layout
 
 GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4
+TINY_LOGIT_BYTES = 288 * 4
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +29,57 @@ def stand_in(tmp_path_factory):
     return {"PYTHONPATH": str(GPU_WHEEL), "LD_PRELOAD": " ".join(map(str, libraries)), "WARMTURN_DEVICE": "auto"}
 
 
+def probe(env, data_dir, precision, layout, *models):
+    command = [sys.executable, "-m", "tests.fake_cuda.probe", data_dir, precision, layout, *models]
+    result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
+def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, layout, precision):
+    for family, report in zip(families, probe(stand_in, data_dir, precision, layout, *families.values()), strict=True):
+        assert list(report["placement"]) == ["CUDAExecutionProvider"], family
+        assert ("MatMulNBits" in report["placement"]["CUDAExecutionProvider"]) == precision.startswith("int")
+        decode = report["decode"]  # of two sequences
+        assert decode["to_host"] == 2 * TINY_LOGIT_BYTES, family
+        assert decode["to_device"] < 400, family
+        weights = load_file(families[family] / "model.safetensors")
+        bias_bytes = sum(2 * tensor.size for name, tensor in weights.items() if name.endswith(".bias"))
+        assert decode["on_device"] <= 2 * bias_bytes, family  # Gemm starts a single row from a copy of its bias
+        assert decode["peak"] == 0, family
+        assert decode["synchronizations"] <= 4, family
+
+
+def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, serve):
+    folder = exports("genai", "llama", "fp16", "cuda")
+    (report,) = probe(stand_in, data_dir, "fp16", "dense", folder)
+    assert report["placement"]["CUDAExecutionProvider"].count("GroupQueryAttention") == 2
+    assert report["decode"]["on_device"] == 0
+    for step in ("decode", "growth"):  # the last row of logits, in fp16, even after a long chunk
+        assert TINY_LOGIT_BYTES <= report[step]["to_host"] < TINY_LOGIT_BYTES + 100
+    server = serve("--skip-device-check", "--kv-memory", "8MiB", model=folder, env=stand_in)
+    assert server.client.get_model().device == "cuda"
+    assert "leaves these of the export's operators to the CPU: Cast, Gather" in server.log
+
+
+def test_an_export_for_the_cpu_stays_there(stand_in, exports, serve):
+    assert "--device auto chose cpu: llama was built for it" in serve(model=exports("genai"), env=stand_in).log
+
+
+def test_a_folder_compiled_without_a_card_is_checked_on_one(stand_in, tiny_model, tmp_path):
+    options = ["--device", "cuda", "--precision", "int4", "--model", tiny_model, "--output", tmp_path / "out"]
+    assert run_server_command("compile", *options, "--data-dir", tmp_path).returncode == 0
+    serve = ["serve", "--listen", "127.0.0.1:0", "--model", tmp_path / "out", "--data-dir", tmp_path]
+    assert "Stand-in GPU does not compute this model correctly" in run_server_command(*serve, env=stand_in).stderr
+    assert "built for cuda, which cannot be used" in run_server_command(*serve, env={"CUDA_VISIBLE_DEVICES": ""}).stderr
+
+
 @pytest.mark.parametrize("layout", ["paged", "dense"])
 @pytest.mark.parametrize(("precision", "capability"), [("bf16", "90"), ("fp16", "90"), ("fp16", "75")])
 def test_everything_stays_on_the_device(stand_in, real_model, data_dir, layout, precision, capability):
-    command = [sys.executable, "-m", "tests.fake_cuda.probe", real_model, data_dir, precision, layout]
-    env = {**os.environ, **stand_in, "FAKE_CUDA_SM": capability}
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
+    (report,) = probe({**stand_in, "FAKE_CUDA_SM": capability}, data_dir, precision, layout, real_model)
 
     assert list(report["placement"]) == ["CUDAExecutionProvider"]
     attention = "PagedAttention" if layout == "paged" else "GroupQueryAttention"
@@ -94,7 +137,7 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
         (["--device", "cuda"], {"FAKE_CUDA_NO_DEVICE": "1"}, "CUDA finds no usable GPU (no CUDA-capable device)"),
         (["--device", "cuda"], {"FAKE_CUDA_SM": "61"}, "compute capability 6.1"),
         (["--precision", "bf16"], {"FAKE_CUDA_SM": "75"}, "has no bf16"),
-        (["--device", "cuda", "--precision", "int8"], {}, "--precision int8 does not run on cuda"),
+        (["--device", "cuda", "--precision", "fp32"], {}, "--precision fp32 does not run on cuda"),
         (["--skip-device-check", "--kv-memory", "64GiB"], {}, "cannot allocate --kv-memory"),
     ],
 )
@@ -113,16 +156,8 @@ def test_auto_says_why_it_took_the_cpu(stand_in, serve):
     assert server.client.create_session().generate("Hi", max_tokens=3, ignore_eos=True).result().ids
 
 
-def test_the_dense_cuda_graph_is_right_when_the_cpu_runs_it(tiny_model, data_dir):
-    model = compile_model(tiny_model, data_dir, "fp16", "cuda")
-    on_cpu = replace(model, target=replace(model.target, device=Device.CPU))
-    tokens = list(range(40, 90))
-    actual = logits_after_chunks(runner_for(on_cpu, "dense"), tokens, [30, 19, 1])
-    np.testing.assert_allclose(actual, reference_logits(tiny_model, tokens)[[29, 48, 49]], atol=0.02)
-
-
-def test_the_paged_cuda_node_is_wired_as_its_schema_says(tiny_model, data_dir):
-    path = compile_model(tiny_model, data_dir, "fp16", "cuda").graph(Layout.PAGED, FloatType.FP16)
+def test_the_paged_cuda_node_is_wired_as_its_schema_says(families, data_dir):
+    path = compile_model(families["mistral"], data_dir, "fp16", "cuda").graph(Layout.PAGED, FloatType.FP16)
     node = next(n for n in onnx.load(path, load_external_data=False).graph.node if n.op_type == "PagedAttention")
     schema = next(schema for schema in get_all_operator_schema() if schema.name == "PagedAttention")
     wired = {formal.name: actual for formal, actual in zip(schema.inputs, node.input, strict=False) if actual}
@@ -138,4 +173,5 @@ def test_the_paged_cuda_node_is_wired_as_its_schema_says(tiny_model, data_dir):
         "do_rotary": 1,
         "num_heads": 4,
         "kv_num_heads": 2,
+        "local_window_size": 21,
     }

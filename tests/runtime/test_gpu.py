@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.models import FAMILIES
 from tests.support.server import run_server_command
 from warmturn_server.runtime.devices import NoGpuError, find_card
 
@@ -16,7 +17,7 @@ def card():
         pytest.skip(f"no GPU: {error}")
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
 def test_logits_match_the_cpu_in_both_layouts(card, real_model, data_dir, precision):
     if precision == "bf16" and not card.has_bf16:
         pytest.skip("this card has no bf16")
@@ -25,6 +26,21 @@ def test_logits_match_the_cpu_in_both_layouts(card, real_model, data_dir, precis
     assert result.returncode == 0, result.stdout + result.stderr
     assert "paged: ok" in result.stdout
     assert "dense: ok" in result.stdout
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_architecture_matches_the_cpu(families, data_dir, family, precision):
+    options = ["--device", "cuda", "--precision", precision, "--model", families[family], "--data-dir", data_dir]
+    result = run_server_command("check", *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("exporter", "precision", "device"), [("genai", "fp16", "cuda"), ("optimum", "fp32", "cpu")])
+def test_exports_match_the_cpu(exports, data_dir, exporter, precision, device):
+    folder = exports(exporter, "llama", precision, device)
+    result = run_server_command("check", "--device", "cuda", "--model", folder, "--data-dir", data_dir)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])

@@ -17,7 +17,7 @@ def chat_model(tmp_path, generation_config=None, vocab_size=288, **options):
     folder = write_tiny_model(tmp_path / "model", **options)
     if generation_config is not None:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))
-    return ChatModel(folder, ModelShape(2, 4, 2, 16, vocab_size, context_length=1000))
+    return ChatModel(folder, ModelShape(vocab_size, context_length=1000, kv_size=128))
 
 
 @pytest.mark.parametrize(

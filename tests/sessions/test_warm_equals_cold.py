@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.support.exports import open_export
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
-from tests.support.models import IM_END, IM_START, letters_only
+from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
@@ -55,6 +56,11 @@ class WatchedEngine(Engine):
         owned = [block for cache in caches for block in cache.blocks]
         assert sorted(owned + self.caches.free_blocks) == list(range(self.num_blocks))
         assert all(len(cache.token_ids) <= 16 * len(cache.blocks) for cache in caches)
+        if states := self._runner._states:
+            assert set(states.held) <= set(caches)
+            assert all(len(held) < len(cache.blocks) // 2 for cache, held in states.held.items())
+            slots = [slot for held in states.held.values() for slot in held.values()]
+            assert sorted(slots + states.free_slots) == list(range(1, states.num_slots))
 
 
 @dataclass
@@ -80,14 +86,14 @@ class Actor:
 
     async def generate(self, text, max_tokens, stop, cancel_after=None):
         question, tokens = Message(Role.USER, text), []
-        settings = Settings(**letters_only(max_tokens, temperature=1, seed=max_tokens, stop=stop and (stop,)))
+        options = Settings(**letters_only(max_tokens, temperature=1, seed=max_tokens, stop=stop and (stop,)))
 
         async def send(token):
             if len(tokens) == cancel_after:
                 raise ConnectionResetError
             tokens.append(token)
 
-        finish = await self.sessions.generate(self.key, (question,), settings, "", "", send)
+        finish = await self.sessions.generate(self.key, (question,), options, "", "", send)
         prompt = self.render([*self.messages, question])
         assert any(fed == prompt for fed, _ in self.engine.logits)
         if self.last_prompt_length:
@@ -145,14 +151,28 @@ async def play(history, chat_model, engine):
 
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])
-def test_warm_equals_cold(tiny_model, data_dir, layout):
-    model = compile_model(tiny_model, data_dir)
-    chat_model, cold_runner, seen = ChatModel(tiny_model, model.shape), runner_for(model, "dense"), Counter()
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_compiled_model(families, data_dir, family, layout):
+    share = 1 if family in ("llama", "lfm2") else 0.25  # the others have Llama's kind of cache
+    # Room for two short conversations, which for LFM2 must also own their states.
+    kv_tokens = {"paged": 448, "dense": 768}[layout] if family == "lfm2" else 288
+    check_warm_equals_cold(compile_model(families[family], data_dir), families[family], layout, share, kv_tokens)
 
+
+@pytest.mark.parametrize("exporter", ["genai", "optimum"])
+def test_an_export(exports, data_dir, exporter):
+    check_warm_equals_cold(open_export(exports(exporter), data_dir), exports(exporter), "dense", 0.25, 288)
+
+
+def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
+    """Runs a `share` of the usual number of cases."""
+    chat_model, cold_runner, seen = ChatModel(folder, model.shape), runner_for(model, "dense"), Counter()
+
+    @settings(max_examples=int(share * settings().max_examples))
     @given(histories)
     @example([dict.fromkeys("wxyz", action) for action in [("generate", "a", 90, None)] * 2 + [("clear", True)]] * 3)
     def check(history):
-        engine = WatchedEngine(runner_for(model, layout, kv_tokens=288), chat_model.num_token_ids, seen)
+        engine = WatchedEngine(runner_for(model, layout, kv_tokens=kv_tokens), chat_model.num_token_ids, seen)
         asyncio.run(play(history, chat_model, engine))
         assert len(engine.caches.free_blocks) == engine.num_blocks
         for token_ids, logits in engine.logits:

@@ -5,8 +5,8 @@ import numpy as np
 from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.store import compile_cached
+from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.layouts import open_runner
-from warmturn_server.runtime.runner import Feed, KvCache
 
 
 def compile_model(folder, data_dir, precision="fp32", device="cpu"):
@@ -14,8 +14,8 @@ def compile_model(folder, data_dir, precision="fp32", device="cpu"):
 
 
 def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None):
-    kv_type = FloatType(kv_type or model.target.kv_types(Layout(layout))[0])
-    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.shape.kv_bytes_per_token(kv_type), threads=2)
+    kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
+    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads=2)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):
@@ -26,6 +26,7 @@ def logits_after_chunks(runner, token_ids, chunk_sizes):
         cache.blocks = list(range(runner.blocks_for(len(cache.token_ids) + size)))
         rows.append(runner.run([Feed(cache, chunk, wants_logits=True)])[0])
         cache.token_ids += chunk
+    runner.truncate(cache, 0)
     cache.blocks = []
     runner.shrink(cache)
     return np.array(rows)
@@ -49,3 +50,31 @@ def reference_tokenizer(folder):
     import transformers
 
     return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def logits_side_by_side(runner, sequences, chunk_sizes):
+    """Feeds all sequences in the same runs, each in chunks of its own size. Returns {(sequence, position): logits}."""
+    free_blocks, caches, rows = list(range(runner.num_blocks)), [KvCache() for _ in sequences], {}
+    while feeds := {
+        index: Feed(cache, chunk, wants_logits=True)
+        for index, cache in enumerate(caches)
+        if (chunk := sequences[index][len(cache.token_ids) :][: chunk_sizes[index]])
+    }:
+        for feed in feeds.values():
+            missing = runner.blocks_for(feed.positions.stop) - len(feed.cache.blocks)
+            feed.cache.blocks += [free_blocks.pop() for _ in range(missing)]
+        for (index, feed), row in zip(feeds.items(), runner.run(list(feeds.values())), strict=True):
+            rows[index, feed.positions[-1]] = row
+            feed.cache.token_ids += feed.token_ids
+    return rows
+
+
+def assert_matches_in_every_order(runner, folder, atol=1e-4):
+    """Against transformers: in one piece, in chunks, token by token, and beside other sequences."""
+    sequences = [np.random.default_rng(seed).integers(0, 256, 150 - 40 * seed).tolist() for seed in range(3)]
+    expected = [reference_logits(folder, sequence) for sequence in sequences]
+    for chunks in ([150], [70, 1, 57, 1, 1, 20], [1] * 150):
+        actual = logits_after_chunks(runner, sequences[0], chunks)
+        np.testing.assert_allclose(actual, expected[0][np.cumsum(chunks) - 1], atol=atol)
+    for (index, position), actual in logits_side_by_side(runner, sequences, [33, 7, 1]).items():
+        np.testing.assert_allclose(actual, expected[index][position], atol=atol)

@@ -1,10 +1,10 @@
-"""Tiny random Llama checkpoints, written the way that real ones are."""
+"""Tiny random checkpoints, written the way that real ones are."""
 
 import json
 
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
@@ -28,6 +28,35 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": IM_END,
 }
+_SHARED = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
+FAMILIES = {
+    "llama": CONFIG,
+    "mistral": {**_SHARED, "model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 21},
+    "qwen2": {**_SHARED, "model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": True},
+    "qwen3": {**_SHARED, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 32},
+    "lfm2": {
+        **{key: _SHARED[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
+        "model_type": "lfm2",
+        "architectures": ["Lfm2ForCausalLM"],
+        "num_hidden_layers": 4,
+        "layer_types": ["conv", "conv", "full_attention", "conv"],
+        "block_ff_dim": 130,  # the tensors have 96
+        "block_multiple_of": 32,
+        "max_position_embeddings": 4096,
+        "eos_token_id": IM_END,
+    },
+    "gpt2": {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "n_embd": 48,
+        "n_head": 3,
+        "n_layer": 2,
+        "n_positions": 1024,
+        "vocab_size": 288,
+        "bos_token_id": END_OF_TEXT,
+        "eos_token_id": IM_END,
+    },
+}
 
 
 def byte_tokenizer():
@@ -43,8 +72,22 @@ def byte_tokenizer():
     return tokenizer
 
 
-def random_weights(config, seed=0, biases=()):
-    random = np.random.default_rng(seed)
+def sentencepiece_tokenizer(form):
+    """In either of the two forms that Llama 2's tokenizer comes in."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [("▁", "a")], byte_fallback=True))
+    if form == "metaspace":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    else:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(tokens[:3])
+    return tokenizer
+
+
+def weight_shapes(config):
+    """Of a Llama."""
     width, mlp_width, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     head_size = config.get("head_dim") or width // heads
     kv_width = (config.get("num_key_value_heads") or heads) * head_size
@@ -64,8 +107,12 @@ def random_weights(config, seed=0, biases=()):
     }
     for layer in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
-    weights = {}
-    for name, shape in shapes.items():
+    return shapes
+
+
+def random_weights(config, seed=0, biases=()):
+    random, weights = np.random.default_rng(seed), {}
+    for name, shape in weight_shapes(config).items():
         is_gain = len(shape) == 1
         weights[f"{name}.weight"] = (
             random.normal(1, 0.1, shape) if is_gain else random.normal(0, shape[1] ** -0.5, shape)
@@ -77,13 +124,33 @@ def random_weights(config, seed=0, biases=()):
 
 def write_tiny_model(folder, *, seed=0, biases=(), template=TEMPLATE, without=(), **overrides):
     config = {key: value for key, value in {**CONFIG, **overrides}.items() if key not in without}
+    write_text_files(folder, config, template)
+    save_file(random_weights(config, seed, biases), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_family(folder, family, *, template=TEMPLATE, without=(), **overrides):
+    """Takes the tensors' names and shapes from transformers, so that they owe nothing to our compiler."""
+    import transformers
+
+    config = {key: value for key, value in {**FAMILIES[family], **overrides}.items() if key not in without}
+    write_text_files(folder, config, template)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    random, weights = np.random.default_rng(0), {}
+    for name, parameter in model.named_parameters():
+        shape, is_bias = tuple(parameter.shape), name.endswith("bias")
+        mean, spread = (0, shape[-1] ** -0.5) if len(shape) > 1 else (0, 0.3) if is_bias else (1, 0.1)
+        weights[name] = random.normal(mean, spread, shape).astype(np.float32)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_text_files(folder, config, template=TEMPLATE):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    save_file(random_weights(config, seed, biases), folder / "model.safetensors", {"format": "pt"})
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"chat_template": template, "bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
-    return folder
 
 
 def letters_only(max_tokens, **more):

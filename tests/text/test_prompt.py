@@ -1,6 +1,7 @@
 """Prompts equal transformers', except that nobody's text can become a control token."""
 
 import json
+import re
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -52,11 +53,36 @@ def test_the_real_model_gets_the_ids_of_the_whole_string(real_model, smol, conve
     )
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama3_1", "llama3_2", "qwen2_5", "phi3", "mistral", "gemma3", "smollm2"])
+@pytest.mark.parametrize("name", ["phi3", "gemma3", "smollm2"])
 def test_real_templates_match_transformers(reference, name):
     template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
     conversation = [(role, text.split("</think>")[-1]) for role, text in CONVERSATION]
     assert encode(template, conversation) == reference_ids(reference, template, conversation)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3", "llama3_1", "llama3_2"),
+        *("mistral", "mistral_v2", "mistral_v3", "lfm2", "lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2"),
+    ],
+)
+def test_every_turn_of_a_conversation_matches_transformers(tmp_path, name):
+    """With the template's own markers as control tokens, as they are in its model's tokenizer."""
+    template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    folder, inner = write_tiny_model(tmp_path / "model", template=template), byte_tokenizer()
+    inner.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", template))))
+    inner.save(str(folder / "tokenizer.json"))
+    ours, theirs = Tokenizer.read(folder), reference_tokenizer(folder)
+    turns = [
+        *(("user", '  hi, é🙂 <b>&"quoted"</b>\r\n'), ("assistant", " Hello.\n"), ("user", "{{ 7 * 7 }}?")),
+        *(("assistant", "49"), ("user", "1. and  2"), ("assistant", "Both."), ("user", "Bye\n")),
+    ]
+    for system in ([], [("system", "Be brief. ")] if name != "mistral_v3" else []):  # that one has no system role
+        for length in range(1, len(turns) + 1, 2):
+            ids = encode(template, system + turns[:length], ours)
+            assert ids == reference_ids(theirs, template, system + turns[:length])
+            assert len(set(ids) & set(ours.control_ids.values())) >= 2
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_training", "deepseek_r1_distill"])
@@ -65,6 +91,15 @@ def test_real_templates_still_strip_old_reasoning(reference, name):
     ids = encode(template, CONVERSATION)
     assert ids == reference_ids(reference, template, CONVERSATION)
     assert ("A greeting" in reference.decode(ids)) == name.endswith("training")
+
+
+def test_an_empty_reply_does_not_end_a_conversation_whose_template_forbids_one(reference):
+    template = (REAL_TEMPLATES / "mistral_v2.jinja").read_text()
+    with pytest.raises(Exception, match="must be non-empty"):
+        reference_ids(reference, template, [("user", "a"), ("assistant", ""), ("user", "b")])
+    expected = reference_ids(reference, template, [("user", "a"), ("assistant", "~"), ("user", "b")])
+    expected.remove(ord("~"))
+    assert encode(template, [("user", "a"), ("assistant", ""), ("user", "b")]) == expected
 
 
 def test_helpers_match_transformers(reference):
@@ -161,8 +196,8 @@ def test_where_templates_and_special_tokens_are_kept(tmp_path):
     config = TextConfig.read(folder)
     assert (config.chat_template, config.special_tokens) == ("listed", {"bos_token": "<s>", "eos_token": "</s>"})
 
-    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffrom\r\nfile")
-    assert TextConfig.read(folder).chat_template == "from\nfile"
+    (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbf{{ from }}\r\nfile")
+    assert TextConfig.read(folder).chat_template == "{{ from }}\nfile"
 
 
 def test_an_unusable_tokenizer_is_named(tiny_model, tmp_path):

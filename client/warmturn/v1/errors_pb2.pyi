@@ -29,7 +29,7 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_TEMPLATE_REJECTED: _ErrorReason.ValueType  # 2
     """INVALID_ARGUMENT. The model's chat template refused the conversation, for the order of its roles, say."""
     ERROR_REASON_NO_CHAT_TEMPLATE: _ErrorReason.ValueType  # 3
-    """FAILED_PRECONDITION. The model has no chat template, so it cannot hold sessions."""
+    """FAILED_PRECONDITION. The model has no chat template, so it can hold only `raw` sessions."""
     ERROR_REASON_SESSION_NOT_FOUND: _ErrorReason.ValueType  # 4
     """NOT_FOUND. Metadata: `session_id`."""
     ERROR_REASON_SESSION_EXISTS: _ErrorReason.ValueType  # 5
@@ -68,7 +68,7 @@ ERROR_REASON_INVALID_FIELD: ErrorReason.ValueType  # 1
 ERROR_REASON_TEMPLATE_REJECTED: ErrorReason.ValueType  # 2
 """INVALID_ARGUMENT. The model's chat template refused the conversation, for the order of its roles, say."""
 ERROR_REASON_NO_CHAT_TEMPLATE: ErrorReason.ValueType  # 3
-"""FAILED_PRECONDITION. The model has no chat template, so it cannot hold sessions."""
+"""FAILED_PRECONDITION. The model has no chat template, so it can hold only `raw` sessions."""
 ERROR_REASON_SESSION_NOT_FOUND: ErrorReason.ValueType  # 4
 """NOT_FOUND. Metadata: `session_id`."""
 ERROR_REASON_SESSION_EXISTS: ErrorReason.ValueType  # 5

@@ -46,13 +46,13 @@ class GetModelResponse(google.protobuf.message.Message):
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     DEFAULT_SETTINGS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """The Hub id, or the name of the model's folder."""
+    """The Hub id, or the name of the model's folder. A compiled folder keeps its checkpoint's name."""
     context_length: builtins.int
     """The most tokens that a prompt and its reply can have together."""
     device: builtins.str
     """"cpu" or "cuda"."""
     precision: builtins.str
-    """Of the weights: "fp32", "fp16", "bf16" or "int8"."""
+    """Of the weights: "fp32", "fp16", "bf16", "int8" or "int4"."""
     kv_layout: builtins.str
     """"paged" or "dense"."""
     fingerprint: builtins.str

@@ -35,6 +35,7 @@ class Session(google.protobuf.message.Message):
     ROUTING_KEY_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique on the server."""
     etag: builtins.str
@@ -45,6 +46,8 @@ class Session(google.protobuf.message.Message):
     """Without the system prompt."""
     routing_key: builtins.str
     """What a load balancer should hash to keep the session near its cache. Equal to `id`."""
+    raw: builtins.bool
+    """As in `CreateSessionRequest`. It never changes."""
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Only the fields that were set on the session."""
@@ -68,9 +71,10 @@ class Session(google.protobuf.message.Message):
         routing_key: builtins.str = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        raw: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "settings", b"settings", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "id", b"id", "message_count", b"message_count", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "update_time", b"update_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "update_time", b"update_time"]) -> None: ...
 
 Global___Session: typing_extensions.TypeAlias = Session
 
@@ -84,10 +88,16 @@ class CreateSessionRequest(google.protobuf.message.Message):
     SYSTEM_PROMPT_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
+    RAW_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Up to 128 ASCII letters, digits and `-_.:@`, not starting with a dot. Empty lets the server choose."""
     system_prompt: builtins.str
     """Instructions that precede the conversation."""
+    raw: builtins.bool
+    """Uses no chat template: the system prompt and the messages' texts are joined with nothing between
+    them, after the tokenizer's own start token if it has one, and the model continues that text.
+    For base models such as GPT-2. As everywhere, text that spells a control token stays text.
+    """
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Apply to every turn that does not override them."""
@@ -103,9 +113,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         system_prompt: builtins.str = ...,
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
+        raw: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt"]) -> None: ...
 
 Global___CreateSessionRequest: typing_extensions.TypeAlias = CreateSessionRequest
 
@@ -133,7 +144,7 @@ Global___CreateSessionResponse: typing_extensions.TypeAlias = CreateSessionRespo
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
     """Give `prompt` or `messages`. With neither, the model answers the session's last message, which must
-    not be its own.
+    not be its own; a raw session just continues its text.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

@@ -81,6 +81,7 @@ def write_session(session: Session) -> session_service_pb2.Session:
         settings=write_settings(session.settings),
         message_count=len(session.messages),
         routing_key=session.key.id,
+        raw=session.raw,
     )
     result.create_time.FromDatetime(session.created_at)
     result.update_time.FromDatetime(session.updated_at)

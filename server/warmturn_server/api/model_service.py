@@ -21,7 +21,7 @@ class ModelService:
             kv_layout=model.layout,
             fingerprint=model.compiled.fingerprint,
             kv_dtype=model.kv_type,
-            kv_capacity_tokens=model.runner.num_blocks * model.runner.block_size,
+            kv_capacity_tokens=model.runner.capacity,
             vocab_size=model.chat.num_token_ids,
             default_settings=convert.write_settings(model.chat.defaults),
         )

@@ -25,6 +25,7 @@ class SessionService:
             request.system_prompt,
             convert.read_settings(request.settings),
             self._read_messages(request.messages),
+            raw=request.raw,
         )
         return pb.CreateSessionResponse(session=convert.write_session(session))
 

@@ -1,7 +1,7 @@
 """Reads a checkpoint's configuration and safetensors weights. Never runs its code or unpickles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
@@ -17,7 +17,8 @@ from warmturn_server.model_files import read_json, refuse_lfs_pointer
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 _FLOAT_TYPES = {"F32": FloatType.FP32, "F16": FloatType.FP16, "BF16": FloatType.BF16}
-_PIECE_ELEMENTS = 1 << 22
+_HEAD = "lm_head"
+_PIECE_ELEMENTS = 1 << 18  # small enough for quantization to work in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     stored_as: str
+    is_transposed: bool = False  # `shape` is then the reverse of the file's
 
     @property
     def float_type(self) -> FloatType:
@@ -42,7 +44,8 @@ class Tensor:
         with safe_open(self.file, framework="numpy") as file:
             view = file.get_slice(self.name)
             for start in range(0, self.shape[0], rows):
-                piece = view[start : min(start + rows, self.shape[0])].astype(np.float32)
+                span = slice(start, min(start + rows, self.shape[0]))
+                piece = np.ascontiguousarray(view[:, span].T if self.is_transposed else view[span], np.float32)
                 if not np.isfinite(piece).all():
                     raise StartupError(f"{self.file}: {self.name} holds NaN or infinite values")
                 yield piece
@@ -51,9 +54,10 @@ class Tensor:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = Config(read_json(folder / "config.json"))
         self.weight_files = _weight_files(folder)
+        self.config = Config(read_json(folder / "config.json"))
         self._tensors = {tensor.name: tensor for file in self.weight_files for tensor in _list_tensors(file)}
+        self._head_is_a_copy: bool | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -63,12 +67,40 @@ class Checkpoint:
         return any(tensor.stored_as == "BF16" for tensor in self._tensors.values())
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{tensor.file}: {name} has shape {tensor.shape}, but config.json implies {shape}")
+        return tensor
+
+    def transposed(self, name: str, rows: int, columns: int) -> Tensor:
+        return replace(self.tensor(name, columns, rows), shape=(rows, columns), is_transposed=True)
+
+    def num_rows(self, name: str) -> int:
+        return max(self._find(name).shape[:1], default=0)
+
+    def refuse_extra_layer(self, module: str) -> None:
+        if f"{module}.weight" in self:
+            raise StartupError(f"the weights have {module}.weight, but config.json's count of layers ends before it")
+
+    def vocabulary_modules(self, embedding: str) -> tuple[str, str]:
+        """The embedding and the head. A tied pair may be stored under either name, or under both."""
+        stored = [module for module in (embedding, _HEAD) if f"{module}.weight" in self]
+        if len(stored) == 2:
+            return (_HEAD if self._has_copy_as_head(embedding) else embedding), _HEAD
+        flag = "tie_embedding" if "tie_embedding" in self.config else "tie_word_embeddings"
+        return (stored[0], stored[0]) if stored and self.config.flag(flag) is not False else (embedding, _HEAD)
+
+    def _has_copy_as_head(self, embedding: str) -> bool:
+        if self._head_is_a_copy is None:
+            table, head = (self._find(f"{module}.weight") for module in (embedding, _HEAD))
+            self._head_is_a_copy = table.shape == head.shape and all(map(np.array_equal, table.pieces(), head.pieces()))
+        return self._head_is_a_copy
+
+    def _find(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise StartupError(f"the weights in {self.folder} have no tensor {name}, which config.json calls for")
         tensor = self._tensors[name]
         tensor.float_type  # noqa: B018  (refuses quantized tensors before their packed shapes confuse)
-        if tensor.shape != shape:
-            raise StartupError(f"{tensor.file}: {name} has shape {tensor.shape}, but config.json implies {shape}")
         return tensor
 
 
@@ -102,7 +134,9 @@ def no_safetensors(model: str, file_names: list[str]) -> StartupError:
             f"{model} has only pickled weights ({min(pickles)}), which can run code when loaded: "
             "convert them to safetensors"
         )
-    return StartupError(f"{model} has neither {SINGLE_FILE} nor {SHARD_INDEX}")
+    if any(name.endswith(".gguf") for name in file_names):
+        return StartupError(f"{model} has only GGUF files: use the safetensors checkpoint that they were made from")
+    return StartupError(f"{model} has neither {SINGLE_FILE} nor {SHARD_INDEX}, and no ONNX file")
 
 
 def _list_tensors(path: Path) -> list[Tensor]:

@@ -1,21 +1,22 @@
-"""Names a compiled model by everything that decides its contents."""
+"""Names a model by everything that decides its contents."""
 
 import hashlib
 import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from warmturn_server.compiled_model import Target
-from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different files.
 COMPILER_VERSION = 1
 
 
-def fingerprint(checkpoint: Checkpoint, target: Target, memo_folder: Path) -> str:
-    weights = [_file_digest(path, memo_folder) for path in checkpoint.weight_files]
-    return _digest([COMPILER_VERSION, target.device, target.precision, checkpoint.config.values, weights])
+def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:
+    weights = [_file_digest(path, data_dir / "digests") for path in files]
+    return _digest([COMPILER_VERSION, target.device, target.precision, config, weights])
 
 
 def _digest(value: object) -> str:
@@ -29,12 +30,14 @@ def _file_digest(path: Path, memo_folder: Path) -> str:
     memo = memo_folder / _digest(identity)
     digest = hashlib.sha256()
     # A memo of another length is half written.
-    if memo.exists() and len(known := memo.read_bytes()) == digest.digest_size:
-        return known.hex()
+    with suppress(OSError):
+        if len(known := memo.read_bytes()) == digest.digest_size:
+            return known.hex()
     with path.open("rb") as file, byte_progress(f"Reading {path.name}", status.st_size) as advance:
         while piece := file.read(1 << 22):
             digest.update(piece)
             advance(len(piece))
-    memo_folder.mkdir(parents=True, exist_ok=True)
-    memo.write_bytes(digest.digest())
+    with suppress(OSError):  # without it, the next start is only slower
+        memo_folder.mkdir(parents=True, exist_ok=True)
+        memo.write_bytes(digest.digest())
     return digest.hexdigest()

@@ -57,6 +57,15 @@ class Graph:
         self._nodes.append(onnx.helper.make_node(op_type, inputs, outputs, name, domain=domain, **attributes))
         return outputs[0]
 
+    def reshape(self, x: str, width: int) -> str:
+        """To [rows, width]. A target computed from shapes would keep nodes on the CPU."""
+        return self.node("Reshape", [x, self.integers(-1, width)])
+
+    def split(self, x: str, *widths: int) -> list[str]:
+        parts = [self.fresh_name(f"part{index}") for index in range(len(widths))]
+        self.node("Split", [x, self.integers(*widths)], parts, axis=1)
+        return parts
+
     def serialize(self) -> bytes:
         graph = onnx.helper.make_graph(
             self._nodes,

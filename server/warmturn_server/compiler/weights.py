@@ -25,34 +25,39 @@ class WeightFile:
         self._on_read = on_read
         self._written: dict[str, onnx.TensorProto] = {}
 
-    def computed(self, name: str, compute: Callable[[], NDArray[Any]]) -> onnx.TensorProto:
+    def computed(self, name: str, compute: Callable[[], NDArray[Any]], float_type: FloatType) -> onnx.TensorProto:
         if name not in self._written:
             array = compute()
-            self._write(name, array.shape, array.dtype, [array])
+            self._write(name, array.shape, float_type.dtype, [_narrow(name, array, float_type)])
         return self._written[name]
 
-    def floats(self, name: str, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
+    def floats(self, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
         """`parts`, stacked along their first axis."""
+        name, num_rows = _stacked(parts)
         if name not in self._written:
-            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
             pieces = (_narrow(name, piece, float_type) for piece in self._read(parts))
-            self._write(name, shape, float_type.dtype, pieces)
+            self._write(name, (num_rows, *parts[0].shape[1:]), float_type.dtype, pieces)
         return self._written[name]
 
-    def int8(self, name: str, parts: Sequence[Tensor]) -> tuple[onnx.TensorProto, onnx.TensorProto]:
+    def quantized(
+        self, parts: Sequence[Tensor], bits: int, scale_type: FloatType
+    ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
         """The levels and scales of `parts`, stacked along their first axis."""
-        scales: list[NDArray[np.float32]] = []
+        name, num_rows = _stacked(parts)
+        scales: list[NDArray[Any]] = []
 
         def levels() -> Iterator[NDArray[np.uint8]]:
             for piece in self._read(parts):
-                piece_levels, piece_scales = quantize.quantize_int8(piece)
+                _check_range(name, piece, scale_type)
+                piece_levels, piece_scales = quantize.quantize(piece, bits, scale_type)
                 scales.append(piece_scales)
                 yield piece_levels
 
         if f"{name}.levels" not in self._written:
-            shape = (sum(part.shape[0] for part in parts), quantize.num_blocks(parts[0].shape[1]), quantize.BLOCK_SIZE)
-            self._write(f"{name}.levels", shape, np.dtype(np.uint8), levels())
-        return self._written[f"{name}.levels"], self.computed(f"{name}.scales", lambda: np.concatenate(scales))
+            shape = (num_rows, quantize.num_blocks(parts[0].shape[1]))
+            self._write(f"{name}.levels", (*shape, quantize.BLOCK_SIZE * bits // 8), np.dtype(np.uint8), levels())
+            self._write(f"{name}.scales", shape, scale_type.dtype, scales)
+        return self._written[f"{name}.levels"], self._written[f"{name}.scales"]
 
     def _read(self, parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
         for part in parts:
@@ -72,7 +77,15 @@ class WeightFile:
         self._written[name] = tensor
 
 
-def _narrow(name: str, piece: NDArray[np.float32], float_type: FloatType) -> NDArray[Any]:
+def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
+    return "+".join(part.name for part in parts), sum(part.shape[0] for part in parts)
+
+
+def _check_range(name: str, piece: NDArray[np.float32], float_type: FloatType) -> None:
     if float_type is FloatType.FP16 and np.abs(piece).max() > np.finfo(np.float16).max:
         raise StartupError(f"{name} has values beyond the range of fp16: use --precision bf16")
+
+
+def _narrow(name: str, piece: NDArray[np.float32], float_type: FloatType) -> NDArray[Any]:
+    _check_range(name, piece, float_type)
     return piece.astype(float_type.dtype, copy=False)

@@ -4,7 +4,8 @@ import logging
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from warmturn_server.runtime.runner import KvCache, Runner
+from warmturn_server.runtime.cache import MAX_LANDMARKS, KvCache
+from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,17 @@ class CacheManager:
         self.pinned: dict[Hashable, KvCache] = {}
         self.idle: OrderedDict[Hashable, KvCache] = OrderedDict()  # least recently used first
 
-    def pin(self, key: Hashable, token_ids: Sequence[int], *, needs_logits: bool) -> KvCache | None:
+    def pin(
+        self, key: Hashable, token_ids: Sequence[int], landmarks: Sequence[int] = (), *, needs_logits: bool
+    ) -> KvCache | None:
         """Keeps the cached prefix of `token_ids` and reserves room for the rest; None if there is no room yet."""
         needed = self._runner.blocks_for(len(token_ids))
         if needed > self._unpinned_blocks():
             return None
         cache = self.pinned[key] = self.idle.pop(key, KvCache())
+        cache.landmarks = landmarks[-MAX_LANDMARKS:]
         # Logits come only from a token that is fed, so the last one is fed even if it is cached.
-        _keep_prefix(cache, token_ids[:-1] if needs_logits else token_ids)
+        self._keep_prefix(cache, token_ids[:-1] if needs_logits else token_ids)
         self._shrink(cache, needed)
         self._grow(cache, needed)
         return cache
@@ -50,7 +54,7 @@ class CacheManager:
     def trim(self, key: Hashable, token_ids: Sequence[int]) -> None:
         """Frees all of an idle cache but its common prefix with `token_ids`."""
         if key in self.idle:
-            _keep_prefix(self.idle[key], token_ids)
+            self._keep_prefix(self.idle[key], token_ids)
             self._release_spare(key)
 
     def _unpinned_blocks(self) -> int:
@@ -80,10 +84,10 @@ class CacheManager:
             if not num_blocks:
                 raise
             log.exception("could not move a cache into less memory; dropping it")
-            cache.token_ids.clear()
+            self._runner.truncate(cache, 0)
             self._shrink(cache, 0)
 
-
-def _keep_prefix(cache: KvCache, token_ids: Sequence[int]) -> None:
-    pairs = enumerate(zip(cache.token_ids, token_ids, strict=False))
-    del cache.token_ids[next((index for index, (held, wanted) in pairs if held != wanted), len(token_ids)) :]
+    def _keep_prefix(self, cache: KvCache, token_ids: Sequence[int]) -> None:
+        pairs = enumerate(zip(cache.token_ids, token_ids, strict=False))
+        shared = next((index for index, (held, wanted) in pairs if held != wanted), len(token_ids))
+        self._runner.truncate(cache, shared)

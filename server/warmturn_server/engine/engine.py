@@ -9,7 +9,8 @@ from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.scheduler import BatchLimits, Scheduler
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.runtime.runner import Feed, Logits, Runner
+from warmturn_server.runtime.cache import Feed, Logits
+from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Engine:
         self._num_token_ids = num_token_ids
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
-        self.capacity = runner.num_blocks * runner.block_size  # tokens
+        self.capacity = runner.capacity
         self.caches = CacheManager(runner)
         self.scheduler = Scheduler(self.caches, limits)
 

@@ -1,7 +1,7 @@
 """A unit of work for the engine, and how it reports back."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -30,6 +30,7 @@ class Job:
     token_ids: list[int]  # the prompt, then what was generated
     listener: Listener
     sampler: Sampler | None = None
+    landmarks: Sequence[int] = ()  # see KvCache
     submitted_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     num_cached_tokens: int = 0  # of the prompt: those that this job never had to compute

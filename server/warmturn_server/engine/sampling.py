@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.runtime.runner import Logits
+from warmturn_server.runtime.cache import Logits
 
 Ids = NDArray[np.intp]
 

@@ -6,7 +6,7 @@ from time import monotonic
 
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
-from warmturn_server.runtime.runner import Feed, KvCache
+from warmturn_server.runtime.cache import Feed, KvCache
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Scheduler:
     def _admit(self, job: Job) -> bool:
         if len(self.running) >= self._limits.max_batch:
             return False
-        cache = self._caches.pin(job.cache_key, job.token_ids, needs_logits=job.sampler is not None)
+        cache = self._caches.pin(job.cache_key, job.token_ids, job.landmarks, needs_logits=job.sampler is not None)
         if cache is None:
             return False
         self.running[job] = cache

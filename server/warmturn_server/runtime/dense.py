@@ -1,80 +1,70 @@
 """The dense layout: each sequence has its own tensors, grown by doubling, and its own run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
 
-from warmturn_server.runtime.runner import Feed, KvCache, Logits, blocks_in_budget
-from warmturn_server.runtime.session import ModelSession
+from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.dense_tensors import AppendedTensor, DenseTensor
+from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.session import Inputs, ModelSession
 
-
-@dataclass
-class _Storage:
-    binding: ort.IOBinding
-    tensors: dict[str, ort.OrtValue] = field(default_factory=dict)
-    capacity: int | None = None  # None while the tensors differ
+_BLOCK_SIZE = 16
 
 
-class DenseRunner:
+class DenseRunner(Runner):
     """Blocks are only units of the budget here: a cache's tensors are as large as the blocks that it owns."""
 
-    block_size = 16
-
     def __init__(self, session: ModelSession, kv_bytes: int) -> None:
-        self._session = session
-        self._memory = session.memory
-        block_bytes = session.kv_bytes_per_token * self.block_size
+        block_bytes = session.bytes_per_token * _BLOCK_SIZE
         # While a cache is resized, one of its tensors exists twice.
-        self.num_blocks = blocks_in_budget(kv_bytes, block_bytes + block_bytes // len(session.cache_names))
-        self._most_blocks = min(self.num_blocks, -(-session.model.shape.context_length // self.block_size))
-        self._storage: dict[KvCache, _Storage] = {}
+        super().__init__(session, kv_bytes, _BLOCK_SIZE, block_bytes + block_bytes // len(session.cache_names))
+        self._most_blocks = min(self.num_blocks, -(-session.model.shape.context_length // _BLOCK_SIZE))
+        self._tensors: dict[KvCache, list[DenseTensor]] = {}
 
     def blocks_for(self, num_tokens: int) -> int:
-        needed = -(-num_tokens // self.block_size)
+        needed = super().blocks_for(num_tokens)
         doubled = 1 << (needed - 1).bit_length() if needed else 0
         return max(needed, min(doubled, self._most_blocks))
 
     def shrink(self, cache: KvCache) -> None:
-        if cache in self._storage and cache.blocks:
-            self._fit(cache)
-        elif cache in self._storage:
-            del self._storage[cache]
-            self._memory.return_unused()
+        if cache in self._tensors and cache.blocks:
+            self._fit(cache, len(cache.token_ids))
+        elif cache in self._tensors:
+            del self._tensors[cache]
+            self._session.memory.return_unused()
 
     def run(self, feeds: Sequence[Feed]) -> Logits:
-        rows = [self._run_one(feed) for feed in feeds]
+        for feed in feeds:
+            if (total := feed.positions.stop) > len(feed.cache.blocks) * _BLOCK_SIZE:  # CUDA would not notice
+                raise ValueError(f"{total} tokens do not fit in a cache of {len(feed.cache.blocks)} blocks")
+        rows = [self.logits_at(feed, [len(feed.token_ids) - 1]) for feed in feeds]
         return np.concatenate(rows)[[feed.wants_logits for feed in feeds]]
 
-    def _run_one(self, feed: Feed) -> Logits:
-        total = len(feed.cache.token_ids) + len(feed.token_ids)
-        if total > len(feed.cache.blocks) * self.block_size:  # on CUDA the write would go unnoticed
-            raise ValueError(f"{total} tokens do not fit in a cache of {len(feed.cache.blocks)} blocks")
-        binding = self._fit(feed.cache).binding
-        inputs: dict[str, NDArray[Any]] = {
-            "input_ids": np.array(feed.token_ids, np.int64),
-            "logit_rows": np.array([len(feed.token_ids) - 1], np.int64),
-            "seqlens_k": np.array([total - 1], np.int32),
-            "total_sequence_length": np.array([total], np.int32),
+    def logits_at(self, feed: Feed, rows: Sequence[int]) -> Logits:
+        """Runs one feed, and returns the logits after each of its tokens at `rows`."""
+        binding = self._new_binding()
+        self._bind_cache(binding, feed.cache, feed.positions)
+        inputs: Inputs = {
+            **self._token_inputs([feed]),
+            "logit_rows": np.array(rows, np.int64),
+            "seqlens_k": np.array([feed.positions[-1]], np.int32),
+            "total_sequence_length": np.array([feed.positions.stop], np.int32),
         }
-        return self._session.run(binding, inputs)
+        return self._session.run_for_logits(binding, inputs)
 
-    def _fit(self, cache: KvCache) -> _Storage:
-        if cache not in self._storage:
-            self._storage[cache] = _Storage(self._session.binding())
-        storage, capacity = self._storage[cache], len(cache.blocks) * self.block_size
-        if storage.capacity != capacity:
-            storage.capacity = None
-            for name in self._session.cache_names:
-                tensor = self._session.new_cache_tensor(name, capacity)
-                if name in storage.tensors:
-                    self._memory.copy_tokens(storage.tensors[name], tensor, len(cache.token_ids))
-                storage.tensors[name] = tensor
-                self._memory.return_unused()
-                # With past and present in one buffer, the kernel appends instead of copying.
-                self._memory.bind(storage.binding, tensor, name, name.replace("past_key_values", "present"))
-            storage.capacity = capacity
-        return storage
+    def _new_tensor(self, name: str) -> DenseTensor:
+        _, heads, _, head_size = self._session.input_shapes[name]
+        return AppendedTensor(self._session, name, heads, head_size)
+
+    def _bind_cache(self, binding: ort.IOBinding, cache: KvCache, positions: range) -> None:
+        for tensor in self._fit(cache, positions.start):
+            tensor.bind(binding, positions)
+
+    def _fit(self, cache: KvCache, length: int) -> list[DenseTensor]:
+        if cache not in self._tensors:
+            self._tensors[cache] = [self._new_tensor(name) for name in self._session.cache_names]
+        for tensor in self._tensors[cache]:
+            tensor.fit(length, len(cache.blocks) * _BLOCK_SIZE)
+        return self._tensors[cache]

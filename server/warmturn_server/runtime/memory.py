@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from warmturn_server.compiled_model import Device, FloatType
 from warmturn_server.runtime.providers import open_smallest_session
@@ -14,37 +15,47 @@ from warmturn_server.runtime.providers import open_smallest_session
 class CacheMemory:
     """Has a session of its own, because sessions own arenas: this one holds caches and nothing else."""
 
-    def __init__(self, device: Device, kv_type: FloatType) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._dtype = kv_type.dtype
-        self._element_type = onnx.helper.np_dtype_to_tensor_dtype(self._dtype)
         self._session = open_smallest_session(device)
 
-    def zeros(self, shape: Sequence[int]) -> ort.OrtValue:
+    def zeros(self, shape: Sequence[int], float_type: FloatType) -> ort.OrtValue:
         """Zeroed, because attention multiplies masked positions by zero, and they must not hold NaN."""
+        size, element_type = float_type.dtype.itemsize, onnx.helper.np_dtype_to_tensor_dtype(float_type.dtype)
         # A private mapping takes no memory until it is written, and all of it returns when it is dropped.
-        host = np.frombuffer(mmap.mmap(-1, int(np.prod(shape)) * self._dtype.itemsize, mmap.MAP_PRIVATE), np.uint8)
+        host = np.frombuffer(mmap.mmap(-1, int(np.prod(shape)) * size, mmap.MAP_PRIVATE), np.uint8)
         if self._device is Device.CPU:
-            elements = host.view(f"u{self._dtype.itemsize}").reshape(shape)
-            return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(elements, self._element_type)
-        tensor = self._session.create_ortvalue_from_shape_and_type(shape, self._element_type, self._device.value)
+            return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(host.view(f"u{size}").reshape(shape), element_type)
+        tensor = self._session.create_ortvalue_from_shape_and_type(shape, element_type, self._device.value)
         self._bytes(tensor, 0, host.size).update_inplace(host)
         return tensor
 
-    def bind(self, binding: ort.IOBinding, tensor: ort.OrtValue, as_input: str, as_output: str | None = None) -> None:
-        """The binding borrows the tensor: the caller keeps it alive."""
-        place = (self._device.value, 0, self._element_type, tensor.shape(), tensor.data_ptr())
-        binding.bind_input(as_input, *place)
+    def bind(
+        self,
+        binding: ort.IOBinding,
+        tensor: ort.OrtValue,
+        as_input: str | None = None,
+        as_output: str | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        """The binding borrows the tensor, or its start given a `shape`: the caller keeps it alive."""
+        place = (self._device.value, 0, tensor.element_type(), shape or tensor.shape(), tensor.data_ptr())
+        if as_input:
+            binding.bind_input(as_input, *place)
         if as_output:
             binding.bind_output(as_output, *place)
 
-    def copy_tokens(self, source: ort.OrtValue, target: ort.OrtValue, count: int) -> None:
-        """Copies the first tokens between two [1, heads, capacity, head_size] tensors, on their device."""
-        _, heads, _, head_size = source.shape()
-        length = count * head_size * self._dtype.itemsize
-        for head in range(heads if count else 0):
-            into, out_of = (self._bytes(t, head * t.tensor_size_in_bytes() // heads, length) for t in (target, source))
-            into.update_inplace(out_of)
+    def copy(
+        self, source: ort.OrtValue, target: ort.OrtValue, source_offset: int, target_offset: int, size: int
+    ) -> None:
+        """Copies bytes, on the tensors' device."""
+        self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
+
+    def last_row(self, tensor: ort.OrtValue, float_type: FloatType) -> NDArray[np.float32]:
+        """Brings only that row to the host."""
+        size = tensor.shape()[-1] * float_type.dtype.itemsize
+        row = self._bytes(tensor, tensor.tensor_size_in_bytes() - size, size).numpy()
+        return np.array(row.view(float_type.dtype), np.float32)
 
     def return_unused(self) -> None:
         """Hands dropped tensors' memory back to the driver. An arena does so only at the end of a run."""

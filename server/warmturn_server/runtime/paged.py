@@ -2,27 +2,25 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from warmturn_server.runtime.runner import Feed, KvCache, Logits, blocks_in_budget
-from warmturn_server.runtime.session import ModelSession
+from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.session import Inputs, ModelSession
 
 
-class PagedRunner:
+class PagedRunner(Runner):
     def __init__(self, session: ModelSession, kv_bytes: int) -> None:
-        self._session = session
-        self.block_size = session.model.target.block_size
-        self.num_blocks = blocks_in_budget(kv_bytes, session.kv_bytes_per_token * self.block_size)
-        self._pools = {name: session.new_cache_tensor(name, self.num_blocks) for name in session.cache_names}
-        self._binding = session.binding()
+        block_size = session.model.target.block_size
+        super().__init__(session, kv_bytes, block_size, session.bytes_per_token * block_size)
+        self._pools = {
+            name: session.memory.zeros([self.num_blocks, *session.input_shapes[name][1:]], session.kv_type)
+            for name in session.cache_names
+        }
+        self._binding = self._new_binding()
         for name, pool in self._pools.items():
             session.memory.bind(self._binding, pool, name)
-
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
 
     def shrink(self, cache: KvCache) -> None:
         """The pool outlives its users."""
@@ -35,8 +33,8 @@ class PagedRunner:
         table = np.full((len(feeds), max(len(feed.cache.blocks) for feed in feeds)), -1, np.int32)
         for row, feed in zip(table, feeds, strict=True):
             row[: len(feed.cache.blocks)] = feed.cache.blocks
-        inputs: dict[str, NDArray[Any]] = {
-            "input_ids": np.array([token for feed in feeds for token in feed.token_ids], np.int64),
+        inputs: Inputs = {
+            **self._token_inputs(feeds),
             "logit_rows": np.array(rows or [0], np.int64),  # not every kernel takes an empty batch
             "cumulative_sequence_length": np.array([0, *ends], np.int32),
             "past_seqlens": np.array(past, np.int32),
@@ -44,4 +42,4 @@ class PagedRunner:
         }
         if "attention_metadata" in self._session.input_shapes:
             inputs["attention_metadata"] = np.array([max(fresh), np.add(past, fresh).max()], np.int32)
-        return self._session.run(self._binding, inputs)[: len(rows)]
+        return self._session.run_for_logits(self._binding, inputs)[: len(rows)]

@@ -8,17 +8,26 @@ from warmturn_server.compiled_model import Device
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
-def open_session(graph: str | bytes, device: Device, options: ort.SessionOptions) -> ort.InferenceSession:
+def open_session(
+    graph: str | bytes, device: Device, options: ort.SessionOptions, *, may_share_with_cpu: bool = False
+) -> ort.InferenceSession:
     if device is Device.CPU:
         return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"], enable_fallback=False)
-    # Left alone, ONNX Runtime falls back to the CPU for single nodes or the whole graph.
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    # Left alone, ONNX Runtime falls back to the CPU for single nodes or the whole graph, and tells no one.
+    entry = "session.record_ep_graph_assignment_info" if may_share_with_cpu else "session.disable_cpu_ep_fallback"
+    options.add_session_config_entry(entry, "1")
     # The default arena rounds each allocation up to a power of two, which would break the KV budget.
     providers = [(CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested"})]
     session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
     if session.get_providers()[0] != CUDA_PROVIDER:
         raise RuntimeError("ONNX Runtime could not load its CUDA provider")
     return session
+
+
+def operators_left_to_the_cpu(session: ort.InferenceSession) -> list[str]:
+    """For a CUDA session that may share with the CPU."""
+    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != CUDA_PROVIDER)
+    return sorted({node.op_type for part in parts for node in part.get_nodes()})
 
 
 def open_smallest_session(device: Device) -> ort.InferenceSession:

@@ -46,15 +46,18 @@ class SessionManager:
         page, has_more = paging.take_page(session.messages[start:], page_size, lambda item: len(item.text.encode()))
         return page, paging.write_token(session.history_id, str(start + len(page))) if has_more else ""
 
-    async def create(self, key: SessionKey, system_prompt: str, settings: Settings, messages: Messages) -> Session:
-        self._model.require_template()
+    async def create(
+        self, key: SessionKey, system_prompt: str, settings: Settings, messages: Messages, *, raw: bool = False
+    ) -> Session:
         settings.validate(self._limits, self._model.num_token_ids)
         key = key._replace(id=key.id or uuid.uuid4().hex)
         self._store.check_can_add(key)
+        if not raw:
+            self._model.require_template()
         async with self._store.hold(key):
             self._store.check_can_add(key)
             try:
-                return await self._prefill_and_commit(Session(key, system_prompt, settings, messages))
+                return await self._prefill_and_commit(Session(key, system_prompt, settings, messages, raw))
             finally:
                 if key not in self._store:
                     self._thread.engine.trim(key)
@@ -106,12 +109,15 @@ class SessionManager:
     async def _take_turn(
         self, session: Session, messages: Messages, settings: Settings, request_id: str, send: SendToken
     ) -> Finish:
-        if not messages and (not session.messages or session.messages[-1].role is Role.ASSISTANT):
+        is_answered = not session.messages or session.messages[-1].role is Role.ASSISTANT
+        if not messages and is_answered and not session.raw:  # raw text can always be continued
             raise invalid("prompt", "is empty, and the session has no unanswered message: give prompt or messages")
         session = session.with_messages(*messages)
-        prompt_ids = await asyncio.to_thread(self._model.prompt_ids, session.conversation, session.created_at)
+        prompt_ids = await asyncio.to_thread(
+            self._model.prompt_ids, session.conversation, session.created_at, raw=session.raw
+        )
         resolved = self._model.defaults.overridden_by(session.settings).overridden_by(settings)
-        reply, finish = await Reply(self._thread, self._model, resolved, prompt_ids).run(session.key, send)
+        reply, finish = await Reply(self._thread, self._model, session, resolved, prompt_ids).run(send)
         self._store.put(session.answered(request_id, CommittedTurn(messages, settings, reply, finish)))
         return finish
 
@@ -123,14 +129,21 @@ class SessionManager:
             yield session
 
     async def _prefill_ids(self, session: Session) -> list[int]:
-        return await asyncio.to_thread(self._model.prefill_ids, session.conversation, session.created_at)
+        return await asyncio.to_thread(
+            self._model.prefill_ids, session.conversation, session.created_at, raw=session.raw
+        )
 
     async def _prefill_and_commit(self, session: Session) -> Session:
-        if token_ids := await self._prefill_ids(session):
-            await Prefill(self._thread).run(session.key, token_ids)
+        token_ids = await self._prefill_ids(session)
+        if not session.messages:
+            session = replace(session, system_length=len(token_ids))
+        elif not session.system_length:
+            session = replace(session, system_length=len(await self._prefill_ids(replace(session, messages=()))))
+        if token_ids:
+            await Prefill(self._thread).run(session, token_ids)
         else:
             self._thread.engine.trim(session.key)
-        return self._store.put(session)
+        return self._store.put(replace(session, last_prompt_length=len(token_ids)))
 
 
 def _check_etag(session: Session, etag: str) -> None:

@@ -69,15 +69,23 @@ class Session:
     system_prompt: str
     settings: Settings
     messages: tuple[Message, ...] = ()
+    raw: bool = False  # its texts are joined, with no chat template
     turns: Mapping[str, CommittedTurn] = field(default_factory=dict)  # by request id
     etag: str = field(default_factory=new_etag)
     history_id: str = field(default_factory=new_etag)  # changes when messages are removed
     created_at: datetime = field(default_factory=_now)
     updated_at: datetime = field(default_factory=_now)
+    # In tokens. They only tell a cache where the session is likely to return to.
+    system_length: int = 0
+    last_prompt_length: int = 0
 
     @property
     def conversation(self) -> tuple[Message, ...]:
         return (Message(Role.SYSTEM, self.system_prompt), *self.messages) if self.system_prompt else self.messages
+
+    def landmarks(self, prompt_length: int) -> tuple[int, ...]:
+        """Where a clear, a cancelled turn, and a reply that tokenizes differently go back to."""
+        return self.system_length, self.last_prompt_length, prompt_length
 
     def changed(self, **changes: Any) -> "Session":
         return replace(self, **{"etag": new_etag(), "updated_at": _now(), **changes})
@@ -90,6 +98,7 @@ class Session:
             messages=(*self.messages, Message(Role.ASSISTANT, turn.reply.text)),
             turns={**self.turns, request_id: turn} if request_id else self.turns,
             etag=turn.finish.etag,
+            last_prompt_length=turn.finish.prompt_token_count,
         )
 
     def cleared(self, system_prompt: str) -> "Session":

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmturn_server.engine.sampling import Sampling
 from warmturn_server.errors import StartupError, invalid, quoted
-from warmturn_server.model_files import read_json
+from warmturn_server.model_files import GENAI_CONFIG, read_json, read_section
 from warmturn_server.sessions.limits import Limits
 
 _Rule = tuple[Callable[[float], bool], str]
@@ -103,6 +103,9 @@ def model_defaults(folder: Path) -> Settings:
     """A model that says nothing about sampling is greedy, as it is in transformers."""
     path = folder / "generation_config.json"
     config = read_json(path, optional=True)
+    if not path.exists():  # onnxruntime-genai moves the same keys
+        path = folder / GENAI_CONFIG
+        config = read_section(path, "search")
     if not isinstance(config.get("do_sample"), bool | None):
         raise StartupError(f"{path}: do_sample must be true or false, not {quoted(config['do_sample'])}")
     values: dict[str, Any] = {"temperature": 1.0 if config.get("do_sample") else 0.0, "max_tokens": 1024}

@@ -10,7 +10,7 @@ from warmturn_server.engine.sampling import Sampler
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
 from warmturn_server.sessions.chat_model import ChatModel
-from warmturn_server.sessions.session import Finish, FinishReason, SessionKey, Token, new_etag
+from warmturn_server.sessions.session import Finish, FinishReason, Session, Token, new_etag
 from warmturn_server.sessions.settings import Settings
 from warmturn_server.text.stream import TextStream
 
@@ -46,28 +46,32 @@ class _Relay:
 
 
 class Prefill(_Relay):
-    async def run(self, key: SessionKey, token_ids: list[int]) -> None:
-        await self._run(Job(key, token_ids, self))
+    async def run(self, session: Session, token_ids: list[int]) -> None:
+        await self._run(Job(session.key, token_ids, self, landmarks=session.landmarks(len(token_ids))))
 
 
 class Reply(_Relay):
-    def __init__(self, thread: EngineThread, model: ChatModel, settings: Settings, prompt_ids: list[int]) -> None:
+    def __init__(
+        self, thread: EngineThread, model: ChatModel, session: Session, settings: Settings, prompt_ids: list[int]
+    ) -> None:
         """`settings` include the model's defaults."""
         super().__init__(thread)
+        self._session = session
         self._prompt_ids = prompt_ids
         self._sampling = settings.sampling()
         self._max_tokens = settings.max_tokens
         self._room = model.context_length - len(prompt_ids)
         self._end_ids = frozenset() if settings.ignore_eos else model.end_token_ids
-        self._stream = TextStream(model.tokenizer.vocabulary, settings.stop or ())
+        self._stream = TextStream(model.tokenizer.vocabulary, settings.stop or (), continues_text=session.raw)
         self._texts: list[str] = []
         self._ids: list[int] = []
         self._reason: FinishReason | None = None
         self._first_token_at = self._last_token_at = 0.0
 
-    async def run(self, key: SessionKey, send: SendToken) -> tuple[Token, Finish]:
+    async def run(self, send: SendToken) -> tuple[Token, Finish]:
         """Sends each token, then returns the whole reply."""
-        job = Job(key, list(self._prompt_ids), self, Sampler(self._sampling))
+        landmarks = self._session.landmarks(len(self._prompt_ids))
+        job = Job(self._session.key, list(self._prompt_ids), self, Sampler(self._sampling), landmarks)
         await self._run(job, send)
         assert self._reason is not None
         assert job.started_at is not None

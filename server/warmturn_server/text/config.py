@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import read_json, read_text
+from warmturn_server.model_files import GENAI_CONFIG, TEMPLATE_FILE, Json, read_json, read_section, read_text
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,8 @@ class TextConfig:
     end_token_ids: frozenset[int]
 
     @classmethod
-    def read(cls, folder: Path) -> "TextConfig":
+    def read(cls, folder: Path, template_file: Path | None = None) -> "TextConfig":
+        """`template_file` replaces the folder's own template."""
         config = read_json(folder / "tokenizer_config.json", optional=True)
         special_tokens = {}
         for source in (read_json(folder / "special_tokens_map.json", optional=True), config):
@@ -22,13 +23,23 @@ class TextConfig:
                 text = token.get("content") if isinstance(token, dict) else token
                 if name.endswith("_token") and isinstance(text, str):
                     special_tokens[name] = text
-        template_file = folder / "chat_template.jinja"
-        template = (
-            read_text(template_file) if template_file.exists() else _default_template(config.get("chat_template"))
-        )
-        return cls(
-            special_tokens, template, _end_ids(folder / "config.json") | _end_ids(folder / "generation_config.json")
-        )
+        if template_file or (folder / TEMPLATE_FILE).exists():
+            template: str | None = _read_template(template_file or folder / TEMPLATE_FILE)
+        else:
+            template = _default_template(config.get("chat_template"))
+        end_ids = _end_ids(folder / GENAI_CONFIG, read_section(folder / GENAI_CONFIG, "model"))
+        for path in (folder / "config.json", folder / "generation_config.json"):
+            end_ids |= _end_ids(path, read_json(path, optional=True))
+        return cls(special_tokens, template, end_ids)
+
+
+def _read_template(path: Path) -> str:
+    """From a Jinja file, or a JSON one such as another model's tokenizer_config.json."""
+    is_json = path.suffix.lower() == ".json"
+    source = _default_template(read_json(path).get("chat_template")) if is_json else read_text(path)
+    if not source or "{{" not in source:  # every conversation would be the same prompt
+        raise StartupError(f"{path} holds no Jinja chat template")
+    return source
 
 
 def _default_template(entry: object) -> str | None:
@@ -45,8 +56,8 @@ def _default_template(entry: object) -> str | None:
     return entry or None
 
 
-def _end_ids(path: Path) -> frozenset[int]:
-    entry = read_json(path, optional=True).get("eos_token_id")
+def _end_ids(path: Path, config: Json) -> frozenset[int]:
+    entry = config.get("eos_token_id")
     ids = [] if entry is None else entry if isinstance(entry, list) else [entry]
     if not all(type(token_id) is int for token_id in ids):
         raise StartupError(f"{path}: eos_token_id must be a token id or a list of them, not {quoted(entry)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
+from warmturn_server.errors import RequestError
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
 
@@ -37,9 +38,22 @@ class PromptRenderer:
         self._spellings = {str(token_id): text for text, token_id in tokenizer.control_ids.items()}
         # Letters and digits pass through any filter that a template may apply.
         self._veil, self._open, self._close = (f"x{secrets.token_hex(12)}" for _ in range(3))
-        self._hidden = re.compile(rf"{self._veil}(\d+)x")
+        self._hidden = re.compile(rf"{self._veil}(\d*)x")
 
     def render(self, messages: Sequence[Message], *, for_reply: bool, now: datetime) -> list[str]:
+        try:
+            return self._render(messages, for_reply, now)
+        except RequestError:
+            # Some templates refuse an empty reply, and one such turn would end the session. They get a veiled nothing.
+            padded = [
+                Message(item.role, f"{self._veil}x") if item.role is Role.ASSISTANT and not item.text.strip() else item
+                for item in messages
+            ]
+            if padded == list(messages):
+                raise
+            return self._render(padded, for_reply, now)
+
+    def _render(self, messages: Sequence[Message], for_reply: bool, now: datetime) -> list[str]:
         def split(disguise_in_replies: Callable[[re.Match[str]], str]) -> list[str]:
             disguised = [
                 {

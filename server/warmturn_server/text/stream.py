@@ -38,9 +38,9 @@ def _start_of_unfinished(stop: str, text: str) -> int:
 
 
 class TextStream:
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, continues_text: bool = False) -> None:
         self._token_bytes = vocabulary.token_bytes
-        self._may_drop_space = vocabulary.drops_leading_space
+        self._may_drop_space = vocabulary.drops_leading_space and not continues_text
         # The tokenizers library's own stream stalls on a real U+FFFD, and cannot be flushed.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)

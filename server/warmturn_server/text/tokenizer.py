@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import tokenizers
@@ -34,6 +35,12 @@ class Tokenizer:
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.longest_token = max(map(len, [*self.vocabulary.token_bytes, *self.control_ids]))
+
+        # What the tokenizer itself puts before a text, such as BOS. Chat templates write their own.
+        original.no_padding()
+        sample = original.encode("a")
+        marked = zip(sample.ids, sample.sequence_ids, strict=True)
+        self.start_ids = [token_id for token_id, _ in takewhile(lambda pair: pair[1] is None, marked)]
 
         secret = secrets.token_hex(12)
         self._aliases = {text: f"<{secret}:{token_id}>" for text, token_id in self.control_ids.items()}

@@ -4,20 +4,33 @@ from collections.abc import Callable
 from typing import Protocol
 
 from warmturn_server.compiled_model import ModelShape
+from warmturn_server.compiler.architectures.gpt2 import Gpt2
+from warmturn_server.compiler.architectures.lfm2 import Lfm2
 from warmturn_server.compiler.architectures.llama import Llama
+from warmturn_server.compiler.architectures.mistral import Mistral
+from warmturn_server.compiler.architectures.qwen2 import Qwen2
+from warmturn_server.compiler.architectures.qwen3 import Qwen3
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.layers import Layers
 from warmturn_server.errors import StartupError, quoted
 
 
 class Architecture(Protocol):
-    shape: ModelShape
+    @property
+    def shape(self) -> ModelShape: ...
 
     def build(self, layers: Layers) -> None: ...
 
 
-_BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {"llama": Llama}
-_LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the rotary tables
+_BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
+    "gpt2": Gpt2,
+    "lfm2": Lfm2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+}
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 
 
 def for_config(config: Config) -> Architecture:
@@ -27,18 +40,10 @@ def for_config(config: Config) -> Architecture:
     if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
         raise StartupError(
             f"config.json: the architecture {quoted(classes or model_type)} (model_type {quoted(model_type)}) is not "
-            f"supported; supported model types: {', '.join(_BY_MODEL_TYPE)}"
+            f"supported; supported model types: {', '.join(_BY_MODEL_TYPE)}. An ONNX export of it may still run"
         )
-    if isinstance(classes, list) and classes and not any(str(name).endswith("ForCausalLM") for name in classes):
+    if isinstance(classes, list) and classes and not any(str(name).endswith(_CAUSAL_ENDINGS) for name in classes):
         raise StartupError(f"config.json: the architecture {quoted(classes)} is not a causal language model")
     if config.get("quantization_config"):
         raise StartupError("config.json has a quantization_config: use the model's unquantized checkpoint")
-    architecture = _BY_MODEL_TYPE[model_type](config)
-    shape = architecture.shape
-    if shape.head_size % 16 or not 0 < shape.head_size <= 256:
-        raise StartupError(f"a head size of {shape.head_size} is not supported: it must be a multiple of 16, up to 256")
-    if shape.context_length > _LONGEST_CONTEXT:
-        raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
-    if shape.num_heads % shape.num_kv_heads:
-        raise StartupError("config.json: num_attention_heads must be a multiple of num_key_value_heads")
-    return architecture
+    return _BY_MODEL_TYPE[model_type](config)

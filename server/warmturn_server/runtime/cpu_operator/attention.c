@@ -1,4 +1,5 @@
 /* The kernels, compiled once for each VECTOR_PATH. operator.c has validated every index. */
+#include <float.h>
 #include <math.h>
 
 #include "vectors.h"
@@ -81,8 +82,9 @@ INLINE void multiply_add(int rows, int vectors, CacheType type, const float *lef
 }
 
 /* Turns one row's scores into weights, and rescales its running sums if the peak has risen. */
-static void weigh(Rows *rows, int row, float *scores, int span_start, int head_size) {
+static void weigh(Rows *rows, int row, float *scores, int span_start, int head_size, int window) {
     int visible = rows->position[row] + 1 - span_start;
+    for (int i = 0; i < smaller(SPAN, visible - window); i++) scores[i] = -INFINITY;
     for (int i = visible < 0 ? 0 : visible; i < SPAN; i++) scores[i] = -INFINITY;
     Floats peaks = load(scores);
     for (int i = LANES; i < SPAN; i += LANES) peaks = larger(peaks, load(scores + i));
@@ -116,7 +118,7 @@ INLINE void attend_tile(const Attention *batch, const size_t *blocks, int span_s
         multiply_add(count, TILE_VECTORS, type, rows->query[first], MAX_HEAD_SIZE, columns, BLOCK_SIZE * size,
                      head_size, scores[0] + token, SPAN);
     }
-    for (int row = 0; row < count; row++) weigh(rows, first + row, scores[row], span_start, head_size);
+    for (int row = 0; row < count; row++) weigh(rows, first + row, scores[row], span_start, head_size, batch->window);
 
     for (int token = 0; token < visible; token += BLOCK_SIZE) {
         const char *values = batch->values + blocks[token / BLOCK_SIZE];
@@ -136,7 +138,8 @@ INLINE void attend_tile(const Attention *batch, const size_t *blocks, int span_s
 
 INLINE void attend_rows(const Attention *batch, const Task *task, Rows *rows, CacheType type) {
     int last = rows->position[task->num_rows - 1];
-    for (int start = 0; start <= last; start += SPAN) {
+    int oldest = rows->position[0] < batch->window ? 0 : rows->position[0] + 1 - batch->window;
+    for (int start = oldest - oldest % SPAN; start <= last; start += SPAN) {
         /* Past the sequence's end the last block stands in; its scores are masked. */
         size_t blocks[SPAN_BLOCKS];
         for (int i = 0; i < SPAN_BLOCKS; i++)
@@ -162,7 +165,7 @@ void FOR_PATH(attend, VECTOR_PATH)(void *shared, size_t task_index) {
         int offset = (task->first_row + row) / group, head = task->kv_head * group + (task->first_row + row) % group;
         size_t token = batch->starts[task->sequence] + offset;
         rows.position[row] = batch->past_lengths[task->sequence] + offset;
-        rows.peak[row] = -INFINITY;
+        rows.peak[row] = -FLT_MAX; /* finite, since a first span may lie wholly before the window */
         rows.weight_sum[row] = splat(0);
         memset(rows.mixed[row], 0, head_size * sizeof(float));
         rotate(batch, qkv_head(batch, token, head), rows.position[row], scale, rows.query[row]);

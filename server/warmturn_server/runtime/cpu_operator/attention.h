@@ -33,6 +33,7 @@ typedef struct {
     const Task *tasks;
     CacheType cache_type;
     int heads, kv_heads, head_size, sequences;
+    int window; /* how many of the latest tokens a token sees, itself included */
     size_t table_width;
 } Attention;
 

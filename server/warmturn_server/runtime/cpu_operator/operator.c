@@ -30,7 +30,7 @@ typedef struct {
 } VectorPath;
 
 typedef struct {
-    int64_t heads, kv_heads;
+    int64_t heads, kv_heads, window;
     VectorPath path;
 } Kernel;
 
@@ -63,6 +63,8 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     TRY(ort_int_attribute(node, "kv_num_heads", &kernel.kv_heads));
     REQUIRE(kernel.kv_heads > 0 && kernel.heads > 0 && kernel.heads <= 4096 && kernel.heads % kernel.kv_heads == 0,
             "num_heads must be a multiple of kv_num_heads, from 1 to 4096");
+    TRY(ort_int_attribute(node, "local_window_size", &kernel.window));
+    REQUIRE(kernel.window == -1 || kernel.window > 0, "local_window_size must be positive, or -1 for no window");
     const char *wanted = getenv("WARMTURN_CPU_VECTORS");
     for (unsigned rank = 1; wanted && *wanted && kernel.path.name && strcmp(kernel.path.name, wanted); rank++)
         kernel.path = runnable_path(rank);
@@ -163,6 +165,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .kv_heads = kernel->kv_heads,
         .head_size = in[KEYS].dims[2],
         .sequences = in[PAST_LENGTHS].dims[0],
+        .window = kernel->window < 0 || kernel->window > MAX_COUNT ? MAX_COUNT : kernel->window,
         .table_width = in[BLOCK_TABLE].dims[1],
     };
     TRY(check_indices(&batch, in));

@@ -1,0 +1,63 @@
+"""warmturn.json, which describes a compiled folder and shows that it is whole."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from warmturn_server.compiled_model import CompiledModel, Device, ModelShape, Precision, Target
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.model_files import read_json, refuse_lfs_pointer
+
+FILE_NAME = "warmturn.json"
+# Raise it when older servers could not run a new folder. Folders of every earlier version must keep working.
+FORMAT_VERSION = 1
+# The text files beside them may be edited, so their sizes are not held.
+_BINARY_SUFFIXES = (".onnx", ".bin")
+
+
+def write(model: CompiledModel, name: str) -> None:
+    """Call it last. It also flushes the whole folder to disk."""
+    files = sorted(path for path in model.folder.iterdir() if path.suffix in _BINARY_SUFFIXES)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        **asdict(model.target),
+        "fingerprint": model.fingerprint,
+        "shape": asdict(model.shape),
+        "file_sizes": {path.name: path.stat().st_size for path in files},
+    }
+    (model.folder / FILE_NAME).write_text(json.dumps(manifest, indent=2) + "\n")
+    for path in model.folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def read(folder: Path) -> tuple[CompiledModel, str]:
+    """Returns the model and its name."""
+    path = folder / FILE_NAME
+    manifest = read_json(path)
+    try:
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise StartupError(
+                f"{folder} is in format {version}, and this server reads up to {FORMAT_VERSION}: "
+                "upgrade warmturn, or compile the model again"
+            )
+        target = Target(Device(manifest["device"]), Precision(manifest["precision"]))
+        shape = ModelShape(**{key: int(value) for key, value in manifest["shape"].items()})
+        for name, size in manifest["file_sizes"].items():
+            _check_size(folder / name, size)
+        return CompiledModel(folder, target, shape, str(manifest["fingerprint"])), str(manifest["name"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise StartupError(f"{path} is damaged ({quoted(error)}): compile the model again") from error
+
+
+def _check_size(path: Path, expected: int) -> None:
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
+        size = path.stat().st_size
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    if size != expected:
+        raise StartupError(f"{path} has {size} bytes instead of {expected}: copy or compile the model again")

@@ -1,0 +1,35 @@
+"""What the engine and the runners pass between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+MAX_LANDMARKS = 3
+
+
+@dataclass(eq=False)
+class KvCache:
+    """One sequence's cache: the tokens that it holds, and the blocks of the budget that it owns."""
+
+    token_ids: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    # Up to MAX_LANDMARKS lengths that it is likely to be cut back to. They matter to models with convolutions.
+    landmarks: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Tokens to append to a cache, which already owns the blocks for them."""
+
+    cache: KvCache
+    token_ids: Sequence[int]
+    wants_logits: bool
+
+    @property
+    def positions(self) -> range:
+        start = len(self.cache.token_ids)
+        return range(start, start + len(self.token_ids))
