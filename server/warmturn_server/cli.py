@@ -116,7 +116,8 @@ def serve(
         FloatType | None, _option("kv-dtype", "Default: fp16 for paged int8, else as computed.")
     ] = None,
     prefill_chunk: Annotated[
-        int | None, _option("prefill-chunk", "Prompt tokens in one step. Default: 256 on cpu, 2048 on cuda.", min=1)
+        int | None,
+        _option("prefill-chunk", "Prompt tokens in one step. Default: 256; 2048 for our graphs on cuda.", min=1),
     ] = None,
     threads: ThreadsOption = None,
     data_dir: DataDirOption = None,
