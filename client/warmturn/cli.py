@@ -88,7 +88,7 @@ def generate(
     To ask about piped text, put - where it belongs: git diff | warmturn generate "Summarise:" -
     """
     text = " ".join(_read_input() if word == "-" else word for word in prompt or ["-"])
-    if not text.strip():
+    if not text.strip() and not raw:  # a raw session can just go on
         _fail("the prompt is empty: give it as an argument, or on standard input")
     with (
         _connect(address) as client,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import Layout, Model
+from warmturn_server.compiled_model import ExportedModel, Layout, Model
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.cache import Feed, KvCache, Logits
 from warmturn_server.runtime.dense import DenseRunner
@@ -43,6 +43,10 @@ def busiest_day(log):
 """
 
 
+class NoReferenceError(StartupError):
+    """An export for CUDA may use operators that the CPU lacks."""
+
+
 @dataclass(frozen=True)
 class Comparison:
     layout: Layout
@@ -71,7 +75,14 @@ class DeviceCheck:
     def compare(self, layouts: Sequence[Layout], lengths: Sequence[int]) -> list[Comparison]:
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
-        expected = self._logits(Layout.DENSE, sequences, is_reference=True)
+        try:
+            expected = self._logits(Layout.DENSE, sequences, is_reference=True)
+        except StartupError as error:
+            if isinstance(self.model, ExportedModel):
+                raise NoReferenceError(
+                    f"this export does not run on the CPU, so it cannot be checked: {error}"
+                ) from error
+            raise
         return [compare_logits(layout, expected, self._logits(layout, sequences)) for layout in layouts]
 
     def require_once(self, layout: Layout, card: Card, data_dir: Path) -> None:
@@ -81,7 +92,11 @@ class DeviceCheck:
         if marker.exists():
             return
         log.info("first run of this model on %s: comparing its logits with the CPU's", card.name)
-        (comparison,) = self.compare([layout], SHORT_LENGTHS)
+        try:
+            (comparison,) = self.compare([layout], SHORT_LENGTHS)
+        except NoReferenceError as error:
+            log.warning("serving without a comparison: %s", error)
+            return
         if not comparison.passed:
             raise StartupError(
                 f"{card.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "

@@ -76,6 +76,8 @@ class ModelLoader:
             log.warning("--skip-device-check: serving without comparing %s with the CPU", self._card.name)
         elif self._card:
             self._device_check(model).require_once(layout, self._card, self._options.data_dir)
+        elif self._source.export and kv_type is not FloatType.FP32:
+            log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
         runner = open_runner(model, layout, kv_type, kv_bytes, self._threads)
         _warm_up(runner)
         log.info(

@@ -46,7 +46,7 @@ def open_source(model: str, onnx_file: str | None = None) -> Source:
     name = local.resolve().name if local else model
     if export := location.export:
         return Source(name, folder, export.shape, export, Device.CPU if export.is_for_cpu else None, export.precision)
-    if (folder / manifest.FILE_NAME).exists():
+    if location.is_compiled:
         compiled, name = manifest.read(folder)
         return Source(name, folder, compiled.shape, compiled, compiled.target.device, compiled.target.precision)
     checkpoint = Checkpoint(folder)

@@ -76,6 +76,7 @@ def test_the_command_line(server):
     assert "--raw" in generate("Hi")
     assert "0 of 2 prompt tokens" in generate("--raw", "--session", "kept", "Hi")
     assert "prompt tokens cached" in generate("--session", "kept", "Hi")
+    assert "prompt tokens cached" in generate("--raw", "--session", "kept", "")
 
 
 TEMPLATE = "{% for message in messages %}\r\n<|im_start|>{{ message.content }}{% endfor %}\r\n"

@@ -72,6 +72,7 @@ def test_a_template_is_compiled_in(serve, tmp_path):
 
 def test_only_an_earlier_compile_is_overwritten(compiled, tmp_path):
     checkpoint = write_tiny_model(tmp_path / "model", template=None)
+    (checkpoint / "warmturn.json").write_text('{"my": "settings"}')
     before = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
     assert "is not empty, and is not a compiled model" in compile_to(checkpoint, checkpoint).stderr
     assert "Not a directory" in compile_to(checkpoint / "config.json", checkpoint).stderr
@@ -108,6 +109,7 @@ def manifest(**changes):
 
 FAULTS = {
     "in format 2, and this server reads up to 1": manifest(format_version=2, shape="of the future"),
+    "compiled model that lacks warmturn.json": lambda folder: (folder / "warmturn.json").unlink(),
     "warmturn.json is damaged": manifest(precision="int3"),
     "weights.bin has 5 bytes instead of": lambda folder: os.truncate(folder / "weights.bin", 5),
     "cannot read .*dense-fp32.onnx": lambda folder: (folder / "dense-fp32.onnx").unlink(),
@@ -120,6 +122,11 @@ def test_a_faulty_folder(compiled, tmp_path, cause):
     FAULTS[cause](shutil.copytree(compiled, tmp_path / "out"))
     with pytest.raises(StartupError, match=cause):
         open_source(str(tmp_path / "out"))
+
+
+def test_a_folder_above_compiled_ones_names_them(compiled):
+    with pytest.raises(StartupError, match=r"holds compiled ones: out$"):
+        open_source(str(compiled.parent))
 
 
 def test_another_precision_than_the_folder_has_is_refused(compiled, tmp_path):

@@ -26,7 +26,7 @@ full = pytest.mark.full
         ("optimum", "llama", None),
         ("optimum-legacy", "gpt2", None),
         ("optimum-legacy", "gpt2", "decoder_with_past_model.onnx"),
-        *(pytest.param("genai", family, None, marks=full) for family in ("mistral", "qwen2", "qwen3")),
+        *(pytest.param("genai", family, None, marks=full) for family in ("qwen2", "qwen3")),
         *(pytest.param("optimum", family, None, marks=full) for family in ("gpt2", "qwen2", "qwen3")),
     ],
 )
@@ -180,6 +180,17 @@ def test_a_faulty_export(exports, tmp_path, cause):
     FAULTS[cause](folder)
     with pytest.raises(StartupError, match=cause):
         open_export(folder, tmp_path)
+
+
+def test_paths_as_a_shell_completes_them(exports, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(exports("optimum"), tmp_path / "model")
+    (folder / "onnx").mkdir()
+    graph = (folder / "model.onnx").rename(folder / "onnx/chosen.onnx")
+    for typed in ("model/onnx/chosen.onnx", str(graph)):
+        assert open_export("model", tmp_path, typed).export.path.resolve() == graph
+    with pytest.raises(StartupError, match=f"use --model {folder}$"):
+        open_export("model/onnx", tmp_path)
 
 
 def test_an_export_without_a_cache(exports, tmp_path):

@@ -47,6 +47,8 @@ FAULTS = {
     "sliding_window must be a positive": config(model_type="mistral", sliding_window=0),
     "activation_function 'relu'": config(model_type="gpt2", activation_function="relu"),
     "scale_attn_by_inverse_layer_idx True": config(model_type="gpt2", scale_attn_by_inverse_layer_idx=True),
+    "has part-1.safetensors, but neither": lambda folder: (folder / WEIGHTS).rename(folder / "part-1.safetensors"),
+    "is an adapter": lambda folder: (folder / WEIGHTS).rename(folder / "adapter_config.json"),
     "only GGUF": lambda folder: (folder / WEIGHTS).rename(folder / "model.gguf"),
     "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").rename(folder / "tokenizer.model"),
     "quantization_config": config(quantization_config={"quant_method": "gptq"}),

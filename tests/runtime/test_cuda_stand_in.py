@@ -64,6 +64,18 @@ def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, s
     assert "leaves these of the export's operators to the CPU: Cast, Gather" in server.log
 
 
+def test_an_export_that_only_cuda_can_run_is_served_with_a_warning(stand_in, exports, serve, tmp_path):
+    folder = exports("genai", "llama", "bf16", "cuda")
+    server = serve("--kv-memory", "8MiB", model=folder, env=stand_in)
+    assert "serving without a comparison: this export does not run on the CPU" in server.log
+    assert server.client.get_model().precision == "bf16"
+    result = run_server_command(
+        "serve", "--listen", "127.0.0.1:0", "--device", "cpu", "--model", folder, "--data-dir", tmp_path
+    )
+    assert result.returncode == 1
+    assert "this bf16 export was built for a GPU" in result.stderr
+
+
 def test_an_export_for_the_cpu_stays_there(stand_in, exports, serve):
     assert "--device auto chose cpu: llama was built for it" in serve(model=exports("genai"), env=stand_in).log
 

@@ -165,10 +165,10 @@ def test_an_export(exports, data_dir, exporter):
 
 
 def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
-    """Runs a `share` of the usual number of cases."""
+    """Runs a `share` of the usual number of cases, which is bounded here since each takes half a second."""
     chat_model, cold_runner, seen = ChatModel(folder, model.shape), runner_for(model, "dense"), Counter()
 
-    @settings(max_examples=int(share * settings().max_examples))
+    @settings(max_examples=int(share * min(settings().max_examples, 240)))
     @given(histories)
     @example([dict.fromkeys("wxyz", action) for action in [("generate", "a", 90, None)] * 2 + [("clear", True)]] * 3)
     def check(history):

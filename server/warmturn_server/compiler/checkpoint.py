@@ -128,12 +128,16 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def no_safetensors(model: str, file_names: list[str]) -> StartupError:
+    if "adapter_config.json" in file_names:
+        return StartupError(f"{model} is an adapter, such as a LoRA: merge it into its base model first")
     pickles = [name for name in file_names if name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin"]
     if pickles:
         return StartupError(
             f"{model} has only pickled weights ({min(pickles)}), which can run code when loaded: "
             "convert them to safetensors"
         )
+    if loose := [name for name in file_names if name.endswith(".safetensors")]:
+        return StartupError(f"{model} has {min(loose)}, but neither {SINGLE_FILE} nor {SHARD_INDEX} beside config.json")
     if any(name.endswith(".gguf") for name in file_names):
         return StartupError(f"{model} has only GGUF files: use the safetensors checkpoint that they were made from")
     return StartupError(f"{model} has neither {SINGLE_FILE} nor {SHARD_INDEX}, and no ONNX file")

@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from warmturn_server.compiler import architectures, manifest
+from warmturn_server.compiled_model import REFERENCE_GRAPH
+from warmturn_server.compiler import architectures, manifest, weights
 from warmturn_server.compiler.checkpoint import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.export import Export, choose_file, text_folder
@@ -27,20 +28,21 @@ _DEEPEST_FOLDER = 3  # in which an ONNX file is looked for
 class Location:
     folder: Path  # that of the tokenizer and the configuration
     export: Export | None = None
+    is_compiled: bool = False
 
 
 def local_folder(model: str) -> Path | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises for an unknown user)
     if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         choice = f", with --onnx-file {path.name}" if path.suffix == ".onnx" else ""
-        raise StartupError(f"--model {model} is a file: give the folder that holds the model{choice}")
+        raise StartupError(f"--model {model} is a file: give the folder that holds the model's tokenizer.json{choice}")
     return path if model and os.path.isdir(path) else None  # noqa: PTH112
 
 
 def locate(model: str, onnx_file: str | None = None) -> Location:
     if folder := local_folder(model):
         try:
-            return _gather(model, folder, _list_files(folder), onnx_file, fetch=lambda names: None)
+            return _gather_local(model, folder, onnx_file)
         except OSError as error:
             raise StartupError(f"cannot read {folder}: {error}") from error
     try:
@@ -58,6 +60,16 @@ def locate(model: str, onnx_file: str | None = None) -> Location:
             cache = huggingface_hub.constants.HF_HUB_CACHE
             raise StartupError(f"cannot store {model} in {cache} (see HF_HOME): {error.strerror}") from error
         raise StartupError(f"{model} is not a folder, and downloading it from the Hub failed: {error}") from error
+
+
+def _gather_local(model: str, folder: Path, onnx_file: str | None) -> Location:
+    root, names = folder.resolve(), _list_files(folder)
+    if onnx_file and onnx_file not in names:  # it may be a path from the working directory
+        typed = Path(onnx_file).parent.resolve() / Path(onnx_file).name
+        onnx_file = str(typed.relative_to(root)) if typed.is_relative_to(root) and typed.exists() else onnx_file
+    if not any(name.endswith("tokenizer.json") for name in names) and (root.parent / "tokenizer.json").exists():
+        raise StartupError(f"{model} has no tokenizer.json, but the folder above it does: use --model {root.parent}")
+    return _gather(model, folder, names, onnx_file, fetch=lambda names: None)
 
 
 def _download(model: str, onnx_file: str | None) -> Location:
@@ -101,26 +113,32 @@ def _gather(
     model: str, root: Path, names: Collection[str], onnx_file: str | None, fetch: Callable[[Iterable[str]], None]
 ) -> Location:
     """Decides what kind of model this is. Small files come first, so that a refusal precedes the weights."""
-    if manifest.FILE_NAME in names:
+    has_safetensors = SINGLE_FILE in names or SHARD_INDEX in names
+    if manifest.FILE_NAME in names and not has_safetensors:
         if onnx_file:
             raise StartupError(f"--onnx-file does not apply: {model} is a compiled model")
         fetch(sorted(names))
-        return Location(root)
-    is_checkpoint = not onnx_file and (SINGLE_FILE in names or SHARD_INDEX in names)
-    graph = None if is_checkpoint else choose_file(model, names, onnx_file)
-    if not is_checkpoint and graph is None:
-        raise no_safetensors(model, sorted(names))
-    subfolder = text_folder(graph, names) if graph else PurePosixPath()
-    if is_checkpoint:
+        return Location(root, is_compiled=True)
+
+    def fetch_text_files(subfolder: PurePosixPath) -> None:
+        if str(subfolder / "tokenizer.json") not in names:
+            raise no_tokenizer(model)
+        fetch(str(subfolder / name) for name in TEXT_FILES)
+
+    if has_safetensors and not onnx_file:
         fetch(["config.json"])
         architectures.for_config(Config(read_json(root / "config.json")))
-    if str(subfolder / "tokenizer.json") not in names:
-        raise no_tokenizer(model)
-    fetch(str(subfolder / name) for name in TEXT_FILES)
-    if graph is None:
+        fetch_text_files(PurePosixPath())
         fetch([SHARD_INDEX])
-        fetch([SINGLE_FILE] if SHARD_INDEX not in names else _shards_or_single(root, names))
+        shards = shard_names(root / SHARD_INDEX) if SHARD_INDEX in names else []
+        fetch([name for name in shards if name in names] or [SINGLE_FILE])  # an index may have outlived its shards
         return Location(root)
+
+    if not onnx_file:
+        _refuse_misplaced_compile(model, names)
+    if (graph := choose_file(model, names, onnx_file)) is None:
+        raise no_safetensors(model, sorted(names))
+    fetch_text_files(subfolder := text_folder(graph, names))
     fetch([graph])
     found = Export(root / graph, root / subfolder)
     fetch(str(PurePosixPath(graph).parent / name) for name in found.data_files)
@@ -128,9 +146,12 @@ def _gather(
     return Location(root / subfolder, found)
 
 
-def _shards_or_single(root: Path, names: Collection[str]) -> list[str]:
-    """An index may have outlived its shards."""
-    return [name for name in shard_names(root / SHARD_INDEX) if name in names] or [SINGLE_FILE]
+def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
+    """Our own graphs are no exports to choose among."""
+    if {REFERENCE_GRAPH, weights.FILE_NAME} <= set(names):
+        raise StartupError(f"{model} is a compiled model that lacks {manifest.FILE_NAME}: copy or compile it again")
+    if inner := sorted(str(path.parent) for path in map(PurePosixPath, names) if path.name == manifest.FILE_NAME):
+        raise StartupError(f"{model} is not a model, but holds compiled ones: {', '.join(inner)}")
 
 
 def _list_files(root: Path) -> set[str]:

@@ -33,6 +33,14 @@ def write(model: CompiledModel, name: str) -> None:
             os.fsync(file.fileno())
 
 
+def is_in(folder: Path) -> bool:
+    """Whether `folder` has a manifest of any version, and not just a file of that name."""
+    try:
+        return {"format_version", "fingerprint"} <= read_json(folder / FILE_NAME).keys()
+    except StartupError:
+        return False
+
+
 def read(folder: Path) -> tuple[CompiledModel, str]:
     """Returns the model and its name."""
     path = folder / FILE_NAME

@@ -15,7 +15,7 @@ from warmturn_server.errors import StartupError
 from warmturn_server.model_files import TEMPLATE_FILE, TEXT_FILES
 
 # Inside the folder, which may be a mount point that nothing can be renamed onto.
-_STAGING = ".partial"
+_STAGING = ".warmturn-partial"
 _OPTIONAL_FILES = {*TEXT_FILES, *(graph_name(layout, kv_type) for layout in Layout for kv_type in FloatType)}
 
 
@@ -25,7 +25,7 @@ def check_usable(folder: Path) -> None:
         names = set(os.listdir(folder)) - {"lost+found"} if folder.exists() else set()  # noqa: PTH208
     except OSError as error:
         raise StartupError(f"cannot use --output {folder}: {error.strerror}") from error
-    if names and not names & {manifest.FILE_NAME, _STAGING}:
+    if names and _STAGING not in names and not manifest.is_in(folder):
         raise StartupError(f"--output {folder} is not empty, and is not a compiled model: choose another folder")
 
 
