@@ -20,7 +20,7 @@ def device_check(checkpoint, data_dir):
     return DeviceCheck(compile_model(checkpoint, data_dir, "int8"), list(SAMPLE_TEXT.encode()), threads=2)
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", [pytest.param("int8", marks=pytest.mark.full), "int4"])
 def test_the_command_passes_a_sound_device(real_model, data_dir, precision):
     options = ["--device", "cpu", "--precision", precision, "--model", real_model, "--data-dir", data_dir]
     result = run_server_command("check", *options)

@@ -53,7 +53,7 @@ def test_defaults_on_a_machine_without_a_gpu(serve):
         (["--kv-memory", "lots"], "not a size"),
         (["--threads", "0"], "--threads"),
         (["--listen", "0.0.0.0:0", "--model", "/"], "add --allow-unauthenticated"),
-        (["--listen", "0.0.0.0:0", "--model", "/", "--allow-unauthenticated"], "cannot read /config.json"),
+        (["--listen", "0.0.0.0:0", "--model", "/", "--allow-unauthenticated"], "/ has neither model.safetensors"),
     ],
 )
 def test_bad_options_stop_the_server_with_the_cause(tiny_model, data_dir, options, cause):

@@ -44,7 +44,9 @@ def compiled(tiny_model, tmp_path_factory):
     return output
 
 
-@pytest.mark.parametrize(("family", "precision"), [("lfm2", "int4"), ("gpt2", "fp32")])
+@pytest.mark.parametrize(
+    ("family", "precision"), [("lfm2", "int4"), pytest.param("gpt2", "fp32", marks=pytest.mark.full)]
+)
 def test_the_folder_needs_nothing_else(families, serve, tmp_path, family, precision):
     checkpoint = shutil.copytree(families[family], tmp_path / family)
     result = compile_to(tmp_path / "an output", checkpoint, "--precision", precision)

@@ -52,7 +52,7 @@ def test_types_are_read_from_the_graph(exports, families, data_dir, exporter, pr
     assert compare_logits(None, reference_logits(families["llama"], tokens)[[29, 48, 49]], actual).logit_error < limit
 
 
-@pytest.mark.parametrize("exporter", ["genai", "optimum"])
+@pytest.mark.parametrize("exporter", ["genai", pytest.param("optimum", marks=full)])
 def test_a_server_answers_as_it_does_from_the_checkpoint(exports, families, serve, exporter):
     def converse(server):
         session = server.client.create_session(system_prompt="Be brief.", **letters_only(20))

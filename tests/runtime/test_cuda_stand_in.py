@@ -64,6 +64,7 @@ def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, s
     assert "leaves these of the export's operators to the CPU: Cast, Gather" in server.log
 
 
+@pytest.mark.full
 def test_an_export_that_only_cuda_can_run_is_served_with_a_warning(stand_in, exports, serve, tmp_path):
     folder = exports("genai", "llama", "bf16", "cuda")
     server = serve("--kv-memory", "8MiB", model=folder, env=stand_in)

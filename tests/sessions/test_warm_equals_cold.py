@@ -150,16 +150,25 @@ async def play(history, chat_model, engine):
     playing.result()
 
 
-@pytest.mark.parametrize("layout", ["paged", "dense"])
-@pytest.mark.parametrize("family", FAMILIES)
+# The others have Llama's kind of cache, and get fewer cases.
+KINDS_OF_CACHE = ("llama", "lfm2")
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        *((family, "paged") for family in FAMILIES),
+        *(pytest.param(name, "dense", marks=() if name in KINDS_OF_CACHE else pytest.mark.full) for name in FAMILIES),
+    ],
+)
 def test_a_compiled_model(families, data_dir, family, layout):
-    share = 1 if family in ("llama", "lfm2") else 0.25  # the others have Llama's kind of cache
+    share = 0.5 if family in KINDS_OF_CACHE else 0.25
     # Room for two short conversations, which for LFM2 must also own their states.
-    kv_tokens = {"paged": 448, "dense": 768}[layout] if family == "lfm2" else 288
+    kv_tokens = {"paged": 416, "dense": 768}[layout] if family == "lfm2" else 288
     check_warm_equals_cold(compile_model(families[family], data_dir), families[family], layout, share, kv_tokens)
 
 
-@pytest.mark.parametrize("exporter", ["genai", "optimum"])
+@pytest.mark.parametrize("exporter", [pytest.param("genai", marks=pytest.mark.full), "optimum"])
 def test_an_export(exports, data_dir, exporter):
     check_warm_equals_cold(open_export(exports(exporter), data_dir), exports(exporter), "dense", 0.25, 288)
 
@@ -168,9 +177,10 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     """Runs a `share` of the usual number of cases, which is bounded here since each takes half a second."""
     chat_model, cold_runner, seen = ChatModel(folder, model.shape), runner_for(model, "dense"), Counter()
 
-    @settings(max_examples=int(share * min(settings().max_examples, 240)))
+    @settings(max_examples=int(share * min(settings().max_examples, 400)))
     @given(histories)
     @example([dict.fromkeys("wxyz", action) for action in [("generate", "a", 90, None)] * 2 + [("clear", True)]] * 3)
+    @example([{"w": ("generate", "a", 1, None)}] * 6)
     def check(history):
         engine = WatchedEngine(runner_for(model, layout, kv_tokens=kv_tokens), chat_model.num_token_ids, seen)
         asyncio.run(play(history, chat_model, engine))

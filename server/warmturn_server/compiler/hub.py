@@ -63,7 +63,10 @@ def locate(model: str, onnx_file: str | None = None) -> Location:
 
 
 def _gather_local(model: str, folder: Path, onnx_file: str | None) -> Location:
-    root, names = folder.resolve(), _list_files(folder)
+    # A mistaken folder, such as a home directory, must not be searched to its depths.
+    is_repository = any((folder / name).exists() for name in ("config.json", "tokenizer.json", "README.md"))
+    root, names = folder.resolve(), _list_files(folder, _DEEPEST_FOLDER if is_repository or onnx_file else 0)
+    names |= {f"{path.parent.name}/{path.name}" for path in folder.glob(f"*/{manifest.FILE_NAME}")}
     if onnx_file and onnx_file not in names:  # it may be a path from the working directory
         typed = Path(onnx_file).parent.resolve() / Path(onnx_file).name
         onnx_file = str(typed.relative_to(root)) if typed.is_relative_to(root) and typed.exists() else onnx_file
@@ -81,7 +84,7 @@ def _download(model: str, onnx_file: str | None) -> Location:
             raise
         log.warning("using the cached copy of %s, since the Hub gave no answer about it: %s", model, error)
         try:
-            return _gather(model, cached, _list_files(cached), onnx_file, fetch=lambda names: None)
+            return _gather(model, cached, _list_files(cached, _DEEPEST_FOLDER), onnx_file, fetch=lambda names: None)
         except StartupError as lack:
             raise StartupError(
                 f"the Hub gave no answer, and the cached copy of {model} is incomplete: {lack}"
@@ -154,7 +157,7 @@ def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
         raise StartupError(f"{model} is not a model, but holds compiled ones: {', '.join(inner)}")
 
 
-def _list_files(root: Path) -> set[str]:
-    patterns = ("*/" * depth + "*" for depth in range(_DEEPEST_FOLDER + 1))
+def _list_files(root: Path, deepest: int) -> set[str]:
+    patterns = ("*/" * depth + "*" for depth in range(deepest + 1))
     paths = (path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
     return {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
