@@ -64,6 +64,12 @@ def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, s
     assert "leaves these of the export's operators to the CPU: Cast, Gather" in server.log
 
 
+def test_an_export_that_concatenates_does_so_on_the_device(stand_in, exports, data_dir):
+    (report,) = probe(stand_in, data_dir, "fp32", "dense", exports("optimum"))
+    assert "MatMul" not in report["placement"]["CPUExecutionProvider"]
+    assert (report["decode"]["to_host"], report["decode"]["peak"]) == (2 * TINY_LOGIT_BYTES, 0)
+
+
 @pytest.mark.full
 def test_an_export_that_only_cuda_can_run_is_served_with_a_warning(stand_in, exports, serve, tmp_path):
     folder = exports("genai", "llama", "bf16", "cuda")

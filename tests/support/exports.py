@@ -25,7 +25,7 @@ def export(exporter, checkpoint, folder, precision="fp32", device="cpu"):
             *("-m", "onnxruntime_genai.models.builder", "--input", checkpoint, "--output", folder),
             *("--precision", precision, "--execution_provider", device, "--extra_options", "hf_token=false"),
         ],
-        "optimum": ["-m", "optimum.exporters.onnx", "--dtype", precision, *optimum_options],
+        "optimum": ["-m", "optimum.commands.optimum_cli", "export", "onnx", "--dtype", precision, *optimum_options],
         "optimum-legacy": ["-c", LEGACY_MAIN, *optimum_options],
     }[exporter]
     env = {**os.environ, "PYTHONPATH": str(EXPORTERS / exporter), "HF_HUB_OFFLINE": "1"}
