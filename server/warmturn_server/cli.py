@@ -17,6 +17,7 @@ from warmturn_server.compiled_model import Device, FloatType, Layout, Precision
 from warmturn_server.compiler import output
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.loading import ModelLoader, ModelOptions
+from warmturn_server.model_files import user_path
 from warmturn_server.sessions.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -50,11 +51,6 @@ def _message_size(text: str | int) -> int:
     return size
 
 
-def _path(text: str) -> Path:
-    """No shell has expanded a ~ that comes from the environment."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
-
-
 def _option(name: str, help_text: str, **more: Any) -> Any:
     variable = "WARMTURN_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
@@ -65,7 +61,8 @@ ModelOption = Annotated[
 ]
 OnnxFileOption = Annotated[str | None, _option("onnx-file", "Which of the model's ONNX files to run.")]
 ChatTemplateOption = Annotated[
-    Path | None, _option("chat-template", "A Jinja file to use instead of the model's.", parser=_path, metavar="FILE")
+    Path | None,
+    _option("chat-template", "A Jinja file to use instead of the model's.", parser=user_path, metavar="FILE"),
 ]
 DeviceOption = Annotated[DeviceChoice, _option("device", "auto takes a working GPU, else the CPU.")]
 PrecisionOption = Annotated[
@@ -77,7 +74,7 @@ ThreadsOption = Annotated[
 ]
 DataDirOption = Annotated[
     Path | None,
-    _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.", parser=_path, metavar="DIR"),
+    _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.", parser=user_path, metavar="DIR"),
 ]
 
 
@@ -154,7 +151,7 @@ def compile_model(
     folder: Annotated[
         Path,
         typer.Option(
-            "--output", "-o", help="The folder to write.", envvar="WARMTURN_OUTPUT", parser=_path, metavar="DIR"
+            "--output", "-o", help="The folder to write.", envvar="WARMTURN_OUTPUT", parser=user_path, metavar="DIR"
         ),
     ],
     model: ModelOption = DEFAULT_MODEL,
@@ -191,4 +188,4 @@ def check(
 
 
 def _data_dir(chosen: Path | None) -> Path:
-    return chosen or _path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"
+    return chosen or user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"

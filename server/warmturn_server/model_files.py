@@ -1,6 +1,7 @@
 """Reads the small files of a model folder, with errors that name the file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,21 @@ def no_tokenizer(model: str) -> StartupError:
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
+
+
+def user_path(text: str) -> Path:
+    """No shell has expanded a ~ that comes from the environment."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
+
+
+def checked_size(path: Path) -> int:
+    """The size of a large file, once it is known to be readable and no LFS pointer."""
+    try:
+        with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
+        return path.stat().st_size
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_text(path: Path) -> str:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from warmturn_server.compiled_model import FloatType
 from warmturn_server.compiler.config import Config
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import read_json, refuse_lfs_pointer
+from warmturn_server.model_files import checked_size, read_json
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -144,9 +144,8 @@ def no_safetensors(model: str, file_names: list[str]) -> StartupError:
 
 
 def _list_tensors(path: Path) -> list[Tensor]:
+    checked_size(path)
     try:
-        with path.open("rb") as raw:
-            refuse_lfs_pointer(path, raw.read(64))
         with safe_open(path, framework="numpy") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not iterable)
             return [Tensor(path, name, tuple(view.get_shape()), view.get_dtype()) for name, view in views.items()]

@@ -13,7 +13,7 @@ from warmturn_server.compiled_model import ExportedGraph, FloatType, ModelShape,
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.graph import element_type
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import GENAI_CONFIG, read_json, refuse_lfs_pointer
+from warmturn_server.model_files import GENAI_CONFIG, checked_size, read_json, read_section, refuse_lfs_pointer
 
 log = logging.getLogger(__name__)
 
@@ -100,10 +100,8 @@ class Export:
             path = self._path.parent / name
             if not path.is_file():
                 raise StartupError(f"{path} is missing: it holds the weights of {self._path.name}")
-            with path.open("rb") as file:
-                refuse_lfs_pointer(path, file.read(64))
-            if path.stat().st_size < size:
-                raise StartupError(f"{path} is cut short, at {path.stat().st_size} of {size} bytes: download it again")
+            if (actual := checked_size(path)) < size:
+                raise StartupError(f"{path} is cut short, at {actual} of {size} bytes: download it again")
 
     def _check_names(self, inputs: Collection[str], caches: Collection[str], outputs: Collection[str]) -> None:
         if not caches:
@@ -149,7 +147,7 @@ class Export:
 
 def _read_config(folder: Path) -> Config:
     """onnxruntime-genai's values, where it wrote some, under the names that transformers uses."""
-    genai = Config(read_json(folder / GENAI_CONFIG, optional=True)).section("model")
+    genai = Config(read_section(folder / GENAI_CONFIG, "model"))
     decoder = genai.section("decoder")
     values = {**read_json(folder / "config.json", optional=True), **genai.values, **decoder.values}
     return Config({**values, "head_dim": decoder.get("head_size", values.get("head_dim"))})

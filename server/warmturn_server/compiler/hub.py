@@ -16,7 +16,7 @@ from warmturn_server.compiler.checkpoint import SHARD_INDEX, SINGLE_FILE, no_saf
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.export import Export, choose_file, text_folder
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import TEXT_FILES, no_tokenizer, read_json
+from warmturn_server.model_files import TEXT_FILES, no_tokenizer, read_json, user_path
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Location:
 
 
 def local_folder(model: str) -> Path | None:
-    path = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    path = user_path(model)
     if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         choice = f", with --onnx-file {path.name}" if path.suffix == ".onnx" else ""
         raise StartupError(f"--model {model} is a file: give the folder that holds the model's tokenizer.json{choice}")

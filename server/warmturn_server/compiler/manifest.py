@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmturn_server.compiled_model import CompiledModel, Device, ModelShape, Precision, Target
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import read_json, refuse_lfs_pointer
+from warmturn_server.model_files import checked_size, read_json
 
 FILE_NAME = "warmturn.json"
 # Raise it when older servers could not run a new folder. Folders of every earlier version must keep working.
@@ -53,19 +53,11 @@ def read(folder: Path) -> tuple[CompiledModel, str]:
             )
         target = Target(Device(manifest["device"]), Precision(manifest["precision"]))
         shape = ModelShape(**{key: int(value) for key, value in manifest["shape"].items()})
-        for name, size in manifest["file_sizes"].items():
-            _check_size(folder / name, size)
+        for name, expected in manifest["file_sizes"].items():
+            if (size := checked_size(folder / name)) != expected:
+                raise StartupError(
+                    f"{folder / name} has {size} bytes instead of {expected}: copy or compile the model again"
+                )
         return CompiledModel(folder, target, shape, str(manifest["fingerprint"])), str(manifest["name"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise StartupError(f"{path} is damaged ({quoted(error)}): compile the model again") from error
-
-
-def _check_size(path: Path, expected: int) -> None:
-    try:
-        with path.open("rb") as file:
-            refuse_lfs_pointer(path, file.read(64))
-        size = path.stat().st_size
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    if size != expected:
-        raise StartupError(f"{path} has {size} bytes instead of {expected}: copy or compile the model again")
