@@ -7,18 +7,25 @@ from pathlib import Path
 
 import typer
 
+from tests.support.models import REAL_TEMPLATES
 from warmturn_server.cli import app
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_python_examples_run(serve, real_model):
-    address = serve(model=real_model).address
-    pages = "".join(path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
-    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    plain = serve(model=real_model).address
+    # SmolLM2's own template has neither tools nor reasoning.
+    with_tools = serve("--chat-template", REAL_TEMPLATES / "qwen3.jinja", model=real_model).address
+    pages = (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    examples = [
+        (page, code) for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    ]
     assert examples
-    for example in examples:
-        assert subprocess.check_output([sys.executable, "-c", example.replace("localhost:50051", address)]).strip()
+    for page, code in examples:
+        code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain)
+        print(output := subprocess.check_output([sys.executable, "-c", code], text=True))
+        assert output.strip()
 
 
 def test_every_server_option_is_documented():

@@ -2,16 +2,19 @@
 
 import inspect
 import json.decoder
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 import gguf
+import psutil
 import pytest
 import torch
 
 from tests.support.logits import (
     assert_matches_in_every_order,
+    assert_reads_like_transformers,
     compile_model,
     logits_after_chunks,
     reference_logits,
@@ -19,6 +22,7 @@ from tests.support.logits import (
     reference_tokenizer,
     runner_for,
 )
+from tests.support.schemas import count_valid_samples
 from tests.support.server import Server
 from warmturn import FinishReason
 from warmturn_server.compiler import hub
@@ -102,6 +106,33 @@ def test_text_with_no_tokens_is_a_normal_turn(fp32):
 def test_int8_answers_and_stays_warm(serve, real_model, layout):
     replies = converse(serve("--kv-cache", layout, model=real_model).client, *CONVERSATIONS[0])
     assert "Paris" in replies[0].text
+
+
+def test_accuracy_of_score_and_embed(fp32, real_model):
+    token_ids = fp32.tokenize(Path(__file__).with_name("support").joinpath("prose.txt").read_text())[:100]
+    print(assert_reads_like_transformers(fp32, real_model, token_ids))
+
+
+@pytest.mark.parametrize(("count", "least"), [(10, 8), pytest.param(100, 90, marks=pytest.mark.full)])
+def test_sampled_json_is_valid(serve, real_model, count, least):
+    ended = count_valid_samples(serve(model=real_model).client, count, max_tokens=256)
+    print(f"{ended} of {count} samples ended normally")
+    assert ended >= least
+
+
+@pytest.mark.parametrize("length", [1800, pytest.param(8000, marks=pytest.mark.full)])
+def test_scoring_never_holds_all_logits(serve, real_model, data_dir, length):
+    """Even the shorter text has 350 MB of them. The extra memory includes the KV cache."""
+    compile_model(real_model, data_dir, "int8")
+    server = serve(model=real_model)
+    token_ids = (server.client.tokenize(inspect.getsource(json.decoder)) * 3)[:length]
+    process = Path(f"/proc/{server.process.pid}")
+    before = psutil.Process(server.process.pid).memory_info().rss
+    (process / "clear_refs").write_text("5")  # resets the high-water mark
+    assert sum(len(token.logits) for token in server.client.logits(token_ids)) == length * 49152
+    extra = int(re.search(r"VmHWM:\s*(\d+) kB", (process / "status").read_text())[1]) * 1024 - before
+    print(f"{length} tokens: {extra / 1e6:.0f} MB extra")
+    assert extra < 300e6
 
 
 @pytest.fixture(scope="module", params=["prose", "code"])

@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, cast
 
 import typer
 
@@ -37,6 +37,9 @@ RepeatPenalty = Annotated[float | None, typer.Option(help="Above 1 discourages r
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The longest reply. Default: 1,024.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the reply before this text. Repeatable.")]
+ContextPolicy = Annotated[
+    str | None, typer.Option(metavar="refuse|drop-oldest", help="What to do when the conversation fills the context.")
+]
 
 
 @app.command()
@@ -54,6 +57,7 @@ def chat(
     seed: Seed = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
+    context_policy: ContextPolicy = None,
 ) -> None:
     """Chats in the terminal."""
     from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
@@ -81,6 +85,10 @@ def generate(
     seed: Seed = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
+    context_policy: ContextPolicy = None,
+    json_schema: Annotated[str | None, typer.Option(help="Reply in JSON that fits this schema, given as text.")] = None,
+    regex: Annotated[str | None, typer.Option(help="Reply with a match of this regular expression.")] = None,
+    choices: Annotated[list[str] | None, typer.Option("--choice", help="Reply with one of these. Repeatable.")] = None,
     stats: Annotated[bool, typer.Option("--stats", help="Print token counts and speed to standard error.")] = False,
 ) -> None:
     """Streams one reply to standard output.
@@ -100,14 +108,13 @@ def generate(
         if not turn.text.endswith("\n"):
             terminal.write("\n")
         finish = turn.result().finish
-    if stats or finish.reason in terminal.CUT_SHORT:
-        typer.echo(terminal.summary(finish) if stats else terminal.CUT_SHORT[finish.reason], err=True)
+    if note := terminal.summary(finish) if stats else "; ".join(terminal.warnings(finish)):
+        typer.echo(note, err=True)
 
 
 def _settings(context: typer.Context) -> Settings:
-    settings: Settings = {}
-    settings.update({name: value for name, value in context.params.items() if name in Settings.__annotations__})  # type: ignore[typeddict-item]
-    return settings
+    given = {name: value for name, value in context.params.items() if value not in ((), [])}
+    return cast(Settings, {name: value for name, value in given.items() if name in Settings.__annotations__})
 
 
 def _read_input() -> str:

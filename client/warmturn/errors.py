@@ -39,9 +39,21 @@ class TemplateRejectedError(WarmturnError):
 
 
 class NoChatTemplateError(WarmturnError):
-    """The model can hold only raw sessions."""
+    """The model can only continue plain text."""
 
     reason = "NO_CHAT_TEMPLATE"
+
+
+class ToolsUnsupportedError(WarmturnError):
+    """The model's chat template ignores tools, or has a call format that the server cannot read."""
+
+    reason = "TOOLS_UNSUPPORTED"
+
+
+class NoHiddenStatesError(WarmturnError):
+    """The model's graph cannot give embeddings."""
+
+    reason = "NO_HIDDEN_STATES"
 
 
 class SessionNotFoundError(WarmturnError):

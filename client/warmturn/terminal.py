@@ -10,7 +10,7 @@ from warmturn.types import Finish, FinishReason, Token
 
 # Everything that a terminal would obey, but for tab and newline.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-CUT_SHORT = {
+_CUT_SHORT = {
     FinishReason.MAX_TOKENS: "cut short at the token limit (--max-tokens)",
     FinishReason.CONTEXT_FULL: "cut short because the model's context is full",
 }
@@ -52,4 +52,10 @@ def summary(finish: Finish) -> str:
         f"first after {finish.timings.queue + finish.timings.prefill:.2f} s",
         f"{usage.cached_token_count} of {usage.prompt_token_count} prompt tokens cached",
     ]
-    return "; ".join(parts + ([CUT_SHORT[finish.reason]] if finish.reason in CUT_SHORT else []))
+    return "; ".join(parts + warnings(finish))
+
+
+def warnings(finish: Finish) -> list[str]:
+    omitted = finish.omitted_message_count
+    notes = [_CUT_SHORT.get(finish.reason), f"the oldest {omitted} messages were left out" if omitted else None]
+    return [note for note in notes if note]

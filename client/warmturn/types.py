@@ -1,12 +1,15 @@
 """The values that the client takes and returns. The protos describe each field in full."""
 
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
+Pooling = Literal["mean", "last"]
+Json = Mapping[str, Any]
 
 
 class Settings(TypedDict, total=False):
@@ -23,18 +26,69 @@ class Settings(TypedDict, total=False):
     repeat_window: int | None
     token_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    json_schema: Json | str | None
+    regex: str | None
+    choices: Sequence[str] | None
+    top_logprobs: int | None
+    tool_choice: str | None
+    separate_reasoning: bool | None
+    template_options: Json | str | None
+    context_policy: Literal["refuse", "drop_oldest"] | None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json | str | None = None  # a JSON Schema for the object of arguments
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Json = field(default_factory=dict)
+    id: str = ""
+
+    def result(self, text: str) -> "Message":
+        """The message that answers this call."""
+        return Message("tool", text, tool_call_id=self.id)
 
 
 @dataclass(frozen=True)
 class Message:
     role: Role
     text: str
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    chosen: Candidate
+    top: tuple[Candidate, ...]  # best first
 
 
 @dataclass(frozen=True)
 class Token:
     text: str
     ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprobs, ...] = ()  # one for each id, under `top_logprobs`
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+Event = Token | Reasoning | ToolCall
 
 
 class FinishReason(StrEnum):
@@ -43,6 +97,7 @@ class FinishReason(StrEnum):
     STOP = "stop"
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
+    TOOL_CALLS = "tool_calls"
 
 
 @dataclass(frozen=True)
@@ -69,6 +124,7 @@ class Finish:
     seed: int
     etag: str
     replayed: bool
+    omitted_message_count: int = 0
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -81,6 +137,28 @@ class Reply:
     text: str
     ids: tuple[int, ...]
     finish: Finish
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    logprobs: tuple[TokenLogprobs, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """For the history of the next `chat` call."""
+        return Message("assistant", self.text, self.tool_calls, reasoning=self.reasoning)
+
+
+@dataclass(frozen=True)
+class Score:
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]  # of each token after the first
+    perplexity: float | None  # None for a single token
+
+
+@dataclass(frozen=True)
+class ScoredToken:
+    id: int
+    logprob: float | None  # None for the first token
+    logits: "array[float]"  # for the token that follows
 
 
 @dataclass(frozen=True)
@@ -94,6 +172,7 @@ class SessionInfo:
     create_time: datetime
     update_time: datetime
     raw: bool = False
+    tools: tuple[Tool, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shlex
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,6 +57,10 @@ def _option(name: str, help_text: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
 
 
+def _size_option(name: str, help_text: str, parser: Callable[[str], int] = parse_size) -> Any:
+    return _option(name, help_text, parser=parser, metavar="SIZE", show_default=False)
+
+
 ModelOption = Annotated[
     str, _option("model", "A Hub id or a folder: a checkpoint, a compiled model or an ONNX export.")
 ]
@@ -99,16 +104,7 @@ def serve(
     kv_cache: Annotated[
         Layout | None, _option("kv-cache", "Default: paged, or dense without the CPU operator.")
     ] = None,
-    kv_memory: Annotated[
-        int,
-        _option(
-            "kv-memory",
-            "Hard budget for all KV caches. Default: 2GiB.",
-            parser=parse_size,
-            metavar="SIZE",
-            show_default=False,
-        ),
-    ] = 2 << 30,
+    kv_memory: Annotated[int, _size_option("kv-memory", "Hard budget for all KV caches. Default: 2GiB.")] = 2 << 30,
     kv_dtype: Annotated[
         FloatType | None, _option("kv-dtype", "Default: fp16 for paged int8, else as computed.")
     ] = None,
@@ -123,25 +119,23 @@ def serve(
     max_queue: Annotated[int, _option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, _option("max-sessions", "Sessions held at once.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
-        int,
-        _option(
-            "max-message-size",
-            "Of one gRPC request. Default: 4MiB.",
-            parser=_message_size,
-            metavar="SIZE",
-            show_default=False,
-        ),
+        int, _size_option("max-message-size", "Of one gRPC request. Default: 4MiB.", _message_size)
     ] = Limits.max_message_size,
     max_stop_strings: Annotated[int, _option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
     max_stop_length: Annotated[int, _option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
     max_bias_entries: Annotated[int, _option("max-bias-entries", "In one Settings.", min=0)] = Limits.max_bias_entries,
+    max_grammar_size: Annotated[
+        int, _size_option("max-grammar-size", "Of a schema, a regex, all choices or all tools. Default: 256KiB.")
+    ] = Limits.max_grammar_size,
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     address = Address.parse(listen, allow_unauthenticated=allow_unauthenticated)
     address.require_free()
     options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file, chat_template)
     served = ModelLoader(options).load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
-    limits = Limits(max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries)
+    limits = Limits(
+        max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries, max_grammar_size
+    )
     batch_limits = BatchLimits(prefill_chunk or served.usual_prefill_chunk, max_batch, max_queue)
     asyncio.run(server.serve(served, address, limits, batch_limits))
 

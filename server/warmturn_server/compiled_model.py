@@ -25,6 +25,13 @@ class Layout(StrEnum):
     DENSE = "dense"
 
 
+class Output(StrEnum):
+    """What a graph gives for a token. Some exports, and folders from the first compiler, have only logits."""
+
+    LOGITS = "logits"
+    HIDDEN_STATES = "hidden_states"
+
+
 class FloatType(StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
@@ -119,7 +126,7 @@ class ExportedGraph:
     path: Path
     cache_shapes: Mapping[str, tuple[int, int]]  # the heads and head size of each cache input
     kv_type: FloatType
-    logits_type: FloatType
+    output_types: Mapping[Output, FloatType]
     step_inputs: Mapping[str, tuple[np.dtype[np.generic], int]]  # the type and rank of each other input
     appends_in_place: bool  # or else it copies the past into a longer present
     is_stepwise: bool  # it was traced with one new token after a past, and is wrong or fails with more

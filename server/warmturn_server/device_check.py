@@ -135,8 +135,8 @@ def _feed_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
     assert isinstance(runner, DenseRunner)
     rows = []
     for sequence in sequences:
-        feed = Feed(KvCache(blocks=list(range(runner.blocks_for(len(sequence))))), sequence, wants_logits=True)
-        rows.append(runner.logits_at(feed, [end - 1 for end in _step_ends(len(sequence))]))
+        feed = Feed(KvCache(blocks=list(range(runner.blocks_for(len(sequence))))), sequence, num_rows=1)
+        rows.append(runner.output_at(feed, [end - 1 for end in _step_ends(len(sequence))]))
     return np.concatenate(rows)
 
 
@@ -148,10 +148,10 @@ def _feed_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
         for cache, sequence, end in zip(rows, sequences, ends, strict=True):
             if end:
                 cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
-                feeds.append(Feed(cache, sequence[len(cache.token_ids) : end], wants_logits=True))
+                feeds.append(Feed(cache, sequence[len(cache.token_ids) : end], num_rows=1))
         for feed, row in zip(feeds, runner.run(feeds), strict=True):
             feed.cache.token_ids += feed.token_ids
-            rows[feed.cache].append(row)
+            rows[feed.cache].append(row[0])
     return np.concatenate(list(rows.values()))
 
 

@@ -23,6 +23,8 @@ class Reason(Enum):
     QUEUE_FULL = auto()
     SESSION_LIMIT = auto()
     INTERNAL = auto()
+    TOOLS_UNSUPPORTED = auto()
+    NO_HIDDEN_STATES = auto()
 
 
 class RequestError(Exception):

@@ -115,7 +115,7 @@ def _warm_up(runner: Runner) -> None:
     cache = KvCache(blocks=list(range(runner.blocks_for(2))))
     try:
         for _ in range(2):  # with no past, and with one
-            runner.run([Feed(cache, [0], wants_logits=True)])
+            runner.run([Feed(cache, [0], num_rows=1)])
             cache.token_ids.append(0)
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise StartupError(f"the model loaded, but does not run: {error}") from error

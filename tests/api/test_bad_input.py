@@ -7,6 +7,7 @@ import pytest
 
 import warmturn
 from tests.support.models import NUM_TOKENS, letters_only, write_tiny_model
+from tests.support.refusals import refused_field
 from warmturn import Message, errors
 from warmturn.v1 import errors_pb2
 from warmturn.v1 import session_service_pb2 as pb
@@ -25,15 +26,14 @@ BAD_SETTINGS = {
     "repeat_window": [-1],
     "stop": [["a", ""], ["a"] * 65, ["a" * 1025], ["\ud800"]],
     "token_bias": [{-1: 1}, {NUM_TOKENS: 1}, *({0: value} for value in NOT_FINITE), dict.fromkeys(range(4097), 1)],
+    "json_schema": ["{", "[]", '{"const": NaN}', '{"const": "\\ud800"}', "[" * 10**5, {"type": "colour"}, {1j: 1}],
+    "regex": ["(", "a" * (256 * 1024 + 1)],
+    "choices": [[], "yes", ["a" * 1024] * 257],
+    "top_logprobs": [-1, 21],
+    "tool_choice": ["required", "get_weather"],
+    "template_options": ["1", {"enable_thinking": False}, {"messages": []}],
+    "context_policy": ["forget"],
 }
-
-
-def refused_field(call, *arguments, **keywords):
-    with pytest.raises(warmturn.InvalidFieldError) as raised, warmturn._responses.translating_errors():
-        call(*arguments, **keywords)
-    assert raised.value.code is grpc.StatusCode.INVALID_ARGUMENT
-    assert str(raised.value).startswith(raised.value.metadata["field"])
-    return raised.value.metadata["field"]
 
 
 @pytest.mark.parametrize("name", BAD_SETTINGS)

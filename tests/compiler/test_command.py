@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 
 from tests.support.models import CONFIG, letters_only, weight_shapes, write_text_files, write_tiny_model
 from tests.support.server import SERVER, run_server_command
+from warmturn import NoHiddenStatesError
 from warmturn_server.errors import StartupError
 from warmturn_server.sources import open_source
 
@@ -139,8 +140,12 @@ def test_another_precision_than_the_folder_has_is_refused(compiled, tmp_path):
 @pytest.mark.parametrize("layout", ["paged", "dense"])
 def test_a_folder_of_format_1_still_serves(serve, layout):
     """Never write this folder again. The expected text is transformers' from the checkpoint behind it."""
-    session = serve("--kv-cache", layout, model=STORED / "format-1").client.create_session(system_prompt="Be brief.")
+    client = serve("--kv-cache", layout, model=STORED / "format-1").client
+    session = client.create_session(system_prompt="Be brief.")
     assert session.generate("Hi", **letters_only(16)).result().text == "kjxjvxamdtwrwcaw"
+    assert len(client.score("Hello").logprobs) == 4
+    with pytest.raises(NoHiddenStatesError, match="compile that again"):
+        client.embed("Hello")
 
 
 def write_large_model(folder, **sizes):

@@ -8,7 +8,13 @@ import onnx
 import pytest
 
 from tests.support.exports import export, open_export
-from tests.support.logits import assert_matches_in_every_order, logits_after_chunks, reference_logits, runner_for
+from tests.support.logits import (
+    assert_matches_in_every_order,
+    assert_reads_like_transformers,
+    logits_after_chunks,
+    reference_logits,
+    runner_for,
+)
 from tests.support.models import letters_only
 from tests.support.server import run_server_command
 from warmturn_server.compiler.export import choose_file
@@ -33,7 +39,21 @@ full = pytest.mark.full
 def test_fp32_matches_transformers(exports, families, data_dir, exporter, family, onnx_file):
     model = open_export(exports(exporter, family), data_dir, onnx_file)
     assert model.export.appends_in_place == (exporter == "genai")
-    assert_matches_in_every_order(runner_for(model, "dense"), families[family])
+    runner, tokens = runner_for(model, "dense"), list(range(40, 70))
+    assert_matches_in_every_order(runner, families[family])
+    cache, rows = KvCache(blocks=[0, 1]), []
+    for chunk, num_rows in ((tokens[:12], 9), (tokens[12:], 18)):  # as Score asks for them
+        rows += runner.run([Feed(cache, chunk, num_rows)])
+        cache.token_ids += chunk
+    np.testing.assert_allclose(np.concatenate(rows), reference_logits(families[family], tokens)[3:], atol=1e-4)
+
+
+@full
+def test_an_export_with_hidden_states_and_only_the_last_logits(families, serve, tmp_path):
+    for number, (option, embeds) in enumerate([("include_hidden_states=true", True), ("prune_lm_head=true", False)]):
+        folder = export("genai", families["llama"], tmp_path / str(number), "fp32", "cpu", option)
+        client = serve("--prefill-chunk", 16, model=folder).client
+        assert_reads_like_transformers(client, families["llama"], list(range(40, 90)), embeds=embeds)
 
 
 @pytest.mark.parametrize(
@@ -79,11 +99,11 @@ def test_the_real_model(real_model, serve, tmp_path, exporter, precision):
 def test_a_failed_step_can_be_repeated(exports, families, data_dir):
     runner, tokens = runner_for(open_export(exports("optimum"), data_dir), "dense"), list(range(20))
     cache = KvCache(blocks=[0, 1])
-    runner.run([Feed(cache, tokens[:10], wants_logits=False)])
+    runner.run([Feed(cache, tokens[:10], num_rows=0)])
     cache.token_ids += tokens[:10]
     with pytest.raises(Exception, match="out of data bounds"):  # after the sound feed has run
-        runner.run([Feed(cache, [7, 7, 7], True), Feed(KvCache(blocks=[2]), [10**6], True)])
-    actual = runner.run([Feed(cache, tokens[10:], wants_logits=True)])[0]
+        runner.run([Feed(cache, [7, 7, 7], 1), Feed(KvCache(blocks=[2]), [10**6], 1)])
+    actual = runner.run([Feed(cache, tokens[10:], num_rows=1)])[0][0]
     np.testing.assert_allclose(actual, reference_logits(families["llama"], tokens)[-1], atol=1e-4)
 
 

@@ -18,7 +18,7 @@ class Request:
         self.job = Job(key, list(prompt), self, Sampler(Sampling(**sampling)) if max_tokens else None)
         engine.submit(self.job)
 
-    def on_token(self, token_id):
+    def on_token(self, token_id, logprobs):
         self.generated.append(token_id)
         return len(self.generated) < self.max_tokens
 

@@ -52,12 +52,12 @@ def record_steps(model, layout):
     with counting("load"):
         runner = open_runner(model, layout, model.default_kv_type(layout), KV_BYTES, threads=1)
     caches = CacheManager(runner)
-    held = [caches.pin(key, [1] * length, needs_logits=True) for key, length in enumerate((300, 40))]
+    held = [caches.pin(key, [1] * length, num_rows=1) for key, length in enumerate((300, 40))]
 
     def step(*counts):
         for cache, count in zip(held, counts, strict=True):
             assert caches.extend(cache, len(cache.token_ids) + count)
-        feeds = [Feed(cache, [1] * count, True) for cache, count in zip(held, counts, strict=True)]
+        feeds = [Feed(cache, [1] * count, 1) for cache, count in zip(held, counts, strict=True)]
         runner.run(feeds)
         for feed in feeds:
             feed.cache.token_ids += feed.token_ids

@@ -35,8 +35,8 @@ def client(request, families, data_dir):
 
 
 def feed_up_to(runner, cache, length):
-    feed = Feed(cache, TOKENS[len(cache.token_ids) : length], wants_logits=True)
-    logits = runner.run([feed])[0]
+    feed = Feed(cache, TOKENS[len(cache.token_ids) : length], num_rows=1)
+    logits = runner.run([feed])[0][0]
     cache.token_ids += feed.token_ids
     return logits
 
@@ -61,7 +61,7 @@ def test_a_step_that_was_not_accepted_leaves_the_state(runner, expected):
     cache = KvCache(blocks=list(range(runner.blocks_for(150))))
     feed_up_to(runner, cache, 10)
     for _ in range(100):
-        runner.run([Feed(cache, [9] * 60, wants_logits=True)])
+        runner.run([Feed(cache, [9] * 60, num_rows=1)])
     np.testing.assert_allclose(feed_up_to(runner, cache, 11), expected[10], atol=1e-4)
 
 

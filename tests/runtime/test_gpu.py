@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.logits import assert_reads_like_transformers
 from tests.support.models import FAMILIES
 from tests.support.server import run_server_command
 from warmturn_server.runtime.devices import NoGpuError, find_card
@@ -55,3 +56,9 @@ def test_sessions_answer_like_the_cpu_and_stay_warm(serve, real_model, layout):
     actual = converse("--device", "cuda", "--precision", "fp16")
     assert [reply.ids for reply in actual] == [reply.ids for reply in converse("--precision", "fp32")]
     assert actual[2].finish.usage.cached_token_count >= actual[1].finish.usage.prompt_token_count
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+def test_score_and_embed_are_near_transformers(serve, tiny_model, layout):
+    client = serve("--kv-cache", layout, "--device", "cuda", "--precision", "fp16").client
+    assert_reads_like_transformers(client, tiny_model, list(range(256)) * 2, atol=0.05)

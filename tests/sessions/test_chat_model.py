@@ -8,7 +8,7 @@ from warmturn_server.compiled_model import ModelShape
 from warmturn_server.errors import RequestError, StartupError
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.settings import Settings
-from warmturn_server.text.prompt import Message, Role
+from warmturn_server.text.messages import Conversation, Message, Role
 
 NOW = datetime(2001, 2, 3)
 
@@ -56,14 +56,16 @@ def test_end_tokens_are_gathered_from_every_file(tmp_path):
 
 def test_a_system_prompt_is_prefilled_even_where_the_template_folds_it_into_the_question(tmp_path):
     model = chat_model(tmp_path, template="[INST] {{ messages[0].content }} / {{ messages[1].content }} [/INST]")
-    assert bytes(model.prefill_ids([Message(Role.SYSTEM, "Be brief.")], NOW)) == b"[INST] Be brief. / "
+    assert bytes(model.prefill_ids(Conversation((Message(Role.SYSTEM, "Be brief."),), NOW))) == b"[INST] Be brief. / "
 
 
 def test_a_prompt_with_no_tokens_is_an_error(tmp_path):
     with pytest.raises(RequestError, match="has no tokens"):
-        chat_model(tmp_path, template="{{ messages[0].content }}").prompt_ids([Message(Role.USER, "")], NOW)
+        chat_model(tmp_path, template="{{ messages[0].content }}").prompt_ids(
+            Conversation((Message(Role.USER, ""),), NOW)
+        )
 
 
 def test_a_token_without_weights_never_reaches_the_model(tmp_path):
     with pytest.raises(RequestError, match="no weights for"):
-        chat_model(tmp_path, vocab_size=256).prompt_ids([Message(Role.USER, "Hi")], NOW)
+        chat_model(tmp_path, vocab_size=256).prompt_ids(Conversation((Message(Role.USER, "Hi"),), NOW))

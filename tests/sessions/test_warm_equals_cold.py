@@ -17,11 +17,12 @@ from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.sessions.chat_model import ChatModel
+from warmturn_server.sessions.generator import Generator
 from warmturn_server.sessions.limits import Limits
-from warmturn_server.sessions.manager import SessionManager
-from warmturn_server.sessions.session import SessionKey
+from warmturn_server.sessions.manager import SessionManager, Update
+from warmturn_server.sessions.session import SessionKey, TurnRequest
 from warmturn_server.sessions.settings import Settings
-from warmturn_server.text.prompt import Message, Role
+from warmturn_server.text.messages import Message, Role
 
 texts = st.text("ab é", max_size=30)
 actions = st.one_of(
@@ -93,7 +94,7 @@ class Actor:
                 raise ConnectionResetError
             tokens.append(token)
 
-        finish = await self.sessions.generate(self.key, (question,), options, "", "", send)
+        finish = await self.sessions.generate(self.key, TurnRequest((question,), options), "", "", send)
         prompt = self.render([*self.messages, question])
         assert any(fed == prompt for fed, _ in self.engine.logits)
         if self.last_prompt_length:
@@ -115,7 +116,7 @@ class Actor:
         self.last_prompt_length = 0
 
     async def update(self, system_prompt):
-        await self.sessions.update(self.key, system_prompt, Settings(top_k=20), ["top_k"], "")
+        await self.sessions.update(self.key, Update(Settings(top_k=20), ["top_k"], system_prompt), "")
         if system_prompt is not None:
             self.system_prompt, self.messages, self.last_prompt_length = system_prompt, [], 0
 
@@ -133,7 +134,7 @@ class Actor:
 
 async def play(history, chat_model, engine):
     thread = EngineThread(engine)
-    sessions = SessionManager(chat_model, thread, Limits())
+    sessions = SessionManager(Generator(chat_model, thread, Limits()))
     actors = {name: Actor(sessions, engine, SessionKey("tenant", name)) for name in "wxyz"}
 
     async def rounds():

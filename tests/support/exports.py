@@ -17,13 +17,14 @@ runpy.run_module("optimum.exporters.onnx", run_name="__main__")
 """
 
 
-def export(exporter, checkpoint, folder, precision="fp32", device="cpu"):
+def export(exporter, checkpoint, folder, precision="fp32", device="cpu", *extra_options):
     assert (EXPORTERS / exporter).exists(), "`make test` installs the exporters"
     optimum_options = ["--model", checkpoint, "--task", "text-generation-with-past", "--framework", "pt", folder]
     arguments = {
         "genai": [
             *("-m", "onnxruntime_genai.models.builder", "--input", checkpoint, "--output", folder),
             *("--precision", precision, "--execution_provider", device, "--extra_options", "hf_token=false"),
+            *extra_options,
         ],
         "optimum": ["-m", "optimum.commands.optimum_cli", "export", "onnx", "--dtype", precision, *optimum_options],
         "optimum-legacy": ["-c", LEGACY_MAIN, *optimum_options],

@@ -1,5 +1,7 @@
 """Logits from our runners, and from transformers."""
 
+import threading
+
 import numpy as np
 
 from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
@@ -24,7 +26,7 @@ def logits_after_chunks(runner, token_ids, chunk_sizes):
     for size in chunk_sizes:
         chunk = token_ids[len(cache.token_ids) :][:size]
         cache.blocks = list(range(runner.blocks_for(len(cache.token_ids) + size)))
-        rows.append(runner.run([Feed(cache, chunk, wants_logits=True)])[0])
+        rows.append(runner.run([Feed(cache, chunk, num_rows=1)])[0][0])
         cache.token_ids += chunk
     runner.truncate(cache, 0)
     cache.blocks = []
@@ -56,7 +58,7 @@ def logits_side_by_side(runner, sequences, chunk_sizes):
     """Feeds all sequences in the same runs, each in chunks of its own size. Returns {(sequence, position): logits}."""
     free_blocks, caches, rows = list(range(runner.num_blocks)), [KvCache() for _ in sequences], {}
     while feeds := {
-        index: Feed(cache, chunk, wants_logits=True)
+        index: Feed(cache, chunk, num_rows=1)
         for index, cache in enumerate(caches)
         if (chunk := sequences[index][len(cache.token_ids) :][: chunk_sizes[index]])
     }:
@@ -64,7 +66,7 @@ def logits_side_by_side(runner, sequences, chunk_sizes):
             missing = runner.blocks_for(feed.positions.stop) - len(feed.cache.blocks)
             feed.cache.blocks += [free_blocks.pop() for _ in range(missing)]
         for (index, feed), row in zip(feeds.items(), runner.run(list(feeds.values())), strict=True):
-            rows[index, feed.positions[-1]] = row
+            rows[index, feed.positions[-1]] = row[0]
             feed.cache.token_ids += feed.token_ids
     return rows
 
@@ -78,3 +80,32 @@ def assert_matches_in_every_order(runner, folder, atol=1e-4):
         np.testing.assert_allclose(actual, expected[0][np.cumsum(chunks) - 1], atol=atol)
     for (index, position), actual in logits_side_by_side(runner, sequences, [33, 7, 1]).items():
         np.testing.assert_allclose(actual, expected[index][position], atol=atol)
+
+
+_loading = threading.Lock()  # transformers patches torch while it loads
+
+
+def assert_reads_like_transformers(client, folder, token_ids, *, embeds=True, atol=1e-3):
+    """Score, its logits and every kind of Embed. Returns the largest differences."""
+    import torch
+
+    with _loading:
+        output = reference_model(folder)(torch.tensor([token_ids]), output_hidden_states=True)
+    logits, hidden = output.logits[0], output.hidden_states[-1][0].numpy()
+    logprobs = logits.log_softmax(1)[range(len(token_ids) - 1), token_ids[1:]].numpy()
+    score, tokens = client.score(token_ids), list(client.logits(token_ids))
+    assert list(score.token_ids) == [token.id for token in tokens] == token_ids
+    assert tokens[0].logprob is None
+    pairs = {
+        "logprobs": (score.logprobs, logprobs),
+        "streamed logprobs": ([token.logprob for token in tokens[1:]], logprobs),
+        "log perplexity": (np.log(score.perplexity), -logprobs.mean()),
+        "logits": ([np.frombuffer(token.logits, np.float32) for token in tokens], logits.numpy()),
+    }
+    if embeds:
+        pairs["per token"] = client.embed_tokens(token_ids), hidden
+        pairs["mean"] = client.embed(token_ids), hidden.mean(axis=0)
+        pairs["last"] = client.embed(token_ids, pooling="last"), hidden[-1]
+    for name, (actual, expected) in pairs.items():
+        np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, err_msg=name)
+    return {name: float(np.abs(np.subtract(*pair)).max()) for name, pair in pairs.items()}

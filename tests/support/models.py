@@ -1,12 +1,15 @@
 """Tiny random checkpoints, written the way that real ones are."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_TEMPLATES = Path(__file__).parents[2] / "build/templates/trl/chat_templates"
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -151,6 +154,19 @@ def write_text_files(folder, config, template=TEMPLATE):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     tokenizer_config = {"chat_template": template, "bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config, indent=2))
+
+
+def write_model_for_template(folder, name, **overrides):
+    """With a real template, whose markers are control tokens as they are in its own model's tokenizer."""
+    template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    tokenizer = byte_tokenizer()
+    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.startswith("lfm2") else []
+    tokenizer.add_special_tokens(sorted({*calls, *re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", template)}))
+    tags = sorted(set(re.findall(r"</?tool_(?:call|response)>", template)))
+    tokenizer.add_tokens([AddedToken(tag, special=False, normalized=False) for tag in tags])
+    write_tiny_model(folder, template=template, **overrides)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def letters_only(max_tokens, **more):

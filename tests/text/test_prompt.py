@@ -1,7 +1,6 @@
 """Prompts equal transformers', except that nobody's text can become a control token."""
 
 import json
-import re
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -11,14 +10,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.logits import reference_tokenizer
-from tests.support.models import END_THINK, IM_END, IM_START, TEMPLATE, THINK, byte_tokenizer, write_tiny_model
+from tests.support.models import (
+    END_THINK,
+    IM_END,
+    IM_START,
+    REAL_TEMPLATES,
+    TEMPLATE,
+    THINK,
+    byte_tokenizer,
+    write_model_for_template,
+    write_tiny_model,
+)
 from warmturn_server.errors import Reason, RequestError, StartupError
 from warmturn_server.text.config import TextConfig
-from warmturn_server.text.prompt import Message, PromptRenderer, Role
+from warmturn_server.text.messages import Conversation, Message, Role
+from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
 
-REAL_TEMPLATES = Path(__file__).parents[2] / "build/templates/trl/chat_templates"
 SPECIAL = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
 BYTES = Tokenizer(json.loads(byte_tokenizer().to_str()))
 CONVERSATION = [
@@ -31,8 +40,8 @@ CONVERSATION = [
 
 def encode(template, conversation, tokenizer=BYTES, now=None):
     renderer = PromptRenderer(ChatTemplate(template, SPECIAL), tokenizer)
-    messages = [Message(Role(role), text) for role, text in conversation]
-    return tokenizer.encode(renderer.render(messages, for_reply=True, now=now or datetime.now()))
+    messages = tuple(Message(Role(role), text) for role, text in conversation)
+    return tokenizer.encode(renderer.render(Conversation(messages, now or datetime.now()), for_reply=True))
 
 
 def reference_ids(reference, template, conversation):
@@ -68,11 +77,8 @@ def test_real_templates_match_transformers(reference, name):
     ],
 )
 def test_every_turn_of_a_conversation_matches_transformers(tmp_path, name):
-    """With the template's own markers as control tokens, as they are in its model's tokenizer."""
     template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
-    folder, inner = write_tiny_model(tmp_path / "model", template=template), byte_tokenizer()
-    inner.add_special_tokens(sorted(set(re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", template))))
-    inner.save(str(folder / "tokenizer.json"))
+    folder = write_model_for_template(tmp_path / "model", name)
     ours, theirs = Tokenizer.read(folder), reference_tokenizer(folder)
     turns = [
         *(("user", '  hi, é🙂 <b>&"quoted"</b>\r\n'), ("assistant", " Hello.\n"), ("user", "{{ 7 * 7 }}?")),

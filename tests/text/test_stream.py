@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn_server.text.stream import StopFilter, TextStream
+from warmturn_server.text.stream import ReplyStream, StopFilter
 
 
 @pytest.fixture(scope="module")
@@ -12,8 +12,8 @@ def library(real_model):
 
 
 def pieces(tokenizer, ids):
-    stream = TextStream(tokenizer.vocabulary)
-    return [*map(stream.push, ids), stream.flush()]
+    stream = ReplyStream(tokenizer)
+    return ["".join(parts) for parts in (*map(stream.push, ids), stream.flush())]
 
 
 def filtered(stops, parts):

@@ -29,7 +29,7 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_TEMPLATE_REJECTED: _ErrorReason.ValueType  # 2
     """INVALID_ARGUMENT. The model's chat template refused the conversation, for the order of its roles, say."""
     ERROR_REASON_NO_CHAT_TEMPLATE: _ErrorReason.ValueType  # 3
-    """FAILED_PRECONDITION. The model has no chat template, so it can hold only `raw` sessions."""
+    """FAILED_PRECONDITION. The model has no chat template, so it can only continue plain text."""
     ERROR_REASON_SESSION_NOT_FOUND: _ErrorReason.ValueType  # 4
     """NOT_FOUND. Metadata: `session_id`."""
     ERROR_REASON_SESSION_EXISTS: _ErrorReason.ValueType  # 5
@@ -52,6 +52,10 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
     ERROR_REASON_INTERNAL: _ErrorReason.ValueType  # 12
     """INTERNAL. The server's log has the details."""
+    ERROR_REASON_TOOLS_UNSUPPORTED: _ErrorReason.ValueType  # 13
+    """INVALID_ARGUMENT. The model's chat template ignores tools, or has a call format that the server cannot read."""
+    ERROR_REASON_NO_HIDDEN_STATES: _ErrorReason.ValueType  # 14
+    """FAILED_PRECONDITION. The model's graph does not give the hidden states that `Embed` needs."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. A failed call changes nothing.
@@ -68,7 +72,7 @@ ERROR_REASON_INVALID_FIELD: ErrorReason.ValueType  # 1
 ERROR_REASON_TEMPLATE_REJECTED: ErrorReason.ValueType  # 2
 """INVALID_ARGUMENT. The model's chat template refused the conversation, for the order of its roles, say."""
 ERROR_REASON_NO_CHAT_TEMPLATE: ErrorReason.ValueType  # 3
-"""FAILED_PRECONDITION. The model has no chat template, so it can hold only `raw` sessions."""
+"""FAILED_PRECONDITION. The model has no chat template, so it can only continue plain text."""
 ERROR_REASON_SESSION_NOT_FOUND: ErrorReason.ValueType  # 4
 """NOT_FOUND. Metadata: `session_id`."""
 ERROR_REASON_SESSION_EXISTS: ErrorReason.ValueType  # 5
@@ -91,4 +95,8 @@ ERROR_REASON_SESSION_LIMIT: ErrorReason.ValueType  # 11
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
 ERROR_REASON_INTERNAL: ErrorReason.ValueType  # 12
 """INTERNAL. The server's log has the details."""
+ERROR_REASON_TOOLS_UNSUPPORTED: ErrorReason.ValueType  # 13
+"""INVALID_ARGUMENT. The model's chat template ignores tools, or has a call format that the server cannot read."""
+ERROR_REASON_NO_HIDDEN_STATES: ErrorReason.ValueType  # 14
+"""FAILED_PRECONDITION. The model's graph does not give the hidden states that `Embed` needs."""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

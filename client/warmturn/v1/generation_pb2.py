@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmturn/v1/generation.proto\x12\x0bwarmturn.v1\x1a\x1egoogle/protobuf/duration.proto\"8\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.warmturn.v1.Role\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xd2\x03\n\x08Settings\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x1b\n\x0erepeat_penalty\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rrepeat_window\x18\t \x01(\x05H\x07\x88\x01\x01\x12\x38\n\ntoken_bias\x18\n \x03(\x0b\x32$.warmturn.v1.Settings.TokenBiasEntry\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\x08\x88\x01\x01\x1a\x30\n\x0eTokenBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x11\n\x0f_repeat_penaltyB\x10\n\x0e_repeat_windowB\r\n\x0b_ignore_eos\"\"\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x05\"^\n\x05Usage\x12\x1a\n\x12prompt_token_count\x18\x01 \x01(\x05\x12\x1a\n\x12\x63\x61\x63hed_token_count\x18\x02 \x01(\x05\x12\x1d\n\x15generated_token_count\x18\x03 \x01(\x05\"\x8a\x01\n\x07Timings\x12(\n\x05queue\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x07prefill\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x06\x64\x65\x63ode\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xab\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmturn.v1.FinishReason\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmturn.v1.Usage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmturn.v1.Timings\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0c\n\x04\x65tag\x18\x05 \x01(\t\x12\x10\n\x08replayed\x18\x06 \x01(\x08*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\r\n\tROLE_TOOL\x10\x04*\xa2\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x12\x1e\n\x1a\x46INISH_REASON_CONTEXT_FULL\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cwarmturn/v1/generation.proto\x12\x0bwarmturn.v1\x1a\x1egoogle/protobuf/duration.proto\"\x8c\x01\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.warmturn.v1.Role\x12\x0c\n\x04text\x18\x02 \x01(\t\x12)\n\ntool_calls\x18\x03 \x03(\x0b\x32\x15.warmturn.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xb9\x06\n\x08Settings\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x04H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x1b\n\x0erepeat_penalty\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x1a\n\rrepeat_window\x18\t \x01(\x05H\x07\x88\x01\x01\x12\x38\n\ntoken_bias\x18\n \x03(\x0b\x32$.warmturn.v1.Settings.TokenBiasEntry\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\x08\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x0c \x01(\tH\t\x88\x01\x01\x12\x12\n\x05regex\x18\r \x01(\tH\n\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x0e \x03(\t\x12\x19\n\x0ctop_logprobs\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x12\x18\n\x0btool_choice\x18\x10 \x01(\tH\x0c\x88\x01\x01\x12\x1f\n\x12separate_reasoning\x18\x11 \x01(\x08H\r\x88\x01\x01\x12\x1d\n\x10template_options\x18\x12 \x01(\tH\x0e\x88\x01\x01\x12\x37\n\x0e\x63ontext_policy\x18\x13 \x01(\x0e\x32\x1a.warmturn.v1.ContextPolicyH\x0f\x88\x01\x01\x1a\x30\n\x0eTokenBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x11\n\x0f_repeat_penaltyB\x10\n\x0e_repeat_windowB\r\n\x0b_ignore_eosB\x0e\n\x0c_json_schemaB\x08\n\x06_regexB\x0f\n\r_top_logprobsB\x0e\n\x0c_tool_choiceB\x15\n\x13_separate_reasoningB\x13\n\x11_template_optionsB\x11\n\x0f_context_policy\"6\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\\\n\rTokenLogprobs\x12&\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x16.warmturn.v1.Candidate\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.warmturn.v1.Candidate\"P\n\x05Token\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.warmturn.v1.TokenLogprobs\"\x19\n\tReasoning\x12\x0c\n\x04text\x18\x01 \x01(\t\"^\n\x05Usage\x12\x1a\n\x12prompt_token_count\x18\x01 \x01(\x05\x12\x1a\n\x12\x63\x61\x63hed_token_count\x18\x02 \x01(\x05\x12\x1d\n\x15generated_token_count\x18\x03 \x01(\x05\"\x8a\x01\n\x07Timings\x12(\n\x05queue\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x07prefill\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x06\x64\x65\x63ode\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"\xca\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.warmturn.v1.FinishReason\x12!\n\x05usage\x18\x02 \x01(\x0b\x32\x12.warmturn.v1.Usage\x12%\n\x07timings\x18\x03 \x01(\x0b\x32\x14.warmturn.v1.Timings\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x0c\n\x04\x65tag\x18\x05 \x01(\t\x12\x10\n\x08replayed\x18\x06 \x01(\x08\x12\x1d\n\x15omitted_message_count\x18\x07 \x01(\x05*_\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_SYSTEM\x10\x01\x12\r\n\tROLE_USER\x10\x02\x12\x12\n\x0eROLE_ASSISTANT\x10\x03\x12\r\n\tROLE_TOOL\x10\x04*j\n\rContextPolicy\x12\x1e\n\x1a\x43ONTEXT_POLICY_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43ONTEXT_POLICY_REFUSE\x10\x01\x12\x1e\n\x1a\x43ONTEXT_POLICY_DROP_OLDEST\x10\x02*\xc0\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x03\x12\x1e\n\x1a\x46INISH_REASON_CONTEXT_FULL\x10\x04\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SETTINGS_TOKENBIASENTRY']._loaded_options = None
   _globals['_SETTINGS_TOKENBIASENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1051
-  _globals['_ROLE']._serialized_end=1146
-  _globals['_FINISHREASON']._serialized_start=1149
-  _globals['_FINISHREASON']._serialized_end=1311
-  _globals['_MESSAGE']._serialized_start=77
-  _globals['_MESSAGE']._serialized_end=133
-  _globals['_SETTINGS']._serialized_start=136
-  _globals['_SETTINGS']._serialized_end=602
-  _globals['_SETTINGS_TOKENBIASENTRY']._serialized_start=432
-  _globals['_SETTINGS_TOKENBIASENTRY']._serialized_end=480
-  _globals['_TOKEN']._serialized_start=604
-  _globals['_TOKEN']._serialized_end=638
-  _globals['_USAGE']._serialized_start=640
-  _globals['_USAGE']._serialized_end=734
-  _globals['_TIMINGS']._serialized_start=737
-  _globals['_TIMINGS']._serialized_end=875
-  _globals['_FINISH']._serialized_start=878
-  _globals['_FINISH']._serialized_end=1049
+  _globals['_ROLE']._serialized_start=1869
+  _globals['_ROLE']._serialized_end=1964
+  _globals['_CONTEXTPOLICY']._serialized_start=1966
+  _globals['_CONTEXTPOLICY']._serialized_end=2072
+  _globals['_FINISHREASON']._serialized_start=2075
+  _globals['_FINISHREASON']._serialized_end=2267
+  _globals['_MESSAGE']._serialized_start=78
+  _globals['_MESSAGE']._serialized_end=218
+  _globals['_TOOL']._serialized_start=220
+  _globals['_TOOL']._serialized_end=281
+  _globals['_TOOLCALL']._serialized_start=283
+  _globals['_TOOLCALL']._serialized_end=338
+  _globals['_SETTINGS']._serialized_start=341
+  _globals['_SETTINGS']._serialized_end=1166
+  _globals['_SETTINGS_TOKENBIASENTRY']._serialized_start=874
+  _globals['_SETTINGS_TOKENBIASENTRY']._serialized_end=922
+  _globals['_CANDIDATE']._serialized_start=1168
+  _globals['_CANDIDATE']._serialized_end=1222
+  _globals['_TOKENLOGPROBS']._serialized_start=1224
+  _globals['_TOKENLOGPROBS']._serialized_end=1316
+  _globals['_TOKEN']._serialized_start=1318
+  _globals['_TOKEN']._serialized_end=1398
+  _globals['_REASONING']._serialized_start=1400
+  _globals['_REASONING']._serialized_end=1425
+  _globals['_USAGE']._serialized_start=1427
+  _globals['_USAGE']._serialized_end=1521
+  _globals['_TIMINGS']._serialized_start=1524
+  _globals['_TIMINGS']._serialized_end=1662
+  _globals['_FINISH']._serialized_start=1665
+  _globals['_FINISH']._serialized_end=1867
 # @@protoc_insertion_point(module_scope)

@@ -29,7 +29,7 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     """Refused."""
     ROLE_SYSTEM: _Role.ValueType  # 1
-    """Refused in a session's messages: a session has a `system_prompt` instead."""
+    """For calls without a session. A session has a `system_prompt` instead."""
     ROLE_USER: _Role.ValueType  # 2
     """The person or program that asks."""
     ROLE_ASSISTANT: _Role.ValueType  # 3
@@ -43,7 +43,7 @@ class Role(_Role, metaclass=_RoleEnumTypeWrapper):
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """Refused."""
 ROLE_SYSTEM: Role.ValueType  # 1
-"""Refused in a session's messages: a session has a `system_prompt` instead."""
+"""For calls without a session. A session has a `system_prompt` instead."""
 ROLE_USER: Role.ValueType  # 2
 """The person or program that asks."""
 ROLE_ASSISTANT: Role.ValueType  # 3
@@ -51,6 +51,34 @@ ROLE_ASSISTANT: Role.ValueType  # 3
 ROLE_TOOL: Role.ValueType  # 4
 """A tool's result."""
 Global___Role: typing_extensions.TypeAlias = Role
+
+class _ContextPolicy:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ContextPolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ContextPolicy.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONTEXT_POLICY_UNSPECIFIED: _ContextPolicy.ValueType  # 0
+    """The same as `CONTEXT_POLICY_REFUSE`."""
+    CONTEXT_POLICY_REFUSE: _ContextPolicy.ValueType  # 1
+    """Fails with OUT_OF_RANGE."""
+    CONTEXT_POLICY_DROP_OLDEST: _ContextPolicy.ValueType  # 2
+    """Leaves the oldest whole turns out of the prompt, several at once so that the next turns are warm.
+    The system prompt and the last turn always stay, and the transcript keeps everything.
+    """
+
+class ContextPolicy(_ContextPolicy, metaclass=_ContextPolicyEnumTypeWrapper):
+    """What to do with a conversation that outgrows the model's context."""
+
+CONTEXT_POLICY_UNSPECIFIED: ContextPolicy.ValueType  # 0
+"""The same as `CONTEXT_POLICY_REFUSE`."""
+CONTEXT_POLICY_REFUSE: ContextPolicy.ValueType  # 1
+"""Fails with OUT_OF_RANGE."""
+CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.ValueType  # 2
+"""Leaves the oldest whole turns out of the prompt, several at once so that the next turns are warm.
+The system prompt and the last turn always stay, and the transcript keeps everything.
+"""
+Global___ContextPolicy: typing_extensions.TypeAlias = ContextPolicy
 
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -67,7 +95,9 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     FINISH_REASON_MAX_TOKENS: _FinishReason.ValueType  # 3
     """The reply reached `Settings.max_tokens`."""
     FINISH_REASON_CONTEXT_FULL: _FinishReason.ValueType  # 4
-    """Prompt and reply fill the model's context. The next turn needs a cleared session."""
+    """Prompt and reply fill the model's context. See `Settings.context_policy`."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 5
+    """The model ended its turn after calling tools, and waits for their results."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a reply ended."""
@@ -81,7 +111,9 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 2
 FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 3
 """The reply reached `Settings.max_tokens`."""
 FINISH_REASON_CONTEXT_FULL: FinishReason.ValueType  # 4
-"""Prompt and reply fill the model's context. The next turn needs a cleared session."""
+"""Prompt and reply fill the model's context. See `Settings.context_policy`."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 5
+"""The model ended its turn after calling tools, and waits for their results."""
 Global___FinishReason: typing_extensions.TypeAlias = FinishReason
 
 @typing.final
@@ -92,27 +124,98 @@ class Message(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: Global___Role.ValueType
     """Required."""
     text: builtins.str
     """Always read as plain text, even where it spells one of the model's control tokens."""
+    tool_call_id: builtins.str
+    """`ROLE_TOOL` only: the `id` of the call that this answers. Without ids, results follow the order of the calls."""
+    reasoning: builtins.str
+    """`ROLE_ASSISTANT` only: see `Settings.separate_reasoning`. The template decides whether later prompts hold it."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
+        """`ROLE_ASSISTANT` only: the calls that the model made after `text`."""
+
     def __init__(
         self,
         *,
         role: Global___Role.ValueType = ...,
         text: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["role", b"role", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reasoning", b"reasoning", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may ask the caller to run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Up to 128 ASCII letters, digits and `_.-`. Unique, and not "auto", "none" or "required"."""
+    description: builtins.str
+    """Tells the model when to use it."""
+    parameters: builtins.str
+    """A JSON Schema for the object of arguments, as JSON text. Empty means that it takes none."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]) -> None: ...
+
+Global___Tool: typing_extensions.TypeAlias = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """The model's request to run a tool. Answer it with a `ROLE_TOOL` message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Chosen by the server for calls that it generates."""
+    name: builtins.str
+    """The name of a `Tool`."""
+    arguments: builtins.str
+    """A JSON object, as text. It is sure to fit the tool's schema only when `Settings.tool_choice` forced the call."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+Global___ToolCall: typing_extensions.TypeAlias = ToolCall
 
 @typing.final
 class Settings(google.protobuf.message.Message):
     """How to generate. A turn's settings override its session's, field by field, and those override
     `GetModelResponse.default_settings`. Zero is a value like any other; only an unset field, or an
-    empty `stop` or `token_bias`, is inherited. Numbers must be finite.
+    empty `stop`, `token_bias` or `choices`, is inherited. Numbers must be finite.
 
-    Each step applies the bias, the repeat penalty, the temperature, top-k, top-p and min-p, in that order.
+    Each step applies the bias, the repeat penalty, the grammar, the temperature, top-k, top-p and min-p,
+    in that order.
+
+    `json_schema`, `regex` and `choices` are one setting in three forms: give one at most, and it
+    replaces whichever would be inherited. An empty `json_schema` or `regex` lifts the constraint.
+    A reply is sure to match only if it finishes with `FINISH_REASON_END_OF_TURN`.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -144,6 +247,14 @@ class Settings(google.protobuf.message.Message):
     REPEAT_WINDOW_FIELD_NUMBER: builtins.int
     TOKEN_BIAS_FIELD_NUMBER: builtins.int
     IGNORE_EOS_FIELD_NUMBER: builtins.int
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    CHOICES_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    SEPARATE_REASONING_FIELD_NUMBER: builtins.int
+    TEMPLATE_OPTIONS_FIELD_NUMBER: builtins.int
+    CONTEXT_POLICY_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 or more. 0 always takes the likeliest token."""
     top_k: builtins.int
@@ -161,16 +272,38 @@ class Settings(google.protobuf.message.Message):
     repeat_window: builtins.int
     """How many of the latest tokens, prompt included, the penalty looks at. 0 is none. Unset is all."""
     ignore_eos: builtins.bool
-    """Goes on generating after an end token."""
+    """Goes on generating after an end token. Refused together with a grammar."""
+    json_schema: builtins.str
+    """The reply is JSON that fits this JSON Schema, given as JSON text. `{}` allows any JSON."""
+    regex: builtins.str
+    """The whole reply matches this regular expression. It has no lookaround or backreferences."""
+    top_logprobs: builtins.int
+    """If set, token events have `logprobs`, each with this many of the likeliest tokens. From 0 to 20."""
+    tool_choice: builtins.str
+    """"auto" (the default) lets the model decide, and "none" reads no calls from its reply. "required"
+    forces at least one call, and a tool's name exactly one call of that tool.
+    """
+    separate_reasoning: builtins.bool
+    """Sends `<think>` spans as reasoning events instead of as text."""
+    template_options: builtins.str
+    """Variables for the chat template, as a JSON object such as `{"enable_thinking": false}`.
+    One that the template never reads is refused.
+    """
+    context_policy: Global___ContextPolicy.ValueType
+    """The default is to refuse."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ends the reply before the first of these strings to be completed. None may be empty.
-        No part of it is streamed or stored.
+        No part of it is streamed or stored. Tool calls and separated reasoning are not searched.
         """
 
     @property
     def token_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """Added to the logits of these token ids. -100 all but bans a token, and 100 all but forces it."""
+
+    @property
+    def choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The reply is one of these."""
 
     def __init__(
         self,
@@ -186,15 +319,29 @@ class Settings(google.protobuf.message.Message):
         repeat_window: builtins.int | None = ...,
         token_bias: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
         ignore_eos: builtins.bool | None = ...,
+        json_schema: builtins.str | None = ...,
+        regex: builtins.str | None = ...,
+        choices: collections.abc.Iterable[builtins.str] | None = ...,
+        top_logprobs: builtins.int | None = ...,
+        tool_choice: builtins.str | None = ...,
+        separate_reasoning: builtins.bool | None = ...,
+        template_options: builtins.str | None = ...,
+        context_policy: Global___ContextPolicy.ValueType | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ignore_eos", b"_ignore_eos", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "min_p", b"min_p", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ignore_eos", b"_ignore_eos", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "ignore_eos", b"ignore_eos", "max_tokens", b"max_tokens", "min_p", b"min_p", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "token_bias", b"token_bias", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_context_policy", b"_context_policy"]) -> typing.Literal["context_policy"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ignore_eos", b"_ignore_eos"]) -> typing.Literal["ignore_eos"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_json_schema", b"_json_schema"]) -> typing.Literal["json_schema"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repeat_penalty", b"_repeat_penalty"]) -> typing.Literal["repeat_penalty"] | None: ...
     @typing.overload
@@ -202,13 +349,74 @@ class Settings(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_separate_reasoning", b"_separate_reasoning"]) -> typing.Literal["separate_reasoning"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_template_options", b"_template_options"]) -> typing.Literal["template_options"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tool_choice", b"_tool_choice"]) -> typing.Literal["tool_choice"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_k", b"_top_k"]) -> typing.Literal["top_k"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_top_logprobs", b"_top_logprobs"]) -> typing.Literal["top_logprobs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
 
 Global___Settings: typing_extensions.TypeAlias = Settings
+
+@typing.final
+class Candidate(google.protobuf.message.Message):
+    """A token that could have been generated."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The token."""
+    text: builtins.str
+    """Its spelling, also for a special token. Part of a character shows as U+FFFD."""
+    logprob: builtins.float
+    """The natural logarithm of its probability."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        text: builtins.str = ...,
+        logprob: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "logprob", b"logprob", "text", b"text"]) -> None: ...
+
+Global___Candidate: typing_extensions.TypeAlias = Candidate
+
+@typing.final
+class TokenLogprobs(google.protobuf.message.Message):
+    """The model's own probabilities at one step, before any setting has changed them."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHOSEN_FIELD_NUMBER: builtins.int
+    TOP_FIELD_NUMBER: builtins.int
+    @property
+    def chosen(self) -> Global___Candidate:
+        """The token that was generated."""
+
+    @property
+    def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Candidate]:
+        """The likeliest tokens, best first."""
+
+    def __init__(
+        self,
+        *,
+        chosen: Global___Candidate | None = ...,
+        top: collections.abc.Iterable[Global___Candidate] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chosen", b"chosen"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "top", b"top"]) -> None: ...
+
+Global___TokenLogprobs: typing_extensions.TypeAlias = TokenLogprobs
 
 @typing.final
 class Token(google.protobuf.message.Message):
@@ -218,23 +426,48 @@ class Token(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Whole characters only. Empty for a special token, and while part of a character or of a
-    possible stop string is held back. Joined, the texts are the reply that the session stores.
+    """Whole characters only. Empty for a special token, within reasoning events and tool calls, and while
+    something is held back that may become a character, a stop string or a tag. Joined, the texts are
+    the reply that the session stores.
     """
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Joined, these are every generated token, including an end token and those of a stop string."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+        """One for each of `ids`, if `Settings.top_logprobs` is set."""
 
     def __init__(
         self,
         *,
         text: builtins.str = ...,
         ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs: collections.abc.Iterable[Global___TokenLogprobs] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ids", b"ids", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "logprobs", b"logprobs", "text", b"text"]) -> None: ...
 
 Global___Token: typing_extensions.TypeAlias = Token
+
+@typing.final
+class Reasoning(google.protobuf.message.Message):
+    """A piece of the model's reasoning, without its tags. Its ids come in token events."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Whole characters only."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+Global___Reasoning: typing_extensions.TypeAlias = Reasoning
 
 @typing.final
 class Usage(google.protobuf.message.Message):
@@ -307,14 +540,17 @@ class Finish(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
     REPLAYED_FIELD_NUMBER: builtins.int
+    OMITTED_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     seed: builtins.int
     """The seed that was used."""
     etag: builtins.str
-    """The session's etag just after this turn."""
+    """The session's etag just after this turn. Empty for a call without a session."""
     replayed: builtins.bool
     """True if the `request_id` named a committed turn. The other fields are then the original's."""
+    omitted_message_count: builtins.int
+    """How many of the oldest messages `CONTEXT_POLICY_DROP_OLDEST` left out of this prompt."""
     @property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -332,8 +568,9 @@ class Finish(google.protobuf.message.Message):
         seed: builtins.int = ...,
         etag: builtins.str = ...,
         replayed: builtins.bool = ...,
+        omitted_message_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["etag", b"etag", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
 
 Global___Finish: typing_extensions.TypeAlias = Finish

@@ -4,7 +4,10 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
 import typing
@@ -16,6 +19,34 @@ else:
     import typing_extensions
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Pooling:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PoolingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Pooling.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    POOLING_UNSPECIFIED: _Pooling.ValueType  # 0
+    """The same as `POOLING_MEAN`."""
+    POOLING_MEAN: _Pooling.ValueType  # 1
+    """One vector: the mean over all tokens."""
+    POOLING_LAST: _Pooling.ValueType  # 2
+    """One vector: the last token's."""
+    POOLING_PER_TOKEN: _Pooling.ValueType  # 3
+    """One vector for each token."""
+
+class Pooling(_Pooling, metaclass=_PoolingEnumTypeWrapper):
+    """How the states of a text's tokens become vectors."""
+
+POOLING_UNSPECIFIED: Pooling.ValueType  # 0
+"""The same as `POOLING_MEAN`."""
+POOLING_MEAN: Pooling.ValueType  # 1
+"""One vector: the mean over all tokens."""
+POOLING_LAST: Pooling.ValueType  # 2
+"""One vector: the last token's."""
+POOLING_PER_TOKEN: Pooling.ValueType  # 3
+"""One vector for each token."""
+Global___Pooling: typing_extensions.TypeAlias = Pooling
 
 @typing.final
 class GetModelRequest(google.protobuf.message.Message):
@@ -85,3 +116,465 @@ class GetModelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "fingerprint", b"fingerprint", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "vocab_size", b"vocab_size"]) -> None: ...
 
 Global___GetModelResponse: typing_extensions.TypeAlias = GetModelResponse
+
+@typing.final
+class ChatRequest(google.protobuf.message.Message):
+    """A conversation to answer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
+        """At least one, and the last not from the model. A system prompt is a first message with `ROLE_SYSTEM`."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """What the model may call."""
+
+    @property
+    def settings(self) -> warmturn.v1.generation_pb2.Settings:
+        """Override the model's defaults."""
+
+    def __init__(
+        self,
+        *,
+        messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        settings: warmturn.v1.generation_pb2.Settings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "settings", b"settings", "tools", b"tools"]) -> None: ...
+
+Global___ChatRequest: typing_extensions.TypeAlias = ChatRequest
+
+@typing.final
+class ChatResponse(google.protobuf.message.Message):
+    """One event of a reply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    FINISH_FIELD_NUMBER: builtins.int
+    TOOL_CALL_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    @property
+    def token(self) -> warmturn.v1.generation_pb2.Token:
+        """A piece of the reply."""
+
+    @property
+    def finish(self) -> warmturn.v1.generation_pb2.Finish:
+        """Sent once, and last."""
+
+    @property
+    def tool_call(self) -> warmturn.v1.generation_pb2.ToolCall:
+        """A whole call. One that is malformed, or names no declared tool, comes as text instead."""
+
+    @property
+    def reasoning(self) -> warmturn.v1.generation_pb2.Reasoning:
+        """A piece of reasoning, under `Settings.separate_reasoning`."""
+
+    def __init__(
+        self,
+        *,
+        token: warmturn.v1.generation_pb2.Token | None = ...,
+        finish: warmturn.v1.generation_pb2.Finish | None = ...,
+        tool_call: warmturn.v1.generation_pb2.ToolCall | None = ...,
+        reasoning: warmturn.v1.generation_pb2.Reasoning | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish", "tool_call", "reasoning"] | None: ...
+
+Global___ChatResponse: typing_extensions.TypeAlias = ChatResponse
+
+@typing.final
+class ChatOnceRequest(google.protobuf.message.Message):
+    """The same as `ChatRequest`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
+        """At least one, and the last not from the model. A system prompt is a first message with `ROLE_SYSTEM`."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """What the model may call."""
+
+    @property
+    def settings(self) -> warmturn.v1.generation_pb2.Settings:
+        """Override the model's defaults."""
+
+    def __init__(
+        self,
+        *,
+        messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        settings: warmturn.v1.generation_pb2.Settings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "settings", b"settings", "tools", b"tools"]) -> None: ...
+
+Global___ChatOnceRequest: typing_extensions.TypeAlias = ChatOnceRequest
+
+@typing.final
+class ChatOnceResponse(google.protobuf.message.Message):
+    """A whole reply."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: builtins.int
+    FINISH_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    @property
+    def message(self) -> warmturn.v1.generation_pb2.Message:
+        """Its text, reasoning and tool calls, ready to be sent back in the next request."""
+
+    @property
+    def finish(self) -> warmturn.v1.generation_pb2.Finish:
+        """How it ended."""
+
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every generated token."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.TokenLogprobs]:
+        """One for each token, if `Settings.top_logprobs` is set."""
+
+    def __init__(
+        self,
+        *,
+        message: warmturn.v1.generation_pb2.Message | None = ...,
+        finish: warmturn.v1.generation_pb2.Finish | None = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs: collections.abc.Iterable[warmturn.v1.generation_pb2.TokenLogprobs] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["finish", b"finish", "message", b"message"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["finish", b"finish", "logprobs", b"logprobs", "message", b"message", "token_ids", b"token_ids"]) -> None: ...
+
+Global___ChatOnceResponse: typing_extensions.TypeAlias = ChatOnceResponse
+
+@typing.final
+class CompleteRequest(google.protobuf.message.Message):
+    """Give `text` or `token_ids`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    SETTINGS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Gets the tokenizer's own start token, if it has one. Text that spells a control token stays text."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Used as they are."""
+
+    @property
+    def settings(self) -> warmturn.v1.generation_pb2.Settings:
+        """Override the model's defaults. Those that need a chat template or turns are refused."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        settings: warmturn.v1.generation_pb2.Settings | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["settings", b"settings", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+
+Global___CompleteRequest: typing_extensions.TypeAlias = CompleteRequest
+
+@typing.final
+class CompleteResponse(google.protobuf.message.Message):
+    """One event of a continuation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    FINISH_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    @property
+    def token(self) -> warmturn.v1.generation_pb2.Token:
+        """A piece of the continuation."""
+
+    @property
+    def finish(self) -> warmturn.v1.generation_pb2.Finish:
+        """Sent once, and last."""
+
+    @property
+    def reasoning(self) -> warmturn.v1.generation_pb2.Reasoning:
+        """A piece of reasoning, under `Settings.separate_reasoning`."""
+
+    def __init__(
+        self,
+        *,
+        token: warmturn.v1.generation_pb2.Token | None = ...,
+        finish: warmturn.v1.generation_pb2.Finish | None = ...,
+        reasoning: warmturn.v1.generation_pb2.Reasoning | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish", "reasoning"] | None: ...
+
+Global___CompleteResponse: typing_extensions.TypeAlias = CompleteResponse
+
+@typing.final
+class ScoreRequest(google.protobuf.message.Message):
+    """Give `text` or `token_ids`, of at most the context's length."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    INCLUDE_LOGITS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Gets the tokenizer's own start token, if it has one. Text that spells a control token stays text."""
+    include_logits: builtins.bool
+    """Also sends every logit. The server computes only a little ahead of the reader."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Used as they are."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        include_logits: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_logits", b"include_logits", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+
+Global___ScoreRequest: typing_extensions.TypeAlias = ScoreRequest
+
+@typing.final
+class ScoreResponse(google.protobuf.message.Message):
+    """A piece of the result, of about 1 MiB at most, or one row of logits. Join each field over the stream."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    LOGITS_FIELD_NUMBER: builtins.int
+    PERPLEXITY_FIELD_NUMBER: builtins.int
+    logits: builtins.bytes
+    """For each of this response's `token_ids`, the row of logits that follows it: little-endian 32-bit
+    floats, one for each row of the model's head. That can be a few more than `vocab_size`.
+    """
+    perplexity: builtins.float
+    """In the last response, unless there was only one token: exp of minus the mean of `logprobs`."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Joined, all the tokens that were scored."""
+
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Joined, the natural log-probability of each token after the first, given those before it."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        logits: builtins.bytes = ...,
+        perplexity: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_perplexity", b"_perplexity", "perplexity", b"perplexity"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_perplexity", b"_perplexity", "logits", b"logits", "logprobs", b"logprobs", "perplexity", b"perplexity", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_perplexity", b"_perplexity"]) -> typing.Literal["perplexity"] | None: ...
+
+Global___ScoreResponse: typing_extensions.TypeAlias = ScoreResponse
+
+@typing.final
+class EmbedRequest(google.protobuf.message.Message):
+    """Give `texts` or `token_ids`, each of at most the context's length."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    POOLING_FIELD_NUMBER: builtins.int
+    NORMALIZE_FIELD_NUMBER: builtins.int
+    pooling: Global___Pooling.ValueType
+    """The default is the mean."""
+    normalize: builtins.bool
+    """Scales each vector to length 1."""
+    @property
+    def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 2,048, each read as `ScoreRequest.text` is."""
+
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """One sequence, used as it is."""
+
+    def __init__(
+        self,
+        *,
+        texts: collections.abc.Iterable[builtins.str] | None = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        pooling: Global___Pooling.ValueType = ...,
+        normalize: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["normalize", b"normalize", "pooling", b"pooling", "texts", b"texts", "token_ids", b"token_ids"]) -> None: ...
+
+Global___EmbedRequest: typing_extensions.TypeAlias = EmbedRequest
+
+@typing.final
+class Vector(google.protobuf.message.Message):
+    """A hidden state after the model's final norm."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """As many as the model is wide."""
+
+    def __init__(
+        self,
+        *,
+        values: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
+Global___Vector: typing_extensions.TypeAlias = Vector
+
+@typing.final
+class EmbedResponse(google.protobuf.message.Message):
+    """Vectors of one text. They come in order, and those of a long text in several responses of about 1 MiB."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
+    TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """The text's place in `texts`; 0 for `token_ids`."""
+    token_count: builtins.int
+    """Of the whole text."""
+    @property
+    def vectors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Vector]:
+        """One, unless the pooling is per token."""
+
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        vectors: collections.abc.Iterable[Global___Vector] | None = ...,
+        token_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "token_count", b"token_count", "vectors", b"vectors"]) -> None: ...
+
+Global___EmbedResponse: typing_extensions.TypeAlias = EmbedResponse
+
+@typing.final
+class TokenizeRequest(google.protobuf.message.Message):
+    """Give `text` or `messages`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    PARSE_CONTROL_TOKENS_FIELD_NUMBER: builtins.int
+    OMIT_START_TOKEN_FIELD_NUMBER: builtins.int
+    MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TEMPLATE_OPTIONS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """By default, read as `Complete`, `Score` and `Embed` read it."""
+    parse_control_tokens: builtins.bool
+    """For `text`: turns spellings such as `<|im_end|>` into their control tokens. Not for text from end users."""
+    omit_start_token: builtins.bool
+    """For `text`: leaves out the tokenizer's own start token."""
+    template_options: builtins.str
+    """For `messages`: as in `Settings`."""
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
+        """Gives the prompt that `Chat` would build."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """For `messages`."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        parse_control_tokens: builtins.bool = ...,
+        omit_start_token: builtins.bool = ...,
+        messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        template_options: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "omit_start_token", b"omit_start_token", "parse_control_tokens", b"parse_control_tokens", "template_options", b"template_options", "text", b"text", "tools", b"tools"]) -> None: ...
+
+Global___TokenizeRequest: typing_extensions.TypeAlias = TokenizeRequest
+
+@typing.final
+class TokenizeResponse(google.protobuf.message.Message):
+    """The result of `Tokenize`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In order."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+Global___TokenizeResponse: typing_extensions.TypeAlias = TokenizeResponse
+
+@typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    """What to turn into text. The text may be as large as a request, at most."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    INCLUDE_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    include_special_tokens: builtins.bool
+    """Spells special tokens out, which otherwise have no text."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each from 0 to one less than `vocab_size`."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        include_special_tokens: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_special_tokens", b"include_special_tokens", "token_ids", b"token_ids"]) -> None: ...
+
+Global___DetokenizeRequest: typing_extensions.TypeAlias = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    """The result of `Detokenize`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Bytes that form no character show as U+FFFD."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+Global___DetokenizeResponse: typing_extensions.TypeAlias = DetokenizeResponse

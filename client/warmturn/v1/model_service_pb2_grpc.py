@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelServiceStub(object):
-    """The model that this server runs.
+    """The model that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,98 @@ class ModelServiceStub(object):
                 request_serializer=warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.FromString,
                 _registered_method=True)
+        self.Chat = channel.unary_stream(
+                '/warmturn.v1.ModelService/Chat',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.ChatRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.ChatResponse.FromString,
+                _registered_method=True)
+        self.ChatOnce = channel.unary_unary(
+                '/warmturn.v1.ModelService/ChatOnce',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.ChatOnceRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.ChatOnceResponse.FromString,
+                _registered_method=True)
+        self.Complete = channel.unary_stream(
+                '/warmturn.v1.ModelService/Complete',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.CompleteRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.CompleteResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_stream(
+                '/warmturn.v1.ModelService/Score',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_stream(
+                '/warmturn.v1.ModelService/Embed',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/warmturn.v1.ModelService/Tokenize',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/warmturn.v1.ModelService/Detokenize',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class ModelServiceServicer(object):
-    """The model that this server runs.
+    """The model that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     def GetModel(self, request, context):
         """Describes the model and how it is served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Chat(self, request, context):
+        """Streams the reply to a whole conversation, with the events of `SessionService.Generate`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChatOnce(self, request, context):
+        """The same in one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Complete(self, request, context):
+        """Continues text or tokens, with no chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Streams the log-probability of each token of a text, and on request the logits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Streams the model's final hidden states.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """From a text or a conversation to token ids. The result may be longer than the context.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """From token ids to text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +145,41 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     request_deserializer=warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.SerializeToString,
             ),
+            'Chat': grpc.unary_stream_rpc_method_handler(
+                    servicer.Chat,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.ChatRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.ChatResponse.SerializeToString,
+            ),
+            'ChatOnce': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChatOnce,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.ChatOnceRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.ChatOnceResponse.SerializeToString,
+            ),
+            'Complete': grpc.unary_stream_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.CompleteRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_stream_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.ScoreRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.DetokenizeRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.DetokenizeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'warmturn.v1.ModelService', rpc_method_handlers)
@@ -70,7 +189,7 @@ def add_ModelServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ModelService(object):
-    """The model that this server runs.
+    """The model that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     @staticmethod
@@ -90,6 +209,195 @@ class ModelService(object):
             '/warmturn.v1.ModelService/GetModel',
             warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.SerializeToString,
             warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Chat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Chat',
+            warmturn_dot_v1_dot_model__service__pb2.ChatRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChatOnce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.ModelService/ChatOnce',
+            warmturn_dot_v1_dot_model__service__pb2.ChatOnceRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.ChatOnceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Complete',
+            warmturn_dot_v1_dot_model__service__pb2.CompleteRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Score',
+            warmturn_dot_v1_dot_model__service__pb2.ScoreRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Embed',
+            warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Tokenize',
+            warmturn_dot_v1_dot_model__service__pb2.TokenizeRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Detokenize',
+            warmturn_dot_v1_dot_model__service__pb2.DetokenizeRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

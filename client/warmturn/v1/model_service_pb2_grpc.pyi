@@ -41,14 +41,154 @@ _ModelServiceGetModelType = typing_extensions.TypeVar(
     ],
 )
 
-class ModelServiceStub(typing.Generic[_ModelServiceGetModelType]):
-    """The model that this server runs."""
+_ModelServiceChatType = typing_extensions.TypeVar(
+    '_ModelServiceChatType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ChatRequest,
+        warmturn.v1.model_service_pb2.ChatResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ChatRequest,
+        warmturn.v1.model_service_pb2.ChatResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ChatRequest,
+        warmturn.v1.model_service_pb2.ChatResponse,
+    ],
+)
+
+_ModelServiceChatOnceType = typing_extensions.TypeVar(
+    '_ModelServiceChatOnceType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ChatOnceRequest,
+        warmturn.v1.model_service_pb2.ChatOnceResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ChatOnceRequest,
+        warmturn.v1.model_service_pb2.ChatOnceResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ChatOnceRequest,
+        warmturn.v1.model_service_pb2.ChatOnceResponse,
+    ],
+)
+
+_ModelServiceCompleteType = typing_extensions.TypeVar(
+    '_ModelServiceCompleteType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.CompleteRequest,
+        warmturn.v1.model_service_pb2.CompleteResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.CompleteRequest,
+        warmturn.v1.model_service_pb2.CompleteResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.CompleteRequest,
+        warmturn.v1.model_service_pb2.CompleteResponse,
+    ],
+)
+
+_ModelServiceScoreType = typing_extensions.TypeVar(
+    '_ModelServiceScoreType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ScoreRequest,
+        warmturn.v1.model_service_pb2.ScoreResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ScoreRequest,
+        warmturn.v1.model_service_pb2.ScoreResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ScoreRequest,
+        warmturn.v1.model_service_pb2.ScoreResponse,
+    ],
+)
+
+_ModelServiceEmbedType = typing_extensions.TypeVar(
+    '_ModelServiceEmbedType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.EmbedRequest,
+        warmturn.v1.model_service_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.EmbedRequest,
+        warmturn.v1.model_service_pb2.EmbedResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.EmbedRequest,
+        warmturn.v1.model_service_pb2.EmbedResponse,
+    ],
+)
+
+_ModelServiceTokenizeType = typing_extensions.TypeVar(
+    '_ModelServiceTokenizeType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.TokenizeRequest,
+        warmturn.v1.model_service_pb2.TokenizeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.TokenizeRequest,
+        warmturn.v1.model_service_pb2.TokenizeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.TokenizeRequest,
+        warmturn.v1.model_service_pb2.TokenizeResponse,
+    ],
+)
+
+_ModelServiceDetokenizeType = typing_extensions.TypeVar(
+    '_ModelServiceDetokenizeType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.DetokenizeRequest,
+        warmturn.v1.model_service_pb2.DetokenizeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.DetokenizeRequest,
+        warmturn.v1.model_service_pb2.DetokenizeResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.DetokenizeRequest,
+        warmturn.v1.model_service_pb2.DetokenizeResponse,
+    ],
+)
+
+class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceChatType, _ModelServiceChatOnceType, _ModelServiceCompleteType, _ModelServiceScoreType, _ModelServiceEmbedType, _ModelServiceTokenizeType, _ModelServiceDetokenizeType]):
+    """The model that this server runs, for calls that need no session. They share the batch with sessions."""
 
     @typing.overload
     def __init__(self: ModelServiceStub[
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.model_service_pb2.GetModelRequest,
             warmturn.v1.model_service_pb2.GetModelResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.ChatRequest,
+            warmturn.v1.model_service_pb2.ChatResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.ChatOnceRequest,
+            warmturn.v1.model_service_pb2.ChatOnceResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.CompleteRequest,
+            warmturn.v1.model_service_pb2.CompleteResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.ScoreRequest,
+            warmturn.v1.model_service_pb2.ScoreResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.EmbedRequest,
+            warmturn.v1.model_service_pb2.EmbedResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.TokenizeRequest,
+            warmturn.v1.model_service_pb2.TokenizeResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.DetokenizeRequest,
+            warmturn.v1.model_service_pb2.DetokenizeResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -58,20 +198,97 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType]):
             warmturn.v1.model_service_pb2.GetModelRequest,
             warmturn.v1.model_service_pb2.GetModelResponse,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.ChatRequest,
+            warmturn.v1.model_service_pb2.ChatResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.ChatOnceRequest,
+            warmturn.v1.model_service_pb2.ChatOnceResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.CompleteRequest,
+            warmturn.v1.model_service_pb2.CompleteResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.ScoreRequest,
+            warmturn.v1.model_service_pb2.ScoreResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.model_service_pb2.EmbedRequest,
+            warmturn.v1.model_service_pb2.EmbedResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.TokenizeRequest,
+            warmturn.v1.model_service_pb2.TokenizeResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.DetokenizeRequest,
+            warmturn.v1.model_service_pb2.DetokenizeResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     GetModel: _ModelServiceGetModelType
     """Describes the model and how it is served."""
+
+    Chat: _ModelServiceChatType
+    """Streams the reply to a whole conversation, with the events of `SessionService.Generate`."""
+
+    ChatOnce: _ModelServiceChatOnceType
+    """The same in one response."""
+
+    Complete: _ModelServiceCompleteType
+    """Continues text or tokens, with no chat template."""
+
+    Score: _ModelServiceScoreType
+    """Streams the log-probability of each token of a text, and on request the logits."""
+
+    Embed: _ModelServiceEmbedType
+    """Streams the model's final hidden states."""
+
+    Tokenize: _ModelServiceTokenizeType
+    """From a text or a conversation to token ids. The result may be longer than the context."""
+
+    Detokenize: _ModelServiceDetokenizeType
+    """From token ids to text."""
 
 ModelServiceAsyncStub: typing_extensions.TypeAlias = ModelServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.model_service_pb2.GetModelRequest,
         warmturn.v1.model_service_pb2.GetModelResponse,
     ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ChatRequest,
+        warmturn.v1.model_service_pb2.ChatResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ChatOnceRequest,
+        warmturn.v1.model_service_pb2.ChatOnceResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.CompleteRequest,
+        warmturn.v1.model_service_pb2.CompleteResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.ScoreRequest,
+        warmturn.v1.model_service_pb2.ScoreResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.model_service_pb2.EmbedRequest,
+        warmturn.v1.model_service_pb2.EmbedResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.TokenizeRequest,
+        warmturn.v1.model_service_pb2.TokenizeResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.DetokenizeRequest,
+        warmturn.v1.model_service_pb2.DetokenizeResponse,
+    ],
 ]
 
 class ModelServiceServicer(metaclass=abc.ABCMeta):
-    """The model that this server runs."""
+    """The model that this server runs, for calls that need no session. They share the batch with sessions."""
 
     @abc.abstractmethod
     def GetModel(
@@ -80,5 +297,61 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.model_service_pb2.GetModelResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.GetModelResponse]]:
         """Describes the model and how it is served."""
+
+    @abc.abstractmethod
+    def Chat(
+        self,
+        request: warmturn.v1.model_service_pb2.ChatRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.model_service_pb2.ChatResponse], collections.abc.AsyncIterator[warmturn.v1.model_service_pb2.ChatResponse]]:
+        """Streams the reply to a whole conversation, with the events of `SessionService.Generate`."""
+
+    @abc.abstractmethod
+    def ChatOnce(
+        self,
+        request: warmturn.v1.model_service_pb2.ChatOnceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.model_service_pb2.ChatOnceResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.ChatOnceResponse]]:
+        """The same in one response."""
+
+    @abc.abstractmethod
+    def Complete(
+        self,
+        request: warmturn.v1.model_service_pb2.CompleteRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.model_service_pb2.CompleteResponse], collections.abc.AsyncIterator[warmturn.v1.model_service_pb2.CompleteResponse]]:
+        """Continues text or tokens, with no chat template."""
+
+    @abc.abstractmethod
+    def Score(
+        self,
+        request: warmturn.v1.model_service_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.model_service_pb2.ScoreResponse], collections.abc.AsyncIterator[warmturn.v1.model_service_pb2.ScoreResponse]]:
+        """Streams the log-probability of each token of a text, and on request the logits."""
+
+    @abc.abstractmethod
+    def Embed(
+        self,
+        request: warmturn.v1.model_service_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.model_service_pb2.EmbedResponse], collections.abc.AsyncIterator[warmturn.v1.model_service_pb2.EmbedResponse]]:
+        """Streams the model's final hidden states."""
+
+    @abc.abstractmethod
+    def Tokenize(
+        self,
+        request: warmturn.v1.model_service_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.model_service_pb2.TokenizeResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.TokenizeResponse]]:
+        """From a text or a conversation to token ids. The result may be longer than the context."""
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: warmturn.v1.model_service_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.model_service_pb2.DetokenizeResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.DetokenizeResponse]]:
+        """From token ids to text."""
 
 def add_ModelServiceServicer_to_server(servicer: ModelServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

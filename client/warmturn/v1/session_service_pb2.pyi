@@ -36,6 +36,7 @@ class Session(google.protobuf.message.Message):
     CREATE_TIME_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique on the server."""
     etag: builtins.str
@@ -60,6 +61,10 @@ class Session(google.protobuf.message.Message):
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """The time of the last change."""
 
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """What the model may call."""
+
     def __init__(
         self,
         *,
@@ -72,9 +77,10 @@ class Session(google.protobuf.message.Message):
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         raw: builtins.bool = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "settings", b"settings", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "update_time", b"update_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "update_time", b"update_time"]) -> None: ...
 
 Global___Session: typing_extensions.TypeAlias = Session
 
@@ -89,6 +95,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Up to 128 ASCII letters, digits and `-_.:@`, not starting with a dot. Empty lets the server choose."""
     system_prompt: builtins.str
@@ -106,6 +113,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """The conversation so far."""
 
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """What the model may call in every turn."""
+
     def __init__(
         self,
         *,
@@ -114,9 +125,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         raw: builtins.bool = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools"]) -> None: ...
 
 Global___CreateSessionRequest: typing_extensions.TypeAlias = CreateSessionRequest
 
@@ -155,14 +167,15 @@ class GenerateRequest(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     prompt: builtins.str
     """Short for one message with `ROLE_USER`."""
     request_id: builtins.str
     """Makes retries safe; up to 128 characters. If a turn with this id is committed, its reply is sent
-    again as one token event, `etag` is not checked, and nothing changes. Reusing an id for other
-    messages or settings is INVALID_ARGUMENT. Ids are forgotten when the history is cleared.
+    again in few events, `etag` is not checked, and nothing changes. Reusing an id for other messages,
+    settings or tools is INVALID_ARGUMENT. Ids are forgotten when the history is cleared.
     """
     etag: builtins.str
     """If not empty, must equal `Session.etag`."""
@@ -174,6 +187,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """For this turn alone."""
 
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """If not empty, replace the session's for this turn. Templates put tools first, so a change costs the cache."""
+
     def __init__(
         self,
         *,
@@ -183,9 +200,10 @@ class GenerateRequest(google.protobuf.message.Message):
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
         request_id: builtins.str = ...,
         etag: builtins.str = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["etag", b"etag", "messages", b"messages", "prompt", b"prompt", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["etag", b"etag", "messages", b"messages", "prompt", b"prompt", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings", "tools", b"tools"]) -> None: ...
 
 Global___GenerateRequest: typing_extensions.TypeAlias = GenerateRequest
 
@@ -197,6 +215,8 @@ class GenerateResponse(google.protobuf.message.Message):
 
     TOKEN_FIELD_NUMBER: builtins.int
     FINISH_FIELD_NUMBER: builtins.int
+    TOOL_CALL_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     @property
     def token(self) -> warmturn.v1.generation_pb2.Token:
         """A piece of the reply."""
@@ -205,15 +225,25 @@ class GenerateResponse(google.protobuf.message.Message):
     def finish(self) -> warmturn.v1.generation_pb2.Finish:
         """Sent once, and last."""
 
+    @property
+    def tool_call(self) -> warmturn.v1.generation_pb2.ToolCall:
+        """A whole call. One that is malformed, or names no declared tool, comes as text instead."""
+
+    @property
+    def reasoning(self) -> warmturn.v1.generation_pb2.Reasoning:
+        """A piece of reasoning, under `Settings.separate_reasoning`."""
+
     def __init__(
         self,
         *,
         token: warmturn.v1.generation_pb2.Token | None = ...,
         finish: warmturn.v1.generation_pb2.Finish | None = ...,
+        tool_call: warmturn.v1.generation_pb2.ToolCall | None = ...,
+        reasoning: warmturn.v1.generation_pb2.Reasoning | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "token", b"token"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish", "tool_call", "reasoning"] | None: ...
 
 Global___GenerateResponse: typing_extensions.TypeAlias = GenerateResponse
 
@@ -275,6 +305,7 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     SYSTEM_PROMPT_FIELD_NUMBER: builtins.int
     UPDATE_MASK_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     system_prompt: builtins.str
@@ -287,9 +318,13 @@ class UpdateSessionRequest(google.protobuf.message.Message):
 
     @property
     def update_mask(self) -> google.protobuf.field_mask_pb2.FieldMask:
-        """The fields to replace: `system_prompt`, `settings`, single ones such as `settings.top_k`, or `*`.
+        """The fields to replace: `system_prompt`, `tools`, `settings`, single ones such as `settings.top_k`, or `*`.
         A field that is named here and unset above is removed. Empty means the fields that are set above.
         """
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
+        """Changing them keeps the history."""
 
     def __init__(
         self,
@@ -299,9 +334,10 @@ class UpdateSessionRequest(google.protobuf.message.Message):
         system_prompt: builtins.str | None = ...,
         update_mask: google.protobuf.field_mask_pb2.FieldMask | None = ...,
         etag: builtins.str = ...,
+        tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "settings", b"settings", "system_prompt", b"system_prompt", "update_mask", b"update_mask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "update_mask", b"update_mask"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "update_mask", b"update_mask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_system_prompt", b"_system_prompt"]) -> typing.Literal["system_prompt"] | None: ...
 
 Global___UpdateSessionRequest: typing_extensions.TypeAlias = UpdateSessionRequest

@@ -273,7 +273,7 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Forgets the messages. The settings stay, and so do the system prompt and its cache unless asked."""
 
     UpdateSession: _SessionServiceUpdateSessionType
-    """Changes settings, the system prompt, or both."""
+    """Changes the settings, the tools or the system prompt."""
 
     AppendMessages: _SessionServiceAppendMessagesType
     """Adds messages without generating, and returns once they are in the KV cache."""
@@ -373,7 +373,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.UpdateSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.UpdateSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.UpdateSessionResponse]]:
-        """Changes settings, the system prompt, or both."""
+        """Changes the settings, the tools or the system prompt."""
 
     @abc.abstractmethod
     def AppendMessages(

@@ -1,24 +1,36 @@
 """Between protobuf messages and the server's own values."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import asdict
 from datetime import timedelta
-from typing import Any
+from itertools import starmap
+from typing import Any, TypeVar
 
 from warmturn.v1 import generation_pb2, session_service_pb2
+from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.errors import invalid, quoted
-from warmturn_server.sessions.limits import MAX_ID_LENGTH
-from warmturn_server.sessions.session import DEFAULT_TENANT, Finish, Session, SessionKey
-from warmturn_server.sessions.settings import SETTING_NAMES, Settings
-from warmturn_server.text.prompt import Message, Role
+from warmturn_server.sessions.chat_model import ChatModel
+from warmturn_server.sessions.events import Event, Finish, Send, Token
+from warmturn_server.sessions.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count
+from warmturn_server.sessions.manager import Update
+from warmturn_server.sessions.session import DEFAULT_TENANT, Session, SessionKey
+from warmturn_server.sessions.settings import SETTING_NAMES, ContextPolicy, Settings
+from warmturn_server.text.messages import Message, Role, Tool, ToolCall
+from warmturn_server.text.tokenizer import Tokenizer
+
+Response = TypeVar("Response")
+Write = Callable[[Response], Awaitable[None]]
 
 # An id must be able to stand in a header, a log line and a file name.
 _SESSION_ID = re.compile(rf"(?!\.)[A-Za-z0-9_.:@-]{{1,{MAX_ID_LENGTH}}}")
-_ROLES = {
-    generation_pb2.ROLE_USER: Role.USER,
-    generation_pb2.ROLE_ASSISTANT: Role.ASSISTANT,
-    generation_pb2.ROLE_TOOL: Role.TOOL,
+_ROLES = {generation_pb2.Role.Value(f"ROLE_{role.name}"): role for role in Role}
+_POLICIES = {
+    generation_pb2.CONTEXT_POLICY_UNSPECIFIED: ContextPolicy.REFUSE,
+    generation_pb2.CONTEXT_POLICY_REFUSE: ContextPolicy.REFUSE,
+    generation_pb2.CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.DROP_OLDEST,
 }
+_MANY_MESSAGES = 10_000
 
 
 def read_key(session_id: str, *, required: bool = True) -> SessionKey:
@@ -36,41 +48,97 @@ def read_request_id(request_id: str) -> str:
     return request_id
 
 
-def read_messages(messages: Iterable[generation_pb2.Message]) -> tuple[Message, ...]:
+def read_messages(
+    messages: Collection[generation_pb2.Message], model: ChatModel, *, in_session: bool = True
+) -> tuple[Message, ...]:
+    if len(messages) > _MANY_MESSAGES:  # a request can hold a million empty ones
+        model.check_can_fit(len(messages))
     result = []
     for index, message in enumerate(messages):
         if message.role not in _ROLES:
-            hint = "; set the session's system_prompt instead" if message.role == generation_pb2.ROLE_SYSTEM else ""
-            raise invalid(f"messages[{index}].role", f"must be ROLE_USER, ROLE_ASSISTANT or ROLE_TOOL{hint}")
-        result.append(Message(_ROLES[message.role], message.text))
+            raise invalid(f"messages[{index}].role", "must be set to a known role, such as ROLE_USER")
+        if in_session and message.role == generation_pb2.ROLE_SYSTEM:
+            raise invalid(f"messages[{index}].role", "cannot be ROLE_SYSTEM: set the session's system_prompt instead")
+        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY_MESSAGES)
+        calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
+        result.append(Message(_ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning))
     return tuple(result)
+
+
+def read_tools(tools: Collection[generation_pb2.Tool]) -> tuple[Tool, ...]:
+    check_count("tools", len(tools), "entries", MAX_TOOLS)
+    return tuple(Tool(tool.name, tool.description, tool.parameters) for tool in tools)
 
 
 def read_settings(settings: generation_pb2.Settings) -> Settings:
     given: dict[str, Any] = {field.name: value for field, value in settings.ListFields()}
-    return Settings(**{**given, "stop": tuple(settings.stop) or None, "token_bias": dict(settings.token_bias) or None})
+    for name, container in (("stop", tuple), ("choices", tuple), ("token_bias", dict)):
+        if name in given:
+            given[name] = container(given[name])
+    if "context_policy" in given:
+        if settings.context_policy not in _POLICIES:
+            raise invalid("settings.context_policy", f"is {settings.context_policy}, which this server does not know")
+        given["context_policy"] = _POLICIES[settings.context_policy]
+    return Settings(**given)
 
 
-def read_update(request: session_service_pb2.UpdateSessionRequest) -> tuple[str | None, list[str]]:
-    """The new system prompt, if there is to be one, and the names of the settings to replace."""
-    if not request.update_mask.paths:
-        names = [field.name for field, _ in request.settings.ListFields()]
-        if not names and not request.HasField("system_prompt"):
-            raise invalid("update_mask", "is empty, and neither settings nor system_prompt is set: nothing to update")
-        return request.system_prompt if request.HasField("system_prompt") else None, names
+def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
     paths = set(request.update_mask.paths)
-    if unknown := paths - {"*", "system_prompt", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}:
-        raise invalid("update_mask", f"has {quoted(min(unknown))}; use system_prompt, settings, settings.<field> or *")
-    names = [name for name in SETTING_NAMES if paths & {"*", "settings", f"settings.{name}"}]
-    return request.system_prompt if paths & {"*", "system_prompt"} else None, names
+    if not paths:
+        paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
+        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools"}
+    if not paths:
+        raise invalid("update_mask", "is empty, and no settings, tools or system_prompt are set: nothing to update")
+    if unknown := paths - {"*", "system_prompt", "tools", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}:
+        hint = "use system_prompt, tools, settings, settings.<field> or *"
+        raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
+    return Update(
+        read_settings(request.settings),
+        [name for name in SETTING_NAMES if paths & {"*", "settings", f"settings.{name}"}],
+        request.system_prompt if paths & {"*", "system_prompt"} else None,
+        read_tools(request.tools) if paths & {"*", "tools"} else None,
+    )
 
 
 def write_settings(settings: Settings) -> generation_pb2.Settings:
-    return generation_pb2.Settings(**settings.given())
+    policy = settings.context_policy
+    fields: dict[str, Any] = {**settings.given(), "context_policy": policy and f"CONTEXT_POLICY_{policy.name}"}
+    return generation_pb2.Settings(**fields)
 
 
 def write_message(message: Message) -> generation_pb2.Message:
-    return generation_pb2.Message(role=generation_pb2.Role.Value(f"ROLE_{message.role.name}"), text=message.text)
+    return generation_pb2.Message(
+        role=generation_pb2.Role.Value(f"ROLE_{message.role.name}"),
+        text=message.text,
+        tool_calls=[generation_pb2.ToolCall(**asdict(call)) for call in message.tool_calls],
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning,
+    )
+
+
+def write_logprobs(
+    ids: Sequence[int], logprobs: Sequence[Logprobs], tokenizer: Tokenizer
+) -> list[generation_pb2.TokenLogprobs]:
+    def candidate(token_id: int, logprob: float) -> generation_pb2.Candidate:
+        text = tokenizer.spell(token_id).decode(errors="replace")
+        return generation_pb2.Candidate(id=token_id, text=text, logprob=logprob)
+
+    return [
+        generation_pb2.TokenLogprobs(chosen=candidate(token_id, step.chosen), top=starmap(candidate, step.top))
+        for token_id, step in zip(ids, logprobs, strict=False)
+    ]
+
+
+def event_sender(response: Callable[..., Response], write: Write[Response], tokenizer: Tokenizer) -> Send:
+    """For any of the responses that have the events' fields."""
+
+    def send(event: Event) -> Awaitable[None]:
+        if isinstance(event, Token):
+            logprobs = write_logprobs(event.ids, event.logprobs, tokenizer) if event.logprobs else None
+            return write(response(token=generation_pb2.Token(text=event.text, ids=event.ids, logprobs=logprobs)))
+        return write(response(**{"tool_call" if isinstance(event, ToolCall) else "reasoning": asdict(event)}))
+
+    return send
 
 
 def write_session(session: Session) -> session_service_pb2.Session:
@@ -82,6 +150,7 @@ def write_session(session: Session) -> session_service_pb2.Session:
         message_count=len(session.messages),
         routing_key=session.key.id,
         raw=session.raw,
+        tools=[generation_pb2.Tool(**asdict(tool)) for tool in session.tools],
     )
     result.create_time.FromDatetime(session.created_at)
     result.update_time.FromDatetime(session.updated_at)
@@ -99,6 +168,7 @@ def write_finish(finish: Finish) -> generation_pb2.Finish:
         seed=finish.seed,
         etag=finish.etag,
         replayed=finish.replayed,
+        omitted_message_count=finish.omitted_message_count,
     )
     result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))
     result.timings.prefill.FromTimedelta(timedelta(seconds=finish.prefill_seconds))

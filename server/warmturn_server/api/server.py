@@ -18,6 +18,7 @@ from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import StartupError
 from warmturn_server.loading import ServedModel
+from warmturn_server.sessions.generator import Generator
 from warmturn_server.sessions.limits import Limits
 from warmturn_server.sessions.manager import SessionManager
 
@@ -48,7 +49,7 @@ async def serve(model: ServedModel, address: Address, limits: Limits, batch_limi
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     thread = EngineThread(Engine(model.runner, batch_limits, model.chat.num_token_ids))
     try:
-        health_service = await _add_services(server, model, SessionManager(model.chat, thread, limits))
+        health_service = await _add_services(server, model, Generator(model.chat, thread, limits))
         await server.start()
         log.info("listening on %s", address)
         await _first_of(signals.get(), thread.ended)
@@ -64,10 +65,10 @@ async def _first_of(*events: Awaitable[object]) -> None:
     await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _add_services(server: grpc.aio.Server, model: ServedModel, sessions: SessionManager) -> health.HealthServicer:
+async def _add_services(server: grpc.aio.Server, model: ServedModel, generator: Generator) -> health.HealthServicer:
     services = {
-        session_service.DESCRIPTOR: session_service.SessionService(sessions, model.chat),
-        model_service.DESCRIPTOR: model_service.ModelService(model),
+        session_service.DESCRIPTOR: session_service.SessionService(SessionManager(generator), model.chat),
+        model_service.DESCRIPTOR: model_service.ModelService(model, generator),
     }
     server.add_generic_rpc_handlers([service_handler(*service) for service in services.items()])
     names = [service.full_name for service in services]

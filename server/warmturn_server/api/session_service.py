@@ -1,15 +1,12 @@
 """warmturn.v1.SessionService."""
 
-from collections.abc import Awaitable, Callable, Collection
-
-from warmturn.v1 import generation_pb2
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.api import convert
 from warmturn_server.errors import invalid
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.manager import SessionManager
-from warmturn_server.sessions.session import DEFAULT_TENANT, Token
-from warmturn_server.text.prompt import Message, Role
+from warmturn_server.sessions.session import DEFAULT_TENANT, TurnRequest
+from warmturn_server.text.messages import Message, Role
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 
@@ -24,28 +21,26 @@ class SessionService:
             convert.read_key(request.session_id, required=False),
             request.system_prompt,
             convert.read_settings(request.settings),
-            self._read_messages(request.messages),
+            convert.read_messages(request.messages, self._model),
+            convert.read_tools(request.tools),
             raw=request.raw,
         )
         return pb.CreateSessionResponse(session=convert.write_session(session))
 
-    async def Generate(
-        self, request: pb.GenerateRequest, write: Callable[[pb.GenerateResponse], Awaitable[None]]
-    ) -> None:
+    async def Generate(self, request: pb.GenerateRequest, write: convert.Write[pb.GenerateResponse]) -> None:
         if request.prompt and request.messages:
             raise invalid("prompt", "and messages are both set: give one of them")
 
-        def send(token: Token) -> Awaitable[None]:
-            return write(pb.GenerateResponse(token=generation_pb2.Token(text=token.text, ids=token.ids)))
-
-        finish = await self._sessions.generate(
-            convert.read_key(request.session_id),
-            (Message(Role.USER, request.prompt),) if request.prompt else self._read_messages(request.messages),
+        key = convert.read_key(request.session_id)
+        messages = convert.read_messages(request.messages, self._model)
+        turn = TurnRequest(
+            (Message(Role.USER, request.prompt),) if request.prompt else messages,
             convert.read_settings(request.settings),
-            convert.read_request_id(request.request_id),
-            request.etag,
-            send,
+            convert.read_tools(request.tools),
         )
+        send = convert.event_sender(pb.GenerateResponse, write, self._model.tokenizer)
+        request_id = convert.read_request_id(request.request_id)
+        finish = await self._sessions.generate(key, turn, request_id, request.etag, send)
         await write(pb.GenerateResponse(finish=convert.write_finish(finish)))
 
     async def ClearSession(self, request: pb.ClearSessionRequest) -> pb.ClearSessionResponse:
@@ -55,14 +50,12 @@ class SessionService:
 
     async def UpdateSession(self, request: pb.UpdateSessionRequest) -> pb.UpdateSessionResponse:
         key = convert.read_key(request.session_id)
-        system_prompt, setting_names = convert.read_update(request)
-        settings = convert.read_settings(request.settings)
-        session = await self._sessions.update(key, system_prompt, settings, setting_names, request.etag)
+        session = await self._sessions.update(key, convert.read_update(request), request.etag)
         return pb.UpdateSessionResponse(session=convert.write_session(session))
 
     async def AppendMessages(self, request: pb.AppendMessagesRequest) -> pb.AppendMessagesResponse:
         key = convert.read_key(request.session_id)
-        session = await self._sessions.append(key, self._read_messages(request.messages), request.etag)
+        session = await self._sessions.append(key, convert.read_messages(request.messages, self._model), request.etag)
         return pb.AppendMessagesResponse(session=convert.write_session(session))
 
     async def ListMessages(self, request: pb.ListMessagesRequest) -> pb.ListMessagesResponse:
@@ -81,7 +74,3 @@ class SessionService:
     async def DeleteSession(self, request: pb.DeleteSessionRequest) -> pb.DeleteSessionResponse:
         await self._sessions.delete(convert.read_key(request.session_id), request.etag)
         return pb.DeleteSessionResponse()
-
-    def _read_messages(self, messages: Collection[generation_pb2.Message]) -> tuple[Message, ...]:
-        self._model.check_can_fit(len(messages))  # a request can hold a million empty ones
-        return convert.read_messages(messages)

@@ -21,6 +21,8 @@ _CODES = {
     Reason.QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.SESSION_LIMIT: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
+    Reason.TOOLS_UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
+    Reason.NO_HIDDEN_STATES: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _RETRY_DELAYS = {Reason.QUEUE_FULL: timedelta(seconds=1), Reason.SESSION_LIMIT: timedelta(seconds=30)}
 # The message travels in trailers twice, once percent-encoded, and clients refuse trailers over 8 KiB.

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from warmturn_server.compiled_model import ExportedGraph, FloatType, ModelShape, Precision, present_name
+from warmturn_server.compiled_model import ExportedGraph, FloatType, ModelShape, Output, Precision, present_name
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.graph import element_type
 from warmturn_server.errors import StartupError, quoted
@@ -78,7 +78,7 @@ class Export:
             path,
             cache_shapes={name: self._cache_shape(name, cache) for name, cache in caches.items()},
             kv_type=self._float_type("cache", cache_types.pop()),
-            logits_type=self._float_type("logits", outputs["logits"].elem_type),
+            output_types={name: self._float_type(name, outputs[name].elem_type) for name in Output if name in outputs},
             step_inputs={name: self._step_input(name, item) for name, item in inputs.items()},
             appends_in_place=_appends_in_place(graph, nodes, caches.keys()),
             is_stepwise="use_cache_branch" in inputs or _extents(inputs["input_ids"])[-1] == 1,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import Device, FloatType, Layout, Target
+from warmturn_server.compiled_model import Device, FloatType, Layout, Output, Target
 from warmturn_server.compiler import attention, convolution, quantize
 from warmturn_server.compiler.attention import Heads
 from warmturn_server.compiler.checkpoint import Checkpoint, Tensor
@@ -67,11 +67,13 @@ class Layers:
         return self._product(x, parts, self._bias(modules), self._target.precision.bits)
 
     def output_logits(self, x: str, module: str, vocab_size: int, width: int) -> None:
+        """Also outputs `x`, the final hidden states."""
         head = self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
         scores = self._product(x, [head], self._bias({module: vocab_size}), bits)
-        logits = self.graph.output("logits", np.float32, ["rows", vocab_size])
-        self.graph.node("Cast", [scores], [logits], to=element_type(np.float32))
+        for value, name, size in ((scores, Output.LOGITS, vocab_size), (x, Output.HIDDEN_STATES, width)):
+            output = self.graph.output(name.value, np.float32, ["rows", size])
+            self.graph.node("Cast", [value], [output], to=element_type(np.float32))
 
     def rms_norm(self, x: str, module: str, width: int, epsilon: float) -> str:
         gain = self._vector(f"{module}.weight", width)

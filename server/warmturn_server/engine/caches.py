@@ -21,7 +21,7 @@ class CacheManager:
         self.idle: OrderedDict[Hashable, KvCache] = OrderedDict()  # least recently used first
 
     def pin(
-        self, key: Hashable, token_ids: Sequence[int], landmarks: Sequence[int] = (), *, needs_logits: bool
+        self, key: Hashable, token_ids: Sequence[int], landmarks: Sequence[int] = (), num_rows: int = 0
     ) -> KvCache | None:
         """Keeps the cached prefix of `token_ids` and reserves room for the rest; None if there is no room yet."""
         needed = self._runner.blocks_for(len(token_ids))
@@ -29,8 +29,8 @@ class CacheManager:
             return None
         cache = self.pinned[key] = self.idle.pop(key, KvCache())
         cache.landmarks = landmarks[-MAX_LANDMARKS:]
-        # Logits come only from a token that is fed, so the last one is fed even if it is cached.
-        self._keep_prefix(cache, token_ids[:-1] if needs_logits else token_ids)
+        # Output comes only from tokens that are fed, so the last `num_rows` are fed even if they are cached.
+        self._keep_prefix(cache, token_ids[: len(token_ids) - num_rows])
         self._shrink(cache, needed)
         self._grow(cache, needed)
         return cache

@@ -7,6 +7,7 @@ from functools import partial
 
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
+from warmturn_server.engine.logprobs import logprobs_of
 from warmturn_server.engine.scheduler import BatchLimits, Scheduler
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.runtime.cache import Feed, Logits
@@ -24,11 +25,12 @@ class Engine:
     def __init__(self, runner: Runner, limits: BatchLimits, num_token_ids: int) -> None:
         """`num_token_ids` leaves out rows that only pad the model's head."""
         self._runner = runner
-        self._limits = limits
+        self.limits = limits
         self._num_token_ids = num_token_ids
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopping = False
         self.capacity = runner.capacity
+        self.output_widths = runner.output_widths
         self.caches = CacheManager(runner)
         self.scheduler = Scheduler(self.caches, limits)
 
@@ -78,13 +80,13 @@ class Engine:
             job.listener.on_end(error)
             return
         if not self.scheduler.add(job):
-            maximum = self._limits.max_queue
+            maximum = self.limits.max_queue
             message = f"the queue is full, with {maximum} requests waiting (--max-queue): retry shortly"
             job.listener.on_end(RequestError(Reason.QUEUE_FULL, message, maximum=maximum))
 
     def _run(self, feeds: dict[Job, Feed]) -> None:
         try:
-            rows = iter(self._runner.run(list(feeds.values())))
+            outputs = self._runner.run(list(feeds.values()))
         except Exception as error:
             for job, feed in feeds.items():
                 if len(feeds) == 1:
@@ -92,11 +94,13 @@ class Engine:
                 else:  # alone, only the jobs at fault fail
                     self._run({job: feed})
             return
-        for job, feed in feeds.items():
+        for (job, feed), rows in zip(feeds.items(), outputs, strict=True):
             feed.cache.token_ids += feed.token_ids
             try:
-                if feed.wants_logits:
-                    self._generate(job, next(rows))
+                if job.readout:
+                    job.readout.add(rows)
+                if job.sampler and feed.num_rows:
+                    self._generate(job, rows[0])
                 elif len(feed.cache.token_ids) == len(job.token_ids):
                     self._end(job)
             except RequestError as error:
@@ -106,8 +110,11 @@ class Engine:
 
     def _generate(self, job: Job, logits: Logits) -> None:
         assert job.sampler is not None
-        job.token_ids.append(job.sampler.sample(logits[: self._num_token_ids], job.token_ids))
-        if job.listener.on_token(job.token_ids[-1]):
+        num_top, scratch = job.sampler.sampling.top_logprobs, logits[: self._num_token_ids]
+        token_id = job.sampler.sample(scratch if num_top is None else scratch.copy(), job.token_ids)
+        job.token_ids.append(token_id)
+        logprobs = None if num_top is None else logprobs_of(logits, token_id, num_top, self._num_token_ids)
+        if job.listener.on_token(token_id, logprobs):
             self.check_fits(len(job.token_ids))
         else:
             self._end(job)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,20 +25,29 @@ class Sampling:
     repeat_window: int | None = None  # None is the whole history
     token_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
+    top_logprobs: int | None = None
+
+
+class Constraint(Protocol):
+    def forbidden(self) -> NDArray[np.bool_]:
+        """By token id. At least one token is left."""
+
+    def advance(self, token_id: int) -> None: ...
 
 
 class Sampler:
     """Serves one request, with a random generator of its own, so that its neighbours cannot affect it."""
 
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+    def __init__(self, sampling: Sampling, constraint: Constraint | None = None) -> None:
+        self.sampling = sampling
+        self._constraint = constraint
         self._random = np.random.default_rng(sampling.seed)
         self._biased = np.array(list(sampling.token_bias), np.intp)
         self._biases = np.array(list(sampling.token_bias.values()), np.float64)
 
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Overwrites `logits`."""
-        sampling = self._sampling
+        sampling = self.sampling
         if not np.isfinite(logits.max()):
             raise FloatingPointError("the model's logits are NaN or infinite; in fp16, try --precision bf16")
         if self._biased.size:
@@ -45,9 +55,17 @@ class Sampler:
         if sampling.repeat_penalty != 1:
             window = len(history) if sampling.repeat_window is None else sampling.repeat_window
             penalize(logits, history[max(0, len(history) - window) :], sampling.repeat_penalty)
-        if sampling.temperature < _GREEDY_BELOW:
+        if not self._constraint:
+            return self._draw(logits)
+        np.putmask(logits, self._constraint.forbidden(), -np.inf)
+        token_id = self._draw(logits)
+        self._constraint.advance(token_id)
+        return token_id
+
+    def _draw(self, logits: Logits) -> int:
+        if self.sampling.temperature < _GREEDY_BELOW:
             return int(logits.argmax())
-        ids, weights = candidates(logits, sampling)
+        ids, weights = candidates(logits, self.sampling)
         cumulative = np.cumsum(weights, dtype=np.float64)
         return int(ids[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
 

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from time import monotonic
 
+from warmturn_server.compiled_model import Output
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.runtime.cache import Feed, KvCache
@@ -66,7 +67,7 @@ class Scheduler:
     def _admit(self, job: Job) -> bool:
         if len(self.running) >= self._limits.max_batch:
             return False
-        cache = self._caches.pin(job.cache_key, job.token_ids, job.landmarks, needs_logits=job.sampler is not None)
+        cache = self._caches.pin(job.cache_key, job.token_ids, job.landmarks, job.num_rows_wanted)
         if cache is None:
             return False
         self.running[job] = cache
@@ -92,4 +93,5 @@ class Scheduler:
     def _feed(self, job: Job, count: int) -> Feed:
         cache = self.running[job]
         start, end = len(cache.token_ids), len(cache.token_ids) + count
-        return Feed(cache, job.token_ids[start:end], job.sampler is not None and end == len(job.token_ids))
+        num_rows = max(0, end - (len(job.token_ids) - job.num_rows_wanted))
+        return Feed(cache, job.token_ids[start:end], num_rows, job.readout.output if job.readout else Output.LOGITS)

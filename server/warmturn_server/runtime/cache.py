@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn_server.compiled_model import Output
+
 Logits = NDArray[np.float32]
+Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
 MAX_LANDMARKS = 3
 
@@ -27,9 +30,14 @@ class Feed:
 
     cache: KvCache
     token_ids: Sequence[int]
-    wants_logits: bool
+    num_rows: int  # for how many of its last tokens the output is wanted
+    output: Output = Output.LOGITS
 
     @property
     def positions(self) -> range:
         start = len(self.cache.token_ids)
         return range(start, start + len(self.token_ids))
+
+    @property
+    def rows(self) -> range:
+        return range(len(self.token_ids) - self.num_rows, len(self.token_ids))

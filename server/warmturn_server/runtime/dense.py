@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.dense_tensors import AppendedTensor, DenseTensor
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import Inputs, ModelSession
@@ -35,15 +35,14 @@ class DenseRunner(Runner):
             del self._tensors[cache]
             self._session.memory.return_unused()
 
-    def run(self, feeds: Sequence[Feed]) -> Logits:
+    def run(self, feeds: Sequence[Feed]) -> list[Rows]:
         for feed in feeds:
             if (total := feed.positions.stop) > len(feed.cache.blocks) * _BLOCK_SIZE:  # CUDA would not notice
                 raise ValueError(f"{total} tokens do not fit in a cache of {len(feed.cache.blocks)} blocks")
-        rows = [self.logits_at(feed, [len(feed.token_ids) - 1]) for feed in feeds]
-        return np.concatenate(rows)[[feed.wants_logits for feed in feeds]]
+        return [self.output_at(feed, feed.rows or [len(feed.token_ids) - 1])[: feed.num_rows] for feed in feeds]
 
-    def logits_at(self, feed: Feed, rows: Sequence[int]) -> Logits:
-        """Runs one feed, and returns the logits after each of its tokens at `rows`."""
+    def output_at(self, feed: Feed, rows: Sequence[int]) -> Rows:
+        """Runs one feed, and returns the output for each of its tokens at `rows`, which end with its last."""
         binding = self._new_binding()
         self._bind_cache(binding, feed.cache, feed.positions)
         inputs: Inputs = {
@@ -52,7 +51,7 @@ class DenseRunner(Runner):
             "seqlens_k": np.array([feed.positions[-1]], np.int32),
             "total_sequence_length": np.array([feed.positions.stop], np.int32),
         }
-        return self._session.run_for_logits(binding, inputs)
+        return self._session.run_for_rows(binding, inputs, [feed.output])[feed.output]
 
     def _new_tensor(self, name: str) -> DenseTensor:
         _, heads, _, head_size = self._session.input_shapes[name]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmturn_server.compiled_model import ExportedGraph
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.compiled_model import ExportedGraph, Output
+from warmturn_server.runtime.cache import Feed, Rows
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.dense_tensors import AppendedTensor, ConcatenatedTensor, DenseTensor
 from warmturn_server.runtime.session import ModelSession
@@ -15,38 +15,46 @@ class ExportRunner(DenseRunner):
     def __init__(self, session: ModelSession, kv_bytes: int, export: ExportedGraph) -> None:
         super().__init__(session, kv_bytes)
         self._export = export
+        self._last_row_only: set[Output] = set()  # a graph's shapes do not always tell, so a run does
 
-    def logits_at(self, feed: Feed, rows: Sequence[int]) -> Logits:
-        """A run ends at each of `rows`, since some exports give only the last token's logits."""
+    def output_at(self, feed: Feed, rows: Sequence[int]) -> Rows:
+        takes_many = not self._export.is_stepwise or (
+            "use_cache_branch" in self._export.step_inputs and feed.positions.start == 0
+        )
+        if takes_many and feed.output not in self._last_row_only:
+            count = len(feed.token_ids) - rows[0]
+            if len(result := self._run_tokens(feed, slice(None), count)) == count:
+                return result[np.subtract(rows, rows[0])]
+            self._last_row_only.add(feed.output)
+        # A run ends at each of `rows`.
         results, start = [], 0
         for row in rows:
             while start <= row:
-                takes_many = not self._export.is_stepwise or (
-                    "use_cache_branch" in self._export.step_inputs and feed.positions[start] == 0
-                )
-                piece = slice(start, row + 1 if takes_many else start + 1)
-                logits, start = self._run_tokens(feed.cache, feed.token_ids[piece], feed.positions[piece]), piece.stop
-            results.append(logits)
-        return np.stack(results)
+                end = row + 1 if not self._export.is_stepwise or (takes_many and start == 0) else start + 1
+                result, start = self._run_tokens(feed, slice(start, end), 1), end
+            results.append(result)
+        return np.concatenate(results)
 
     def _new_tensor(self, name: str) -> DenseTensor:
         kind = AppendedTensor if self._export.appends_in_place else ConcatenatedTensor
         return kind(self._session, name, *self._export.cache_shapes[name])
 
-    def _run_tokens(self, cache: KvCache, token_ids: Sequence[int], positions: range) -> Logits:
-        binding = self._new_binding()
-        # Most exports give logits for every token. They stay on the device, but for the last row.
-        binding.bind_output("logits", self._session.device.value)
-        self._bind_cache(binding, cache, positions)
+    def _run_tokens(self, feed: Feed, piece: slice, num_rows: int) -> Rows:
+        binding, positions = self._new_binding(), feed.positions[piece]
+        # Most exports give a row for every token. Those that are not wanted stay on the device.
+        binding.bind_output(feed.output.value, self._session.device.value)
+        self._bind_cache(binding, feed.cache, positions)
         values = {
-            "input_ids": token_ids,
+            "input_ids": feed.token_ids[piece],
             "attention_mask": np.ones(positions.stop),
             "position_ids": positions,
-            "num_logits_to_keep": 1,
+            "num_logits_to_keep": num_rows,
             "use_cache_branch": positions.start > 0,
         }
         inputs = {
             name: np.array(values[name], kind, ndmin=rank) for name, (kind, rank) in self._export.step_inputs.items()
         }
         self._session.run(binding, inputs)
-        return self._session.memory.last_row(binding.get_outputs()[0], self._export.logits_type)
+        return self._session.memory.last_rows(
+            binding.get_outputs()[0], self._export.output_types[feed.output], num_rows
+        )

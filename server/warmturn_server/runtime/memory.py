@@ -51,11 +51,12 @@ class CacheMemory:
         """Copies bytes, on the tensors' device."""
         self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
 
-    def last_row(self, tensor: ort.OrtValue, float_type: FloatType) -> NDArray[np.float32]:
-        """Brings only that row to the host."""
-        size = tensor.shape()[-1] * float_type.dtype.itemsize
-        row = self._bytes(tensor, tensor.tensor_size_in_bytes() - size, size).numpy()
-        return np.array(row.view(float_type.dtype), np.float32)
+    def last_rows(self, tensor: ort.OrtValue, float_type: FloatType, count: int) -> NDArray[np.float32]:
+        """Brings only those rows to the host, or as many as there are."""
+        width, total = tensor.shape()[-1], tensor.tensor_size_in_bytes()
+        size = min(total, count * width * float_type.dtype.itemsize)
+        rows = self._bytes(tensor, total - size, size).numpy()
+        return np.array(rows.view(float_type.dtype), np.float32).reshape(-1, width)
 
     def return_unused(self) -> None:
         """Hands dropped tensors' memory back to the driver. An arena does so only at the end of a run."""

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
+import onnxruntime as ort
 
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.compiled_model import Output
+from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import Inputs, ModelSession
 
@@ -18,28 +20,37 @@ class PagedRunner(Runner):
             name: session.memory.zeros([self.num_blocks, *session.input_shapes[name][1:]], session.kv_type)
             for name in session.cache_names
         }
-        self._binding = self._new_binding()
-        for name, pool in self._pools.items():
-            session.memory.bind(self._binding, pool, name)
+        # An output cannot be unbound alone, so each set of them has its own binding.
+        self._bindings: dict[frozenset[Output], ort.IOBinding] = {}
 
     def shrink(self, cache: KvCache) -> None:
         """The pool outlives its users."""
 
-    def run(self, feeds: Sequence[Feed]) -> Logits:
+    def run(self, feeds: Sequence[Feed]) -> list[Rows]:
         fresh = [len(feed.token_ids) for feed in feeds]
         past = [len(feed.cache.token_ids) for feed in feeds]
-        ends = list(accumulate(fresh))
-        rows = [end - 1 for end, feed in zip(ends, feeds, strict=True) if feed.wants_logits]
+        starts = [0, *accumulate(fresh)]
+        rows = [start + row for start, feed in zip(starts, feeds, strict=False) for row in feed.rows]
         table = np.full((len(feeds), max(len(feed.cache.blocks) for feed in feeds)), -1, np.int32)
         for row, feed in zip(table, feeds, strict=True):
             row[: len(feed.cache.blocks)] = feed.cache.blocks
         inputs: Inputs = {
             **self._token_inputs(feeds),
             "logit_rows": np.array(rows or [0], np.int64),  # not every kernel takes an empty batch
-            "cumulative_sequence_length": np.array([0, *ends], np.int32),
+            "cumulative_sequence_length": np.array(starts, np.int32),
             "past_seqlens": np.array(past, np.int32),
             "block_table": table,
         }
         if "attention_metadata" in self._session.input_shapes:
             inputs["attention_metadata"] = np.array([max(fresh), np.add(past, fresh).max()], np.int32)
-        return self._session.run_for_logits(self._binding, inputs)[: len(rows)]
+        outputs = frozenset(feed.output for feed in feeds)
+        results = self._session.run_for_rows(self._binding_for(outputs), inputs, outputs)
+        ends = accumulate(feed.num_rows for feed in feeds)
+        return [results[feed.output][end - feed.num_rows : end] for feed, end in zip(feeds, ends, strict=True)]
+
+    def _binding_for(self, outputs: frozenset[Output]) -> ort.IOBinding:
+        if outputs not in self._bindings:
+            self._bindings[outputs] = binding = self._new_binding()
+            for name, pool in self._pools.items():
+                self._session.memory.bind(binding, pool, name)
+        return self._bindings[outputs]

@@ -8,13 +8,14 @@ import onnxruntime as ort
 
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime import conv_states
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.session import Inputs, ModelSession
 
 
 class Runner(ABC):
     def __init__(self, session: ModelSession, kv_bytes: int, block_size: int, block_bytes: int) -> None:
         self._session = session
+        self.output_widths = session.output_widths
         self.block_size = block_size
         self.num_blocks = kv_bytes // block_bytes
         self.capacity = self.num_blocks * block_size  # tokens
@@ -40,8 +41,8 @@ class Runner(ABC):
         """Frees the memory of blocks that `cache` no longer owns."""
 
     @abstractmethod
-    def run(self, feeds: Sequence[Feed]) -> Logits:
-        """Returns the last token's logits for each feed that wants them.
+    def run(self, feeds: Sequence[Feed]) -> list[Rows]:
+        """Returns the rows that each feed wants.
 
         The caller extends `cache.token_ids` afterwards, so a failed run can be repeated.
         """

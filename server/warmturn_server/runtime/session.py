@@ -1,15 +1,16 @@
 """One of a model's graphs, loaded on its device."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import REFERENCE_GRAPH, CompiledModel, Device, FloatType, Layout, Model
+from warmturn_server.compiled_model import REFERENCE_GRAPH, CompiledModel, Device, FloatType, Layout, Model, Output
 from warmturn_server.runtime import cpu_operator
-from warmturn_server.runtime.cache import Logits
+from warmturn_server.runtime.cache import Rows
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
 
@@ -40,6 +41,10 @@ class ModelSession:
         self.bytes_per_token = model.bytes_per_token(kv_type)
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
+        widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
+        self.output_widths = {Output.LOGITS: model.shape.vocab_size}
+        if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
+            self.output_widths[Output.HIDDEN_STATES] = width
 
     def binding(self) -> ort.IOBinding:
         return self._session.io_binding()
@@ -49,12 +54,14 @@ class ModelSession:
             binding.bind_cpu_input(name, array)
         self._session.run_with_iobinding(binding)
 
-    def run_for_logits(self, binding: ort.IOBinding, inputs: Inputs) -> Logits:
-        """For our own graphs, which give the rows that `logit_rows` asks for."""
-        logits = np.empty((len(inputs["logit_rows"]), self.model.shape.vocab_size), np.float32)
-        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+    def run_for_rows(self, binding: ort.IOBinding, inputs: Inputs, outputs: Iterable[Output]) -> dict[Output, Rows]:
+        """For our own graphs, which give the rows that `logit_rows` asks for. `binding` always gets these `outputs`."""
+        count = len(inputs["logit_rows"])
+        results = {output: np.empty((count, self.output_widths[output]), np.float32) for output in outputs}
+        for output, rows in results.items():
+            binding.bind_output(output.value, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
         self.run(binding, inputs)
-        return logits
+        return results
 
 
 def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:

@@ -4,11 +4,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from warmturn_server.sessions.events import Answer
 from warmturn_server.sessions.settings import Settings
-from warmturn_server.text.prompt import Message, Role
+from warmturn_server.text.messages import Conversation, Message, Role, Tool
 
 DEFAULT_TENANT = "default"
 
@@ -18,41 +18,19 @@ class SessionKey(NamedTuple):
     id: str
 
 
-class FinishReason(Enum):
-    END_OF_TURN = auto()
-    STOP = auto()
-    MAX_TOKENS = auto()
-    CONTEXT_FULL = auto()
-
-
 @dataclass(frozen=True, slots=True)
-class Token:
-    text: str
-    ids: tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Finish:
-    reason: FinishReason
-    prompt_token_count: int
-    cached_token_count: int
-    generated_token_count: int
-    queue_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
-    seed: int
-    etag: str
-    replayed: bool = False
+class TurnRequest:
+    messages: tuple[Message, ...]
+    settings: Settings
+    tools: tuple[Tool, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class CommittedTurn:
-    """What a retry needs: the request, to recognise it, and the reply."""
+    """What a retry needs: the request, to recognise it, and the answer."""
 
-    messages: tuple[Message, ...]
-    settings: Settings
-    reply: Token
-    finish: Finish
+    request: TurnRequest
+    answer: Answer
 
 
 def new_etag() -> str:
@@ -70,6 +48,8 @@ class Session:
     settings: Settings
     messages: tuple[Message, ...] = ()
     raw: bool = False  # its texts are joined, with no chat template
+    tools: tuple[Tool, ...] = ()
+    num_omitted: int = 0  # messages that the last prompt left out
     turns: Mapping[str, CommittedTurn] = field(default_factory=dict)  # by request id
     etag: str = field(default_factory=new_etag)
     history_id: str = field(default_factory=new_etag)  # changes when messages are removed
@@ -79,9 +59,9 @@ class Session:
     system_length: int = 0
     last_prompt_length: int = 0
 
-    @property
-    def conversation(self) -> tuple[Message, ...]:
-        return (Message(Role.SYSTEM, self.system_prompt), *self.messages) if self.system_prompt else self.messages
+    def conversation(self, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
+        system = (Message(Role.SYSTEM, self.system_prompt),) if self.system_prompt else ()
+        return Conversation(system + self.messages, self.created_at, tools or self.tools, settings.options, self.raw)
 
     def landmarks(self, prompt_length: int) -> tuple[int, ...]:
         """Where a clear, a cancelled turn, and a reply that tokenizes differently go back to."""
@@ -95,11 +75,12 @@ class Session:
 
     def answered(self, request_id: str, turn: CommittedTurn) -> "Session":
         return self.changed(
-            messages=(*self.messages, Message(Role.ASSISTANT, turn.reply.text)),
+            messages=(*self.messages, turn.answer.message),
             turns={**self.turns, request_id: turn} if request_id else self.turns,
-            etag=turn.finish.etag,
-            last_prompt_length=turn.finish.prompt_token_count,
+            etag=turn.answer.finish.etag,
+            last_prompt_length=turn.answer.finish.prompt_token_count,
+            num_omitted=turn.answer.finish.omitted_message_count,
         )
 
     def cleared(self, system_prompt: str) -> "Session":
-        return self.changed(system_prompt=system_prompt, messages=(), turns={}, history_id=new_etag())
+        return self.changed(system_prompt=system_prompt, messages=(), turns={}, num_omitted=0, history_id=new_etag())

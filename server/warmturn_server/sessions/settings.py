@@ -4,14 +4,18 @@ import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from warmturn_server.engine.sampling import Sampling
 from warmturn_server.errors import StartupError, invalid, quoted
 from warmturn_server.model_files import GENAI_CONFIG, read_json, read_section
-from warmturn_server.sessions.limits import Limits
+from warmturn_server.sessions.limits import MAX_TOP_LOGPROBS, Limits, check_count
+from warmturn_server.text import json_text
 
+TOOL_MODES = ("auto", "none", "required")
+_CONSTRAINTS = ("json_schema", "regex", "choices")
 _Rule = tuple[Callable[[float], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
 _RULES: dict[str, _Rule] = {
@@ -22,6 +26,7 @@ _RULES: dict[str, _Rule] = {
     "max_tokens": (lambda value: value >= 1, "1 or more"),
     "repeat_penalty": (lambda value: value > 0, "above 0"),
     "repeat_window": _NOT_NEGATIVE,
+    "top_logprobs": (lambda value: 0 <= value <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
 }
 _GENERATION_CONFIG_KEYS = {
     "temperature": "temperature",
@@ -30,6 +35,11 @@ _GENERATION_CONFIG_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "repeat_penalty",
 }
+
+
+class ContextPolicy(StrEnum):
+    REFUSE = "refuse"
+    DROP_OLDEST = "drop_oldest"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +57,32 @@ class Settings:
     repeat_window: int | None = None
     token_bias: Mapping[int, float] | None = None
     ignore_eos: bool | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    top_logprobs: int | None = None
+    tool_choice: str | None = None
+    separate_reasoning: bool | None = None
+    template_options: str | None = None
+    context_policy: ContextPolicy | None = None
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that the reply must match."""
+        return next((name for name in _CONSTRAINTS if getattr(self, name)), None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return json_text.read_object("settings.template_options", self.template_options or "{}")
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
 
     def overridden_by(self, other: "Settings", names: Iterable[str] | None = None) -> "Settings":
         """Takes from `other` the fields that are set or, given `names`, those whether set or not."""
-        return replace(self, **(other.given() if names is None else {name: getattr(other, name) for name in names}))
+        taken = other.given() if names is None else {name: getattr(other, name) for name in names}
+        replaces_constraint = any(taken.get(name) is not None for name in _CONSTRAINTS)
+        return replace(self, **(dict.fromkeys(_CONSTRAINTS if replaces_constraint else ()) | taken))
 
     def sampling(self) -> Sampling:
         chosen = {name: value for name, value in self.given().items() if name in Sampling.__dataclass_fields__}
@@ -65,15 +94,19 @@ class Settings:
         for name, value in self.given().items():
             if problem := _problem(name, value):
                 raise invalid(f"settings.{name}", problem)
+        if len(constraints := [name for name in _CONSTRAINTS if getattr(self, name)]) > 1:
+            raise invalid(f"settings.{constraints[0]}", f"and {constraints[1]} are both set: give one of them")
+        for name in (*_CONSTRAINTS, "template_options"):
+            value = getattr(self, name) or ""
+            size = len((value if isinstance(value, str) else " ".join(value)).encode())
+            check_count(f"settings.{name}", size, "bytes", limits.max_grammar_size, "--max-grammar-size")
         stops, biases = self.stop or (), self.token_bias or {}
-        _check_count("settings.stop", len(stops), "strings", limits.max_stop_strings, "--max-stop-strings")
+        check_count("settings.stop", len(stops), "strings", limits.max_stop_strings, "--max-stop-strings")
         for index, stop in enumerate(stops):
             if not stop:
                 raise invalid(f"settings.stop[{index}]", "is empty")
-            _check_count(
-                f"settings.stop[{index}]", len(stop), "characters", limits.max_stop_length, "--max-stop-length"
-            )
-        _check_count("settings.token_bias", len(biases), "entries", limits.max_bias_entries, "--max-bias-entries")
+            check_count(f"settings.stop[{index}]", len(stop), "characters", limits.max_stop_length, "--max-stop-length")
+        check_count("settings.token_bias", len(biases), "entries", limits.max_bias_entries, "--max-bias-entries")
         for token_id, bias in biases.items():
             if not 0 <= token_id < num_token_ids:
                 raise invalid(
@@ -92,11 +125,6 @@ def _problem(name: str, value: Any) -> str | None:
     holds, wanted = _RULES[name]
     is_number = type(value) in (int, float) and math.isfinite(value)
     return None if is_number and holds(value) else f"must be a finite number, {wanted}, not {quoted(value)}"
-
-
-def _check_count(field: str, count: int, unit: str, maximum: int, flag: str) -> None:
-    if count > maximum:
-        raise invalid(field, f"has {count} {unit}, and the server's limit is {maximum} ({flag})")
 
 
 def model_defaults(folder: Path) -> Settings:

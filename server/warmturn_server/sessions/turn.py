@@ -1,39 +1,50 @@
-"""Runs one prefill or one reply on the engine, and carries its events back to the event loop."""
+"""Runs one job on the engine, and carries its events back to the event loop."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from warmturn_server.engine.job import Job
+from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.engine.sampling import Sampler
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
-from warmturn_server.sessions.chat_model import ChatModel
-from warmturn_server.sessions.session import Finish, FinishReason, Session, Token, new_etag
+from warmturn_server.grammar.compiler import Matcher
+from warmturn_server.sessions.events import Answer, Event, Finish, FinishReason, Send, Token
 from warmturn_server.sessions.settings import Settings
-from warmturn_server.text.stream import TextStream
+from warmturn_server.text.messages import Message, Role, ToolCall
+from warmturn_server.text.reply import Part, Reasoning
+from warmturn_server.text.stream import ReplyStream
 
-SendToken = Callable[[Token], Awaitable[None]]
+
+@contextmanager
+def scratch_cache(thread: EngineThread) -> Iterator[Hashable]:
+    """The key of a cache that lasts for one call."""
+    key = object()
+    try:
+        yield key
+    finally:
+        thread.engine.trim(key)
 
 
-class _Relay:
+class Relay:
     """Listens to a job. Its queue is bounded by the context, so a slow reader never holds up the engine."""
 
     def __init__(self, thread: EngineThread) -> None:
         self._thread = thread
-        self._events: asyncio.Queue[Token | RequestError | None] = asyncio.Queue()
+        self._events: asyncio.Queue[Event | RequestError | None] = asyncio.Queue()
 
-    def on_token(self, token_id: int) -> bool:
+    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         return False
 
     def on_end(self, error: RequestError | None) -> None:
         self._post(error)
 
-    def _post(self, event: Token | RequestError | None) -> None:
-        self._thread.post(partial(self._events.put_nowait, event))
-
-    async def _run(self, job: Job, send: SendToken | None = None) -> None:
+    async def follow(self, job: Job, send: Send | None = None) -> None:
         self._thread.engine.submit(job)
         try:
             while (event := await self._events.get()) is not None:
@@ -44,64 +55,85 @@ class _Relay:
         finally:  # a dropped stream shows up as any of several exceptions
             self._thread.engine.cancel(job)
 
-
-class Prefill(_Relay):
-    async def run(self, session: Session, token_ids: list[int]) -> None:
-        await self._run(Job(session.key, token_ids, self, landmarks=session.landmarks(len(token_ids))))
+    def _post(self, event: Event | RequestError | None) -> None:
+        self._thread.post(partial(self._events.put_nowait, event))
 
 
-class Reply(_Relay):
+class Reply(Relay):
     def __init__(
-        self, thread: EngineThread, model: ChatModel, session: Session, settings: Settings, prompt_ids: list[int]
+        self,
+        thread: EngineThread,
+        settings: Settings,
+        stream: ReplyStream,
+        matcher: Matcher | None,
+        end_ids: frozenset[int],
+        room: int,
     ) -> None:
-        """`settings` include the model's defaults."""
+        """`settings` include the model's defaults. `room` is what the context has left, in tokens."""
         super().__init__(thread)
-        self._session = session
-        self._prompt_ids = prompt_ids
-        self._sampling = settings.sampling()
+        self._sampler = Sampler(settings.sampling(), matcher)
         self._max_tokens = settings.max_tokens
-        self._room = model.context_length - len(prompt_ids)
-        self._end_ids = frozenset() if settings.ignore_eos else model.end_token_ids
-        self._stream = TextStream(model.tokenizer.vocabulary, settings.stop or (), continues_text=session.raw)
-        self._texts: list[str] = []
+        self._stream = stream
+        self._matcher = matcher
+        self._end_ids = frozenset() if settings.ignore_eos else end_ids
+        self._room = room
+        self._parts: list[Part] = []
         self._ids: list[int] = []
+        self._logprobs: list[Logprobs] = []
         self._reason: FinishReason | None = None
         self._first_token_at = self._last_token_at = 0.0
 
-    async def run(self, send: SendToken) -> tuple[Token, Finish]:
-        """Sends each token, then returns the whole reply."""
-        landmarks = self._session.landmarks(len(self._prompt_ids))
-        job = Job(self._session.key, list(self._prompt_ids), self, Sampler(self._sampling), landmarks)
-        await self._run(job, send)
+    async def run(self, key: Hashable, prompt_ids: Sequence[int], landmarks: Sequence[int], send: Send) -> Answer:
+        """Sends each event, then returns the whole reply."""
+        job = Job(key, list(prompt_ids), self, self._sampler, landmarks)
+        await self.follow(job, send)
         assert self._reason is not None
         assert job.started_at is not None
-        return Token("".join(self._texts), tuple(self._ids)), Finish(
-            reason=self._reason,
-            prompt_token_count=len(self._prompt_ids),
+        message = Message(
+            Role.ASSISTANT,
+            "".join(part for part in self._parts if isinstance(part, str)),
+            tuple(part for part in self._parts if isinstance(part, ToolCall)),
+            reasoning="".join(part.text for part in self._parts if isinstance(part, Reasoning)),
+        )
+        waits_for_tools = message.tool_calls and self._reason is FinishReason.END_OF_TURN
+        finish = Finish(
+            reason=FinishReason.TOOL_CALLS if waits_for_tools else self._reason,
+            prompt_token_count=len(prompt_ids),
             cached_token_count=job.num_cached_tokens,
             generated_token_count=len(self._ids),
             queue_seconds=job.started_at - job.submitted_at,
             prefill_seconds=self._first_token_at - job.started_at,
             decode_seconds=self._last_token_at - self._first_token_at,
-            seed=self._sampling.seed,
-            etag=new_etag(),
+            seed=self._sampler.sampling.seed,
         )
+        return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
 
-    def on_token(self, token_id: int) -> bool:
+    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         self._last_token_at = time.monotonic()
         self._first_token_at = self._first_token_at or self._last_token_at
         self._ids.append(token_id)
-        text = "" if token_id in self._end_ids else self._stream.push(token_id)
-        if token_id in self._end_ids:
+        parts = [] if token_id in self._end_ids else self._stream.push(token_id)
+        if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
             self._reason = FinishReason.END_OF_TURN
         elif len(self._ids) == self._max_tokens:
             self._reason = FinishReason.MAX_TOKENS
-        elif len(self._ids) == self._room:
+        elif len(self._ids) >= self._room:
             self._reason = FinishReason.CONTEXT_FULL
         if self._reason:
-            text += self._stream.flush()
+            parts += self._stream.flush()
         if self._stream.stopped:
             self._reason = FinishReason.STOP
-        self._texts.append(text)
-        self._post(Token(text, (token_id,)))
+        self._publish(Token("", (token_id,), (logprobs,) if logprobs else ()), parts)
         return self._reason is None
+
+    def _publish(self, token: Token, parts: list[Part]) -> None:
+        """Every token has a token event, which also carries the text that comes before any other part."""
+        self._logprobs += token.logprobs
+        parts = [replace(p, id=f"call_{secrets.token_hex(8)}") if isinstance(p, ToolCall) else p for p in parts]
+        self._parts += parts
+        text = ""
+        while parts and isinstance(first := parts[0], str):
+            text, parts = text + first, parts[1:]
+        self._post(Token(text, token.ids, token.logprobs))
+        for part in parts:
+            self._post(Token(part, ()) if isinstance(part, str) else part)

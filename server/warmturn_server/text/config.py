@@ -12,6 +12,7 @@ class TextConfig:
     special_tokens: dict[str, str]  # such as bos_token, which templates read
     chat_template: str | None
     end_token_ids: frozenset[int]
+    tool_template: str | None = None  # replaces the chat template where there are tools
 
     @classmethod
     def read(cls, folder: Path, template_file: Path | None = None) -> "TextConfig":
@@ -30,7 +31,9 @@ class TextConfig:
         end_ids = _end_ids(folder / GENAI_CONFIG, read_section(folder / GENAI_CONFIG, "model"))
         for path in (folder / "config.json", folder / "generation_config.json"):
             end_ids |= _end_ids(path, read_json(path, optional=True))
-        return cls(special_tokens, template, end_ids)
+        named = _named_templates(config.get("chat_template"))
+        tool_template = named.get("tool_use") if named.get("default") == template else None
+        return cls(special_tokens, template, end_ids, tool_template if isinstance(tool_template, str) else None)
 
 
 def _read_template(path: Path) -> str:
@@ -42,10 +45,15 @@ def _read_template(path: Path) -> str:
     return source
 
 
-def _default_template(entry: object) -> str | None:
+def _named_templates(entry: object) -> Json:
     if isinstance(entry, list):
-        entry = {str(item.get("name")): item.get("template") for item in entry if isinstance(item, dict)}
-    if isinstance(entry, dict):
+        return {str(item.get("name")): item.get("template") for item in entry if isinstance(item, dict)}
+    return entry if isinstance(entry, dict) else {}
+
+
+def _default_template(entry: object) -> str | None:
+    if isinstance(entry, list | dict):
+        entry = _named_templates(entry)
         if "default" not in entry:
             raise StartupError(
                 f"tokenizer_config.json has chat templates {quoted(list(entry))}, but none named default"

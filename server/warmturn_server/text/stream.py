@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from warmturn_server.text.vocabulary import Vocabulary
+from warmturn_server.text.reply import Part, ReplyParser, start_of_unfinished
+from warmturn_server.text.tokenizer import Tokenizer
 
 
 class StopFilter:
@@ -21,7 +22,7 @@ class StopFilter:
         if matches:
             self.stopped = True
             return text[: min(matches)[1]]
-        safe = min((_start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        safe = min((start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -30,17 +31,22 @@ class StopFilter:
         return held
 
 
-def _start_of_unfinished(stop: str, text: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+class ReplyStream:
+    """Decodes, parses, and then looks for stop strings in what is left as text."""
 
-
-class TextStream:
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, continues_text: bool = False) -> None:
-        self._token_bytes = vocabulary.token_bytes
-        self._may_drop_space = vocabulary.drops_leading_space and not continues_text
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        parser: ReplyParser | None = None,
+        *,
+        keeps_leading_space: bool = False,
+    ) -> None:
+        self._token_bytes = tokenizer.vocabulary.token_bytes
+        self._parser = parser or ReplyParser()
+        # Special tokens have no text, but the parser must see those that are its tags.
+        self._tags = {tokenizer.control_ids.get(tag): tag.encode() for tag in self._parser.tags}
+        self._may_drop_space = tokenizer.vocabulary.drops_leading_space and not keeps_leading_space
         # The tokenizers library's own stream stalls on a real U+FFFD, and cannot be flushed.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)
@@ -49,14 +55,20 @@ class TextStream:
     def stopped(self) -> bool:
         return self._filter.stopped
 
-    def push(self, token_id: int) -> str:
-        data = self._token_bytes[token_id]
+    def push(self, token_id: int) -> list[Part]:
+        data = self._tags.get(token_id) or self._token_bytes[token_id]
         if data and self._may_drop_space:
             data, self._may_drop_space = data.removeprefix(b" "), False
-        return self._filter.push(self._decoder.decode(data))
+        return self._until_stop(self._parser.push(self._decoder.decode(data)))
 
-    def flush(self) -> str:
-        """The rest of the text, once no more tokens will come."""
-        if self.stopped:
-            return ""
-        return self._filter.push(self._decoder.decode(b"", final=True)) + self._filter.flush()
+    def flush(self) -> list[Part]:
+        """The rest, once no more tokens will come."""
+        parts = self._until_stop(self._parser.push(self._decoder.decode(b"", final=True), final=True))
+        return [part for part in (*parts, self._filter.flush()) if part]
+
+    def _until_stop(self, parts: list[Part]) -> list[Part]:
+        passed: list[Part] = []
+        for part in parts:
+            if not self.stopped:
+                passed += [self._filter.push(part)] if isinstance(part, str) else [self._filter.flush(), part]
+        return [part for part in passed if part]

@@ -6,9 +6,12 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, sandbox
 
 from warmturn_server.errors import Reason, RequestError, StartupError
+from warmturn_server.model_files import Json
+
+_OURS = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
 
 class _GenerationTag(ext.Extension):
@@ -31,25 +34,27 @@ def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = Non
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
+        constants = {**special_tokens, "raise_exception": _raise_exception}
         try:
-            self._template = environment.from_string(source, {**special_tokens, "raise_exception": _raise_exception})
+            trees = [environment.parse(text) for text in (source, tool_source) if text is not None]
+            variables = {name for tree in trees for name in meta.find_undeclared_variables(tree)}
+            self._templates = [environment.from_string(tree, constants) for tree in trees]
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+        # What a caller may set. Special tokens and the server's own variables are not among them.
+        self.option_names = {name for name in variables - {*constants, *_OURS} if not name.endswith("_token")}
 
-    def render(self, messages: Sequence[Mapping[str, str]], *, for_reply: bool, now: datetime) -> str:
+    def render(
+        self, messages: Sequence[Json], tools: Sequence[Json], options: Json, *, for_reply: bool, now: datetime
+    ) -> str:
+        ours = dict(zip(_OURS, (messages, tools or None, for_reply, now.strftime), strict=True))
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=for_reply,
-                tools=None,
-                documents=None,
-                strftime_now=now.strftime,
-            )
+            return self._templates[-1 if tools else 0].render({"documents": None, **options, **ours})
         except Exception as error:  # a template is a program, and may fail in any way
             message = f"the model's chat template refused this conversation: {error!s:.500}"
             raise RequestError(Reason.TEMPLATE_REJECTED, message) from error

@@ -32,6 +32,7 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special or not _PLAIN_WORD.fullmatch(token.content)
         }
+        self.control_spellings = {token_id: text for text, token_id in self.control_ids.items()}
         longest_first = sorted(self.control_ids, key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.longest_token = max(map(len, [*self.vocabulary.token_bytes, *self.control_ids]))
@@ -70,6 +71,24 @@ class Tokenizer:
         # The batch form releases the GIL.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
         return [self._true_ids.get(token_id, token_id) for token_id in encoding.ids]
+
+    def encode_marked_up(self, text: str) -> list[int]:
+        """Here a control token's spelling is that token."""
+        return self.encode(re.split(f"({self.control_pattern.pattern})", text))
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that a SentencePiece tokenizer puts before a text."""
+        if not self.vocabulary.drops_leading_space:
+            return self.encode([text])
+        return self.encode(["\n" + text])[len(self.encode(["\n"])) :]
+
+    def spell(self, token_id: int) -> bytes:
+        """Also a special token."""
+        return self.vocabulary.token_bytes[token_id] or self.control_spellings.get(token_id, "").encode()
+
+    def decode(self, token_ids: Sequence[int], *, include_special: bool = False) -> str:
+        data = b"".join(map(self.spell if include_special else self.vocabulary.token_bytes.__getitem__, token_ids))
+        return (data.removeprefix(b" ") if self.vocabulary.drops_leading_space else data).decode(errors="replace")
 
     def _alias(self, token: Json) -> Json:
         alias = self._aliases.get(token["content"])

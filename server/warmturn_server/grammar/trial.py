@@ -1,0 +1,36 @@
+"""A script that compiles the grammar on its standard input, and prints the error if there is one.
+
+A chain of `$ref`s can overflow llguidance's stack, and a short schema can take it hours and gigabytes. Neither could
+be stopped in a thread of the server, so each new grammar is tried in this process first.
+"""
+
+import resource
+import sys
+import threading
+
+import llguidance
+
+CPU_SECONDS = 5
+_MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 1 << 20  # well under that of the server's threads
+QUIET = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def _compile() -> None:
+    matcher = llguidance.LLMatcher(
+        llguidance.LLTokenizer("byte", slices=[]), sys.stdin.buffer.read().decode(), log_level=0, limits=QUIET
+    )
+    matcher.compute_bitmask()
+    sys.stdout.buffer.write(matcher.get_error().encode() or b"ok")
+
+
+if __name__ == "__main__":
+    for kind, most in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, CPU_SECONDS),
+        (resource.RLIMIT_AS, _MEMORY_BYTES),
+    ):
+        ceiling = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (most if ceiling == resource.RLIM_INFINITY else min(most, ceiling), ceiling))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_compile).start()

@@ -1,0 +1,70 @@
+"""Leaves the oldest turns out of a prompt that would fill the context."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.text.messages import Conversation, Message, Role
+
+# Each drop costs a cold turn, so it makes room for several more of the usual size.
+_WARM_TURNS = 6
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    num_omitted: int = 0  # of the messages after the system prompt
+
+
+def fit(
+    encode: Callable[[Conversation], list[int]], conversation: Conversation, num_omitted: int, limit: int
+) -> Prompt:
+    """Starts where the last prompt did, at `num_omitted`, for as long as that takes at most `limit` tokens.
+
+    The last turn always stays, even if that is over the limit.
+    """
+    system = tuple(takewhile(lambda message: message.role is Role.SYSTEM, conversation.messages))
+    history = conversation.messages[len(system) :]
+    starts = _turn_starts(history, raw=conversation.raw)
+    starts = starts[bisect.bisect_right(starts, num_omitted) - 1 :]
+
+    @functools.cache
+    def prompt_from(start: int) -> Prompt:
+        return Prompt(encode(replace(conversation, messages=system + history[start:])), start)
+
+    def first_within(most: float, candidates: Sequence[int]) -> int:
+        def fits(start: int) -> bool:
+            try:
+                return len(prompt_from(start).token_ids) <= most
+            except RequestError as error:
+                if error.reason is not Reason.CONTEXT_EXCEEDED:
+                    raise
+                return False
+
+        return 0 if fits(candidates[0]) else min(bisect.bisect_left(candidates, True, key=fits), len(candidates) - 1)
+
+    if (first := first_within(limit, starts)) == 0 or first == len(starts) - 1:
+        return prompt_from(starts[first])
+    longest, shortest = (len(prompt_from(start).token_ids) for start in (starts[first], starts[-1]))
+    usual_turn, room = (longest - shortest) / (len(starts) - 1 - first), limit - shortest
+    freed = min(max(_WARM_TURNS * usual_turn, room / 2), room * 3 / 4)
+    return prompt_from(starts[first + first_within(limit - freed, starts[first:])])
+
+
+def _turn_starts(history: Sequence[Message], *, raw: bool) -> list[int]:
+    """A turn starts with a user's message, unless that stands between a tool call and its result."""
+    starts, last_caller = [0], len(history)
+    callers: dict[str, int] = {}  # by call id
+    for index, message in enumerate(history):
+        if message.role is Role.TOOL:
+            del starts[bisect.bisect_right(starts, callers.get(message.tool_call_id, last_caller)) :]
+        elif message.tool_calls:
+            last_caller = index
+            callers |= {call.id: index for call in message.tool_calls if call.id}
+        # A raw session may go on with no user at all.
+        elif index and (message.role is Role.USER or (raw and history[index - 1].role is Role.ASSISTANT)):
+            starts.append(index)
+    return starts

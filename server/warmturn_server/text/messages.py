@@ -1,0 +1,58 @@
+"""What a conversation is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+
+class Role(StrEnum):
+    SYSTEM = "system"
+    USER = "user"
+    ASSISTANT = "assistant"
+    TOOL = "tool"
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: str = ""  # a JSON Schema, or empty for a tool that takes nothing
+
+    @property
+    def schema(self) -> str:
+        return self.parameters or '{"type": "object", "properties": {}}'
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    text: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    reasoning: str = ""
+
+    @property
+    def size(self) -> int:
+        """In bytes, roughly as it is sent."""
+        calls = (text for call in self.tool_calls for text in (call.id, call.name, call.arguments))
+        return sum(len(text.encode()) for text in (self.text, self.reasoning, self.tool_call_id, *calls))
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Everything that decides a prompt."""
+
+    messages: tuple[Message, ...]  # with the system prompt
+    now: datetime
+    tools: tuple[Tool, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    raw: bool = False  # its texts are joined, with no chat template

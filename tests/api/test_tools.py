@@ -1,0 +1,193 @@
+"""Tool calls and reasoning through a real server, with real templates and a model that recites."""
+
+import asyncio
+from types import SimpleNamespace
+
+import jsonschema
+import pytest
+
+import warmturn
+from tests.support.models import END_THINK, THINK, write_model_for_template
+from tests.support.refusals import refused_field
+from tests.support.scripted import write_scripted_model
+from tests.support.server import Server
+from warmturn import FinishReason, Message, Reasoning, Token, Tool, ToolCall
+
+WEATHER = Tool(
+    "weather",
+    "The forecast.",
+    {
+        "type": "object",
+        "properties": {
+            "unit": {"$ref": "#/$defs/unit"},
+            "town": {"type": "string", "maxLength": 6},
+            "hourly": {"type": "boolean"},
+            "max-days": {"type": "array", "items": {"type": "integer", "minimum": 1, "maximum": 9}, "maxItems": 2},
+        },
+        "required": ["town"],
+        "$defs": {"unit": {"enum": ["C", "F"]}},
+    },
+)
+TOOLS = (WEATHER, Tool("get.time"))
+QUESTION = [Message("user", "Rain?")]
+LFM2_CALL = ["<|tool_call_start|>", '[weather(town="År', 'hus")]', "<|tool_call_end|>"]
+CALLS = {
+    "qwen3": ["<tool_call>", '\n{"name": "weather", "arguments": {"town": "År', 'hus"}}\n', "</tool_call>"],
+    "llama3_1": ['{"name": "weather", ', '"parameters": {"town": "År', 'hus"}}'],
+    "lfm2": LFM2_CALL,
+    "lfm2_2_5": LFM2_CALL,
+}
+
+
+@pytest.fixture(scope="module", params=CALLS)
+def model(request, tmp_path_factory, data_dir):
+    folder, call = tmp_path_factory.mktemp("scripted") / "model", CALLS[request.param]
+    scripts = {
+        "call": call,
+        "broken": [piece.replace('hus"', "hus") for piece in call],
+        "answer": ["It is", " dry."],
+        "thought": ["<think>", "\nLook it", " up.\n", "</think>", "\n\nNo", " rain."],
+    }
+    biases = write_scripted_model(folder, request.param, scripts)
+    with Server(folder, data_dir, "--precision", "fp32") as server:
+        say = {name: {"token_bias": bias} for name, bias in biases.items()}
+        yield SimpleNamespace(client=server.client, say=say, scripts=scripts, address=server.address)
+    assert "Traceback" not in server.log
+
+
+def test_a_call_is_an_event_stays_in_the_transcript_and_its_result_goes_in_warm(model):
+    session = model.client.create_session(system_prompt="Be brief.", tools=TOOLS)
+    assert session.info().tools == TOOLS
+    turn = session.generate("Rain?", request_id="r", **model.say["call"])
+    (call,) = [event for event in turn.events() if not isinstance(event, Token)]
+    reply = turn.result()
+    assert (call.name, call.arguments, reply.text) == ("weather", {"town": "Århus"}, "")
+    assert reply.finish.reason is FinishReason.TOOL_CALLS
+    assert len(reply.ids) == len(model.scripts["call"]) + 1
+    assert reply.finish.usage.cached_token_count > 500  # the tools were prefilled
+    assert session.generate("Rain?", request_id="r", **model.say["call"]).result().tool_calls == (call,)
+
+    second = session.generate(messages=[call.result("dry")], **model.say["answer"]).result()
+    assert (second.text, second.finish.reason) == ("It is dry.", FinishReason.END_OF_TURN)
+    assert second.finish.usage.cached_token_count >= reply.finish.usage.prompt_token_count
+    history = [*QUESTION, Message("assistant", "", (call,)), call.result("dry")]
+    assert list(session.messages()) == [*history, second.message]
+    prompt = model.client.tokenize_chat([Message("system", "Be brief."), *history], tools=TOOLS)
+    assert len(prompt) == second.finish.usage.prompt_token_count
+    assert "Århus" in model.client.detokenize(prompt)
+
+
+def test_a_malformed_or_undeclared_call_is_text(model):
+    for name, tools in (("broken", TOOLS), ("call", TOOLS[1:])):
+        reply = model.client.chat(QUESTION, tools=tools, **model.say[name]).result()
+        assert (reply.text, reply.tool_calls) == ("".join(model.scripts[name]), ())
+        assert reply.finish.reason is FinishReason.END_OF_TURN
+
+
+def test_tools_may_come_with_a_turn_or_change_and_a_stop_string_does_not_cut_a_call(model):
+    session = model.client.create_session(stop="town", **model.say["call"])
+    assert session.generate("Rain?", tools=TOOLS).result().tool_calls
+    assert session.info().tools == ()
+    assert (session.update(tools=TOOLS).tools, session.info().message_count) == (TOOLS, 2)
+    assert session.generate("And now?").result().tool_calls
+    assert not session.generate("And now?", tool_choice="none", max_tokens=9).result().tool_calls
+    assert session.update(tools=[]).tools == ()
+
+
+def test_reasoning_is_its_own_event_on_request(model):
+    whole = model.client.chat_once(QUESTION, **model.say["thought"])
+    assert (whole.text, whole.reasoning) == ("".join(model.scripts["thought"]), "")
+    session = model.client.create_session(separate_reasoning=True, stop=" up", **model.say["thought"])
+    turn = session.generate("Rain?", request_id="r")
+    events = [event for event in turn.events() if event.text]
+    assert events[:2] == [Reasoning("Look it"), Reasoning(" up.")]
+    assert [event.text for event in events[2:]] == ["No", " rain."]
+    assert turn.result().ids == whole.ids
+    assert list(session.messages())[1] == Message("assistant", "No rain.", reasoning="Look it up.")
+    assert session.generate("Rain?", request_id="r").result().message == turn.result().message
+
+
+def test_the_asyncio_client_gets_the_same_events(model):
+    async def main():
+        async with warmturn.AsyncClient(model.address) as client:
+            turn = client.chat(QUESTION, tools=TOOLS, **model.say["call"])
+            calls = [event async for event in turn.events() if isinstance(event, ToolCall)]
+            return calls, await client.chat_once(QUESTION, separate_reasoning=True, **model.say["thought"])
+
+    (call,), reply = asyncio.run(main())
+    assert (call.arguments, reply.reasoning, reply.text) == ({"town": "Århus"}, "Look it up.", "No rain.")
+
+
+@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "lfm2_v2"])
+def babbler(request, tmp_path_factory, data_dir):
+    """A random model, which calls a tool only because it must."""
+    folder = write_model_for_template(tmp_path_factory.mktemp("random") / "model", request.param)
+    with Server(folder, data_dir, "--precision", "fp32") as server:
+        yield server.client
+
+
+def test_a_forced_call_fits_its_schema(babbler):
+    seen = set()
+    session = babbler.create_session(tools=TOOLS, temperature=1.5)
+    for seed, choice in enumerate(["required", "weather", "weather", "get.time"] * 4):
+        reply = session.generate("Hi", seed=seed, tool_choice=choice).result()
+        assert (reply.text, reply.finish.reason) == ("", FinishReason.TOOL_CALLS)
+        assert choice == "required" or [call.name for call in reply.tool_calls] == [choice]
+        for call in reply.tool_calls:
+            schema = WEATHER.parameters if call.name == "weather" else {}
+            jsonschema.validate(call.arguments, {**schema, "additionalProperties": False})
+            seen |= {call.name, *call.arguments}
+        session.append(*(call.result("done") for call in reply.tool_calls))
+        session.clear()
+    assert seen == {"weather", "get.time", *WEATHER.parameters["properties"]}
+
+
+def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(babbler):
+    schema = {"enum": [{"name": "x"}, "<tool_call>", "<|tool_call_start|>"]}
+    replies = [babbler.chat_once(QUESTION, tools=TOOLS, json_schema=schema, temperature=9, seed=n) for n in range(40)]
+    assert all(bool(reply.text) != bool(reply.tool_calls) for reply in replies)
+    assert {reply.text for reply in replies} == {"", '{"name": "x"}', '"<tool_call>"', '"<|tool_call_start|>"'}
+
+
+def test_a_model_may_reason_before_a_constrained_reply(babbler):
+    eager = {"token_bias": {THINK: 20, END_THINK: 2}, "temperature": 1, "seed": 1}
+    reply = babbler.chat_once(QUESTION, regex="\n[0-9]{3}", separate_reasoning=True, **eager)
+    assert reply.reasoning
+    assert (reply.text[0], len(reply.text), reply.text[1:].isdigit()) == ("\n", 4, True)
+    reply = babbler.chat_once(QUESTION, tools=TOOLS, tool_choice="get.time", separate_reasoning=True, **eager)
+    assert (bool(reply.reasoning), reply.text, len(reply.tool_calls)) == (True, "", 1)
+    assert babbler.chat_once(QUESTION, choices=["yes"], **eager).text == "yes"
+
+
+def test_bad_tools_and_results_are_named(babbler):
+    def refused(*tools, **settings):
+        return refused_field(babbler.create_session, tools=tools, **settings)
+
+    for name in ("", "a b", 'a"', "auto", "weather"):
+        assert refused(WEATHER, Tool(name)) == "tools[1].name"
+    for parameters in ("{", "[]", {"type": "string"}):
+        assert refused(Tool("f", "", parameters)) == "tools[0].parameters"
+    unique = Tool("f", "", {"properties": {"a": {"uniqueItems": True}}})
+    assert refused(WEATHER, unique, tool_choice="required") == "tools[1].parameters"
+    assert refused(*(Tool(f"f{n}") for n in range(129))) == refused(WEATHER, raw=True) == "tools"
+    assert refused(WEATHER, tool_choice="wether") == "settings.tool_choice"
+    assert refused({"name": "f"}) == "tools[0]"
+    session = babbler.create_session(tools=[unique], messages=QUESTION)
+    assert refused_field(session.append, Message("tool", "", tool_call_id="x")) == "messages[0].tool_call_id"
+    assert refused_field(session.append, Message("user", "", [ToolCall("f")])) == "messages[0].tool_calls"
+    broken = Message("assistant", "", [ToolCall("f", "[")])
+    assert refused_field(session.append, broken) == "messages[0].tool_calls[0].arguments"
+    assert session.info().message_count == 1
+
+
+def test_a_template_that_ignores_tools_says_so(client):
+    session = client.create_session()
+    for call in (
+        lambda: client.create_session(tools=TOOLS),
+        lambda: client.chat_once(QUESTION, tools=TOOLS),
+        lambda: session.update(tools=TOOLS),
+        lambda: session.generate("Hi", tools=TOOLS).result(),
+        lambda: session.append(Message("assistant", "", [ToolCall("f")])),
+    ):
+        with pytest.raises(warmturn.ToolsUnsupportedError, match="template ignores tools"):
+            call()
