@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -46,6 +47,18 @@ def test_generate_prints_the_reply_alone_and_leaves_no_session(run, server):
 def test_generate_reports_figures_and_cuts_on_standard_error(run):
     assert b"cut short" in run("generate", "--max-tokens", "2", FRANCE).stderr
     assert b"tokens/s" in run("generate", "--stats", "--max-tokens", "2", FRANCE).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        (["--choice", "oui", "--choice", "non"], "oui|non"),
+        (["--regex", r"[0-9]{3}-[a-c]"], "[0-9]{3}-[a-c]"),
+        (["--json-schema", '{"type": "boolean"}', "--context-policy", "drop-oldest"], "true|false"),
+    ],
+)
+def test_generate_keeps_to_a_form(run, options, pattern):
+    assert re.fullmatch(f"({pattern})\n", run("generate", *options, FRANCE).stdout.decode())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
