@@ -3,6 +3,8 @@
 PYTHON ?= $(shell for name in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 RUNTIME ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+# 0 runs the tests in one process, which `ARGS=-s` needs.
+WORKERS ?= $(if $(filter -s,$(ARGS)),0,2)
 
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
@@ -11,6 +13,7 @@ PACKAGE := .venv/.package-$(RUNTIME)
 GPU_WHEEL := build/gpu-wheel/.installed
 GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
+TOOLS := valkey-server=valkey-server
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
 .PHONY: run test test-full lint stubs check-stubs bench clean
@@ -19,8 +22,8 @@ PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 run: $(PACKAGE)
 	@$(BIN)/python -m warmturn_server.quickstart
 
-test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXPORTERS)
-	$(BIN)/pytest $(ARGS)
+test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXPORTERS) build/tools/.installed
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
 
 # The same tests with many more random cases, and the long ones.
 test-full:
@@ -33,7 +36,7 @@ lint: $(PACKAGE) .venv/.group-lint check-stubs
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
 
-bench: $(PACKAGE) .venv/.group-bench
+bench: $(PACKAGE) .venv/.group-bench build/tools/.installed
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
@@ -83,6 +86,10 @@ $(GPU_WHEEL): .venv/.created constraints.txt
 build/templates/.installed: .venv/.created constraints.txt
 	rm -rf $(@D)
 	$(BIN)/python $(INSTALL) --no-deps --no-compile --target $(@D) trl
+	@touch $@
+
+build/tools/.installed: tests/install-tools Makefile
+	tests/install-tools $(@D) $(TOOLS)
 	@touch $@
 
 # Their pins conflict with ours and each other's, so each goes ahead of the environment on its own PYTHONPATH.

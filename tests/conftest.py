@@ -1,10 +1,15 @@
 import functools
 import os
+import tempfile
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A developer's own configuration must not reach the servers under test.
 for variable in [name for name in os.environ if name.startswith("WARMTURN_")]:
     del os.environ[variable]
+if "PYTEST_XDIST_WORKER" in os.environ:  # the runtimes' threads spin, and would starve the other worker
+    os.environ |= {"WARMTURN_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_data_home = tempfile.TemporaryDirectory()
+os.environ["XDG_DATA_HOME"] = _data_home.name
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
@@ -13,6 +18,7 @@ import warmturn  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+from tests.support.valkey import Valkey  # noqa: E402
 from warmturn_server.compiler import hub  # noqa: E402
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -69,7 +75,8 @@ def exports(families, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_server(tiny_model, data_dir):
-    with Server(tiny_model, data_dir, "--precision", "fp32") as server:
+    """It shares no prefixes, so that a new session is a cold reference."""
+    with Server(tiny_model, data_dir, "--precision", "fp32", "--no-prefix-sharing") as server:
         yield server
     assert "Traceback" not in server.log
 
@@ -94,3 +101,16 @@ def serve(tiny_model, data_dir):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def valkey_server(tmp_path):
+    with Valkey(tmp_path / "valkey") as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "valkey"])
+def store_url(request, tmp_path):
+    return (
+        f"sqlite:{tmp_path}/sessions.db" if request.param == "sqlite" else request.getfixturevalue("valkey_server").url
+    )

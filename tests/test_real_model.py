@@ -104,7 +104,7 @@ def test_text_with_no_tokens_is_a_normal_turn(fp32):
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])
 def test_int8_answers_and_stays_warm(serve, real_model, layout):
-    replies = converse(serve("--kv-cache", layout, model=real_model).client, *CONVERSATIONS[0])
+    replies = converse(serve("--kv-cache", layout, "--threads", 2, model=real_model).client, *CONVERSATIONS[0])
     assert "Paris" in replies[0].text
 
 

@@ -1,15 +1,19 @@
 """Builds the requests of the sync and asyncio clients."""
 
+import itertools
 import json
-import re
+import secrets
+import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import field_mask_pb2
 
-from warmturn.errors import CancelledError, InvalidFieldError
-from warmturn.types import Json, Message, Settings, Tool, ToolCall
+from warmturn.errors import InvalidFieldError
+from warmturn.types import Json, Message, Settings, Tool, ToolCall, Ttl
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import model_service_pb2 as model_pb
 from warmturn.v1 import session_service_pb2 as pb
@@ -18,29 +22,11 @@ Built = TypeVar("Built")
 Item = TypeVar("Item")
 Text = str | Iterable[int]  # or its token ids
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-_THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE)
-_FOREVER_SECONDS = 1e9
+_IMPORT_PIECE_BYTES = 1 << 18
 
 
-def channel_options(address: str) -> list[tuple[str, int]]:
-    return [
-        # A page holds at least one whole message, and the server's limit on those is configurable.
-        ("grpc.max_receive_message_length", -1),
-        # A proxy from the environment cannot reach this machine's loopback, and should not see the prompts.
-        ("grpc.enable_http_proxy", int(not _THIS_MACHINE.fullmatch(address))),
-        # Without pings, a call would wait forever on a connection that died in silence.
-        ("grpc.keepalive_time_ms", 60_000),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
-def call_timeout(timeout: float | None, default: float | None, *, is_closed: bool) -> float | None:
-    """Run before each call. gRPC's own errors for a closed channel differ between its two APIs."""
-    if is_closed:
-        raise CancelledError("the client is closed", grpc.StatusCode.CANCELLED)
-    timeout = default if timeout is None else timeout
-    return timeout and min(timeout, _FOREVER_SECONDS)  # gRPC takes infinity as already past
+def new_id() -> str:
+    return uuid.uuid4().hex
 
 
 def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Built:
@@ -64,15 +50,17 @@ def create(
     messages: Iterable[Message],
     tools: Iterable[Tool],
     raw: bool,
+    ttl: Ttl | None,
     settings: Settings,
 ) -> pb.CreateSessionRequest:
     return build(
         pb.CreateSessionRequest,
-        session_id=session_id,
+        session_id=session_id or new_id(),
         system_prompt=system_prompt,
         messages=_messages(messages),
         tools=_tools(tools),
         raw=raw,
+        ttl=_ttl(ttl),
         settings=_settings(settings),
     )
 
@@ -92,23 +80,30 @@ def generate(
         prompt=prompt,
         messages=_messages(messages),
         tools=_tools(tools),
-        request_id=request_id,
+        request_id=request_id or new_id(),
         etag=etag,
         settings=_settings(settings),
     )
 
 
 def update(
-    session_id: str, system_prompt: str | None, tools: Iterable[Tool] | None, etag: str, settings: Settings
+    session_id: str,
+    system_prompt: str | None,
+    tools: Iterable[Tool] | None,
+    ttl: Ttl | None,
+    etag: str,
+    settings: Settings,
 ) -> pb.UpdateSessionRequest:
     paths = [f"settings.{name}" for name in settings]
-    paths += [name for name, value in (("system_prompt", system_prompt), ("tools", tools)) if value is not None]
+    others = {"system_prompt": system_prompt, "tools": tools, "ttl": ttl}
+    paths += [name for name, value in others.items() if value is not None]
     return build(
         pb.UpdateSessionRequest,
         session_id=session_id,
         system_prompt=system_prompt,
         settings=_settings(settings),
         tools=_tools(tools or ()),
+        ttl=_ttl(ttl),
         update_mask=field_mask_pb2.FieldMask(paths=paths),
         etag=etag,
     )
@@ -122,12 +117,38 @@ def clear(session_id: str, include_system_prompt: bool, etag: str) -> pb.ClearSe
     return build(pb.ClearSessionRequest, session_id=session_id, include_system_prompt=include_system_prompt, etag=etag)
 
 
+def fork(session_id: str, new_session_id: str, keep_message_count: int | None) -> pb.ForkSessionRequest:
+    return build(
+        pb.ForkSessionRequest,
+        session_id=session_id,
+        new_session_id=new_session_id or new_id(),
+        keep_message_count=keep_message_count,
+    )
+
+
+def rewind(session_id: str, keep_message_count: int, etag: str) -> pb.RewindSessionRequest:
+    return build(pb.RewindSessionRequest, session_id=session_id, keep_message_count=keep_message_count, etag=etag)
+
+
+def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessionRequest], str]:
+    """The requests, and their routing key."""
+    if not isinstance(data, bytes | bytearray):
+        raise _invalid("data", f"must be the bytes of an export, not a {type(data).__name__}")
+    first = build(pb.ImportSessionRequest, session_id=session_id)
+    with suppress(ValueError, LookupError, TypeError, RecursionError):  # the server says what is wrong with the file
+        start = data.index(b"\n") + 1
+        session_id = session_id or json.loads(data[start : data.index(b"\n", start)])["id"]
+    step = _IMPORT_PIECE_BYTES
+    rest = (pb.ImportSessionRequest(data=bytes(data[at : at + step])) for at in range(0, len(data), step))
+    return itertools.chain([first], rest), session_id
+
+
 def chat(kind: Callable[..., Built], messages: Iterable[Message], tools: Iterable[Tool], settings: Settings) -> Built:
-    return build(kind, messages=_messages(messages), tools=_tools(tools), settings=_settings(settings))
+    return build(kind, messages=_messages(messages), tools=_tools(tools), settings=_seeded(settings))
 
 
 def complete(prompt: Text, settings: Settings) -> model_pb.CompleteRequest:
-    return build(model_pb.CompleteRequest, **_text(prompt), settings=_settings(settings))
+    return build(model_pb.CompleteRequest, **_text(prompt), settings=_seeded(settings))
 
 
 def score(text: Text, include_logits: bool = False) -> model_pb.ScoreRequest:
@@ -183,6 +204,18 @@ def _json(field: str, value: Json | str | None) -> str | None:
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise _invalid(field, f"cannot be written as JSON: {error}") from error
+
+
+def _ttl(ttl: Ttl | None) -> timedelta | None:
+    try:
+        return ttl if ttl is None or isinstance(ttl, timedelta) else timedelta(seconds=ttl)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise _invalid("ttl", f"must be a timedelta or a number of seconds: {error}") from error
+
+
+def _seeded(settings: Settings) -> generation_pb2.Settings:
+    """So that a retry without a session gives the same reply."""
+    return _settings(settings if settings.get("seed") is not None else {**settings, "seed": secrets.randbits(53)})
 
 
 def _settings(settings: Settings) -> generation_pb2.Settings:

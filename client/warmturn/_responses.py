@@ -12,10 +12,13 @@ import grpc
 
 from warmturn import errors
 from warmturn.types import (
+    CacheMiss,
+    CacheSource,
     Candidate,
     Event,
     Finish,
     FinishReason,
+    ImportReport,
     Message,
     ModelInfo,
     Reasoning,
@@ -35,6 +38,8 @@ from warmturn.types import (
 from warmturn.v1 import generation_pb2, model_service_pb2, session_service_pb2
 
 _FINISH_REASONS = {generation_pb2.FinishReason.Value(f"FINISH_REASON_{reason.name}"): reason for reason in FinishReason}
+_SOURCES = {generation_pb2.CacheSource.Value(f"CACHE_SOURCE_{source.name}"): source for source in CacheSource}
+_MISSES = {generation_pb2.CacheMiss.Value(f"CACHE_MISS_{miss.name}"): miss for miss in CacheMiss}
 
 
 @contextmanager
@@ -45,55 +50,22 @@ def translating_errors() -> Iterator[None]:
         raise errors.from_rpc_error(error) from None
 
 
-class TurnState:
-    """What a turn's stream has delivered so far."""
+def event(response: Any) -> Event | Finish | None:
+    """From a response of Generate, Chat or Complete. None is a kind that this client does not know."""
+    match response.WhichOneof("event"):
+        case "token":
+            return Token(response.token.text, tuple(response.token.ids), _logprobs(response.token.logprobs))
+        case "reasoning":
+            return Reasoning(response.reasoning.text)
+        case "tool_call":
+            return _tool_call(response.tool_call)
+        case "finish":
+            return _finish(response.finish)
+    return None
 
-    def __init__(self) -> None:
-        self._events: list[Event] = []
-        self._cancelled = False
-        self.finish: Finish | None = None  # set once the turn is committed
 
-    @property
-    def text(self) -> str:
-        return "".join(event.text for event in self._events if isinstance(event, Token))
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(event.text for event in self._events if isinstance(event, Reasoning))
-
-    @property
-    def tool_calls(self) -> tuple[ToolCall, ...]:
-        return tuple(event for event in self._events if isinstance(event, ToolCall))
-
-    def _receive(self, response: Any) -> Event | None:
-        """Takes a response of Generate, Chat or Complete."""
-        match response.WhichOneof("event"):
-            case "token":
-                token = response.token
-                self._events.append(Token(token.text, tuple(token.ids), _logprobs(token.logprobs)))
-            case "reasoning":
-                self._events.append(Reasoning(response.reasoning.text))
-            case "tool_call":
-                self._events.append(_tool_call(response.tool_call))
-            case "finish":
-                self.finish = _finish(response.finish)
-                return None
-            case _:
-                return None
-        return self._events[-1]
-
-    def _require_finish(self) -> Finish:
-        if self.finish:
-            return self.finish
-        if self._cancelled:
-            raise errors.CancelledError("the turn was cancelled", grpc.StatusCode.CANCELLED)
-        raise errors.UnavailableError("the stream ended before the turn finished", grpc.StatusCode.UNAVAILABLE)
-
-    def _reply(self) -> Reply:
-        tokens = [event for event in self._events if isinstance(event, Token)]
-        ids = tuple(token_id for token in tokens for token_id in token.ids)
-        logprobs = tuple(step for token in tokens for step in token.logprobs)
-        return Reply(self.text, ids, self._require_finish(), self.tool_calls, self.reasoning, logprobs)
+def import_report(response: session_service_pb2.ImportSessionResponse) -> ImportReport:
+    return ImportReport(response.cached_token_count, _miss(response.cache_miss))
 
 
 def reply(response: model_service_pb2.ChatOnceResponse) -> Reply:
@@ -138,6 +110,8 @@ def session_info(session: session_service_pb2.Session) -> SessionInfo:
         tools=tuple(
             Tool(t.name, t.description, _parsed(t.parameters) if t.parameters else None) for t in session.tools
         ),
+        ttl=session.ttl.ToTimedelta() if session.HasField("ttl") else None,
+        expire_time=session.expire_time.ToDatetime(UTC) if session.HasField("expire_time") else None,
     )
 
 
@@ -189,4 +163,10 @@ def _finish(finish: generation_pb2.Finish) -> Finish:
         etag=finish.etag,
         replayed=finish.replayed,
         omitted_message_count=finish.omitted_message_count,
+        cache_source=_SOURCES.get(finish.cache_source, CacheSource.UNSPECIFIED),
+        cache_miss=_miss(finish.cache_miss),
     )
+
+
+def _miss(number: generation_pb2.CacheMiss.ValueType) -> CacheMiss | None:
+    return _MISSES.get(number, CacheMiss.UNSPECIFIED) if number else None

@@ -3,14 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
-from warmturn import _requests, _responses
-from warmturn._requests import DEFAULT_ADDRESS, Text, build
+from warmturn import _requests, _responses, errors
+from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
+from warmturn._requests import Text, build
+from warmturn._turn import TurnState
 from warmturn.types import (
     Event,
+    ImportReport,
     Json,
     Message,
     ModelInfo,
@@ -22,18 +26,27 @@ from warmturn.types import (
     Settings,
     Token,
     Tool,
+    Ttl,
 )
 from warmturn.v1 import model_service_pb2, model_service_pb2_grpc, session_service_pb2_grpc
 from warmturn.v1 import session_service_pb2 as pb
 
 
 class AsyncClient:
-    """A connection to a server, for one event loop. `timeout` bounds each call, in seconds."""
+    """A connection to a server, for one event loop.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._timeout = timeout
-        self._closed = False
-        self._channel = grpc.aio.insecure_channel(address, _requests.channel_options(address))
+    `timeout` bounds each call, in seconds. A call that is safe to repeat is retried for `retry_seconds` if it is cut.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> None:
+        self._link = Link(address, timeout, retry_seconds)
+        self._channel = grpc.aio.insecure_channel(address, self._link.channel_options)
         self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
         self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
 
@@ -44,8 +57,16 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        self._closed = True
+        self._link.is_closed = True
         await self._channel.close()
+
+    @property
+    def retry_seconds(self) -> float:
+        return self._link.retry_seconds
+
+    @retry_seconds.setter
+    def retry_seconds(self, seconds: float) -> None:
+        self._link.retry_seconds = seconds
 
     async def get_model(self) -> ModelInfo:
         return _responses.model_info(await self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
@@ -58,11 +79,24 @@ class AsyncClient:
         messages: Iterable[Message] = (),
         tools: Iterable[Tool] = (),
         raw: bool = False,
+        ttl: Ttl | None = None,
         **settings: Unpack[Settings],
     ) -> "AsyncSession":
         """A `raw` session uses no chat template: the model continues its joined texts."""
-        request = _requests.create(session_id, system_prompt, messages, tools, raw, settings)
-        return AsyncSession(self, (await self._call(self._sessions.CreateSession, request)).session.id)
+        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, settings)
+        return await self._add(
+            self._sessions.CreateSession, request, AsyncSession(self, request.session_id), not session_id
+        )
+
+    async def import_session(self, data: bytes, *, session_id: str = "") -> "AsyncSession":
+        """Takes what `Session.export` gave. With no `session_id` it keeps the one that it had."""
+        pieces, routing_key = _requests.import_pieces(data, session_id)
+        response = await self._call(
+            self._sessions.ImportSession, pieces, self._link.attempts(routing_key, is_safe=False)
+        )
+        session = AsyncSession(self, response.session.id)
+        session.imported = _responses.import_report(response)
+        return session
 
     def session(self, session_id: str) -> "AsyncSession":
         """A handle to an existing session. Makes no call."""
@@ -83,7 +117,7 @@ class AsyncClient:
     ) -> "AsyncTurn":
         """Streams the reply to a whole conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatRequest, messages, tools, settings)
-        return AsyncTurn(self._model.Chat(request, timeout=self._call_timeout(timeout)))
+        return AsyncTurn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     async def chat_once(
         self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
@@ -94,7 +128,7 @@ class AsyncClient:
     def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> "AsyncTurn":
         """Continues a text or token ids, with no chat template."""
         return AsyncTurn(
-            self._model.Complete(_requests.complete(prompt, settings), timeout=self._call_timeout(timeout))
+            partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
         )
 
     async def score(self, text: Text) -> Score:
@@ -139,8 +173,8 @@ class AsyncClient:
     async def _vectors(self, request: model_service_pb2.EmbedRequest) -> list[list[float]]:
         return _responses.vectors([part async for part in self._stream(self._model.Embed, request)])
 
-    async def _stream(self, method: Any, request: Any) -> AsyncIterator[Any]:
-        call = method(request, timeout=self._call_timeout())
+    async def _stream(self, method: Any, request: Any, routing_key: str = "") -> AsyncIterator[Any]:
+        call = method(request, **self._link.attempts(routing_key).options())
         try:
             with _responses.translating_errors():
                 async for response in call:
@@ -148,27 +182,43 @@ class AsyncClient:
         finally:
             call.cancel()
 
-    def _call_timeout(self, timeout: float | None = None) -> float | None:
-        return _requests.call_timeout(timeout, self._timeout, is_closed=self._closed)
+    async def _call(self, method: Any, request: Any, attempts: Attempts | None = None) -> Any:
+        attempts = attempts or self._link.attempts()
+        while True:
+            try:
+                with _responses.translating_errors():
+                    response = await method(request, **attempts.options())
+            except errors.WarmturnError as error:
+                await asyncio.sleep(attempts.delay_after(error))
+            else:
+                attempts.note_progress()
+                return response
 
-    async def _call(self, method: Any, request: Any) -> Any:
-        with _responses.translating_errors():
-            return await method(request, timeout=self._call_timeout())
+    async def _add(self, method: Any, request: Any, session: "AsyncSession", is_own_id: bool) -> "AsyncSession":
+        attempts = self._link.attempts(session._routing_key)
+        try:
+            session._routing_key = (await self._call(method, request, attempts)).session.routing_key
+        except errors.SessionExistsError:
+            if not (is_own_id and attempts.was_cut):  # or else an earlier attempt made it
+                raise
+        return session
 
-    async def _pages(self, method: Any, request: Any) -> AsyncIterator[Any]:
-        yield (page := await self._call(method, request))
+    async def _pages(self, method: Any, request: Any, routing_key: str = "") -> AsyncIterator[Any]:
+        yield (page := await self._call(method, request, self._link.attempts(routing_key)))
         while page.next_page_token:
             request.page_token = page.next_page_token
-            yield (page := await self._call(method, request))
+            yield (page := await self._call(method, request, self._link.attempts(routing_key)))
 
 
 class AsyncSession:
     """A handle to a conversation on the server. Given an `etag`, a change applies only if it is still current."""
 
-    def __init__(self, client: AsyncClient, session_id: str) -> None:
+    def __init__(self, client: AsyncClient, session_id: str, routing_key: str = "") -> None:
         self._client = client
         self._stub = client._sessions
+        self._routing_key = routing_key or session_id
         self.id = session_id
+        self.imported: ImportReport | None = None  # set on the result of `import_session`
 
     def generate(
         self,
@@ -183,14 +233,20 @@ class AsyncSession:
     ) -> "AsyncTurn":
         """Starts a turn. Its errors are raised as it is read."""
         request = _requests.generate(self.id, prompt, messages, tools, request_id, etag, settings)
-        return AsyncTurn(self._stub.Generate(request, timeout=self._client._call_timeout(timeout)))
+        return AsyncTurn(
+            partial(self._stub.Generate, request),
+            self._client._link.attempts(self._routing_key, timeout),
+            request.request_id,
+        )
 
     async def info(self) -> SessionInfo:
-        return await self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))
+        return await self._info_from(
+            self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True
+        )
 
     async def messages(self, *, page_size: int = 0) -> AsyncIterator[Message]:
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
-        async for page in self._client._pages(self._stub.ListMessages, request):
+        async for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             for message in page.messages:
                 yield _responses.message(message)
 
@@ -202,32 +258,56 @@ class AsyncSession:
         *,
         system_prompt: str | None = None,
         tools: Iterable[Tool] | None = None,
+        ttl: Ttl | None = None,
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
         """Setting the system prompt clears the history. A setting given as None is removed."""
         return await self._info_from(
-            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, etag, settings)
+            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, ttl, etag, settings)
         )
 
     async def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         return await self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
+    async def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
+        """To regenerate a reply, rewind past it and call `generate` with no prompt."""
+        return await self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
+
+    async def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "AsyncSession":
+        request = _requests.fork(self.id, new_session_id, keep_message_count)
+        fork = AsyncSession(self._client, request.new_session_id, self._routing_key)
+        return await self._client._add(self._stub.ForkSession, request, fork, not new_session_id)
+
+    async def cancel_turn(self, request_id: str = "") -> bool:
+        """Stops the running turn, and keeps its reply so far. Returns whether there was one."""
+        request = build(pb.CancelTurnRequest, session_id=self.id, request_id=request_id)
+        attempts = self._client._link.attempts(self._routing_key, is_safe=bool(request_id))
+        return bool((await self._client._call(self._stub.CancelTurn, request, attempts)).cancelled)
+
+    async def export(self, *, include_cache: bool = False) -> bytes:
+        request = build(pb.ExportSessionRequest, session_id=self.id, include_cache=include_cache)
+        pieces = self._client._stream(self._stub.ExportSession, request, self._routing_key)
+        return b"".join([piece.data async for piece in pieces])
+
     async def delete(self, *, etag: str = "") -> None:
-        await self._client._call(
-            self._stub.DeleteSession, build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
-        )
+        request = build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
+        attempts = self._client._link.attempts(self._routing_key)
+        try:
+            await self._client._call(self._stub.DeleteSession, request, attempts)
+        except errors.SessionNotFoundError:
+            if not attempts.was_cut:  # or else an earlier attempt deleted it
+                raise
 
-    async def _info_from(self, method: Any, request: Any) -> SessionInfo:
-        return _responses.session_info((await self._client._call(method, request)).session)
+    async def _info_from(self, method: Any, request: Any, *, is_safe: bool = False) -> SessionInfo:
+        attempts = self._client._link.attempts(self._routing_key, is_safe=is_safe)
+        info = _responses.session_info((await self._client._call(method, request, attempts)).session)
+        self._routing_key = info.routing_key
+        return info
 
 
-class AsyncTurn(_responses.TurnState):
+class AsyncTurn(TurnState):
     """An async iterator over a reply's tokens. Leaving its `async with` block early, or dropping it, cancels it."""
-
-    def __init__(self, call: Any) -> None:
-        super().__init__()
-        self._call = call
 
     async def __aenter__(self) -> Self:
         return self
@@ -237,7 +317,7 @@ class AsyncTurn(_responses.TurnState):
 
     def __del__(self) -> None:
         # Unlike a blocking call, an asyncio one is kept alive by its own tasks.
-        with suppress(RuntimeError):  # the event loop has closed
+        with suppress(RuntimeError, AttributeError):  # the event loop has closed, or the call never began
             self._call.cancel()
 
     def __aiter__(self) -> Self:
@@ -254,27 +334,25 @@ class AsyncTurn(_responses.TurnState):
         while event := await self._next_event():
             yield event
 
-    async def _next_event(self) -> Event | None:
-        try:
-            with _responses.translating_errors():
-                while not self._cancelled and (response := await self._call.read()) is not grpc.aio.EOF:
-                    if event := self._receive(response):
-                        return event
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, which must not look like a cancelled task.
-            if (task := asyncio.current_task()) is None or task.cancelling():
-                raise
-            self._cancelled = True
-        self._require_finish()
-        return None
-
     async def result(self) -> Reply:
         """Reads the rest of the reply, and returns all of it."""
-        async for _ in self:
+        while await self._next_event(is_watched=False):
             pass
         return self._reply()
 
-    def cancel(self) -> None:
-        """Stops the reply. Unless the server had already finished it, the session stays as it was."""
-        self._cancelled = True
-        self._call.cancel()
+    async def _next_event(self, *, is_watched: bool = True) -> Event | None:
+        try:
+            while self._needs_response:
+                try:
+                    with _responses.translating_errors():
+                        response = await self._call.read()
+                    self._receive(None if response is grpc.aio.EOF else response)
+                except errors.WarmturnError as error:
+                    await asyncio.sleep(self._delay_after(error))
+                    self._try_again()
+        except asyncio.CancelledError:
+            self.cancel()
+            # gRPC raises this for a cancelled call too, which must not look like a cancelled task.
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+        return self._hand_out(is_watched=is_watched)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import deque
 from collections.abc import Iterator
 
 from prompt_toolkit import HTML, PromptSession
@@ -9,10 +10,13 @@ from prompt_toolkit.completion import WordCompleter
 from rich.console import Console
 
 from warmturn import errors, terminal
-from warmturn.client import Session
-from warmturn.types import Settings
+from warmturn.client import Session, Turn
+from warmturn.types import Message, Settings
 
+_RECAP_MESSAGES = 4
 _COMMANDS = {
+    "/retry": "answer your last message again",
+    "/undo": "take back your last message, and its reply",
     "/clear": "forget the conversation, and keep the system prompt; /clear all drops that too",
     "/system": "show the system prompt; /system TEXT sets it, and forgets the conversation",
     "/help": "show this",
@@ -33,6 +37,7 @@ class Chat:
 
     def run(self) -> None:
         self.note("Ctrl-C stops a reply, /help lists the commands, Ctrl-D leaves.")
+        self._recap()
         for line in _read_lines():
             command = _COMMAND.fullmatch(line.strip())
             try:
@@ -44,6 +49,8 @@ class Chat:
                     self._answer(line.removeprefix("/") if line.startswith("//") else line)
             except KeyboardInterrupt:
                 self.note("Stopped.")
+            except errors.StoreUnavailableError as error:
+                self.note(f"error: {error}", "red")
             except (errors.UnavailableError, errors.SessionNotFoundError, errors.InvalidFieldError):
                 raise  # every later turn would fail in the same way
             except errors.WarmturnError as error:
@@ -54,6 +61,8 @@ class Chat:
             case "/clear", "" | "all":
                 self._session.clear(include_system_prompt=bool(argument))
                 self.note("Cleared, with the system prompt." if argument else "Cleared.")
+            case "/retry" | "/undo", "":
+                self._go_back(is_retry=command == "/retry")
             case "/system", "":
                 self.note(self._session.info().system_prompt or "There is no system prompt. /system TEXT sets one.")
             case "/system", text:
@@ -66,21 +75,57 @@ class Chat:
                     self.note(f"{name:8} {meaning}")
                 self.note("Start a message with // to send one that starts with /.")
 
-    def _answer(self, prompt: str) -> None:
+    def _recap(self) -> None:
+        if count := self._session.info().message_count:
+            self.note(f"Resuming {self._session.id}, with {count} messages.\n")
+            for message in deque(self._session.messages(), _RECAP_MESSAGES):
+                self.note(terminal.transcribe(message) + "\n")
+
+    def _go_back(self, *, is_retry: bool) -> None:
+        etag, messages = self._session.info().etag, list(self._session.messages())
+        question = max((index for index, message in enumerate(messages) if message.role == "user"), default=None)
+        if question is None:
+            self.note("You have sent no message yet.")
+        elif is_retry:
+            self._retry(self._session.rewind(question + 1, etag=etag).etag, messages[question + 1 :])
+        else:
+            self._session.rewind(question, etag=etag)
+            self.note("Took back your last message.")
+
+    def _retry(self, etag: str, old_reply: list[Message]) -> None:
+        try:
+            text = self._answer("")
+        finally:
+            if old_reply and self._session.info().etag == etag:  # no new reply took its place
+                self._session.append(*old_reply, etag=etag)
+        if old_reply and text == old_reply[-1].text:
+            self.note("That is the same reply. For others, chat with a --temperature above 0 and no --seed.\n")
+
+    def _stream(self, turn: Turn) -> None:
+        while True:
+            try:
+                for token in terminal.interruptible(turn):
+                    terminal.write(token.text)
+                return
+            except errors.ReplyRestartedError:
+                self.note("\nThe connection broke, and the reply starts over.")
+
+    def _answer(self, prompt: str) -> str | None:
         before = self._session.info().message_count
         try:
             with self._session.generate(prompt, **self._settings) as turn:
                 try:
-                    for token in terminal.interruptible(turn):
-                        terminal.write(token.text)
+                    self._stream(turn)
                 finally:
                     terminal.write("\n")
                 self.note(terminal.summary(turn.result().finish) + "\n")
+                return turn.text
         except KeyboardInterrupt:
             if self._session.info().message_count == before:
                 self.note("Stopped. The conversation is as it was before.\n")
             else:  # the server was ahead of the terminal
                 self.note("Stopped, but the server had finished: the whole reply is in the conversation.\n")
+            return None
 
 
 def _read_lines() -> Iterator[str]:

@@ -1,29 +1,26 @@
 """The `warmturn` command."""
 
 import json
-import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Annotated, NoReturn, cast
+from datetime import timedelta
+from typing import Annotated, cast
 
 import typer
 
-from warmturn import errors, terminal
-from warmturn._requests import DEFAULT_ADDRESS
+from warmturn import errors, sessions_cli, terminal
+from warmturn._command import Address, connect, fail, new_app
+from warmturn._link import DEFAULT_ADDRESS
 from warmturn.client import Client, Session
 from warmturn.types import Settings
 
-app = typer.Typer(
-    help="Talks to a warmturn server.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = new_app("Talks to a warmturn server.")
+app.add_typer(sessions_cli.app, name="sessions")
 
-Address = Annotated[str, typer.Option(envvar="WARMTURN_ADDRESS", help="The server's HOST:PORT.")]
+# A temporary session is deleted at the end. This is for a command that is killed.
+_TEMPORARY_TTL = timedelta(days=7)
+
 SessionId = Annotated[
     str, typer.Option("--session", help="Continue or create this session, and keep it. Default: a temporary one.")
 ]
@@ -62,7 +59,7 @@ def chat(
     """Chats in the terminal."""
     from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
 
-    with _connect(address) as client, _open_session(client, session_id, system, raw) as session:
+    with connect(context) as client, _open_session(client, session_id, system, raw) as session:
         model = client.get_model()
         conversation = Chat(session, _settings(context))
         conversation.note(f"{model.name} on {model.device} ({model.precision}), at {address}", "bold")
@@ -97,14 +94,17 @@ def generate(
     """
     text = " ".join(_read_input() if word == "-" else word for word in prompt or ["-"])
     if not text.strip() and not raw:  # a raw session can just go on
-        _fail("the prompt is empty: give it as an argument, or on standard input")
+        fail("the prompt is empty: give it as an argument, or on standard input")
     with (
-        _connect(address) as client,
+        connect(context) as client,
         _open_session(client, session_id, system, raw) as session,
         session.generate(text, **_settings(context)) as turn,
     ):
-        for token in terminal.interruptible(turn):
-            terminal.write(token.text)
+        try:
+            for token in terminal.interruptible(turn):
+                terminal.write(token.text)
+        except errors.ReplyRestartedError:
+            fail("the stream broke, and its retry gave another reply: the output is incomplete")
         if not turn.text.endswith("\n"):
             terminal.write("\n")
         finish = turn.result().finish
@@ -123,55 +123,25 @@ def _read_input() -> str:
         # JSON's detection of byte order marks and UTF-16 suits any text.
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
     except UnicodeDecodeError as error:
-        _fail(f"standard input is not UTF-8 text: {error}")
-
-
-def unwind_on_signals() -> None:
-    """Lets cleanups run when the terminal closes, or the process is told to end."""
-    for name in ("SIGTERM", "SIGHUP", "SIGQUIT"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
-
-
-@contextmanager
-def _connect(address: str) -> Iterator[Client]:
-    unwind_on_signals()
-    try:
-        with Client(address) as client:
-            yield client
-    except errors.UnavailableError as error:
-        hint = "start one with `warmturn-server serve`, or set --address"
-        _fail(f"there is no server at {address}, or it went away: {hint}\n({error})")
-    except errors.WarmturnError as error:
-        _fail(str(error))
-    except UnicodeDecodeError as error:
-        _fail(f"standard input is not UTF-8 text: {error}")
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
-        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has all that it wants
-            raise typer.Exit(141) from None
-        _fail(f"cannot write the reply: {error.strerror}")
+        fail(f"standard input is not UTF-8 text: {error}")
 
 
 @contextmanager
 def _open_session(client: Client, session_id: str, system: str | None, raw: bool) -> Iterator[Session]:
     try:
-        session = client.create_session(session_id=session_id, system_prompt=system or "", raw=raw)
+        ttl = None if session_id else _TEMPORARY_TTL
+        session = client.create_session(session_id=session_id, system_prompt=system or "", raw=raw, ttl=ttl)
     except errors.SessionExistsError:
         session = client.session(session_id)
         info = session.info()
         if raw and not info.raw:
-            _fail(f"session {session_id} uses the chat template, and cannot become raw")
+            fail(f"session {session_id} uses the chat template, and cannot become raw")
         if system is not None and system != info.system_prompt:
-            _fail(f"session {session_id} has another system prompt, and changing it would clear its history")
+            fail(f"session {session_id} has another system prompt, and changing it would clear its history")
     try:
         yield session
     finally:
         if not session_id:
+            client.retry_seconds = 0
             with suppress(errors.WarmturnError):  # whatever ended the command is the error to show
                 session.delete()
-
-
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"error: {terminal.harmless(message)}", err=True)
-    raise typer.Exit(1)

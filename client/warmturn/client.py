@@ -1,14 +1,19 @@
 """The blocking client. `aio.py` is its asyncio twin."""
 
+import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
-from warmturn import _requests, _responses
-from warmturn._requests import DEFAULT_ADDRESS, Text, build
+from warmturn import _requests, _responses, errors
+from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
+from warmturn._requests import Text, build
+from warmturn._turn import TurnState
 from warmturn.types import (
     Event,
+    ImportReport,
     Json,
     Message,
     ModelInfo,
@@ -20,18 +25,27 @@ from warmturn.types import (
     Settings,
     Token,
     Tool,
+    Ttl,
 )
 from warmturn.v1 import model_service_pb2, model_service_pb2_grpc, session_service_pb2_grpc
 from warmturn.v1 import session_service_pb2 as pb
 
 
 class Client:
-    """A connection to a server, safe to share between threads. `timeout` bounds each call, in seconds."""
+    """A connection to a server, safe to share between threads.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._timeout = timeout
-        self._closed = False
-        self._channel = grpc.insecure_channel(address, _requests.channel_options(address))
+    `timeout` bounds each call, in seconds. A call that is safe to repeat is retried for `retry_seconds` if it is cut.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+    ) -> None:
+        self._link = Link(address, timeout, retry_seconds)
+        self._channel = grpc.insecure_channel(address, self._link.channel_options)
         self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
         self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
 
@@ -42,8 +56,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
+        self._link.is_closed = True
         self._channel.close()
+
+    @property
+    def retry_seconds(self) -> float:
+        return self._link.retry_seconds
+
+    @retry_seconds.setter
+    def retry_seconds(self, seconds: float) -> None:
+        self._link.retry_seconds = seconds
 
     def get_model(self) -> ModelInfo:
         return _responses.model_info(self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
@@ -56,11 +78,20 @@ class Client:
         messages: Iterable[Message] = (),
         tools: Iterable[Tool] = (),
         raw: bool = False,
+        ttl: Ttl | None = None,
         **settings: Unpack[Settings],
     ) -> "Session":
         """A `raw` session uses no chat template: the model continues its joined texts."""
-        request = _requests.create(session_id, system_prompt, messages, tools, raw, settings)
-        return Session(self, self._call(self._sessions.CreateSession, request).session.id)
+        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, settings)
+        return self._add(self._sessions.CreateSession, request, Session(self, request.session_id), not session_id)
+
+    def import_session(self, data: bytes, *, session_id: str = "") -> "Session":
+        """Takes what `Session.export` gave. With no `session_id` it keeps the one that it had."""
+        pieces, routing_key = _requests.import_pieces(data, session_id)
+        response = self._call(self._sessions.ImportSession, pieces, self._link.attempts(routing_key, is_safe=False))
+        session = Session(self, response.session.id)
+        session.imported = _responses.import_report(response)
+        return session
 
     def session(self, session_id: str) -> "Session":
         """A handle to an existing session. Makes no call."""
@@ -80,7 +111,7 @@ class Client:
     ) -> "Turn":
         """Streams the reply to a whole conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatRequest, messages, tools, settings)
-        return Turn(self._model.Chat(request, timeout=self._call_timeout(timeout)))
+        return Turn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     def chat_once(
         self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
@@ -90,7 +121,9 @@ class Client:
 
     def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> "Turn":
         """Continues a text or token ids, with no chat template."""
-        return Turn(self._model.Complete(_requests.complete(prompt, settings), timeout=self._call_timeout(timeout)))
+        return Turn(
+            partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
+        )
 
     def score(self, text: Text) -> Score:
         return _responses.score(list(self._stream(self._model.Score, _requests.score(text))))
@@ -131,35 +164,51 @@ class Client:
     def _vectors(self, request: model_service_pb2.EmbedRequest) -> list[list[float]]:
         return _responses.vectors(self._stream(self._model.Embed, request))
 
-    def _stream(self, method: Any, request: Any) -> Iterator[Any]:
-        call = method(request, timeout=self._call_timeout())
+    def _stream(self, method: Any, request: Any, routing_key: str = "") -> Iterator[Any]:
+        call = method(request, **self._link.attempts(routing_key).options())
         try:
             with _responses.translating_errors():
                 yield from call
         finally:
             call.cancel()
 
-    def _call_timeout(self, timeout: float | None = None) -> float | None:
-        return _requests.call_timeout(timeout, self._timeout, is_closed=self._closed)
+    def _call(self, method: Any, request: Any, attempts: Attempts | None = None) -> Any:
+        attempts = attempts or self._link.attempts()
+        while True:
+            try:
+                with _responses.translating_errors():
+                    response = method(request, **attempts.options())
+            except errors.WarmturnError as error:
+                time.sleep(attempts.delay_after(error))
+            else:
+                attempts.note_progress()
+                return response
 
-    def _call(self, method: Any, request: Any) -> Any:
-        with _responses.translating_errors():
-            return method(request, timeout=self._call_timeout())
+    def _add(self, method: Any, request: Any, session: "Session", is_own_id: bool) -> "Session":
+        attempts = self._link.attempts(session._routing_key)
+        try:
+            session._routing_key = (self._call(method, request, attempts)).session.routing_key
+        except errors.SessionExistsError:
+            if not (is_own_id and attempts.was_cut):  # or else an earlier attempt made it
+                raise
+        return session
 
-    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
-        yield (page := self._call(method, request))
+    def _pages(self, method: Any, request: Any, routing_key: str = "") -> Iterator[Any]:
+        yield (page := self._call(method, request, self._link.attempts(routing_key)))
         while page.next_page_token:
             request.page_token = page.next_page_token
-            yield (page := self._call(method, request))
+            yield (page := self._call(method, request, self._link.attempts(routing_key)))
 
 
 class Session:
     """A handle to a conversation on the server. Given an `etag`, a change applies only if it is still current."""
 
-    def __init__(self, client: Client, session_id: str) -> None:
+    def __init__(self, client: Client, session_id: str, routing_key: str = "") -> None:
         self._client = client
         self._stub = client._sessions
+        self._routing_key = routing_key or session_id
         self.id = session_id
+        self.imported: ImportReport | None = None  # set on the result of `import_session`
 
     def generate(
         self,
@@ -174,14 +223,18 @@ class Session:
     ) -> "Turn":
         """Starts a turn. Its errors are raised as it is read."""
         request = _requests.generate(self.id, prompt, messages, tools, request_id, etag, settings)
-        return Turn(self._stub.Generate(request, timeout=self._client._call_timeout(timeout)))
+        return Turn(
+            partial(self._stub.Generate, request),
+            self._client._link.attempts(self._routing_key, timeout),
+            request.request_id,
+        )
 
     def info(self) -> SessionInfo:
-        return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id))
+        return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True)
 
     def messages(self, *, page_size: int = 0) -> Iterator[Message]:
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
-        for page in self._client._pages(self._stub.ListMessages, request):
+        for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             yield from map(_responses.message, page.messages)
 
     def append(self, *messages: Message, etag: str = "") -> SessionInfo:
@@ -192,30 +245,56 @@ class Session:
         *,
         system_prompt: str | None = None,
         tools: Iterable[Tool] | None = None,
+        ttl: Ttl | None = None,
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
         """Setting the system prompt clears the history. A setting given as None is removed."""
         return self._info_from(
-            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, etag, settings)
+            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, ttl, etag, settings)
         )
 
     def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         return self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
+    def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
+        """To regenerate a reply, rewind past it and call `generate` with no prompt."""
+        return self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
+
+    def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "Session":
+        request = _requests.fork(self.id, new_session_id, keep_message_count)
+        fork = Session(self._client, request.new_session_id, self._routing_key)
+        return self._client._add(self._stub.ForkSession, request, fork, not new_session_id)
+
+    def cancel_turn(self, request_id: str = "") -> bool:
+        """Stops the running turn, and keeps its reply so far. Returns whether there was one."""
+        request = build(pb.CancelTurnRequest, session_id=self.id, request_id=request_id)
+        attempts = self._client._link.attempts(self._routing_key, is_safe=bool(request_id))
+        return bool((self._client._call(self._stub.CancelTurn, request, attempts)).cancelled)
+
+    def export(self, *, include_cache: bool = False) -> bytes:
+        request = build(pb.ExportSessionRequest, session_id=self.id, include_cache=include_cache)
+        pieces = self._client._stream(self._stub.ExportSession, request, self._routing_key)
+        return b"".join([piece.data for piece in pieces])
+
     def delete(self, *, etag: str = "") -> None:
-        self._client._call(self._stub.DeleteSession, build(pb.DeleteSessionRequest, session_id=self.id, etag=etag))
+        request = build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
+        attempts = self._client._link.attempts(self._routing_key)
+        try:
+            self._client._call(self._stub.DeleteSession, request, attempts)
+        except errors.SessionNotFoundError:
+            if not attempts.was_cut:  # or else an earlier attempt deleted it
+                raise
 
-    def _info_from(self, method: Any, request: Any) -> SessionInfo:
-        return _responses.session_info(self._client._call(method, request).session)
+    def _info_from(self, method: Any, request: Any, *, is_safe: bool = False) -> SessionInfo:
+        attempts = self._client._link.attempts(self._routing_key, is_safe=is_safe)
+        info = _responses.session_info((self._client._call(method, request, attempts)).session)
+        self._routing_key = info.routing_key
+        return info
 
 
-class Turn(_responses.TurnState):
+class Turn(TurnState):
     """An iterator over a reply's tokens. Leaving its `with` block early, or dropping it, cancels it."""
-
-    def __init__(self, call: Any) -> None:
-        super().__init__()
-        self._call = call
 
     def __enter__(self) -> Self:
         return self
@@ -233,21 +312,19 @@ class Turn(_responses.TurnState):
         """Reasoning and tool calls as well as tokens."""
         return iter(self._next_event, None)
 
-    def _next_event(self) -> Event | None:
-        with _responses.translating_errors():
-            for response in () if self._cancelled else self._call:
-                if event := self._receive(response):
-                    return event
-        self._require_finish()
-        return None
-
     def result(self) -> Reply:
         """Reads the rest of the reply, and returns all of it."""
-        for _ in self:
+        while self._next_event(is_watched=False):
             pass
         return self._reply()
 
-    def cancel(self) -> None:
-        """Stops the reply. Unless the server had already finished it, the session stays as it was."""
-        self._cancelled = True
-        self._call.cancel()
+    def _next_event(self, *, is_watched: bool = True) -> Event | None:
+        while self._needs_response:
+            try:
+                with _responses.translating_errors():
+                    response = next(self._call, None)
+                self._receive(response)
+            except errors.WarmturnError as error:
+                time.sleep(self._delay_after(error))
+                self._try_again()
+        return self._hand_out(is_watched=is_watched)

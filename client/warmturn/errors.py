@@ -102,6 +102,22 @@ class UnavailableError(WarmturnError):
     """The server cannot be reached, or went away."""
 
 
+class StoreUnavailableError(UnavailableError):
+    """The server cannot reach its session store."""
+
+    reason = "STORE_UNAVAILABLE"
+
+
+class StoreFullError(WarmturnError):
+    """The session store's disk or memory is full."""
+
+    reason = "STORE_FULL"
+
+
+class ReplyRestartedError(WarmturnError):
+    """A stream broke, and its retry differs from what was read. Reading on gives the new reply from its start."""
+
+
 class DeadlineExceededError(WarmturnError):
     """The timeout passed."""
 
@@ -114,7 +130,8 @@ class CancelledError(WarmturnError):
     """The turn was cancelled, or the client closed."""
 
 
-_BY_REASON = {error.reason: error for error in WarmturnError.__subclasses__() if error.reason}
+_KINDS: list[type[WarmturnError]] = [*WarmturnError.__subclasses__(), StoreUnavailableError]
+_BY_REASON = {error.reason: error for error in _KINDS if error.reason}
 _BY_CODE: dict[grpc.StatusCode, type[WarmturnError]] = {
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,

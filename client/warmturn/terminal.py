@@ -1,19 +1,23 @@
 """Shows a model's words, and a turn's figures, to a person."""
 
+import json
 import queue
 import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 
-from warmturn.types import Finish, FinishReason, Token
+from warmturn.types import CacheSource, Finish, FinishReason, Message, Token
 
 # Everything that a terminal would obey, but for tab and newline.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CUT_SHORT = {
     FinishReason.MAX_TOKENS: "cut short at the token limit (--max-tokens)",
     FinishReason.CONTEXT_FULL: "cut short because the model's context is full",
+    FinishReason.CANCELLED: "stopped by another caller",
 }
+
+_SOURCES = {CacheSource.SHARED: " (shared)", CacheSource.HOST: " (in host memory)", CacheSource.DISK: " (on disk)"}
 
 
 def harmless(text: str) -> str:
@@ -45,12 +49,19 @@ def interruptible(tokens: Iterable[Token]) -> Iterator[Token]:
         yield event
 
 
+def transcribe(message: Message) -> str:
+    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.tool_calls]
+    reasoning = [f"(thinking: {message.reasoning.strip()})"] if message.reasoning else []
+    return f"{message.role}> " + "\n".join(filter(None, [*reasoning, message.text, *calls]))
+
+
 def summary(finish: Finish) -> str:
     usage, speed = finish.usage, finish.tokens_per_second
     parts = [
         f"{usage.generated_token_count} tokens" + (f", {speed:.1f} tokens/s" if speed else ""),
         f"first after {finish.timings.queue + finish.timings.prefill:.2f} s",
-        f"{usage.cached_token_count} of {usage.prompt_token_count} prompt tokens cached",
+        f"{usage.cached_token_count} of {usage.prompt_token_count} prompt tokens cached"
+        + _SOURCES.get(finish.cache_source, ""),
     ]
     return "; ".join(parts + warnings(finish))
 

@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, Literal, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
 Pooling = Literal["mean", "last"]
 Json = Mapping[str, Any]
+Ttl = timedelta | float  # or seconds; 0 is forever
 
 
 class Settings(TypedDict, total=False):
@@ -98,6 +99,25 @@ class FinishReason(StrEnum):
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
     TOOL_CALLS = "tool_calls"
+    CANCELLED = "cancelled"
+
+
+class CacheSource(StrEnum):
+    UNSPECIFIED = "unspecified"  # from an older server, or one that this client does not know yet
+    NONE = "none"
+    DEVICE = "device"
+    SHARED = "shared"
+    HOST = "host"
+    DISK = "disk"
+
+
+class CacheMiss(StrEnum):
+    UNSPECIFIED = "unspecified"  # a reason that this client does not know yet
+    NEW = "new"
+    ABSENT = "absent"
+    CORRUPT = "corrupt"
+    FOREIGN = "foreign"
+    PROMPT_CHANGED = "prompt_changed"
 
 
 @dataclass(frozen=True)
@@ -125,6 +145,8 @@ class Finish:
     etag: str
     replayed: bool
     omitted_message_count: int = 0
+    cache_source: CacheSource = CacheSource.UNSPECIFIED
+    cache_miss: CacheMiss | None = None
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -173,6 +195,14 @@ class SessionInfo:
     update_time: datetime
     raw: bool = False
     tools: tuple[Tool, ...] = ()
+    ttl: timedelta | None = None
+    expire_time: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ImportReport:
+    cached_token_count: int
+    cache_miss: CacheMiss | None  # why the file's cache was left out
 
 
 @dataclass(frozen=True)

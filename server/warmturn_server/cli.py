@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import os
-import re
 import shlex
 from collections.abc import Callable
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,9 +20,10 @@ from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.loading import ModelLoader, ModelOptions
 from warmturn_server.model_files import user_path
 from warmturn_server.sessions.limits import Limits
+from warmturn_server.store.opening import open_store
+from warmturn_server.units import parse_duration, parse_lease, parse_message_size, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,21 +38,6 @@ class DeviceChoice(StrEnum):
         return None if self is DeviceChoice.AUTO else Device(self)
 
 
-def parse_size(text: str | int) -> int:
-    """Reads 2GiB, 2Gi, 500MB, 1.5g or a count of bytes. Units with an i are powers of 1,024."""
-    match = _SIZE.fullmatch(str(text).strip())
-    if not match:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
-    power = " kmgt".index(match[2].lower()) if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-
-
-def _message_size(text: str | int) -> int:
-    if not 1024 <= (size := parse_size(text)) < 1 << 31:
-        raise typer.BadParameter("must be at least 1KiB and under 2GiB")
-    return size
-
-
 def _option(name: str, help_text: str, **more: Any) -> Any:
     variable = "WARMTURN_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
@@ -61,13 +47,20 @@ def _size_option(name: str, help_text: str, parser: Callable[[str], int] = parse
     return _option(name, help_text, parser=parser, metavar="SIZE", show_default=False)
 
 
+def _time_option(name: str, help_text: str, parser: Callable[[str], float] = parse_duration) -> Any:
+    return _option(name, help_text, parser=parser, metavar="TIME", show_default=False)
+
+
+def _path_option(name: str, help_text: str, metavar: str = "FILE") -> Any:
+    return _option(name, help_text, parser=user_path, metavar=metavar)
+
+
 ModelOption = Annotated[
     str, _option("model", "A Hub id or a folder: a checkpoint, a compiled model or an ONNX export.")
 ]
 OnnxFileOption = Annotated[str | None, _option("onnx-file", "Which of the model's ONNX files to run.")]
 ChatTemplateOption = Annotated[
-    Path | None,
-    _option("chat-template", "A Jinja file to use instead of the model's.", parser=user_path, metavar="FILE"),
+    Path | None, _path_option("chat-template", "A Jinja file to use instead of the model's.")
 ]
 DeviceOption = Annotated[DeviceChoice, _option("device", "auto takes a working GPU, else the CPU.")]
 PrecisionOption = Annotated[
@@ -79,7 +72,7 @@ ThreadsOption = Annotated[
 ]
 DataDirOption = Annotated[
     Path | None,
-    _option("data-dir", "Holds compiled models. Default: ~/.local/share/warmturn.", parser=user_path, metavar="DIR"),
+    _path_option("data-dir", "Holds compiled models, sessions and caches. Default: ~/.local/share/warmturn.", "DIR"),
 ]
 
 
@@ -108,6 +101,27 @@ def serve(
     kv_dtype: Annotated[
         FloatType | None, _option("kv-dtype", "Default: fp16 for paged int8, else as computed.")
     ] = None,
+    kv_host_memory: Annotated[
+        int | None, _size_option("kv-host-memory", "For evicted caches. Default: 4GiB on cuda, 0 on cpu.")
+    ] = None,
+    kv_disk: Annotated[int, _size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
+    kv_dir: Annotated[Path | None, _path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
+    no_prefix_sharing: Annotated[
+        bool, _option("no-prefix-sharing", "Share cached tokens only between a session and its forks.")
+    ] = False,
+    store: Annotated[
+        str | None, _option("store", "valkey://HOST:PORT or sqlite:FILE. Default: SQLite in --data-dir.", metavar="URL")
+    ] = None,
+    store_password: Annotated[
+        str | None, _option("store-password", "If the URL has none. Prefer the variable.", metavar="TEXT")
+    ] = None,
+    store_wait: Annotated[
+        float, _time_option("store-wait", "How long to wait for the store at start. Default: 0.")
+    ] = 0,
+    lease: Annotated[
+        float, _time_option("lease", "How long a dead replica keeps a session busy. Default: 10s.", parse_lease)
+    ] = 10,
+    default_ttl: Annotated[float, _time_option("default-ttl", "For new sessions with no ttl. Default: forever.")] = 0,
     prefill_chunk: Annotated[
         int | None,
         _option("prefill-chunk", "Prompt tokens in one step. Default: 256; 2048 for our graphs on cuda.", min=1),
@@ -117,9 +131,9 @@ def serve(
     skip_device_check: Annotated[bool, _option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
     max_batch: Annotated[int, _option("max-batch", "Requests that run at once.", min=1)] = BatchLimits.max_batch,
     max_queue: Annotated[int, _option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
-    max_sessions: Annotated[int, _option("max-sessions", "Sessions held at once.", min=1)] = Limits.max_sessions,
+    max_sessions: Annotated[int, _option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
-        int, _size_option("max-message-size", "Of one gRPC request. Default: 4MiB.", _message_size)
+        int, _size_option("max-message-size", "Of one gRPC request. Default: 4MiB.", parse_message_size)
     ] = Limits.max_message_size,
     max_stop_strings: Annotated[int, _option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
     max_stop_length: Annotated[int, _option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
@@ -127,17 +141,30 @@ def serve(
     max_grammar_size: Annotated[
         int, _size_option("max-grammar-size", "Of a schema, a regex, all choices or all tools. Default: 256KiB.")
     ] = Limits.max_grammar_size,
+    max_import_size: Annotated[
+        int, _size_option("max-import-size", "Of an imported transcript. Default: 64MiB.")
+    ] = Limits.max_import_size,
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     address = Address.parse(listen, allow_unauthenticated=allow_unauthenticated)
     address.require_free()
-    options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file, chat_template)
-    served = ModelLoader(options).load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
+    data_dir = _data_dir(data_dir)
     limits = Limits(
-        max_message_size, max_sessions, max_stop_strings, max_stop_length, max_bias_entries, max_grammar_size
+        max_message_size=max_message_size,
+        max_sessions=max_sessions,
+        max_stop_strings=max_stop_strings,
+        max_stop_length=max_stop_length,
+        max_bias_entries=max_bias_entries,
+        max_grammar_size=max_grammar_size,
+        max_import_size=max_import_size,
     )
-    batch_limits = BatchLimits(prefill_chunk or served.usual_prefill_chunk, max_batch, max_queue)
-    asyncio.run(server.serve(served, address, limits, batch_limits))
+    with closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions:
+        loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
+        served = loader.load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
+        tiers = served.open_tiers(kv_host_memory, kv_disk, kv_dir or data_dir / "kv")
+        batch_limits = BatchLimits(prefill_chunk or served.usual_prefill_chunk, max_batch, max_queue)
+        options = server.ServerOptions(address, limits, batch_limits, lease, default_ttl, not no_prefix_sharing)
+        asyncio.run(server.serve(served, sessions, tiers, options))
 
 
 @app.command("compile")

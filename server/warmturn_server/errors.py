@@ -25,6 +25,8 @@ class Reason(Enum):
     INTERNAL = auto()
     TOOLS_UNSUPPORTED = auto()
     NO_HIDDEN_STATES = auto()
+    STORE_UNAVAILABLE = auto()
+    STORE_FULL = auto()
 
 
 class RequestError(Exception):

@@ -9,6 +9,8 @@ from warmturn_server.compiled_model import CompiledModel, Device, FloatType, Lay
 from warmturn_server.compiler import output
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.fingerprint import fingerprint
+from warmturn_server.engine.cache_folder import CacheFolder
+from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.devices import default_threads, physical_memory
@@ -46,6 +48,16 @@ class ServedModel:
     def usual_prefill_chunk(self) -> int:
         """An export computes logits for every token of a chunk, which takes much memory."""
         return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
+
+    def open_tiers(self, host_bytes: int | None, disk_bytes: int, folder: Path) -> Tiers:
+        if host_bytes is None:  # on the CPU, host memory is the device's
+            host_bytes = min(4 << 30, physical_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
+        try:
+            files = CacheFolder(folder, disk_bytes, self.runner.snapshot_format) if disk_bytes else None
+        except OSError as error:
+            log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
+            files = None
+        return Tiers(host_bytes, files)
 
 
 class ModelLoader:

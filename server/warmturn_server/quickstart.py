@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import warmturn
 from warmturn import cli
+from warmturn._command import unwind_on_signals
 from warmturn_server.api.address import Address
 from warmturn_server.errors import StartupError
 
@@ -22,7 +23,7 @@ def main() -> int:
         address = _free_address()
     except StartupError as error:
         sys.exit(f"error: {error}")
-    cli.unwind_on_signals()
+    unwind_on_signals()
     # In a session of its own, so that Ctrl-C in the chat stops the reply and not the server.
     server = subprocess.Popen(
         [sys.executable, "-m", "warmturn_server", "serve", "--listen", address],
@@ -78,7 +79,7 @@ def _free_address() -> str:
 
 def _answers(address: str) -> bool:
     try:
-        with warmturn.Client(address, timeout=2) as client:
+        with warmturn.Client(address, timeout=2, retry_seconds=0) as client:
             client.get_model()
     except (warmturn.UnavailableError, warmturn.DeadlineExceededError):
         return False

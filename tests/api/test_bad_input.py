@@ -131,5 +131,7 @@ def test_a_model_without_a_template_says_so(serve, tmp_path):
 def test_the_api_the_server_and_the_client_know_the_same_reasons():
     documented = {name.removeprefix("ERROR_REASON_") for name in errors_pb2.ErrorReason.keys()[1:]}
     assert documented == {reason.name for reason in Reason}
-    assert documented == {kind.reason for kind in errors.WarmturnError.__subclasses__()} - {None}
+    assert documented == {
+        kind.reason for kind in errors.WarmturnError.__subclasses__() + warmturn.UnavailableError.__subclasses__()
+    } - {None}
     assert all(to_status(RequestError(reason, "why")).details == "why" for reason in Reason)

@@ -4,6 +4,7 @@ import time
 
 import grpc
 import pytest
+import typer
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -12,9 +13,9 @@ import warmturn
 from tests.support.models import NUM_TOKENS, letters_only
 from tests.support.server import run_server_command
 from warmturn_server.api.address import Address
-from warmturn_server.cli import parse_size
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.devices import physical_memory
+from warmturn_server.units import parse_duration, parse_size
 
 SERVICES = ["warmturn.v1.SessionService", "warmturn.v1.ModelService"]
 
@@ -100,6 +101,13 @@ def test_malformed_addresses(text):
 def test_sizes():
     texts = ["2GiB", "2Gi", "1.5 gib", "256MB", "64k", "4096", "10B"]
     assert list(map(parse_size, texts)) == [2 << 30, 2 << 30, 3 << 29, 256_000_000, 64_000, 4096, 10]
+
+
+def test_durations():
+    assert list(map(parse_duration, ["500ms", "10", "1h30m", "1.5 M", "30d"])) == [0.5, 10, 5400, 90, 30 * 86400]
+    for text in ("", "-1s", "1 2", "soon", "1y", "nan", "99999d"):
+        with pytest.raises(typer.BadParameter):
+            parse_duration(text)
 
 
 def test_sigterm_lets_a_running_turn_finish(serve):

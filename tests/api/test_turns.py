@@ -215,7 +215,7 @@ def test_a_small_budget_slows_sessions_but_changes_no_answer(serve, client, layo
         crowded = list(pool.map(converse, [small] * 12, range(12)))
     for number, replies in enumerate(crowded):
         assert [reply.text for reply in replies] == [reply.text for reply in converse(client, number)]
-    assert any(replies[2].finish.usage.cached_token_count == 0 for replies in crowded)
+    assert any(replies[2].finish.cache_source == "disk" for replies in crowded)
 
     session = small.create_session()
     for prompt in ("x" * 600, "Hi"):

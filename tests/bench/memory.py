@@ -10,7 +10,7 @@ from warmturn_server.device_check import SAMPLE_TEXT
 LIMIT_MB = 900
 
 
-def measure(checkpoint, scratch, threads):
+def measure(checkpoint, scratch, threads, rounds):
     """Prints the figure, and returns whether it is under the limit."""
     with Server(checkpoint, scratch / "memory", "--kv-memory", "256MiB", "--threads", threads) as server:
 

@@ -5,10 +5,12 @@ import pytest
 
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
+from warmturn_server.engine import transfers
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.sampling import Sampler, Sampling
 from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import Reason
 
 
@@ -29,11 +31,11 @@ class Request:
 
 @pytest.fixture(params=["paged", "dense"])
 def new_engine(request, tiny_model, data_dir):
-    def build(blocks=256, **limits):
+    def build(blocks=256, tiers=None, **limits):
         tokens = blocks * (16 if request.param == "paged" else 20)  # dense keeps a spare tensor in its budget
         runner = runner_for(compile_model(tiny_model, data_dir), request.param, kv_tokens=tokens)
         assert runner.num_blocks == blocks
-        return Engine(runner, BatchLimits(**limits), NUM_TOKENS)
+        return Engine(runner, BatchLimits(**limits), NUM_TOKENS, tiers)
 
     return build
 
@@ -127,7 +129,7 @@ def test_cancelling_frees_running_and_waiting_jobs_within_a_step(new_engine):
     engine.step()
     assert not engine.scheduler.running
     assert not engine.scheduler.waiting
-    assert len(engine.caches.free_blocks) == 255  # the one chunk that was computed stays cached
+    assert len(engine.caches.blocks.free) == 255  # the one chunk that was computed stays cached
 
 
 def test_a_fault_ends_its_own_request_alone(new_engine):
@@ -145,3 +147,23 @@ def test_rows_that_pad_the_head_are_never_sampled(new_engine):
     engine = new_engine()
     generated = finish(engine, Request(engine, 0, [1], 2000, temperature=100)).generated
     assert max(generated) == NUM_TOKENS - 1
+
+
+def test_saving_and_restoring_leave_a_running_stream_its_token_in_every_step(new_engine, monkeypatch):
+    monkeypatch.setattr(transfers, "_SLICE_BYTES", 1)
+    engine = new_engine(blocks=40, tiers=Tiers(1 << 30))
+    runner, moved = engine._runner, []
+    monkeypatch.setattr(runner, "_read", lambda *args, real=runner._read: moved.append(len(args[2])) or real(*args))
+    monkeypatch.setattr(runner, "_write", lambda *args, real=runner._write: moved.append(len(args[2])) or real(*args))
+    cold = finish(engine, Request(engine, "a", prompt(0, 500), 3))
+    finish(engine, Request(engine, "b", prompt(1, 500), 3))
+    stream = Request(engine, "stream", prompt(2, 4), 120)
+    engine.step()
+    warm, steps = Request(engine, "a", prompt(0, 500), 3), 1
+    while not warm.ended:
+        moved.clear()
+        engine.step()
+        assert len(stream.generated) == (steps := steps + 1)
+        assert sum(moved) <= 2
+    assert (warm.job.source, warm.job.num_cached_tokens, warm.generated) == ("host", 499, cold.generated)
+    assert steps > 60

@@ -15,7 +15,9 @@ import onnxruntime as ort
 
 from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.engine.caches import CacheManager
-from warmturn_server.runtime.cache import Feed
+from warmturn_server.engine.job import Job
+from warmturn_server.engine.tiers import Tiers
+from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_card
 from warmturn_server.runtime.layouts import open_runner
@@ -51,8 +53,8 @@ def record_placement(model, layout):
 def record_steps(model, layout):
     with counting("load"):
         runner = open_runner(model, layout, model.default_kv_type(layout), KV_BYTES, threads=1)
-    caches = CacheManager(runner)
-    held = [caches.pin(key, [1] * length, num_rows=1) for key, length in enumerate((300, 40))]
+    caches = CacheManager(runner, Tiers())
+    held = [caches.pin(Job(key, [1] * length, None)) for key, length in enumerate((300, 40))]
 
     def step(*counts):
         for cache, count in zip(held, counts, strict=True):
@@ -68,10 +70,34 @@ def record_steps(model, layout):
         step(1, 1)
     with counting("growth"):
         step(300, 1)
+    record_transfers(runner, held[0])
     with counting("release"):
         for key in range(2):
             caches.unpin(key)
             caches.trim(key, ())
+
+
+def record_transfers(runner, cache):
+    """Kernels write nothing here, so known bytes are loaded first. Only whole blocks survive as they are."""
+    runner.truncate(cache, 0)
+    snapshot = runner.begin_snapshot(KvCache([1] * 512))
+    random, state_bytes = np.random.default_rng(0), runner.snapshot_format.state_bytes
+    snapshot.blocks[:] = random.integers(1, 256, snapshot.blocks.shape, np.uint8)
+    snapshot.states = {at: random.integers(1, 256, state_bytes, np.uint8) for at in (320, 512) if state_bytes}
+    with counting("restore"):
+        runner.load(cache, snapshot, 512)
+    with counting("save"):
+        runner.save(cache, copy := runner.begin_snapshot(cache), range(len(snapshot.blocks)))
+    report["snapshot_bytes"] = snapshot.size
+    report["snapshot_is_exact"] = encoded(runner, copy) == encoded(runner, snapshot)
+    runner.truncate(cache, 320 if state_bytes else 300)
+    runner.save(cache, cut := runner.begin_snapshot(cache), range(len(cut.blocks)))
+    per_token = runner.snapshot_format.block_bytes // runner.block_size
+    report["snapshot_holds_no_more"] = int(np.count_nonzero(cut.blocks)) == len(cut.token_ids) * per_token
+
+
+def encoded(runner, snapshot):
+    return b"".join(runner.snapshot_format.encode(snapshot))
 
 
 def record_memory(kv_type):

@@ -50,6 +50,8 @@ def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, la
         assert decode["on_device"] <= 2 * bias_bytes, family  # Gemm starts a single row from a copy of its bias
         assert decode["peak"] == 0, family
         assert decode["synchronizations"] <= 4, family
+        assert report["restore"]["to_device"] == report["save"]["to_host"] == report["snapshot_bytes"], family
+        assert (report["snapshot_is_exact"], report["snapshot_holds_no_more"]) == (True, True), family
 
 
 def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, serve):

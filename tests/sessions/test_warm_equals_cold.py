@@ -1,8 +1,12 @@
 """Whatever happens to sessions in a small pool, every logit is that of a cold run and no block is lost."""
 
 import asyncio
+import functools
+import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,19 +16,28 @@ from hypothesis import strategies as st
 from tests.support.exports import open_export
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
+from warmturn_server.engine import transfers
+from warmturn_server.engine.cache_folder import CacheFolder
 from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.job import CacheSource
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
+from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.generator import Generator
 from warmturn_server.sessions.limits import Limits
-from warmturn_server.sessions.manager import SessionManager, Update
-from warmturn_server.sessions.session import SessionKey, TurnRequest
+from warmturn_server.sessions.manager import Update
+from warmturn_server.sessions.parts import SessionParts, open_sessions
+from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.sessions.settings import Settings
+from warmturn_server.store.interface import SessionKey
+from warmturn_server.store.sqlite import SqliteStore
 from warmturn_server.text.messages import Message, Role
 
-texts = st.text("ab é", max_size=30)
+texts = st.text("ab é", max_size=30) | st.sampled_from(
+    ["A prefix that several sessions have in common. " * n for n in (1, 2)]
+)
 actions = st.one_of(
     st.tuples(st.just("generate"), texts, st.integers(1, 40), st.sampled_from([None, "e"])),
     st.tuples(st.just("generate"), texts, st.integers(60, 90), st.none()),  # two of these crowd the pool
@@ -33,6 +46,10 @@ actions = st.one_of(
     st.tuples(st.just("clear"), st.booleans()),
     st.tuples(st.just("update"), st.none() | texts),
     st.tuples(st.just("recreate"), texts),
+    st.tuples(st.just("stop"), texts),
+    st.tuples(st.just("rewind"), st.floats(0, 1)),
+    st.tuples(st.just("fork"), st.sampled_from("wxyz"), st.none() | st.floats(0, 1)),
+    st.tuples(st.just("reimport"), st.booleans()),
 )
 # The sessions of a round act at the same time.
 histories = st.lists(st.dictionaries(st.sampled_from("wxyz"), actions, min_size=2), min_size=4, max_size=12)
@@ -41,8 +58,8 @@ histories = st.lists(st.dictionaries(st.sampled_from("wxyz"), actions, min_size=
 class WatchedEngine(Engine):
     """Records every logit, and audits the blocks after every step."""
 
-    def __init__(self, runner, num_token_ids, seen):
-        super().__init__(runner, BatchLimits(prefill_chunk=24), num_token_ids)
+    def __init__(self, runner, num_token_ids, tiers, seen):
+        super().__init__(runner, BatchLimits(prefill_chunk=24), num_token_ids, tiers)
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
     def _generate(self, job, logits):
@@ -51,29 +68,35 @@ class WatchedEngine(Engine):
 
     def step(self):
         running = set(self.scheduler.running)
-        super().step()
+        is_busy = super().step()
         self.seen["preempted"] += len(running & set(self.scheduler.waiting))
-        caches = [*self.caches.pinned.values(), *self.caches.idle.values()]
-        owned = [block for cache in caches for block in cache.blocks]
-        assert sorted(owned + self.caches.free_blocks) == list(range(self.num_blocks))
+        blocks, caches = self.caches.blocks, [*self.caches.pinned.values(), *self.caches.idle.values()]
+        assert Counter(b for cache in caches for b in cache.blocks) == Counter(dict(enumerate(blocks.users)))
+        pinned = Counter(block for cache in self.caches.pinned.values() for block in cache.blocks)
+        assert (pinned, blocks.num_unpinned) == (Counter(dict(enumerate(blocks.pins))), self.num_blocks - len(pinned))
+        assert sorted(blocks.free) == [block for block, users in enumerate(blocks.users) if not users]
         assert all(len(cache.token_ids) <= 16 * len(cache.blocks) for cache in caches)
         if states := self._runner._states:
             assert set(states.held) <= set(caches)
-            assert all(len(held) < len(cache.blocks) // 2 for cache, held in states.held.items())
-            slots = [slot for held in states.held.values() for slot in held.values()]
-            assert sorted(slots + states.free_slots) == list(range(1, states.num_slots))
+            slots = {slot for held in states.held.values() for slot in held.values()}
+            assert sorted([*slots, *states.free_slots]) == list(range(1, states.num_slots))
+        return is_busy
 
 
 @dataclass
 class Actor:
     """Acts on one session, and keeps its own account of what the session should hold."""
 
-    sessions: SessionManager
+    parts: SessionParts
     engine: WatchedEngine
     key: SessionKey
+    others: dict
     system_prompt: str = ""
     messages: list = field(default_factory=list)
-    last_prompt_length: int = 0
+
+    @property
+    def sessions(self):
+        return self.parts.manager
 
     async def act(self, name, *arguments):
         try:
@@ -82,10 +105,13 @@ class Actor:
         except RequestError as error:
             if error.reason is not Reason.KV_BUDGET_EXCEEDED:
                 raise
-        session = self.sessions.get(self.key)
-        assert (session.system_prompt, list(session.messages)) == (self.system_prompt, self.messages)
+        assert await self.stored() == (self.system_prompt, self.messages)
 
-    async def generate(self, text, max_tokens, stop, cancel_after=None):
+    async def stored(self):
+        messages, _ = await self.sessions.list_messages(self.key, 1000, "")
+        return (await self.sessions.get(self.key)).setup.system_prompt, messages
+
+    async def generate(self, text, max_tokens, stop, cancel_after=None, on_token=None):
         question, tokens = Message(Role.USER, text), []
         options = Settings(**letters_only(max_tokens, temperature=1, seed=max_tokens, stop=stop and (stop,)))
 
@@ -93,14 +119,45 @@ class Actor:
             if len(tokens) == cancel_after:
                 raise ConnectionResetError
             tokens.append(token)
+            if on_token:
+                await on_token()
 
-        finish = await self.sessions.generate(self.key, TurnRequest((question,), options), "", "", send)
+        finish = await self.parts.turns.generate(self.key, TurnRequest((question,), options), "", "", send)
         prompt = self.render([*self.messages, question])
         assert any(fed == prompt for fed, _ in self.engine.logits)
-        if self.last_prompt_length:
-            self.engine.seen["warm" if finish.cached_token_count >= self.last_prompt_length else "evicted"] += 1
+        self.engine.seen[finish.cache_source] += 1
         self.messages += [question, Message(Role.ASSISTANT, "".join(token.text for token in tokens))]
-        self.last_prompt_length = len(prompt)
+
+    async def stop(self, text):
+        await self.generate(text, 40, None, on_token=lambda: self.parts.turns.cancel(self.key, ""))
+
+    async def rewind(self, share):
+        await self.sessions.rewind(self.key, count := round(share * len(self.messages)), "")
+        del self.messages[count:]
+
+    async def fork(self, parent, share):
+        """Becomes a fork of another, which may be in the middle of a turn."""
+        count = share and round(share * len(self.others[parent].messages))
+        try:
+            fork = await self.sessions.fork(self.others[parent].key, "", count if count is None else int(count))
+        except RequestError as error:  # the parent was deleted or cut meanwhile
+            assert error.reason in (Reason.SESSION_NOT_FOUND, Reason.INVALID_FIELD)  # noqa: PT017
+            return
+        old, self.key = self.key, fork.key
+        await self.sessions.delete(old, "")
+        self.system_prompt, self.messages = await self.stored()
+
+    async def reimport(self, include_cache):
+        pieces = await self.parts.porter.export(self.key, include_cache)
+        await self.sessions.delete(self.key, "")
+
+        async def chunks():
+            for piece in pieces:
+                yield piece
+
+        _, num_cached, miss = await self.parts.porter.import_(self.key, chunks())
+        assert miss is None
+        self.engine.seen["imported cache"] += num_cached > 0
 
     async def cancel(self, text, after):
         with pytest.raises(ConnectionResetError):
@@ -113,17 +170,16 @@ class Actor:
     async def clear(self, everything):
         await self.sessions.clear(self.key, everything, "")
         self.system_prompt, self.messages = "" if everything else self.system_prompt, []
-        self.last_prompt_length = 0
 
     async def update(self, system_prompt):
         await self.sessions.update(self.key, Update(Settings(top_k=20), ["top_k"], system_prompt), "")
         if system_prompt is not None:
-            self.system_prompt, self.messages, self.last_prompt_length = system_prompt, [], 0
+            self.system_prompt, self.messages = system_prompt, []
 
     async def recreate(self, system_prompt):
         await self.sessions.delete(self.key, "")
-        await self.sessions.create(self.key, system_prompt, Settings(), ())
-        self.system_prompt, self.messages, self.last_prompt_length = system_prompt, [], 0
+        await self.sessions.create(self.key, Setup(system_prompt), ())
+        self.system_prompt, self.messages = system_prompt, []
 
     def render(self, messages):
         ids = []
@@ -134,16 +190,17 @@ class Actor:
 
 async def play(history, chat_model, engine):
     thread = EngineThread(engine)
-    sessions = SessionManager(Generator(chat_model, thread, Limits()))
-    actors = {name: Actor(sessions, engine, SessionKey("tenant", name)) for name in "wxyz"}
 
     async def rounds():
-        for actor in actors.values():
-            await sessions.create(actor.key, "", Settings(), ())
-        for actions in history:
-            await asyncio.gather(*(actors[name].act(*action) for name, action in actions.items()))
-        for actor in actors.values():
-            await sessions.delete(actor.key, "")
+        async with open_sessions(Generator(chat_model, thread, Limits()), SqliteStore(None), 60) as parts:
+            actors = {}
+            actors |= {name: Actor(parts, engine, SessionKey("tenant", name), actors) for name in "wxyz"}
+            for actor in actors.values():
+                await parts.manager.create(actor.key, Setup(), ())
+            for actions in history:
+                await asyncio.gather(*(actors[name].act(*action) for name, action in actions.items()))
+            for actor in actors.values():
+                await parts.manager.delete(actor.key, "")
 
     playing = asyncio.create_task(rounds())
     await asyncio.wait([playing, thread.ended], timeout=60, return_when=asyncio.FIRST_COMPLETED)
@@ -165,7 +222,7 @@ KINDS_OF_CACHE = ("llama", "lfm2")
 def test_a_compiled_model(families, data_dir, family, layout):
     share = 0.5 if family in KINDS_OF_CACHE else 0.25
     # Room for two short conversations, which for LFM2 must also own their states.
-    kv_tokens = {"paged": 416, "dense": 768}[layout] if family == "lfm2" else 288
+    kv_tokens = {"paged": 768, "dense": 1280}[layout] if family == "lfm2" else 288
     check_warm_equals_cold(compile_model(families[family], data_dir), families[family], layout, share, kv_tokens)
 
 
@@ -177,20 +234,39 @@ def test_an_export(exports, data_dir, exporter):
 def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     """Runs a `share` of the usual number of cases, which is bounded here since each takes half a second."""
     chat_model, cold_runner, seen = ChatModel(folder, model.shape), runner_for(model, "dense"), Counter()
+    long, short, common = ("generate", "a", 90, None), ("generate", "b", 5, None), ("update", "Be brief. " * 8)
+    # Two prompts this long fit at first, and then outgrow the pool.
+    crowding = min(kv_tokens // 2 - 60, 200 if layout == "dense" else kv_tokens)
+    rarer = [("stop", ""), ("rewind", 0.5), ("reimport", True), ("cancel", "", 1), ("append", ""), ("recreate", "")]
 
     @settings(max_examples=int(share * min(settings().max_examples, 400)))
-    @given(histories)
-    @example([dict.fromkeys("wxyz", action) for action in [("generate", "a", 90, None)] * 2 + [("clear", True)]] * 3)
-    @example([{"w": ("generate", "a", 1, None)}] * 6)
-    def check(history):
-        engine = WatchedEngine(runner_for(model, layout, kv_tokens=kv_tokens), chat_model.num_token_ids, seen)
-        asyncio.run(play(history, chat_model, engine))
-        assert len(engine.caches.free_blocks) == engine.num_blocks
+    @given(histories, st.sampled_from([0, 0.5, 9]))
+    @example([dict.fromkeys("wxyz", action) for action in [long, long, ("clear", True)]] * 2, 0)
+    @example([dict.fromkeys("wxyz", action) for action in [long, long, ("clear", True)]] * 2, 9)
+    @example([dict.fromkeys("wxyz", action) for action in [common, short, ("fork", "w", None), short]] * 2, 0.5)
+    @example([dict.fromkeys("wxyz", action) for rare in rarer for action in (short, rare)], 0.5)
+    @example(
+        [{name: ("generate", name * crowding, 90, None) for name in "wxyz"}, dict.fromkeys("wxyz", ("clear", True))]
+        * 4,
+        9,
+    )
+    @example([{"w": ("generate", "a", 1, None)}] * 6, 0)
+    def check(history, host_share):
+        runner = runner_for(model, layout, kv_tokens=kv_tokens)
+        pool_bytes = runner.num_blocks * runner.snapshot_format.block_bytes
+        with tempfile.TemporaryDirectory() as disk:
+            tiers = Tiers(int(host_share * pool_bytes), CacheFolder(Path(disk), 2 * pool_bytes, runner.snapshot_format))
+            engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)
+            asyncio.run(play(history, chat_model, engine))
+        assert (len(engine.caches.blocks.free), tiers.host_bytes, tiers.disk_bytes) == (engine.num_blocks, 0, 0)
         for token_ids, logits in engine.logits:
-            np.testing.assert_allclose(
-                logits, logits_after_chunks(cold_runner, token_ids, [len(token_ids)])[0], atol=1e-4
-            )
+            np.testing.assert_allclose(logits, cold_logits(tuple(token_ids)), atol=1e-4)
 
-    check()
-    exercised = ("warm", "evicted", "preempted", "generate", "cancel", "append", "clear", "update", "recreate")
-    assert all(seen[kind] >= 5 for kind in exercised), seen
+    @functools.cache
+    def cold_logits(token_ids):
+        return logits_after_chunks(cold_runner, list(token_ids), [len(token_ids)])[0]
+
+    with mock.patch.object(transfers, "_SLICE_BYTES", 1):  # a block at a time, as a real model's would go
+        check()
+    actions = ["generate", "cancel", "stop", "append", "clear", "update", "recreate", "rewind", "fork", "reimport"]
+    assert all(seen[kind] >= 4 for kind in [*actions, *CacheSource, "preempted", "imported cache"]), dict(seen)

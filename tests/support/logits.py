@@ -1,5 +1,6 @@
 """Logits from our runners, and from transformers."""
 
+import os
 import threading
 
 import numpy as np
@@ -17,7 +18,8 @@ def compile_model(folder, data_dir, precision="fp32", device="cpu"):
 
 def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None):
     kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
-    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads=2)
+    threads = int(os.environ.get("WARMTURN_THREADS", "2"))
+    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):

@@ -20,12 +20,15 @@ def run_server_command(*arguments, env=None):
 
 
 class Server:
+    """Compiled models are shared through `data_dir`. Sessions and caches are its own, unless `options` say where."""
+
     def __init__(self, model, data_dir, *options, env=None, command=SERVER):
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name, "log")
         self._last_log = None
         self.client = None
-        arguments = ["serve", "--model", model, "--data-dir", data_dir, "--listen", "127.0.0.1:0", *options]
+        arguments = ["serve", "--model", model, "--data-dir", data_dir, "--listen", "127.0.0.1:0"]
+        arguments += ["--store", "sqlite:sessions.db", "--kv-dir", "kv", *options]
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],
@@ -47,8 +50,12 @@ class Server:
                 raise RuntimeError(f"the server did not start:\n{self.log}")
             time.sleep(0.02)
         self.address = match[1]
-        self.client = warmturn.Client(self.address, timeout=300)
+        self.client = warmturn.Client(self.address, timeout=300, retry_seconds=0)
         return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
     def stop(self):
         if self.client:

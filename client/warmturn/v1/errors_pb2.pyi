@@ -56,9 +56,14 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """INVALID_ARGUMENT. The model's chat template ignores tools, or has a call format that the server cannot read."""
     ERROR_REASON_NO_HIDDEN_STATES: _ErrorReason.ValueType  # 14
     """FAILED_PRECONDITION. The model's graph does not give the hidden states that `Embed` needs."""
+    ERROR_REASON_STORE_UNAVAILABLE: _ErrorReason.ValueType  # 15
+    """UNAVAILABLE, with a `google.rpc.RetryInfo`. The session store cannot be reached, or has failed."""
+    ERROR_REASON_STORE_FULL: _ErrorReason.ValueType  # 16
+    """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. The session store's disk or memory is full."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
-    """Why a call failed. A failed call changes nothing.
+    """Why a call failed. A failed call changes nothing, unless it failed for a lost connection, a deadline or
+    `ERROR_REASON_STORE_UNAVAILABLE`, any of which may have come just after its commit.
 
     The status details hold a `google.rpc.ErrorInfo` with the domain "warmturn", whose reason is one of
     these names without `ERROR_REASON_`. A request over `--max-message-size` is refused by gRPC itself,
@@ -99,4 +104,8 @@ ERROR_REASON_TOOLS_UNSUPPORTED: ErrorReason.ValueType  # 13
 """INVALID_ARGUMENT. The model's chat template ignores tools, or has a call format that the server cannot read."""
 ERROR_REASON_NO_HIDDEN_STATES: ErrorReason.ValueType  # 14
 """FAILED_PRECONDITION. The model's graph does not give the hidden states that `Embed` needs."""
+ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 15
+"""UNAVAILABLE, with a `google.rpc.RetryInfo`. The session store cannot be reached, or has failed."""
+ERROR_REASON_STORE_FULL: ErrorReason.ValueType  # 16
+"""RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. The session store's disk or memory is full."""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

@@ -98,6 +98,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """Prompt and reply fill the model's context. See `Settings.context_policy`."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 5
     """The model ended its turn after calling tools, and waits for their results."""
+    FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 6
+    """`CancelTurn` stopped it. The reply so far is committed, even if it is empty."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a reply ended."""
@@ -114,7 +116,81 @@ FINISH_REASON_CONTEXT_FULL: FinishReason.ValueType  # 4
 """Prompt and reply fill the model's context. See `Settings.context_policy`."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 5
 """The model ended its turn after calling tools, and waits for their results."""
+FINISH_REASON_CANCELLED: FinishReason.ValueType  # 6
+"""`CancelTurn` stopped it. The reply so far is committed, even if it is empty."""
 Global___FinishReason: typing_extensions.TypeAlias = FinishReason
+
+class _CacheSource:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _CacheSourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_CacheSource.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CACHE_SOURCE_UNSPECIFIED: _CacheSource.ValueType  # 0
+    """Never sent."""
+    CACHE_SOURCE_NONE: _CacheSource.ValueType  # 1
+    """None were cached."""
+    CACHE_SOURCE_DEVICE: _CacheSource.ValueType  # 2
+    """The session's own cache, in the memory of the device that runs the model."""
+    CACHE_SOURCE_SHARED: _CacheSource.ValueType  # 3
+    """The cache of another session or call, with the same prefix."""
+    CACHE_SOURCE_HOST: _CacheSource.ValueType  # 4
+    """A copy in host memory."""
+    CACHE_SOURCE_DISK: _CacheSource.ValueType  # 5
+    """A copy on disk."""
+
+class CacheSource(_CacheSource, metaclass=_CacheSourceEnumTypeWrapper):
+    """Where a prompt's cached tokens came from. If from several places, the slowest."""
+
+CACHE_SOURCE_UNSPECIFIED: CacheSource.ValueType  # 0
+"""Never sent."""
+CACHE_SOURCE_NONE: CacheSource.ValueType  # 1
+"""None were cached."""
+CACHE_SOURCE_DEVICE: CacheSource.ValueType  # 2
+"""The session's own cache, in the memory of the device that runs the model."""
+CACHE_SOURCE_SHARED: CacheSource.ValueType  # 3
+"""The cache of another session or call, with the same prefix."""
+CACHE_SOURCE_HOST: CacheSource.ValueType  # 4
+"""A copy in host memory."""
+CACHE_SOURCE_DISK: CacheSource.ValueType  # 5
+"""A copy on disk."""
+Global___CacheSource: typing_extensions.TypeAlias = CacheSource
+
+class _CacheMiss:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _CacheMissEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_CacheMiss.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CACHE_MISS_UNSPECIFIED: _CacheMiss.ValueType  # 0
+    """There was no miss."""
+    CACHE_MISS_NEW: _CacheMiss.ValueType  # 1
+    """Nothing came before this prompt."""
+    CACHE_MISS_ABSENT: _CacheMiss.ValueType  # 2
+    """This server does not have all of the cache: it was evicted, lost in a crash, or made on another replica."""
+    CACHE_MISS_CORRUPT: _CacheMiss.ValueType  # 3
+    """The saved cache was damaged or cut short."""
+    CACHE_MISS_FOREIGN: _CacheMiss.ValueType  # 4
+    """The saved cache is of other weights, another KV layout or type, or another format."""
+    CACHE_MISS_PROMPT_CHANGED: _CacheMiss.ValueType  # 5
+    """The prompt does not start as the last one did, because of its template, tools or context policy."""
+
+class CacheMiss(_CacheMiss, metaclass=_CacheMissEnumTypeWrapper):
+    """Why tokens had to be computed that a cache might have held."""
+
+CACHE_MISS_UNSPECIFIED: CacheMiss.ValueType  # 0
+"""There was no miss."""
+CACHE_MISS_NEW: CacheMiss.ValueType  # 1
+"""Nothing came before this prompt."""
+CACHE_MISS_ABSENT: CacheMiss.ValueType  # 2
+"""This server does not have all of the cache: it was evicted, lost in a crash, or made on another replica."""
+CACHE_MISS_CORRUPT: CacheMiss.ValueType  # 3
+"""The saved cache was damaged or cut short."""
+CACHE_MISS_FOREIGN: CacheMiss.ValueType  # 4
+"""The saved cache is of other weights, another KV layout or type, or another format."""
+CACHE_MISS_PROMPT_CHANGED: CacheMiss.ValueType  # 5
+"""The prompt does not start as the last one did, because of its template, tools or context policy."""
+Global___CacheMiss: typing_extensions.TypeAlias = CacheMiss
 
 @typing.final
 class Message(google.protobuf.message.Message):
@@ -264,7 +340,9 @@ class Settings(google.protobuf.message.Message):
     min_p: builtins.float
     """Keeps tokens at least this fraction as likely as the likeliest. From 0, which keeps all, to 1."""
     seed: builtins.int
-    """Seeds the turn's own random generator. Unset, each turn draws a fresh seed and reports it in `Finish`."""
+    """Seeds the turn's own random generator. Unset, each turn draws a fresh seed and reports it in `Finish`.
+    Retries of a `request_id` draw the same one.
+    """
     max_tokens: builtins.int
     """The most tokens to generate, 1 or more. The default is 1,024."""
     repeat_penalty: builtins.float
@@ -541,6 +619,8 @@ class Finish(google.protobuf.message.Message):
     ETAG_FIELD_NUMBER: builtins.int
     REPLAYED_FIELD_NUMBER: builtins.int
     OMITTED_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    CACHE_SOURCE_FIELD_NUMBER: builtins.int
+    CACHE_MISS_FIELD_NUMBER: builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     seed: builtins.int
@@ -551,6 +631,10 @@ class Finish(google.protobuf.message.Message):
     """True if the `request_id` named a committed turn. The other fields are then the original's."""
     omitted_message_count: builtins.int
     """How many of the oldest messages `CONTEXT_POLICY_DROP_OLDEST` left out of this prompt."""
+    cache_source: Global___CacheSource.ValueType
+    """Where `Usage.cached_token_count` came from."""
+    cache_miss: Global___CacheMiss.ValueType
+    """Set if nothing was cached, or less than the session's previous prompt."""
     @property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -569,8 +653,10 @@ class Finish(google.protobuf.message.Message):
         etag: builtins.str = ...,
         replayed: builtins.bool = ...,
         omitted_message_count: builtins.int = ...,
+        cache_source: Global___CacheSource.ValueType = ...,
+        cache_miss: Global___CacheMiss.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
 
 Global___Finish: typing_extensions.TypeAlias = Finish

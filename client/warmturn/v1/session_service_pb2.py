@@ -22,12 +22,13 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from warmturn.v1 import generation_pb2 as warmturn_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmturn/v1/session_service.proto\x12\x0bwarmturn.v1\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cwarmturn/v1/generation.proto\"\xa0\x02\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12\'\n\x08settings\x18\x04 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x15\n\rmessage_count\x18\x05 \x01(\x05\x12\x13\n\x0brouting_key\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0b\n\x03raw\x18\t \x01(\x08\x12 \n\x05tools\x18\n \x03(\x0b\x32\x11.warmturn.v1.Tool\"\xc1\x01\n\x14\x43reateSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x15\n\rsystem_prompt\x18\x02 \x01(\t\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x0b\n\x03raw\x18\x05 \x01(\x08\x12 \n\x05tools\x18\x06 \x03(\x0b\x32\x11.warmturn.v1.Tool\">\n\x15\x43reateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"\xca\x01\n\x0fGenerateRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\'\n\x08settings\x18\x04 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x0c\n\x04\x65tag\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.warmturn.v1.Tool\"\xc0\x01\n\x10GenerateResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"V\n\x13\x43learSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x1d\n\x15include_system_prompt\x18\x02 \x01(\x08\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"=\n\x14\x43learSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"\xe2\x01\n\x14UpdateSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\'\n\x08settings\x18\x02 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x1a\n\rsystem_prompt\x18\x03 \x01(\tH\x00\x88\x01\x01\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x05 \x01(\t\x12 \n\x05tools\x18\x06 \x03(\x0b\x32\x11.warmturn.v1.ToolB\x10\n\x0e_system_prompt\">\n\x15UpdateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"a\n\x15\x41ppendMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"?\n\x16\x41ppendMessagesResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"P\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"W\n\x14ListMessagesResponse\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"<\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListSessionsResponse\x12&\n\x08sessions\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"8\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\x9b\x06\n\x0eSessionService\x12V\n\rCreateSession\x12!.warmturn.v1.CreateSessionRequest\x1a\".warmturn.v1.CreateSessionResponse\x12I\n\x08Generate\x12\x1c.warmturn.v1.GenerateRequest\x1a\x1d.warmturn.v1.GenerateResponse0\x01\x12S\n\x0c\x43learSession\x12 .warmturn.v1.ClearSessionRequest\x1a!.warmturn.v1.ClearSessionResponse\x12V\n\rUpdateSession\x12!.warmturn.v1.UpdateSessionRequest\x1a\".warmturn.v1.UpdateSessionResponse\x12Y\n\x0e\x41ppendMessages\x12\".warmturn.v1.AppendMessagesRequest\x1a#.warmturn.v1.AppendMessagesResponse\x12X\n\x0cListMessages\x12 .warmturn.v1.ListMessagesRequest\x1a!.warmturn.v1.ListMessagesResponse\"\x03\x90\x02\x01\x12R\n\nGetSession\x12\x1e.warmturn.v1.GetSessionRequest\x1a\x1f.warmturn.v1.GetSessionResponse\"\x03\x90\x02\x01\x12X\n\x0cListSessions\x12 .warmturn.v1.ListSessionsRequest\x1a!.warmturn.v1.ListSessionsResponse\"\x03\x90\x02\x01\x12V\n\rDeleteSession\x12!.warmturn.v1.DeleteSessionRequest\x1a\".warmturn.v1.DeleteSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmturn/v1/session_service.proto\x12\x0bwarmturn.v1\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cwarmturn/v1/generation.proto\"\xf9\x02\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\x12\x15\n\rsystem_prompt\x18\x03 \x01(\t\x12\'\n\x08settings\x18\x04 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x15\n\rmessage_count\x18\x05 \x01(\x05\x12\x13\n\x0brouting_key\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0b\n\x03raw\x18\t \x01(\x08\x12 \n\x05tools\x18\n \x03(\x0b\x32\x11.warmturn.v1.Tool\x12&\n\x03ttl\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0b\x65xpire_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xe9\x01\n\x14\x43reateSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x15\n\rsystem_prompt\x18\x02 \x01(\t\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x0b\n\x03raw\x18\x05 \x01(\x08\x12 \n\x05tools\x18\x06 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12&\n\x03ttl\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\">\n\x15\x43reateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"\xca\x01\n\x0fGenerateRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\'\n\x08settings\x18\x04 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x0c\n\x04\x65tag\x18\x06 \x01(\t\x12 \n\x05tools\x18\x07 \x03(\x0b\x32\x11.warmturn.v1.Tool\"\xc0\x01\n\x10GenerateResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"V\n\x13\x43learSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x1d\n\x15include_system_prompt\x18\x02 \x01(\x08\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"=\n\x14\x43learSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"\x8a\x02\n\x14UpdateSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\'\n\x08settings\x18\x02 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x1a\n\rsystem_prompt\x18\x03 \x01(\tH\x00\x88\x01\x01\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x0c\n\x04\x65tag\x18\x05 \x01(\t\x12 \n\x05tools\x18\x06 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12&\n\x03ttl\x18\x07 \x01(\x0b\x32\x19.google.protobuf.DurationB\x10\n\x0e_system_prompt\">\n\x15UpdateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"a\n\x15\x41ppendMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x0c\n\x04\x65tag\x18\x03 \x01(\t\"?\n\x16\x41ppendMessagesResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"P\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"W\n\x14ListMessagesResponse\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"<\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"W\n\x14ListSessionsResponse\x12&\n\x08sessions\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"8\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04\x65tag\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse\";\n\x11\x43\x61ncelTurnRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"N\n\x12\x43\x61ncelTurnResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\x12\x11\n\tcancelled\x18\x02 \x01(\x08\"x\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0enew_session_id\x18\x02 \x01(\t\x12\x1f\n\x12keep_message_count\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x15\n\x13_keep_message_count\"<\n\x13\x46orkSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"p\n\x14RewindSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x1f\n\x12keep_message_count\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0c\n\x04\x65tag\x18\x03 \x01(\tB\x15\n\x13_keep_message_count\">\n\x15RewindSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\"A\n\x14\x45xportSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x15\n\rinclude_cache\x18\x02 \x01(\x08\"%\n\x15\x45xportSessionResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"8\n\x14ImportSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x86\x01\n\x15ImportSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Session\x12\x1a\n\x12\x63\x61\x63hed_token_count\x18\x02 \x01(\x05\x12*\n\ncache_miss\x18\x03 \x01(\x0e\x32\x16.warmturn.v1.CacheMiss2\xc8\t\n\x0eSessionService\x12V\n\rCreateSession\x12!.warmturn.v1.CreateSessionRequest\x1a\".warmturn.v1.CreateSessionResponse\x12I\n\x08Generate\x12\x1c.warmturn.v1.GenerateRequest\x1a\x1d.warmturn.v1.GenerateResponse0\x01\x12S\n\x0c\x43learSession\x12 .warmturn.v1.ClearSessionRequest\x1a!.warmturn.v1.ClearSessionResponse\x12V\n\rUpdateSession\x12!.warmturn.v1.UpdateSessionRequest\x1a\".warmturn.v1.UpdateSessionResponse\x12Y\n\x0e\x41ppendMessages\x12\".warmturn.v1.AppendMessagesRequest\x1a#.warmturn.v1.AppendMessagesResponse\x12X\n\x0cListMessages\x12 .warmturn.v1.ListMessagesRequest\x1a!.warmturn.v1.ListMessagesResponse\"\x03\x90\x02\x01\x12R\n\nGetSession\x12\x1e.warmturn.v1.GetSessionRequest\x1a\x1f.warmturn.v1.GetSessionResponse\"\x03\x90\x02\x01\x12X\n\x0cListSessions\x12 .warmturn.v1.ListSessionsRequest\x1a!.warmturn.v1.ListSessionsResponse\"\x03\x90\x02\x01\x12V\n\rDeleteSession\x12!.warmturn.v1.DeleteSessionRequest\x1a\".warmturn.v1.DeleteSessionResponse\x12M\n\nCancelTurn\x12\x1e.warmturn.v1.CancelTurnRequest\x1a\x1f.warmturn.v1.CancelTurnResponse\x12P\n\x0b\x46orkSession\x12\x1f.warmturn.v1.ForkSessionRequest\x1a .warmturn.v1.ForkSessionResponse\x12V\n\rRewindSession\x12!.warmturn.v1.RewindSessionRequest\x1a\".warmturn.v1.RewindSessionResponse\x12X\n\rExportSession\x12!.warmturn.v1.ExportSessionRequest\x1a\".warmturn.v1.ExportSessionResponse0\x01\x12X\n\rImportSession\x12!.warmturn.v1.ImportSessionRequest\x1a\".warmturn.v1.ImportSessionResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,44 +41,64 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SESSIONSERVICE'].methods_by_name['GetSession']._serialized_options = b'\220\002\001'
   _globals['_SESSIONSERVICE'].methods_by_name['ListSessions']._loaded_options = None
   _globals['_SESSIONSERVICE'].methods_by_name['ListSessions']._serialized_options = b'\220\002\001'
-  _globals['_SESSION']._serialized_start=148
-  _globals['_SESSION']._serialized_end=436
-  _globals['_CREATESESSIONREQUEST']._serialized_start=439
-  _globals['_CREATESESSIONREQUEST']._serialized_end=632
-  _globals['_CREATESESSIONRESPONSE']._serialized_start=634
-  _globals['_CREATESESSIONRESPONSE']._serialized_end=696
-  _globals['_GENERATEREQUEST']._serialized_start=699
-  _globals['_GENERATEREQUEST']._serialized_end=901
-  _globals['_GENERATERESPONSE']._serialized_start=904
-  _globals['_GENERATERESPONSE']._serialized_end=1096
-  _globals['_CLEARSESSIONREQUEST']._serialized_start=1098
-  _globals['_CLEARSESSIONREQUEST']._serialized_end=1184
-  _globals['_CLEARSESSIONRESPONSE']._serialized_start=1186
-  _globals['_CLEARSESSIONRESPONSE']._serialized_end=1247
-  _globals['_UPDATESESSIONREQUEST']._serialized_start=1250
-  _globals['_UPDATESESSIONREQUEST']._serialized_end=1476
-  _globals['_UPDATESESSIONRESPONSE']._serialized_start=1478
-  _globals['_UPDATESESSIONRESPONSE']._serialized_end=1540
-  _globals['_APPENDMESSAGESREQUEST']._serialized_start=1542
-  _globals['_APPENDMESSAGESREQUEST']._serialized_end=1639
-  _globals['_APPENDMESSAGESRESPONSE']._serialized_start=1641
-  _globals['_APPENDMESSAGESRESPONSE']._serialized_end=1704
-  _globals['_LISTMESSAGESREQUEST']._serialized_start=1706
-  _globals['_LISTMESSAGESREQUEST']._serialized_end=1786
-  _globals['_LISTMESSAGESRESPONSE']._serialized_start=1788
-  _globals['_LISTMESSAGESRESPONSE']._serialized_end=1875
-  _globals['_GETSESSIONREQUEST']._serialized_start=1877
-  _globals['_GETSESSIONREQUEST']._serialized_end=1916
-  _globals['_GETSESSIONRESPONSE']._serialized_start=1918
-  _globals['_GETSESSIONRESPONSE']._serialized_end=1977
-  _globals['_LISTSESSIONSREQUEST']._serialized_start=1979
-  _globals['_LISTSESSIONSREQUEST']._serialized_end=2039
-  _globals['_LISTSESSIONSRESPONSE']._serialized_start=2041
-  _globals['_LISTSESSIONSRESPONSE']._serialized_end=2128
-  _globals['_DELETESESSIONREQUEST']._serialized_start=2130
-  _globals['_DELETESESSIONREQUEST']._serialized_end=2186
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=2188
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=2211
-  _globals['_SESSIONSERVICE']._serialized_start=2214
-  _globals['_SESSIONSERVICE']._serialized_end=3009
+  _globals['_SESSION']._serialized_start=180
+  _globals['_SESSION']._serialized_end=557
+  _globals['_CREATESESSIONREQUEST']._serialized_start=560
+  _globals['_CREATESESSIONREQUEST']._serialized_end=793
+  _globals['_CREATESESSIONRESPONSE']._serialized_start=795
+  _globals['_CREATESESSIONRESPONSE']._serialized_end=857
+  _globals['_GENERATEREQUEST']._serialized_start=860
+  _globals['_GENERATEREQUEST']._serialized_end=1062
+  _globals['_GENERATERESPONSE']._serialized_start=1065
+  _globals['_GENERATERESPONSE']._serialized_end=1257
+  _globals['_CLEARSESSIONREQUEST']._serialized_start=1259
+  _globals['_CLEARSESSIONREQUEST']._serialized_end=1345
+  _globals['_CLEARSESSIONRESPONSE']._serialized_start=1347
+  _globals['_CLEARSESSIONRESPONSE']._serialized_end=1408
+  _globals['_UPDATESESSIONREQUEST']._serialized_start=1411
+  _globals['_UPDATESESSIONREQUEST']._serialized_end=1677
+  _globals['_UPDATESESSIONRESPONSE']._serialized_start=1679
+  _globals['_UPDATESESSIONRESPONSE']._serialized_end=1741
+  _globals['_APPENDMESSAGESREQUEST']._serialized_start=1743
+  _globals['_APPENDMESSAGESREQUEST']._serialized_end=1840
+  _globals['_APPENDMESSAGESRESPONSE']._serialized_start=1842
+  _globals['_APPENDMESSAGESRESPONSE']._serialized_end=1905
+  _globals['_LISTMESSAGESREQUEST']._serialized_start=1907
+  _globals['_LISTMESSAGESREQUEST']._serialized_end=1987
+  _globals['_LISTMESSAGESRESPONSE']._serialized_start=1989
+  _globals['_LISTMESSAGESRESPONSE']._serialized_end=2076
+  _globals['_GETSESSIONREQUEST']._serialized_start=2078
+  _globals['_GETSESSIONREQUEST']._serialized_end=2117
+  _globals['_GETSESSIONRESPONSE']._serialized_start=2119
+  _globals['_GETSESSIONRESPONSE']._serialized_end=2178
+  _globals['_LISTSESSIONSREQUEST']._serialized_start=2180
+  _globals['_LISTSESSIONSREQUEST']._serialized_end=2240
+  _globals['_LISTSESSIONSRESPONSE']._serialized_start=2242
+  _globals['_LISTSESSIONSRESPONSE']._serialized_end=2329
+  _globals['_DELETESESSIONREQUEST']._serialized_start=2331
+  _globals['_DELETESESSIONREQUEST']._serialized_end=2387
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=2389
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=2412
+  _globals['_CANCELTURNREQUEST']._serialized_start=2414
+  _globals['_CANCELTURNREQUEST']._serialized_end=2473
+  _globals['_CANCELTURNRESPONSE']._serialized_start=2475
+  _globals['_CANCELTURNRESPONSE']._serialized_end=2553
+  _globals['_FORKSESSIONREQUEST']._serialized_start=2555
+  _globals['_FORKSESSIONREQUEST']._serialized_end=2675
+  _globals['_FORKSESSIONRESPONSE']._serialized_start=2677
+  _globals['_FORKSESSIONRESPONSE']._serialized_end=2737
+  _globals['_REWINDSESSIONREQUEST']._serialized_start=2739
+  _globals['_REWINDSESSIONREQUEST']._serialized_end=2851
+  _globals['_REWINDSESSIONRESPONSE']._serialized_start=2853
+  _globals['_REWINDSESSIONRESPONSE']._serialized_end=2915
+  _globals['_EXPORTSESSIONREQUEST']._serialized_start=2917
+  _globals['_EXPORTSESSIONREQUEST']._serialized_end=2982
+  _globals['_EXPORTSESSIONRESPONSE']._serialized_start=2984
+  _globals['_EXPORTSESSIONRESPONSE']._serialized_end=3021
+  _globals['_IMPORTSESSIONREQUEST']._serialized_start=3023
+  _globals['_IMPORTSESSIONREQUEST']._serialized_end=3079
+  _globals['_IMPORTSESSIONRESPONSE']._serialized_start=3082
+  _globals['_IMPORTSESSIONRESPONSE']._serialized_end=3216
+  _globals['_SESSIONSERVICE']._serialized_start=3219
+  _globals['_SESSIONSERVICE']._serialized_end=4443
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.field_mask_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
@@ -37,8 +38,10 @@ class Session(google.protobuf.message.Message):
     UPDATE_TIME_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Unique on the server."""
+    """Unique among the caller's sessions."""
     etag: builtins.str
     """Changes with every change to the session. A request that carries an older one gets ABORTED."""
     system_prompt: builtins.str
@@ -46,7 +49,7 @@ class Session(google.protobuf.message.Message):
     message_count: builtins.int
     """Without the system prompt."""
     routing_key: builtins.str
-    """What a load balancer should hash to keep the session near its cache. Equal to `id`."""
+    """What a load balancer should hash to keep the session near its cache: its `id`, or for a fork its parent's key."""
     raw: builtins.bool
     """As in `CreateSessionRequest`. It never changes."""
     @property
@@ -65,6 +68,14 @@ class Session(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
         """What the model may call."""
 
+    @property
+    def ttl(self) -> google.protobuf.duration_pb2.Duration:
+        """As in `CreateSessionRequest`. Unset if it never expires."""
+
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """`update_time` and `ttl` added. Unset if it never expires."""
+
     def __init__(
         self,
         *,
@@ -78,9 +89,11 @@ class Session(google.protobuf.message.Message):
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         raw: builtins.bool = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        ttl: google.protobuf.duration_pb2.Duration | None = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "settings", b"settings", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "update_time", b"update_time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "settings", b"settings", "ttl", b"ttl", "update_time", b"update_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "expire_time", b"expire_time", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_time", b"update_time"]) -> None: ...
 
 Global___Session: typing_extensions.TypeAlias = Session
 
@@ -96,6 +109,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     RAW_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Up to 128 ASCII letters, digits and `-_.:@`, not starting with a dot. Empty lets the server choose."""
     system_prompt: builtins.str
@@ -117,6 +131,12 @@ class CreateSessionRequest(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
         """What the model may call in every turn."""
 
+    @property
+    def ttl(self) -> google.protobuf.duration_pb2.Duration:
+        """The session is deleted when it has not changed for this long, up to 100 years. Zero is forever.
+        Unset takes the server's `--default-ttl`.
+        """
+
     def __init__(
         self,
         *,
@@ -126,9 +146,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         raw: builtins.bool = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        ttl: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["settings", b"settings", "ttl", b"ttl"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
 
 Global___CreateSessionRequest: typing_extensions.TypeAlias = CreateSessionRequest
 
@@ -175,7 +196,7 @@ class GenerateRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Makes retries safe; up to 128 characters. If a turn with this id is committed, its reply is sent
     again in few events, `etag` is not checked, and nothing changes. Reusing an id for other messages,
-    settings or tools is INVALID_ARGUMENT. Ids are forgotten when the history is cleared.
+    settings or tools is INVALID_ARGUMENT. An id is forgotten when its reply is cleared or rewound.
     """
     etag: builtins.str
     """If not empty, must equal `Session.etag`."""
@@ -306,6 +327,7 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     UPDATE_MASK_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    TTL_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     system_prompt: builtins.str
@@ -318,13 +340,18 @@ class UpdateSessionRequest(google.protobuf.message.Message):
 
     @property
     def update_mask(self) -> google.protobuf.field_mask_pb2.FieldMask:
-        """The fields to replace: `system_prompt`, `tools`, `settings`, single ones such as `settings.top_k`, or `*`.
+        """The fields to replace: `system_prompt`, `tools`, `ttl`, `settings`, single ones such as `settings.top_k`, or `*`,
+        which takes in `ttl` only if that is set.
         A field that is named here and unset above is removed. Empty means the fields that are set above.
         """
 
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
         """Changing them keeps the history."""
+
+    @property
+    def ttl(self) -> google.protobuf.duration_pb2.Duration:
+        """Counts from this call. Zero, or its removal, keeps the session forever."""
 
     def __init__(
         self,
@@ -335,9 +362,10 @@ class UpdateSessionRequest(google.protobuf.message.Message):
         update_mask: google.protobuf.field_mask_pb2.FieldMask | None = ...,
         etag: builtins.str = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        ttl: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "settings", b"settings", "system_prompt", b"system_prompt", "update_mask", b"update_mask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "update_mask", b"update_mask"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "settings", b"settings", "system_prompt", b"system_prompt", "ttl", b"ttl", "update_mask", b"update_mask"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_mask", b"update_mask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_system_prompt", b"_system_prompt"]) -> typing.Literal["system_prompt"] | None: ...
 
 Global___UpdateSessionRequest: typing_extensions.TypeAlias = UpdateSessionRequest
@@ -426,7 +454,7 @@ class ListMessagesRequest(google.protobuf.message.Message):
     page_size: builtins.int
     """0 means 100, and more than 1,000 means 1,000. A page also ends before it passes 1 MiB."""
     page_token: builtins.str
-    """Empty for the first page. Valid until the history is cleared."""
+    """Empty for the first page. Valid until the history is cleared or rewound."""
     def __init__(
         self,
         *,
@@ -580,3 +608,241 @@ class DeleteSessionResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___DeleteSessionResponse: typing_extensions.TypeAlias = DeleteSessionResponse
+
+@typing.final
+class CancelTurnRequest(google.protobuf.message.Message):
+    """Which turn to stop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    request_id: builtins.str
+    """If not empty, only a turn with this id is stopped, so that a late call cannot hit the next one."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "session_id", b"session_id"]) -> None: ...
+
+Global___CancelTurnRequest: typing_extensions.TypeAlias = CancelTurnRequest
+
+@typing.final
+class CancelTurnResponse(google.protobuf.message.Message):
+    """The result of `CancelTurn`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
+    cancelled: builtins.bool
+    """False if no such turn was running, or it ended without a commit."""
+    @property
+    def session(self) -> Global___Session:
+        """The session afterwards."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+        cancelled: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "session", b"session"]) -> None: ...
+
+Global___CancelTurnResponse: typing_extensions.TypeAlias = CancelTurnResponse
+
+@typing.final
+class ForkSessionRequest(google.protobuf.message.Message):
+    """What to copy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    NEW_SESSION_ID_FIELD_NUMBER: builtins.int
+    KEEP_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    new_session_id: builtins.str
+    """As `CreateSessionRequest.session_id`."""
+    keep_message_count: builtins.int
+    """How many of the oldest messages to copy. Unset copies all."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        new_session_id: builtins.str = ...,
+        keep_message_count: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "keep_message_count", b"keep_message_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "keep_message_count", b"keep_message_count", "new_session_id", b"new_session_id", "session_id", b"session_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_message_count", b"_keep_message_count"]) -> typing.Literal["keep_message_count"] | None: ...
+
+Global___ForkSessionRequest: typing_extensions.TypeAlias = ForkSessionRequest
+
+@typing.final
+class ForkSessionResponse(google.protobuf.message.Message):
+    """The result of `ForkSession`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> Global___Session:
+        """The new session. It has its parent's `routing_key` and `create_time`."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+Global___ForkSessionResponse: typing_extensions.TypeAlias = ForkSessionResponse
+
+@typing.final
+class RewindSessionRequest(google.protobuf.message.Message):
+    """How far to go back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    KEEP_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    ETAG_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    keep_message_count: builtins.int
+    """Required. From 0 to `Session.message_count`."""
+    etag: builtins.str
+    """If not empty, must equal `Session.etag`."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        keep_message_count: builtins.int | None = ...,
+        etag: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "keep_message_count", b"keep_message_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "etag", b"etag", "keep_message_count", b"keep_message_count", "session_id", b"session_id"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_message_count", b"_keep_message_count"]) -> typing.Literal["keep_message_count"] | None: ...
+
+Global___RewindSessionRequest: typing_extensions.TypeAlias = RewindSessionRequest
+
+@typing.final
+class RewindSessionResponse(google.protobuf.message.Message):
+    """The result of `RewindSession`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> Global___Session:
+        """The session afterwards."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
+
+Global___RewindSessionResponse: typing_extensions.TypeAlias = RewindSessionResponse
+
+@typing.final
+class ExportSessionRequest(google.protobuf.message.Message):
+    """What to export."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    INCLUDE_CACHE_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    include_cache: builtins.bool
+    """Adds the KV cache, computing it if need be, for a server with the same model, device, precision and KV layout.
+    The session is busy meanwhile.
+    """
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        include_cache: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_cache", b"include_cache", "session_id", b"session_id"]) -> None: ...
+
+Global___ExportSessionRequest: typing_extensions.TypeAlias = ExportSessionRequest
+
+@typing.final
+class ExportSessionResponse(google.protobuf.message.Message):
+    """A piece of the file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """Up to 1 MiB."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+Global___ExportSessionResponse: typing_extensions.TypeAlias = ExportSessionResponse
+
+@typing.final
+class ImportSessionRequest(google.protobuf.message.Message):
+    """A piece of the file, of any size within the server's `--max-message-size`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """In the first piece only. Empty keeps the id that the file has."""
+    data: builtins.bytes
+    """Follows that of the last piece."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "session_id", b"session_id"]) -> None: ...
+
+Global___ImportSessionRequest: typing_extensions.TypeAlias = ImportSessionRequest
+
+@typing.final
+class ImportSessionResponse(google.protobuf.message.Message):
+    """The result of `ImportSession`. A cache that cannot be used is no error: the next turn computes it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    CACHED_TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    CACHE_MISS_FIELD_NUMBER: builtins.int
+    cached_token_count: builtins.int
+    """How many tokens of the file's cache were taken."""
+    cache_miss: warmturn.v1.generation_pb2.CacheMiss.ValueType
+    """Why the file's cache was left out. `CACHE_MISS_ABSENT` means that the KV budget had no room for it."""
+    @property
+    def session(self) -> Global___Session:
+        """The new session. Its `ttl` counts from now."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+        cached_token_count: builtins.int = ...,
+        cache_miss: warmturn.v1.generation_pb2.CacheMiss.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cached_token_count", b"cached_token_count", "session", b"session"]) -> None: ...
+
+Global___ImportSessionResponse: typing_extensions.TypeAlias = ImportSessionResponse

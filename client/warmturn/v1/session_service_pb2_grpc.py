@@ -29,7 +29,8 @@ class SessionServiceStub(object):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
-    the last committed state. A change commits whole or not at all. `ErrorReason` lists the failures.
+    the last committed state. A change commits whole or not at all, and is durable before it is answered.
+    Any replica on the same store serves any session. `ErrorReason` lists the failures.
     """
 
     def __init__(self, channel):
@@ -83,13 +84,39 @@ class SessionServiceStub(object):
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.FromString,
                 _registered_method=True)
+        self.CancelTurn = channel.unary_unary(
+                '/warmturn.v1.SessionService/CancelTurn',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.CancelTurnRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.CancelTurnResponse.FromString,
+                _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/warmturn.v1.SessionService/ForkSession',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
+        self.RewindSession = channel.unary_unary(
+                '/warmturn.v1.SessionService/RewindSession',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.RewindSessionRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.RewindSessionResponse.FromString,
+                _registered_method=True)
+        self.ExportSession = channel.unary_stream(
+                '/warmturn.v1.SessionService/ExportSession',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.ExportSessionRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.ExportSessionResponse.FromString,
+                _registered_method=True)
+        self.ImportSession = channel.stream_unary(
+                '/warmturn.v1.SessionService/ImportSession',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.ImportSessionRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.ImportSessionResponse.FromString,
+                _registered_method=True)
 
 
 class SessionServiceServicer(object):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
-    the last committed state. A change commits whole or not at all. `ErrorReason` lists the failures.
+    the last committed state. A change commits whole or not at all, and is durable before it is answered.
+    Any replica on the same store serves any session. `ErrorReason` lists the failures.
     """
 
     def CreateSession(self, request, context):
@@ -155,7 +182,43 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSession(self, request, context):
-        """Removes a session and frees its cache.
+        """Removes a session and its caches. Other replicas drop theirs within seconds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelTurn(self, request, context):
+        """The stop button. Ends the session's running turn on whichever replica has it, and returns once that is
+        committed with its reply so far. The turn's stream finishes with `FINISH_REASON_CANCELLED`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSession(self, request, context):
+        """Copies a session as last committed, without its request ids. The two share their cache up to where they part.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RewindSession(self, request, context):
+        """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportSession(self, request, context):
+        """Streams a session as a versioned and checksummed file, without its request ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ImportSession(self, request_iterator, context):
+        """Creates a session from such a file, which may come from another model or an earlier release.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -209,6 +272,31 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     request_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.SerializeToString,
             ),
+            'CancelTurn': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelTurn,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.CancelTurnRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.CancelTurnResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.ForkSessionRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.ForkSessionResponse.SerializeToString,
+            ),
+            'RewindSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.RewindSession,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.RewindSessionRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.RewindSessionResponse.SerializeToString,
+            ),
+            'ExportSession': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportSession,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.ExportSessionRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.ExportSessionResponse.SerializeToString,
+            ),
+            'ImportSession': grpc.stream_unary_rpc_method_handler(
+                    servicer.ImportSession,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.ImportSessionRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.ImportSessionResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'warmturn.v1.SessionService', rpc_method_handlers)
@@ -221,7 +309,8 @@ class SessionService(object):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
-    the last committed state. A change commits whole or not at all. `ErrorReason` lists the failures.
+    the last committed state. A change commits whole or not at all, and is durable before it is answered.
+    Any replica on the same store serves any session. `ErrorReason` lists the failures.
     """
 
     @staticmethod
@@ -457,6 +546,141 @@ class SessionService(object):
             '/warmturn.v1.SessionService/DeleteSession',
             warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.SerializeToString,
             warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelTurn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/CancelTurn',
+            warmturn_dot_v1_dot_session__service__pb2.CancelTurnRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.CancelTurnResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/ForkSession',
+            warmturn_dot_v1_dot_session__service__pb2.ForkSessionRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.ForkSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RewindSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/RewindSession',
+            warmturn_dot_v1_dot_session__service__pb2.RewindSessionRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.RewindSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.SessionService/ExportSession',
+            warmturn_dot_v1_dot_session__service__pb2.ExportSessionRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.ExportSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ImportSession(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/warmturn.v1.SessionService/ImportSession',
+            warmturn_dot_v1_dot_session__service__pb2.ImportSessionRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.ImportSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -169,11 +169,92 @@ _SessionServiceDeleteSessionType = typing_extensions.TypeVar(
     ],
 )
 
-class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType]):
+_SessionServiceCancelTurnType = typing_extensions.TypeVar(
+    '_SessionServiceCancelTurnType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.CancelTurnRequest,
+        warmturn.v1.session_service_pb2.CancelTurnResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.CancelTurnRequest,
+        warmturn.v1.session_service_pb2.CancelTurnResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.CancelTurnRequest,
+        warmturn.v1.session_service_pb2.CancelTurnResponse,
+    ],
+)
+
+_SessionServiceForkSessionType = typing_extensions.TypeVar(
+    '_SessionServiceForkSessionType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ForkSessionRequest,
+        warmturn.v1.session_service_pb2.ForkSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ForkSessionRequest,
+        warmturn.v1.session_service_pb2.ForkSessionResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ForkSessionRequest,
+        warmturn.v1.session_service_pb2.ForkSessionResponse,
+    ],
+)
+
+_SessionServiceRewindSessionType = typing_extensions.TypeVar(
+    '_SessionServiceRewindSessionType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.RewindSessionRequest,
+        warmturn.v1.session_service_pb2.RewindSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.RewindSessionRequest,
+        warmturn.v1.session_service_pb2.RewindSessionResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.RewindSessionRequest,
+        warmturn.v1.session_service_pb2.RewindSessionResponse,
+    ],
+)
+
+_SessionServiceExportSessionType = typing_extensions.TypeVar(
+    '_SessionServiceExportSessionType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.ExportSessionRequest,
+        warmturn.v1.session_service_pb2.ExportSessionResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.ExportSessionRequest,
+        warmturn.v1.session_service_pb2.ExportSessionResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.ExportSessionRequest,
+        warmturn.v1.session_service_pb2.ExportSessionResponse,
+    ],
+)
+
+_SessionServiceImportSessionType = typing_extensions.TypeVar(
+    '_SessionServiceImportSessionType',
+    grpc.StreamUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ImportSessionRequest,
+        warmturn.v1.session_service_pb2.ImportSessionResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ImportSessionRequest,
+        warmturn.v1.session_service_pb2.ImportSessionResponse,
+    ],
+    default=grpc.StreamUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ImportSessionRequest,
+        warmturn.v1.session_service_pb2.ImportSessionResponse,
+    ],
+)
+
+class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType, _SessionServiceCancelTurnType, _SessionServiceForkSessionType, _SessionServiceRewindSessionType, _SessionServiceExportSessionType, _SessionServiceImportSessionType]):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
-    the last committed state. A change commits whole or not at all. `ErrorReason` lists the failures.
+    the last committed state. A change commits whole or not at all, and is durable before it is answered.
+    Any replica on the same store serves any session. `ErrorReason` lists the failures.
     """
 
     @typing.overload
@@ -213,6 +294,26 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.DeleteSessionRequest,
             warmturn.v1.session_service_pb2.DeleteSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.CancelTurnRequest,
+            warmturn.v1.session_service_pb2.CancelTurnResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.ForkSessionRequest,
+            warmturn.v1.session_service_pb2.ForkSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.RewindSessionRequest,
+            warmturn.v1.session_service_pb2.RewindSessionResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.session_service_pb2.ExportSessionRequest,
+            warmturn.v1.session_service_pb2.ExportSessionResponse,
+        ],
+        grpc.StreamUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.ImportSessionRequest,
+            warmturn.v1.session_service_pb2.ImportSessionResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -254,6 +355,26 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
             warmturn.v1.session_service_pb2.DeleteSessionRequest,
             warmturn.v1.session_service_pb2.DeleteSessionResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.CancelTurnRequest,
+            warmturn.v1.session_service_pb2.CancelTurnResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.ForkSessionRequest,
+            warmturn.v1.session_service_pb2.ForkSessionResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.RewindSessionRequest,
+            warmturn.v1.session_service_pb2.RewindSessionResponse,
+        ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.session_service_pb2.ExportSessionRequest,
+            warmturn.v1.session_service_pb2.ExportSessionResponse,
+        ],
+        grpc.aio.StreamUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.ImportSessionRequest,
+            warmturn.v1.session_service_pb2.ImportSessionResponse,
+        ],
     ], channel: grpc.aio.Channel) -> None: ...
 
     CreateSession: _SessionServiceCreateSessionType
@@ -288,7 +409,24 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Lists sessions in the order of their ids."""
 
     DeleteSession: _SessionServiceDeleteSessionType
-    """Removes a session and frees its cache."""
+    """Removes a session and its caches. Other replicas drop theirs within seconds."""
+
+    CancelTurn: _SessionServiceCancelTurnType
+    """The stop button. Ends the session's running turn on whichever replica has it, and returns once that is
+    committed with its reply so far. The turn's stream finishes with `FINISH_REASON_CANCELLED`.
+    """
+
+    ForkSession: _SessionServiceForkSessionType
+    """Copies a session as last committed, without its request ids. The two share their cache up to where they part."""
+
+    RewindSession: _SessionServiceRewindSessionType
+    """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt."""
+
+    ExportSession: _SessionServiceExportSessionType
+    """Streams a session as a versioned and checksummed file, without its request ids."""
+
+    ImportSession: _SessionServiceImportSessionType
+    """Creates a session from such a file, which may come from another model or an earlier release."""
 
 SessionServiceAsyncStub: typing_extensions.TypeAlias = SessionServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -327,13 +465,34 @@ SessionServiceAsyncStub: typing_extensions.TypeAlias = SessionServiceStub[
         warmturn.v1.session_service_pb2.DeleteSessionRequest,
         warmturn.v1.session_service_pb2.DeleteSessionResponse,
     ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.CancelTurnRequest,
+        warmturn.v1.session_service_pb2.CancelTurnResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ForkSessionRequest,
+        warmturn.v1.session_service_pb2.ForkSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.RewindSessionRequest,
+        warmturn.v1.session_service_pb2.RewindSessionResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.ExportSessionRequest,
+        warmturn.v1.session_service_pb2.ExportSessionResponse,
+    ],
+    grpc.aio.StreamUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.ImportSessionRequest,
+        warmturn.v1.session_service_pb2.ImportSessionResponse,
+    ],
 ]
 
 class SessionServiceServicer(metaclass=abc.ABCMeta):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
-    the last committed state. A change commits whole or not at all. `ErrorReason` lists the failures.
+    the last committed state. A change commits whole or not at all, and is durable before it is answered.
+    Any replica on the same store serves any session. `ErrorReason` lists the failures.
     """
 
     @abc.abstractmethod
@@ -413,6 +572,48 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.DeleteSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.DeleteSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.DeleteSessionResponse]]:
-        """Removes a session and frees its cache."""
+        """Removes a session and its caches. Other replicas drop theirs within seconds."""
+
+    @abc.abstractmethod
+    def CancelTurn(
+        self,
+        request: warmturn.v1.session_service_pb2.CancelTurnRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.CancelTurnResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.CancelTurnResponse]]:
+        """The stop button. Ends the session's running turn on whichever replica has it, and returns once that is
+        committed with its reply so far. The turn's stream finishes with `FINISH_REASON_CANCELLED`.
+        """
+
+    @abc.abstractmethod
+    def ForkSession(
+        self,
+        request: warmturn.v1.session_service_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.ForkSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.ForkSessionResponse]]:
+        """Copies a session as last committed, without its request ids. The two share their cache up to where they part."""
+
+    @abc.abstractmethod
+    def RewindSession(
+        self,
+        request: warmturn.v1.session_service_pb2.RewindSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.RewindSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.RewindSessionResponse]]:
+        """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt."""
+
+    @abc.abstractmethod
+    def ExportSession(
+        self,
+        request: warmturn.v1.session_service_pb2.ExportSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.session_service_pb2.ExportSessionResponse], collections.abc.AsyncIterator[warmturn.v1.session_service_pb2.ExportSessionResponse]]:
+        """Streams a session as a versioned and checksummed file, without its request ids."""
+
+    @abc.abstractmethod
+    def ImportSession(
+        self,
+        request_iterator: _MaybeAsyncIterator[warmturn.v1.session_service_pb2.ImportSessionRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.ImportSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.ImportSessionResponse]]:
+        """Creates a session from such a file, which may come from another model or an earlier release."""
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,29 +1,30 @@
 """Between protobuf messages and the server's own values."""
 
-import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from itertools import starmap
 from typing import Any, TypeVar
 
+from google.protobuf import duration_pb2
+
 from warmturn.v1 import generation_pb2, session_service_pb2
+from warmturn_server.engine.job import CacheMiss
 from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.events import Event, Finish, Send, Token
-from warmturn_server.sessions.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count
+from warmturn_server.sessions.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count, check_session_id, check_ttl
 from warmturn_server.sessions.manager import Update
-from warmturn_server.sessions.session import DEFAULT_TENANT, Session, SessionKey
+from warmturn_server.sessions.session import Session
 from warmturn_server.sessions.settings import SETTING_NAMES, ContextPolicy, Settings
+from warmturn_server.store.interface import SessionKey
 from warmturn_server.text.messages import Message, Role, Tool, ToolCall
 from warmturn_server.text.tokenizer import Tokenizer
 
 Response = TypeVar("Response")
 Write = Callable[[Response], Awaitable[None]]
 
-# An id must be able to stand in a header, a log line and a file name.
-_SESSION_ID = re.compile(rf"(?!\.)[A-Za-z0-9_.:@-]{{1,{MAX_ID_LENGTH}}}")
 _ROLES = {generation_pb2.Role.Value(f"ROLE_{role.name}"): role for role in Role}
 _POLICIES = {
     generation_pb2.CONTEXT_POLICY_UNSPECIFIED: ContextPolicy.REFUSE,
@@ -33,13 +34,16 @@ _POLICIES = {
 _MANY_MESSAGES = 10_000
 
 
-def read_key(session_id: str, *, required: bool = True) -> SessionKey:
+def read_key(tenant: str, session_id: str, *, required: bool = True) -> SessionKey:
     if not session_id and required:
         raise invalid("session_id", "is required")
-    if session_id and not _SESSION_ID.fullmatch(session_id):
-        rule = f"up to {MAX_ID_LENGTH} ASCII letters, digits and -_.:@, not starting with a dot"
-        raise invalid("session_id", f"must be {rule}, not {quoted(session_id)}")
-    return SessionKey(DEFAULT_TENANT, session_id)
+    if session_id:
+        check_session_id("session_id", session_id)
+    return SessionKey(tenant, session_id)
+
+
+def read_ttl(ttl: duration_pb2.Duration) -> float:
+    return check_ttl(ttl.seconds + ttl.nanos / 1e9)
 
 
 def read_request_id(request_id: str) -> str:
@@ -86,17 +90,21 @@ def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
     paths = set(request.update_mask.paths)
     if not paths:
         paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
-        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools"}
+        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools", "ttl"}
     if not paths:
-        raise invalid("update_mask", "is empty, and no settings, tools or system_prompt are set: nothing to update")
-    if unknown := paths - {"*", "system_prompt", "tools", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}:
-        hint = "use system_prompt, tools, settings, settings.<field> or *"
+        raise invalid(
+            "update_mask", "is empty, and no settings, tools, ttl or system_prompt are set: nothing to update"
+        )
+    known = {"*", "system_prompt", "tools", "ttl", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}
+    if unknown := paths - known:
+        hint = "use system_prompt, tools, ttl, settings, settings.<field> or *"
         raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
     return Update(
         read_settings(request.settings),
         [name for name in SETTING_NAMES if paths & {"*", "settings", f"settings.{name}"}],
         request.system_prompt if paths & {"*", "system_prompt"} else None,
         read_tools(request.tools) if paths & {"*", "tools"} else None,
+        read_ttl(request.ttl) if "ttl" in paths or ("*" in paths and request.HasField("ttl")) else None,
     )
 
 
@@ -142,19 +150,27 @@ def event_sender(response: Callable[..., Response], write: Write[Response], toke
 
 
 def write_session(session: Session) -> session_service_pb2.Session:
+    setup, state = session.setup, session.state
     result = session_service_pb2.Session(
         id=session.key.id,
         etag=session.etag,
-        system_prompt=session.system_prompt,
-        settings=write_settings(session.settings),
-        message_count=len(session.messages),
-        routing_key=session.key.id,
-        raw=session.raw,
-        tools=[generation_pb2.Tool(**asdict(tool)) for tool in session.tools],
+        system_prompt=setup.system_prompt,
+        settings=write_settings(setup.settings),
+        message_count=session.message_count,
+        routing_key=state.routing_key,
+        raw=setup.raw,
+        tools=[generation_pb2.Tool(**asdict(tool)) for tool in setup.tools],
     )
-    result.create_time.FromDatetime(session.created_at)
-    result.update_time.FromDatetime(session.updated_at)
+    result.create_time.FromDatetime(state.created_at)
+    result.update_time.FromDatetime(state.updated_at)
+    if setup.ttl_seconds:
+        result.ttl.FromTimedelta(ttl := timedelta(seconds=setup.ttl_seconds))
+        result.expire_time.FromDatetime(state.updated_at + ttl)
     return result
+
+
+def write_miss(miss: CacheMiss | None) -> generation_pb2.CacheMiss.ValueType:
+    return generation_pb2.CacheMiss.Value(f"CACHE_MISS_{miss.name if miss else 'UNSPECIFIED'}")
 
 
 def write_finish(finish: Finish) -> generation_pb2.Finish:
@@ -169,6 +185,8 @@ def write_finish(finish: Finish) -> generation_pb2.Finish:
         etag=finish.etag,
         replayed=finish.replayed,
         omitted_message_count=finish.omitted_message_count,
+        cache_source=generation_pb2.CacheSource.Value(f"CACHE_SOURCE_{finish.cache_source.name}"),
+        cache_miss=write_miss(finish.cache_miss),
     )
     result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))
     result.timings.prefill.FromTimedelta(timedelta(seconds=finish.prefill_seconds))

@@ -9,12 +9,15 @@ from google.protobuf import descriptor, message, message_factory
 
 from warmturn_server.api.status import to_status
 from warmturn_server.errors import Reason, RequestError, invalid
+from warmturn_server.sessions.session import DEFAULT_TENANT
 
 log = logging.getLogger(__name__)
 
 
 def service_handler(service: descriptor.ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
-    """`implementation` has a coroutine named after each RPC. A streaming one also takes a `write` function."""
+    """`implementation` has a coroutine named after each RPC. It takes the request, or an iterator over a stream of
+    them, then the caller's tenant, and for a stream of responses a `write` function.
+    """
     handlers = {method.name: _handler(method, getattr(implementation, method.name)) for method in service.methods}
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
@@ -24,10 +27,12 @@ def _handler(
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     request_class = message_factory.GetMessageClass(method.input_type)
 
-    async def handle(data: bytes, context: Any) -> Any:
+    async def handle(data: Any, context: Any) -> Any:
         try:
-            request = _parse(request_class, data)
-            return await (behaviour(request, context.write) if method.server_streaming else behaviour(request))
+            if method.client_streaming:
+                return await behaviour((_parse(request_class, piece) async for piece in data), DEFAULT_TENANT)
+            writer = (context.write,) if method.server_streaming else ()
+            return await behaviour(_parse(request_class, data), DEFAULT_TENANT, *writer)
         except RequestError as error:
             failure = error
         except grpc.aio.BaseError:  # a write to a stream that the client has dropped
@@ -37,7 +42,8 @@ def _handler(
             failure = RequestError(Reason.INTERNAL, f"{method.name} failed; the server's log has the details")
         return await context.abort_with_status(to_status(failure))
 
-    wrap = grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+    kinds = ["stream" if is_stream else "unary" for is_stream in (method.client_streaming, method.server_streaming)]
+    wrap: Callable[..., grpc.RpcMethodHandler[Any, Any]] = getattr(grpc, f"{kinds[0]}_{kinds[1]}_rpc_method_handler")
     return wrap(handle, response_serializer=lambda response: response.SerializeToString())
 
 

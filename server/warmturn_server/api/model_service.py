@@ -29,7 +29,7 @@ class ModelService:
         self._generator = generator
         self._reader = Reader(model.chat, generator.thread)
 
-    async def GetModel(self, request: pb.GetModelRequest) -> pb.GetModelResponse:
+    async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
         model = self._model
         return pb.GetModelResponse(
             name=model.name,
@@ -44,12 +44,12 @@ class ModelService:
             default_settings=convert.write_settings(model.chat.defaults),
         )
 
-    async def Chat(self, request: pb.ChatRequest, write: Write[pb.ChatResponse]) -> None:
-        answer = await self._chat(request, convert.event_sender(pb.ChatResponse, write, self._tokenizer))
+    async def Chat(self, request: pb.ChatRequest, tenant: str, write: Write[pb.ChatResponse]) -> None:
+        answer = await self._chat(request, tenant, convert.event_sender(pb.ChatResponse, write, self._tokenizer))
         await write(pb.ChatResponse(finish=convert.write_finish(answer.finish)))
 
-    async def ChatOnce(self, request: pb.ChatOnceRequest) -> pb.ChatOnceResponse:
-        answer = await self._chat(request, _discard)
+    async def ChatOnce(self, request: pb.ChatOnceRequest, tenant: str) -> pb.ChatOnceResponse:
+        answer = await self._chat(request, tenant, _discard)
         return pb.ChatOnceResponse(
             message=convert.write_message(answer.message),
             finish=convert.write_finish(answer.finish),
@@ -57,13 +57,13 @@ class ModelService:
             logprobs=await asyncio.to_thread(convert.write_logprobs, answer.ids, answer.logprobs, self._tokenizer),
         )
 
-    async def Complete(self, request: pb.CompleteRequest, write: Write[pb.CompleteResponse]) -> None:
+    async def Complete(self, request: pb.CompleteRequest, tenant: str, write: Write[pb.CompleteResponse]) -> None:
         settings = convert.read_settings(request.settings)
         send = convert.event_sender(pb.CompleteResponse, write, self._tokenizer)
-        answer = await self._generator.complete(request.text, request.token_ids, settings, send)
+        answer = await self._generator.complete(tenant, request.text, request.token_ids, settings, send)
         await write(pb.CompleteResponse(finish=convert.write_finish(answer.finish)))
 
-    async def Score(self, request: pb.ScoreRequest, write: Write[pb.ScoreResponse]) -> None:
+    async def Score(self, request: pb.ScoreRequest, tenant: str, write: Write[pb.ScoreResponse]) -> None:
         def send(scores: Scores) -> Awaitable[None]:
             logits = b"" if scores.logits is None else scores.logits.astype("<f4", copy=False).tobytes()
             return write(
@@ -74,7 +74,7 @@ class ModelService:
 
         await self._reader.score(request.text, request.token_ids, request.include_logits, send)
 
-    async def Embed(self, request: pb.EmbedRequest, write: Write[pb.EmbedResponse]) -> None:
+    async def Embed(self, request: pb.EmbedRequest, tenant: str, write: Write[pb.EmbedResponse]) -> None:
         if request.pooling not in _POOLINGS:
             raise invalid("pooling", f"is {request.pooling}, which this server does not know")
 
@@ -84,7 +84,7 @@ class ModelService:
 
         await self._reader.embed(request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send)
 
-    async def Tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+    async def Tokenize(self, request: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:
         tokenizer, given = self._tokenizer, {field.name for field, _ in request.ListFields()}
         for_messages = {"messages", "tools", "template_options"}
         if misplaced := given - for_messages if request.messages else given & for_messages:
@@ -102,7 +102,7 @@ class ModelService:
         start_ids = [] if request.messages or request.omit_start_token else tokenizer.start_ids
         return pb.TokenizeResponse(token_ids=start_ids + token_ids)
 
-    async def Detokenize(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: pb.DetokenizeRequest, tenant: str) -> pb.DetokenizeResponse:
         def decode(token_ids: Sequence[int]) -> str:
             self._model.chat.check_ids("token_ids", token_ids)
             size = sum(len(self._tokenizer.spell(token_id)) for token_id in token_ids)
@@ -112,10 +112,10 @@ class ModelService:
 
         return pb.DetokenizeResponse(text=await asyncio.to_thread(decode, request.token_ids))
 
-    async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, send: Send) -> Answer:
+    async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, tenant: str, send: Send) -> Answer:
         messages = convert.read_messages(request.messages, self._model.chat, in_session=False)
         tools, settings = convert.read_tools(request.tools), convert.read_settings(request.settings)
-        return await self._generator.chat(messages, tools, settings, send)
+        return await self._generator.chat(tenant, messages, tools, settings, send)
 
 
 async def _discard(event: Event) -> None:

@@ -23,8 +23,15 @@ _CODES = {
     Reason.INTERNAL: grpc.StatusCode.INTERNAL,
     Reason.TOOLS_UNSUPPORTED: grpc.StatusCode.INVALID_ARGUMENT,
     Reason.NO_HIDDEN_STATES: grpc.StatusCode.FAILED_PRECONDITION,
+    Reason.STORE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Reason.STORE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
-_RETRY_DELAYS = {Reason.QUEUE_FULL: timedelta(seconds=1), Reason.SESSION_LIMIT: timedelta(seconds=30)}
+_RETRY_DELAYS = {
+    Reason.QUEUE_FULL: timedelta(seconds=1),
+    Reason.SESSION_LIMIT: timedelta(seconds=30),
+    Reason.STORE_UNAVAILABLE: timedelta(seconds=1),
+    Reason.STORE_FULL: timedelta(seconds=30),
+}
 # The message travels in trailers twice, once percent-encoded, and clients refuse trailers over 8 KiB.
 _MAX_MESSAGE_BYTES = 1200
 

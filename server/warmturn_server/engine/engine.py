@@ -3,26 +3,33 @@
 import logging
 import queue
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.logprobs import logprobs_of
 from warmturn_server.engine.scheduler import BatchLimits, Scheduler
+from warmturn_server.engine.tiers import Tiers
+from warmturn_server.engine.transfers import Copy, Restorer
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.runtime.cache import Feed, Logits
+from warmturn_server.runtime.cache import Feed, KvCache, Logits
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 
 class Engine:
-    """`submit`, `cancel`, `trim` and `stop` are safe on any thread, and take effect in order between steps.
+    """The methods from `submit` to `stop` are safe on any thread, and take effect in order between steps.
 
     A cache key has one job at a time: cancel its job, or see it end, before submitting or trimming.
     """
 
-    def __init__(self, runner: Runner, limits: BatchLimits, num_token_ids: int) -> None:
+    def __init__(self, runner: Runner, limits: BatchLimits, num_token_ids: int, tiers: Tiers | None = None) -> None:
         """`num_token_ids` leaves out rows that only pad the model's head."""
         self._runner = runner
         self.limits = limits
@@ -31,7 +38,11 @@ class Engine:
         self._stopping = False
         self.capacity = runner.capacity
         self.output_widths = runner.output_widths
-        self.caches = CacheManager(runner)
+        self.snapshot_format = runner.snapshot_format
+        self.tiers = tiers or Tiers()
+        self.caches = CacheManager(runner, self.tiers)
+        self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, partial(self._inbox.put, lambda: None))
+        self._copies: WeakKeyDictionary[Job, Copy] = WeakKeyDictionary()
         self.scheduler = Scheduler(self.caches, limits)
 
     def submit(self, job: Job) -> None:
@@ -41,6 +52,17 @@ class Engine:
         """Does nothing to a job that has ended."""
         self._inbox.put(partial(self.scheduler.remove, job))
 
+    def finish(self, job: Job) -> None:
+        """Ends a job early, as a success."""
+        self._inbox.put(partial(self._finish, job))
+
+    def ask(self, question: Callable[[], Result]) -> Future[Result]:
+        """For reading the engine's state."""
+        answer: Future[Result] = Future()
+        answer.set_running_or_notify_cancel()
+        self._inbox.put(lambda: answer.set_result(question()))
+        return answer
+
     def trim(self, cache_key: Hashable, keep: Sequence[int] = ()) -> None:
         self._inbox.put(partial(self.caches.trim, cache_key, keep))
 
@@ -48,22 +70,27 @@ class Engine:
         self._inbox.put(partial(setattr, self, "_stopping", True))
 
     def run(self, after_step: Callable[[], None]) -> None:
-        """Steps until stopped, and sleeps while there is nothing to do."""
+        """Steps until stopped, sleeps while there is nothing to do, and saves the caches at the end."""
         while not self._stopping:
-            if not self.scheduler.running and not self.scheduler.waiting:
-                self._inbox.get()()
-            self.step()
+            is_busy = self.step()
             after_step()
+            if not is_busy and not self._stopping:
+                self._inbox.get()()
+        for job in list(self.scheduler.running):
+            self.scheduler.remove(job)
+        self.caches.save_all()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Returns False if only a message can give it more to do."""
         while not self._inbox.empty():
             self._inbox.get()()
         feeds = self.scheduler.schedule()
+        is_busy = bool(feeds)
         for job in [job for job, feed in feeds.items() if not feed.token_ids]:
-            del feeds[job]
-            self._end(job)
+            self._complete(job, feeds.pop(job).cache)
         if feeds:
             self._run(feeds)
+        return is_busy | self._restorer.advance(self.scheduler.running) | self.caches.save_ahead()
 
     def check_fits(self, num_tokens: int) -> None:
         if num_tokens > self.capacity:
@@ -102,7 +129,7 @@ class Engine:
                 if job.sampler and feed.num_rows:
                     self._generate(job, rows[0])
                 elif len(feed.cache.token_ids) == len(job.token_ids):
-                    self._end(job)
+                    self._complete(job, feed.cache)
             except RequestError as error:
                 self._end(job, error)
             except Exception as error:
@@ -117,6 +144,24 @@ class Engine:
         if job.listener.on_token(token_id, logprobs):
             self.check_fits(len(job.token_ids))
         else:
+            self._end(job)
+
+    def _complete(self, job: Job, cache: KvCache) -> None:
+        """For a job that generates nothing, once its tokens are cached. A snapshot may take it several steps."""
+        if job.wants_snapshot:
+            try:
+                copy = self._copies[job] = self._copies.get(job) or Copy(self._runner, cache)
+                if not copy.advance(cache):
+                    return
+            except Exception as error:
+                self._fail(job, error)
+                return
+            job.snapshot = copy.snapshot
+        self._end(job)
+
+    def _finish(self, job: Job) -> None:
+        if job in self.scheduler:
+            job.listener.on_stop()
             self._end(job)
 
     def _fail(self, job: Job, error: Exception) -> None:

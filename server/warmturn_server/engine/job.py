@@ -3,6 +3,7 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Protocol
 
 from warmturn_server.compiled_model import Output
@@ -10,6 +11,27 @@ from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.engine.sampling import Sampler
 from warmturn_server.errors import RequestError
 from warmturn_server.runtime.cache import Rows
+from warmturn_server.runtime.snapshot import Snapshot
+
+
+class CacheSource(StrEnum):
+    NONE = auto()
+    DEVICE = auto()
+    SHARED = auto()
+    HOST = auto()
+    DISK = auto()
+
+
+class CacheMiss(StrEnum):
+    NEW = auto()
+    ABSENT = auto()
+    CORRUPT = auto()
+    FOREIGN = auto()
+    PROMPT_CHANGED = auto()
+
+
+class Scratch:
+    """The key of a cache that no session owns. It is never saved."""
 
 
 class Listener(Protocol):
@@ -17,6 +39,9 @@ class Listener(Protocol):
 
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         """Returns whether to generate another."""
+
+    def on_stop(self) -> None:
+        """The job is about to end early, because of `Engine.finish`."""
 
     def on_end(self, error: RequestError | None) -> None:
         """Called once and last, unless the job was cancelled."""
@@ -48,11 +73,26 @@ class Job:
     sampler: Sampler | None = None
     landmarks: Sequence[int] = ()  # see KvCache
     readout: Readout | None = None  # instead of a sampler
+    scope: Hashable = None  # see KvCache
+    parent_key: Hashable = None  # whose saved cache will do, if it has none of its own
+    given: Snapshot | None = None  # to start from
+    wants_snapshot: bool = False  # instead of a sampler
     submitted_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
+    # What the engine reports.
     num_cached_tokens: int = 0  # of the prompt: those that this job never had to compute
+    source: CacheSource | None = None  # of those; None until it has its cache
+    found_in: CacheSource = CacheSource.DEVICE  # at its latest admission
+    miss: CacheMiss | None = None  # why a saved cache was of no use
+    held_length: int = 0  # of its own cache, matching or not
+    snapshot: Snapshot | None = None
 
     @property
     def num_rows_wanted(self) -> int:
         """For how many of its last tokens it still needs the output."""
         return len(self.readout.rows) - self.readout.num_filled if self.readout else int(self.sampler is not None)
+
+    @property
+    def cacheable_ids(self) -> list[int]:
+        """Output comes only from tokens that are fed, so its last ones are fed even if they are cached."""
+        return self.token_ids[: len(self.token_ids) - self.num_rows_wanted]

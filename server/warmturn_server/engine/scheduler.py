@@ -6,8 +6,11 @@ from time import monotonic
 
 from warmturn_server.compiled_model import Output
 from warmturn_server.engine.caches import CacheManager
-from warmturn_server.engine.job import Job
+from warmturn_server.engine.job import CacheSource, Job
+from warmturn_server.engine.prefixes import common_length
 from warmturn_server.runtime.cache import Feed, KvCache
+
+_WORTH_WAITING_FOR = 32  # tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Scheduler:
         self._limits = limits
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, KvCache] = {}  # oldest first
+        # Each has a place in the batch, and waits for another job to compute so many tokens that they share.
+        self.following: dict[Job, tuple[Job, int]] = {}
+        self._unready: set[Job] = set()  # running, but not yet fed since their admission
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self.running or job in self.following or job in self.waiting
 
     def add(self, job: Job) -> bool:
         """Returns False if the job would have to wait, and the queue is full."""
@@ -32,7 +41,7 @@ class Scheduler:
         if not self.waiting and self._admit(job):
             return True
         if len(self.waiting) >= self._limits.max_queue:
-            return False
+            return not self.waiting and self._admit(job, may_stall=True)
         self._caches.touch(job.cache_key)
         self.waiting.append(job)
         return True
@@ -40,15 +49,22 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         if job in self.running:
             del self.running[job]
+            self._unready.discard(job)
             self._caches.unpin(job.cache_key)
+        elif job in self.following:
+            del self.following[job]
         elif job in self.waiting:
             self.waiting.remove(job)
 
     def schedule(self) -> dict[Job, Feed]:
         """A token of every decoding job, then prompt chunks up to the budget. A cached prompt's feed is empty."""
         self._make_room_to_decode()
+        self._release_followers()
         self._admit_waiting()
-        pending = {job: len(job.token_ids) - len(cache.token_ids) for job, cache in self.running.items()}
+        ready = {job: cache for job, cache in self.running.items() if cache.is_restored}
+        for job in self._unready & ready.keys():
+            self._note_cached(job, len(ready[job].token_ids))
+        pending = {job: len(job.token_ids) - len(cache.token_ids) for job, cache in ready.items()}
         counts = {job: count for job, count in pending.items() if count <= 1}
         counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1})
         return {job: self._feed(job, count) for job, count in counts.items()}
@@ -64,17 +80,41 @@ class Scheduler:
         while self.waiting and self._admit(self.waiting[0]):
             self.waiting.popleft()
 
-    def _admit(self, job: Job) -> bool:
-        if len(self.running) >= self._limits.max_batch:
+    def _admit(self, job: Job, *, may_stall: bool = False) -> bool:
+        if len(self.running) + len(self.following) >= self._limits.max_batch:
             return False
-        cache = self._caches.pin(job.cache_key, job.token_ids, job.landmarks, job.num_rows_wanted)
+        if leader := self._find_leader(job):
+            self.following[job] = leader
+            return True
+        cache = self._caches.pin(job, may_stall=may_stall or not self.running)
         if cache is None:
             return False
         self.running[job] = cache
-        if job.started_at is None:
-            job.started_at, job.num_cached_tokens = monotonic(), len(job.token_ids)
-        job.num_cached_tokens = min(job.num_cached_tokens, len(cache.token_ids))
+        self._unready.add(job)
+        job.started_at = job.started_at or monotonic()
         return True
+
+    def _find_leader(self, job: Job) -> tuple[Job, int] | None:
+        best: tuple[Job, int] | None = None
+        for other, cache in self.running.items() if job.scope is not None and job.given is None else ():
+            if other.scope == job.scope and len(cache.token_ids) < len(other.token_ids) - 1:
+                shared = common_length(other.token_ids, job.cacheable_ids)
+                if shared > max(len(cache.token_ids), best[1] if best else 0):
+                    best = other, shared
+        if best and best[1] >= self._caches.best_source(job)[1] + _WORTH_WAITING_FOR:
+            return best if self._caches.saved_key(job) is None else None
+        return None
+
+    def _release_followers(self) -> None:
+        for job, (leader, length) in reversed(list(self.following.items())):
+            if leader not in self.running or len(self.running[leader].token_ids) >= length:
+                del self.following[job]
+                self.waiting.appendleft(job)
+
+    def _note_cached(self, job: Job, length: int) -> None:
+        self._unready.remove(job)
+        if job.source is None or length < job.num_cached_tokens:  # a preempted job may come back with less
+            job.num_cached_tokens, job.source = length, job.found_in if length else CacheSource.NONE
 
     def _share_chunk(self, pending: dict[Job, int]) -> dict[Job, int]:
         """Half goes to the oldest prompt, so it cannot starve; the rest to the shortest, so they need not wait."""

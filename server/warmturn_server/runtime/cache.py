@@ -1,6 +1,6 @@
 """What the engine and the runners pass between them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,12 +16,18 @@ MAX_LANDMARKS = 3
 
 @dataclass(eq=False)
 class KvCache:
-    """One sequence's cache: the tokens that it holds, and the blocks of the budget that it owns."""
+    """One sequence's cache: the tokens that it holds, and its blocks of the budget."""
 
     token_ids: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     # Up to MAX_LANDMARKS lengths that it is likely to be cut back to. They matter to models with convolutions.
     landmarks: Sequence[int] = ()
+    # The rest is the engine's.
+    key: Hashable = None
+    scope: Hashable = None  # only caches of one scope share tokens, and None shares with none
+    is_restored: bool = True  # no saved copy has more to give
+    is_worth_saving: bool = False  # it is a session's, and has tokens that it did not borrow
+    is_saved: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,49 +4,72 @@ A state cannot be truncated as keys and values can. So a cache keeps the states 
 regular intervals, and goes back to the nearest. compiler/convolution.py builds the nodes that use them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.compiled_model import TOKENS_PER_STATE, present_name
 from warmturn_server.runtime.cache import MAX_LANDMARKS, Feed, KvCache
+from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.session import Inputs, ModelSession
+from warmturn_server.runtime.snapshot import Bytes
 
 INTERVAL = 2 * TOKENS_PER_STATE
 _ZEROS = 0  # the slot of the state before a first token
-# Beside those at intervals: the landmarks, the state that a step reads, the one that it writes, and `_ZEROS`.
-_OTHER_STATES = MAX_LANDMARKS + 3
-# From this length on, a cache's own tokens buy all the states that it needs.
-SMALLEST_CAPACITY = _OTHER_STATES * INTERVAL
-
-
-def tokens_to_own(num_tokens: int) -> int:
-    """Slots come with blocks. If every cache owns blocks for this many tokens, slots never run out."""
-    return num_tokens and max(num_tokens, (num_tokens // INTERVAL + _OTHER_STATES) * TOKENS_PER_STATE)
+# Beside one state for each interval of the pool, a cache needs its landmarks, the state that a step reads, the one
+# that it writes, and one for the interval in which it parts from the caches that it shares blocks with.
+_STATES_PER_CACHE = MAX_LANDMARKS + 3
+SMALLEST_CAPACITY = _STATES_PER_CACHE * INTERVAL
 
 
 class ConvStates:
+    """A slot is never written twice, so caches with the same prefix share it."""
+
     def __init__(self, session: ModelSession, capacity: int) -> None:
         self._memory = session.memory
         self.num_slots = capacity // TOKENS_PER_STATE
+        # With no more caches than this, slots never run out. The first parts from none, which pays for `_ZEROS`.
+        self.max_caches = (self.num_slots - capacity // INTERVAL) // _STATES_PER_CACHE
         self.free_slots = list(range(self.num_slots - 1, _ZEROS, -1))
         self.held: dict[KvCache, dict[int, int]] = {}  # the slot of the state after so many tokens
+        self._users = [0] * self.num_slots
         shapes = {name: shape[1:] for name, shape in session.input_shapes.items() if name.startswith("past_conv.")}
         self._history: int = next(iter(shapes.values()))[0]
-        self._pools = {
-            name: self._memory.zeros([self.num_slots, *shape], session.state_type) for name, shape in shapes.items()
-        }
+        self._pools = Pools(self._memory, self.num_slots, shapes, session.state_type)
+        self.state_bytes = self._pools.row_bytes
 
     def bind(self, binding: ort.IOBinding) -> None:
-        for name, pool in self._pools.items():
+        for name, pool in self._pools.tensors.items():
             self._memory.bind(binding, pool, name, present_name(name))
+
+    def resumable(self, cache: KvCache, length: int) -> int:
+        return max((at for at in self.held.get(cache, ()) if at <= length), default=0)
 
     def rewind(self, cache: KvCache) -> None:
         """Cuts the cache back to its last state."""
-        length = len(cache.token_ids)
-        del cache.token_ids[max((at for at in self.held.get(cache, ()) if at <= length), default=0) :]
+        del cache.token_ids[self.resumable(cache, len(cache.token_ids)) :]
         self._release_unwanted(cache)
+
+    def borrow(self, cache: KvCache, lender: KvCache) -> None:
+        """For a cache that had no tokens, and now has some of the lender's."""
+        self.held[cache] = dict(self.held[lender])
+        for slot in self.held[cache].values():
+            self._users[slot] += 1
+        self._release_unwanted(cache)
+
+    def save(self, cache: KvCache, positions: range) -> dict[int, Bytes]:
+        """The states after the tokens at `positions`."""
+        held = {at: slot for at, slot in self.held[cache].items() if at - 1 in positions}
+        return dict(zip(held, self._pools.read(list(held.values())), strict=True))
+
+    def load(self, cache: KvCache, states: Mapping[int, Bytes], end: int) -> None:
+        """For a cache that is about to grow to `end` tokens."""
+        self._release_unwanted(cache)
+        for at, state in states.items():
+            if len(cache.token_ids) < at <= end and (at == end or _is_kept(cache, at)):
+                self._pools.write([slot := self._take_slot()], state[np.newaxis])
+                self.held.setdefault(cache, {})[at] = slot
 
     def inputs(self, feeds: Sequence[Feed]) -> Inputs:
         """New states go to fresh slots, so that a failed run leaves the old ones as they were."""
@@ -64,17 +87,23 @@ class ConvStates:
             windows += before[:-1]
             for offset in range(1, count + 1):
                 if offset == count or _is_kept(feed.cache, start + offset):
-                    held[start + offset] = self.free_slots.pop()
+                    held[start + offset] = self._take_slot()
                     write_slots.append([held[start + offset]])
                     saved_rows.append(before[offset])
         lags = {f"conv_lag_rows.{lag}": [window[-lag] for window in windows] for lag in range(1, history + 1)}
         values = {"conv_read_slots": read_slots, "conv_write_slots": write_slots, "conv_saved_rows": saved_rows, **lags}
         return {name: np.array(value, np.int64) for name, value in values.items()}
 
+    def _take_slot(self) -> int:
+        self._users[slot := self.free_slots.pop()] = 1
+        return slot
+
     def _release_unwanted(self, cache: KvCache) -> None:
         held, length = self.held.get(cache, {}), len(cache.token_ids)
         for at in [at for at in held if at > length or (at < length and not _is_kept(cache, at))]:
-            self.free_slots.append(held.pop(at))
+            self._users[slot := held.pop(at)] -= 1
+            if not self._users[slot]:
+                self.free_slots.append(slot)
         if not held:
             self.held.pop(cache, None)
 

@@ -1,20 +1,25 @@
 """The dense layout: each sequence has its own tensors, grown by doubling, and its own run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnxruntime as ort
 
+from warmturn_server.compiled_model import Layout
 from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.dense_tensors import AppendedTensor, DenseTensor
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import Inputs, ModelSession
+from warmturn_server.runtime.snapshot import Bytes
 
 _BLOCK_SIZE = 16
 
 
 class DenseRunner(Runner):
     """Blocks are only units of the budget here: a cache's tensors are as large as the blocks that it owns."""
+
+    layout = Layout.DENSE
+    shares_blocks = False
 
     def __init__(self, session: ModelSession, kv_bytes: int) -> None:
         block_bytes = session.bytes_per_token * _BLOCK_SIZE
@@ -27,6 +32,11 @@ class DenseRunner(Runner):
         needed = super().blocks_for(num_tokens)
         doubled = 1 << (needed - 1).bit_length() if needed else 0
         return max(needed, min(doubled, self._most_blocks))
+
+    def borrow(self, cache: KvCache, lender: KvCache, length: int) -> None:
+        for tensor, source in zip(self._fit(cache, 0), self._fit(lender, len(lender.token_ids)), strict=True):
+            tensor.copy_from(source, length)
+        super().borrow(cache, lender, length)
 
     def shrink(self, cache: KvCache) -> None:
         if cache in self._tensors and cache.blocks:
@@ -53,6 +63,17 @@ class DenseRunner(Runner):
         }
         return self._session.run_for_rows(binding, inputs, [feed.output])[feed.output]
 
+    def _saved_block_bytes(self) -> int:
+        return sum(self._new_tensor(name).bytes_per_token for name in self._session.cache_names) * _BLOCK_SIZE
+
+    def _read(self, cache: KvCache, positions: range, rows: Bytes) -> None:
+        for tensor, part in _parts(self._fit(cache, len(cache.token_ids)), rows):
+            tensor.read(positions, part)
+
+    def _write(self, cache: KvCache, positions: range, rows: Bytes) -> None:
+        for tensor, part in _parts(self._fit(cache, len(cache.token_ids)), rows):
+            tensor.write(positions, part)
+
     def _new_tensor(self, name: str) -> DenseTensor:
         _, heads, _, head_size = self._session.input_shapes[name]
         return AppendedTensor(self._session, name, heads, head_size)
@@ -67,3 +88,12 @@ class DenseRunner(Runner):
         for tensor in self._tensors[cache]:
             tensor.fit(length, len(cache.blocks) * _BLOCK_SIZE)
         return self._tensors[cache]
+
+
+def _parts(tensors: Sequence[DenseTensor], rows: Bytes) -> Iterator[tuple[DenseTensor, Bytes]]:
+    """Each tensor, with its columns of `rows` as [blocks, heads, bytes]."""
+    start = 0
+    for tensor in tensors:
+        end = start + tensor.bytes_per_token * _BLOCK_SIZE
+        yield tensor, rows[:, start:end].reshape(len(rows), tensor.heads, -1)
+        start = end

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.compiled_model import present_name
 from warmturn_server.runtime.session import ModelSession
+from warmturn_server.runtime.snapshot import Bytes
 
 
 class DenseTensor(ABC):
@@ -13,8 +15,10 @@ class DenseTensor(ABC):
         self._memory = session.memory
         self._kv_type = session.kv_type
         self._name = name
-        self._heads = heads
+        self.heads = heads
         self._head_size = head_size
+        self._head_bytes = head_size * self._kv_type.dtype.itemsize
+        self.bytes_per_token = heads * self._head_bytes
         self._capacity = 0
         self._buffer: ort.OrtValue | None = None
 
@@ -26,16 +30,44 @@ class DenseTensor(ABC):
     def bind(self, binding: ort.IOBinding, positions: range) -> None:
         """For a run that adds the tokens at `positions`."""
 
+    def read(self, positions: range, blocks: Bytes) -> None:
+        """Into [blocks, heads, bytes], with zeros after the last token."""
+        size, padded = len(positions) * self._head_bytes, np.zeros(blocks[:, 0].size, np.uint8)
+        for head in range(self.heads):
+            padded[:size] = self._memory.read(self._buffer, self._offset(head, positions.start), size)
+            blocks[:, head] = padded.reshape(len(blocks), -1)
+
+    def write(self, positions: range, blocks: Bytes) -> None:
+        self._lengthen(positions.stop)
+        for head in range(self.heads):
+            data = blocks[:, head].reshape(-1)[: len(positions) * self._head_bytes]
+            self._memory.write(self._buffer, self._offset(head, positions.start), data)
+
+    def copy_from(self, source: "DenseTensor", length: int) -> None:
+        self._lengthen(length)
+        source._copy(self._buffer, length, source._stride, self._stride)
+
+    @property
+    def _stride(self) -> int:
+        """The count of tokens from the start of one head to the next."""
+        return self._capacity
+
+    @abstractmethod
+    def _lengthen(self, length: int) -> None:
+        """After `fit`: prepares for tokens up to `length` that no run will write."""
+
+    def _offset(self, head: int, position: int) -> int:
+        return (head * self._stride + position) * self._head_bytes
+
     def _shape(self, num_tokens: int) -> list[int]:
-        return [1, self._heads, num_tokens, self._head_size]
+        return [1, self.heads, num_tokens, self._head_size]
 
     def _allocate(self, capacity: int) -> ort.OrtValue:
         return self._memory.zeros(self._shape(capacity), self._kv_type)
 
     def _copy(self, target: ort.OrtValue, length: int, source_stride: int, target_stride: int) -> None:
-        """A stride is the count of tokens from the start of one head to the next."""
-        size = self._head_size * self._kv_type.dtype.itemsize
-        for head in range(self._heads if length else 0):
+        size = self._head_bytes
+        for head in range(self.heads if length else 0):
             offsets = head * source_stride * size, head * target_stride * size
             self._memory.copy(self._buffer, target, *offsets, length * size)
 
@@ -52,6 +84,9 @@ class AppendedTensor(DenseTensor):
 
     def bind(self, binding: ort.IOBinding, positions: range) -> None:
         self._memory.bind(binding, self._buffer, self._name, present_name(self._name))
+
+    def _lengthen(self, length: int) -> None:
+        """Each token has its place already."""
 
 
 class ConcatenatedTensor(DenseTensor):
@@ -81,3 +116,11 @@ class ConcatenatedTensor(DenseTensor):
         self._spare_length = positions.stop
         self._memory.bind(binding, self._buffer, as_input=self._name, shape=self._shape(positions.start))
         self._memory.bind(binding, self._spare, as_output=present_name(self._name), shape=self._shape(positions.stop))
+
+    @property
+    def _stride(self) -> int:
+        return self._length
+
+    def _lengthen(self, length: int) -> None:
+        self._copy(self._spare, self._length, self._length, length)
+        self._buffer, self._spare, self._length = self._spare, self._buffer, length

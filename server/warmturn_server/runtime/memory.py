@@ -1,5 +1,6 @@
 """Allocates, copies and frees cache tensors on a device."""
 
+import ctypes
 import mmap
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from warmturn_server.compiled_model import Device, FloatType
 from warmturn_server.runtime.providers import open_smallest_session
+from warmturn_server.runtime.snapshot import Bytes
 
 
 class CacheMemory:
@@ -49,7 +51,39 @@ class CacheMemory:
         self, source: ort.OrtValue, target: ort.OrtValue, source_offset: int, target_offset: int, size: int
     ) -> None:
         """Copies bytes, on the tensors' device."""
-        self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
+        if self._device is Device.CPU:
+            ctypes.memmove(target.data_ptr() + target_offset, source.data_ptr() + source_offset, size)
+        else:
+            self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
+
+    def read(self, tensor: ort.OrtValue, offset: int, size: int) -> Bytes:
+        """On the CPU the result is a view."""
+        if self._device is Device.CPU:
+            return np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr() + offset)), np.uint8)
+        copy: Bytes = self._bytes(tensor, offset, size).numpy()
+        return copy
+
+    def write(self, tensor: ort.OrtValue, offset: int, data: Bytes) -> None:
+        if self._device is Device.CPU:
+            self.read(tensor, offset, data.size).reshape(data.shape)[:] = data
+        else:
+            self._bytes(tensor, offset, data.size).update_inplace(np.ascontiguousarray(data).reshape(-1))
+
+    def read_rows(self, tensor: ort.OrtValue, indices: Sequence[int], rows: Bytes) -> None:
+        width = rows.shape[1]
+        if self._device is Device.CPU:
+            rows[:] = self.read(tensor, 0, tensor.tensor_size_in_bytes()).reshape(-1, width)[indices]
+        else:
+            for index, row in zip(indices, rows, strict=True):
+                row[:] = self.read(tensor, index * width, width)
+
+    def write_rows(self, tensor: ort.OrtValue, indices: Sequence[int], rows: Bytes) -> None:
+        width = rows.shape[1]
+        if self._device is Device.CPU:
+            self.read(tensor, 0, tensor.tensor_size_in_bytes()).reshape(-1, width)[indices] = rows
+        else:
+            for index, row in zip(indices, rows, strict=True):
+                self.write(tensor, index * width, row)
 
     def last_rows(self, tensor: ort.OrtValue, float_type: FloatType, count: int) -> NDArray[np.float32]:
         """Brings only those rows to the host, or as many as there are."""

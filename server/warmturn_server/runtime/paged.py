@@ -6,25 +6,31 @@ from itertools import accumulate
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Output
+from warmturn_server.compiled_model import Device, Layout, Output
 from warmturn_server.runtime.cache import Feed, KvCache, Rows
+from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import Inputs, ModelSession
+from warmturn_server.runtime.snapshot import Bytes
 
 
 class PagedRunner(Runner):
+    layout = Layout.PAGED
+    shares_blocks = True
+
     def __init__(self, session: ModelSession, kv_bytes: int) -> None:
         block_size = session.model.target.block_size
         super().__init__(session, kv_bytes, block_size, session.bytes_per_token * block_size)
-        self._pools = {
-            name: session.memory.zeros([self.num_blocks, *session.input_shapes[name][1:]], session.kv_type)
-            for name in session.cache_names
-        }
+        shapes = {name: session.input_shapes[name][1:] for name in session.cache_names}
+        self._pools = Pools(session.memory, self.num_blocks, shapes, session.kv_type)
         # An output cannot be unbound alone, so each set of them has its own binding.
         self._bindings: dict[frozenset[Output], ort.IOBinding] = {}
 
     def shrink(self, cache: KvCache) -> None:
         """The pool outlives its users."""
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._pools.copy(source, target)
 
     def run(self, feeds: Sequence[Feed]) -> list[Rows]:
         fresh = [len(feed.token_ids) for feed in feeds]
@@ -48,9 +54,22 @@ class PagedRunner(Runner):
         ends = accumulate(feed.num_rows for feed in feeds)
         return [results[feed.output][end - feed.num_rows : end] for feed, end in zip(feeds, ends, strict=True)]
 
+    def _saved_block_bytes(self) -> int:
+        return self._pools.row_bytes
+
+    def _read(self, cache: KvCache, positions: range, rows: Bytes) -> None:
+        self._pools.read_into(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
+        if filled := positions.stop % self.block_size:
+            for name, (tensor, part) in zip(self._pools.tensors, self._pools.parts(rows[-1:]), strict=True):
+                token_axis = 0 if self._session.device is Device.CUDA else 2 if name.endswith(".key") else 1
+                np.moveaxis(part[0].reshape(*tensor.shape()[1:], -1), token_axis, 0)[filled:] = 0
+
+    def _write(self, cache: KvCache, positions: range, rows: Bytes) -> None:
+        self._pools.write(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
+
     def _binding_for(self, outputs: frozenset[Output]) -> ort.IOBinding:
         if outputs not in self._bindings:
             self._bindings[outputs] = binding = self._new_binding()
-            for name, pool in self._pools.items():
+            for name, pool in self._pools.tensors.items():
                 self._session.memory.bind(binding, pool, name)
         return self._bindings[outputs]

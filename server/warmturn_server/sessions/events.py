@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import StrEnum, auto
 
+from warmturn_server.engine.job import CacheMiss, CacheSource
 from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.text.messages import Message, ToolCall
 from warmturn_server.text.reply import Reasoning
@@ -11,12 +12,13 @@ from warmturn_server.text.reply import Reasoning
 _TOKENS_PER_REPLAYED_EVENT = 1024  # with their log-probabilities, well under 4 MiB
 
 
-class FinishReason(Enum):
+class FinishReason(StrEnum):
     END_OF_TURN = auto()
     STOP = auto()
     MAX_TOKENS = auto()
     CONTEXT_FULL = auto()
     TOOL_CALLS = auto()
+    CANCELLED = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,8 @@ class Finish:
     omitted_message_count: int = 0
     etag: str = ""
     replayed: bool = False
+    cache_source: CacheSource = CacheSource.NONE
+    cache_miss: CacheMiss | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """From a conversation or a prompt to its answer, with or without a session."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -9,13 +9,16 @@ from warmturn_server.engine.job import Job
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
 from warmturn_server.grammar.compiler import GrammarCompiler
+from warmturn_server.runtime.snapshot import Snapshot
 from warmturn_server.sessions import transcript, window
+from warmturn_server.sessions.cache_plan import CachePlan
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.events import Answer, Send
 from warmturn_server.sessions.limits import Limits
 from warmturn_server.sessions.reply_form import ReplyForm
+from warmturn_server.sessions.session import Session
 from warmturn_server.sessions.settings import ContextPolicy, Settings
-from warmturn_server.sessions.turn import Relay, Reply, scratch_cache
+from warmturn_server.sessions.turn import Relay, Reply
 from warmturn_server.sessions.window import Prompt
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.text.stream import ReplyStream
@@ -26,11 +29,28 @@ _BAN = -1e30
 class Generator:
     """Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing."""
 
-    def __init__(self, model: ChatModel, thread: EngineThread, limits: Limits) -> None:
+    def __init__(self, model: ChatModel, thread: EngineThread, limits: Limits, *, shares_prefixes: bool = True) -> None:
         self.model = model
         self.thread = thread
         self.limits = limits
         self._grammars = GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
+        self._shares_prefixes = shares_prefixes
+
+    def scratch_cache(self, tenant: str) -> CachePlan:
+        """For a call without a session. It stays for a while afterwards, for others with the same prefix."""
+        return CachePlan((tenant, "") if self._shares_prefixes else None)
+
+    def cache_of(self, session: Session) -> CachePlan:
+        state = session.state
+        group = state.cache_group or ("" if self._shares_prefixes else state.routing_key)
+        return CachePlan(
+            scope=(session.key.tenant, group),
+            key=session.uid,
+            parent_key=state.parent_uid or None,
+            system_length=state.system_length,
+            last_prompt_length=state.last_prompt_length,
+            has_history=session.message_count > 0,
+        )
 
     async def check(
         self,
@@ -58,23 +78,23 @@ class Generator:
             await self._grammars.check(form.grammar)
 
     async def chat(
-        self, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings, send: Send
+        self, tenant: str, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings, send: Send
     ) -> Answer:
         await self.check(settings, tools, messages)
         if not messages or messages[-1].role is Role.ASSISTANT:
             raise invalid("messages", "must end with a message for the model to answer")
         conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
         prompt = await self.prompt(conversation, settings)
-        with scratch_cache(self.thread) as key:
-            return await self.answer(key, prompt, settings, tools, send)
+        return await self.answer(self.scratch_cache(tenant), prompt, settings, tools, send)
 
-    async def complete(self, text: str, token_ids: Sequence[int], settings: Settings, send: Send) -> Answer:
+    async def complete(
+        self, tenant: str, text: str, token_ids: Sequence[int], settings: Settings, send: Send
+    ) -> Answer:
         await self.check(settings, raw=True)
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
         prompt = Prompt(await asyncio.to_thread(self.model.input_ids, text, token_ids, needs_reply=True))
-        with scratch_cache(self.thread) as key:
-            return await self.answer(key, prompt, settings, (), send, continues_text=True)
+        return await self.answer(self.scratch_cache(tenant), prompt, settings, (), send, continues_text=True)
 
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
@@ -87,18 +107,21 @@ class Generator:
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
         return await asyncio.to_thread(window.fit, encode, conversation, num_omitted, size - max(1, reply_room))
 
-    async def prefill(self, key: Hashable, token_ids: list[int], landmarks: Sequence[int]) -> None:
+    async def prefill(
+        self, cache: CachePlan, token_ids: list[int], *, given: Snapshot | None = None, wants_snapshot: bool = False
+    ) -> Job:
         relay = Relay(self.thread)
-        await relay.follow(Job(key, token_ids, relay, landmarks=landmarks))
+        await relay.follow(job := cache.job(list(token_ids), relay, given=given, wants_snapshot=wants_snapshot))
+        return job
 
     async def answer(
         self,
-        key: Hashable,
+        cache: CachePlan,
         prompt: Prompt,
         settings: Settings,
         tools: Sequence[Tool],
         send: Send,
-        landmarks: Sequence[int] = (),
+        stop: asyncio.Event | None = None,
         *,
         continues_text: bool = False,
     ) -> Answer:
@@ -112,7 +135,7 @@ class Generator:
         stream = ReplyStream(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
         room = self._context_size(settings) - len(prompt.token_ids)
         reply = Reply(self.thread, settings, stream, matcher, model.end_token_ids, room)
-        answer = await reply.run(key, prompt.token_ids, landmarks, send)
+        answer = await reply.run(cache, prompt.token_ids, send, stop)
         return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
 
     def _context_size(self, settings: Settings) -> int:

@@ -1,21 +1,20 @@
 """What can be done to a session. Each change builds the next state, does its work, and then commits whole."""
 
-import uuid
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.sessions import paging
-from warmturn_server.sessions.events import Finish, Send
+from warmturn_server.sessions.archive import ALL_MESSAGES, Archive, Transcript
 from warmturn_server.sessions.generator import Generator
-from warmturn_server.sessions.session import CommittedTurn, Session, SessionKey, TurnRequest, new_etag
+from warmturn_server.sessions.leases import Leases
+from warmturn_server.sessions.limits import MAX_PAGE_BYTES
+from warmturn_server.sessions.session import Messages, Session, Setup, State, new_id
 from warmturn_server.sessions.settings import Settings
-from warmturn_server.sessions.store import SessionStore
 from warmturn_server.sessions.window import Prompt
-from warmturn_server.text.messages import Message, Role, Tool
-
-Messages = tuple[Message, ...]
+from warmturn_server.store.interface import Quota, SessionKey
+from warmturn_server.text.messages import Message, Tool
 
 
 @dataclass(frozen=True)
@@ -26,146 +25,147 @@ class Update:
     setting_names: Collection[str]
     system_prompt: str | None = None
     tools: tuple[Tool, ...] | None = None
+    ttl_seconds: float | None = None
 
 
 class SessionManager:
-    """An empty `etag` asks for no check."""
+    """An empty `etag` asks for no check, and an empty id for a new session lets the server choose."""
 
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, archive: Archive, leases: Leases) -> None:
         self._generator = generator
         self._engine = generator.thread.engine
-        self._store = SessionStore(generator.limits.max_sessions)
+        self._archive = archive
+        self._leases = leases
 
-    def get(self, key: SessionKey) -> Session:
-        return self._store.get(key)
+    async def get(self, key: SessionKey) -> Session:
+        return (await self._archive.read(key)).session
 
-    def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
-        last_id = paging.read_token("sessions", page_token) if page_token else ""
-        page, has_more = paging.take_page(self._store.after(SessionKey(tenant, last_id)), page_size, _response_size)
+    async def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
+        last_id, limit = paging.read_token("sessions", page_token) if page_token else "", paging.limit(page_size)
+        found = await self._archive.page(SessionKey(tenant, last_id), limit + 1, MAX_PAGE_BYTES)
+        page = [session for session, _ in paging.take_page(found, limit, lambda item: item[1])]
+        has_more = len(page) < len(found) or sum(size for _, size in found) > MAX_PAGE_BYTES
         return page, paging.write_token("sessions", page[-1].key.id) if has_more else ""
 
-    def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
-        session = self._store.get(key)
-        position = paging.read_token(session.history_id, page_token) if page_token else "0"
-        if not (position.isdecimal() and len(position) < 10):
+    async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
+        history_id, start = paging.read_position(page_token) if page_token else (None, 0)
+        limit = paging.limit(page_size)
+        found = await self._archive.read(key, range(start, start + limit), MAX_PAGE_BYTES)
+        if history_id not in (None, current := found.session.state.history_id):
             raise paging.bad_token()
-        start = int(position)
-        page, has_more = paging.take_page(session.messages[start:], page_size, lambda item: item.size)
-        return page, paging.write_token(session.history_id, str(start + len(page))) if has_more else ""
+        page = paging.take_page(found.messages, limit, lambda item: item.size)
+        end = start + len(page)
+        return page, paging.write_token(current, str(end)) if end < found.session.message_count else ""
 
-    async def create(
-        self,
-        key: SessionKey,
-        system_prompt: str,
-        settings: Settings,
-        messages: Messages,
-        tools: tuple[Tool, ...] = (),
-        *,
-        raw: bool = False,
-    ) -> Session:
-        key = key._replace(id=key.id or uuid.uuid4().hex)
-        self._store.check_can_add(key)
-        await self._generator.check(settings, tools, messages, raw=raw)
-        await self._generator.check_form(settings, tools)
-        async with self._store.hold(key):
-            self._store.check_can_add(key)
-            try:
-                return await self._prefill_and_commit(Session(key, system_prompt, settings, messages, raw, tools))
-            finally:
-                if key not in self._store:
-                    self._engine.trim(key)
+    async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
+        session = new_session(key, setup).extended(len(messages))
+        async with self.adding(session) as quota:
+            await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
+            await self._generator.check_form(setup.settings, setup.tools)
+            return await self._archive.add(await self._prefilled(session, messages), messages, quota)
+
+    async def fork(self, key: SessionKey, new_session_id: str, keep_message_count: int | None) -> Session:
+        found = await self._archive.read(key, ALL_MESSAGES if keep_message_count is None else range(keep_message_count))
+        parent = found.session
+        kept = parent.cut_to(_check_kept(parent, keep_message_count))
+        fork = replace(kept, key=key._replace(id=new_session_id or new_id()), uid=new_id()).stamped()
+        async with self.adding(fork) as quota:
+            return await self._archive.add(fork.with_state(parent_uid=parent.uid), found.messages, quota)
 
     async def append(self, key: SessionKey, messages: Messages, etag: str) -> Session:
         if not messages:
             raise invalid("messages", "is empty")
-        async with self._changing(key, etag) as session:
-            await self._generator.check(Settings(), (), messages, session.messages, raw=session.raw)
-            return await self._prefill_and_commit(session.with_messages(*messages))
+        async with self.changing(key, etag, ALL_MESSAGES) as found:
+            await self._generator.check(Settings(), (), messages, found.messages, raw=found.session.setup.raw)
+            session = await self._prefilled(found.session.extended(len(messages)), found.messages + messages)
+            return await self._archive.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
-        async with self._changing(key, etag) as session:
-            settings = session.settings.overridden_by(change.settings, change.setting_names)
-            tools = session.tools if change.tools is None else change.tools
-            await self._generator.check(settings, tools, raw=session.raw)
+        async with self.changing(key, etag, range(0) if change.tools is None else ALL_MESSAGES) as found:
+            setup = found.session.setup
+            settings = setup.settings.overridden_by(change.settings, change.setting_names)
+            tools = setup.tools if change.tools is None else change.tools
+            await self._generator.check(settings, tools, raw=setup.raw)
             await self._generator.check_form(settings, tools)
-            changed = session.changed(settings=settings, tools=tools)
+            ttl_seconds = setup.ttl_seconds if change.ttl_seconds is None else change.ttl_seconds
+            session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds)
             if change.system_prompt is not None:
-                return await self._prefill_and_commit(changed.cleared(change.system_prompt))
-            if tools != session.tools:
-                return await self._prefill_and_commit(replace(changed, system_length=0))
-            return self._store.put(changed)
+                session = await self._prefilled(session.cut_to(0).with_setup(system_prompt=change.system_prompt), ())
+                return await self._commit_cleared(found.session, session)
+            if tools != setup.tools:
+                session = await self._prefilled(session.with_state(system_length=0), found.messages)
+            return await self._archive.change(found.session, session.stamped())
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
-        async with self._changing(key, etag) as session:
-            session = session.cleared("" if include_system_prompt else session.system_prompt)
-            self._engine.trim(key, (await self._prefill_prompt(session)).token_ids)
-            return self._store.put(session)
+        async with self.changing(key, etag) as found:
+            session = found.session.cut_to(0)
+            session = session.with_setup(system_prompt="") if include_system_prompt else session
+            return await self._commit_cleared(found.session, session.stamped())
+
+    async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
+        async with self.changing(key, etag) as found:
+            session = found.session.cut_to(_check_kept(found.session, keep_message_count))
+            return await self._archive.change(found.session, session.stamped())
 
     async def delete(self, key: SessionKey, etag: str) -> None:
-        async with self._changing(key, etag):
-            self._engine.trim(key)
-            self._store.delete(key)
-
-    async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
-        """Sends the reply's events, commits the turn, and returns how it finished."""
-        if request_id not in self._store.get(key).turns:
-            async with self._store.hold(key):
-                session = self._store.get(key)
-                if request_id not in session.turns:  # it may have committed while this request waited
-                    _check_etag(session, etag)
-                    return await self._take_turn(session, request, request_id, send)
-        turn = self._store.get(key).turns[request_id]
-        if turn.request != request:
-            raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
-        for event in turn.answer.replay():
-            await send(event)
-        return replace(turn.answer.finish, replayed=True)
-
-    async def _take_turn(self, session: Session, request: TurnRequest, request_id: str, send: Send) -> Finish:
-        generator, raw = self._generator, session.raw
-        await generator.check(request.settings, request.tools, request.messages, session.messages, raw=raw)
-        is_answered = not session.messages or session.messages[-1].role is Role.ASSISTANT
-        if not request.messages and is_answered and not raw:  # raw text can always be continued
-            raise invalid("prompt", "is empty, and the session has no unanswered message: give prompt or messages")
-        session, settings = session.with_messages(*request.messages), session.settings.overridden_by(request.settings)
-        conversation = session.conversation(settings, request.tools)
-        prompt = await generator.prompt(conversation, settings, session.num_omitted)
-        landmarks = session.landmarks(len(prompt.token_ids))
-        answer = await generator.answer(
-            session.key, prompt, settings, conversation.tools, send, landmarks, continues_text=raw
-        )
-        answer = replace(answer, finish=replace(answer.finish, etag=new_etag()))
-        self._store.put(session.answered(request_id, CommittedTurn(request, answer)))
-        return answer.finish
+        async with self.changing(key, etag) as found:
+            await self._archive.delete(found.session)
+            self._engine.trim(found.session.uid)
 
     @asynccontextmanager
-    async def _changing(self, key: SessionKey, etag: str) -> AsyncIterator[Session]:
-        async with self._store.hold(key):
-            session = self._store.get(key)
-            _check_etag(session, etag)
-            yield session
+    async def adding(self, session: Session) -> AsyncIterator[Quota]:
+        """If the block fails, it leaves no cache."""
+        quota = self._generator.limits.session_quota(session.key.tenant)
+        await self._archive.check_can_add(session.key, quota)
+        async with self._leases.hold(session.key):
+            try:
+                yield quota
+            except BaseException:
+                self._engine.trim(session.uid)
+                raise
 
-    async def _prefill_prompt(self, session: Session) -> Prompt:
-        conversation = session.conversation(session.settings)
-        return await self._generator.prompt(conversation, session.settings, session.num_omitted, for_reply=False)
+    @asynccontextmanager
+    async def changing(self, key: SessionKey, etag: str, messages: range = range(0)) -> AsyncIterator[Transcript]:
+        async with self._leases.hold(key):
+            found = await self._archive.read(key, messages)
+            check_etag(found.session, etag)
+            yield found
 
-    async def _prefill_and_commit(self, session: Session) -> Session:
-        prompt = await self._prefill_prompt(session)
-        if not session.messages or not session.system_length:
-            system = await self._prefill_prompt(replace(session, messages=())) if session.messages else prompt
-            session = replace(session, system_length=len(system.token_ids))
-        if length := len(prompt.token_ids):
-            await self._generator.prefill(session.key, prompt.token_ids, session.landmarks(length))
-        else:
-            self._engine.trim(session.key)
-        return self._store.put(replace(session, last_prompt_length=length, num_omitted=prompt.num_omitted))
+    async def prefill_prompt(self, session: Session, messages: Messages) -> Prompt:
+        settings = session.setup.settings
+        conversation = session.conversation(messages, settings)
+        return await self._generator.prompt(conversation, settings, session.state.num_omitted, for_reply=False)
+
+    async def _prefilled(self, session: Session, messages: Messages) -> Session:
+        """Stamped, and with its prompt in the cache."""
+        prompt = await self.prefill_prompt(session, messages)
+        if not messages or not session.state.system_length:
+            system = await self.prefill_prompt(session, ()) if messages else prompt
+            session = session.with_state(system_length=len(system.token_ids))
+        if prompt.token_ids:
+            await self._generator.prefill(self._generator.cache_of(session), prompt.token_ids)
+        return session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted).stamped()
+
+    async def _commit_cleared(self, previous: Session, session: Session) -> Session:
+        token_ids = (await self.prefill_prompt(session, ())).token_ids
+        session = session.with_state(system_length=len(token_ids), last_prompt_length=len(token_ids), parent_uid="")
+        await self._archive.change(previous, session)
+        self._engine.trim(session.uid, token_ids)
+        return session
 
 
-def _check_etag(session: Session, etag: str) -> None:
+def new_session(key: SessionKey, setup: Setup) -> Session:
+    key = key._replace(id=key.id or new_id())
+    return Session(key, setup, State(routing_key=key.id))
+
+
+def check_etag(session: Session, etag: str) -> None:
     if etag and etag != session.etag:
         message = f"session {session.key.id} has changed since etag {quoted(etag)}: read it again"
         raise RequestError(Reason.STALE_ETAG, message, session_id=session.key.id, etag=session.etag)
 
 
-def _response_size(session: Session) -> int:
-    return 512 + len(session.system_prompt.encode()) + len(repr((session.settings, session.tools)).encode())
+def _check_kept(session: Session, count: int | None) -> int:
+    if count is not None and not 0 <= count <= session.message_count:
+        raise invalid("keep_message_count", f"must be from 0 to the session's {session.message_count}, not {count}")
+    return session.message_count if count is None else count

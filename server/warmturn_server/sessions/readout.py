@@ -9,14 +9,14 @@ from enum import Enum, auto
 import numpy as np
 
 from warmturn_server.compiled_model import Output
-from warmturn_server.engine.job import Job, Readout
+from warmturn_server.engine.job import Job, Readout, Scratch
 from warmturn_server.engine.logprobs import log_normalizer
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
 from warmturn_server.runtime.cache import Rows
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sessions.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
-from warmturn_server.sessions.turn import Relay, scratch_cache
+from warmturn_server.sessions.turn import Relay
 
 # The logits of one job. The next job starts once they are sent, so a slow reader holds no more than this.
 _WINDOW_BYTES = 16 << 20
@@ -131,7 +131,8 @@ class Reader:
     ) -> None:
         """Hands over the rows from `first` on. Between windows the cache is idle like any other, and may be evicted."""
         self._thread.engine.check_fits(len(token_ids))
-        with scratch_cache(self._thread) as key:
+        key = Scratch()
+        try:
             for start in range(first, len(token_ids), self._window):
                 end = min(start + self._window, len(token_ids))
                 relay, rows = Relay(self._thread), np.empty((end - start, self._widths[output]), np.float32)
@@ -140,6 +141,8 @@ class Reader:
                     message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
                     raise RequestError(Reason.INTERNAL, message)
                 await consume(start, rows)
+        finally:
+            self._thread.engine.trim(key)
 
 
 def _rows_per_response(rows: Rows) -> int:

@@ -1,40 +1,28 @@
-"""A session and its committed turns, as immutable values."""
+"""A session and its committed turns, as immutable values. Their field names are those of the stored records."""
 
 import secrets
-from collections.abc import Mapping
+import uuid
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from warmturn_server.sessions.events import Answer
+from warmturn_server.engine.logprobs import Logprobs
+from warmturn_server.sessions.events import Finish
 from warmturn_server.sessions.settings import Settings
+from warmturn_server.store.interface import SessionKey
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 
 DEFAULT_TENANT = "default"
 
-
-class SessionKey(NamedTuple):
-    tenant: str
-    id: str
-
-
-@dataclass(frozen=True, slots=True)
-class TurnRequest:
-    messages: tuple[Message, ...]
-    settings: Settings
-    tools: tuple[Tool, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class CommittedTurn:
-    """What a retry needs: the request, to recognise it, and the answer."""
-
-    request: TurnRequest
-    answer: Answer
+Messages = tuple[Message, ...]
 
 
 def new_etag() -> str:
     return secrets.token_hex(8)
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
 
 
 def _now() -> datetime:
@@ -42,45 +30,81 @@ def _now() -> datetime:
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
-    key: SessionKey
-    system_prompt: str
+class TurnRequest:
+    messages: Messages
     settings: Settings
-    messages: tuple[Message, ...] = ()
-    raw: bool = False  # its texts are joined, with no chat template
     tools: tuple[Tool, ...] = ()
-    num_omitted: int = 0  # messages that the last prompt left out
-    turns: Mapping[str, CommittedTurn] = field(default_factory=dict)  # by request id
-    etag: str = field(default_factory=new_etag)
-    history_id: str = field(default_factory=new_etag)  # changes when messages are removed
+
+
+@dataclass(frozen=True, slots=True)
+class CommittedTurn:
+    """What a retry needs, beside the reply in the transcript."""
+
+    request_digest: str
+    position: int  # of the reply
+    ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]
+    finish: Finish
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What callers choose. A turn does not write it again."""
+
+    system_prompt: str = ""
+    settings: Settings = field(default_factory=Settings)
+    tools: tuple[Tool, ...] = ()
+    raw: bool = False  # its texts are joined, with no chat template
+    ttl_seconds: float = 0  # from its last change; 0 is forever
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    routing_key: str
     created_at: datetime = field(default_factory=_now)
     updated_at: datetime = field(default_factory=_now)
+    history_id: str = field(default_factory=new_etag)  # changes when messages are removed
+    num_omitted: int = 0  # messages that the last prompt left out
     # In tokens. They only tell a cache where the session is likely to return to.
     system_length: int = 0
     last_prompt_length: int = 0
+    parent_uid: str = ""  # of a fork, which can start from its parent's saved cache
+    cache_group: str = ""  # if set, it shares prefixes only within this group
 
-    def conversation(self, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
-        system = (Message(Role.SYSTEM, self.system_prompt),) if self.system_prompt else ()
-        return Conversation(system + self.messages, self.created_at, tools or self.tools, settings.options, self.raw)
 
-    def landmarks(self, prompt_length: int) -> tuple[int, ...]:
-        """Where a clear, a cancelled turn, and a reply that tokenizes differently go back to."""
-        return self.system_length, self.last_prompt_length, prompt_length
+@dataclass(frozen=True, slots=True)
+class Session:
+    """Without its messages."""
 
-    def changed(self, **changes: Any) -> "Session":
-        return replace(self, **{"etag": new_etag(), "updated_at": _now(), **changes})
+    key: SessionKey
+    setup: Setup
+    state: State
+    message_count: int = 0
+    uid: str = field(default_factory=new_id)  # names its caches
+    etag: str = field(default_factory=new_etag)
 
-    def with_messages(self, *messages: Message) -> "Session":
-        return self.changed(messages=self.messages + messages)
+    def conversation(self, messages: Messages, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
+        setup = self.setup
+        system = (Message(Role.SYSTEM, setup.system_prompt),) if setup.system_prompt else ()
+        return Conversation(system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw)
 
-    def answered(self, request_id: str, turn: CommittedTurn) -> "Session":
-        return self.changed(
-            messages=(*self.messages, turn.answer.message),
-            turns={**self.turns, request_id: turn} if request_id else self.turns,
-            etag=turn.answer.finish.etag,
-            last_prompt_length=turn.answer.finish.prompt_token_count,
-            num_omitted=turn.answer.finish.omitted_message_count,
+    def with_setup(self, **changes: Any) -> "Session":
+        return replace(self, setup=replace(self.setup, **changes))
+
+    def with_state(self, **changes: Any) -> "Session":
+        return replace(self, state=replace(self.state, **changes))
+
+    def extended(self, num_messages: int) -> "Session":
+        return replace(self, message_count=self.message_count + num_messages)
+
+    def cut_to(self, num_messages: int) -> "Session":
+        state = self.state
+        return replace(self, message_count=num_messages).with_state(
+            history_id=new_etag(),
+            num_omitted=state.num_omitted if state.num_omitted < num_messages else 0,
+            last_prompt_length=state.last_prompt_length if 0 < num_messages == self.message_count else 0,
         )
 
-    def cleared(self, system_prompt: str) -> "Session":
-        return self.changed(system_prompt=system_prompt, messages=(), turns={}, num_omitted=0, history_id=new_etag())
+    def stamped(self) -> "Session":
+        """As the result of a change."""
+        return replace(self.with_state(updated_at=_now()), etag=new_etag())

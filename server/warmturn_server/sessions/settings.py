@@ -18,14 +18,16 @@ TOOL_MODES = ("auto", "none", "required")
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _Rule = tuple[Callable[[float], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
+_COUNT: _Rule = (lambda value: 0 <= value < 1 << 31, "0 or more, within 31 bits")
 _RULES: dict[str, _Rule] = {
     "temperature": _NOT_NEGATIVE,
-    "top_k": _NOT_NEGATIVE,
+    "top_k": _COUNT,
     "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
     "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
-    "max_tokens": (lambda value: value >= 1, "1 or more"),
+    "max_tokens": (lambda value: 1 <= value < 1 << 31, "1 or more, within 31 bits"),
     "repeat_penalty": (lambda value: value > 0, "above 0"),
-    "repeat_window": _NOT_NEGATIVE,
+    "repeat_window": _COUNT,
+    "seed": (lambda value: 0 <= value < 1 << 64, "0 or more, within 64 bits"),
     "top_logprobs": (lambda value: 0 <= value <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
 }
 _GENERATION_CONFIG_KEYS = {
@@ -123,7 +125,7 @@ def _problem(name: str, value: Any) -> str | None:
     if name not in _RULES:
         return None
     holds, wanted = _RULES[name]
-    is_number = type(value) in (int, float) and math.isfinite(value)
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     return None if is_number and holds(value) else f"must be a finite number, {wanted}, not {quoted(value)}"
 
 

@@ -3,32 +3,22 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from warmturn_server.engine.job import Job
+from warmturn_server.engine.job import CacheSource, Job
 from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.engine.sampling import Sampler
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
 from warmturn_server.grammar.compiler import Matcher
+from warmturn_server.sessions.cache_plan import CachePlan
 from warmturn_server.sessions.events import Answer, Event, Finish, FinishReason, Send, Token
 from warmturn_server.sessions.settings import Settings
 from warmturn_server.text.messages import Message, Role, ToolCall
 from warmturn_server.text.reply import Part, Reasoning
 from warmturn_server.text.stream import ReplyStream
-
-
-@contextmanager
-def scratch_cache(thread: EngineThread) -> Iterator[Hashable]:
-    """The key of a cache that lasts for one call."""
-    key = object()
-    try:
-        yield key
-    finally:
-        thread.engine.trim(key)
 
 
 class Relay:
@@ -40,6 +30,9 @@ class Relay:
 
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         return False
+
+    def on_stop(self) -> None:
+        """Only replies are stopped."""
 
     def on_end(self, error: RequestError | None) -> None:
         self._post(error)
@@ -83,12 +76,22 @@ class Reply(Relay):
         self._reason: FinishReason | None = None
         self._first_token_at = self._last_token_at = 0.0
 
-    async def run(self, key: Hashable, prompt_ids: Sequence[int], landmarks: Sequence[int], send: Send) -> Answer:
-        """Sends each event, then returns the whole reply."""
-        job = Job(key, list(prompt_ids), self, self._sampler, landmarks)
-        await self.follow(job, send)
+    async def run(self, cache: CachePlan, prompt_ids: Sequence[int], send: Send, stop: asyncio.Event | None) -> Answer:
+        """Sends each event, then returns the whole reply, or what there was of it when `stop` was set."""
+        job = cache.job(list(prompt_ids), self, sampler=self._sampler)
+
+        async def finish_early() -> None:
+            if stop and await stop.wait():
+                self._thread.engine.finish(job)
+
+        watch = asyncio.create_task(finish_early())
+        try:
+            await self.follow(job, send)
+        finally:
+            watch.cancel()
         assert self._reason is not None
-        assert job.started_at is not None
+        ended_at = time.monotonic()
+        started_at = job.started_at or ended_at
         message = Message(
             Role.ASSISTANT,
             "".join(part for part in self._parts if isinstance(part, str)),
@@ -101,10 +104,12 @@ class Reply(Relay):
             prompt_token_count=len(prompt_ids),
             cached_token_count=job.num_cached_tokens,
             generated_token_count=len(self._ids),
-            queue_seconds=job.started_at - job.submitted_at,
-            prefill_seconds=self._first_token_at - job.started_at,
+            queue_seconds=started_at - job.submitted_at,
+            prefill_seconds=(self._first_token_at or ended_at) - started_at,
             decode_seconds=self._last_token_at - self._first_token_at,
             seed=self._sampler.sampling.seed,
+            cache_source=job.source or CacheSource.NONE,
+            cache_miss=cache.miss(job, len(prompt_ids)) if job.source else None,
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
 
@@ -125,6 +130,11 @@ class Reply(Relay):
             self._reason = FinishReason.STOP
         self._publish(Token("", (token_id,), (logprobs,) if logprobs else ()), parts)
         return self._reason is None
+
+    def on_stop(self) -> None:
+        self._reason = FinishReason.CANCELLED
+        if parts := self._stream.flush():
+            self._publish(Token("", ()), parts)
 
     def _publish(self, token: Token, parts: list[Part]) -> None:
         """Every token has a token event, which also carries the text that comes before any other part."""

@@ -1,0 +1,82 @@
+"""What the calls of one client share, and when a failed one is tried again."""
+
+import random
+import re
+import time
+from typing import Any
+
+import grpc
+
+from warmturn import errors
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_RETRY_SECONDS = 30.0
+
+_THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE)
+_HEADER_VALUE = re.compile(r"[!-~]{1,128}")
+_FOREVER_SECONDS = 1e9
+# A server that has never answered is more likely absent than restarting.
+_FIRST_CONTACT_SECONDS = 0.5
+# With no reason from the server, these mean that it or a proxy cut the call.
+_CUT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
+
+
+class Link:
+    def __init__(self, address: str, timeout: float | None, retry_seconds: float) -> None:
+        self.timeout = timeout
+        self.retry_seconds = retry_seconds
+        self.is_closed = False
+        self.has_answered = False
+        self.channel_options = [
+            # A page holds at least one whole message, and the server's limit on those is configurable.
+            ("grpc.max_receive_message_length", -1),
+            # A proxy from the environment cannot reach this machine's loopback, and should not see the prompts.
+            ("grpc.enable_http_proxy", int(not _THIS_MACHINE.fullmatch(address))),
+            # Without pings, a call would wait forever on a connection that died in silence.
+            ("grpc.keepalive_time_ms", 60_000),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.initial_reconnect_backoff_ms", 200),
+            ("grpc.max_reconnect_backoff_ms", 2000),
+        ]
+
+    def attempts(self, routing_key: str = "", timeout: float | None = None, *, is_safe: bool = True) -> "Attempts":
+        """For one call. It `is_safe` if making it twice does no harm."""
+        return Attempts(self, routing_key, self.timeout if timeout is None else timeout, is_safe)
+
+
+class Attempts:
+    def __init__(self, link: Link, routing_key: str, timeout: float | None, is_safe: bool) -> None:
+        self._link = link
+        self._is_safe = is_safe
+        # gRPC takes infinity as already past.
+        self._deadline = None if timeout is None else time.monotonic() + min(timeout, _FOREVER_SECONDS)
+        self._failing_since: float | None = None
+        # The server refuses a bad id with a better message than gRPC has for a bad header.
+        is_valid = isinstance(routing_key, str) and _HEADER_VALUE.fullmatch(routing_key)
+        self._metadata = (("x-routing-key", routing_key),) if is_valid else ()
+        self.was_cut = False  # so an earlier attempt may have taken effect
+
+    def options(self) -> dict[str, Any]:
+        """For the next attempt. gRPC's own errors for a closed channel differ between its two APIs."""
+        if self._link.is_closed:
+            raise errors.CancelledError("the client is closed", grpc.StatusCode.CANCELLED)
+        return {"timeout": self._deadline and self._deadline - time.monotonic(), "metadata": self._metadata}
+
+    def note_progress(self) -> None:
+        self._link.has_answered, self._failing_since = True, None
+
+    def delay_after(self, error: errors.WarmturnError) -> float:
+        """Seconds to wait before the next attempt. Raises `error` if there is to be none."""
+        link, now = self._link, time.monotonic()
+        link.has_answered |= error.reason is not None
+        is_cut = isinstance(error, errors.UnavailableError) or (error.reason is None and error.code in _CUT)
+        # A dead replica's lease takes a while to run out.
+        is_own_lease = self.was_cut and isinstance(error, errors.SessionBusyError)
+        self.was_cut |= is_cut
+        self._failing_since = self._failing_since or now
+        window = link.retry_seconds if link.has_answered else min(link.retry_seconds, _FIRST_CONTACT_SECONDS)
+        delay = min(0.05 + (now - self._failing_since) / 2, 1) * random.uniform(0.5, 1)
+        is_in_time = now + delay < min(self._failing_since + window, self._deadline or float("inf"))
+        if not (self._is_safe and (is_cut or is_own_lease) and is_in_time) or link.is_closed:
+            raise error
+        return delay

@@ -1,0 +1,142 @@
+"""A turn's events, across the attempts that it takes to get them."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import grpc
+
+from warmturn import _responses, errors
+from warmturn._link import Attempts
+from warmturn.types import Event, Finish, Reasoning, Reply, Token, ToolCall
+
+Part = TypeVar("Part", str, tuple[Any, ...])
+
+
+class _DiffersError(Exception):
+    pass
+
+
+class _Repeat:
+    """What the caller already has, which a new attempt must say again before it adds anything."""
+
+    def __init__(self, events: Sequence[Event]) -> None:
+        tokens = [event for event in events if isinstance(event, Token)]
+        self._text, self._ids = _text(tokens, Token), tuple(i for token in tokens for i in token.ids)
+        self._reasoning, self._calls = _text(events, Reasoning), tuple(e for e in events if isinstance(e, ToolCall))
+        self.heard: list[Event] = []
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._text or self._ids or self._reasoning or self._calls)
+
+    def news_in(self, event: Event) -> Event | None:
+        self.heard.append(event)
+        if isinstance(event, Token):
+            self._text, text = _cancel_out(self._text, event.text)
+            self._ids, ids = _cancel_out(self._ids, event.ids)
+            return Token(text, ids, event.logprobs[len(event.ids) - len(ids) :]) if text or ids else None
+        if isinstance(event, Reasoning):
+            self._reasoning, text = _cancel_out(self._reasoning, event.text)
+            return Reasoning(text) if text else None
+        self._calls, calls = _cancel_out(self._calls, (event,))
+        return event if calls else None
+
+
+class TurnState:
+    """`start` makes an attempt, given gRPC's call options."""
+
+    def __init__(self, start: Callable[..., Any], attempts: Attempts, request_id: str = "") -> None:
+        self._start = start
+        self._attempts = attempts
+        self._events: list[Event] = []
+        self._unread: deque[Event] = deque()
+        self._repeat: _Repeat | None = None
+        self._is_watched = False  # the caller has been handed an event
+        self._cancelled = False
+        self.request_id = request_id  # empty without a session
+        self.finish: Finish | None = None  # set once the turn is committed
+        self._call = start(**attempts.options())
+
+    @property
+    def text(self) -> str:
+        return _text(self._events, Token)
+
+    @property
+    def reasoning(self) -> str:
+        return _text(self._events, Reasoning)
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return tuple(event for event in self._events if isinstance(event, ToolCall))
+
+    def cancel(self) -> None:
+        """Drops the reply. Unless the server had already finished it, the session stays as it was."""
+        self._cancelled = True
+        self._call.cancel()
+
+    def _receive(self, response: Any) -> None:
+        """Takes a response of Generate, Chat or Complete, or None for the end of the stream."""
+        if response is None:
+            raise errors.UnavailableError("the stream ended before the turn finished", grpc.StatusCode.UNAVAILABLE)
+        event, repeat = _responses.event(response), self._repeat
+        try:
+            if isinstance(event, Finish):
+                self.finish = event
+                if repeat and not repeat.is_done:
+                    raise _DiffersError
+            elif event and (news := repeat.news_in(event) if repeat else event):
+                self._unread.append(news)
+                self._attempts.note_progress()
+        except _DiffersError:
+            assert repeat is not None
+            self._events, self._unread, self._repeat, self._is_watched = [], deque(repeat.heard), None, False
+            message = "the stream broke, and its retry gives another reply: discard what you have read, and read on"
+            raise errors.ReplyRestartedError(message, grpc.StatusCode.ABORTED) from None
+
+    def _delay_after(self, error: errors.WarmturnError) -> float:
+        if isinstance(error, errors.ReplyRestartedError):
+            raise error
+        return 0 if self._cancelled else self._attempts.delay_after(error)
+
+    def _try_again(self) -> None:
+        if not self._cancelled:
+            self._events = self._events if self._is_watched else []
+            self._repeat = _Repeat(self._events) if self._events else None
+            self._call = self._start(**self._attempts.options())
+        if self._cancelled:  # another thread may have just done so
+            self._call.cancel()
+
+    @property
+    def _needs_response(self) -> bool:
+        return not (self._unread or self.finish or self._cancelled)
+
+    def _hand_out(self, *, is_watched: bool) -> Event | None:
+        if not self._unread:
+            self._require_finish()
+            return None
+        self._is_watched |= is_watched
+        self._events.append(event := self._unread.popleft())
+        return event
+
+    def _require_finish(self) -> Finish:
+        if not self.finish:
+            raise errors.CancelledError("the turn was cancelled", grpc.StatusCode.CANCELLED)
+        return self.finish
+
+    def _reply(self) -> Reply:
+        tokens = [event for event in self._events if isinstance(event, Token)]
+        ids = tuple(token_id for token in tokens for token_id in token.ids)
+        logprobs = tuple(step for token in tokens for step in token.logprobs)
+        return Reply(self.text, ids, self._require_finish(), self.tool_calls, self.reasoning, logprobs)
+
+
+def _text(events: Sequence[Event], kind: type[Token | Reasoning]) -> str:
+    return "".join(event.text for event in events if isinstance(event, kind))
+
+
+def _cancel_out(owed: Part, given: Part) -> tuple[Part, Part]:
+    count = min(len(owed), len(given))
+    if owed[:count] != given[:count]:
+        raise _DiffersError
+    return owed[count:], given[count:]

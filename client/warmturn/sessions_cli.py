@@ -1,0 +1,147 @@
+"""The `warmturn sessions` commands."""
+
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmturn import errors, terminal
+from warmturn._command import Address, connect, fail, new_app
+from warmturn._link import DEFAULT_ADDRESS
+from warmturn.types import SessionInfo
+
+app = new_app("Lists, shows, exports, imports and deletes stored sessions.")
+
+SessionId = Annotated[str, typer.Argument(metavar="ID")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each session.")]
+
+
+@app.command("list")
+def list_sessions(context: typer.Context, as_json: AsJson = False, address: Address = DEFAULT_ADDRESS) -> None:
+    """Lists sessions in the order of their ids."""
+    with connect(context) as client:
+        for index, info in enumerate(client.list_sessions()):
+            if not index and not as_json:
+                terminal.write(_row("ID", "MESSAGES", "UPDATED", "EXPIRES"))
+            times = _time(info.update_time), _time(info.expire_time)
+            terminal.write(_json(info) if as_json else _row(info.id, str(info.message_count), *times))
+
+
+@app.command()
+def show(
+    context: typer.Context, session_id: SessionId, as_json: AsJson = False, address: Address = DEFAULT_ADDRESS
+) -> None:
+    """Prints a session's transcript."""
+    with connect(context) as client:
+        session = client.session(session_id)
+        info = session.info()
+        if as_json:
+            terminal.write(_json(info, messages=[asdict(message) for message in session.messages()]))
+            return
+        times = f"updated {_time(info.update_time)}, expires {_time(info.expire_time)}"
+        terminal.write(f"{info.id}: {info.message_count} messages, {times}\n")
+        if info.system_prompt:
+            terminal.write(f"\nsystem> {info.system_prompt}\n")
+        for message in session.messages():
+            terminal.write(f"\n{terminal.transcribe(message)}\n")
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    session_id: SessionId,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Default: standard output.")] = Path("-"),
+    include_cache: Annotated[bool, typer.Option("--include-cache", help="Add the KV cache, which is large.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Writes a session as a file."""
+    if str(output) == "-" and sys.stdout.isatty():
+        fail("an export is for a file: give --output, or redirect it")
+    with connect(context) as client:
+        data = client.session(session_id).export(include_cache=include_cache)
+        if str(output) == "-":
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+            return
+    try:
+        _write_whole(output.expanduser(), data)
+    except OSError as error:
+        fail(f"cannot write {output}: {error.strerror}")
+
+
+@app.command("import")
+def import_session(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="An export, or - for standard input.")],
+    session_id: Annotated[str, typer.Option("--session", help="Its new id. Default: the one in the file.")] = "",
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Creates a session from an export, and prints its id."""
+    try:
+        data = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
+    except OSError as error:
+        fail(f"cannot read {file}: {error.strerror}")
+    with connect(context) as client:
+        try:
+            session = client.import_session(data, session_id=session_id)
+        except errors.InvalidFieldError as error:
+            fail(str(file) + str(error).removeprefix("data") if error.metadata["field"] == "data" else str(error))
+        if session.imported and session.imported.cache_miss:
+            typer.echo(f"the cache was left out ({session.imported.cache_miss}), and will be computed again", err=True)
+        terminal.write(f"{session.id}\n")
+
+
+@app.command()
+def delete(
+    context: typer.Context,
+    session_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Deletes sessions, with their caches."""
+    problems = []
+    with connect(context) as client:
+        for session_id in session_ids:
+            try:
+                client.session(session_id).delete()
+            except (errors.SessionNotFoundError, errors.SessionBusyError, errors.InvalidFieldError) as error:
+                problems.append(str(error))
+    if problems:
+        fail("\nerror: ".join(problems))
+
+
+def _row(session_id: str, count: str, updated: str, expires: str) -> str:
+    return f"{session_id:32}  {count:>8}  {updated:20}  {expires}\n"
+
+
+def _time(time: datetime | None) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ") if time else "never"
+
+
+def _json(info: SessionInfo, **more: object) -> str:
+    def plain(value: datetime | timedelta) -> object:
+        return value.isoformat() if isinstance(value, datetime) else value.total_seconds()
+
+    return json.dumps(asdict(info) | more, ensure_ascii=False, default=plain) + "\n"
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """A failure leaves an earlier export as it was."""
+    if path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".warmturn-")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,104 @@
+"""Lets one request at a time change a session, on any replica, and carries requests to stop a turn."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.sessions.archive import Archive
+from warmturn_server.store.interface import SessionKey
+
+# A client's next request can overtake its cancellation of the last one, so a busy session gets a moment.
+_BUSY_GRACE_SECONDS = 0.25
+_RETRY_SECONDS = 0.02
+_POLL_SECONDS = 0.1
+
+
+@dataclass
+class _Lease:
+    is_acquired: bool = False
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    released: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Leases:
+    """A lease only spares wasted work. It is the commit's compare-and-set that keeps a session whole."""
+
+    def __init__(self, archive: Archive, seconds: float) -> None:
+        self._archive = archive
+        self._store = archive.store
+        self._seconds = seconds
+        self._held: dict[SessionKey, _Lease] = {}
+        self._has_any = asyncio.Event()
+
+    @asynccontextmanager
+    async def hold(self, key: SessionKey, request_id: str | None = None) -> AsyncIterator[asyncio.Event]:
+        """Gives an event that is set when the turn should stop. Only a turn has a `request_id`."""
+        deadline = time.monotonic() + _BUSY_GRACE_SECONDS
+        try:
+            async with asyncio.timeout(_BUSY_GRACE_SECONDS):
+                while key in self._held:
+                    await self._held[key].released.wait()
+        except TimeoutError:
+            raise _busy(key) from None
+        lease = self._held[key] = _Lease()
+        needs_release = True
+        try:
+            try:
+                while not await self._archive.run(self._store.acquire, key, self._seconds, request_id):
+                    if time.monotonic() > deadline:
+                        raise _busy(key)
+                    await asyncio.sleep(_RETRY_SECONDS)
+            except RequestError:
+                needs_release = False
+                raise
+            lease.is_acquired = True
+            self._has_any.set()
+            yield lease.stop
+        finally:
+            try:
+                with suppress(RequestError):  # the lease will expire, and this replica need not wait for that
+                    if needs_release:
+                        await self._archive.run(self._store.release, key)
+            finally:
+                self._held.pop(key).released.set()
+
+    async def stop_turn(self, key: SessionKey, request_id: str) -> bool:
+        """Returns whether there was such a turn, once it has ended or its replica's lease has run out."""
+        if not await self._archive.run(self._store.request_stop, key, request_id):
+            return False
+        await self._pass_on_stops()
+        while await self._archive.run(self._store.stopping, [key]):
+            await asyncio.sleep(_RETRY_SECONDS)
+        return True
+
+    async def keep(self) -> None:
+        """Runs until cancelled."""
+        renewed_at = time.monotonic()
+        while True:
+            if not self._held:
+                self._has_any.clear()
+                await self._has_any.wait()
+                renewed_at = time.monotonic()
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(RequestError):  # each turn finds out at its commit
+                if (now := time.monotonic()) - renewed_at > self._seconds / 4:
+                    await self._archive.run(self._store.renew, list(self._held), self._seconds)
+                    renewed_at = now
+                await self._pass_on_stops()
+
+    async def all_released(self) -> None:
+        while self._held:
+            await next(iter(self._held.values())).released.wait()
+
+    async def _pass_on_stops(self) -> None:
+        if leases := {key: lease for key, lease in self._held.items() if lease.is_acquired}:
+            for key in await self._archive.run(self._store.stopping, list(leases)):
+                leases[key].stop.set()
+
+
+def _busy(key: SessionKey) -> RequestError:
+    message = f"session {key.id} is busy with another request: wait for it to finish, or cancel it"
+    return RequestError(Reason.SESSION_BUSY, message, session_id=key.id)

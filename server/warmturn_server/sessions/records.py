@@ -1,0 +1,39 @@
+"""Sessions as the JSON that stores and exports hold. Decoding checks every type."""
+
+import hashlib
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from warmturn_server.sessions.session import Session, Setup, State, TurnRequest
+from warmturn_server.store.interface import Row, SessionKey
+
+Value = TypeVar("Value")
+
+
+def encode(value: object) -> bytes:
+    """Leaves out fields that have their defaults, so that adding a field changes no old value's bytes."""
+    return msgspec.json.encode(_plain(value), order="sorted")
+
+
+def decode(data: bytes | memoryview, kind: type[Value]) -> Value:
+    return msgspec.json.decode(data, type=kind)
+
+
+def digest(request: TurnRequest) -> str:
+    return hashlib.sha256(encode(request)).hexdigest()[:32]
+
+
+def session_from(tenant: str, row: Row) -> Session:
+    setup, state = decode(row.setup, Setup), decode(row.state, State)
+    return Session(SessionKey(tenant, row.id), setup, state, row.message_count, row.uid, row.etag)
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        given = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: _plain(item) for field, item in given if field.default is MISSING or item != field.default}
+    if isinstance(value, tuple) and value and is_dataclass(value[0]):
+        return [_plain(item) for item in value]
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else value

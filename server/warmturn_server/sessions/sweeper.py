@@ -1,0 +1,54 @@
+"""Deletes expired sessions, and this replica's caches of sessions that are gone, whichever replica deleted them."""
+
+import asyncio
+import logging
+
+from warmturn_server.engine.engine import Engine
+from warmturn_server.errors import RequestError
+from warmturn_server.sessions.archive import Archive
+
+log = logging.getLogger(__name__)
+
+_PERIOD_SECONDS = 1
+_BATCH = 200
+
+
+class Sweeper:
+    def __init__(self, archive: Archive, engine: Engine) -> None:
+        self._archive = archive
+        self._store = archive.store
+        self._engine = engine
+        self._cursor: int | None = None
+        self.store_works = True
+
+    async def keep(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            try:
+                await self._sweep()
+                if not self.store_works:
+                    log.info("the session store works again")
+                self.store_works = True
+            except RequestError as error:
+                if self.store_works:
+                    log.error("%s", error)
+                self.store_works, self._cursor = False, None
+            await asyncio.sleep(_PERIOD_SECONDS)
+
+    async def _sweep(self) -> None:
+        while True:
+            num_expired = await self._archive.run(self._store.expire, _BATCH)
+            cursor, uids = await self._archive.run(self._store.removed_since, self._cursor)
+            for uid in await self._find_orphans() if uids is None else uids:
+                self._engine.trim(uid)
+            self._cursor = cursor
+            if num_expired < _BATCH:
+                return
+
+    async def _find_orphans(self) -> list[str]:
+        engine = self._engine
+        keys = await asyncio.wrap_future(engine.ask(lambda: {*engine.caches.idle, *engine.tiers.keys()}))
+        uids, orphans = [key for key in keys if isinstance(key, str)], []
+        for start in range(0, len(uids), _BATCH):
+            orphans += await self._archive.run(self._store.missing, uids[start : start + _BATCH])
+        return orphans

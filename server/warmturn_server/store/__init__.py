@@ -1,0 +1,1 @@
+"""Durable storage for sessions, as opaque records: SQLite for one machine, Valkey for several."""

@@ -1,0 +1,66 @@
+"""What a store of 100,000 sessions costs beside one of 1,000."""
+
+import asyncio
+import random
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+
+import psutil
+
+import warmturn
+from tests.support.server import Server
+from tests.support.valkey import Valkey
+
+SMALL, LARGE = 1_000, 100_000
+MOST_MB, MOST_SLOWDOWN = 100, 2
+SYSTEM = "You answer questions about a garden, briefly and kindly."
+
+
+async def fill(address, count):
+    async with warmturn.AsyncClient(address) as client:
+
+        async def create(share):
+            return [(await client.create_session(system_prompt=SYSTEM)).id for _ in range(share)]
+
+        return [name for names in await asyncio.gather(*(create(count // 20) for _ in range(20))) for name in names]
+
+
+def timed(call, *arguments, **keywords):
+    start = time.perf_counter()
+    result = call(*arguments, **keywords)
+    return time.perf_counter() - start, result
+
+
+def measure_store(checkpoint, scratch, threads, kind):
+    with ExitStack() as stack:
+        servers, ids, added_mb = {}, {}, {}
+        for size in (SMALL, LARGE):
+            url = stack.enter_context(Valkey(scratch / f"valkey{size}")).url if kind == "valkey" else "sqlite:s.db"
+            servers[size] = server = stack.enter_context(
+                Server(checkpoint, scratch, "--threads", threads, "--store", url)
+            )
+            before = psutil.Process(server.process.pid).memory_info().rss
+            ids[size] = asyncio.run(fill(server.address, size))
+            added_mb[size] = (psutil.Process(server.process.pid).memory_info().rss - before) / 1e6
+        seconds = defaultdict(lambda: defaultdict(list))
+        for _ in range(300):
+            for size, server in servers.items():
+                elapsed, session = timed(server.client.create_session, system_prompt=SYSTEM)
+                seconds["create"][size].append(elapsed)
+                session.delete()
+                seconds["get"][size].append(timed(server.client.session(random.choice(ids[size])).info)[0])
+                seconds["list a page"][size].append(timed(next, server.client.list_sessions())[0])
+    print(f"\n{kind}: {LARGE} sessions add {added_mb[LARGE]:.0f} MB to the server (limit {MOST_MB})\n")
+    print(f"| Median ms | At {SMALL} | At {LARGE} | Ratio (limit {MOST_SLOWDOWN}) |\n|---|---|---|---|")
+    met = added_mb[LARGE] < MOST_MB
+    for name, by_size in seconds.items():
+        small, large = (statistics.median(by_size[size]) * 1e3 for size in (SMALL, LARGE))
+        print(f"| {name} | {small:.2f} | {large:.2f} | {large / small:.2f} |")
+        met &= large / small <= MOST_SLOWDOWN
+    return met
+
+
+def measure(checkpoint, scratch, threads, rounds):
+    return all([measure_store(checkpoint, scratch, threads, kind) for kind in ("sqlite", "valkey")])  # noqa: C419

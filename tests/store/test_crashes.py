@@ -1,0 +1,171 @@
+"""Servers and stores that are killed, stopped or full."""
+
+import itertools
+import os
+import random
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import grpc
+import pytest
+
+import warmturn
+from tests.support.models import letters_only
+from tests.support.programs import eventually, free_port
+from warmturn import Message
+
+
+def test_a_restart_keeps_everything_and_waits_for_no_lease(serve, tmp_path):
+    options = ["--store", "", "--data-dir", tmp_path, "--lease", "1h"]
+    first = serve(*options)
+    session = first.client.create_session(system_prompt="Be brief.", ttl=3600, seed=2**64 - 1, **letters_only(5))
+    reply = session.generate("Hi", request_id="1", top_logprobs=2).result()
+    before = session.info(), list(session.messages())
+    next(running := session.generate("Go on", max_tokens=10**6))
+    first.kill()
+    running.cancel()
+
+    session = serve(*options).client.session(session.id)
+    assert (session.info(), list(session.messages())) == before
+    replayed = session.generate("Hi", request_id="1", top_logprobs=2).result()
+    assert (replayed.text, replayed.logprobs, replayed.finish.replayed) == (reply.text, reply.logprobs, True)
+    assert session.generate("Go on").result().finish.cache_miss == "absent"
+    assert (tmp_path / "sessions.db").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.full)])
+def test_kills_under_load_lose_no_turn_and_double_none(serve, store_url, request, kills):
+    options = ["--store", store_url, "--listen", f"127.0.0.1:{free_port()}", "--lease", "500ms"]
+    server, moments, ending = serve(*options), random.Random(kills), threading.Event()
+    finished, cuts = [{} for _ in range(6)], []
+
+    def talk(number):
+        """Even talkers retry. Odd ones give a broken turn up, which may then be whole or absent."""
+        with warmturn.Client(server.address, retry_seconds=120) as client:
+            session = client.create_session(**letters_only(12, temperature=1))
+            client.retry_seconds = 0 if number % 2 else 120
+            sessions = [session.id]
+            for turn in itertools.takewhile(lambda _: not ending.is_set(), itertools.count()):
+                try:
+                    if turn % 25 == 24:
+                        sessions.append((session := client.create_session(**letters_only(12, temperature=1))).id)
+                    finished[number][str(turn)] = session.generate(str(turn)).result().text
+                except warmturn.WarmturnError as error:
+                    if not number % 2:
+                        raise
+                    cuts.append(error)
+                    time.sleep(0.05)
+        return sessions
+
+    def wait_for_turns():
+        counts = list(map(len, finished))
+        eventually(lambda: any(t.done() for t in talks) or all(map(int.__lt__, counts, map(len, finished))), 120)
+
+    with ThreadPoolExecutor(6) as pool:
+        talks = [pool.submit(talk, number) for number in range(6)]
+        try:
+            for _ in range(kills):
+                wait_for_turns()
+                time.sleep(moments.uniform(0, 0.3))
+                server.kill()
+                if store_url.startswith("valkey") and moments.random() < 0.5:
+                    request.getfixturevalue("valkey_server").kill()
+                    request.getfixturevalue("valkey_server").start()
+                assert "Traceback" not in server.log
+                server = serve(*options)
+            wait_for_turns()
+        finally:
+            ending.set()
+
+    assert len(cuts) >= kills
+    for number, talked in enumerate(talks):
+        messages = [message for name in talked.result() for message in server.client.session(name).messages()]
+        assert [message.role for message in messages] == ["user", "assistant"] * (len(messages) // 2)
+        stored = [(question.text, reply.text) for question, reply in zip(messages[::2], messages[1::2], strict=True)]
+        assert [int(turn) for turn, _ in stored] == sorted({int(turn) for turn, _ in stored})
+        assert all(len(reply) == 12 for _, reply in stored)
+        assert finished[number].items() <= set(stored)
+        assert number % 2 or len(stored) == len(finished[number])
+    print(f"\n{kills} kills: {sum(map(len, finished))} finished turns, all stored once")
+
+
+@contextmanager
+def small_disk(folder):
+    folder.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def assert_fails_and_recovers(session, outage, error, code):
+    session.generate("Before").result()
+    kept = list(session.messages())
+    with outage:
+        with pytest.raises(error, match="the session store is") as raised:  # noqa: PT012
+            for _ in range(1000):  # a file has some room inside
+                kept += [Message("user", "x" * 50), Message("assistant", session.generate("x" * 50).result().text)]
+        assert (raised.value.code, raised.value.retry_after > 0) == (code, True)
+        assert session._client.complete("No store needed", max_tokens=1).result().ids
+    assert list(session.messages()) == kept
+    assert session.generate("After").result().text
+    assert session.info().message_count == len(kept) + 2
+
+
+def test_a_full_disk(serve, tmp_path):
+    @contextmanager
+    def filled():
+        with suppress(OSError):
+            (disk / "ballast").write_bytes(bytes(4 << 20))
+        yield
+        assert session.info().message_count
+        (disk / "ballast").unlink()
+
+    with small_disk(tmp_path / "disk") as disk:
+        server = serve("--store", f"sqlite:{disk}/sessions.db", "--kv-dir", disk / "kv")
+        session = server.client.create_session(**letters_only(5))
+        assert_fails_and_recovers(session, filled(), warmturn.StoreFullError, grpc.StatusCode.RESOURCE_EXHAUSTED)
+        with suppress(OSError):
+            (disk / "ballast").write_bytes(bytes(4 << 20))
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert "cannot save caches" in server.log
+
+
+def test_a_valkey_that_is_full_stopped_or_frozen(serve, valkey_server):
+    server = serve("--store", valkey_server.url)
+
+    @contextmanager
+    def full():
+        spare = server.client.create_session()
+        valkey_server.client.config_set("maxmemory", 1)
+        yield
+        spare.delete()
+        valkey_server.client.config_set("maxmemory", 0)
+
+    @contextmanager
+    def stopped():
+        valkey_server.kill()
+        yield
+        eventually(lambda: "the session store is unavailable" in server.log)
+        valkey_server.start()
+
+    @contextmanager
+    def frozen():
+        os.kill(valkey_server.process.pid, signal.SIGSTOP)
+        yield
+        os.kill(valkey_server.process.pid, signal.SIGCONT)
+
+    for outage, error, code in [
+        (full, warmturn.StoreFullError, grpc.StatusCode.RESOURCE_EXHAUSTED),
+        (stopped, warmturn.StoreUnavailableError, grpc.StatusCode.UNAVAILABLE),
+        (frozen, warmturn.StoreUnavailableError, grpc.StatusCode.UNAVAILABLE),
+    ]:
+        assert_fails_and_recovers(server.client.create_session(**letters_only(5)), outage(), error, code)
+    assert "Traceback" not in server.log
