@@ -13,10 +13,9 @@ PACKAGE := .venv/.package-$(RUNTIME)
 GPU_WHEEL := build/gpu-wheel/.installed
 GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
-TOOLS := valkey-server=valkey-server
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
-.PHONY: run test test-full lint stubs check-stubs bench clean
+.PHONY: run test test-full lint stubs check-stubs baseline bench clean
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
@@ -35,6 +34,12 @@ lint: $(PACKAGE) .venv/.group-lint check-stubs
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/baseline.binpb
+
+# At a release, so that what it adds is held too.
+baseline: .venv/.group-lint
+	$(BIN)/buf breaking proto --against proto/baseline.binpb
+	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
 
 bench: $(PACKAGE) .venv/.group-bench build/tools/.installed
 	$(BIN)/python -m tests.bench.run $(ARGS)
@@ -88,8 +93,8 @@ build/templates/.installed: .venv/.created constraints.txt
 	$(BIN)/python $(INSTALL) --no-deps --no-compile --target $(@D) trl
 	@touch $@
 
-build/tools/.installed: tests/install-tools Makefile
-	tests/install-tools $(@D) $(TOOLS)
+build/tools/.installed: tests/install-tools
+	tests/install-tools $(@D)
 	@touch $@
 
 # Their pins conflict with ours and each other's, so each goes ahead of the environment on its own PYTHONPATH.

@@ -11,6 +11,7 @@ import typer
 
 from warmturn import errors, terminal
 from warmturn.client import Client
+from warmturn.types import Tls
 
 Address = Annotated[str, typer.Option(envvar="WARMTURN_ADDRESS", help="The server's HOST:PORT.")]
 
@@ -33,18 +34,17 @@ def unwind_on_signals() -> None:
 
 
 @contextmanager
-def connect(context: typer.Context) -> Iterator[Client]:
-    """By the command's options."""
-    address = context.params["address"]
+def connect(address: str) -> Iterator[Client]:
+    """The key and the TLS files come from variables, which keeps the key out of process lists."""
     unwind_on_signals()
     try:
-        with Client(address) as client:
+        with Client(address, api_key=os.environ.get("WARMTURN_API_KEY"), tls=_tls()) as client:
             yield client
     except errors.WarmturnError as error:
         if type(error) is errors.UnavailableError:
-            hint = "start one with `warmturn-server serve`, or set --address"
+            hint = "start one with `warmturn-server serve`, or set --address, or WARMTURN_CA if it has TLS"
             fail(f"there is no server at {address}, or it went away: {hint}\n({error})")
-        fail(str(error))
+        fail(f"{error}: set WARMTURN_API_KEY" if isinstance(error, errors.UnauthenticatedError) else str(error))
     except UnicodeDecodeError as error:
         fail(f"standard input is not UTF-8 text: {error}")
     except OSError as error:
@@ -52,6 +52,12 @@ def connect(context: typer.Context) -> Iterator[Client]:
         if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has all that it wants
             raise typer.Exit(141) from None
         fail(f"cannot write the reply: {error.strerror}")
+
+
+def _tls() -> Tls | bool:
+    names = ("CA", "CLIENT_CERT", "CLIENT_KEY", "SERVER_NAME")
+    values = [os.environ.get(f"WARMTURN_{name}") or None for name in names]
+    return any(values) and Tls(None if values[0] == "public" else values[0], *values[1:])
 
 
 def fail(message: str) -> NoReturn:

@@ -3,17 +3,22 @@
 import random
 import re
 import time
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import grpc
 
 from warmturn import errors
+from warmturn.errors import invalid_field
+from warmturn.types import Tls
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_RETRY_SECONDS = 30.0
 
 _THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE)
 _HEADER_VALUE = re.compile(r"[!-~]{1,128}")
+_API_KEY = re.compile(r"[!-~]*")
 _FOREVER_SECONDS = 1e9
 # A server that has never answered is more likely absent than restarting.
 _FIRST_CONTACT_SECONDS = 0.5
@@ -22,12 +27,20 @@ _CUT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.
 
 
 class Link:
-    def __init__(self, address: str, timeout: float | None, retry_seconds: float) -> None:
+    def __init__(
+        self, address: str, timeout: float | None, retry_seconds: float, api_key: str | None, tls: Tls | bool
+    ) -> None:
+        key = (api_key or "").strip()  # as a file or a secret has it
+        if not _API_KEY.fullmatch(key):
+            raise invalid_field("api_key", "must be ASCII with no spaces")
+        self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self._address = address
+        self._tls = Tls() if tls is True else tls or None
         self.timeout = timeout
         self.retry_seconds = retry_seconds
         self.is_closed = False
         self.has_answered = False
-        self.channel_options = [
+        self._channel_options: list[tuple[str, int | str]] = [
             # A page holds at least one whole message, and the server's limit on those is configurable.
             ("grpc.max_receive_message_length", -1),
             # A proxy from the environment cannot reach this machine's loopback, and should not see the prompts.
@@ -38,6 +51,16 @@ class Link:
             ("grpc.initial_reconnect_backoff_ms", 200),
             ("grpc.max_reconnect_backoff_ms", 2000),
         ]
+
+    def open_channel(self, api: Any) -> Any:
+        """`api` is `grpc` or `grpc.aio`."""
+        if not (tls := self._tls):
+            return api.insecure_channel(self._address, self._channel_options)
+        if (tls.cert is None) != (tls.key is None):
+            raise invalid_field("tls", "needs both cert and key, or neither")
+        credentials = grpc.ssl_channel_credentials(*map(_pem, (tls.ca, tls.key, tls.cert)))
+        name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+        return api.secure_channel(self._address, credentials, self._channel_options + name)
 
     def attempts(self, routing_key: str = "", timeout: float | None = None, *, is_safe: bool = True) -> "Attempts":
         """For one call. It `is_safe` if making it twice does no harm."""
@@ -53,7 +76,7 @@ class Attempts:
         self._failing_since: float | None = None
         # The server refuses a bad id with a better message than gRPC has for a bad header.
         is_valid = isinstance(routing_key, str) and _HEADER_VALUE.fullmatch(routing_key)
-        self._metadata = (("x-routing-key", routing_key),) if is_valid else ()
+        self._metadata = link.metadata + ((("x-routing-key", routing_key),) if is_valid else ())
         self.was_cut = False  # so an earlier attempt may have taken effect
 
     def options(self) -> dict[str, Any]:
@@ -80,3 +103,16 @@ class Attempts:
         if not (self._is_safe and (is_cut or is_own_lease) and is_in_time) or link.is_closed:
             raise error
         return delay
+
+
+def _pem(source: bytes | str | PathLike[str] | None) -> bytes | None:
+    if source is None:
+        return None
+    try:
+        data = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
+    except OSError as error:
+        name = "PEM text, which must be bytes" if "-----" in str(source) else str(source)
+        raise invalid_field("tls", f"cannot read {name}: {error.strerror}") from None
+    if b"-----BEGIN " not in data:
+        raise invalid_field("tls", f"{'a value' if isinstance(source, bytes) else str(source)} is not in PEM format")
+    return data.removeprefix(b"\xef\xbb\xbf")

@@ -9,10 +9,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import grpc
 from google.protobuf import field_mask_pb2
 
-from warmturn.errors import InvalidFieldError
+from warmturn.errors import invalid_field
 from warmturn.types import Json, Message, Settings, Tool, ToolCall, Ttl
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import model_service_pb2 as model_pb
@@ -37,11 +36,7 @@ def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Bui
         if len(fields) > 1:  # protobuf does not say which field
             for name, value in fields.items():
                 build(kind, prefix, **{name: value})
-        raise _invalid(prefix + next(iter(fields)), str(error)) from error
-
-
-def _invalid(field: str, problem: str) -> InvalidFieldError:
-    return InvalidFieldError(f"{field}: {problem}", grpc.StatusCode.INVALID_ARGUMENT, {"field": field})
+        raise invalid_field(prefix + next(iter(fields)), str(error)) from error
 
 
 def create(
@@ -133,7 +128,7 @@ def rewind(session_id: str, keep_message_count: int, etag: str) -> pb.RewindSess
 def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessionRequest], str]:
     """The requests, and their routing key."""
     if not isinstance(data, bytes | bytearray):
-        raise _invalid("data", f"must be the bytes of an export, not a {type(data).__name__}")
+        raise invalid_field("data", f"must be the bytes of an export, not a {type(data).__name__}")
     first = build(pb.ImportSessionRequest, session_id=session_id)
     with suppress(ValueError, LookupError, TypeError, RecursionError):  # the server says what is wrong with the file
         start = data.index(b"\n") + 1
@@ -195,7 +190,7 @@ def _text(text: Text) -> dict[str, Any]:
 
 def _listed(field: str, texts: Iterable[str]) -> Iterable[str]:
     if isinstance(texts, str):  # protobuf would take it letter by letter
-        raise _invalid(field, "must be a list of strings, not one string")
+        raise invalid_field(field, "must be a list of strings, not one string")
     return texts
 
 
@@ -203,14 +198,14 @@ def _json(field: str, value: Json | str | None) -> str | None:
     try:
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=dict)
     except (TypeError, ValueError, RecursionError) as error:
-        raise _invalid(field, f"cannot be written as JSON: {error}") from error
+        raise invalid_field(field, f"cannot be written as JSON: {error}") from error
 
 
 def _ttl(ttl: Ttl | None) -> timedelta | None:
     try:
         return ttl if ttl is None or isinstance(ttl, timedelta) else timedelta(seconds=ttl)
     except (TypeError, ValueError, OverflowError) as error:
-        raise _invalid("ttl", f"must be a timedelta or a number of seconds: {error}") from error
+        raise invalid_field("ttl", f"must be a timedelta or a number of seconds: {error}") from error
 
 
 def _seeded(settings: Settings) -> generation_pb2.Settings:
@@ -225,7 +220,7 @@ def _settings(settings: Settings) -> generation_pb2.Settings:
     if fields.get("choices") is not None:
         fields["choices"] = list(_listed("settings.choices", fields["choices"]))
         if not fields["choices"]:  # on the wire it would mean no constraint
-            raise _invalid("settings.choices", "is empty")
+            raise invalid_field("settings.choices", "is empty")
     if fields.get("context_policy") is not None:
         fields["context_policy"] = f"CONTEXT_POLICY_{fields['context_policy']}".upper().replace("-", "_")
     for name in fields.keys() & {"json_schema", "template_options"}:
@@ -236,7 +231,7 @@ def _settings(settings: Settings) -> generation_pb2.Settings:
 def _each(field: str, items: Iterable[Item], kind: type[Item], form: str) -> Iterator[tuple[str, Item]]:
     for index, item in enumerate(items):
         if not isinstance(item, kind):
-            raise _invalid(f"{field}[{index}]", f"must be a warmturn.{form}, not a {type(item).__name__}")
+            raise invalid_field(f"{field}[{index}]", f"must be a warmturn.{form}, not a {type(item).__name__}")
         yield f"{field}[{index}].", item
 
 

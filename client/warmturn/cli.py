@@ -59,7 +59,7 @@ def chat(
     """Chats in the terminal."""
     from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
 
-    with connect(context) as client, _open_session(client, session_id, system, raw) as session:
+    with connect(address) as client, _open_session(client, session_id, system, raw) as session:
         model = client.get_model()
         conversation = Chat(session, _settings(context))
         conversation.note(f"{model.name} on {model.device} ({model.precision}), at {address}", "bold")
@@ -96,7 +96,7 @@ def generate(
     if not text.strip() and not raw:  # a raw session can just go on
         fail("the prompt is empty: give it as an argument, or on standard input")
     with (
-        connect(context) as client,
+        connect(address) as client,
         _open_session(client, session_id, system, raw) as session,
         session.generate(text, **_settings(context)) as turn,
     ):

@@ -23,6 +23,7 @@ from warmturn.types import (
     ScoredToken,
     SessionInfo,
     Settings,
+    Tls,
     Token,
     Tool,
     Ttl,
@@ -43,9 +44,11 @@ class Client:
         *,
         timeout: float | None = None,
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
+        api_key: str | None = None,
+        tls: Tls | bool = False,
     ) -> None:
-        self._link = Link(address, timeout, retry_seconds)
-        self._channel = grpc.insecure_channel(address, self._link.channel_options)
+        self._link = Link(address, timeout, retry_seconds, api_key, tls)
+        self._channel = self._link.open_channel(grpc)
         self._sessions = session_service_pb2_grpc.SessionServiceStub(self._channel)
         self._model = model_service_pb2_grpc.ModelServiceStub(self._channel)
 

@@ -94,6 +94,18 @@ class SessionLimitError(WarmturnError):
     reason = "SESSION_LIMIT"
 
 
+class QuotaExceededError(WarmturnError):
+    """`metadata["quota"]` names the tenant's quota."""
+
+    reason = "QUOTA_EXCEEDED"
+
+
+class UnauthenticatedError(WarmturnError):
+    """The API key is missing or unknown."""
+
+    reason = "UNAUTHENTICATED"
+
+
 class InternalError(WarmturnError):
     reason = "INTERNAL"
 
@@ -137,6 +149,11 @@ _BY_CODE: dict[grpc.StatusCode, type[WarmturnError]] = {
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
     grpc.StatusCode.CANCELLED: CancelledError,
 }
+
+
+def invalid_field(field: str, problem: str) -> InvalidFieldError:
+    """For what the client refuses by itself."""
+    return InvalidFieldError(f"{field}: {problem}", grpc.StatusCode.INVALID_ARGUMENT, {"field": field})
 
 
 def from_rpc_error(error: Any) -> WarmturnError:

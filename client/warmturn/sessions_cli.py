@@ -23,9 +23,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for e
 
 
 @app.command("list")
-def list_sessions(context: typer.Context, as_json: AsJson = False, address: Address = DEFAULT_ADDRESS) -> None:
+def list_sessions(as_json: AsJson = False, address: Address = DEFAULT_ADDRESS) -> None:
     """Lists sessions in the order of their ids."""
-    with connect(context) as client:
+    with connect(address) as client:
         for index, info in enumerate(client.list_sessions()):
             if not index and not as_json:
                 terminal.write(_row("ID", "MESSAGES", "UPDATED", "EXPIRES"))
@@ -34,11 +34,9 @@ def list_sessions(context: typer.Context, as_json: AsJson = False, address: Addr
 
 
 @app.command()
-def show(
-    context: typer.Context, session_id: SessionId, as_json: AsJson = False, address: Address = DEFAULT_ADDRESS
-) -> None:
+def show(session_id: SessionId, as_json: AsJson = False, address: Address = DEFAULT_ADDRESS) -> None:
     """Prints a session's transcript."""
-    with connect(context) as client:
+    with connect(address) as client:
         session = client.session(session_id)
         info = session.info()
         if as_json:
@@ -54,7 +52,6 @@ def show(
 
 @app.command()
 def export(
-    context: typer.Context,
     session_id: SessionId,
     output: Annotated[Path, typer.Option("--output", "-o", help="Default: standard output.")] = Path("-"),
     include_cache: Annotated[bool, typer.Option("--include-cache", help="Add the KV cache, which is large.")] = False,
@@ -63,7 +60,7 @@ def export(
     """Writes a session as a file."""
     if str(output) == "-" and sys.stdout.isatty():
         fail("an export is for a file: give --output, or redirect it")
-    with connect(context) as client:
+    with connect(address) as client:
         data = client.session(session_id).export(include_cache=include_cache)
         if str(output) == "-":
             sys.stdout.buffer.write(data)
@@ -77,7 +74,6 @@ def export(
 
 @app.command("import")
 def import_session(
-    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="An export, or - for standard input.")],
     session_id: Annotated[str, typer.Option("--session", help="Its new id. Default: the one in the file.")] = "",
     address: Address = DEFAULT_ADDRESS,
@@ -87,7 +83,7 @@ def import_session(
         data = sys.stdin.buffer.read() if str(file) == "-" else file.expanduser().read_bytes()
     except OSError as error:
         fail(f"cannot read {file}: {error.strerror}")
-    with connect(context) as client:
+    with connect(address) as client:
         try:
             session = client.import_session(data, session_id=session_id)
         except errors.InvalidFieldError as error:
@@ -99,13 +95,12 @@ def import_session(
 
 @app.command()
 def delete(
-    context: typer.Context,
     session_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
     """Deletes sessions, with their caches."""
     problems = []
-    with connect(context) as client:
+    with connect(address) as client:
         for session_id in session_ids:
             try:
                 client.session(session_id).delete()

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
+from os import PathLike
 from typing import Any, Literal, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -35,6 +36,16 @@ class Settings(TypedDict, total=False):
     separate_reasoning: bool | None
     template_options: Json | str | None
     context_policy: Literal["refuse", "drop_oldest"] | None
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Each is the path of a PEM file, or its bytes."""
+
+    ca: bytes | str | PathLike[str] | None = None  # instead of the public authorities
+    cert: bytes | str | PathLike[str] | None = None  # with `key`, for mutual TLS
+    key: bytes | str | PathLike[str] | None = field(default=None, repr=False)
+    server_name: str | None = None  # that the certificate must have, if not the address's
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,20 @@
 """The `warmturn-server` command. Every install has it, so it first checks that the server's extras are there."""
 
+import logging
 import signal
 import sys
+from typing import NoReturn
 
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.installation import INSTALL_HINT, require_one_runtime
+
+
+def _fail(message: str) -> NoReturn:
+    """In the log's format, if that is JSON."""
+    if not any(getattr(handler.formatter, "is_structured", False) for handler in logging.root.handlers):
+        sys.exit(f"error: {message}")
+    logging.getLogger("warmturn_server").error("%s", message)
+    sys.exit(1)
 
 
 def main() -> None:
@@ -18,7 +28,7 @@ def main() -> None:
             raise StartupError(f"the server needs {error.name}, which is not installed: {INSTALL_HINT}") from error
         app(prog_name="warmturn-server")
     except StartupError as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -27,6 +27,8 @@ class Reason(Enum):
     NO_HIDDEN_STATES = auto()
     STORE_UNAVAILABLE = auto()
     STORE_FULL = auto()
+    UNAUTHENTICATED = auto()
+    QUOTA_EXCEEDED = auto()
 
 
 class RequestError(Exception):
@@ -36,6 +38,7 @@ class RequestError(Exception):
         super().__init__(message)
         self.reason = reason
         self.metadata = {key: str(value) for key, value in metadata.items()}
+        self.retry_seconds: float | None = None  # instead of the reason's usual delay
 
 
 def invalid(field: str, problem: str) -> RequestError:

@@ -13,13 +13,16 @@ from warmturn_server.engine.cache_folder import CacheFolder
 from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.cache import Feed, KvCache
-from warmturn_server.runtime.devices import default_threads, physical_memory
+from warmturn_server.runtime.devices import default_threads, usable_memory
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sources import open_source
 
 log = logging.getLogger(__name__)
+
+_USUAL_KV_BYTES = 2 << 30
+_PROCESS_BYTES = 600 << 20  # libraries, a step's activations, and caches on their way to the disk
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class ServedModel:
 
     def open_tiers(self, host_bytes: int | None, disk_bytes: int, folder: Path) -> Tiers:
         if host_bytes is None:  # on the CPU, host memory is the device's
-            host_bytes = min(4 << 30, physical_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
+            host_bytes = min(4 << 30, usable_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
         try:
             files = CacheFolder(folder, disk_bytes, self.runner.snapshot_format) if disk_bytes else None
         except OSError as error:
@@ -77,11 +80,11 @@ class ModelLoader:
         self.reference = "the same graph" if source.export else "fp32"
 
     def load(
-        self, layout: Layout | None, kv_type: FloatType | None, kv_bytes: int, *, skip_device_check: bool = False
+        self, layout: Layout | None, kv_type: FloatType | None, kv_bytes: int | None, *, skip_device_check: bool = False
     ) -> ServedModel:
         layout = self._choose_layout(layout)
         kv_type = placement.choose_kv_type(self._source, self.target, layout, kv_type)
-        if not self._card and kv_bytes > (memory := physical_memory()):
+        if not self._card and kv_bytes and kv_bytes > (memory := usable_memory()):
             log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
         model = self._source.prepare(self.target, self._options.data_dir)
         if self._card and skip_device_check:
@@ -90,6 +93,8 @@ class ModelLoader:
             self._device_check(model).require_once(layout, self._card, self._options.data_dir)
         elif self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
+        if kv_bytes is None:
+            kv_bytes = _USUAL_KV_BYTES if self._card else _kv_bytes_beside(model.graph(layout, kv_type))
         runner = open_runner(model, layout, kv_type, kv_bytes, self._threads)
         _warm_up(runner)
         log.info(
@@ -120,6 +125,14 @@ class ModelLoader:
 
     def _device_check(self, model: Model) -> device_check.DeviceCheck:
         return device_check.DeviceCheck(model, self._chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)
+
+
+def _kv_bytes_beside(graph: Path) -> int:
+    """Half of the memory that the rest leaves, up to the usual budget."""
+    files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, "weights."))]
+    weights = sum(path.stat().st_size for path in files if path.is_file())
+    left = usable_memory() - _PROCESS_BYTES - weights * 3 // 2  # the runtime repacks weights as it loads them
+    return min(_USUAL_KV_BYTES, max(left // 2, 64 << 20))
 
 
 def _warm_up(runner: Runner) -> None:

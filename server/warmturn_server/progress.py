@@ -1,5 +1,6 @@
 """Progress bars on standard error."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,12 +9,16 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 Advance = Callable[[int], None]
 
+shows_bars = True  # or else a line in the log
+
 
 @contextmanager
 def byte_progress(label: str, total: int) -> Iterator[Advance]:
     """Without a terminal the bar is printed once, when it is full."""
+    if not shows_bars:
+        logging.getLogger(__name__).info("%s", label)
     columns = (TextColumn(label, markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, disable=not shows_bars) as progress:
         task = progress.add_task(label, total=total)
         yield lambda done: progress.advance(task, done)
         progress.update(task, completed=total)

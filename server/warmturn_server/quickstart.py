@@ -83,6 +83,8 @@ def _answers(address: str) -> bool:
             client.get_model()
     except (warmturn.UnavailableError, warmturn.DeadlineExceededError):
         return False
+    except warmturn.UnauthenticatedError:
+        pass
     return True
 
 

@@ -35,7 +35,7 @@ def parse_duration(text: str | float) -> float:
     return seconds
 
 
-def parse_lease(text: str | float) -> float:
+def parse_wait(text: str | float) -> float:
     if (seconds := parse_duration(text)) < 0.5:
         raise typer.BadParameter("must be at least 500ms")
     return seconds

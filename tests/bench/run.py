@@ -5,12 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import memory, resuming, scale, speed
+from tests.bench import memory, resuming, scale, soak, speed
 from tests.support.models import REAL_MODEL
 from warmturn_server.compiler import hub
 from warmturn_server.runtime.devices import default_threads
 
-PARTS = {"speed": speed, "memory": memory, "resuming": resuming, "scale": scale}
+PARTS = {"speed": speed, "memory": memory, "resuming": resuming, "scale": scale, "soak": soak}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -15,9 +15,9 @@ from warmturn_server.errors import Reason
 
 
 class Request:
-    def __init__(self, engine, key, prompt, max_tokens=1, **sampling):
+    def __init__(self, engine, key, prompt, max_tokens=1, tenant="", **sampling):
         self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
-        self.job = Job(key, list(prompt), self, Sampler(Sampling(**sampling)) if max_tokens else None)
+        self.job = Job(key, list(prompt), self, Sampler(Sampling(**sampling)) if max_tokens else None, tenant=tenant)
         engine.submit(self.job)
 
     def on_token(self, token_id, logprobs):
@@ -167,3 +167,33 @@ def test_saving_and_restoring_leave_a_running_stream_its_token_in_every_step(new
         assert sum(moved) <= 2
     assert (warm.job.source, warm.job.num_cached_tokens, warm.generated) == ("host", 499, cold.generated)
     assert steps > 60
+
+
+@pytest.mark.parametrize("limits", [{"max_batch": 4}, {"blocks": 32}])
+def test_a_tenant_that_fills_the_batch_or_the_memory_gives_up_half_and_loses_nothing(new_engine, limits):
+    def start(engine, tenant, seed):
+        return Request(engine, (tenant, seed), prompt(seed, 113), 12, tenant, temperature=1, seed=seed)
+
+    engine, roomy = new_engine(**limits), new_engine()
+    greedy = [start(engine, "greedy", seed) for seed in range(8)]
+    engine.step()
+    assert len(engine.scheduler.running) == 4
+    modest = [start(engine, "modest", seed) for seed in range(8, 11)]
+    engine.step()
+    assert sorted(job.tenant for job in engine.scheduler.running) == ["greedy"] * 2 + ["modest"] * 2
+    finish(engine, *greedy, *modest)
+    for seed, request in enumerate(greedy + modest):
+        assert request.generated == finish(roomy, start(roomy, "", seed)).generated
+
+
+def test_tenants_share_the_prompt_tokens_of_a_step_and_the_queue(new_engine):
+    engine = new_engine(prefill_chunk=32, max_batch=4, max_queue=3)
+    greedy = [Request(engine, key, prompt(key, 100), tenant="greedy") for key in range(3)]
+    modest = [Request(engine, "m", prompt(9, 200), tenant="modest")]
+    engine.step()
+    assert len(engine.caches.pinned["m"].token_ids) == 16
+    greedy += [Request(engine, key, prompt(key, 100), tenant="greedy") for key in range(3, 7)]
+    modest += [Request(engine, "third", prompt(10, 9), tenant="third")]
+    finish(engine, *greedy, *modest)
+    assert [request.error for request in modest] == [None, None]
+    assert [request.error.reason for request in greedy if request.error] == [Reason.QUEUE_FULL]

@@ -44,7 +44,7 @@ class Server:
 
     def wait_until_listening(self):
         deadline = time.monotonic() + 300
-        while not (match := re.search(r"listening on (\S+)\n", self.log)):
+        while not (match := re.search(r"listening on ([^\s\"]+)[\n\"]", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.stop()
                 raise RuntimeError(f"the server did not start:\n{self.log}")

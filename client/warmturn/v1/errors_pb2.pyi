@@ -60,6 +60,10 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """UNAVAILABLE, with a `google.rpc.RetryInfo`. The session store cannot be reached, or has failed."""
     ERROR_REASON_STORE_FULL: _ErrorReason.ValueType  # 16
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. The session store's disk or memory is full."""
+    ERROR_REASON_UNAUTHENTICATED: _ErrorReason.ValueType  # 17
+    """UNAUTHENTICATED. The server has API keys, and the metadata lacks a known one as `authorization: Bearer KEY`."""
+    ERROR_REASON_QUOTA_EXCEEDED: _ErrorReason.ValueType  # 18
+    """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. A failed call changes nothing, unless it failed for a lost connection, a deadline or
@@ -108,4 +112,8 @@ ERROR_REASON_STORE_UNAVAILABLE: ErrorReason.ValueType  # 15
 """UNAVAILABLE, with a `google.rpc.RetryInfo`. The session store cannot be reached, or has failed."""
 ERROR_REASON_STORE_FULL: ErrorReason.ValueType  # 16
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. The session store's disk or memory is full."""
+ERROR_REASON_UNAUTHENTICATED: ErrorReason.ValueType  # 17
+"""UNAUTHENTICATED. The server has API keys, and the metadata lacks a known one as `authorization: Bearer KEY`."""
+ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 18
+"""RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

@@ -14,17 +14,17 @@ class Address:
     port: int
 
     @classmethod
-    def parse(cls, text: str, *, allow_unauthenticated: bool) -> "Address":
+    def parse(cls, text: str, *, allow_unauthenticated: bool, flag: str = "--listen") -> "Address":
         host, colon, port = text.strip().rpartition(":")
         is_bare_ipv6 = ":" in host and not host.startswith("[")
         if is_bare_ipv6 or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 65536):
-            raise StartupError(f"--listen {quoted(text)} must be HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051")
+            raise StartupError(f"{flag} {quoted(text)} must be HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051")
         # For a name with two addresses, gRPC is content to bind one and leave the other to a rival.
         address = cls("127.0.0.1" if not colon or host.lower() == "localhost" else host or "[::]", int(port))
         if not address.is_loopback and not allow_unauthenticated:
             raise StartupError(
                 f"--listen {address} is reachable from other machines, where anyone could read and change every "
-                "session: add --allow-unauthenticated if the network is trusted"
+                "session: give --api-keys or --tls-client-ca, or add --allow-unauthenticated if the network is trusted"
             )
         return address
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 from warmturn.v1 import model_service_pb2 as pb
 from warmturn_server.api import convert
@@ -27,7 +28,7 @@ class ModelService:
         self._model = model
         self._tokenizer = model.chat.tokenizer
         self._generator = generator
-        self._reader = Reader(model.chat, generator.thread)
+        self._reader = partial(Reader, model.chat, generator.thread)
 
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
         model = self._model
@@ -72,7 +73,7 @@ class ModelService:
                 )
             )
 
-        await self._reader.score(request.text, request.token_ids, request.include_logits, send)
+        await self._reader(tenant).score(request.text, request.token_ids, request.include_logits, send)
 
     async def Embed(self, request: pb.EmbedRequest, tenant: str, write: Write[pb.EmbedResponse]) -> None:
         if request.pooling not in _POOLINGS:
@@ -82,7 +83,9 @@ class ModelService:
             rows = [pb.Vector(values=row) for row in vectors.rows.tolist()]
             return write(pb.EmbedResponse(index=vectors.index, vectors=rows, token_count=vectors.token_count))
 
-        await self._reader.embed(request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send)
+        await self._reader(tenant).embed(
+            request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send
+        )
 
     async def Tokenize(self, request: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:
         tokenizer, given = self._tokenizer, {field.name for field, _ in request.ListFields()}

@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from warmturn.v1 import errors_pb2  # noqa: F401  (lets reflection describe ErrorReason)
 from warmturn_server.api import model_service, session_service
 from warmturn_server.api.address import Address
-from warmturn_server.api.handlers import service_handler
+from warmturn_server.api.gate import Gate
+from warmturn_server.api.handlers import Handlers
 from warmturn_server.api.model_service import ModelService
+from warmturn_server.api.operations import Operations
 from warmturn_server.api.session_service import SessionService
+from warmturn_server.api.vitals import POLL_SECONDS, SERVICE_NAMES, HealthService, Vitals
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
@@ -27,11 +31,11 @@ from warmturn_server.sessions.generator import Generator
 from warmturn_server.sessions.limits import Limits
 from warmturn_server.sessions.parts import open_sessions
 from warmturn_server.store.interface import Store
+from warmturn_server.telemetry.call import note_finish
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 10
-_OPTIONS = {
+_SETTINGS = {
     # Otherwise a second server on the port would silently take half the connections.
     "grpc.so_reuseport": 0,
     # Lets clients ping through a long wait in the queue, or a long prefill.
@@ -46,21 +50,19 @@ _OPTIONS = {
 @dataclass(frozen=True)
 class ServerOptions:
     address: Address
+    credentials: grpc.ServerCredentials | None
+    gate: Gate
     limits: Limits
     batch_limits: BatchLimits
     lease_seconds: float
     default_ttl_seconds: float
+    drain_seconds: float
     shares_prefixes: bool
 
 
-async def serve(model: ServedModel, store: Store, tiers: Tiers, options: ServerOptions) -> None:
-    settings = {**_OPTIONS, "grpc.max_receive_message_length": options.limits.max_message_size}
-    server = grpc.aio.server(options=list(settings.items()))
-    try:
-        address = Address(options.address.host, server.add_insecure_port(str(options.address)))
-    except RuntimeError as error:
-        raise StartupError(f"cannot listen on {options.address}: the port is in use") from error
-    stopping, hurried = asyncio.Event(), asyncio.Event()
+async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Operations, options: ServerOptions) -> None:
+    server, address = _bind(options)
+    vitals, stopping, hurried = operations.vitals, asyncio.Event(), asyncio.Event()
 
     def on_signal() -> None:
         tiers.is_hurried = stopping.is_set()
@@ -68,37 +70,61 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, options: ServerO
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    thread = EngineThread(Engine(model.runner, options.batch_limits, model.chat.num_token_ids, tiers))
-    generator = Generator(model.chat, thread, options.limits, shares_prefixes=options.shares_prefixes)
+    thread = EngineThread(engine := Engine(model.runner, options.batch_limits, model.chat.num_token_ids, tiers))
+    generator = Generator(model.chat, thread, options.limits, note_finish, shares_prefixes=options.shares_prefixes)
     try:
         async with open_sessions(generator, store, options.lease_seconds) as sessions:
             services = {
                 session_service.DESCRIPTOR: SessionService(sessions, model.chat, options.default_ttl_seconds),
                 model_service.DESCRIPTOR: ModelService(model, generator),
             }
-            health_service = await _add_services(server, services)
+            handlers = Handlers(options.gate, engine.meters.tokens_by_tenant, operations.record)
+            _add_services(server, handlers, services, vitals)
+            operations.metrics.watch(engine, lambda: sessions.sweeper.store_works)
             await server.start()
+            vitals.start(thread)
             log.info("sessions are stored in %s", store.description)
             log.info("listening on %s", address)
             await _first_of(stopping.wait(), thread.ended, sessions.upkeep)
             log.info("stopping")
-            await health_service.enter_graceful_shutdown()
-            await _first_of(server.stop(_DRAIN_SECONDS), hurried.wait(), thread.ended)
+            vitals.is_draining = True
+            await _first_of(server.stop(options.drain_seconds), hurried.wait(), thread.ended)
             await server.stop(0)
     finally:
-        await thread.stop()
+        await _stop_engine(thread, vitals)
+
+
+def _bind(options: ServerOptions) -> tuple[grpc.aio.Server, Address]:
+    settings = {**_SETTINGS, "grpc.max_receive_message_length": options.limits.max_message_size}
+    server, wanted = grpc.aio.server(options=list(settings.items())), str(options.address)
+    try:
+        port = (
+            server.add_secure_port(wanted, options.credentials)
+            if options.credentials
+            else server.add_insecure_port(wanted)
+        )
+    except RuntimeError as error:
+        raise StartupError(f"cannot listen on {wanted}: the port is in use") from error
+    return server, Address(options.address.host, port)
+
+
+def _add_services(
+    server: grpc.aio.Server, handlers: Handlers, services: Mapping[ServiceDescriptor, object], vitals: Vitals
+) -> None:
+    server.add_generic_rpc_handlers([handlers.for_service(*service) for service in services.items()])
+    health_pb2_grpc.add_HealthServicer_to_server(HealthService(vitals), server)
+    reflection.enable_server_reflection([*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
 
 async def _first_of(*events: Awaitable[object]) -> None:
     await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _add_services(server: grpc.aio.Server, services: Mapping[ServiceDescriptor, object]) -> health.HealthServicer:
-    server.add_generic_rpc_handlers([service_handler(*service) for service in services.items()])
-    names = [service.full_name for service in services]
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    for name in ("", *names):
-        await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    return health_service
+async def _stop_engine(thread: EngineThread, vitals: Vitals) -> None:
+    """It saves the caches first."""
+    vitals.is_draining, stopped = True, asyncio.create_task(thread.stop())
+    while not (await asyncio.wait([stopped], timeout=POLL_SECONDS))[0]:
+        if not vitals.is_alive:
+            log.error("the engine is stuck in a step: exiting without saving caches")
+            os._exit(1)  # an orderly exit would wait for its thread
+    await stopped

@@ -25,23 +25,28 @@ _CODES = {
     Reason.NO_HIDDEN_STATES: grpc.StatusCode.FAILED_PRECONDITION,
     Reason.STORE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
     Reason.STORE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Reason.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Reason.QUOTA_EXCEEDED: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _RETRY_DELAYS = {
     Reason.QUEUE_FULL: timedelta(seconds=1),
     Reason.SESSION_LIMIT: timedelta(seconds=30),
     Reason.STORE_UNAVAILABLE: timedelta(seconds=1),
     Reason.STORE_FULL: timedelta(seconds=30),
+    Reason.QUOTA_EXCEEDED: timedelta(seconds=1),
 }
 # The message travels in trailers twice, once percent-encoded, and clients refuse trailers over 8 KiB.
 _MAX_MESSAGE_BYTES = 1200
 
 
-def to_status(error: RequestError) -> grpc.Status:
+def to_status(error: RequestError, request_id: str) -> grpc.Status:
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=_CODES[error.reason].value[0], message=message)
     info = error_details_pb2.ErrorInfo(reason=error.reason.name, domain="warmturn", metadata=error.metadata)
     status.details.add().Pack(info)
     if error.reason in _RETRY_DELAYS:
-        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=_RETRY_DELAYS[error.reason]))
-    result: grpc.Status = rpc_status.to_status(status)
+        delay = timedelta(seconds=error.retry_seconds) if error.retry_seconds else _RETRY_DELAYS[error.reason]
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=delay))
+    plain = rpc_status.to_status(status)
+    result: grpc.Status = plain._replace(trailing_metadata=(*plain.trailing_metadata, ("x-request-id", request_id)))
     return result

@@ -63,6 +63,10 @@ class CacheManager:
                 return key
         return None
 
+    def has_room(self, job: Job) -> bool:
+        """Beside the pinned caches."""
+        return self._fits(self._runner.blocks_for(len(job.token_ids)), self._whole_blocks(*self.best_source(job)))
+
     def pin(self, job: Job, *, may_stall: bool = True) -> KvCache | None:
         """Keeps or borrows a prefix of the job's tokens, and reserves room for the rest; None if there is none yet.
 
@@ -71,8 +75,8 @@ class CacheManager:
         runner, key = self._runner, job.cache_key
         (source, length), own = self.best_source(job), self.idle.get(key)
         needed = runner.blocks_for(len(job.token_ids))
-        kept = source.blocks[: length // runner.block_size] if source and runner.shares_blocks else []
-        if needed - self.blocks.count_pinned(kept) > self.blocks.num_unpinned or len(self.pinned) >= runner.max_caches:
+        kept = self._whole_blocks(source, length)
+        if not self._fits(needed, kept):
             return None
         self.touch(key)
         if source:
@@ -139,6 +143,13 @@ class CacheManager:
     def save_all(self) -> None:
         """Waits for the disk. The latest go first, in case the process is not given the time for all."""
         self._saver.save_to_disk(reversed(self.idle.values()))
+
+    def _whole_blocks(self, source: KvCache | None, length: int) -> list[int]:
+        return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []
+
+    def _fits(self, needed: int, kept: Sequence[int]) -> bool:
+        has_blocks = needed - self.blocks.count_pinned(kept) <= self.blocks.num_unpinned
+        return has_blocks and len(self.pinned) < self._runner.max_caches
 
     def _take_blocks(self, cache: KvCache, lender: KvCache | None, length: int, needed: int, *, appends: bool) -> None:
         runner, blocks = self._runner, self.blocks

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.logprobs import logprobs_of
+from warmturn_server.engine.meters import Meters
 from warmturn_server.engine.scheduler import BatchLimits, Scheduler
 from warmturn_server.engine.tiers import Tiers
 from warmturn_server.engine.transfers import Copy, Restorer
@@ -39,6 +41,8 @@ class Engine:
         self.capacity = runner.capacity
         self.output_widths = runner.output_widths
         self.snapshot_format = runner.snapshot_format
+        self.block_bytes = runner.block_bytes
+        self.meters = Meters()
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, partial(self._inbox.put, lambda: None))
@@ -72,7 +76,9 @@ class Engine:
     def run(self, after_step: Callable[[], None]) -> None:
         """Steps until stopped, sleeps while there is nothing to do, and saves the caches at the end."""
         while not self._stopping:
+            self.meters.busy_since = time.monotonic()
             is_busy = self.step()
+            self.meters.busy_since = None
             after_step()
             if not is_busy and not self._stopping:
                 self._inbox.get()()
@@ -106,12 +112,13 @@ class Engine:
         except RequestError as error:
             job.listener.on_end(error)
             return
-        if not self.scheduler.add(job):
+        if refused := self.scheduler.add(job):
             maximum = self.limits.max_queue
             message = f"the queue is full, with {maximum} requests waiting (--max-queue): retry shortly"
-            job.listener.on_end(RequestError(Reason.QUEUE_FULL, message, maximum=maximum))
+            refused.listener.on_end(RequestError(Reason.QUEUE_FULL, message, maximum=maximum))
 
     def _run(self, feeds: dict[Job, Feed]) -> None:
+        started_at = time.monotonic()
         try:
             outputs = self._runner.run(list(feeds.values()))
         except Exception as error:
@@ -121,7 +128,9 @@ class Engine:
                 else:  # alone, only the jobs at fault fail
                     self._run({job: feed})
             return
+        self.meters.on_run(len(feeds), time.monotonic() - started_at)
         for (job, feed), rows in zip(feeds.items(), outputs, strict=True):
+            self.meters.tokens_by_tenant[job.tenant] += len(feed.token_ids)
             feed.cache.token_ids += feed.token_ids
             try:
                 if job.readout:

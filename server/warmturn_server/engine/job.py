@@ -73,6 +73,7 @@ class Job:
     sampler: Sampler | None = None
     landmarks: Sequence[int] = ()  # see KvCache
     readout: Readout | None = None  # instead of a sampler
+    tenant: str = ""  # tenants get equal shares of the batch
     scope: Hashable = None  # see KvCache
     parent_key: Hashable = None  # whose saved cache will do, if it has none of its own
     given: Snapshot | None = None  # to start from

@@ -1,6 +1,7 @@
 """Decides which tokens of which jobs go into the next step. Touches no tensors."""
 
-from collections import deque
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from time import monotonic
 
@@ -8,6 +9,7 @@ from warmturn_server.compiled_model import Output
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import CacheSource, Job
 from warmturn_server.engine.prefixes import common_length
+from warmturn_server.engine.waiting import WaitingLines
 from warmturn_server.runtime.cache import Feed, KvCache
 
 _WORTH_WAITING_FOR = 32  # tokens
@@ -21,12 +23,15 @@ class BatchLimits:
 
 
 class Scheduler:
-    """First come, first served. The oldest job is never preempted, so some job always advances."""
+    """Tenants get equal places in the batch, and within a tenant it is first come, first served.
+
+    A tenant's oldest job is paused only for another's, so some job always advances.
+    """
 
     def __init__(self, caches: CacheManager, limits: BatchLimits) -> None:
         self._caches = caches
         self._limits = limits
-        self.waiting: deque[Job] = deque()
+        self.waiting = WaitingLines()
         self.running: dict[Job, KvCache] = {}  # oldest first
         # Each has a place in the batch, and waits for another job to compute so many tokens that they share.
         self.following: dict[Job, tuple[Job, int]] = {}
@@ -35,16 +40,16 @@ class Scheduler:
     def __contains__(self, job: Job) -> bool:
         return job in self.running or job in self.following or job in self.waiting
 
-    def add(self, job: Job) -> bool:
-        """Returns False if the job would have to wait, and the queue is full."""
+    def add(self, job: Job) -> Job | None:
+        """If the job would have to wait and the queue is full, returns the one to refuse: it, or another tenant's."""
         self._admit_waiting()
-        if not self.waiting and self._admit(job):
-            return True
-        if len(self.waiting) >= self._limits.max_queue:
-            return not self.waiting and self._admit(job, may_stall=True)
         self._caches.touch(job.cache_key)
-        self.waiting.append(job)
-        return True
+        self.waiting.add(job)
+        self._admit_waiting(may_stall=len(self.waiting) > self._limits.max_queue == 0)
+        if job not in self.waiting or len(self.waiting) <= self._limits.max_queue:
+            return None
+        self.waiting.remove(refused := self.waiting.to_refuse(job))
+        return refused
 
     def remove(self, job: Job) -> None:
         if job in self.running:
@@ -72,17 +77,32 @@ class Scheduler:
     def _make_room_to_decode(self) -> None:
         for job, cache in list(self.running.items()):
             while job in self.running and not self._caches.extend(cache, len(job.token_ids)):
-                youngest = next(reversed(self.running))
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
+                self._pause(self._youngest_of_largest(self.running))
 
-    def _admit_waiting(self) -> None:
-        while self.waiting and self._admit(self.waiting[0]):
-            self.waiting.popleft()
+    def _pause(self, job: Job) -> None:
+        self.remove(job)
+        self.waiting.add(job, first=True)
 
-    def _admit(self, job: Job, *, may_stall: bool = False) -> bool:
-        if len(self.running) + len(self.following) >= self._limits.max_batch:
-            return False
+    @staticmethod
+    def _youngest_of_largest(jobs: Collection[Job]) -> Job:
+        places = Counter(job.tenant for job in jobs)
+        return max(reversed(list(jobs)), key=lambda job: places[job.tenant])
+
+    def _admit_waiting(self, *, may_stall: bool = False) -> None:
+        while self.waiting:
+            placed = [*self.running, *self.following]
+            places = Counter(job.tenant for job in placed)
+            job, is_full = self.waiting.next_up(places), len(placed) >= self._limits.max_batch
+            if not is_full and self._admit(job, may_stall=may_stall):
+                self.waiting.remove(job)
+            elif places[job.tenant] + 1 < max(places.values(), default=0) and (
+                is_full or not self._caches.has_room(job)
+            ):
+                self._pause(self._youngest_of_largest(placed))
+            else:
+                return
+
+    def _admit(self, job: Job, *, may_stall: bool) -> bool:
         if leader := self._find_leader(job):
             self.following[job] = leader
             return True
@@ -109,7 +129,7 @@ class Scheduler:
         for job, (leader, length) in reversed(list(self.following.items())):
             if leader not in self.running or len(self.running[leader].token_ids) >= length:
                 del self.following[job]
-                self.waiting.appendleft(job)
+                self.waiting.add(job, first=True)
 
     def _note_cached(self, job: Job, length: int) -> None:
         self._unready.remove(job)
@@ -117,17 +137,14 @@ class Scheduler:
             job.num_cached_tokens, job.source = length, job.found_in if length else CacheSource.NONE
 
     def _share_chunk(self, pending: dict[Job, int]) -> dict[Job, int]:
-        """Half goes to the oldest prompt, so it cannot starve; the rest to the shortest, so they need not wait."""
+        """Equal parts go to the tenants, and what one does not need to the others."""
+        by_tenant: dict[str, dict[Job, int]] = {}
+        for job, count in pending.items():
+            by_tenant.setdefault(job.tenant, {})[job] = count
         counts: dict[Job, int] = {}
-        budget = self._limits.prefill_chunk
-        if pending:
-            oldest = next(iter(pending))
-            counts[oldest] = min(pending[oldest], -(-budget // 2))
-            budget -= counts[oldest]
-        for job in sorted(pending, key=pending.__getitem__):
-            if share := min(budget, pending[job] - counts.get(job, 0)):
-                counts[job] = counts.get(job, 0) + share
-                budget -= share
+        for index, own in enumerate(sorted(by_tenant.values(), key=lambda own: sum(own.values()))):
+            left = self._limits.prefill_chunk - sum(counts.values())
+            counts |= _share_within_tenant(own, left // (len(by_tenant) - index))
         return counts
 
     def _feed(self, job: Job, count: int) -> Feed:
@@ -135,3 +152,15 @@ class Scheduler:
         start, end = len(cache.token_ids), len(cache.token_ids) + count
         num_rows = max(0, end - (len(job.token_ids) - job.num_rows_wanted))
         return Feed(cache, job.token_ids[start:end], num_rows, job.readout.output if job.readout else Output.LOGITS)
+
+
+def _share_within_tenant(pending: dict[Job, int], budget: int) -> dict[Job, int]:
+    """Half goes to the oldest prompt, so it cannot starve; the rest to the shortest, so they need not wait."""
+    oldest = next(iter(pending))
+    counts = {oldest: min(pending[oldest], -(-budget // 2))}
+    budget -= counts[oldest]
+    for job in sorted(pending, key=pending.__getitem__):
+        share = min(budget, pending[job] - counts.get(job, 0))
+        counts[job] = counts.get(job, 0) + share
+        budget -= share
+    return {job: count for job, count in counts.items() if count}

@@ -42,6 +42,10 @@ class Tiers:
     def disk_bytes(self) -> int:
         return self._folder.size if self._folder is not None else 0
 
+    @property
+    def budgets(self) -> dict[str, int]:
+        return {"host": self._host_budget, "disk": self._folder.budget if self._folder is not None else 0}
+
     def __contains__(self, key: Hashable) -> bool:
         is_coming = any(write.key == key for write in self._unwritten())
         return is_coming or key in self._host or (self._folder is not None and key in self._folder)
@@ -52,7 +56,7 @@ class Tiers:
     def can_hold(self, size: int) -> bool:
         if self._room_at_closing is not None:
             return size <= self._room_at_closing and not self.is_hurried
-        return size <= max(self._host_budget, self._folder.budget if self._folder is not None else 0)
+        return size <= max(self.budgets.values())
 
     def put(self, key: Hashable, snapshot: Snapshot) -> None:
         self.moved_up(key)
@@ -88,7 +92,7 @@ class Tiers:
     @contextmanager
     def closing(self) -> Iterator[None]:
         """Within it, `put` goes to the disk and waits. What host memory holds follows, while the budget lasts."""
-        self._room_at_closing = self._folder.budget if self._folder is not None else 0
+        self._room_at_closing = self.budgets["disk"]
         yield
         for key, snapshot in reversed(self._host.items()):
             if self.can_hold(snapshot.size):

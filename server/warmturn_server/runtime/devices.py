@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from warmturn_server import cgroup
 from warmturn_server.compiled_model import Device
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 
@@ -84,6 +85,12 @@ def _load(library: str) -> ctypes.CDLL:
 
 
 def default_threads() -> int:
+    """A thread beyond the container's CPU quota would have them all throttled."""
+    quota = cgroup.cpu_limit()
+    return min(_physical_cores(), max(1, int(quota))) if quota else _physical_cores()
+
+
+def _physical_cores() -> int:
     """The physical cores that this process may use: a core's second hardware thread only slows the first."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
@@ -96,3 +103,7 @@ def default_threads() -> int:
 
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def usable_memory() -> int:
+    return min(physical_memory(), cgroup.memory_limit() or physical_memory())

@@ -23,6 +23,7 @@ class Runner(ABC):
         self._session = session
         self.output_widths = session.output_widths
         self.block_size = block_size
+        self.block_bytes = block_bytes  # of the budget
         self.num_blocks = kv_bytes // block_bytes
         self.capacity = self.num_blocks * block_size  # tokens
         has_states = session.model.shape.state_size > 0

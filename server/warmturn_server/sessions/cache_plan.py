@@ -11,7 +11,8 @@ from warmturn_server.engine.job import CacheMiss, Job, Listener, Scratch
 class CachePlan:
     """The defaults are for a call without a session. Lengths are in tokens."""
 
-    scope: Hashable
+    tenant: str
+    group: str | None  # within the tenant, of the caches that it shares with; None shares with none
     key: Hashable = field(default_factory=Scratch)
     parent_key: Hashable = None
     system_length: int = 0
@@ -21,9 +22,9 @@ class CachePlan:
     def job(self, token_ids: list[int], listener: Listener, **more: Any) -> Job:
         # Where a clear, a cancelled turn, and a reply that tokenizes differently go back to.
         landmarks = self.system_length, self.last_prompt_length, len(token_ids)
-        return Job(
-            self.key, token_ids, listener, landmarks=landmarks, scope=self.scope, parent_key=self.parent_key, **more
-        )
+        scope = None if self.group is None else (self.tenant, self.group)
+        sharing: dict[str, Any] = {"tenant": self.tenant, "scope": scope, "parent_key": self.parent_key}
+        return Job(self.key, token_ids, listener, landmarks=landmarks, **sharing, **more)
 
     def miss(self, job: Job, prompt_length: int) -> CacheMiss | None:
         expected = min(self.last_prompt_length, prompt_length - 1)

@@ -1,6 +1,7 @@
 """From a conversation or a prompt to its answer, with or without a session."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ from warmturn_server.runtime.snapshot import Snapshot
 from warmturn_server.sessions import transcript, window
 from warmturn_server.sessions.cache_plan import CachePlan
 from warmturn_server.sessions.chat_model import ChatModel
-from warmturn_server.sessions.events import Answer, Send
+from warmturn_server.sessions.events import Answer, Finish, Send
 from warmturn_server.sessions.limits import Limits
 from warmturn_server.sessions.reply_form import ReplyForm
 from warmturn_server.sessions.session import Session
@@ -29,7 +30,17 @@ _BAN = -1e30
 class Generator:
     """Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing."""
 
-    def __init__(self, model: ChatModel, thread: EngineThread, limits: Limits, *, shares_prefixes: bool = True) -> None:
+    def __init__(
+        self,
+        model: ChatModel,
+        thread: EngineThread,
+        limits: Limits,
+        on_finish: Callable[[Finish, float], None] = lambda *_: None,
+        *,
+        shares_prefixes: bool = True,
+    ) -> None:
+        """`on_finish` also takes the time at which the reply went to the engine."""
+        self._on_finish = on_finish
         self.model = model
         self.thread = thread
         self.limits = limits
@@ -38,13 +49,14 @@ class Generator:
 
     def scratch_cache(self, tenant: str) -> CachePlan:
         """For a call without a session. It stays for a while afterwards, for others with the same prefix."""
-        return CachePlan((tenant, "") if self._shares_prefixes else None)
+        return CachePlan(tenant, "" if self._shares_prefixes else None)
 
     def cache_of(self, session: Session) -> CachePlan:
         state = session.state
         group = state.cache_group or ("" if self._shares_prefixes else state.routing_key)
         return CachePlan(
-            scope=(session.key.tenant, group),
+            tenant=session.key.tenant,
+            group=group,
             key=session.uid,
             parent_key=state.parent_uid or None,
             system_length=state.system_length,
@@ -135,7 +147,9 @@ class Generator:
         stream = ReplyStream(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
         room = self._context_size(settings) - len(prompt.token_ids)
         reply = Reply(self.thread, settings, stream, matcher, model.end_token_ids, room)
+        submitted_at = time.monotonic()
         answer = await reply.run(cache, prompt.token_ids, send, stop)
+        self._on_finish(answer.finish, submitted_at)
         return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
 
     def _context_size(self, settings: Settings) -> int:

@@ -1,10 +1,11 @@
 """How much callers may ask for."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from warmturn_server.errors import invalid, quoted
-from warmturn_server.store.interface import Quota
+from warmturn_server.store.interface import UNLIMITED, Quota
 
 MAX_ID_LENGTH = 128
 MAX_TOOLS = 128
@@ -29,9 +30,10 @@ class Limits:
     max_bias_entries: int = 4096
     max_grammar_size: int = 256 << 10  # bytes in a schema, a regex, all choices, all tools or the template options
     max_import_size: int = 64 << 20  # bytes in an imported transcript
+    max_sessions_of: Callable[[str], int | None] = lambda tenant: None
 
     def session_quota(self, tenant: str) -> Quota:
-        return Quota(self.max_sessions)
+        return Quota(self.max_sessions, self.max_sessions_of(tenant) or UNLIMITED)
 
 
 def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:

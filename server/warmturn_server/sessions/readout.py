@@ -45,7 +45,8 @@ class Vectors:
 
 
 class Reader:
-    def __init__(self, model: ChatModel, thread: EngineThread) -> None:
+    def __init__(self, model: ChatModel, thread: EngineThread, tenant: str) -> None:
+        self._tenant = tenant
         self._model = model
         self._thread = thread
         self._widths = thread.engine.output_widths
@@ -136,7 +137,7 @@ class Reader:
             for start in range(first, len(token_ids), self._window):
                 end = min(start + self._window, len(token_ids))
                 relay, rows = Relay(self._thread), np.empty((end - start, self._widths[output]), np.float32)
-                await relay.follow(Job(key, token_ids[:end], relay, readout=Readout(output, rows)))
+                await relay.follow(Job(key, token_ids[:end], relay, readout=Readout(output, rows), tenant=self._tenant))
                 if not np.isfinite(rows.max()):
                     message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
                     raise RequestError(Reason.INTERNAL, message)

@@ -1,0 +1,35 @@
+{{- with .Values }}
+{{- if and (eq .store.type "embedded") (gt (int (include "warmturn.mostReplicas" $)) 1) }}
+{{- fail "more than one replica needs a shared store: set store.type to bundled or external, or replicaCount to 1 with no autoscaling" }}
+{{- end }}
+{{- if ne (eq .store.type "external") (not (empty .store.url)) }}
+{{- fail "store.type=external and store.url go together" }}
+{{- end }}
+{{- if regexMatch ":[^/@]*@" .store.url }}
+{{- fail "store.url would show its password to anyone who can read the pod: put that in store.existingSecret" }}
+{{- end }}
+{{- if ne .tls.enabled (not (empty .tls.existingSecret)) }}
+{{- fail "tls.enabled and tls.existingSecret go together" }}
+{{- end }}
+{{- if and .tls.mutual (not .tls.enabled) }}
+{{- fail "tls.mutual needs tls.enabled" }}
+{{- end }}
+{{- if and .auth.existingSecret (not .auth.apiKeys) }}
+{{- fail "auth.existingSecret needs auth.apiKeys" }}
+{{- end }}
+{{- if and .autoscaling.enabled (gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas)) }}
+{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
+{{- end }}
+{{- if and .haproxy.enabled (or .gateway.enabled .istio.enabled) }}
+{{- fail "one proxy should hash the routing key: set haproxy.enabled=false beside gateway or istio" }}
+{{- end }}
+{{- if and .gateway.enabled (not .gateway.parentRefs) }}
+{{- fail "gateway.enabled needs gateway.parentRefs" }}
+{{- end }}
+{{- if and .gateway.enabled .tls.enabled (not .gateway.caConfigMap) }}
+{{- fail "a gateway needs gateway.caConfigMap to check the replicas' certificate" }}
+{{- end }}
+{{- if and .istio.enabled .tls.enabled }}
+{{- fail "Istio cannot read the routing key inside TLS: leave tls.enabled off, and let the mesh's mutual TLS encrypt" }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,37 @@
+{{- if .Values.istio.enabled }}
+{{- $name := include "warmturn.name" . }}
+{{- $host := printf "%s.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain }}
+{{- $labels := include "warmturn.labels" (list . "entrance") }}
+apiVersion: networking.istio.io/v1
+kind: DestinationRule
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  host: {{ $host }}
+  trafficPolicy:
+    tls:
+      mode: ISTIO_MUTUAL
+    loadBalancer:
+      consistentHash:
+        httpHeaderName: x-routing-key
+---
+apiVersion: networking.istio.io/v1
+kind: VirtualService
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  hosts: {{ prepend .Values.istio.hosts $host | toJson }}
+  gateways: {{ prepend .Values.istio.gateways "mesh" | toJson }}
+  # A route has no timeout unless it sets one.
+  http:
+    - route:
+        - destination:
+            host: {{ $host }}
+            port: {number: {{ .Values.service.port }}}
+      # Istio's default also repeats calls that a replica may have carried out.
+      retries:
+        attempts: 2
+        retryOn: connect-failure,refused-stream
+{{- end }}

@@ -1,0 +1,53 @@
+"""The log's two formats, and its line for each call."""
+
+import json
+import logging
+import time
+from datetime import UTC, datetime
+from enum import StrEnum
+
+from warmturn_server import progress
+from warmturn_server.telemetry.call import Call, current_call
+
+_calls = logging.getLogger("warmturn_server.calls")
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class JsonFormatter(logging.Formatter):
+    is_structured = True  # for `__main__`, which must work without this module's imports
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if call := current_call.get():
+            about = {name: getattr(call, name) for name in ("request_id", "method", "tenant", "session_id")}
+            entry |= {name: value for name, value in about.items() if value}
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry | getattr(record, "fields", {}))
+
+
+def start_logging(log_format: LogFormat) -> None:
+    is_json, handler = log_format is LogFormat.JSON, logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+    handler.setFormatter(JsonFormatter() if is_json else text)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(is_json)
+    logging.getLogger("warmturn_server").setLevel(logging.INFO)
+    _calls.setLevel(logging.INFO if is_json else logging.WARNING)
+    progress.shows_bars = not is_json
+
+
+def log_call(call: Call) -> None:
+    """Without the error's message, which may quote the request."""
+    if _calls.isEnabledFor(logging.INFO):
+        seconds = round(time.monotonic() - call.started_at, 4)
+        fields = {"code": call.code, "seconds": seconds} | ({"reason": call.reason} if call.reason else {})
+        _calls.info("call ended", extra={"fields": fields | call.figures()})

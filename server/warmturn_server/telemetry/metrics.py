@@ -1,0 +1,72 @@
+"""The Prometheus metrics."""
+
+from collections.abc import Callable
+
+import prometheus_client as prometheus
+
+from warmturn_server.engine.engine import Engine
+from warmturn_server.telemetry.call import Call
+
+_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        self._calls = self._counter("calls", "Calls that have ended.", "method", "code")
+        self._errors = self._counter("errors", "Calls that failed, by their ErrorReason.", "reason")
+        self._replies = self._counter("replies", "By where the cache came from, and why it missed.", "source", "miss")
+        self._tokens = self._counter("tokens", "Of replies: prompt, cached (of those) and generated.", "tenant", "kind")
+        self._first_token = self._histogram("time_to_first_token_seconds", "From the start of the call.")
+        self._per_token = self._histogram("time_per_token_seconds", "A reply's mean, after its first token.")
+        self._queue = self._histogram("queue_seconds", "A reply's wait for a place in the batch.")
+        self._step = self._histogram("step_seconds", "One run of the model.")
+        self._batch = self._histogram("batch_size", "Sequences in one run.", (1, 2, 4, 8, 16, 32, 64, 128, 256))
+
+    def watch(self, engine: Engine, store_works: Callable[[], bool]) -> None:
+        engine.meters.on_run = self._observe_run
+        scheduler, tiers, blocks = engine.scheduler, engine.tiers, engine.caches.blocks
+        self._gauge("requests_running", "In the batch.").set_function(lambda: len(scheduler.running))
+        self._gauge("requests_waiting", "For the batch, KV memory or a shared prefix.").set_function(
+            lambda: len(scheduler.waiting) + len(scheduler.following)
+        )
+        self._gauge("store_up", "1 while the session store answers.").set_function(store_works)
+        used = self._gauge("kv_used_bytes", "KV caches, idle ones included.", "tier")
+        used.labels("device").set_function(lambda: (len(blocks.users) - len(blocks.free)) * engine.block_bytes)
+        used.labels("host").set_function(lambda: tiers.host_bytes)
+        used.labels("disk").set_function(lambda: tiers.disk_bytes)
+        budget = self._gauge("kv_budget_bytes", "The most that KV caches may use.", "tier")
+        for tier, size in {"device": len(blocks.users) * engine.block_bytes, **tiers.budgets}.items():
+            budget.labels(tier).set(size)
+
+    def observe(self, call: Call) -> None:
+        self._calls.labels(call.method, call.code).inc()
+        if call.reason:
+            self._errors.labels(call.reason).inc()
+        if not (finish := call.finish):
+            return
+        self._replies.labels(finish.cache_source, finish.cache_miss or "none").inc()
+        for kind in ("prompt", "cached", "generated"):
+            self._tokens.labels(call.tenant, kind).inc(getattr(finish, f"{kind}_token_count"))
+        self._queue.observe(finish.queue_seconds)
+        if finish.generated_token_count:
+            self._first_token.observe(
+                call.submitted_at - call.started_at + finish.queue_seconds + finish.prefill_seconds
+            )
+        if finish.generated_token_count > 1:
+            self._per_token.observe(finish.decode_seconds / (finish.generated_token_count - 1))
+
+    def _observe_run(self, num_sequences: int, seconds: float) -> None:
+        self._batch.observe(num_sequences)
+        self._step.observe(seconds)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(name, meaning, labels, "warmturn", registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> prometheus.Gauge:
+        return prometheus.Gauge(name, meaning, labels, "warmturn", registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> prometheus.Histogram:
+        return prometheus.Histogram(name, meaning, (), "warmturn", registry=self.registry, buckets=buckets)
