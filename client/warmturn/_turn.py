@@ -53,6 +53,7 @@ class TurnState:
         self._unread: deque[Event] = deque()
         self._repeat: _Repeat | None = None
         self._is_watched = False  # the caller has been handed an event
+        self._most_events = 0  # an attempt that gets no further than an earlier one is no progress
         self._cancelled = False
         self.request_id = request_id  # empty without a session
         self.finish: Finish | None = None  # set once the turn is committed
@@ -87,7 +88,9 @@ class TurnState:
                     raise _DiffersError
             elif event and (news := repeat.news_in(event) if repeat else event):
                 self._unread.append(news)
-                self._attempts.note_progress()
+                if (count := len(self._events) + len(self._unread)) > self._most_events:
+                    self._most_events = count
+                    self._attempts.note_progress()
         except _DiffersError:
             assert repeat is not None
             self._events, self._unread, self._repeat, self._is_watched = [], deque(repeat.heard), None, False

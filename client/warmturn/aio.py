@@ -101,9 +101,9 @@ class AsyncClient:
         session.imported = _responses.import_report(response)
         return session
 
-    def session(self, session_id: str) -> "AsyncSession":
-        """A handle to an existing session. Makes no call."""
-        return AsyncSession(self, session_id)
+    def session(self, session_id: str, *, routing_key: str = "") -> "AsyncSession":
+        """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
+        return AsyncSession(self, session_id, routing_key)
 
     async def list_sessions(self, *, page_size: int = 0) -> AsyncIterator[SessionInfo]:
         async for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):

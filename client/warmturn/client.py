@@ -96,9 +96,9 @@ class Client:
         session.imported = _responses.import_report(response)
         return session
 
-    def session(self, session_id: str) -> "Session":
-        """A handle to an existing session. Makes no call."""
-        return Session(self, session_id)
+    def session(self, session_id: str, *, routing_key: str = "") -> "Session":
+        """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
+        return Session(self, session_id, routing_key)
 
     def list_sessions(self, *, page_size: int = 0) -> Iterator[SessionInfo]:
         for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):

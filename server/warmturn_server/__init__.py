@@ -6,3 +6,5 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The cores belong to the model, and prompts are tokenized one at a time anyway.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# gRPC's own notices, such as one for each failed handshake, would bypass the log's format.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

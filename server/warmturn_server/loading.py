@@ -55,8 +55,10 @@ class ServedModel:
     def open_tiers(self, host_bytes: int | None, disk_bytes: int, folder: Path) -> Tiers:
         if host_bytes is None:  # on the CPU, host memory is the device's
             host_bytes = min(4 << 30, usable_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
-        try:
-            files = CacheFolder(folder, disk_bytes, self.runner.snapshot_format) if disk_bytes else None
+        try:  # a budget of 0 empties a folder from before
+            files = (
+                CacheFolder(folder, disk_bytes, self.runner.snapshot_format) if disk_bytes or folder.exists() else None
+            )
         except OSError as error:
             log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
             files = None

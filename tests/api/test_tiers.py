@@ -55,6 +55,19 @@ def test_a_clean_shutdown_saves_caches(serve, families, tmp_path, family, layout
     assert resume(client.session("c"))[:2] == ("disk", None)  # its parent's
 
 
+def test_the_order_of_use_outlasts_a_shutdown_and_a_budget_of_nothing_empties_the_folder(serve, tmp_path):
+    options = ["--precision", "fp32", "--store", f"sqlite:{tmp_path}/s.db", "--kv-dir", tmp_path]
+    server = serve(*options)
+    for name in "abcd":
+        start(server.client, name)
+    server.stop()
+    server = serve(*options, "--kv-disk", "280KiB")
+    assert [resume(server.client.session(name))[1] for name in "abcd"] == ["absent", "absent", None, None]
+    server.stop()
+    serve(*options, "--kv-disk", 0)
+    assert not list(tmp_path.glob("*/*.kv"))
+
+
 def test_a_bad_cache_file_costs_a_recompute(serve, client, tmp_path):
     options = ["--precision", "fp32", "--store", f"sqlite:{tmp_path}/s.db", "--kv-dir", tmp_path]
     server = serve(*options)

@@ -136,6 +136,15 @@ def test_a_lost_answer_makes_one_session_and_an_append_is_not_repeated(relay, fa
     assert (relay.cuts, [info.message_count for info in client.list_sessions()]) == (2, [1])
 
 
+def test_attempts_that_get_no_further_are_given_up(relay, far):
+    session = far.create_session(**letters_only(100_000))
+    far.retry_seconds, relay.cut_after = 0.5, 2000
+    relay.before_cut = lambda: setattr(relay, "cut_after", 2000 if relay.cuts == 0 else 1200)
+    with pytest.raises((warmturn.UnavailableError, warmturn.SessionBusyError)):
+        session.generate("Hi").result()
+    assert 1 < relay.cuts < 20
+
+
 def test_retries_end(serve):
     server = serve()
     with warmturn.Client(server.address, retry_seconds=1) as client:

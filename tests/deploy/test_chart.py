@@ -25,6 +25,7 @@ NO_PROXY = {"haproxy": {"enabled": False}}
 PROFILES = {
     "default": {},
     "cpu": {"profile": "cpu", "autoscaling": {"enabled": True}, "server": {"kvMemory": 1 << 30, "kvDisk": 0}},
+    "larger": {"profile": "cpu", "resources": {"requests": {"cpu": 8, "memory": "32Gi"}}},
     "single": {"replicaCount": 1, "store": {"type": "embedded"}, "auth": {"apiKeys": False}, **NO_PROXY},
     "everything": {
         "tls": TLS | {"mutual": True},
@@ -169,6 +170,8 @@ def test_profiles_ask_for_their_resources_and_time_to_drain():
         ({"store": {"type": "external"}}, "go together"),
         ({"store": {"url": "valkey://store"}}, "go together"),
         ({"store": {"type": "external", "url": "valkey://:secret@store"}}, "would show its password"),
+        ({"store": {"type": "external", "url": "valkey://store?password=secret"}}, "would show its password"),
+        ({"profile": "cpu", "server": {"precision": "fp16"}}, "does not run on cpu"),
         ({"tls": {"enabled": True}}, "go together"),
         ({"istio": {"enabled": True}}, "haproxy.enabled=false"),
         ({"replicas": 3}, "replicas"),

@@ -143,9 +143,10 @@ def test_a_valkey_that_is_full_stopped_or_frozen(serve, valkey_server):
 
     @contextmanager
     def full():
-        spare = server.client.create_session()
+        spare = server.client.create_session(messages=[Message("user", "Hi")])
         valkey_server.client.config_set("maxmemory", 1)
         yield
+        spare.clear()
         spare.delete()
         valkey_server.client.config_set("maxmemory", 0)
 
@@ -169,3 +170,13 @@ def test_a_valkey_that_is_full_stopped_or_frozen(serve, valkey_server):
     ]:
         assert_fails_and_recovers(server.client.create_session(**letters_only(5)), outage(), error, code)
     assert "Traceback" not in server.log
+
+
+def test_a_turn_that_outlives_an_outage_can_still_be_stopped(serve, valkey_server):
+    session = serve("--store", valkey_server.url, "--lease", "500ms").client.create_session()
+    next(turn := session.generate("Hi", **letters_only(10**6)))
+    valkey_server.kill()
+    time.sleep(0.6)
+    valkey_server.start()
+    eventually(session.cancel_turn, 5)
+    assert turn.result().finish.reason == "cancelled"

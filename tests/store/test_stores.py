@@ -10,7 +10,16 @@ import pytest
 
 from tests.support.valkey import Valkey
 from warmturn_server.errors import Reason, RequestError, StartupError
-from warmturn_server.store.interface import REMOVALS_KEPT, Change, Found, Outcome, Quota, Row, SessionKey
+from warmturn_server.store.interface import (
+    REMOVALS_KEPT,
+    TIMEOUT_SECONDS,
+    Change,
+    Found,
+    Outcome,
+    Quota,
+    Row,
+    SessionKey,
+)
 from warmturn_server.store.opening import open_store
 
 KEY, ALL = SessionKey("tenant", "a"), range(1 << 31)
@@ -89,11 +98,11 @@ def test_pages_and_quotas_are_by_tenant(replica):
 def test_a_lease_excludes_others_until_it_is_released_or_runs_out(replica):
     first, second = replica(), replica()
     first.commit(change := new())
-    assert first.acquire(KEY, 0.05)
-    first.renew([KEY], 60)
-    time.sleep(0.1)
+    assert first.acquire(KEY, 0.5)
+    assert first.renew([KEY], 60) == []
+    time.sleep(0.55)
     second.release(KEY)
-    second.renew([KEY], 0.001)
+    assert second.renew([KEY], 0.001) == [KEY]
     assert not second.acquire(KEY, 60)
     assert second.commit(after(change)) is second.delete(KEY, "e1") is Outcome.CONFLICT
     first.release(KEY)
@@ -209,3 +218,17 @@ def test_an_unwritable_data_directory_is_announced(tmp_path, caplog):
     assert "SESSIONS WILL BE LOST" in caplog.text
     with pytest.raises(StartupError, match="cannot use the store"):
         open_store(f"sqlite:{tmp_path}/file/sessions.db", tmp_path)
+
+
+def test_an_outside_reader_does_not_hold_the_store_up(tmp_path):
+    store = open_store(None, tmp_path)
+    store.commit(new())
+    with closing(sqlite3.connect(tmp_path / "sessions.db")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM sessions").fetchall()
+        store.delete(KEY, "e1")
+        started = time.monotonic()
+        store.expire(1)
+        assert time.monotonic() - started < TIMEOUT_SECONDS
+    store.expire(1)
+    assert (tmp_path / "sessions.db-wal").stat().st_size == 0

@@ -47,6 +47,7 @@ server:
   extraVolumeMounts: []
 
 # Merged over the profile's: 2 cores and 4Gi for cpu; 2 cores, 16Gi and a GPU for cuda.
+# A request with no limit of its own is also the limit.
 resources: {}
 runtimeClassName: ""
 priorityClassName: ""

@@ -4,8 +4,9 @@ import itertools
 import logging
 import os
 import shutil
+import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class CacheFolder:
         for unfinished in self.path.glob("*.partial"):
             unfinished.unlink()
         files = sorted(
-            ((path.stat(), path.stem) for path in self.path.glob(f"*{_SUFFIX}")), key=lambda f: f[0].st_mtime
+            ((path.stat(), path.stem) for path in self.path.glob(f"*{_SUFFIX}")), key=lambda f: f[0].st_mtime_ns
         )
         self._sizes = OrderedDict((name, status.st_size) for status, name in files)  # oldest first
         self.size = sum(self._sizes.values())
@@ -49,7 +50,7 @@ class CacheFolder:
             data, filled = np.empty(min(os.fstat(file.fileno()).st_size, self.budget), np.uint8).data, 0
             while count := file.readinto(data[filled:]):
                 filled += count
-        self._sizes.move_to_end(name)
+        self.mark_used([name])
         return self._format.decode(data[:filled])
 
     def write(self, name: str, snapshot: Snapshot) -> None:
@@ -83,6 +84,14 @@ class CacheFolder:
                 self._file(name).unlink(missing_ok=True)
             except OSError as error:
                 log.warning("cannot remove a cache file: %s", error)
+
+    def mark_used(self, names: Iterable[str]) -> None:
+        """The last is the latest. The files' times carry the order over a restart."""
+        now = time.time_ns()
+        for index, name in enumerate(name for name in names if name in self._sizes):
+            self._sizes.move_to_end(name)
+            with suppress(OSError):
+                os.utime(self._file(name), ns=(now + 1000 * index,) * 2)
 
     def close(self) -> None:
         self._lock.release()

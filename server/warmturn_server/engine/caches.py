@@ -141,8 +141,8 @@ class CacheManager:
         return bool(is_short and self.idle and self._saver.save_slice(next(iter(self.idle.values()))))
 
     def save_all(self) -> None:
-        """Waits for the disk. The latest go first, in case the process is not given the time for all."""
-        self._saver.save_to_disk(reversed(self.idle.values()))
+        """Waits for the disk."""
+        self._saver.save_to_disk(list(self.idle.values()))
 
     def _whole_blocks(self, source: KvCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -90,8 +90,12 @@ class Tiers:
             self._worker.submit(self._folder.remove, str(key))
 
     @contextmanager
-    def closing(self) -> Iterator[None]:
-        """Within it, `put` goes to the disk and waits. What host memory holds follows, while the budget lasts."""
+    def closing(self, on_device: Sequence[Hashable]) -> Iterator[None]:
+        """Within it, `put` goes to the disk and waits. What host memory holds follows, while the budget lasts.
+
+        `on_device` has the keys of the caches there, least recently used first.
+        """
+        by_age = [*self._host, *on_device]
         self._room_at_closing = self.budgets["disk"]
         yield
         for key, snapshot in reversed(self._host.items()):
@@ -99,6 +103,7 @@ class Tiers:
                 self._write(key, snapshot)
         self._worker.shutdown()
         if self._folder is not None:
+            self._folder.mark_used(map(str, by_age))
             self._folder.close()
 
     def _unwritten(self) -> deque[_Write]:
@@ -112,7 +117,7 @@ class Tiers:
         self._write(key, snapshot)
 
     def _write(self, key: Hashable, snapshot: Snapshot) -> None:
-        if self._folder is None:
+        if self._folder is None or snapshot.size > self._folder.budget:
             return
         if self._room_at_closing is not None:
             self._room_at_closing -= snapshot.size

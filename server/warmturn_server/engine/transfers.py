@@ -1,7 +1,7 @@
 """Moves caches between the device and snapshots, a slice at a time so that the steps between stay regular."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -75,9 +75,10 @@ class Saver:
         if self._current and self._current[0] is cache:
             self._current = None
 
-    def save_to_disk(self, caches: Iterable[KvCache]) -> None:
-        with self._tiers.closing():
-            for cache in caches:
+    def save_to_disk(self, caches: Sequence[KvCache]) -> None:
+        """The last go first, in case the process is not given the time for all."""
+        with self._tiers.closing([cache.key for cache in caches]):
+            for cache in reversed(caches):
                 self.save(cache)
 
 

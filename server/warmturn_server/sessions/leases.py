@@ -18,7 +18,9 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class _Lease:
+    request_id: str | None
     is_acquired: bool = False
+    in_store: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that no retaking follows the release
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -43,7 +45,7 @@ class Leases:
                     await self._held[key].released.wait()
         except TimeoutError:
             raise _busy(key) from None
-        lease = self._held[key] = _Lease()
+        lease = self._held[key] = _Lease(request_id)
         needs_release = True
         try:
             try:
@@ -60,8 +62,10 @@ class Leases:
         finally:
             try:
                 with suppress(RequestError):  # the lease will expire, and this replica need not wait for that
-                    if needs_release:
-                        await self._archive.run(self._store.release, key)
+                    lease.is_acquired = False
+                    async with lease.in_store:
+                        if needs_release:
+                            await self._archive.run(self._store.release, key)
             finally:
                 self._held.pop(key).released.set()
 
@@ -85,13 +89,20 @@ class Leases:
             await asyncio.sleep(_POLL_SECONDS)
             with suppress(RequestError):  # each turn finds out at its commit
                 if (now := time.monotonic()) - renewed_at > self._seconds / 4:
-                    await self._archive.run(self._store.renew, list(self._held), self._seconds)
+                    await self._renew()
                     renewed_at = now
                 await self._pass_on_stops()
 
     async def all_released(self) -> None:
         while self._held:
             await next(iter(self._held.values())).released.wait()
+
+    async def _renew(self) -> None:
+        leases = {key: lease for key, lease in self._held.items() if lease.is_acquired}
+        for key in await self._archive.run(self._store.renew, list(leases), self._seconds):
+            async with (lease := leases[key]).in_store:  # it ran out while the store was away
+                if lease.is_acquired:
+                    await self._archive.run(self._store.acquire, key, self._seconds, lease.request_id)
 
     async def _pass_on_stops(self) -> None:
         if leases := {key: lease for key, lease in self._held.items() if lease.is_acquired}:

@@ -1,8 +1,9 @@
 """Runs one job on the engine, and carries its events back to the event loop."""
 
 import asyncio
-import secrets
+import hashlib
 import time
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -73,11 +74,13 @@ class Reply(Relay):
         self._parts: list[Part] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
+        self._call_ids = hashlib.sha256(str(self._sampler.sampling.seed).encode())
         self._reason: FinishReason | None = None
         self._first_token_at = self._last_token_at = 0.0
 
     async def run(self, cache: CachePlan, prompt_ids: Sequence[int], send: Send, stop: asyncio.Event | None) -> Answer:
         """Sends each event, then returns the whole reply, or what there was of it when `stop` was set."""
+        self._call_ids.update(array("i", prompt_ids))
         job = cache.job(list(prompt_ids), self, sampler=self._sampler)
 
         async def finish_early() -> None:
@@ -136,10 +139,15 @@ class Reply(Relay):
         if parts := self._stream.flush():
             self._publish(Token("", ()), parts)
 
+    def _next_call_id(self) -> str:
+        """The same in a retry of the turn, so that a client can tell a repeated call from a new one."""
+        self._call_ids.update(b"call")
+        return f"call_{self._call_ids.hexdigest()[:16]}"
+
     def _publish(self, token: Token, parts: list[Part]) -> None:
         """Every token has a token event, which also carries the text that comes before any other part."""
         self._logprobs += token.logprobs
-        parts = [replace(p, id=f"call_{secrets.token_hex(8)}") if isinstance(p, ToolCall) else p for p in parts]
+        parts = [replace(p, id=self._next_call_id()) if isinstance(p, ToolCall) else p for p in parts]
         self._parts += parts
         text = ""
         while parts and isinstance(first := parts[0], str):

@@ -46,9 +46,12 @@ class Database:
             yield self._connection
 
     def empty_log(self) -> bool:
-        """The write-ahead log keeps old pages, with the text that was deleted from them."""
-        with self._transaction():
-            return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        """The write-ahead log keeps old pages, with the text that was deleted from them. False while it is read."""
+        try:
+            with self._transaction("PRAGMA busy_timeout = 0"):
+                return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        finally:
+            self._connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
 
     def is_alive(self, holder: str) -> bool:
         """The system drops a process's file locks however it ends."""

@@ -99,7 +99,8 @@ class Store(ABC):
         """Only a turn has a `request_id`, which may be empty."""
 
     @abstractmethod
-    def renew(self, keys: Collection[SessionKey], seconds: float) -> None: ...
+    def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
+        """Returns those whose leases this holder has lost."""
 
     @abstractmethod
     def release(self, key: SessionKey) -> None: ...

@@ -104,10 +104,13 @@ class SqliteStore(Store):
             sql.execute("REPLACE INTO leases VALUES (:tenant, :id, :holder, :now + :seconds, :request_id, 0)", values)
         return True
 
-    def renew(self, keys: Collection[SessionKey], seconds: float) -> None:
-        values = [_at(key, holder=self._database.holder, seconds=seconds) for key in keys]
+    def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
+        query, holder = (
+            f"UPDATE leases SET ends_at = :now + :seconds WHERE {_KEY} AND holder = :holder",
+            self._database.holder,
+        )
         with self._database.writing(durably=False) as sql:
-            sql.executemany(f"UPDATE leases SET ends_at = :now + :seconds WHERE {_KEY} AND holder = :holder", values)
+            return [key for key in keys if not sql.execute(query, _at(key, holder=holder, seconds=seconds)).rowcount]
 
     def release(self, key: SessionKey) -> None:
         with self._database.writing(durably=False) as sql:

@@ -143,9 +143,11 @@ function operations.acquire(_, path, milliseconds, request_id)
 end
 
 function operations.renew(paths, milliseconds)
-  for _, path in ipairs(paths) do
-    if not is_anothers(path) then call('PEXPIRE', 'lease:' .. path, milliseconds) end
+  local kept = {}
+  for index, path in ipairs(paths) do
+    kept[index] = is_anothers(path) and 0 or call('PEXPIRE', 'lease:' .. path, milliseconds)
   end
+  return kept
 end
 
 function operations.release(_, path)

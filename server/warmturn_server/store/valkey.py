@@ -44,7 +44,7 @@ class ValkeyStore(Store):
             f"local PREFIX, FORMAT_VERSION, REMOVALS_KEPT = 'warmturn:', '{FORMAT_VERSION}', {REMOVALS_KEPT}\n"
             + Path(__file__).with_name("store.lua").read_text()
         )
-        # When memory is full, the first is refused before it starts. Reads and deletions must go on.
+        # When memory is full, the first is refused before it starts. Reads, and what frees memory, must go on.
         self._growing, self._writing, self._reading = (
             self._client.register_script(f"#!lua{flags}\n{source}")
             for flags in ("", " flags=allow-oom", " flags=no-writes")
@@ -70,8 +70,9 @@ class ValkeyStore(Store):
         return Quota(*self._run(self._reading, "count", tenant))
 
     def commit(self, change: Change) -> Outcome:
+        script = self._growing if change.messages or not change.previous_etag else self._writing
         outcome = self._run(
-            *(self._growing, "commit", _path(change.key), change.uid, change.previous_etag, change.etag, change.state),
+            *(script, "commit", _path(change.key), change.uid, change.previous_etag, change.etag, change.state),
             *(change.setup or b"", _milliseconds(change.ttl_seconds), change.num_kept, change.request_id, change.turn),
             *change.quota,
             items=change.messages,
@@ -85,8 +86,9 @@ class ValkeyStore(Store):
         turn = () if request_id is None else (request_id,)
         return bool(self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), *turn))
 
-    def renew(self, keys: Collection[SessionKey], seconds: float) -> None:
-        self._run(self._writing, "renew", _milliseconds(seconds), items=map(_path, keys))
+    def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
+        kept = self._run(self._writing, "renew", _milliseconds(seconds), items=map(_path, keys))
+        return [key for key, is_kept in zip(keys, kept, strict=True) if not is_kept]
 
     def release(self, key: SessionKey) -> None:
         self._run(self._writing, "release", _path(key))

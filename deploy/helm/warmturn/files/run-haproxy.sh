@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs HAProxy, and has it reload when its certificates are rotated. Open streams go on.
+# Runs HAProxy, and has it reload when its certificates are rotated. Open streams go on, until hard-stop-after.
 set -u
 config=$1 tls=$2
 

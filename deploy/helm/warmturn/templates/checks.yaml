@@ -5,8 +5,11 @@
 {{- if ne (eq .store.type "external") (not (empty .store.url)) }}
 {{- fail "store.type=external and store.url go together" }}
 {{- end }}
-{{- if regexMatch ":[^/@]*@" .store.url }}
+{{- if regexMatch ":[^/@]*@|[?&]password=" .store.url }}
 {{- fail "store.url would show its password to anyone who can read the pod: put that in store.existingSecret" }}
+{{- end }}
+{{- if has .server.precision (ternary (list "fp16" "bf16") (list "fp32") (eq .profile "cpu")) }}
+{{- fail (printf "server.precision=%s does not run on %s" .server.precision .profile) }}
 {{- end }}
 {{- if ne .tls.enabled (not (empty .tls.existingSecret)) }}
 {{- fail "tls.enabled and tls.existingSecret go together" }}

@@ -128,7 +128,8 @@ spec:
           {{- end }}
           {{- /* With no requests, Kubernetes takes the limits for them. */}}
           {{- $limits := dict "cpu" (dict "cpu" "2" "memory" "4Gi") "cuda" (dict "cpu" "2" "memory" "16Gi" "nvidia.com/gpu" 1) }}
-          resources: {{- mergeOverwrite (dict "limits" (get $limits .Values.profile)) .Values.resources | toYaml | nindent 12 }}
+          {{- $limits = mergeOverwrite (get $limits .Values.profile) (.Values.resources.requests | default dict) }}
+          resources: {{- mergeOverwrite (dict "limits" $limits) .Values.resources | toYaml | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
