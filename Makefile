@@ -15,7 +15,7 @@ GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
-.PHONY: run test test-full lint stubs check-stubs baseline bench clean
+.PHONY: run test test-full lint stubs check-stubs baseline native-peer bench clean
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
@@ -41,7 +41,11 @@ baseline: .venv/.group-lint
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
 
-bench: $(PACKAGE) .venv/.group-bench build/tools/.installed
+# `make native-peer` first adds a llama-server compiled for this processor, which takes a while.
+native-peer: .venv/.created
+	tests/bench/build-native-peer $(BIN)/python build/native-peer
+
+bench: $(PACKAGE) .venv/.group-test .venv/.group-bench build/exporters/genai/.installed build/tools/.installed
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \

@@ -11,7 +11,9 @@ from tests.support.server import run_server_command
 from warmturn_server.compiled_model import FloatType, Layout
 from warmturn_server.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, compare_logits
 from warmturn_server.errors import StartupError
+from warmturn_server.runtime import session, shortcuts
 from warmturn_server.runtime.devices import Card
+from warmturn_server.runtime.shortcuts import Shortcuts
 
 CARD = Card("A card", (9, 0), 13000, "1.32.0")
 
@@ -32,7 +34,13 @@ def test_the_command_passes_a_sound_device(real_model, data_dir, precision):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_architecture_passes(families, data_dir, family):
     check = DeviceCheck(compile_model(families[family], data_dir), list(SAMPLE_TEXT.encode()), threads=2)
-    assert max(comparison.logit_error for comparison in check.compare(list(Layout), FULL_LENGTHS)) < 1e-4
+    assert (
+        max(
+            comparison.logit_error
+            for comparison in check.compare([(layout, Shortcuts()) for layout in Layout], FULL_LENGTHS)
+        )
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("exporter", ["genai", "optimum"])
@@ -41,13 +49,20 @@ def test_an_export_is_compared_with_itself_on_the_cpu(exports, data_dir, exporte
     assert "against the same graph on cpu\ndense: ok" in result.stdout
 
 
+def test_wrong_candidates_are_caught(tiny_model, data_dir, monkeypatch):
+    check, setups = device_check(tiny_model, data_dir), [(Layout.PAGED, Shortcuts(261, flag)) for flag in (False, True)]
+    assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [True, True]
+    monkeypatch.setattr(session, "add_candidates", lambda graph, _: shortcuts.add_candidates(graph, 100))
+    assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [False, False]
+
+
 def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):
     check = device_check(tiny_model, tmp_path)
 
     def ran(layout, card):
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            check.require_once(layout, card, tmp_path)
+            check.require_once(layout, Shortcuts(), card, tmp_path)
         return "comparing its logits" in caplog.text
 
     assert ran(Layout.PAGED, CARD)
@@ -62,10 +77,10 @@ def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
     graph = check.model.graph(Layout.PAGED, FloatType.FP16)
     graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
     shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
-    check.require_once(Layout.DENSE, CARD, tmp_path)
+    check.require_once(Layout.DENSE, Shortcuts(), CARD, tmp_path)
     for _ in range(2):
         with pytest.raises(StartupError, match="A card does not compute this model correctly"):
-            check.require_once(Layout.PAGED, CARD, tmp_path)
+            check.require_once(Layout.PAGED, Shortcuts(), CARD, tmp_path)
 
 
 @pytest.mark.parametrize("wrong", [0, np.nan, np.inf])

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-import gguf
 import psutil
 import pytest
-import torch
 
+from tests.bench.quality import gguf_logits
 from tests.support.logits import (
     assert_matches_in_every_order,
     assert_reads_like_transformers,
@@ -159,13 +158,8 @@ def test_accuracy_of_int8(real_model, data_dir, sample, layout):
 
 
 def test_accuracy_of_int4_is_no_worse_than_q4_0(real_model, data_dir, sample):
-    """The peer has llama.cpp's weights and fp32 arithmetic, so it is spared the rounding of activations."""
-    (token_ids, expected), peer = sample, reference_model(real_model)
-    for name, matrix in peer.named_parameters():
-        if matrix.ndim == 2:
-            kind = gguf.GGMLQuantizationType["Q8_0" if "embed_tokens" in name else "Q4_0"]
-            matrix.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.numpy(), kind), kind)))
-    limit = mean_kl("Q4_0", expected, peer(torch.tensor([token_ids])).logits[0].numpy())
+    token_ids, expected = sample
+    limit = mean_kl("Q4_0", expected, gguf_logits(real_model, token_ids, "Q4_0"))
     runner = runner_for(compile_model(real_model, data_dir, "int4"))
     assert mean_kl("int4, paged", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= limit < 0.3
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -35,10 +35,9 @@ def unwind_on_signals() -> None:
 
 @contextmanager
 def connect(address: str) -> Iterator[Client]:
-    """The key and the TLS files come from variables, which keeps the key out of process lists."""
     unwind_on_signals()
     try:
-        with Client(address, api_key=os.environ.get("WARMTURN_API_KEY"), tls=_tls()) as client:
+        with Client(address, **credentials()) as client:
             yield client
     except errors.WarmturnError as error:
         if type(error) is errors.UnavailableError:
@@ -52,6 +51,11 @@ def connect(address: str) -> Iterator[Client]:
         if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has all that it wants
             raise typer.Exit(141) from None
         fail(f"cannot write the reply: {error.strerror}")
+
+
+def credentials() -> dict[str, Any]:
+    """From variables, which keeps the key out of process lists."""
+    return {"api_key": os.environ.get("WARMTURN_API_KEY"), "tls": _tls()}
 
 
 def _tls() -> Tls | bool:

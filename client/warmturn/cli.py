@@ -1,5 +1,6 @@
 """The `warmturn` command."""
 
+import asyncio
 import json
 import sys
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from typing import Annotated, cast
 
 import typer
 
-from warmturn import errors, sessions_cli, terminal
-from warmturn._command import Address, connect, fail, new_app
+from warmturn import bench, errors, sessions_cli, terminal
+from warmturn._command import Address, connect, credentials, fail, new_app
 from warmturn._link import DEFAULT_ADDRESS
+from warmturn.aio import AsyncClient
 from warmturn.client import Client, Session
 from warmturn.types import Settings
 
@@ -110,6 +112,30 @@ def generate(
         finish = turn.result().finish
     if note := terminal.summary(finish) if stats else "; ".join(terminal.warnings(finish)):
         typer.echo(note, err=True)
+
+
+@app.command("bench")
+def run_bench(
+    address: Address = DEFAULT_ADDRESS,
+    sessions: Annotated[int, typer.Option(min=1, help="Conversations in all.")] = 32,
+    turns: Annotated[int, typer.Option(min=1, help="In each.")] = 4,
+    concurrency: Annotated[int, typer.Option(min=1, help="Conversations at once.")] = 8,
+    system_words: Annotated[int, typer.Option(min=0, max=10**6, help="In the system prompt, which all share.")] = 500,
+    prompt_words: Annotated[int, typer.Option(min=1, max=10**6, help="In each message.")] = 20,
+    reply_tokens: Annotated[int, typer.Option(min=1, help="In each reply.")] = 32,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+) -> None:
+    """Loads a server with multi-turn chats, and reports its speed. Exits 1 if any of them fails."""
+    workload = bench.Workload(sessions, turns, concurrency, system_words, prompt_words, reply_tokens)
+    with connect(address):  # for its handling of errors
+        results = asyncio.run(bench.run(lambda: AsyncClient(address, **credentials()), workload))
+        summary = results.summary()
+        lines = (
+            f"{name.replace('_', ' '):26}{round(value, 2):g}" for name, value in summary.items() if value is not None
+        )
+        terminal.write((json.dumps(summary) if as_json else "\n".join(lines)) + "\n")
+    if results.failures:
+        fail("\nerror: ".join(f"{count} sessions: {cause}" for cause, count in results.failures.most_common(3)))
 
 
 def _settings(context: typer.Context) -> Settings:

@@ -102,11 +102,19 @@ def serve(
     default_ttl: Annotated[float, time_option("default-ttl", "For new sessions with no ttl. Default: forever.")] = 0,
     prefill_chunk: Annotated[
         int | None,
-        option("prefill-chunk", "Prompt tokens in one step. Default: 256; 2048 for our graphs on cuda.", min=1),
+        option(
+            "prefill-chunk", "Prompt tokens in one step. Default: 256, or 2048 on cuda; fewer beside replies.", min=1
+        ),
     ] = None,
     threads: ThreadsOption = None,
     data_dir: DataDirOption = None,
     skip_device_check: Annotated[bool, option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
+    speculate: Annotated[
+        int, option("speculate", "Guess up to this many tokens a step from the text so far.", min=0, max=23)
+    ] = 0,
+    cuda_graphs: Annotated[
+        bool, option("cuda-graphs", "Replay decoding steps as CUDA graphs. Run `check` first.")
+    ] = False,
     max_batch: Annotated[int, option("max-batch", "Requests that run at once.", min=1)] = BatchLimits.max_batch,
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
@@ -147,9 +155,11 @@ def serve(
         closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
     ):
         loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
-        served = loader.load(kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check)
+        served = loader.load(
+            kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check, cuda_graphs=cuda_graphs
+        )
         tiers = served.open_tiers(kv_host_memory, kv_disk, kv_dir or data_dir / "kv")
-        batch_limits = BatchLimits(prefill_chunk or served.usual_prefill_chunk, max_batch, max_queue)
+        batch_limits = served.batch_limits(prefill_chunk, max_batch, max_queue, speculate)
         options = server.ServerOptions(
             address, credentials, gate, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing
         )

@@ -11,6 +11,7 @@ import numpy as np
 
 # Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
 REFERENCE_GRAPH = "reference.onnx"
+WEIGHTS_FILE = "weights.bin"
 # The KV budget buys one convolution state with every so many tokens.
 TOKENS_PER_STATE = 32
 
@@ -30,6 +31,7 @@ class Output(StrEnum):
 
     LOGITS = "logits"
     HIDDEN_STATES = "hidden_states"
+    CANDIDATES = "top.candidates"  # see runtime/shortcuts.py
 
 
 class FloatType(StrEnum):

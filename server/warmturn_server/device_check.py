@@ -3,20 +3,21 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import ExportedModel, Layout, Model
+from warmturn_server.compiled_model import ExportedModel, Layout, Model, Output
 from warmturn_server.errors import StartupError
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.cache import Feed, KvCache, Logits, Rows
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.devices import Card
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.shortcuts import Shortcuts
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Comparison:
     mean_kl: float
     logit_error: float  # of the worst position, relative to the spread of its logits
     same_top_token: float
+    has_graphs: bool = False
 
     @property
     def passed(self) -> bool:
@@ -60,7 +62,8 @@ class Comparison:
 
     def __str__(self) -> str:
         return (
-            f"{self.layout}: {'ok' if self.passed else 'MISMATCH'}; mean KL {self.mean_kl:.5f} (limit {MAX_MEAN_KL}), "
+            f"{self.layout}{' with CUDA graphs' if self.has_graphs else ''}: {'ok' if self.passed else 'MISMATCH'}; "
+            f"mean KL {self.mean_kl:.5f} (limit {MAX_MEAN_KL}), "
             f"worst logit error {self.logit_error:.3f} (limit {MAX_LOGIT_ERROR}), "
             f"same top token {self.same_top_token:.0%}"
         )
@@ -72,28 +75,34 @@ class DeviceCheck:
     sample_ids: Sequence[int]
     threads: int
 
-    def compare(self, layouts: Sequence[Layout], lengths: Sequence[int]) -> list[Comparison]:
+    def compare(self, setups: Sequence[tuple[Layout, Shortcuts]], lengths: Sequence[int]) -> list[Comparison]:
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
         try:
-            expected = self._logits(Layout.DENSE, sequences, is_reference=True)
+            expected = self._logits(Layout.DENSE, Shortcuts(), sequences, is_reference=True)
         except StartupError as error:
             if isinstance(self.model, ExportedModel):
                 raise NoReferenceError(
                     f"this export does not run on the CPU, so it cannot be checked: {error}"
                 ) from error
             raise
-        return [compare_logits(layout, expected, self._logits(layout, sequences)) for layout in layouts]
+        return [
+            replace(
+                compare_logits(layout, expected, self._logits(layout, shortcuts, sequences)),
+                has_graphs=shortcuts.captures_graphs,
+            )
+            for layout, shortcuts in setups
+        ]
 
-    def require_once(self, layout: Layout, card: Card, data_dir: Path) -> None:
+    def require_once(self, layout: Layout, shortcuts: Shortcuts, card: Card, data_dir: Path) -> None:
         """The short form, until it has passed for this model, layout, card, driver and runtime."""
-        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {card}".encode()).hexdigest()[:32]
+        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {shortcuts} {card}".encode()).hexdigest()[:32]
         marker = data_dir / "checks" / key
         if marker.exists():
             return
         log.info("first run of this model on %s: comparing its logits with the CPU's", card.name)
         try:
-            (comparison,) = self.compare([layout], SHORT_LENGTHS)
+            (comparison,) = self.compare([(layout, shortcuts)], SHORT_LENGTHS)
         except NoReferenceError as error:
             log.warning("serving without a comparison: %s", error)
             return
@@ -109,16 +118,18 @@ class DeviceCheck:
         except OSError as error:
             log.warning("the next start will compare again, since --data-dir cannot be written: %s", error)
 
-    def _logits(self, layout: Layout, sequences: list[list[int]], *, is_reference: bool = False) -> Logits:
+    def _logits(
+        self, layout: Layout, shortcuts: Shortcuts, sequences: list[list[int]], *, is_reference: bool = False
+    ) -> Logits:
         """At the end of each step of each sequence."""
         model = self.model
         kv_type = model.reference_kv_type if is_reference else model.default_kv_type(layout)
         # Room for whole blocks, and for dense caches to double.
         tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
         kv_bytes = 2 * tokens * model.bytes_per_token(kv_type)
-        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, is_reference=is_reference)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, shortcuts, is_reference=is_reference)
         try:
-            return (_feed_whole if is_reference else _feed_side_by_side)(runner, sequences)
+            return _feed_whole(runner, sequences) if is_reference else _feed_side_by_side(runner, sequences, shortcuts)
         except Exception as error:  # the runtime's exceptions share no narrower base
             where = "cpu, as the reference" if is_reference else f"{model.target.device} with {layout}"
             raise StartupError(f"the model does not run on {where}: {error}") from error
@@ -140,7 +151,24 @@ def _feed_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
     return np.concatenate(rows)
 
 
-def _feed_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
+def _with_candidates_checked(runner: Runner, feeds: list[Feed], num_token_ids: int) -> list[Rows]:
+    """Logits become NaN where the device's candidates are not the highest of them."""
+    results = runner.run(feeds)
+    if Output.CANDIDATES in runner.output_widths:
+        reduced = runner.run([replace(feed, output=Output.CANDIDATES) for feed in feeds])
+        for (row,), (values, ids) in zip(results, (rows.reshape(2, -1) for rows in reduced), strict=True):
+            is_valid = np.isin(ids, np.arange(num_token_ids)).all() and len(set(ids)) == len(ids)
+            pairs = (
+                [(values, row[ids.astype(int)]), (np.sort(values), np.sort(row[:num_token_ids])[-len(ids) :])]
+                if is_valid
+                else []
+            )
+            if not (is_valid and all(np.allclose(*pair, rtol=0.02, atol=0.02) for pair in pairs)):
+                row[:] = np.nan
+    return results
+
+
+def _feed_side_by_side(runner: Runner, sequences: list[list[int]], shortcuts: Shortcuts) -> Logits:
     free_blocks = list(range(runner.num_blocks))
     rows: dict[KvCache, list[Logits]] = {KvCache(): [] for _ in sequences}
     for ends in zip_longest(*(_step_ends(len(sequence)) for sequence in sequences)):
@@ -149,7 +177,7 @@ def _feed_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
             if end:
                 cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
                 feeds.append(Feed(cache, sequence[len(cache.token_ids) : end], num_rows=1))
-        for feed, row in zip(feeds, runner.run(feeds), strict=True):
+        for feed, row in zip(feeds, _with_candidates_checked(runner, feeds, shortcuts.num_token_ids), strict=True):
             feed.cache.token_ids += feed.token_ids
             rows[feed.cache].append(row[0])
     return np.concatenate(list(rows.values()))

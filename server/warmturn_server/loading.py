@@ -5,17 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn_server import device_check, placement
-from warmturn_server.compiled_model import CompiledModel, Device, FloatType, Layout, Model, Precision
+from warmturn_server.compiled_model import (
+    WEIGHTS_FILE,
+    CompiledModel,
+    Device,
+    ExportedModel,
+    FloatType,
+    Layout,
+    Model,
+    Precision,
+)
 from warmturn_server.compiler import output
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.fingerprint import fingerprint
 from warmturn_server.engine.cache_folder import CacheFolder
+from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.devices import default_threads, usable_memory
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.shortcuts import Shortcuts
 from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sources import open_source
 
@@ -52,6 +63,17 @@ class ServedModel:
         """An export computes logits for every token of a chunk, which takes much memory."""
         return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
 
+    def batch_limits(self, prefill_chunk: int | None, max_batch: int, max_queue: int, max_draft: int) -> BatchLimits:
+        if max_draft and self.compiled.shape.state_size:
+            raise StartupError(
+                "--speculate needs a model without convolutions, whose state cannot take a wrong guess back"
+            )
+        if max_draft and isinstance(self.compiled, ExportedModel) and self.compiled.export.is_stepwise:
+            raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
+        return BatchLimits(
+            prefill_chunk or self.usual_prefill_chunk, max_batch, max_queue, not prefill_chunk, max_draft
+        )
+
     def open_tiers(self, host_bytes: int | None, disk_bytes: int, folder: Path) -> Tiers:
         if host_bytes is None:  # on the CPU, host memory is the device's
             host_bytes = min(4 << 30, usable_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
@@ -82,9 +104,18 @@ class ModelLoader:
         self.reference = "the same graph" if source.export else "fp32"
 
     def load(
-        self, layout: Layout | None, kv_type: FloatType | None, kv_bytes: int | None, *, skip_device_check: bool = False
+        self,
+        layout: Layout | None,
+        kv_type: FloatType | None,
+        kv_bytes: int | None,
+        *,
+        skip_device_check: bool = False,
+        cuda_graphs: bool = False,
     ) -> ServedModel:
         layout = self._choose_layout(layout)
+        if cuda_graphs and not self._card:
+            raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
+        shortcuts = self._shortcuts(cuda_graphs)
         kv_type = placement.choose_kv_type(self._source, self.target, layout, kv_type)
         if not self._card and kv_bytes and kv_bytes > (memory := usable_memory()):
             log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
@@ -92,12 +123,12 @@ class ModelLoader:
         if self._card and skip_device_check:
             log.warning("--skip-device-check: serving without comparing %s with the CPU", self._card.name)
         elif self._card:
-            self._device_check(model).require_once(layout, self._card, self._options.data_dir)
+            self._device_check(model).require_once(layout, shortcuts, self._card, self._options.data_dir)
         elif self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
         if kv_bytes is None:
             kv_bytes = _USUAL_KV_BYTES if self._card else _kv_bytes_beside(model.graph(layout, kv_type))
-        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads, shortcuts)
         _warm_up(runner)
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
@@ -112,7 +143,10 @@ class ModelLoader:
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
-        return self._device_check(model).compare(layouts, device_check.FULL_LENGTHS)
+        setups = [(layout, self._shortcuts(cuda_graphs=False)) for layout in layouts]
+        if self._card and Layout.PAGED in layouts and not model.shape.state_size:
+            setups.append((Layout.PAGED, self._shortcuts(cuda_graphs=True)))
+        return self._device_check(model).compare(setups, device_check.FULL_LENGTHS)
 
     def compile_into(self, folder: Path) -> int:
         """Returns the bytes written."""
@@ -121,6 +155,9 @@ class ModelLoader:
             raise StartupError(f"{options.model} is in ONNX already: serve it as it is, or compile its checkpoint")
         digest = fingerprint(checkpoint.weight_files, checkpoint.config.values, self.target, options.data_dir)
         return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
+
+    def _shortcuts(self, cuda_graphs: bool) -> Shortcuts:
+        return Shortcuts(self._chat.num_token_ids, cuda_graphs) if self._card else Shortcuts()
 
     def _choose_layout(self, layout: Layout | None) -> Layout:
         return placement.choose_layout(self._source, self.target.device, layout)
@@ -131,7 +168,7 @@ class ModelLoader:
 
 def _kv_bytes_beside(graph: Path) -> int:
     """Half of the memory that the rest leaves, up to the usual budget."""
-    files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, "weights."))]
+    files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))]
     weights = sum(path.stat().st_size for path in files if path.is_file())
     left = usable_memory() - _PROCESS_BYTES - weights * 3 // 2  # the runtime repacks weights as it loads them
     return min(_USUAL_KV_BYTES, max(left // 2, 64 << 20))

@@ -194,7 +194,7 @@ def test_a_template_that_ignores_tools_says_so(client):
 
 
 def test_a_retried_turn_gives_its_call_the_same_id_and_a_later_turn_another(model):
-    session = model.client.create_session(tools=[WEATHER], seed=1, **model.say["call"])
+    session = model.client.create_session(tools=TOOLS, seed=1, **model.say["call"])
     twin = session.fork()
     first, again, later = (handle.generate("Hi").result().tool_calls[0].id for handle in (session, twin, session))
     assert first == again != later

@@ -1,68 +1,133 @@
-"""The servers under comparison, behind one call: stream a greedy reply of a fixed length."""
+"""The servers under comparison, behind the same two calls. Replies are greedy, and of a fixed length."""
 
 import http.client
 import json
-import socket
+import os
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from typing import NamedTuple
 
+from tests.support.exports import EXPORTERS, export
+from tests.support.programs import ROOT, eventually, free_port
 from tests.support.server import Server
 
+NATIVE_SERVER = ROOT / "build/native-peer/out/bin/llama-server"
+
+
+class Streamed(NamedTuple):
+    """Seconds from the request."""
+
+    first: float
+    last: float
+    num_tokens: int
+    num_cached: int
+
+    @property
+    def decode_rate(self):
+        return (self.num_tokens - 1) / (self.last - self.first)
+
+
+class Warmturn:
+    def __init__(self, server):
+        self.client = server.client
+
+    def complete(self, token_ids, num_tokens):
+        start = time.perf_counter()
+        turn = self.client.complete(token_ids, temperature=0, max_tokens=num_tokens, ignore_eos=True)
+        times = [time.perf_counter() - start for _ in turn]
+        return Streamed(times[0], times[-1], len(turn.result().ids), turn.finish.usage.cached_token_count)
+
+    def converse(self, system_prompt, messages, num_tokens):
+        session = self.client.create_session(system_prompt=system_prompt, temperature=0, ignore_eos=True)
+        counts = [len(session.generate(message, max_tokens=num_tokens).result().ids) for message in messages]
+        session.delete()
+        return counts
+
+
+class LlamaServer:
+    def __init__(self, port):
+        self._port = port
+
+    def complete(self, token_ids, num_tokens):
+        start = time.perf_counter()
+        events = [
+            (time.perf_counter() - start, e) for e in self._post("/completion", prompt=token_ids, n_predict=num_tokens)
+        ]
+        timings = events[-1][1]["timings"]
+        return Streamed(events[0][0], events[-1][0], timings["predicted_n"], timings["cache_n"])
+
+    def converse(self, system_prompt, messages, num_tokens):
+        history, counts = [{"role": "system", "content": system_prompt}], []
+        for message in messages:
+            history.append({"role": "user", "content": message})
+            events = list(self._post("/v1/chat/completions", messages=history, max_tokens=num_tokens))
+            text = "".join(choice["delta"].get("content") or "" for event in events for choice in event["choices"])
+            history.append({"role": "assistant", "content": text})
+            counts.append(events[-1]["timings"]["predicted_n"])
+        return counts
+
+    def is_healthy(self):
+        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=5)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+
+    def _post(self, path, **request):
+        request |= {"temperature": 0, "ignore_eos": True, "stream": True, "cache_prompt": True}
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=900)) as connection:
+            connection.request("POST", path, json.dumps(request), {"Content-Type": "application/json"})
+            yield from (json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {"))
+
+
+class Genai:
+    """A library and no server, so it is spared the network."""
+
+    def __init__(self, process):
+        self._process = process
+
+    def ask(self, **request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def complete(self, token_ids, num_tokens):
+        return Streamed(*self.ask(token_ids=token_ids, num_tokens=num_tokens), 0)
+
 
 @contextmanager
-def warmturn_server(checkpoint, scratch, threads):
-    with Server(checkpoint, scratch, "--threads", threads) as server:
-
-        def stream_reply(prompt, num_tokens):
-            session = server.client.create_session()
-            reply = session.generate(prompt, temperature=0, max_tokens=num_tokens, ignore_eos=True).result()
-            session.delete()
-            return reply.finish.usage.prompt_token_count, len(reply.ids)
-
-        yield stream_reply
+def warmturn_server(checkpoint, scratch, threads, *options):
+    with Server(checkpoint, scratch, "--threads", threads, *options) as server:
+        yield Warmturn(server)
 
 
 @contextmanager
-def llama_server(checkpoint, scratch, threads, flash_attention):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [checkpoint, scratch / "q8_0.gguf", port, threads, flash_attention]
-    log_path = scratch / f"llama-{port}.log"
-    with log_path.open("w") as log:
-        command = [sys.executable, "-m", "tests.bench.llama_peer", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+def llama_server(weights, threads, flash_attention, *, is_native):
+    peer = LlamaServer(port := free_port())
+    command = [sys.executable, "-m", "tests.bench.llama_peer", weights, port, threads, flash_attention]
+    if is_native:
+        command = [NATIVE_SERVER, "--model", weights, "--host", "127.0.0.1", "--port", port, "--threads", threads]
+        command += ["--parallel", 8, "--ctx-size", 8 * 4096, "--flash-attn", flash_attention]
+    with (log_path := weights.with_name(f"llama-{port}.log")).open("w") as log:
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
     try:
-        deadline = time.monotonic() + 300
-        while not _is_healthy(port):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"llama-server did not start:\n{log_path.read_text()}")
-            time.sleep(0.2)
-        yield partial(_stream_llama_reply, port)
+        eventually(lambda: process.poll() is not None or peer.is_healthy(), 300)
+        if process.poll() is not None:
+            raise RuntimeError(f"llama-server did not start:\n{log_path.read_text()}")
+        yield peer
     finally:
         process.kill()
         process.wait()
 
 
-def _is_healthy(port):
-    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
-
-
-def _stream_llama_reply(port, prompt, num_tokens):
-    request = {
-        "messages": [{"role": "user", "content": prompt}],
-        "temperature": 0,
-        "max_tokens": num_tokens,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(request), {"Content-Type": "application/json"})
-        events = [json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")]
-    return events[-1]["usage"]["prompt_tokens"], events[-1]["usage"]["completion_tokens"]
+@contextmanager
+def genai(checkpoint, folder, threads):
+    command = [
+        sys.executable,
+        "-m",
+        "tests.bench.genai_peer",
+        export("genai", checkpoint, folder, "int4"),
+        str(threads),
+    ]
+    env = os.environ | {"PYTHONPATH": str(EXPORTERS / "genai"), "ORT_DISABLE_TELEMETRY": "1"}
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield Genai(process)

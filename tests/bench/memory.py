@@ -10,9 +10,9 @@ from warmturn_server.device_check import SAMPLE_TEXT
 LIMIT_MB = 900
 
 
-def measure(checkpoint, scratch, threads, rounds):
+def measure(checkpoint, scratch, options):
     """Prints the figure, and returns whether it is under the limit."""
-    with Server(checkpoint, scratch / "memory", "--kv-memory", "256MiB", "--threads", threads) as server:
+    with Server(checkpoint, scratch / "memory", "--kv-memory", "256MiB", "--threads", options.threads) as server:
 
         def converse(number):
             session = server.client.create_session(system_prompt=f"Reader {number}. " + SAMPLE_TEXT * 8)

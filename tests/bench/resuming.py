@@ -83,5 +83,6 @@ def measure_sharing(checkpoint, scratch, threads):
     return resident == num_sessions and capacity < separate / 5
 
 
-def measure(checkpoint, scratch, threads, rounds):
+def measure(checkpoint, scratch, options):
+    threads, rounds = options.threads, max(5, options.rounds)
     return measure_first_token(checkpoint, scratch, threads, rounds) & measure_sharing(checkpoint, scratch, threads)

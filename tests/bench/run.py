@@ -1,26 +1,39 @@
-"""`make bench`. Run it on an idle machine. Exits 1 if a target is missed."""
+"""`make bench`. Run it on an idle machine. Exits 1 if a floor or limit is missed."""
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import memory, resuming, scale, soak, speed
-from tests.support.models import REAL_MODEL
+from tests.bench import chart, growth, memory, resuming, scale, smoothness, soak, speed
+from tests.bench.contenders import NATIVE_SERVER
 from warmturn_server.compiler import hub
 from warmturn_server.runtime.devices import default_threads
 
-PARTS = {"speed": speed, "memory": memory, "resuming": resuming, "scale": scale, "soak": soak}
+FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
+ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
+ON_REQUEST = {"scale": scale, "soak": soak}
 
 if __name__ == "__main__":
+    parts = FOR_EACH_MODEL | ONCE | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all but the last two.")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(PARTS)}. Default: all.")
+    parser.add_argument("--models", nargs="+", default=["135M", "360M"], help="Sizes of SmolLM2.")
+    parser.add_argument("--peers", nargs="+", choices=["avx2", "native"], help="Builds of llama-server.")
+    parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
-    checkpoint = hub.locate(REAL_MODEL).folder
-    print(f"{REAL_MODEL} on the CPU, int8 against Q8_0, {options.threads} threads")
+    options.peers, options.ratios, met = options.peers or ["avx2", *["native"] * NATIVE_SERVER.exists()], {}, True
+    os.environ["WARMTURN_DEVICE"] = "auto"
+    chosen = options.parts or [*FOR_EACH_MODEL, *ONCE]
     with tempfile.TemporaryDirectory() as scratch:
-        parts = [PARTS[name] for name in options.parts or PARTS]
-        met = [part.measure(checkpoint, Path(scratch), options.threads, options.rounds) for part in parts]
-    sys.exit(0 if all(met) else 1)
+        for index, size in enumerate(options.models):
+            options.model, checkpoint = size, hub.locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct").folder
+            print(f"\n## SmolLM2-{size}, {options.threads} threads", flush=True)
+            for name in (name for name in chosen if name in FOR_EACH_MODEL or not index):
+                met &= parts[name].measure(checkpoint, Path(scratch), options)
+    if options.chart and options.ratios:
+        options.chart.write_text(chart.draw(options.ratios))
+    sys.exit(0 if met else 1)

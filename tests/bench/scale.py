@@ -62,5 +62,5 @@ def measure_store(checkpoint, scratch, threads, kind):
     return met
 
 
-def measure(checkpoint, scratch, threads, rounds):
-    return all([measure_store(checkpoint, scratch, threads, kind) for kind in ("sqlite", "valkey")])  # noqa: C419
+def measure(checkpoint, scratch, options):
+    return all([measure_store(checkpoint, scratch, options.threads, kind) for kind in ("sqlite", "valkey")])  # noqa: C419

@@ -81,6 +81,6 @@ def soak(model, data_dir, seconds):
     return leaked, fifths[-1] - fifths[1]
 
 
-def measure(checkpoint, scratch, threads, rounds):
+def measure(checkpoint, scratch, options):
     leaked, growth = soak(write_tiny_model(scratch / "tiny"), scratch, 600)
     return not leaked and growth < MOST_GROWTH_MB

@@ -1,4 +1,4 @@
-"""Tokens per second through each server's own API, interleaved."""
+"""warmturn beside its peers, each through its own API, taking turns."""
 
 import statistics
 import time
@@ -6,52 +6,103 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from tests.bench.contenders import llama_server, warmturn_server
+import numpy as np
 
-REPLY_TOKENS = 128
-TARGETS = {1: 1.0, 8: 1.2}  # streams, and the least ratio to the peer
-TOPICS = ["tides", "bread", "glaciers", "chess", "bees", "sailing", "paper", "volcanoes"]
+from tests.bench import contenders
+from tests.bench.gguf_file import write_gguf
+from tests.bench.quality import Quality
+from tests.bench.rows import GOALS, SHORT, Workloads
 
-
-def tokens_per_second(stream_reply, prompts):
-    """From the first request to the last token, so it includes the prompts."""
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        start = time.perf_counter()
-        counts = list(pool.map(lambda prompt: stream_reply(prompt, REPLY_TOKENS), prompts))
-        elapsed = time.perf_counter() - start
-    if any(generated != REPLY_TOKENS for _, generated in counts):
-        raise RuntimeError(f"a reply had the wrong length: {counts}")
-    return len(prompts) * REPLY_TOKENS / elapsed, counts
+OURS = "warmturn"
+# A peer under this share of the fastest peer in a workload's first round sits the others out.
+SHARE_TO_STAY = 0.85
 
 
-def measure(checkpoint, scratch, threads, rounds):
-    """Prints a table, and returns whether every row met its target."""
-    speeds = defaultdict(lambda: defaultdict(list))
-    with ExitStack() as stack:
-        contenders = {"warmturn": stack.enter_context(warmturn_server(checkpoint, scratch, threads))}
+def bandwidth(threads):
+    """Bytes a second, read by that many threads."""
+    parts = np.array_split(np.ones(1 << 27, np.uint64), threads)
+    with ThreadPoolExecutor(threads) as pool:
+        seconds = []
+        for _ in range(7):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(time.perf_counter() - start)
+    return (8 << 27) / min(seconds)
+
+
+def race(workload, field, rounds):
+    """Returns the samples by row and contender."""
+    samples, names = defaultdict(lambda: defaultdict(list)), list(field)
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            time.sleep(0.3)  # the last contender's threads stop spinning
+            for row, value in workload(field[name], number).items():
+                samples[row][name].append(value)
+        if not number:
+            bars = {row: SHARE_TO_STAY * max(v[0] for n, v in by.items() if n != OURS) for row, by in samples.items()}
+            names = [n for n in names if n == OURS or any(samples[row][n][0] >= bar for row, bar in bars.items())]
+    return samples
+
+
+def report(samples):
+    ratios = {}
+    for row, by_name in samples.items():
+        medians = {name: statistics.median(values) for name, values in by_name.items()}
+        cells = {name: f"{medians[name]:.1f} ({min(v):.1f}-{max(v):.1f})" for name, v in by_name.items()}
+        best, *others = sorted((name for name in medians if name != OURS), key=medians.get, reverse=True)
+        ratios[row], rest = medians[OURS] / medians[best], "; ".join(f"{name} {medians[name]:.1f}" for name in others)
+        print(
+            f"| {row} | {cells[OURS]} | {cells[best]} | {best} | {ratios[row]:.2f} | {GOALS[row][0]} | {rest} |",
+            flush=True,
+        )
+    return ratios
+
+
+def open_field(stack, checkpoint, scratch, options, precision, kind):
+    weights = scratch / f"{checkpoint.name}-{kind}.gguf"
+    write_gguf(checkpoint, weights, kind)
+    field = {
+        OURS: stack.enter_context(
+            contenders.warmturn_server(checkpoint, scratch, options.threads, "--precision", precision)
+        )
+    }
+    for build in options.peers:
         for mode in ("on", "off"):
-            peer = llama_server(checkpoint, scratch, threads, mode)
-            contenders[f"llama-server, flash attention {mode}"] = stack.enter_context(peer)
-        names = list(contenders)
-        for round_number in range(rounds + 1):  # the first warms up
-            for streams in TARGETS:
-                prompts = [f"Essay {round_number}.{streams}: write at length about {t}." for t in TOPICS[:streams]]
-                token_counts = []
-                for name in names[round_number % 3 :] + names[: round_number % 3]:
-                    time.sleep(0.5)  # the last contender's threads stop spinning
-                    speed, counts = tokens_per_second(contenders[name], prompts)
-                    token_counts.append(counts)
-                    speeds[streams][name] += [speed] if round_number else []
-                if any(counts != token_counts[0] for counts in token_counts):
-                    raise RuntimeError(f"the servers saw different prompts: {token_counts}")
+            peer = contenders.llama_server(weights, options.threads, mode, is_native=build == "native")
+            field[f"{build}, flash {mode}"] = stack.enter_context(peer)
+    if precision == "int4":
+        field["genai"] = stack.enter_context(
+            contenders.genai(checkpoint, scratch / f"{checkpoint.name}-genai", options.threads)
+        )
+    for contender in field.values():
+        contender.complete(list(range(100, 140)), 8)
+    return field, weights.stat().st_size
 
-    print(f"\nTokens per second in total: median (range) of {rounds} rounds\n")
-    print(f"| Streams | {' | '.join(names)} | Ratio to the faster peer | Target |\n{'|---' * (len(names) + 3)}|")
-    met = True
-    for streams, target in TARGETS.items():
-        samples = [speeds[streams][name] for name in names]
-        ours, *peers = medians = list(map(statistics.median, samples))
-        cells = [f"{mid:.0f} ({min(row):.0f}-{max(row):.0f})" for mid, row in zip(medians, samples, strict=True)]
-        print(f"| {streams} | {' | '.join(cells)} | {ours / max(peers):.2f} | {target} |")
-        met &= ours / max(peers) >= target
-    return met
+
+def measure(checkpoint, scratch, options):
+    """Prints a table, leaves its ratios in `options`, and returns whether every row reached its floor."""
+    work, quality, ratios, notes = Workloads(checkpoint), Quality(checkpoint), {}, []
+    print(f"\nTokens or turns a second: median (range) of {options.rounds} rounds\n")
+    print(f"| Row | warmturn | Fastest peer | Which | Ratio | Target | Other peers |\n{'|---' * 7}|")
+    for precision, kind, workloads in [
+        ("int8", "Q8_0", [work.short, work.medium, work.long, work.eight, work.turns]),
+        ("int4", "Q4_0", [work.int4]),
+    ]:
+        with ExitStack() as stack:
+            field, size = open_field(stack, checkpoint, scratch, options, precision, kind)
+            notes.append(
+                f"Mean KL: {precision} {quality.of_warmturn(field[OURS]):.4f}, {kind} {quality.of_gguf(kind):.4f}"
+            )
+            notes[-1] += f", genai {quality.of_genai(field['genai'], scratch):.4f}" if "genai" in field else ""
+            for workload in workloads:
+                ratios |= report(samples := race(workload, field, options.rounds))
+                if SHORT in samples and (device := field[OURS].client.get_model().device) == "cpu":
+                    read, most = statistics.median(samples[SHORT][OURS]) * size, bandwidth(options.threads)
+                    notes.append(
+                        f"Decode reads {read / 1e9:.1f} GB/s, {read / most:.0%} of a measured {most / 1e9:.1f}"
+                    )
+                elif SHORT in samples:
+                    notes.append(f"warmturn ran on {device}, and the peers on the CPU")
+    print("\n" + "\n".join(notes))
+    options.ratios[options.model] = ratios
+    return all(ratio >= GOALS[row][1] for row, ratio in ratios.items())

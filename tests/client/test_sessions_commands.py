@@ -55,3 +55,13 @@ def test_the_chat_resumes_retries_and_undoes(run, client):
     run("chat", "--session", "a", "--top-p", "0", stdin=b"/retry\n", code=1)
     assert list(session.messages()) == [question, reply]
     assert b"no message yet" in run("chat", stdin=b"/undo\n")
+
+
+def test_bench_reports_its_turns_and_leaves_no_session(run, client):
+    options = ["bench", "--sessions", "3", "--turns", "2", "--system-words", "9", "--reply-tokens", "4"]
+    report = json.loads(run(*options, "--json"))
+    assert (report["turns"], report["failed_sessions"], report["warm_later_turns_percent"]) == (6, 0, 100)
+    assert report["tokens_per_second"] == pytest.approx(4 * report["turns_per_second"])
+    assert b"first token ms p95" in run(*options)
+    assert b"3 sessions: the conversation has" in run(*options, "--prompt-words", "99999", code=1)
+    assert not list(client.list_sessions())

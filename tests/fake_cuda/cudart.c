@@ -12,6 +12,7 @@ struct {
     long to_device, to_host, on_device; /* bytes copied */
     long live, peak;                    /* bytes of device memory */
     long launches, synchronizations;
+    long allocations, graph_launches;
 } counters;
 
 static long next_handle = 0x100;
@@ -66,6 +67,7 @@ int cudaFreeHost(void *pointer) { return free(pointer), 0; }
 int cudaMalloc(void **pointer, size_t size) {
     if (counters.live + size > 8L << 30 || cudaMallocHost(pointer, size)) return OUT_OF_MEMORY;
     memset(*pointer, 0xff, size); /* NaN in every float type, as fresh device memory may be */
+    counters.allocations++;
     counters.live += malloc_usable_size(*pointer);
     if (counters.live > counters.peak) counters.peak = counters.live;
     return 0;
@@ -108,6 +110,12 @@ int cudaFuncGetAttributes(char *attributes) {
     SET(int, attributes, 36, capability()); /* binaryVersion */
     return 0;
 }
+
+/* Graphs. */
+
+int cudaStreamEndCapture(void *stream, void **graph) { return (void)stream, new_handle(graph); }
+int cudaGraphInstantiate(void **runnable) { return new_handle(runnable); }
+int cudaGraphLaunch(void) { return counters.graph_launches++, 0; }
 
 /* Streams and events. */
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
+from warmturn_server.compiled_model import Device, FloatType, Layout, Output, Precision, Target
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.tiers import Tiers
@@ -22,9 +22,20 @@ from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_card
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
+from warmturn_server.runtime.shortcuts import Shortcuts
 from warmturn_server.sources import open_source
 
-COUNTERS = ("to_device", "to_host", "on_device", "live", "peak", "launches", "synchronizations")
+COUNTERS = (
+    "to_device",
+    "to_host",
+    "on_device",
+    "live",
+    "peak",
+    "launches",
+    "synchronizations",
+    "allocations",
+    "graph_launches",
+)
 KV_BYTES = 100 << 20
 counters = (ctypes.c_long * len(COUNTERS)).in_dll(ctypes.CDLL("libcudart.so.13"), "counters")
 report = {}
@@ -77,6 +88,27 @@ def record_steps(model, layout):
             caches.trim(key, ())
 
 
+def record_shortcuts(model, captures):
+    runner = open_runner(
+        model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, Shortcuts(261, captures)
+    )
+    caches = [KvCache([1] * 300, [2 * index, 2 * index + 1]) for index in range(4)]
+
+    def step(count, output=Output.CANDIDATES, fresh=1):
+        runner.run([Feed(cache, [1] * fresh, 1, output) for cache in caches[:count]])
+        caches[0].token_ids.append(1)
+
+    name = "captured" if captures else "reduced"
+    step(4)
+    with counting(f"{name} prefill"):
+        step(2, fresh=9)
+    step(3)
+    with counting(f"{name} decode"):
+        step(3)
+    with counting(f"{name} logits"):
+        step(4, Output.LOGITS)
+
+
 def record_transfers(runner, cache):
     """Kernels write nothing here, so known bytes are loaded first. Only whole blocks survive as they are."""
     runner.truncate(cache, 0)
@@ -124,5 +156,8 @@ if __name__ == "__main__":
         model = open_source(folder).prepare(Target(Device.CUDA, Precision(precision)), Path(data_dir))
         record_placement(model, Layout(layout))
         record_steps(model, Layout(layout))
+        if layout == "paged" and not model.shape.state_size:
+            for captures in (False, True):
+                record_shortcuts(model, captures)
         record_memory(FloatType.BF16 if precision == "bf16" else FloatType.FP16)
         print(json.dumps(report))

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from tests.runtime import matmul_cases
 from warmturn_server.compiled_model import FloatType
 from warmturn_server.compiler.graph import Graph
 from warmturn_server.runtime import cpu_operator
@@ -169,4 +170,7 @@ if __name__ == "__main__":
             Case(window=window).check(sys.argv[1])
     for name, (_, message) in BAD_INPUTS.items():
         assert message in refusal(name, sys.argv[1])
+    os.environ["WARMTURN_CPU_VECTORS"] = ""
+    for case in matmul_cases.CASES if cpu_operator.has_matmul() else ():
+        matmul_cases.Product(*case, sys.argv[1]).check()
     print("all cases ran")

@@ -26,7 +26,11 @@ TINY_LOGIT_BYTES = 288 * 4
 def stand_in(tmp_path_factory):
     assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
     libraries = build(GPU_WHEEL, tmp_path_factory.mktemp("cuda"))
-    return {"PYTHONPATH": str(GPU_WHEEL), "LD_PRELOAD": " ".join(map(str, libraries)), "WARMTURN_DEVICE": "auto"}
+    return {
+        "PYTHONPATH": os.pathsep.join([str(GPU_WHEEL), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "LD_PRELOAD": " ".join(map(str, libraries)),
+        "WARMTURN_DEVICE": "auto",
+    }
 
 
 def probe(env, data_dir, precision, layout, *models):
@@ -34,6 +38,15 @@ def probe(env, data_dir, precision, layout, *models):
     result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def assert_shortcuts_work(report, logit_bytes):
+    assert report["reduced decode"]["to_host"] == report["captured decode"]["to_host"] == 3 * 64 * 2 * 4
+    assert report["captured logits"]["to_host"] == 4 * logit_bytes
+    for step in ("captured decode", "captured logits"):
+        assert [report[step][name] for name in ("graph_launches", "launches", "allocations")] == [1, 0, 0]
+    for step in ("captured prefill", "reduced decode"):
+        assert (report[step]["graph_launches"], report[step]["launches"] > 0) == (0, True)
 
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])
@@ -50,6 +63,8 @@ def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, la
         assert decode["on_device"] <= 2 * bias_bytes, family  # Gemm starts a single row from a copy of its bias
         assert decode["peak"] == 0, family
         assert decode["synchronizations"] <= 4, family
+        if layout == "paged" and family != "lfm2":
+            assert_shortcuts_work(report, TINY_LOGIT_BYTES)
         assert report["restore"]["to_device"] == report["save"]["to_host"] == report["snapshot_bytes"], family
         assert (report["snapshot_is_exact"], report["snapshot_holds_no_more"]) == (True, True), family
 
@@ -118,6 +133,7 @@ def test_everything_stays_on_the_device(stand_in, real_model, data_dir, layout, 
         assert report["growth"]["on_device"] == 302 * KV_BYTES_PER_TOKEN
         assert report["release"]["live"] == pytest.approx(-(1024 + 64) * KV_BYTES_PER_TOKEN, rel=0.01)
     else:  # the weights, and a pool that was not rounded up
+        assert_shortcuts_work(report, LOGIT_BYTES)
         assert report["growth"]["on_device"] == 0
         assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20), rel=0.03)
     assert report["allocation"]["live"] == pytest.approx(3 * 3000 * 64 * 2, rel=0.01)
@@ -149,6 +165,7 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
     assert result.returncode == 1
     assert "paged: MISMATCH" in result.stdout
     assert "dense: MISMATCH" in result.stdout
+    assert "paged with CUDA graphs: MISMATCH" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -157,6 +174,8 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
         ([], {}, "Stand-in GPU does not compute this model correctly"),
         (["--device", "cuda"], {"FAKE_CUDA_NO_DEVICE": "1"}, "CUDA finds no usable GPU (no CUDA-capable device)"),
         (["--device", "cuda"], {"FAKE_CUDA_SM": "61"}, "compute capability 6.1"),
+        (["--cuda-graphs", "--device", "cpu"], {}, "--cuda-graphs needs a GPU"),
+        (["--cuda-graphs", "--kv-cache", "dense"], {}, "--cuda-graphs needs --kv-cache paged"),
         (["--precision", "bf16"], {"FAKE_CUDA_SM": "75"}, "has no bf16"),
         (["--device", "cuda", "--precision", "fp32"], {}, "--precision fp32 does not run on cuda"),
         (["--skip-device-check", "--kv-memory", "64GiB"], {}, "cannot allocate --kv-memory"),

@@ -27,6 +27,7 @@ def test_logits_match_the_cpu_in_both_layouts(card, real_model, data_dir, precis
     assert result.returncode == 0, result.stdout + result.stderr
     assert "paged: ok" in result.stdout
     assert "dense: ok" in result.stdout
+    assert "paged with CUDA graphs: ok" in result.stdout
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int4"])
@@ -44,8 +45,8 @@ def test_exports_match_the_cpu(exports, data_dir, exporter, precision, device):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("layout", ["paged", "dense"])
-def test_sessions_answer_like_the_cpu_and_stay_warm(serve, real_model, layout):
+@pytest.mark.parametrize(("layout", "more"), [("paged", []), ("paged", ["--cuda-graphs"]), ("dense", [])])
+def test_sessions_answer_like_the_cpu_and_stay_warm(serve, real_model, layout, more):
     def converse(*options):
         client = serve("--kv-cache", layout, "--kv-memory", "256MiB", *options, model=real_model).client
         session = client.create_session(
@@ -53,7 +54,7 @@ def test_sessions_answer_like_the_cpu_and_stay_warm(serve, real_model, layout):
         )
         return [session.generate(f"What is the capital of {land}?").result() for land in ("France", "Italy", "Spain")]
 
-    actual = converse("--device", "cuda", "--precision", "fp16")
+    actual = converse("--device", "cuda", "--precision", "fp16", *more)
     assert [reply.ids for reply in actual] == [reply.ids for reply in converse("--precision", "fp32")]
     assert actual[2].finish.usage.cached_token_count >= actual[1].finish.usage.prompt_token_count
 

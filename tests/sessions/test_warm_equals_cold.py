@@ -59,12 +59,14 @@ class WatchedEngine(Engine):
     """Records every logit, and audits the blocks after every step."""
 
     def __init__(self, runner, num_token_ids, tiers, seen):
-        super().__init__(runner, BatchLimits(prefill_chunk=24), num_token_ids, tiers)
+        super().__init__(
+            runner, BatchLimits(prefill_chunk=24, max_draft=0 if runner._states else 3), num_token_ids, tiers
+        )
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
-    def _generate(self, job, logits):
+    def _generate(self, job, logits, output):
         self.logits.append((list(job.token_ids), logits.copy()))
-        super()._generate(job, logits)
+        return super()._generate(job, logits, output)
 
     def step(self):
         running = set(self.scheduler.running)

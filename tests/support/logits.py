@@ -16,10 +16,10 @@ def compile_model(folder, data_dir, precision="fp32", device="cpu"):
     return compile_cached(Checkpoint(folder), Target(Device(device), Precision(precision)), data_dir)
 
 
-def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None):
+def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, shortcuts=None):
     kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
     threads = int(os.environ.get("WARMTURN_THREADS", "2"))
-    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads)
+    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads, shortcuts)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):

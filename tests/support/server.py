@@ -32,7 +32,7 @@ class Server:
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],
-                env={**os.environ, "WARMTURN_DEVICE": "cpu", **(env or {})},
+                env={"WARMTURN_DEVICE": "cpu", **os.environ, **(env or {})},
                 cwd=self._folder.name,
                 stdout=log,
                 stderr=log,

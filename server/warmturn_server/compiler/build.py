@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from warmturn_server.compiled_model import REFERENCE_GRAPH, CompiledModel, FloatType, Layout, Target, graph_name
+from warmturn_server.compiled_model import (
+    REFERENCE_GRAPH,
+    WEIGHTS_FILE,
+    CompiledModel,
+    FloatType,
+    Layout,
+    Target,
+    graph_name,
+)
 from warmturn_server.compiler import architectures, weights
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.layers import Layers, Variant
@@ -19,7 +27,7 @@ def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path
     variants[REFERENCE_GRAPH] = Variant(Layout.DENSE, FloatType.FP32, is_reference=True)
     total = sum(path.stat().st_size for path in checkpoint.weight_files)
     with (
-        (folder / weights.FILE_NAME).open("wb") as file,
+        (folder / WEIGHTS_FILE).open("wb") as file,
         byte_progress(f"Compiling for {target.device}, {target.precision}", total) as advance,
     ):
         weight_file = weights.WeightFile(file, advance)

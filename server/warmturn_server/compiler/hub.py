@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from warmturn_server.compiled_model import REFERENCE_GRAPH
-from warmturn_server.compiler import architectures, manifest, weights
+from warmturn_server.compiled_model import REFERENCE_GRAPH, WEIGHTS_FILE
+from warmturn_server.compiler import architectures, manifest
 from warmturn_server.compiler.checkpoint import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
 from warmturn_server.compiler.config import Config
 from warmturn_server.compiler.export import Export, choose_file, text_folder
@@ -151,7 +151,7 @@ def _gather(
 
 def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
     """Our own graphs are no exports to choose among."""
-    if {REFERENCE_GRAPH, weights.FILE_NAME} <= set(names):
+    if {REFERENCE_GRAPH, WEIGHTS_FILE} <= set(names):
         raise StartupError(f"{model} is a compiled model that lacks {manifest.FILE_NAME}: copy or compile it again")
     if inner := sorted(str(path.parent) for path in map(PurePosixPath, names) if path.name == manifest.FILE_NAME):
         raise StartupError(f"{model} is not a model, but holds compiled ones: {', '.join(inner)}")

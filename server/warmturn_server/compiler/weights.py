@@ -7,13 +7,12 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import FloatType
+from warmturn_server.compiled_model import WEIGHTS_FILE, FloatType
 from warmturn_server.compiler import quantize
 from warmturn_server.compiler.checkpoint import Tensor
 from warmturn_server.errors import StartupError
 from warmturn_server.progress import Advance
 
-FILE_NAME = "weights.bin"
 _ALIGNMENT = 4096  # lets the runtime map each tensor instead of copying it
 
 
@@ -72,7 +71,7 @@ class WeightFile:
             self._file.write(piece.tobytes())
         tensor = onnx.TensorProto(name=name, dims=shape, data_type=onnx.helper.np_dtype_to_tensor_dtype(dtype))
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        for key, value in {"location": FILE_NAME, "offset": offset, "length": self._file.tell() - offset}.items():
+        for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": self._file.tell() - offset}.items():
             tensor.external_data.add(key=key, value=str(value))
         self._written[name] = tensor
 

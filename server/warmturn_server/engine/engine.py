@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import zip_longest
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from warmturn_server.compiled_model import Output
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import Job
 from warmturn_server.engine.logprobs import logprobs_of
@@ -17,7 +19,7 @@ from warmturn_server.engine.scheduler import BatchLimits, Scheduler
 from warmturn_server.engine.tiers import Tiers
 from warmturn_server.engine.transfers import Copy, Restorer
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.runtime.cache import Feed, KvCache, Logits
+from warmturn_server.runtime.cache import Feed, KvCache, Logits, Rows
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,12 @@ class Engine:
         self.caches = CacheManager(runner, self.tiers)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, partial(self._inbox.put, lambda: None))
         self._copies: WeakKeyDictionary[Job, Copy] = WeakKeyDictionary()
-        self.scheduler = Scheduler(self.caches, limits)
+        self.scheduler = Scheduler(
+            self.caches,
+            limits,
+            min(runner.capacity, runner.context_length),
+            self.output_widths.get(Output.CANDIDATES, 0) // 2,
+        )
 
     def submit(self, job: Job) -> None:
         self._inbox.put(partial(self._accept, job))
@@ -73,15 +80,21 @@ class Engine:
     def stop(self) -> None:
         self._inbox.put(partial(setattr, self, "_stopping", True))
 
-    def run(self, after_step: Callable[[], None]) -> None:
-        """Steps until stopped, sleeps while there is nothing to do, and saves the caches at the end."""
+    def run(self, deliver: Callable[[], None]) -> None:
+        """Steps until stopped, sleeps while there is nothing to do, and saves the caches at the end.
+
+        `deliver` passes on what listeners have posted. Woken as the next run starts, their thread works during it.
+        """
+        self._runner.call_before_runs(deliver)
         while not self._stopping:
-            self.meters.busy_since = time.monotonic()
-            is_busy = self.step()
-            self.meters.busy_since = None
-            after_step()
+            self.meters.busy_since = started_at = time.monotonic()
+            run_seconds, is_busy = self._runner.run_seconds, self.step()
+            self.meters.add_step(time.monotonic() - started_at, self._runner.run_seconds - run_seconds)
+            if not self.scheduler.running or self._runner.run_seconds == run_seconds:
+                deliver()
             if not is_busy and not self._stopping:
                 self._inbox.get()()
+        deliver()
         for job in list(self.scheduler.running):
             self.scheduler.remove(job)
         self.caches.save_all()
@@ -128,15 +141,15 @@ class Engine:
                 else:  # alone, only the jobs at fault fail
                     self._run({job: feed})
             return
-        self.meters.on_run(len(feeds), time.monotonic() - started_at)
+        self._note_run(feeds, time.monotonic() - started_at)
         for (job, feed), rows in zip(feeds.items(), outputs, strict=True):
-            self.meters.tokens_by_tenant[job.tenant] += len(feed.token_ids)
-            feed.cache.token_ids += feed.token_ids
+            num_known = len(job.token_ids) - len(feed.cache.token_ids)  # the rest is a draft
+            feed.cache.token_ids += feed.token_ids[:num_known]
             try:
                 if job.readout:
                     job.readout.add(rows)
                 if job.sampler and feed.num_rows:
-                    self._generate(job, rows[0])
+                    self._continue(job, feed, rows, feed.token_ids[num_known:])
                 elif len(feed.cache.token_ids) == len(job.token_ids):
                     self._complete(job, feed.cache)
             except RequestError as error:
@@ -144,16 +157,38 @@ class Engine:
             except Exception as error:
                 self._fail(job, error)
 
-    def _generate(self, job: Job, logits: Logits) -> None:
+    def _note_run(self, feeds: dict[Job, Feed], seconds: float) -> None:
+        counts = {
+            job: min(len(feed.token_ids), len(job.token_ids) - len(feed.cache.token_ids)) for job, feed in feeds.items()
+        }
+        for job, count in counts.items():
+            self.meters.tokens_by_tenant[job.tenant] += count
+        self.meters.on_run(len(feeds), seconds)
+        num_decoding = sum(count == 1 for count in counts.values())
+        self.scheduler.pacer.observe(num_decoding, sum(counts.values()) - num_decoding, seconds)
+
+    def _continue(self, job: Job, feed: Feed, rows: Rows, draft: Sequence[int]) -> None:
+        """A row counts if all the guesses before it were what the sampler chose, so a draft changes no reply."""
+        for row, guess in zip_longest(rows, draft):
+            if not self._generate(job, row, feed.output):
+                self._end(job)
+                return
+            self.check_fits(len(job.token_ids))
+            if job.token_ids[-1] != guess:
+                return
+            feed.cache.token_ids.append(guess)
+            self.meters.tokens_by_tenant[job.tenant] += 1
+
+    def _generate(self, job: Job, logits: Logits, output: Output) -> bool:
         assert job.sampler is not None
         num_top, scratch = job.sampler.sampling.top_logprobs, logits[: self._num_token_ids]
-        token_id = job.sampler.sample(scratch if num_top is None else scratch.copy(), job.token_ids)
+        if output is Output.CANDIDATES:
+            token_id = job.sampler.choose_among(logits)
+        else:
+            token_id = job.sampler.sample(scratch if num_top is None else scratch.copy(), job.token_ids)
         job.token_ids.append(token_id)
         logprobs = None if num_top is None else logprobs_of(logits, token_id, num_top, self._num_token_ids)
-        if job.listener.on_token(token_id, logprobs):
-            self.check_fits(len(job.token_ids))
-        else:
-            self._end(job)
+        return job.listener.on_token(token_id, logprobs)
 
     def _complete(self, job: Job, cache: KvCache) -> None:
         """For a job that generates nothing, once its tokens are cached. A snapshot may take it several steps."""

@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from typing import Protocol
 
 from warmturn_server.compiled_model import Output
+from warmturn_server.engine.drafts import Drafter
 from warmturn_server.engine.logprobs import Logprobs
 from warmturn_server.engine.sampling import Sampler
 from warmturn_server.errors import RequestError
@@ -78,6 +79,7 @@ class Job:
     parent_key: Hashable = None  # whose saved cache will do, if it has none of its own
     given: Snapshot | None = None  # to start from
     wants_snapshot: bool = False  # instead of a sampler
+    drafter: Drafter = field(default_factory=Drafter)
     submitted_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     # What the engine reports.

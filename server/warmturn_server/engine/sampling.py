@@ -1,5 +1,6 @@
 """From logits to the next token. The steps and their order are those of transformers."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -45,6 +46,19 @@ class Sampler:
         self._biased = np.array(list(sampling.token_bias), np.intp)
         self._biases = np.array(list(sampling.token_bias.values()), np.float64)
 
+    def can_choose_among(self, num_candidates: int) -> bool:
+        """Whether that many of the highest logits are all that it needs."""
+        sampling = self.sampling
+        is_plain = not (self._constraint or self._biased.size) and sampling.repeat_penalty == 1
+        is_narrow = sampling.temperature < _GREEDY_BELOW or 0 < sampling.top_k <= num_candidates
+        return is_plain and is_narrow and sampling.top_logprobs is None
+
+    def choose_among(self, row: Logits) -> int:
+        """From a row of `Output.CANDIDATES`. It draws what `sample` would."""
+        logits, ids = row.reshape(2, -1)
+        order = np.argsort(ids)
+        return int(ids[order[self.sample(logits[order], ())]])
+
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Overwrites `logits`."""
         sampling = self.sampling
@@ -84,8 +98,10 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Logits]:
         ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
         logits = logits[ids]
     else:
-        ids = np.arange(len(logits))
-    weights = np.exp((logits - logits.max()) * np.float32(max(1 / sampling.temperature, 1e-30)))
+        ids = _all_ids(len(logits))
+    weights = logits - logits.max()
+    weights *= np.float32(max(1 / sampling.temperature, 1e-30))
+    np.exp(weights, out=weights)
     if sampling.top_p < 1:
         kept = _nucleus(weights, sampling.top_p)
         ids, weights = ids[kept], weights[kept]
@@ -96,12 +112,25 @@ def candidates(logits: Logits, sampling: Sampling) -> tuple[Ids, Logits]:
 
 
 def _nucleus(weights: Logits, top_p: float) -> Ids:
-    total = float(weights.sum(dtype=np.float64))
-    # Tokens below this floor hold less than 1 - top_p together, so they need not be sorted.
-    likely = np.flatnonzero(weights >= min(1, total * (1 - top_p) / len(weights)))
-    ranked = likely[np.argsort(-weights[likely])]
-    kept: Ids = ranked[: np.cumsum(weights[ranked], dtype=np.float64).searchsorted(top_p * total) + 1]
-    return np.sort(kept)  # in id order, so that a near tie in rank does not change a seed's draw
+    """In id order, so that a near tie in rank does not change a seed's draw."""
+    wanted = top_p * (total := float(weights.sum()))
+    # Tokens below the second floor hold less than 1 - top_p together. The first nearly always does, and leaves fewer.
+    for floor in ((total - wanted) / 256, (total - wanted) / len(weights)):
+        likely = np.flatnonzero(weights >= min(1, floor))
+        ranked = np.sort(own := weights[likely])[::-1]
+        if (cumulative := np.cumsum(ranked, dtype=np.float64))[-1] >= wanted:
+            break
+    count = min(int(cumulative.searchsorted(wanted)) + 1, len(ranked))
+    is_kept = own >= ranked[count - 1]
+    if surplus := np.count_nonzero(is_kept) - count:
+        is_kept[np.flatnonzero(own == ranked[count - 1])[-surplus:]] = False
+    kept: Ids = likely[is_kept]
+    return kept
+
+
+@functools.cache
+def _all_ids(count: int) -> Ids:
+    return np.arange(count)
 
 
 def _bounded(scores: NDArray[np.floating]) -> NDArray[np.floating]:

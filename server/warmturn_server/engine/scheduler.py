@@ -8,11 +8,14 @@ from time import monotonic
 from warmturn_server.compiled_model import Output
 from warmturn_server.engine.caches import CacheManager
 from warmturn_server.engine.job import CacheSource, Job
+from warmturn_server.engine.pacer import Pacer
 from warmturn_server.engine.prefixes import common_length
 from warmturn_server.engine.waiting import WaitingLines
 from warmturn_server.runtime.cache import Feed, KvCache
 
 _WORTH_WAITING_FOR = 32  # tokens
+# Beyond about this many rows a step's time grows with them, and guesses stop being nearly free.
+_ROWS_WITH_DRAFTS = 24
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class BatchLimits:
     prefill_chunk: int = 256  # prompt tokens in one step
     max_batch: int = 64  # jobs that run at once
     max_queue: int = 1024  # jobs that wait
+    paces_prefill: bool = False  # makes chunks smaller beside running replies
+    max_draft: int = 0  # guessed tokens that one reply may have checked in a step
 
 
 class Scheduler:
@@ -28,7 +33,11 @@ class Scheduler:
     A tenant's oldest job is paused only for another's, so some job always advances.
     """
 
-    def __init__(self, caches: CacheManager, limits: BatchLimits) -> None:
+    def __init__(self, caches: CacheManager, limits: BatchLimits, longest: int, num_candidates: int) -> None:
+        """No cache can be longer than `longest`. `num_candidates` is 0 for a graph that gives none."""
+        self._longest = longest
+        self._num_candidates = num_candidates
+        self.pacer = Pacer()
         self._caches = caches
         self._limits = limits
         self.waiting = WaitingLines()
@@ -71,8 +80,11 @@ class Scheduler:
             self._note_cached(job, len(ready[job].token_ids))
         pending = {job: len(job.token_ids) - len(cache.token_ids) for job, cache in ready.items()}
         counts = {job: count for job, count in pending.items() if count <= 1}
-        counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1})
-        return {job: self._feed(job, count) for job, count in counts.items()}
+        num_decoding, budget = sum(counts.values()), self._limits.prefill_chunk
+        budget = self.pacer.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
+        counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1}, budget)
+        most = min(self._limits.max_draft, _ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)
+        return {job: self._feed(job, count, most if pending[job] == 1 else 0) for job, count in counts.items()}
 
     def _make_room_to_decode(self) -> None:
         for job, cache in list(self.running.items()):
@@ -136,22 +148,30 @@ class Scheduler:
         if job.source is None or length < job.num_cached_tokens:  # a preempted job may come back with less
             job.num_cached_tokens, job.source = length, job.found_in if length else CacheSource.NONE
 
-    def _share_chunk(self, pending: dict[Job, int]) -> dict[Job, int]:
+    def _share_chunk(self, pending: dict[Job, int], budget: int) -> dict[Job, int]:
         """Equal parts go to the tenants, and what one does not need to the others."""
         by_tenant: dict[str, dict[Job, int]] = {}
         for job, count in pending.items():
             by_tenant.setdefault(job.tenant, {})[job] = count
         counts: dict[Job, int] = {}
         for index, own in enumerate(sorted(by_tenant.values(), key=lambda own: sum(own.values()))):
-            left = self._limits.prefill_chunk - sum(counts.values())
+            left = budget - sum(counts.values())
             counts |= _share_within_tenant(own, left // (len(by_tenant) - index))
         return counts
 
-    def _feed(self, job: Job, count: int) -> Feed:
+    def _feed(self, job: Job, count: int, max_draft: int) -> Feed:
         cache = self.running[job]
         start, end = len(cache.token_ids), len(cache.token_ids) + count
         num_rows = max(0, end - (len(job.token_ids) - job.num_rows_wanted))
-        return Feed(cache, job.token_ids[start:end], num_rows, job.readout.output if job.readout else Output.LOGITS)
+        output, draft = job.readout.output if job.readout else Output.LOGITS, []
+        if self._num_candidates and (
+            job.sampler.can_choose_among(self._num_candidates) if job.sampler else not job.readout
+        ):
+            output = Output.CANDIDATES
+        if job.sampler and (most := min(max_draft, self._longest - end)) > 0:
+            draft = list(job.drafter.guess(job.token_ids, most))
+            draft = draft if self._caches.extend(cache, end + len(draft)) else []
+        return Feed(cache, job.token_ids[start:end] + draft, num_rows + len(draft), output)
 
 
 def _share_within_tenant(pending: dict[Job, int], budget: int) -> dict[Job, int]:

@@ -7,15 +7,25 @@ from warmturn_server.runtime.exported import ExportRunner
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import ModelSession
+from warmturn_server.runtime.shortcuts import Shortcuts
 
 
 def open_runner(
-    model: Model, layout: Layout, kv_type: FloatType, kv_bytes: int, threads: int, *, is_reference: bool = False
+    model: Model,
+    layout: Layout,
+    kv_type: FloatType,
+    kv_bytes: int,
+    threads: int,
+    shortcuts: Shortcuts | None = None,
+    *,
+    is_reference: bool = False,
 ) -> Runner:
+    if shortcuts and shortcuts.captures_graphs and (layout is not Layout.PAGED or model.shape.state_size):
+        raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
     device = "cpu, as the reference" if is_reference else model.target.device
     # The runtime's exceptions share no base but Exception.
     try:
-        session = ModelSession(model, layout, kv_type, threads, is_reference=is_reference)
+        session = ModelSession(model, layout, kv_type, threads, shortcuts or Shortcuts(), is_reference=is_reference)
     except Exception as error:
         raise StartupError(f"ONNX Runtime cannot load {model.graph(layout, kv_type)} on {device}: {error}") from error
     try:

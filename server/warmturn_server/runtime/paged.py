@@ -8,6 +8,7 @@ import onnxruntime as ort
 
 from warmturn_server.compiled_model import Device, Layout, Output
 from warmturn_server.runtime.cache import Feed, KvCache, Rows
+from warmturn_server.runtime.captured import CapturedSteps
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.session import Inputs, ModelSession
@@ -23,8 +24,9 @@ class PagedRunner(Runner):
         super().__init__(session, kv_bytes, block_size, session.bytes_per_token * block_size)
         shapes = {name: session.input_shapes[name][1:] for name in session.cache_names}
         self._pools = Pools(session.memory, self.num_blocks, shapes, session.kv_type)
-        # An output cannot be unbound alone, so each set of them has its own binding.
         self._bindings: dict[frozenset[Output], ort.IOBinding] = {}
+        captures = session.shortcuts.captures_graphs
+        self._captured = CapturedSteps(session, block_size, self._new_binding) if captures else None
 
     def shrink(self, cache: KvCache) -> None:
         """The pool outlives its users."""
@@ -50,7 +52,13 @@ class PagedRunner(Runner):
         if "attention_metadata" in self._session.input_shapes:
             inputs["attention_metadata"] = np.array([max(fresh), np.add(past, fresh).max()], np.int32)
         outputs = frozenset(feed.output for feed in feeds)
-        results = self._session.run_for_rows(self._binding_for(outputs), inputs, outputs)
+        if self._captured and len(rows) == len(feeds) and self._captured.can_run(inputs, outputs):
+            results = self._captured.run(inputs, outputs)
+        else:
+            # An output cannot be unbound alone, so each set of them has its own binding.
+            if outputs not in self._bindings:
+                self._bindings[outputs] = self._new_binding()
+            results = self._session.run_for_rows(self._bindings[outputs], inputs, outputs)
         ends = accumulate(feed.num_rows for feed in feeds)
         return [results[feed.output][end - feed.num_rows : end] for feed, end in zip(feeds, ends, strict=True)]
 
@@ -67,9 +75,8 @@ class PagedRunner(Runner):
     def _write(self, cache: KvCache, positions: range, rows: Bytes) -> None:
         self._pools.write(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
 
-    def _binding_for(self, outputs: frozenset[Output]) -> ort.IOBinding:
-        if outputs not in self._bindings:
-            self._bindings[outputs] = binding = self._new_binding()
-            for name, pool in self._pools.tensors.items():
-                self._session.memory.bind(binding, pool, name)
-        return self._bindings[outputs]
+    def _new_binding(self) -> ort.IOBinding:
+        binding = super()._new_binding()
+        for name, pool in self._pools.tensors.items():
+            self._session.memory.bind(binding, pool, name)
+        return binding

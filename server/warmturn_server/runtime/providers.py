@@ -9,7 +9,12 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
 def open_session(
-    graph: str | bytes, device: Device, options: ort.SessionOptions, *, may_share_with_cpu: bool = False
+    graph: str | bytes,
+    device: Device,
+    options: ort.SessionOptions,
+    *,
+    may_share_with_cpu: bool = False,
+    captures_graphs: bool = False,
 ) -> ort.InferenceSession:
     if device is Device.CPU:
         return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"], enable_fallback=False)
@@ -17,7 +22,9 @@ def open_session(
     entry = "session.record_ep_graph_assignment_info" if may_share_with_cpu else "session.disable_cpu_ep_fallback"
     options.add_session_config_entry(entry, "1")
     # The default arena rounds each allocation up to a power of two, which would break the KV budget.
-    providers = [(CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested"})]
+    providers = [
+        (CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(captures_graphs))})
+    ]
     session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
     if session.get_providers()[0] != CUDA_PROVIDER:
         raise RuntimeError("ONNX Runtime could not load its CUDA provider")

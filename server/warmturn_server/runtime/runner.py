@@ -1,7 +1,7 @@
 """The one interface over the KV layouts, and what they have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,7 @@ class Runner(ABC):
     def __init__(self, session: ModelSession, kv_bytes: int, block_size: int, block_bytes: int) -> None:
         self._session = session
         self.output_widths = session.output_widths
+        self.context_length = session.model.shape.context_length
         self.block_size = block_size
         self.block_bytes = block_bytes  # of the budget
         self.num_blocks = kv_bytes // block_bytes
@@ -33,6 +34,15 @@ class Runner(ABC):
             raise StartupError(f"--kv-memory of {kv_bytes} bytes is less than this model's smallest cache, of {least}")
         self._states = conv_states.ConvStates(session, self.capacity) if has_states else None
         self.max_caches = self._states.max_caches if self._states else self.num_blocks
+
+    @property
+    def run_seconds(self) -> float:
+        """In all, inside ONNX Runtime."""
+        return self._session.run_seconds
+
+    def call_before_runs(self, callback: Callable[[], None]) -> None:
+        """At the last moment before a run gives up the interpreter's lock."""
+        self._session.before_run = callback
 
     @cached_property
     def snapshot_format(self) -> SnapshotFormat:

@@ -1,28 +1,52 @@
 """One of a model's graphs, loaded on its device."""
 
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.compiled_model import REFERENCE_GRAPH, CompiledModel, Device, FloatType, Layout, Model, Output
-from warmturn_server.runtime import cpu_operator
+from warmturn_server.compiled_model import (
+    REFERENCE_GRAPH,
+    CompiledModel,
+    Device,
+    FloatType,
+    Layout,
+    Model,
+    Output,
+)
+from warmturn_server.runtime import cpu_operator, packed_weights
 from warmturn_server.runtime.cache import Rows
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
+from warmturn_server.runtime.shortcuts import Shortcuts, add_candidates
+from warmturn_server.runtime.snapshot import Bytes
 
 log = logging.getLogger(__name__)
 
 Inputs = dict[str, NDArray[Any]]
 
+_NO_GRAPH = -1
+
 
 class ModelSession:
     """A reference session runs the same weights on the CPU: in fp32 for our own graphs, as it is for an export."""
 
-    def __init__(self, model: Model, layout: Layout, kv_type: FloatType, threads: int, *, is_reference: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        kv_type: FloatType,
+        threads: int,
+        shortcuts: Shortcuts,
+        *,
+        is_reference: bool,
+    ) -> None:
         self.model, self.kv_type, self.state_type = model, kv_type, model.target.activations
         self.device = Device.CPU if is_reference else model.target.device
         is_ours, graph = isinstance(model, CompiledModel), model.graph(layout, kv_type)
@@ -32,9 +56,14 @@ class ModelSession:
         if is_ours and is_reference:
             graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
             _widen_one_weight_at_a_time(options)
-        if self.device is Device.CPU and layout is Layout.PAGED:
-            options.register_custom_ops_library(str(cpu_operator.LIBRARY))
-        self._session = open_session(str(graph), self.device, options, may_share_with_cpu=not is_ours)
+        self.shortcuts = shortcuts if layout is Layout.PAGED else Shortcuts()
+        self.before_run: Callable[[], None] = lambda: None
+        self.run_seconds = 0.0
+        self._packed_weights: Bytes | None = None
+        source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
+        self._session = open_session(
+            source, self.device, options, may_share_with_cpu=not is_ours, captures_graphs=self.shortcuts.captures_graphs
+        )
         if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
         self.memory = CacheMemory(self.device)
@@ -43,16 +72,27 @@ class ModelSession:
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
-        if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
-            self.output_widths[Output.HIDDEN_STATES] = width
+        for output in (Output.HIDDEN_STATES, Output.CANDIDATES):
+            if isinstance(width := widths.get(output), int):
+                self.output_widths[output] = width
 
     def binding(self) -> ort.IOBinding:
-        return self._session.io_binding()
+        binding = self._session.io_binding()
+        if (packed := self._packed_weights) is not None:
+            binding.bind_input(packed_weights.INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
+        return binding
 
-    def run(self, binding: ort.IOBinding, inputs: Inputs) -> None:
+    def run(self, binding: ort.IOBinding, inputs: Inputs, graph_id: int = _NO_GRAPH) -> None:
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        self._session.run_with_iobinding(binding)
+        options = None
+        if self.shortcuts.captures_graphs:  # a run that names no graph would be captured
+            options = ort.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        self.before_run()
+        started_at = time.monotonic()
+        self._session.run_with_iobinding(binding, options)
+        self.run_seconds += time.monotonic() - started_at
 
     def run_for_rows(self, binding: ort.IOBinding, inputs: Inputs, outputs: Iterable[Output]) -> dict[Output, Rows]:
         """For our own graphs, which give the rows that `logit_rows` asks for. `binding` always gets these `outputs`."""
@@ -62,6 +102,27 @@ class ModelSession:
             binding.bind_output(output.value, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
         self.run(binding, inputs)
         return results
+
+    def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
+        """Suits a paged graph to this machine. It is done here so that a compiled folder runs on any."""
+        is_on_cpu = self.device is Device.CPU
+        if is_on_cpu:
+            options.register_custom_ops_library(str(cpu_operator.LIBRARY))
+        packs = is_on_cpu and self.model.target.precision.bits and cpu_operator.has_matmul()
+        if not packs and not self.shortcuts.has_candidates:
+            return str(graph)
+        rewritten = onnx.load(graph, load_external_data=False)
+        places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
+        # The runtime refuses weights that are a link out of their folder, as those in the Hub's cache are.
+        weights = graph.with_name(places[0].value).resolve()
+        for place in places:
+            place.value = weights.name
+        if packs:
+            self._packed_weights = packed_weights.pack_weights(rewritten, weights)
+        if self.shortcuts.has_candidates:
+            add_candidates(rewritten.graph, self.shortcuts.num_token_ids)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
+        return bytes(rewritten.SerializeToString())
 
 
 def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:

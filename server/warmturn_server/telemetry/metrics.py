@@ -1,13 +1,27 @@
 """The Prometheus metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.meters import Meters
 from warmturn_server.telemetry.call import Call
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
+
+
+class _EngineTime(Collector):
+    def __init__(self, meters: Meters) -> None:
+        self._meters = meters
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", self._meters.busy_seconds)
+        yield CounterMetricFamily(
+            "warmturn_runtime_seconds", "Of those, in ONNX Runtime.", self._meters.runtime_seconds
+        )
 
 
 class Metrics:
@@ -33,6 +47,7 @@ class Metrics:
             lambda: len(scheduler.waiting) + len(scheduler.following)
         )
         self._gauge("store_up", "1 while the session store answers.").set_function(store_works)
+        self.registry.register(_EngineTime(engine.meters))
         used = self._gauge("kv_used_bytes", "KV caches, idle ones included.", "tier")
         used.labels("device").set_function(lambda: (len(blocks.users) - len(blocks.free)) * engine.block_bytes)
         used.labels("host").set_function(lambda: tiers.host_bytes)

@@ -25,3 +25,8 @@ def vector_paths() -> list[str]:
     while name := path_name(len(names)):
         names.append(name.decode())
     return names
+
+
+def has_matmul() -> bool:
+    """Whether this processor can run `PackedMatMul`."""
+    return bool(ctypes.CDLL(str(LIBRARY)).warmturn_has_matmul())

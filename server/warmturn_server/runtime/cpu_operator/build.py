@@ -26,8 +26,15 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
         objects = {name: f"{scratch}/{name}.o" for name in paths}
         for name, flags in paths.items():
             _run([*compiler, *flags, f"-DVECTOR_PATH={name}", "-c", str(SOURCES / "attention.c"), "-o", objects[name]])
+        if "avx512" in paths:
+            objects["matmul"] = f"{scratch}/matmul.o"
+            _run(
+                [*compiler, *paths["avx512"], "-mavx512vnni", "-c", str(SOURCES / "matmul.c"), "-o", objects["matmul"]]
+            )
+            compiler.append("-DHAS_MATMUL")
         built = Path(scratch, LIBRARY_NAME)
-        _run([*compiler, "-shared", str(SOURCES / "operator.c"), *objects.values(), "-lm", "-o", str(built)])
+        sources = [str(SOURCES / name) for name in ("library.c", "attention_operator.c", "matmul_operator.c")]
+        _run([*compiler, "-shared", *sources, *objects.values(), "-lm", "-o", str(built)])
         return built.replace(folder / LIBRARY_NAME)
 
 

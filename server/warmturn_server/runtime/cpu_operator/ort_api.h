@@ -1,4 +1,4 @@
-/* The part of ONNX Runtime's C ABI that the operator uses, since the wheels ship no header.
+/* The part of ONNX Runtime's C ABI that the operators use, since the wheels ship no header.
    The API is an append-only table of function pointers, so an entry's index never changes. */
 #pragma once
 
@@ -7,7 +7,7 @@
 
 enum { ORT_ABI_VERSION = 17 }; /* the first with ParallelFor */
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
-enum { TENSOR_ANY = 0, TENSOR_FP32 = 1, TENSOR_INT32 = 6, TENSOR_FP16 = 10, TENSOR_BF16 = 16 };
+enum { TENSOR_ANY = 0, TENSOR_FP32 = 1, TENSOR_UINT8 = 2, TENSOR_INT32 = 6, TENSOR_FP16 = 10, TENSOR_BF16 = 16 };
 
 typedef struct OrtStatus OrtStatus; /* NULL is success */
 typedef struct OrtValue OrtValue;
@@ -43,7 +43,14 @@ struct OrtOperator {
     OrtEntry optional_queries[7];
 };
 
-static const OrtEntry *ort_table;
+extern const OrtEntry *ort_table;
+
+#define EXPORT __attribute__((visibility("default")))
+#define TRY(call) \
+    do { \
+        OrtStatus *failure = (call); \
+        if (failure) return failure; \
+    } while (0)
 
 #define ORT_ENTRY(index, result, ...) ((result(*)(__VA_ARGS__))ort_table[index])
 #define ort_status ORT_ENTRY(0, OrtStatus *, int, const char *)                      /* CreateStatus */

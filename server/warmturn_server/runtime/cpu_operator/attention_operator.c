@@ -1,21 +1,12 @@
-/* warmturn::PagedAttention: registration, input checks and the split into tasks.
+/* warmturn::PagedAttention: input checks and the split into tasks.
    It takes the inputs of com.microsoft::PagedAttention with packed QKV, and updates the caches in place. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "attention.h"
-#include "ort_api.h"
 
-#define EXPORT __attribute__((visibility("default")))
-#define TRY(call) \
-    do { \
-        OrtStatus *failure = (call); \
-        if (failure) return failure; \
-    } while (0)
-#define REQUIRE(condition, message) \
-    do { \
-        if (!(condition)) return ort_status(ORT_INVALID_ARGUMENT, "PagedAttention: " message); \
-    } while (0)
+#define OPERATOR_NAME "PagedAttention"
+#include "operator.h"
 
 enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, NUM_INPUTS };
 static const int INPUT_TYPES[] = {TENSOR_FP32,  TENSOR_ANY,   TENSOR_ANY,  TENSOR_INT32,
@@ -33,12 +24,6 @@ typedef struct {
     int64_t heads, kv_heads, window;
     VectorPath path;
 } Kernel;
-
-typedef struct {
-    void *data;
-    int type;
-    int64_t dims[4];
-} Tensor;
 
 /* The `rank`th fastest path that this processor can run; past the last, one with no name. */
 static VectorPath runnable_path(unsigned rank) {
@@ -72,25 +57,6 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
     memcpy(*out, &kernel, sizeof kernel);
     return NULL;
-}
-
-static OrtStatus *describe(const OrtShape *shape, size_t expected_rank, Tensor *tensor) {
-    size_t rank;
-    TRY(ort_rank(shape, &rank));
-    REQUIRE(rank == expected_rank, "an input has the wrong number of dimensions");
-    TRY(ort_dims(shape, tensor->dims, rank));
-    return ort_element_type(shape, &tensor->type);
-}
-
-static OrtStatus *read_input(const OrtContext *context, size_t index, Tensor *tensor) {
-    OrtValue *value;
-    OrtShape *shape;
-    TRY(ort_input(context, index, &value));
-    TRY(ort_data(value, &tensor->data));
-    TRY(ort_shape(value, &shape));
-    OrtStatus *status = describe(shape, INPUT_RANKS[index], tensor);
-    ort_free_shape(shape);
-    return status;
 }
 
 static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
@@ -149,7 +115,7 @@ static size_t plan_tasks(const Attention *batch, Task *tasks) {
 static OrtStatus *compute(void *state, OrtContext *context) {
     const Kernel *kernel = state;
     Tensor in[NUM_INPUTS];
-    for (size_t i = 0; i < NUM_INPUTS; i++) TRY(read_input(context, i, &in[i]));
+    for (size_t i = 0; i < NUM_INPUTS; i++) TRY(read_input(context, i, INPUT_RANKS[i], &in[i]));
     TRY(check_shapes(kernel, in));
     Attention batch = {
         .qkv = in[QKV].data,
@@ -187,38 +153,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     return status;
 }
 
-static const char *name(const OrtOperator *self) { return (void)self, "PagedAttention"; }
-static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
 static size_t input_count(const OrtOperator *self) { return (void)self, NUM_INPUTS; }
-static size_t output_count(const OrtOperator *self) { return (void)self, 1; }
 static int input_type(const OrtOperator *self, size_t index) { return (void)self, INPUT_TYPES[index]; }
-static int output_type(const OrtOperator *self, size_t index) { return (void)self, (void)index, TENSOR_FP32; }
-/* Zero means "required" and "default memory". The runtime calls these without checking for NULL. */
-static int zero(const OrtOperator *self, size_t index) { return (void)self, (void)index, 0; }
 
-static const OrtOperator PAGED_ATTENTION = {
-    .version = ORT_ABI_VERSION,
-    .name = name,
-    .provider = provider,
-    .input_type = input_type,
-    .input_count = input_count,
-    .output_type = output_type,
-    .output_count = output_count,
-    .input_optionality = zero,
-    .output_optionality = zero,
-    .input_memory = zero,
-    .create = create,
-    .compute = compute,
-    .destroy = free,
-};
-
-/* The runtime only borrows the domain, so one lives as long as the library. */
-EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
-    static OrtDomain *domain;
-    ort_table = base->table(ORT_ABI_VERSION);
-    if (!domain) {
-        TRY(ort_new_domain("warmturn", &domain));
-        TRY(ort_add_operator(domain, &PAGED_ATTENTION));
-    }
-    return ort_add_domain(options, domain);
-}
+const OrtOperator PAGED_ATTENTION = OPERATOR(input_count, input_type, create, compute);

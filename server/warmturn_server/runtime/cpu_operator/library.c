@@ -1,0 +1,17 @@
+/* Registers the operators. */
+#include "ort_api.h"
+
+const OrtEntry *ort_table;
+extern const OrtOperator PAGED_ATTENTION, PACKED_MATMUL;
+
+/* The runtime only borrows the domain, so one lives as long as the library. */
+EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
+    static OrtDomain *domain;
+    ort_table = base->table(ORT_ABI_VERSION);
+    if (!domain) {
+        TRY(ort_new_domain("warmturn", &domain));
+        TRY(ort_add_operator(domain, &PAGED_ATTENTION));
+        TRY(ort_add_operator(domain, &PACKED_MATMUL));
+    }
+    return ort_add_domain(options, domain);
+}

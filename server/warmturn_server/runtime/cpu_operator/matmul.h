@@ -1,0 +1,34 @@
+/* Products with block-quantized weights, in int8 with AVX-512 VNNI. runtime/packed_weights.py writes the layout.
+
+   A strip holds STRIP output columns: their largest scales and their biases in fp32, and then for each BLOCK of
+   inputs the levels, and the scales in fp16 as fractions of the largest. Levels are unsigned, in groups of four inputs
+   for 16 columns. In int8 the groups of the strip's two halves alternate; in int4 they are a byte's two nibbles. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { BLOCK = 32, STRIP = 32, STRIP_HEADER_BYTES = 2 * STRIP * sizeof(float), QUANTIZE_ROWS = 16 };
+
+/* One block of one row of the input. */
+typedef struct {
+    int8_t levels[BLOCK];
+    float scale;
+    int32_t start; /* takes the weights' zero level out of the sums */
+} InputBlock;
+
+typedef struct {
+    const float *input; /* [rows, width] */
+    InputBlock *blocks; /* [rows, num_blocks] */
+    const uint8_t *strips;
+    float *output; /* [rows, columns] */
+    size_t rows, width, num_blocks, columns, num_strips, strips_per_task;
+    int bits;
+    int is_gated; /* a strip is 16 gates and their 16 values, and gives silu(gate) * value */
+} Product;
+
+static inline size_t block_bytes(int bits) { return BLOCK * STRIP * bits / 8 + STRIP * 2; }
+static inline size_t strip_bytes(const Product *p) { return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits); }
+
+void quantize_rows(void *product, size_t task_index);
+void multiply_strips(void *product, size_t task_index);

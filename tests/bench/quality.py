@@ -1,0 +1,42 @@
+"""Each contender's mean KL divergence from transformers in fp32, over 384 tokens of prose."""
+
+import gguf
+import numpy as np
+import torch
+
+from tests.support.logits import reference_logits, reference_model
+from tests.support.programs import ROOT
+from warmturn_server.device_check import compare_logits
+from warmturn_server.text.tokenizer import Tokenizer
+
+
+def gguf_logits(checkpoint, token_ids, kind):
+    """With llama.cpp's weights but fp32 arithmetic, so it is spared the rounding of activations."""
+    peer = reference_model(checkpoint)
+    for name, matrix in peer.named_parameters():
+        if matrix.ndim == 2:
+            own = gguf.GGMLQuantizationType["Q8_0" if "embed_tokens" in name else kind]
+            matrix.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(matrix.numpy(), own), own)))
+    return peer(torch.tensor([token_ids])).logits[0].numpy()
+
+
+class Quality:
+    def __init__(self, checkpoint):
+        self._checkpoint = checkpoint
+        self._token_ids = Tokenizer.read(checkpoint).encode([(ROOT / "tests/support/prose.txt").read_text()])[:384]
+        self._expected = reference_logits(checkpoint, self._token_ids)
+
+    def of_warmturn(self, contender):
+        return self._kl(
+            np.array([np.frombuffer(t.logits, np.float32) for t in contender.client.logits(self._token_ids)])
+        )
+
+    def of_gguf(self, kind):
+        return self._kl(gguf_logits(self._checkpoint, self._token_ids, kind))
+
+    def of_genai(self, contender, scratch):
+        contender.ask(token_ids=self._token_ids, num_tokens=1, logits_file=str(scratch / "logits.npy"))
+        return self._kl(np.load(scratch / "logits.npy"))
+
+    def _kl(self, logits):
+        return compare_logits(None, self._expected, logits).mean_kl

@@ -1,0 +1,79 @@
+"""The workloads that warmturn and its peers all run. Each gives its rows' values for one round; more is better."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from warmturn_server.device_check import SAMPLE_TEXT
+from warmturn_server.text.tokenizer import Tokenizer
+
+SHORT, LONG, EIGHT = "Decode, short context", "Decode, 2,048 of context", "Decode, 8 streams at 1,024"
+PREFILL_512, PREFILL_2048, TURNS, INT4 = "Prefill of 512", "Prefill of 2,048", "Turns, 32 sessions", "Decode, int4"
+# The target, and the floor.
+GOALS = {
+    SHORT: (1.25, 1.15),
+    LONG: (1.6, 1.4),
+    EIGHT: (1.8, 1.5),
+    PREFILL_512: (1.3, 1.05),
+    PREFILL_2048: (1.3, 1.05),
+    TURNS: (2, 2),
+    INT4: (1.1, 1.1),
+}
+
+
+class Workloads:
+    def __init__(self, checkpoint):
+        self._tokenizer = Tokenizer.read(checkpoint)
+        self._text = self._tokenizer.encode([SAMPLE_TEXT * 40])
+        self._warmed = set()
+
+    def prompt(self, length, *seed):
+        """The same for the same `seed`, and sharing no prefix with others."""
+        return (random.Random(str((length, *seed))).sample(range(1000, 9000), 4) + self._text)[:length]
+
+    def short(self, contender, number):
+        return {SHORT: _checked(contender.complete(self.prompt(16, number), 128), 128).decode_rate}
+
+    def int4(self, contender, number):
+        return {INT4: self.short(contender, number)[SHORT]}
+
+    def medium(self, contender, number):
+        return {PREFILL_512: 512 / _checked(contender.complete(self.prompt(512, number), 1), 1).first}
+
+    def long(self, contender, number):
+        streamed = _checked(contender.complete(self.prompt(2048, number), 64), 64)
+        return {PREFILL_2048: 2048 / streamed.first, LONG: streamed.decode_rate}
+
+    def eight(self, contender, number):
+        prompts = [self.prompt(1024, stream) for stream in range(8)]
+        if contender not in self._warmed:
+            _together(lambda prompt: contender.complete(prompt, 1), prompts)
+            self._warmed.add(contender)
+        seconds, replies = _together(lambda prompt: contender.complete(prompt, 48), prompts)
+        if any(reply.num_cached < 1020 or reply.num_tokens != 48 for reply in replies):
+            raise RuntimeError(f"the prompts were to be cached: {replies}")
+        return {EIGHT: 8 * 48 / seconds}
+
+    def turns(self, contender, number):
+        def text(length, *seed):
+            return self._tokenizer.decode(self.prompt(length, number, *seed), include_special=False)
+
+        sessions = [[text(20, session, turn) for turn in range(4)] for session in range(32)]
+        system_prompt = text(500)
+        seconds, counts = _together(lambda messages: contender.converse(system_prompt, messages, 16), sessions)
+        if counts != [[16] * 4] * 32:
+            raise RuntimeError(f"a reply had the wrong length: {counts}")
+        return {TURNS: 32 * 4 / seconds}
+
+
+def _checked(streamed, num_tokens):
+    if streamed.num_tokens != num_tokens or streamed.num_cached > 3:
+        raise RuntimeError(f"the prompt was to be new, and the reply {num_tokens} tokens: {streamed}")
+    return streamed
+
+
+def _together(work, items):
+    with ThreadPoolExecutor(8) as pool:
+        start = time.perf_counter()
+        results = list(pool.map(work, items))
+        return time.perf_counter() - start, results

@@ -1,0 +1,112 @@
+"""Speculation, pacing, candidates and captured steps change how a reply is computed, and never the reply."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.engine.test_engine import Request, finish, prompt
+from tests.support.logits import compile_model, runner_for
+from tests.support.models import NUM_TOKENS
+from tests.support.server import run_server_command
+from warmturn_server.compiled_model import Output
+from warmturn_server.engine.drafts import Drafter
+from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.pacer import Pacer
+from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.runtime.shortcuts import Shortcuts
+
+FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
+
+
+def replies(model, samplings, layout="paged", shortcuts=None, kv_tokens=4096, **limits):
+    """Also gives the feeds of each step."""
+    runner, steps = runner_for(model, layout, kv_tokens=kv_tokens, shortcuts=shortcuts), []
+    runner.run = lambda feeds, run=runner.run: steps.append(feeds) or run(feeds)
+    engine = Engine(runner, BatchLimits(**limits), NUM_TOKENS)
+    requests = [
+        Request(engine, n, prompt(n, 5 + 200 * n % 503), 40 + 9 * n, seed=n, **s) for n, s in enumerate(samplings)
+    ]
+    finish(engine, *requests)
+    assert [request.error for request in requests] == [None] * len(requests)
+    return [request.generated for request in requests], steps
+
+
+@pytest.mark.parametrize(("layout", "kv_tokens"), [("paged", 4096), ("paged", 560), ("dense", 4096)])
+def test_speculation_gives_the_same_greedy_and_sampled_tokens_in_fewer_steps(tiny_model, data_dir, layout, kv_tokens):
+    model = compile_model(tiny_model, data_dir)
+    samplings = [FEW_TOKENS, FEW_TOKENS | {"temperature": 1}, FEW_TOKENS | {"temperature": 2, "repeat_penalty": 1.01}]
+    for group in ([samplings[0]], [samplings[1]], samplings):
+        expected, plain_steps = replies(model, group, layout, kv_tokens=kv_tokens)
+        actual, steps = replies(model, group, layout, kv_tokens=kv_tokens, max_draft=7)
+        assert actual == expected
+        assert len(steps) < len(plain_steps)
+    assert sum(feed.num_rows for feeds in steps for feed in feeds) > sum(map(len, actual))  # some guesses were wrong
+
+
+def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, client, families):
+    guessing = serve("--precision", "fp32", "--speculate", 7).client
+
+    def converse(server):
+        session = server.create_session(temperature=1, seed=3, max_tokens=60, **FEW_TOKENS)
+        turns = [
+            session.generate("ab" * 9, **more).result() for more in ({}, {"stop": "aaaab"}, {"regex": "(aab){9}"}, {})
+        ]
+        return [(reply.ids, reply.finish.reason, reply.finish.usage) for reply in turns]
+
+    assert converse(guessing) == converse(client)
+    at_the_edge = serve("--speculate", 7, model=families["gpt2"]).client.complete("a" * 1000, token_bias={97: 99})
+    assert at_the_edge.result().text == "a" * 24
+    refused = run_server_command("serve", "--listen", "127.0.0.1:0", "--speculate", 4, "--model", families["lfm2"])
+    assert "--speculate needs a model without convolutions" in refused.stderr
+
+
+def test_a_draft_follows_the_passage_that_is_being_copied():
+    drafter, passage = Drafter(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
+    assert drafter.guess(passage[:9], 9) == ()
+    assert drafter.guess([*passage, 1, 2, 3], 9) == [4, 5]
+    assert drafter.guess([*passage, 1, 2, 3, 4, 5, 6], 9) == [7, 8, 9, 4, 5]
+    assert Drafter().guess([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
+
+
+@given(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40), st.integers(1, 9))
+def test_a_draft_is_always_what_once_followed_the_last_tokens(token_ids, most):
+    drafter = Drafter()
+    for end in range(1, len(token_ids) + 1):
+        text, draft = token_ids[:end], list(drafter.guess(token_ids[:end], most))
+        runs = [text[start : start + 3 + len(draft)] for start in range(end - 3)]
+        assert len(draft) <= most
+        assert (text[-3:] + draft in runs) == bool(draft)
+
+
+def test_chunks_follow_the_costs_of_decoding_and_of_prompts():
+    pacer = Pacer()
+    assert (pacer.chunk(256), pacer.chunk(8)) == (16, 8)
+    pacer.observe(1, 0, 1 / 128)
+    pacer.observe(0, 256, 1 / 8)
+    assert (pacer.chunk(256), pacer.chunk(64)) == (80, 64)
+    for _ in range(50):
+        pacer.observe(1, 32, 1 / 128 + 1 / 32)
+    assert pacer.chunk(256) == 40
+
+
+def test_a_chunk_is_paced_only_beside_a_reply(tiny_model, data_dir):
+    engine = Engine(runner_for(compile_model(tiny_model, data_dir)), BatchLimits(paces_prefill=True), NUM_TOKENS)
+    Request(engine, "stream", prompt(0, 200), 9)
+    Request(engine, "long", prompt(1, 900))
+    engine.step()
+    engine.step()
+    assert len(engine.caches.pinned["long"].token_ids) == 56 + 16
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("captures", [False, True])
+def test_candidates_and_padded_steps_give_the_same_tokens(families, data_dir, family, captures):
+    """On the CPU, which runs the same graphs and buffers as a GPU would, without capturing them."""
+    model, narrow = (
+        compile_model(families[family], data_dir),
+        [{}, *({"temperature": 9, "top_k": k, "top_p": 0.9} for k in (5, 64))],
+    )
+    samplings = [*narrow, {"temperature": 9, "top_k": 65}, {"repeat_penalty": 2}, {"top_logprobs": 1}]
+    actual, steps = replies(model, samplings, shortcuts=Shortcuts(NUM_TOKENS, captures))
+    assert actual == replies(model, samplings)[0]
+    assert {feed.cache.key for feeds in steps for feed in feeds if feed.output is Output.CANDIDATES} == {0, 1, 2}
