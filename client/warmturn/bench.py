@@ -32,14 +32,14 @@ class Results:
     first_token_seconds: list[float] = field(default_factory=list)
     token_seconds: list[float] = field(default_factory=list)  # each reply's mean
     counts: Counter[str] = field(default_factory=Counter)
-    failures: Counter[str] = field(default_factory=Counter)
+    failures: list[errors.WarmturnError] = field(default_factory=list)
     seconds: float = 0
 
     def summary(self) -> dict[str, float | None]:
         counts = self.counts
         return {
             "turns": counts["turns"],
-            "failed_sessions": self.failures.total(),
+            "failed_sessions": len(self.failures),
             "seconds": self.seconds,
             "turns_per_second": counts["turns"] / self.seconds,
             "tokens_per_second": counts["generated"] / self.seconds,
@@ -59,7 +59,7 @@ async def run(connect: Callable[[], AsyncClient], workload: Workload) -> Results
             try:
                 await _converse(client, system_prompt, workload, results)
             except errors.WarmturnError as error:
-                results.failures[str(error)] += 1
+                results.failures.append(error)
 
     async with connect() as client:
         await client.get_model()

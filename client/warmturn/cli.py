@@ -135,7 +135,7 @@ def run_bench(
         )
         terminal.write((json.dumps(summary) if as_json else "\n".join(lines)) + "\n")
     if results.failures:
-        fail("\nerror: ".join(f"{count} sessions: {cause}" for cause, count in results.failures.most_common(3)))
+        fail(f"{len(results.failures)} of {sessions} sessions failed. The first: {results.failures[0]}")
 
 
 def _settings(context: typer.Context) -> Settings:

@@ -1,4 +1,4 @@
-"""Paged attention for the CPU, as an ONNX Runtime custom operator. attention.h describes its cache."""
+"""ONNX Runtime custom operators for the CPU: paged attention (attention.h) and quantized products (matmul.h)."""
 
 import ctypes
 
