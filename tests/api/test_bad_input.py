@@ -134,4 +134,4 @@ def test_the_api_the_server_and_the_client_know_the_same_reasons():
     assert documented == {
         kind.reason for kind in errors.WarmturnError.__subclasses__() + warmturn.UnavailableError.__subclasses__()
     } - {None}
-    assert all(to_status(RequestError(reason, "why")).details == "why" for reason in Reason)
+    assert all(to_status(RequestError(reason, "why"), "id").details == "why" for reason in Reason)

@@ -65,7 +65,7 @@ async def run(server, seconds):
 def soak(model, data_dir, seconds):
     """Returns the bytes of KV that stayed in use, and the growth in MB from the second fifth to the last."""
     address = f"127.0.0.1:{free_port()}"
-    budgets = ["--kv-memory", "4MiB", "--kv-host-memory", "1MiB", "--kv-disk", "4MiB"]
+    budgets = ["--kv-memory", "2MiB", "--kv-host-memory", "512KiB", "--kv-disk", "4MiB"]
     with Server(model, data_dir, *budgets, "--threads", 1, "--metrics-listen", address) as server:
         counts, samples = asyncio.run(run(server, seconds))
         # Calls without a session leave caches behind on purpose. A text that fills the pool must evict them all.

@@ -15,6 +15,7 @@ from warmturn_server.text.vocabulary import Vocabulary
 
 # Added tokens of only letters, digits and spaces extend the vocabulary; they control nothing.
 _PLAIN_WORD = re.compile(r"(?:[^\W_]|[\s▁])+")
+_CACHED_WORDS = 1000
 
 
 class Tokenizer:
@@ -49,6 +50,9 @@ class Tokenizer:
         self._inner = tokenizers.Tokenizer.from_str(json.dumps({**definition, "added_tokens": aliased}))
         self._inner.no_truncation()
         self._inner.no_padding()
+        # Each thread keeps its own cache of words, and at the usual size they take up to 14 MB each.
+        if resize_cache := getattr(self._inner.model, "_resize_cache", None):
+            resize_cache(_CACHED_WORDS)
         self._true_ids = {
             self._inner.token_to_id(self._aliases.get(token.content, token.content)): token_id
             for token_id, token in added.items()

@@ -65,15 +65,19 @@ void FOR_PATH(store_new_tokens, VECTOR_PATH)(const Attention *batch) {
 }
 
 /* out[row][vector] += sum over k of left[row][k] * (the cached vector at columns[vector] + k * step).
-   `rows`, `vectors` and `type` are constants at every call, so the sums stay in registers. */
+   `rows`, `vectors` and `type` are constants at every call, so the sums stay in registers.
+   It also fetches what lies `ahead[vector]` bytes further on, since no hardware prefetcher can guess the next block. */
 INLINE void multiply_add(int rows, int vectors, CacheType type, const float *left, size_t left_stride,
-                         const char *const *columns, size_t step, int depth, float *out, size_t out_stride) {
+                         const char *const *columns, const ptrdiff_t *ahead, size_t step, int depth, float *out,
+                         size_t out_stride) {
     Floats sums[TILE_ROWS][TILE_VECTORS];
     for (int row = 0; row < rows; row++)
         for (int v = 0; v < vectors; v++) sums[row][v] = load(out + row * out_stride + v * LANES);
     for (int k = 0; k < depth; k++) {
         Floats right[TILE_VECTORS];
         for (int v = 0; v < vectors; v++) right[v] = load_cached(columns[v] + k * step, type);
+        if (rows < TILE_ROWS) /* a full tile is nearly always one of many over the same span */
+            for (int v = 0; v < vectors; v++) __builtin_prefetch(columns[v] + ahead[v] + k * step, 0, 2);
         for (int row = 0; row < rows; row++)
             for (int v = 0; v < vectors; v++) sums[row][v] += left[row * left_stride + k] * right[v];
     }
@@ -102,20 +106,23 @@ static void weigh(Rows *rows, int row, float *scores, int span_start, int head_s
     }
 }
 
-/* Adds one span of the cache to `count` rows from `first` on. */
+/* Adds one span of the cache to `count` rows from `first` on. `blocks` goes on through the next span. */
 INLINE void attend_tile(const Attention *batch, const size_t *blocks, int span_start, Rows *rows, int first,
                         int count, CacheType type) {
     int head_size = batch->head_size, visible = smaller(SPAN, rows->position[first + count - 1] + 1 - span_start);
     size_t size = element_size(type);
     const char *columns[TILE_VECTORS];
+    ptrdiff_t ahead[TILE_VECTORS];
     float scores[TILE_ROWS][SPAN];
     if (visible <= 0) return;
     memset(scores, 0, count * sizeof scores[0]);
 
     for (int token = 0; token < visible; token += TILE_VECTORS * LANES) {
-        for (int v = 0, at = token; v < TILE_VECTORS; v++, at += LANES)
+        for (int v = 0, at = token; v < TILE_VECTORS; v++, at += LANES) {
             columns[v] = batch->keys + blocks[at / BLOCK_SIZE] + at % BLOCK_SIZE * size;
-        multiply_add(count, TILE_VECTORS, type, rows->query[first], MAX_HEAD_SIZE, columns, BLOCK_SIZE * size,
+            ahead[v] = blocks[SPAN_BLOCKS + at / BLOCK_SIZE] - blocks[at / BLOCK_SIZE];
+        }
+        multiply_add(count, TILE_VECTORS, type, rows->query[first], MAX_HEAD_SIZE, columns, ahead, BLOCK_SIZE * size,
                      head_size, scores[0] + token, SPAN);
     }
     for (int row = 0; row < count; row++) weigh(rows, first + row, scores[row], span_start, head_size, batch->window);
@@ -123,14 +130,16 @@ INLINE void attend_tile(const Attention *batch, const size_t *blocks, int span_s
     for (int token = 0; token < visible; token += BLOCK_SIZE) {
         const char *values = batch->values + blocks[token / BLOCK_SIZE];
         int depth = smaller(BLOCK_SIZE, visible - token), channel = 0;
+        for (int v = 0; v < TILE_VECTORS; v++)
+            ahead[v] = blocks[SPAN_BLOCKS + token / BLOCK_SIZE] - blocks[token / BLOCK_SIZE];
         for (; channel + TILE_VECTORS * LANES <= head_size; channel += TILE_VECTORS * LANES) {
             for (int v = 0; v < TILE_VECTORS; v++) columns[v] = values + (channel + v * LANES) * size;
-            multiply_add(count, TILE_VECTORS, type, scores[0] + token, SPAN, columns, head_size * size, depth,
+            multiply_add(count, TILE_VECTORS, type, scores[0] + token, SPAN, columns, ahead, head_size * size, depth,
                          rows->mixed[first] + channel, MAX_HEAD_SIZE);
         }
         for (; channel < head_size; channel += LANES) {
             columns[0] = values + channel * size;
-            multiply_add(count, 1, type, scores[0] + token, SPAN, columns, head_size * size, depth,
+            multiply_add(count, 1, type, scores[0] + token, SPAN, columns, ahead, head_size * size, depth,
                          rows->mixed[first] + channel, MAX_HEAD_SIZE);
         }
     }
@@ -141,8 +150,8 @@ INLINE void attend_rows(const Attention *batch, const Task *task, Rows *rows, Ca
     int oldest = rows->position[0] < batch->window ? 0 : rows->position[0] + 1 - batch->window;
     for (int start = oldest - oldest % SPAN; start <= last; start += SPAN) {
         /* Past the sequence's end the last block stands in; its scores are masked. */
-        size_t blocks[SPAN_BLOCKS];
-        for (int i = 0; i < SPAN_BLOCKS; i++)
+        size_t blocks[2 * SPAN_BLOCKS];
+        for (int i = 0; i < 2 * SPAN_BLOCKS; i++)
             blocks[i] = block_offset(batch, task->sequence, task->kv_head, smaller(start + i * BLOCK_SIZE, last));
         for (int first = 0; first < task->num_rows; first += TILE_ROWS) switch (task->num_rows - first) {
             case 1: attend_tile(batch, blocks, start, rows, first, 1, type); break;

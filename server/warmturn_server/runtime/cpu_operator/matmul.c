@@ -3,13 +3,7 @@
 
 #include "vectors.h"
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 4096
-#endif
-#ifndef PREFETCH_LEVEL
-#define PREFETCH_LEVEL 2
-#endif
-enum { LINE = 64 };
+enum { LINE = 64, PREFETCH_BYTES = 4096, INTO_L2 = 2 };
 
 INLINE __mmask16 first_lanes(ptrdiff_t count) { return count >= LANES ? 0xffff : count > 0 ? (1u << count) - 1 : 0; }
 
@@ -50,7 +44,7 @@ INLINE void multiply_tile(const Product *p, size_t strip, size_t first_row, int 
     size_t num_blocks = p->num_blocks;
     Floats totals[TILE_ROWS][2] = {0};
     for (size_t index = 0; index < num_blocks; index++, weights += block_bytes(bits)) {
-        for (size_t line = 0; line < num_lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, PREFETCH_LEVEL);
+        for (size_t line = 0; line < num_lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, INTO_L2);
         __m512i sums[TILE_ROWS][2];
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++)
@@ -98,7 +92,8 @@ INLINE void multiply_strip(const Product *p, size_t strip, int bits) {
     size_t num_lines = (block_bytes(bits) / LINE + num_tiles - 1) / num_tiles;
     const uint8_t *ahead = p->strips + strip * strip_bytes(p) + (num_tiles == 1 ? PREFETCH_BYTES : strip_bytes(p));
     for (size_t tile = 0, row = 0; tile < num_tiles; tile++, ahead += num_lines * p->num_blocks * LINE) {
-        size_t count = (p->rows - row) / (num_tiles - tile), lines = tile * num_lines * LINE < block_bytes(bits) ? num_lines : 0;
+        size_t count = (p->rows - row) / (num_tiles - tile);
+        size_t lines = tile * num_lines * LINE < block_bytes(bits) ? num_lines : 0;
         switch (count) {
         case 1: multiply_tile(p, strip, row, 1, bits, ahead, lines); break;
         case 2: multiply_tile(p, strip, row, 2, bits, ahead, lines); break;

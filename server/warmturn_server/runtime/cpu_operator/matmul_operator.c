@@ -7,10 +7,8 @@
 #define OPERATOR_NAME "PackedMatMul"
 #include "operator.h"
 
-#ifndef TASK_BYTES
-#define TASK_BYTES (96 << 10)
-#endif
-enum { MAX_WIDTH = 1 << 24 };
+/* Small tasks let one thread take over when the other loses its core. */
+enum { TASK_BYTES = 96 << 10, MAX_WIDTH = 1 << 24 };
 
 typedef struct {
     int64_t offset, width, columns, bits, is_gated;
