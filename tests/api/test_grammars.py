@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 
 import psutil
 import pytest
@@ -88,10 +89,11 @@ def test_streams_flow_while_a_grammar_compiles(client, shared_server):
 
     compiling = threading.Thread(target=compile_it)
     compiling.start()
-    while not server.children():
+    while not (trials := server.children()):
         assert compiling.is_alive()
+        time.sleep(0.005)
     assert len(client.chat_once(QUESTION, **letters_only(20)).text) == 20
-    assert server.children()
+    assert trials[0].is_running()
     compiling.join()
     assert (refusals, server.children()) == (["settings.json_schema"], [])
 

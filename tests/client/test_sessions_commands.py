@@ -63,5 +63,7 @@ def test_bench_reports_its_turns_and_leaves_no_session(run, client):
     assert (report["turns"], report["failed_sessions"], report["warm_later_turns_percent"]) == (6, 0, 100)
     assert report["tokens_per_second"] == pytest.approx(4 * report["turns_per_second"])
     assert b"first token ms p95" in run(*options)
-    assert b"3 of 3 sessions failed. The first: the conversation has" in run(*options, "--prompt-words", "30000", code=1)
+    assert b"3 of 3 sessions failed. The first: the conversation has" in run(
+        *options, "--prompt-words", "30000", code=1
+    )
     assert not list(client.list_sessions())
