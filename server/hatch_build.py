@@ -1,4 +1,4 @@
-"""Compiles the CPU paged-attention operator when the package is built."""
+"""Compiles the CPU operators when the package is built."""
 
 import runpy
 import sysconfig
