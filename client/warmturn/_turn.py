@@ -114,6 +114,11 @@ class TurnState:
     def _needs_response(self) -> bool:
         return not (self._unread or self.finish or self._cancelled)
 
+    @property
+    def _awaits_status(self) -> bool:
+        """Dropping a finished call would reset its stream, and the next could find this one still within the quota."""
+        return bool(self.finish) and not (self._unread or self._call.done())
+
     def _hand_out(self, *, is_watched: bool) -> Event | None:
         if not self._unread:
             self._require_finish()

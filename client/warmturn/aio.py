@@ -353,6 +353,9 @@ class AsyncTurn(TurnState):
                 except errors.WarmturnError as error:
                     await asyncio.sleep(self._delay_after(error))
                     self._try_again()
+            if self._awaits_status:
+                with suppress(grpc.RpcError):
+                    await self._call.read()
         except asyncio.CancelledError:
             self.cancel()
             # gRPC raises this for a cancelled call too, which must not look like a cancelled task.

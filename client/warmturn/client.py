@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -330,4 +331,7 @@ class Turn(TurnState):
             except errors.WarmturnError as error:
                 time.sleep(self._delay_after(error))
                 self._try_again()
+        if self._awaits_status:
+            with suppress(grpc.RpcError):
+                next(self._call, None)
         return self._hand_out(is_watched=is_watched)

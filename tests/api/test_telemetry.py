@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 import warmturn
 from tests.support.metrics import metric, scrape
 from tests.support.models import letters_only
-from tests.support.programs import ROOT, free_port
+from tests.support.programs import ROOT, eventually, free_port
 from tests.support.server import Server, run_server_command
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn.v1.session_service_pb2_grpc import SessionServiceStub
@@ -66,10 +66,27 @@ def test_metrics_count_what_happened(observed):
         ("time_to_first_token_seconds_count",): 2,
         ("time_per_token_seconds_count",): 2,
         ("batch_size_sum",): 10,
+        ("batch_size_bucket", "1.0"): 10,
+        ("step_seconds_bucket", "+Inf"): 10,
         ("kv_budget_bytes", "disk"): 8 << 30,
         ("store_up",): 1,
     }
     assert {key: values.get(key) for key in expected} == expected
+
+
+def test_a_caller_that_hangs_up_on_the_finish_has_not_cancelled(tiny_model, tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    with Server(tiny_model, tmp_path, "--metrics-listen", address) as server:
+        server.client.create_session(session_id="s", **letters_only(1))
+        with grpc.insecure_channel(server.address) as channel:
+            # All but the first are replays.
+            request = pb.GenerateRequest(session_id="s", prompt="x", request_id="turn")
+            for _ in range(200):
+                stream = SessionServiceStub(channel).Generate(request)
+                next(response for response in stream if response.HasField("finish"))
+                stream.cancel()
+        eventually(lambda: metric(address, "calls_total", method="Generate") == 200)
+        assert metric(address, "calls_total", method="Generate", code="OK") == 200
 
 
 def test_the_dashboard_and_the_manual_name_real_metrics_and_labels(observed):

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+import grpc
 import pytest
 
 import warmturn
@@ -159,3 +160,18 @@ def test_retries_end(serve):
         with pytest.raises(warmturn.CancelledError):
             turn.result()
         assert time.monotonic() - started < 60
+
+
+def test_a_finished_turn_leaves_its_call_ended_and_not_cancelled(shared_server, client):
+    async def codes():
+        async with warmturn.AsyncClient(shared_server.address) as other:
+            for _ in range(50):
+                async with other.complete("Hi", max_tokens=1) as turn:
+                    await turn.result()
+                assert await turn._call.code() is grpc.StatusCode.OK
+
+    asyncio.run(codes())
+    for _ in range(50):
+        with client.complete("Hi", max_tokens=1) as turn:
+            turn.result()
+        assert turn._call.code() is grpc.StatusCode.OK

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -22,6 +23,7 @@ Behaviour = Callable[..., Awaitable[Any]]
 
 # A tenant at its quota must still be able to look, stop and tidy up. These never run the model.
 _FREE_OF_QUOTA = re.compile(r"(Get|List|Delete|Cancel|Clear|Rewind)\w+")
+_CLOSING_FIELDS = ("finish", "perplexity")  # only the last response of a stream has one
 _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 
@@ -87,7 +89,14 @@ class Handlers:
             call.request_id = _loggable(getattr(request, "request_id", "")) or call.request_id
         is_free = _FREE_OF_QUOTA.fullmatch(method.name)
         with nullcontext() if is_free else self.gate.working(tenant, self.tokens_by_tenant):
-            return await behaviour(request, tenant.name, *([context.write] if method.server_streaming else []))
+            writers = [partial(_write, call, context)] if method.server_streaming else []
+            return await behaviour(request, tenant.name, *writers)
+
+
+async def _write(call: Call, context: Any, response: message.Message) -> None:
+    if any(name in response.DESCRIPTOR.fields_by_name and response.HasField(name) for name in _CLOSING_FIELDS):
+        call.code = "OK"  # a client may hang up as soon as it has this, even before the write returns
+    await context.write(response)
 
 
 def _loggable(text: str | None) -> str:
