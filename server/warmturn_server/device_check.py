@@ -155,7 +155,7 @@ def _with_candidates_checked(runner: Runner, feeds: list[Feed], num_token_ids: i
     """Logits become NaN where the device's candidates are not the highest of them."""
     results = runner.run(feeds)
     if Output.CANDIDATES in runner.output_widths:
-        reduced = runner.run([replace(feed, output=Output.CANDIDATES) for feed in feeds])
+        reduced = runner.run([feed._replace(output=Output.CANDIDATES) for feed in feeds])
         for (row,), (values, ids) in zip(results, (rows.reshape(2, -1) for rows in reduced), strict=True):
             is_valid = np.isin(ids, np.arange(num_token_ids)).all() and len(set(ids)) == len(ids)
             pairs = (

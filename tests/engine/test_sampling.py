@@ -3,7 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn_server.engine.sampling import Sampler, Sampling, candidates, penalize
+from warmturn_server.engine import draw
+from warmturn_server.engine.sampling import Sampler, Sampling, penalize
+
+
+@pytest.fixture(autouse=True, scope="module", params=["C", "numpy"])
+def implementation(request):
+    assert draw._native_draw()
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "numpy":
+            patch.setattr(draw, "_native_draw", lambda: None)
+        yield
 
 
 def floats(*values):
@@ -64,9 +74,13 @@ def test_a_seed_decides_the_draws():
     assert first == again != other
 
 
-def test_nan_logits_are_an_error():
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 2}, {"temperature": 1, "token_bias": {1: -100}}]
+)
+def test_logits_that_are_not_finite_are_an_error(bad, sampling):
     with pytest.raises(FloatingPointError):
-        draws(floats(1, np.nan))
+        draws(floats(1, bad, 2, 0), **sampling)
 
 
 @given(st.integers(0, 999), st.floats(0.2, 3), st.integers(0, 600), st.floats(0.01, 1), st.floats(0, 0.5))
@@ -82,6 +96,12 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p):
         transformers.MinPLogitsWarper(min_p),
     ):
         scores = warper(None, scores)
-    ids, weights = candidates(logits, Sampling(temperature, top_k, top_p, min_p))
-    actual = np.bincount(ids, weights / weights.sum(), minlength=500)
-    np.testing.assert_allclose(actual, scores.softmax(1)[0].numpy(), atol=1e-5)
+    expected = scores.softmax(1)[0].numpy()
+    ids = np.sort(np.argsort(logits)[-(top_k or 500) :])
+    kept, weights = draw.candidates(logits[ids], 1 / temperature, top_p, min_p)
+    np.testing.assert_allclose(np.bincount(ids[kept], weights / weights.sum(), minlength=500), expected, atol=1e-5)
+
+    numbers, ends = np.random.default_rng(seed).random(30), expected.cumsum()
+    drawn = draws(logits, 30, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    assert expected[drawn].all()
+    assert (np.abs(ends[drawn] - expected[drawn] / 2 - numbers) <= expected[drawn] / 2 + 1e-5).all()

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from tests.runtime import matmul_cases
+from tests.runtime import draw_cases, matmul_cases
 from warmturn_server.compiled_model import FloatType
 from warmturn_server.compiler.graph import Graph
 from warmturn_server.runtime import cpu_operator
@@ -168,9 +168,12 @@ if __name__ == "__main__":
             Case(head_size, group, kv_type).check(sys.argv[1])
         for window in WINDOWS:
             Case(window=window).check(sys.argv[1])
+        for case in draw_cases.CASES:
+            draw_cases.check(cpu_operator.sampler(sys.argv[1]), *case)
+        if cpu_operator.has_matmul():
+            for case in matmul_cases.CASES:
+                matmul_cases.Product(*case, sys.argv[1]).check()
+            matmul_cases.Layer(200, 8, sys.argv[1]).check()
     for name, (_, message) in BAD_INPUTS.items():
         assert message in refusal(name, sys.argv[1])
-    os.environ["WARMTURN_CPU_VECTORS"] = ""
-    for case in matmul_cases.CASES if cpu_operator.has_matmul() else ():
-        matmul_cases.Product(*case, sys.argv[1]).check()
     print("all cases ran")

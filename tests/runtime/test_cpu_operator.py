@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -6,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.runtime import draw_cases
 from tests.runtime.operator_cases import BAD_INPUTS, SHAPES, WINDOWS, Case, refusal
+from tests.support.logits import compile_model, runner_for
 from warmturn_server.runtime import cpu_operator
+from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.cpu_operator.build import BuildError, build
 
 
@@ -51,6 +55,35 @@ class TestOnEachVectorPath:
         case = Case(kv_type="fp16", lengths=[(0, 1)])
         case.inputs["qkv"][0, -5:] = [1e9, -1e9, 65519, 3e-6, -1e-9]
         np.testing.assert_array_equal(case.run()[0, -5:], np.array([65504, -65504, 65504, 3e-6, 0], np.float16))
+
+
+@pytest.mark.parametrize("path", cpu_operator.vector_paths())
+def test_the_sampler_draws_what_numpy_does(path, monkeypatch):
+    monkeypatch.setenv("WARMTURN_CPU_VECTORS", path)
+    native = cpu_operator.sampler()
+    for case in draw_cases.CASES:
+        draw_cases.check(native, *case)
+    for place, bad in itertools.product([0, 40, 69], [np.nan, np.inf]):
+        logits = np.where(np.arange(70) == place, bad, 0).astype(np.float32)
+        assert native(logits.ctypes.data, 70, 1, 0.9, 0, 0.5) == -2
+
+
+def test_a_library_from_older_sources_is_named(tmp_path, monkeypatch):
+    subprocess.run(["cc", "-shared", "-x", "c", "/dev/null", "-o", tmp_path / "old.so"], check=True)
+    monkeypatch.setattr(cpu_operator, "LIBRARY", tmp_path / "old.so")
+    assert "older sources" in cpu_operator.why_unavailable()
+    assert cpu_operator.sampler() is None
+
+
+def test_rows_stay_as_they_are_while_anything_holds_them(tiny_model, data_dir):
+    runner = runner_for(compile_model(tiny_model, data_dir, "fp32"))
+
+    def row_after(token):
+        return runner.run([Feed(KvCache(blocks=[0]), [token], 1)])[0][0, :9]
+
+    expected = [row_after(token).tolist() for token in range(3)]
+    assert [row.tolist() for row in [row_after(token) for token in range(3)]] == expected
+    assert expected[0] != expected[1]
 
 
 def test_the_paths_are_those_that_the_processor_has():

@@ -143,7 +143,7 @@ class Engine:
             return
         self._note_run(feeds, time.monotonic() - started_at)
         for (job, feed), rows in zip(feeds.items(), outputs, strict=True):
-            num_known = len(job.token_ids) - len(feed.cache.token_ids)  # the rest is a draft
+            num_known = len(feed.token_ids) - feed.num_guessed
             feed.cache.token_ids += feed.token_ids[:num_known]
             try:
                 if job.readout:
@@ -158,14 +158,14 @@ class Engine:
                 self._fail(job, error)
 
     def _note_run(self, feeds: dict[Job, Feed], seconds: float) -> None:
-        counts = {
-            job: min(len(feed.token_ids), len(job.token_ids) - len(feed.cache.token_ids)) for job, feed in feeds.items()
-        }
-        for job, count in counts.items():
+        num_decoding = num_tokens = 0
+        for job, feed in feeds.items():
+            count = len(feed.token_ids) - feed.num_guessed
             self.meters.tokens_by_tenant[job.tenant] += count
+            num_decoding += count == 1
+            num_tokens += count
         self.meters.on_run(len(feeds), seconds)
-        num_decoding = sum(count == 1 for count in counts.values())
-        self.scheduler.pacer.observe(num_decoding, sum(counts.values()) - num_decoding, seconds)
+        self.scheduler.pacer.observe(num_decoding, num_tokens - num_decoding, seconds)
 
     def _continue(self, job: Job, feed: Feed, rows: Rows, draft: Sequence[int]) -> None:
         """A row counts if all the guesses before it were what the sampler chose, so a draft changes no reply."""

@@ -54,7 +54,8 @@ class Scheduler:
         self._admit_waiting()
         self._caches.touch(job.cache_key)
         self.waiting.add(job)
-        self._admit_waiting(may_stall=len(self.waiting) > self._limits.max_queue == 0)
+        # With no queue there is nowhere to wait while idle caches are saved in slices.
+        self._admit_waiting(may_stall=not self._limits.max_queue)
         if job not in self.waiting or len(self.waiting) <= self._limits.max_queue:
             return None
         self.waiting.remove(refused := self.waiting.to_refuse(job))
@@ -80,9 +81,11 @@ class Scheduler:
             self._note_cached(job, len(ready[job].token_ids))
         pending = {job: len(job.token_ids) - len(cache.token_ids) for job, cache in ready.items()}
         counts = {job: count for job, count in pending.items() if count <= 1}
-        num_decoding, budget = sum(counts.values()), self._limits.prefill_chunk
-        budget = self.pacer.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
-        counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1}, budget)
+        num_decoding = sum(counts.values())
+        if len(counts) < len(pending):
+            budget = self._limits.prefill_chunk
+            budget = self.pacer.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
+            counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1}, budget)
         most = min(self._limits.max_draft, _ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)
         return {job: self._feed(job, count, most if pending[job] == 1 else 0) for job, count in counts.items()}
 
@@ -127,10 +130,13 @@ class Scheduler:
         return True
 
     def _find_leader(self, job: Job) -> tuple[Job, int] | None:
+        if job.scope is None or job.given is not None:
+            return None
         best: tuple[Job, int] | None = None
-        for other, cache in self.running.items() if job.scope is not None and job.given is None else ():
+        wanted = job.cacheable_ids
+        for other, cache in self.running.items():
             if other.scope == job.scope and len(cache.token_ids) < len(other.token_ids) - 1:
-                shared = common_length(other.token_ids, job.cacheable_ids)
+                shared = common_length(other.token_ids, wanted)
                 if shared > max(len(cache.token_ids), best[1] if best else 0):
                     best = other, shared
         if best and best[1] >= self._caches.best_source(job)[1] + _WORTH_WAITING_FOR:
@@ -171,7 +177,7 @@ class Scheduler:
         if job.sampler and (most := min(max_draft, self._longest - end)) > 0:
             draft = list(job.drafter.guess(job.token_ids, most))
             draft = draft if self._caches.extend(cache, end + len(draft)) else []
-        return Feed(cache, job.token_ids[start:end] + draft, num_rows + len(draft), output)
+        return Feed(cache, job.token_ids[start:end] + draft, num_rows + len(draft), output, len(draft))
 
 
 def _share_within_tenant(pending: dict[Job, int], budget: int) -> dict[Job, int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,14 +31,14 @@ class KvCache:
     is_saved: bool = False
 
 
-@dataclass(frozen=True)
-class Feed:
+class Feed(NamedTuple):
     """Tokens to append to a cache, which already owns the blocks for them."""
 
     cache: KvCache
     token_ids: Sequence[int]
     num_rows: int  # for how many of its last tokens the output is wanted
     output: Output = Output.LOGITS
+    num_guessed: int = 0  # of its last tokens: a draft, which the cache keeps only as far as it proves right
 
     @property
     def positions(self) -> range:

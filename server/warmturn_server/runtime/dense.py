@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.compiled_model import Layout
+from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.dense_tensors import AppendedTensor, DenseTensor
 from warmturn_server.runtime.runner import Runner
@@ -61,7 +62,7 @@ class DenseRunner(Runner):
             "seqlens_k": np.array([feed.positions[-1]], np.int32),
             "total_sequence_length": np.array([feed.positions.stop], np.int32),
         }
-        return self._session.run_for_rows(binding, inputs, [feed.output])[feed.output]
+        return RowsBinding(self._session, binding, [feed.output]).run(inputs)[feed.output]
 
     def _saved_block_bytes(self) -> int:
         return sum(self._new_tensor(name).bytes_per_token for name in self._session.cache_names) * _BLOCK_SIZE

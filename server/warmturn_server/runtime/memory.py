@@ -13,6 +13,10 @@ from warmturn_server.compiled_model import Device, FloatType
 from warmturn_server.runtime.providers import open_smallest_session
 from warmturn_server.runtime.snapshot import Bytes
 
+# A block is copied in a small piece for each tensor, and winning the GIL back after each would take far longer.
+_copy_holding_gil = ctypes.PyDLL(None).memmove
+_copy_holding_gil.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
 
 class CacheMemory:
     """Has a session of its own, because sessions own arenas: this one holds caches and nothing else."""
@@ -52,7 +56,7 @@ class CacheMemory:
     ) -> None:
         """Copies bytes, on the tensors' device."""
         if self._device is Device.CPU:
-            ctypes.memmove(target.data_ptr() + target_offset, source.data_ptr() + source_offset, size)
+            _copy_holding_gil(target.data_ptr() + target_offset, source.data_ptr() + source_offset, size)
         else:
             self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
 

@@ -1,8 +1,8 @@
-"""Puts our own kernel in place of MatMulNBits as a graph loads. cpu_operator/matmul.h describes the layout."""
+"""Repacks quantized weights for our own kernel. cpu_operator/matmul.h describes the layout."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,13 @@ from numpy.typing import NDArray
 
 from warmturn_server.runtime.snapshot import Bytes
 
-INPUT = "packed_weights"
-
-_BLOCK, _HALF = 32, 16
+_BLOCK, _HALF, _LINE = 32, 16, 64
 _HEADER_BYTES = 2 * 2 * _HALF * 4
 _PIECE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class Matrix:
     levels: onnx.TensorProto
     scales: onnx.TensorProto
     bias: onnx.TensorProto | None
@@ -38,8 +36,17 @@ class _Matrix:
 
 
 @dataclass(frozen=True)
-class _Product:
-    matrices: Sequence[_Matrix]  # one, or a gate and its value
+class Norm:
+    """The input is added to the residual stream, and their sum is RMS-normalized."""
+
+    gain: onnx.TensorProto
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Product:
+    matrices: list[Matrix]  # one, or a gate and its value
+    norm: Norm | None = None
 
     @property
     def columns(self) -> int:
@@ -56,7 +63,22 @@ class _Product:
         block_bytes = 2 * _HALF * (_BLOCK * first.bits // 8 + 2)
         return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.levels.dims[1] * block_bytes
 
-    def pack(self, file: Path, strips: Bytes) -> None:
+    @property
+    def num_bytes(self) -> int:
+        return self._norm_bytes + prod(self.shape)
+
+    def write(self, file: Path, out: Bytes) -> None:
+        if self.norm:
+            values = out[: self._norm_bytes].view(np.float32)
+            values[:] = _rows(file, self.norm.gain, np.float32, 0, len(values))
+            values[-1] = self.norm.epsilon
+        self._write_strips(file, out[self._norm_bytes :].reshape(self.shape))
+
+    @property
+    def _norm_bytes(self) -> int:
+        return self.matrices[0].levels.dims[1] * _BLOCK * 4 + _LINE if self.norm else 0
+
+    def _write_strips(self, file: Path, strips: Bytes) -> None:
         step = max(1, _PIECE_BYTES // strips.shape[1])
         for start in range(0, len(strips), step):
             out = strips[start : start + step]
@@ -79,67 +101,14 @@ class _Product:
             out[:, _HEADER_BYTES:] = np.concatenate(blocks, axis=2).reshape(len(out), -1)
 
 
-def pack_weights(model: onnx.ModelProto, file: Path) -> Bytes | None:
-    """Rewrites one of our quantized CPU graphs, and returns the value for its new `INPUT`."""
-    graph, products, size = model.graph, [], 0
-    for node, product in list(_find_products(graph)):
-        first = product.matrices[0]
-        attributes = {"offset": size, "width": first.width, "columns": product.columns, "bits": first.bits}
-        attributes["is_gated"] = len(product.matrices) - 1
-        inputs, outputs = [node.input[0], INPUT], list(node.output)
-        node.CopyFrom(
-            onnx.helper.make_node("PackedMatMul", inputs, outputs, node.name, None, "warmturn", None, **attributes)
-        )
-        graph.value_info.append(
-            onnx.helper.make_tensor_value_info(outputs[0], onnx.TensorProto.FLOAT, [None, product.columns])
-        )
-        products.append((size, product))
-        size += prod(product.shape)
-    if not products:
-        return None
-    spare = np.empty(size + 64, np.uint8)
-    packed = spare[-spare.ctypes.data % 64 :][:size]  # so that no vector straddles two cache lines
-    for offset, product in products:
-        product.pack(file, packed[offset : offset + prod(product.shape)].reshape(product.shape))
-    graph.input.append(onnx.helper.make_tensor_value_info(INPUT, onnx.TensorProto.UINT8, [size]))
-    _drop_unused(graph)
-    return packed
-
-
-def _find_products(graph: onnx.GraphProto) -> Iterator[tuple[onnx.NodeProto, _Product]]:
-    """Each with the node to replace, which has the product's input first and gives its output."""
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    makers = {node.output[0]: node for node in graph.node}
-    uses = Counter(name for node in graph.node for name in node.input)
-    matrices = {}
-    for name, node in makers.items():
-        if node.op_type == "MatMulNBits":
-            numbers = {attribute.name: attribute.i for attribute in node.attribute}
-            bias = weights[node.input[5]] if len(node.input) > 5 else None
-            matrices[name] = _Matrix(
-                weights[node.input[1]], weights[node.input[2]], bias, numbers["K"], numbers["bits"]
-            )
-    for node in graph.node:
-        silu = makers.get(node.input[0]) if node.op_type == "Mul" else None
-        if silu and silu.op_type == "QuickGelu" and silu.attribute[0].f == 1:
-            gate, value = silu.input[0], node.input[1]
-            is_pair = all(name in matrices and uses[name] == 1 for name in (gate, value))
-            if is_pair and makers[gate].input[0] == makers[value].input[0]:
-                node.input[0] = makers[gate].input[0]
-                yield node, _Product([matrices.pop(gate), matrices.pop(value)])
-    yield from ((makers[name], _Product([matrix])) for name, matrix in matrices.items())
-
-
-def _drop_unused(graph: onnx.GraphProto) -> None:
-    needed = {output.name for output in graph.output}
-    for index in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[index].output):
-            del graph.node[index]
-        else:
-            needed.update(filter(None, graph.node[index].input))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in needed:
-            del graph.initializer[index]
+def pack(products: Sequence[Product], file: Path) -> tuple[Bytes, list[int]]:
+    """Returns all their weights, and where each product's begin."""
+    *offsets, size = accumulate((product.num_bytes for product in products), initial=0)
+    spare = np.empty(size + _LINE, np.uint8)
+    packed = spare[-spare.ctypes.data % _LINE :][:size]  # so that no vector straddles two cache lines
+    for offset, product in zip(offsets, products, strict=True):
+        product.write(file, packed[offset : offset + product.num_bytes])
+    return packed, offsets
 
 
 def _rows(file: Path, tensor: onnx.TensorProto, dtype: type[np.generic], first: int, count: int) -> NDArray[Any]:

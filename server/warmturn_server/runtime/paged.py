@@ -1,12 +1,12 @@
 """The paged layout: one pool of blocks per layer, and every sequence in one run."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.compiled_model import Device, Layout, Output
+from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.captured import CapturedSteps
 from warmturn_server.runtime.pools import Pools
@@ -24,7 +24,7 @@ class PagedRunner(Runner):
         super().__init__(session, kv_bytes, block_size, session.bytes_per_token * block_size)
         shapes = {name: session.input_shapes[name][1:] for name in session.cache_names}
         self._pools = Pools(session.memory, self.num_blocks, shapes, session.kv_type)
-        self._bindings: dict[frozenset[Output], ort.IOBinding] = {}
+        self._bindings: dict[frozenset[Output], RowsBinding] = {}
         captures = session.shortcuts.captures_graphs
         self._captured = CapturedSteps(session, block_size, self._new_binding) if captures else None
 
@@ -35,32 +35,36 @@ class PagedRunner(Runner):
         self._pools.copy(source, target)
 
     def run(self, feeds: Sequence[Feed]) -> list[Rows]:
-        fresh = [len(feed.token_ids) for feed in feeds]
-        past = [len(feed.cache.token_ids) for feed in feeds]
-        starts = [0, *accumulate(fresh)]
-        rows = [start + row for start, feed in zip(starts, feeds, strict=False) for row in feed.rows]
-        table = np.full((len(feeds), max(len(feed.cache.blocks) for feed in feeds)), -1, np.int32)
-        for row, feed in zip(table, feeds, strict=True):
-            row[: len(feed.cache.blocks)] = feed.cache.blocks
-        inputs: Inputs = {
-            **self._token_inputs(feeds),
-            "logit_rows": np.array(rows or [0], np.int64),  # not every kernel takes an empty batch
-            "cumulative_sequence_length": np.array(starts, np.int32),
-            "past_seqlens": np.array(past, np.int32),
-            "block_table": table,
-        }
-        if "attention_metadata" in self._session.input_shapes:
-            inputs["attention_metadata"] = np.array([max(fresh), np.add(past, fresh).max()], np.int32)
-        outputs = frozenset(feed.output for feed in feeds)
-        if self._captured and len(rows) == len(feeds) and self._captured.can_run(inputs, outputs):
+        inputs, spans = self._inputs(feeds)
+        outputs = frozenset([feed.output for feed in feeds])
+        if self._captured and spans[-1].stop == len(feeds) and self._captured.can_run(inputs, outputs):
             results = self._captured.run(inputs, outputs)
         else:
-            # An output cannot be unbound alone, so each set of them has its own binding.
             if outputs not in self._bindings:
-                self._bindings[outputs] = self._new_binding()
-            results = self._session.run_for_rows(self._bindings[outputs], inputs, outputs)
-        ends = accumulate(feed.num_rows for feed in feeds)
-        return [results[feed.output][end - feed.num_rows : end] for feed, end in zip(feeds, ends, strict=True)]
+                self._bindings[outputs] = RowsBinding(self._session, self._new_binding(), outputs)
+            results = self._bindings[outputs].run(inputs)
+        return [results[feed.output][span] for feed, span in zip(feeds, spans, strict=True)]
+
+    def _inputs(self, feeds: Sequence[Feed]) -> tuple[Inputs, list[slice]]:
+        """Also gives each feed's rows of the output."""
+        width = max([len(feed.cache.blocks) for feed in feeds])
+        starts, past, table, spans = [0], [], [], []
+        rows: list[int] = []
+        for feed in feeds:
+            starts.append(end := starts[-1] + len(feed.token_ids))
+            past.append(len(feed.cache.token_ids))
+            table += feed.cache.blocks + [-1] * (width - len(feed.cache.blocks))
+            spans.append(slice(len(rows), len(rows) + feed.num_rows))
+            rows += range(end - feed.num_rows, end)
+        inputs = self._token_inputs(feeds)
+        inputs["logit_rows"] = np.array(rows or [0], np.int64)  # not every kernel takes an empty batch
+        inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
+        inputs["past_seqlens"] = np.array(past, np.int32)
+        inputs["block_table"] = np.array(table, np.int32).reshape(len(feeds), width)
+        if "attention_metadata" in self._session.input_shapes:
+            fresh = np.diff(starts)
+            inputs["attention_metadata"] = np.array([fresh.max(), (fresh + past).max()], np.int32)
+        return inputs, spans
 
     def _saved_block_bytes(self) -> int:
         return self._pools.row_bytes

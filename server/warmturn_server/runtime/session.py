@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,7 @@ from warmturn_server.compiled_model import (
     Model,
     Output,
 )
-from warmturn_server.runtime import cpu_operator, packed_weights
-from warmturn_server.runtime.cache import Rows
+from warmturn_server.runtime import chains, cpu_operator
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
 from warmturn_server.runtime.shortcuts import Shortcuts, add_candidates
@@ -79,7 +78,7 @@ class ModelSession:
     def binding(self) -> ort.IOBinding:
         binding = self._session.io_binding()
         if (packed := self._packed_weights) is not None:
-            binding.bind_input(packed_weights.INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
+            binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
         return binding
 
     def run(self, binding: ort.IOBinding, inputs: Inputs, graph_id: int = _NO_GRAPH) -> None:
@@ -93,15 +92,6 @@ class ModelSession:
         started_at = time.monotonic()
         self._session.run_with_iobinding(binding, options)
         self.run_seconds += time.monotonic() - started_at
-
-    def run_for_rows(self, binding: ort.IOBinding, inputs: Inputs, outputs: Iterable[Output]) -> dict[Output, Rows]:
-        """For our own graphs, which give the rows that `logit_rows` asks for. `binding` always gets these `outputs`."""
-        count = len(inputs["logit_rows"])
-        results = {output: np.empty((count, self.output_widths[output]), np.float32) for output in outputs}
-        for output, rows in results.items():
-            binding.bind_output(output.value, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
-        self.run(binding, inputs)
-        return results
 
     def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
         """Suits a paged graph to this machine. It is done here so that a compiled folder runs on any."""
@@ -118,7 +108,7 @@ class ModelSession:
         for place in places:
             place.value = weights.name
         if packs:
-            self._packed_weights = packed_weights.pack_weights(rewritten, weights)
+            self._packed_weights = chains.chain_products(rewritten, weights, options.intra_op_num_threads)
         if self.shortcuts.has_candidates:
             add_candidates(rewritten.graph, self.shortcuts.num_token_ids)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))

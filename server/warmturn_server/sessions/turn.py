@@ -131,27 +131,28 @@ class Reply(Relay):
             parts += self._stream.flush()
         if self._stream.stopped:
             self._reason = FinishReason.STOP
-        self._publish(Token("", (token_id,), (logprobs,) if logprobs else ()), parts)
+        self._publish(parts, (token_id,), (logprobs,) if logprobs else ())
         return self._reason is None
 
     def on_stop(self) -> None:
         self._reason = FinishReason.CANCELLED
         if parts := self._stream.flush():
-            self._publish(Token("", ()), parts)
+            self._publish(parts)
 
     def _next_call_id(self) -> str:
         """The same in a retry of the turn, so that a client can tell a repeated call from a new one."""
         self._call_ids.update(b"call")
         return f"call_{self._call_ids.hexdigest()[:16]}"
 
-    def _publish(self, token: Token, parts: list[Part]) -> None:
+    def _publish(self, parts: list[Part], ids: tuple[int, ...] = (), logprobs: tuple[Logprobs, ...] = ()) -> None:
         """Every token has a token event, which also carries the text that comes before any other part."""
-        self._logprobs += token.logprobs
-        parts = [replace(p, id=self._next_call_id()) if isinstance(p, ToolCall) else p for p in parts]
-        self._parts += parts
+        self._logprobs += logprobs
         text = ""
         while parts and isinstance(first := parts[0], str):
-            text, parts = text + first, parts[1:]
-        self._post(Token(text, token.ids, token.logprobs))
+            text += first
+            self._parts.append(parts.pop(0))
+        self._post(Token(text, ids, logprobs))
         for part in parts:
-            self._post(Token(part, ()) if isinstance(part, str) else part)
+            named = replace(part, id=self._next_call_id()) if isinstance(part, ToolCall) else part
+            self._parts.append(named)
+            self._post(Token(named, ()) if isinstance(named, str) else named)

@@ -1,9 +1,11 @@
 """The Prometheus metrics."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from warmturn_server.engine.engine import Engine
@@ -13,15 +15,40 @@ from warmturn_server.telemetry.call import Call
 _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
 
 
-class _EngineTime(Collector):
+class _StepHistogram:
+    """For the engine thread alone. The library's histogram takes locks, and would cost half a percent of a step."""
+
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._meaning, self._bounds = f"warmturn_{name}", meaning, bounds
+        self._counts, self._sum = [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self) -> HistogramMetricFamily:
+        labels = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        buckets = list(zip(labels, accumulate(self._counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+
+
+class _EngineSteps(Collector):
     def __init__(self, meters: Meters) -> None:
         self._meters = meters
+        self._seconds = _StepHistogram("step_seconds", "One run of the model.", _SECONDS)
+        self._sizes = _StepHistogram("batch_size", "Sequences in one run.", (1, 2, 4, 8, 16, 32, 64, 128, 256))
+        meters.on_run = self._observe_run
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", self._meters.busy_seconds)
-        yield CounterMetricFamily(
-            "warmturn_runtime_seconds", "Of those, in ONNX Runtime.", self._meters.runtime_seconds
-        )
+    def collect(self) -> Iterator[Metric]:
+        meters = self._meters
+        yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", meters.busy_seconds)
+        yield CounterMetricFamily("warmturn_runtime_seconds", "Of those, in ONNX Runtime.", meters.runtime_seconds)
+        yield self._seconds.family()
+        yield self._sizes.family()
+
+    def _observe_run(self, num_sequences: int, seconds: float) -> None:
+        self._sizes.observe(num_sequences)
+        self._seconds.observe(seconds)
 
 
 class Metrics:
@@ -36,18 +63,15 @@ class Metrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "From the start of the call.")
         self._per_token = self._histogram("time_per_token_seconds", "A reply's mean, after its first token.")
         self._queue = self._histogram("queue_seconds", "A reply's wait for a place in the batch.")
-        self._step = self._histogram("step_seconds", "One run of the model.")
-        self._batch = self._histogram("batch_size", "Sequences in one run.", (1, 2, 4, 8, 16, 32, 64, 128, 256))
 
     def watch(self, engine: Engine, store_works: Callable[[], bool]) -> None:
-        engine.meters.on_run = self._observe_run
         scheduler, tiers, blocks = engine.scheduler, engine.tiers, engine.caches.blocks
         self._gauge("requests_running", "In the batch.").set_function(lambda: len(scheduler.running))
         self._gauge("requests_waiting", "For the batch, KV memory or a shared prefix.").set_function(
             lambda: len(scheduler.waiting) + len(scheduler.following)
         )
         self._gauge("store_up", "1 while the session store answers.").set_function(store_works)
-        self.registry.register(_EngineTime(engine.meters))
+        self.registry.register(_EngineSteps(engine.meters))
         used = self._gauge("kv_used_bytes", "KV caches, idle ones included.", "tier")
         used.labels("device").set_function(lambda: (len(blocks.users) - len(blocks.free)) * engine.block_bytes)
         used.labels("host").set_function(lambda: tiers.host_bytes)
@@ -73,15 +97,11 @@ class Metrics:
         if finish.generated_token_count > 1:
             self._per_token.observe(finish.decode_seconds / (finish.generated_token_count - 1))
 
-    def _observe_run(self, num_sequences: int, seconds: float) -> None:
-        self._batch.observe(num_sequences)
-        self._step.observe(seconds)
-
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
         return prometheus.Counter(name, meaning, labels, "warmturn", registry=self.registry)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> prometheus.Gauge:
         return prometheus.Gauge(name, meaning, labels, "warmturn", registry=self.registry)
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> prometheus.Histogram:
-        return prometheus.Histogram(name, meaning, (), "warmturn", registry=self.registry, buckets=buckets)
+    def _histogram(self, name: str, meaning: str) -> prometheus.Histogram:
+        return prometheus.Histogram(name, meaning, (), "warmturn", registry=self.registry, buckets=_SECONDS)

@@ -50,6 +50,7 @@ class ReplyStream:
         # The tokenizers library's own stream stalls on a real U+FFFD, and cannot be flushed.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)
+        self._has_stops = bool(stops)
 
     @property
     def stopped(self) -> bool:
@@ -59,7 +60,8 @@ class ReplyStream:
         data = self._tags.get(token_id) or self._token_bytes[token_id]
         if data and self._may_drop_space:
             data, self._may_drop_space = data.removeprefix(b" "), False
-        return self._until_stop(self._parser.push(self._decoder.decode(data)))
+        parts = self._parser.push(self._decoder.decode(data))
+        return self._until_stop(parts) if self._has_stops else parts
 
     def flush(self) -> list[Part]:
         """The rest, once no more tokens will come."""

@@ -1,11 +1,8 @@
-/* The kernels, compiled once for each VECTOR_PATH. operator.c has validated every index. */
+/* The kernels, compiled once for each VECTOR_PATH. attention_operator.c has validated every index. */
 #include <float.h>
 #include <math.h>
 
 #include "vectors.h"
-
-#define JOIN(name, path) name##_##path
-#define FOR_PATH(name, path) JOIN(name, path)
 
 /* Softmax advances by spans of fixed positions, so a row's result is the same in any batch or chunk. */
 enum { SPAN = 64, SPAN_BLOCKS = SPAN / BLOCK_SIZE };

@@ -3,9 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "attention.h"
+#include "paths.h"
 
 #define OPERATOR_NAME "PagedAttention"
+#define NUM_OUTPUTS 1
 #include "operator.h"
 
 enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, NUM_INPUTS };
@@ -15,44 +16,19 @@ static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2};
 enum { MAX_COUNT = 1 << 30 }; /* keeps row and position arithmetic inside an int */
 
 typedef struct {
-    const char *name;
-    void (*store_new_tokens)(const Attention *);
-    void (*attend)(void *, size_t);
-} VectorPath;
-
-typedef struct {
     int64_t heads, kv_heads, window;
     VectorPath path;
 } Kernel;
 
-/* The `rank`th fastest path that this processor can run; past the last, one with no name. */
-static VectorPath runnable_path(unsigned rank) {
-    VectorPath paths[3];
-    unsigned count = 0;
-#define ADD_PATH(name) paths[count++] = (VectorPath){#name, store_new_tokens_##name, attend_##name}
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) ADD_PATH(avx512);
-    /* Every processor with AVX2 and FMA has F16C, which not every compiler can ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) ADD_PATH(avx2);
-#endif
-    ADD_PATH(portable);
-    return rank < count ? paths[rank] : (VectorPath){0};
-}
-
-EXPORT const char *warmturn_vector_path(unsigned rank) { return runnable_path(rank).name; }
-
 static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const OrtNode *node, void **out) {
     (void)self, (void)table;
-    Kernel kernel = {.path = runnable_path(0)};
+    Kernel kernel = {.path = chosen_path()};
     TRY(ort_int_attribute(node, "num_heads", &kernel.heads));
     TRY(ort_int_attribute(node, "kv_num_heads", &kernel.kv_heads));
     REQUIRE(kernel.kv_heads > 0 && kernel.heads > 0 && kernel.heads <= 4096 && kernel.heads % kernel.kv_heads == 0,
             "num_heads must be a multiple of kv_num_heads, from 1 to 4096");
     TRY(ort_int_attribute(node, "local_window_size", &kernel.window));
     REQUIRE(kernel.window == -1 || kernel.window > 0, "local_window_size must be positive, or -1 for no window");
-    const char *wanted = getenv("WARMTURN_CPU_VECTORS");
-    for (unsigned rank = 1; wanted && *wanted && kernel.path.name && strcmp(kernel.path.name, wanted); rank++)
-        kernel.path = runnable_path(rank);
     REQUIRE(kernel.path.name, "WARMTURN_CPU_VECTORS must be avx512, avx2 or portable, and suit this processor");
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
     memcpy(*out, &kernel, sizeof kernel);
@@ -136,13 +112,9 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     };
     TRY(check_indices(&batch, in));
 
-    int64_t tokens = in[QKV].dims[0], output_dims[] = {tokens, batch.heads * batch.head_size};
-    OrtValue *output;
-    void *output_data;
-    TRY(ort_output(context, 0, output_dims, 2, &output));
+    int64_t tokens = in[QKV].dims[0];
+    TRY(make_output(context, 0, tokens, batch.heads * batch.head_size, &batch.output));
     if (tokens == 0) return NULL;
-    TRY(ort_data(output, &output_data));
-    batch.output = output_data;
 
     Task *tasks = malloc((tokens * batch.heads / TASK_ROWS + (size_t)batch.sequences * batch.kv_heads) * sizeof(Task));
     if (!tasks) return ort_status(ORT_FAIL, "PagedAttention: out of memory");

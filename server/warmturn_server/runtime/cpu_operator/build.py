@@ -11,7 +11,15 @@ from tempfile import TemporaryDirectory
 SOURCES = Path(__file__).parent
 LIBRARY_NAME = "libwarmturn_ops.so"
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-_X86_PATHS = {"avx512": ["-mavx512f", "-mfma"], "avx2": ["-mavx2", "-mfma", "-mf16c"]}
+_COMMON = ["library.c", "paths.c", "attention_operator.c", "chain.c", "chain_operator.c"]
+_AVX512, _AVX2 = ["-mavx512f", "-mfma"], ["-mavx2", "-mfma", "-mf16c"]
+# The flags for each file and vector path.
+_PORTABLE_KERNELS: dict[tuple[str, str], list[str]] = {("attention", "portable"): [], ("sampling", "portable"): []}
+_X86_KERNELS = {
+    **{(name, "avx2"): _AVX2 for name in ("attention", "sampling", "matmul")},
+    **{(name, "avx512"): _AVX512 for name in ("attention", "sampling")},
+    ("matmul", "avx512"): [*_AVX512, "-mavx512vnni"],
+}
 
 
 class BuildError(Exception):
@@ -19,22 +27,16 @@ class BuildError(Exception):
 
 
 def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
-    """Writes the library into `folder`, with attention.c compiled once for each vector path."""
+    """Writes the library into `folder`."""
     compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *extra_flags]
-    paths = {"portable": [], **(_X86_PATHS if platform.machine() == "x86_64" else {})}
+    kernels = _PORTABLE_KERNELS | (_X86_KERNELS if platform.machine() == "x86_64" else {})
     with TemporaryDirectory(dir=folder) as scratch:
-        objects = {name: f"{scratch}/{name}.o" for name in paths}
-        for name, flags in paths.items():
-            _run([*compiler, *flags, f"-DVECTOR_PATH={name}", "-c", str(SOURCES / "attention.c"), "-o", objects[name]])
-        if "avx512" in paths:
-            objects["matmul"] = f"{scratch}/matmul.o"
-            _run(
-                [*compiler, *paths["avx512"], "-mavx512vnni", "-c", str(SOURCES / "matmul.c"), "-o", objects["matmul"]]
-            )
-            compiler.append("-DHAS_MATMUL")
+        objects = []
+        for (name, path), flags in kernels.items():
+            objects.append(f"{scratch}/{name}-{path}.o")
+            _run([*compiler, *flags, f"-DVECTOR_PATH={path}", "-c", str(SOURCES / f"{name}.c"), "-o", objects[-1]])
         built = Path(scratch, LIBRARY_NAME)
-        sources = [str(SOURCES / name) for name in ("library.c", "attention_operator.c", "matmul_operator.c")]
-        _run([*compiler, "-shared", *sources, *objects.values(), "-lm", "-o", str(built)])
+        _run([*compiler, "-shared", *(str(SOURCES / name) for name in _COMMON), *objects, "-lm", "-o", str(built)])
         return built.replace(folder / LIBRARY_NAME)
 
 

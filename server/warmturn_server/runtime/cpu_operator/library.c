@@ -2,7 +2,7 @@
 #include "ort_api.h"
 
 const OrtEntry *ort_table;
-extern const OrtOperator PAGED_ATTENTION, PACKED_MATMUL;
+extern const OrtOperator PAGED_ATTENTION, PRODUCT_CHAIN;
 
 /* The runtime only borrows the domain, so one lives as long as the library. */
 EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
@@ -11,7 +11,7 @@ EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base)
     if (!domain) {
         TRY(ort_new_domain("warmturn", &domain));
         TRY(ort_add_operator(domain, &PAGED_ATTENTION));
-        TRY(ort_add_operator(domain, &PACKED_MATMUL));
+        TRY(ort_add_operator(domain, &PRODUCT_CHAIN));
     }
     return ort_add_domain(options, domain);
 }

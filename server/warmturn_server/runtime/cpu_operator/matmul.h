@@ -1,14 +1,16 @@
-/* Products with block-quantized weights, in int8 with AVX-512 VNNI. runtime/packed_weights.py writes the layout.
+/* Products with block-quantized weights, in int8 with AVX-512 VNNI or AVX2. runtime/packed_weights.py writes the layout.
 
    A strip holds STRIP output columns: their largest scales and their biases in fp32, and then for each BLOCK of
    inputs the levels, and the scales in fp16 as fractions of the largest. Levels are unsigned, in groups of four inputs
-   for 16 columns. In int8 the groups of the strip's two halves alternate; in int4 they are a byte's two nibbles. */
+   for 16 columns. In int8 the groups of the strip's two halves alternate; in int4 they are a byte's two nibbles.
+   Before the strips of a product that normalizes come its gains, padded to whole blocks, and a line that ends in epsilon. */
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
 enum { BLOCK = 32, STRIP = 32, STRIP_HEADER_BYTES = 2 * STRIP * sizeof(float), QUANTIZE_ROWS = 16 };
+enum { LINE = 64, INTO_L2 = 2 };
 
 /* One block of one row of the input. */
 typedef struct {
@@ -19,6 +21,9 @@ typedef struct {
 
 typedef struct {
     const float *input; /* [rows, width] */
+    /* With a `norm`, the input and the residual are added into `sum`, and that is RMS-normalized and multiplied. */
+    const float *norm, *residual;
+    float *sum;
     InputBlock *blocks; /* [rows, num_blocks] */
     const uint8_t *strips;
     float *output; /* [rows, columns] */
@@ -27,8 +32,9 @@ typedef struct {
     int is_gated; /* a strip is 16 gates and their 16 values, and gives silu(gate) * value */
 } Product;
 
+static inline size_t norm_bytes(const Product *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
 static inline size_t block_bytes(int bits) { return BLOCK * STRIP * bits / 8 + STRIP * 2; }
 static inline size_t strip_bytes(const Product *p) { return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits); }
 
-void quantize_rows(void *product, size_t task_index);
-void multiply_strips(void *product, size_t task_index);
+typedef void ProductTask(const Product *product, size_t task_index);
+ProductTask quantize_rows_avx512, multiply_strips_avx512, quantize_rows_avx2, multiply_strips_avx2;

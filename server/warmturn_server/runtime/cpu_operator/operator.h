@@ -1,4 +1,4 @@
-/* What the operators have in common. Define OPERATOR_NAME first. */
+/* What the operators have in common. Define OPERATOR_NAME and NUM_OUTPUTS first. */
 #pragma once
 
 #include <stdlib.h>
@@ -35,14 +35,20 @@ static OrtStatus *read_input(const OrtContext *context, size_t index, size_t ran
     return status;
 }
 
+static OrtStatus *make_output(OrtContext *context, size_t index, int64_t rows, int64_t columns, float **data) {
+    OrtValue *value;
+    TRY(ort_output(context, index, (int64_t[]){rows, columns}, 2, &value));
+    return ort_data(value, (void **)data);
+}
+
 static const char *name(const OrtOperator *self) { return (void)self, OPERATOR_NAME; }
 static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
-static size_t output_count(const OrtOperator *self) { return (void)self, 1; }
+static size_t output_count(const OrtOperator *self) { return (void)self, NUM_OUTPUTS; }
 static int output_type(const OrtOperator *self, size_t index) { return (void)self, (void)index, TENSOR_FP32; }
 /* Zero means "required" and "default memory". The runtime calls these without checking for NULL. */
 static int zero(const OrtOperator *self, size_t index) { return (void)self, (void)index, 0; }
 
-/* With one fp32 output, and a kernel that `free` destroys. */
+/* With fp32 outputs, and a kernel that `free` destroys. */
 #define OPERATOR(count_inputs, type_input, create_kernel, run_kernel) \
     { \
         .version = ORT_ABI_VERSION, .name = name, .provider = provider, .input_type = type_input, \

@@ -18,6 +18,8 @@ enum { LANES = 4, TILE_VECTORS = 2 };
 enum { TILE_ROWS = 6 };
 
 #define INLINE static inline __attribute__((always_inline))
+#define JOIN(name, path) name##_##path
+#define FOR_PATH(name, path) JOIN(name, path)
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
@@ -33,9 +35,41 @@ INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
+/* For the end of an array, where `count` may be fewer than the lanes. */
+INLINE Floats load_first(const float *from, ptrdiff_t count, float filler) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    float some[LANES];
+    for (int i = 0; i < LANES; i++) some[i] = i < count ? from[i] : filler;
+    return load(some);
+}
+
+INLINE void store_first(float *to, ptrdiff_t count, Floats x) {
+    if (__builtin_expect(count >= LANES, 1)) store(to, x);
+    else for (int i = 0; i < count; i++) to[i] = x[i];
+}
+
+/* A bit for each lane of a comparison. */
+INLINE unsigned true_lanes(Words mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
 INLINE Words choose(Words mask, Words yes, Words no) { return (mask & yes) | (~mask & no); }
 
-INLINE Floats larger(Floats a, Floats b) { return (Floats)choose((Words)(a > b), (Words)a, (Words)b); }
+INLINE Floats larger(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return (Floats)choose((Words)(a > b), (Words)a, (Words)b);
+#endif
+}
 
 INLINE float largest_lane(Floats x) {
 #if defined(__AVX512F__)
@@ -60,8 +94,12 @@ INLINE Floats power_of_two(Floats x) {
     /* The Taylor series of 2^f, whose terms are ln(2)^n / n!; |f| <= 1/2. */
     Floats y = f * 1.5403530e-4f + 1.3333558e-3f;
     y = ((((y * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 2.4022651e-1f) * f + 6.9314718e-1f) * f + 1.0f;
+#if defined(__AVX512F__)
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-64), _CMP_NLT_UQ), y, shifted - rounder);
+#else
     y *= (Floats)(((Words)shifted + 127) << 23);
     return (Floats)((Words)y & ~(Words)(x < -64.0f));
+#endif
 }
 
 INLINE size_t element_size(CacheType type) { return type == CACHE_FP32 ? 4 : 2; }

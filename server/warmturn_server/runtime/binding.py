@@ -1,0 +1,50 @@
+"""Runs our own graphs, which give the rows that `logit_rows` asks for."""
+
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+import onnxruntime as ort
+
+from warmturn_server.compiled_model import Device, Output
+from warmturn_server.runtime.cache import Rows
+from warmturn_server.runtime.session import Inputs, ModelSession
+
+_MOST_ROWS_KEPT = 64
+
+
+class RowsBinding:
+    """Binds again only what has changed shape. After a run has emptied the processor's caches, binding is slow."""
+
+    def __init__(self, session: ModelSession, binding: ort.IOBinding, outputs: Iterable[Output]) -> None:
+        """An output cannot be unbound alone, so every run gives all of `outputs`."""
+        self._session = session
+        self._binding = binding
+        self._outputs = list(outputs)
+        self._inputs: Inputs = {}
+        self._lent: dict[Output, tuple[memoryview, weakref.ref[Rows]]] = {}
+
+    def run(self, inputs: Inputs) -> dict[Output, Rows]:
+        for name, array in inputs.items():
+            if (bound := self._inputs.get(name)) is not None and bound.shape == array.shape:
+                bound[...] = array
+            else:
+                self._binding.bind_cpu_input(name, array)
+                if self._session.device is Device.CPU:  # a GPU takes a copy as it binds
+                    self._inputs[name] = array
+        results = {output: self._bound_rows(output, len(inputs["logit_rows"])) for output in self._outputs}
+        self._session.run(self._binding, {})
+        return results
+
+    def _bound_rows(self, output: Output, count: int) -> Rows:
+        """The last run's memory serves again if no view of it is left."""
+        shape = count, self._session.output_widths[output]
+        memory, last = self._lent.pop(output, (None, None))
+        if memory is None or last is None or last() is not None or memory.shape != shape:
+            fresh = np.empty(shape, np.float32)
+            self._binding.bind_output(output.value, "cpu", 0, np.float32, shape, fresh.ctypes.data)
+            memory = fresh.data
+        values = np.frombuffer(memory, np.float32)  # the base of every view
+        if count <= _MOST_ROWS_KEPT:
+            self._lent[output] = memory, weakref.ref(values)
+        return values.reshape(shape)

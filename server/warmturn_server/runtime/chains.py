@@ -1,0 +1,127 @@
+"""Puts our own kernel in place of MatMulNBits as a graph loads, as chains of products (cpu_operator/chain.h)."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+
+from warmturn_server.compiled_model import Output
+from warmturn_server.runtime.packed_weights import Matrix, Norm, Product, pack
+from warmturn_server.runtime.snapshot import Bytes
+
+WEIGHTS_INPUT = "packed_weights"
+
+_MAX_PRODUCTS = 4
+
+
+@dataclass(frozen=True)
+class _Chain:
+    products: list[Product]
+    input: str
+    # The residual stream, if a product normalizes.
+    residual: str = ""
+    sum: str = ""
+
+
+def chain_products(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | None:
+    """Rewrites one of our quantized CPU graphs, and returns the value for its new `WEIGHTS_INPUT`."""
+    graph = model.graph
+    chains = _Finder(graph).chains()
+    if not chains:
+        return None
+    packed, offsets = pack([product for chain in chains.values() for product in chain.products], file)
+    unplaced, sums = iter(offsets), {chain.sum for chain in chains.values() if chain.sum}
+    for node in graph.node:
+        if chain := chains.get(output := node.output[0]):
+            node.CopyFrom(_node(chain, output, unplaced, threads))
+            graph.value_info.extend(
+                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, width])
+                for name, width in zip(node.output, (chain.products[-1].columns, None), strict=True)
+                if name != Output.LOGITS
+            )
+        elif sums.intersection(node.output):
+            del node.output[:]  # a chain gives that now
+    graph.input.append(onnx.helper.make_tensor_value_info(WEIGHTS_INPUT, onnx.TensorProto.UINT8, [packed.size]))
+    _drop_unused(graph)
+    return packed
+
+
+def _node(chain: _Chain, output: str, offsets: Iterator[int], threads: int) -> onnx.NodeProto:
+    attributes = {"count": len(chain.products), "threads": threads}
+    for index, product in enumerate(chain.products):
+        first = product.matrices[0]
+        own = {"offset": next(offsets), "width": first.width, "columns": product.columns, "bits": first.bits}
+        own |= {"is_gated": len(product.matrices) - 1, "normalizes": int(product.norm is not None)}
+        attributes |= {f"{name}_{index}": value for name, value in own.items()}
+    inputs = [chain.input, chain.residual or chain.input, WEIGHTS_INPUT]
+    outputs = [output, chain.sum or f"{output}.no_sum"]
+    return onnx.helper.make_node("ProductChain", inputs, outputs, None, None, "warmturn", None, **attributes)
+
+
+class _Finder:
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._weights = {tensor.name: tensor for tensor in graph.initializer}
+        self._makers = {node.output[0]: node for node in graph.node}
+        self._uses = Counter(name for node in graph.node for name in node.input)
+        self._uses.update(output.name for output in graph.output)
+
+    def chains(self) -> dict[str, _Chain]:
+        """By output, in the graph's order."""
+        chains: dict[str, _Chain] = {}
+        for output, node in self._makers.items():
+            if output == Output.LOGITS and node.op_type == "Cast" and node.input[0] in chains:
+                chains[output] = chains.pop(node.input[0])  # the runtime would copy them, from fp32 to fp32
+            elif node.op_type == "MatMulNBits":
+                chains[output] = _Chain([Product([self._matrix(node)])], node.input[0])
+            elif pair := self._gated_pair(node, chains):
+                gate, value = map(chains.pop, pair)
+                chains[output] = _Chain([Product(gate.products[0].matrices + value.products[0].matrices)], gate.input)
+                self._uses[gate.input] -= 1
+        for output in list(chains):
+            chain = chains[output] = self._with_norm(chains[output])
+            if (before := chains.get(chain.input)) and self._can_join(before, chain):
+                del chains[chain.input]
+                stream = before.residual or chain.residual, chain.sum or before.sum
+                chains[output] = _Chain(before.products + chain.products, before.input, *stream)
+        return chains
+
+    def _matrix(self, node: onnx.NodeProto) -> Matrix:
+        weights, numbers = self._weights, {attribute.name: attribute.i for attribute in node.attribute}
+        bias = weights[node.input[5]] if len(node.input) > 5 else None
+        return Matrix(weights[node.input[1]], weights[node.input[2]], bias, numbers["K"], numbers["bits"])
+
+    def _gated_pair(self, node: onnx.NodeProto, chains: dict[str, _Chain]) -> tuple[str, str] | None:
+        silu = self._makers.get(node.input[0]) if node.op_type == "Mul" else None
+        if not silu or silu.op_type != "QuickGelu" or silu.attribute[0].f != 1:
+            return None
+        gate, value = pair = silu.input[0], node.input[1]
+        is_pair = all(name in chains and self._uses[name] == 1 for name in pair)
+        return pair if is_pair and chains[gate].input == chains[value].input else None
+
+    def _with_norm(self, chain: _Chain) -> _Chain:
+        node = self._makers.get(chain.input)
+        if not node or node.op_type != "SkipSimplifiedLayerNormalization" or self._uses[chain.input] > 1:
+            return chain
+        x, residual, gain = node.input
+        norm = Norm(self._weights[gain], node.attribute[0].f)
+        return _Chain([replace(chain.products[0], norm=norm)], x, residual, node.output[3])
+
+    def _can_join(self, before: _Chain, chain: _Chain) -> bool:
+        """Nothing else may need what passes between them."""
+        passes_stream = before.sum == chain.residual and self._uses[before.sum] == 1
+        has_one_stream = passes_stream or not (before.sum and chain.sum)
+        return has_one_stream and self._uses[chain.input] == 1 and len(before.products) < _MAX_PRODUCTS
+
+
+def _drop_unused(graph: onnx.GraphProto) -> None:
+    needed = {output.name for output in graph.output}
+    for index in reversed(range(len(graph.node))):
+        if needed.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+        else:
+            needed.update(filter(None, graph.node[index].input))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]

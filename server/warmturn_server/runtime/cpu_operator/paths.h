@@ -1,0 +1,17 @@
+/* The kernels for one set of vector instructions. Each kernel file is compiled once for each VECTOR_PATH. */
+#pragma once
+
+#include "attention.h"
+#include "matmul.h"
+#include "sampling.h"
+
+typedef struct {
+    const char *name;
+    void (*store_new_tokens)(const Attention *);
+    void (*attend)(void *, size_t);
+    Draw *draw;
+    ProductTask *quantize_rows, *multiply_strips; /* NULL where the runtime's own product serves */
+} VectorPath;
+
+/* The fastest, or the one in WARMTURN_CPU_VECTORS. It has no name if this processor cannot run that. */
+VectorPath chosen_path(void);
