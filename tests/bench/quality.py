@@ -1,9 +1,12 @@
 """Each contender's mean KL divergence from transformers in fp32, over 384 tokens of prose."""
 
+import subprocess
+
 import gguf
 import numpy as np
 import torch
 
+from tests.bench.contenders import NATIVE_SERVER
 from tests.support.logits import reference_logits, reference_model
 from tests.support.programs import ROOT
 from warmturn_server.device_check import compare_logits
@@ -31,8 +34,16 @@ class Quality:
             np.array([np.frombuffer(t.logits, np.float32) for t in contender.client.logits(self._token_ids)])
         )
 
-    def of_gguf(self, kind):
+    def of_gguf_weights(self, kind):
         return self._kl(gguf_logits(self._checkpoint, self._token_ids, kind))
+
+    def of_native_peer(self, weights, scratch):
+        libraries, source = NATIVE_SERVER.parent, NATIVE_SERVER.parents[2] / "vendor/llama.cpp"
+        flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
+        program = scratch / "llama_logits"
+        subprocess.run(["cc", ROOT / "tests/bench/llama_logits.c", *flags, "-lllama", "-o", program], check=True)
+        ran = subprocess.run([program, weights, *map(str, self._token_ids)], check=True, capture_output=True)
+        return self._kl(np.frombuffer(ran.stdout, np.float32).reshape(self._expected.shape))
 
     def of_genai(self, contender, scratch):
         contender.ask(token_ids=self._token_ids, num_tokens=1, logits_file=str(scratch / "logits.npy"))

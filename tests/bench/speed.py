@@ -76,7 +76,7 @@ def open_field(stack, checkpoint, scratch, options, precision, kind):
         )
     for contender in field.values():
         contender.complete(list(range(100, 140)), 8)
-    return field, weights.stat().st_size
+    return field, weights
 
 
 def measure(checkpoint, scratch, options):
@@ -89,15 +89,20 @@ def measure(checkpoint, scratch, options):
         ("int4", "Q4_0", [work.int4]),
     ]:
         with ExitStack() as stack:
-            field, size = open_field(stack, checkpoint, scratch, options, precision, kind)
-            notes.append(
-                f"Mean KL: {precision} {quality.of_warmturn(field[OURS]):.4f}, {kind} {quality.of_gguf(kind):.4f}"
-            )
+            field, weights = open_field(stack, checkpoint, scratch, options, precision, kind)
+            notes.append(f"Mean KL: {precision} {quality.of_warmturn(field[OURS]):.4f}")
+            if "native" in options.peers:
+                notes[-1] += f", llama.cpp's {kind} {quality.of_native_peer(weights, scratch):.4f}"
+            else:
+                notes[-1] += f", {kind} weights in fp32 arithmetic {quality.of_gguf_weights(kind):.4f}"
             notes[-1] += f", genai {quality.of_genai(field['genai'], scratch):.4f}" if "genai" in field else ""
             for workload in workloads:
                 ratios |= report(samples := race(workload, field, options.rounds))
                 if SHORT in samples and (device := field[OURS].client.get_model().device) == "cpu":
-                    read, most = statistics.median(samples[SHORT][OURS]) * size, bandwidth(options.threads)
+                    read, most = (
+                        statistics.median(samples[SHORT][OURS]) * weights.stat().st_size,
+                        bandwidth(options.threads),
+                    )
                     notes.append(
                         f"Decode reads {read / 1e9:.1f} GB/s, {read / most:.0%} of a measured {most / 1e9:.1f}"
                     )
