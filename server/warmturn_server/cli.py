@@ -17,6 +17,7 @@ from warmturn_server.api.operations import Operations
 from warmturn_server.compiled_model import FloatType, Layout
 from warmturn_server.compiler import output
 from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.kv_budgets import open_tiers
 from warmturn_server.loading import ModelLoader, ModelOptions
 from warmturn_server.model_files import user_path
 from warmturn_server.options import (
@@ -155,10 +156,14 @@ def serve(
         closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
     ):
         loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
+        if speculate:
+            loader.check_can_speculate()
         served = loader.load(
             kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check, cuda_graphs=cuda_graphs
         )
-        tiers = served.open_tiers(kv_host_memory, kv_disk, kv_dir or data_dir / "kv")
+        tiers = open_tiers(
+            loader.target.device, served.runner.snapshot_format, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
+        )
         batch_limits = served.batch_limits(prefill_chunk, max_batch, max_queue, speculate)
         options = server.ServerOptions(
             address, credentials, gate, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing

@@ -4,12 +4,10 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from warmturn_server import device_check, placement
+from warmturn_server import device_check, kv_budgets, placement
 from warmturn_server.compiled_model import (
-    WEIGHTS_FILE,
     CompiledModel,
     Device,
-    ExportedModel,
     FloatType,
     Layout,
     Model,
@@ -18,9 +16,7 @@ from warmturn_server.compiled_model import (
 from warmturn_server.compiler import output
 from warmturn_server.compiler.checkpoint import Checkpoint
 from warmturn_server.compiler.fingerprint import fingerprint
-from warmturn_server.engine.cache_folder import CacheFolder
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import StartupError
 from warmturn_server.runtime.cache import Feed, KvCache
 from warmturn_server.runtime.devices import default_threads, usable_memory
@@ -31,9 +27,6 @@ from warmturn_server.sessions.chat_model import ChatModel
 from warmturn_server.sources import open_source
 
 log = logging.getLogger(__name__)
-
-_USUAL_KV_BYTES = 2 << 30
-_PROCESS_BYTES = 600 << 20  # libraries, a step's activations, and caches on their way to the disk
 
 
 @dataclass(frozen=True)
@@ -64,27 +57,9 @@ class ServedModel:
         return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
 
     def batch_limits(self, prefill_chunk: int | None, max_batch: int, max_queue: int, max_draft: int) -> BatchLimits:
-        if max_draft and self.compiled.shape.state_size:
-            raise StartupError(
-                "--speculate needs a model without convolutions, whose state cannot take a wrong guess back"
-            )
-        if max_draft and isinstance(self.compiled, ExportedModel) and self.compiled.export.is_stepwise:
-            raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
         return BatchLimits(
             prefill_chunk or self.usual_prefill_chunk, max_batch, max_queue, not prefill_chunk, max_draft
         )
-
-    def open_tiers(self, host_bytes: int | None, disk_bytes: int, folder: Path) -> Tiers:
-        if host_bytes is None:  # on the CPU, host memory is the device's
-            host_bytes = min(4 << 30, usable_memory() // 4) if self.compiled.target.device is Device.CUDA else 0
-        try:  # a budget of 0 empties a folder from before
-            files = (
-                CacheFolder(folder, disk_bytes, self.runner.snapshot_format) if disk_bytes or folder.exists() else None
-            )
-        except OSError as error:
-            log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
-            files = None
-        return Tiers(host_bytes, files)
 
 
 class ModelLoader:
@@ -102,6 +77,14 @@ class ModelLoader:
         device = options.device or (Device.CUDA if self._card else Device.CPU)
         self.target = placement.choose_target(source, device, options.precision, self._card)
         self.reference = "the same graph" if source.export else "fp32"
+
+    def check_can_speculate(self) -> None:
+        if self._source.shape.state_size:
+            raise StartupError(
+                "--speculate needs a model without convolutions, whose state cannot take a wrong guess back"
+            )
+        if self._source.export and self._source.export.graph.is_stepwise:
+            raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
 
     def load(
         self,
@@ -127,7 +110,7 @@ class ModelLoader:
         elif self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
         if kv_bytes is None:
-            kv_bytes = _USUAL_KV_BYTES if self._card else _kv_bytes_beside(model.graph(layout, kv_type))
+            kv_bytes = kv_budgets.default_device_bytes(self.target.device, model.graph(layout, kv_type))
         runner = open_runner(model, layout, kv_type, kv_bytes, self._threads, shortcuts)
         _warm_up(runner)
         log.info(
@@ -164,14 +147,6 @@ class ModelLoader:
 
     def _device_check(self, model: Model) -> device_check.DeviceCheck:
         return device_check.DeviceCheck(model, self._chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)
-
-
-def _kv_bytes_beside(graph: Path) -> int:
-    """Half of the memory that the rest leaves, up to the usual budget."""
-    files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))]
-    weights = sum(path.stat().st_size for path in files if path.is_file())
-    left = usable_memory() - _PROCESS_BYTES - weights * 3 // 2  # the runtime repacks weights as it loads them
-    return min(_USUAL_KV_BYTES, max(left // 2, 64 << 20))
 
 
 def _warm_up(runner: Runner) -> None:

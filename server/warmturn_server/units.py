@@ -4,6 +4,8 @@ import re
 
 import typer
 
+LONGEST_SECONDS = 100 * 365 * 86400
+
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION_PART = r"(\d{1,12}(?:\.\d+)?) *(ms|s|m|h|d|) *"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -30,7 +32,7 @@ def parse_duration(text: str | float) -> float:
     parts = re.findall(_DURATION_PART, text)
     if not parts or re.sub(_DURATION_PART, "", text) or (len(parts) > 1 and not all(unit for _, unit in parts)):
         raise typer.BadParameter(f"{text!r} is not a duration such as 10s, 1h30m or 30d")
-    if (seconds := sum(float(count) * _SECONDS[unit] for count, unit in parts)) > 100 * 365 * 86400:
+    if (seconds := sum(float(count) * _SECONDS[unit] for count, unit in parts)) > LONGEST_SECONDS:
         raise typer.BadParameter("must be at most 100 years")
     return seconds
 

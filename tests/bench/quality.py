@@ -41,7 +41,7 @@ class Quality:
         libraries, source = NATIVE_SERVER.parent, NATIVE_SERVER.parents[2] / "vendor/llama.cpp"
         flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
         program = scratch / "llama_logits"
-        subprocess.run(["cc", ROOT / "tests/bench/llama_logits.c", *flags, "-lllama", "-o", program], check=True)
+        subprocess.run(["cc", ROOT / "tests/bench/llama_logits.c", *flags, "-w", "-lllama", "-o", program], check=True)
         ran = subprocess.run([program, weights, *map(str, self._token_ids)], check=True, capture_output=True)
         return self._kl(np.frombuffer(ran.stdout, np.float32).reshape(self._expected.shape))
 

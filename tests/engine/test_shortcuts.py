@@ -58,6 +58,7 @@ def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, cli
     assert at_the_edge.result().text == "a" * 24
     refused = run_server_command("serve", "--listen", "127.0.0.1:0", "--speculate", 4, "--model", families["lfm2"])
     assert "--speculate needs a model without convolutions" in refused.stderr
+    assert "KV cache" not in refused.stderr  # before the model is loaded
 
 
 def test_a_draft_follows_the_passage_that_is_being_copied():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.store.interface import UNLIMITED, Quota
+from warmturn_server.units import LONGEST_SECONDS
 
 MAX_ID_LENGTH = 128
 MAX_TOOLS = 128
@@ -15,7 +16,6 @@ DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 # A page closes early at this size, to stay under the 4 MiB that gRPC clients accept by default.
 MAX_PAGE_BYTES = 1 << 20
-MAX_TTL_SECONDS = 100 * 365 * 86400
 
 # An id must be able to stand in a header, a log line and a file name.
 _SESSION_ID = re.compile(rf"(?!\.)[A-Za-z0-9_.:@-]{{1,{MAX_ID_LENGTH}}}")
@@ -48,6 +48,6 @@ def check_session_id(field: str, session_id: str) -> None:
 
 
 def check_ttl(seconds: float) -> float:
-    if not 0 <= seconds <= MAX_TTL_SECONDS:
+    if not 0 <= seconds <= LONGEST_SECONDS:
         raise invalid("ttl", f"must be from 0, which is forever, to 100 years, not {seconds:g} seconds")
     return seconds
