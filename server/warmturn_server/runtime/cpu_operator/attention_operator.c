@@ -93,6 +93,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     Tensor in[NUM_INPUTS];
     for (size_t i = 0; i < NUM_INPUTS; i++) TRY(read_input(context, i, INPUT_RANKS[i], &in[i]));
     TRY(check_shapes(kernel, in));
+    int type = in[KEYS].type;
     Attention batch = {
         .qkv = in[QKV].data,
         .keys = in[KEYS].data,
@@ -102,7 +103,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .block_table = in[BLOCK_TABLE].data,
         .cos = in[COS].data,
         .sin = in[SIN].data,
-        .cache_type = in[KEYS].type == TENSOR_FP32 ? CACHE_FP32 : in[KEYS].type == TENSOR_FP16 ? CACHE_FP16 : CACHE_BF16,
+        .cache_type = type == TENSOR_FP32 ? CACHE_FP32 : type == TENSOR_FP16 ? CACHE_FP16 : CACHE_BF16,
         .heads = kernel->heads,
         .kv_heads = kernel->kv_heads,
         .head_size = in[KEYS].dims[2],

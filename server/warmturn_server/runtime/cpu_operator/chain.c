@@ -3,7 +3,7 @@
 #include <sched.h>
 
 /* Memory is read fastest in long runs, but with shorter ones a thread can take over when another loses its core. */
-enum { TASK_BYTES = 256 << 10, SPINS_PER_YIELD = 4096 };
+enum { TASK_BYTES = 256 << 10, SPINS_PER_YIELD = 256 };
 
 size_t plan_chain(Chain *chain, size_t num_products, size_t num_threads) {
     size_t *starts = chain->phase_starts;
@@ -19,8 +19,11 @@ size_t plan_chain(Chain *chain, size_t num_products, size_t num_threads) {
 static void wait_for(Chain *chain, size_t num_tasks, const uint8_t *weights, size_t num_bytes) {
     size_t fetched = 0;
     for (size_t spins = 1; atomic_load_explicit(&chain->num_done, memory_order_acquire) < num_tasks; spins++) {
-        for (int i = 0; i < 4 && fetched < num_bytes; i++, fetched += LINE)
+        for (int i = 0; i < 8 && fetched < num_bytes; i++, fetched += LINE)
             __builtin_prefetch(weights + fetched, 0, INTO_L2);
+#if defined(__x86_64__)
+        __builtin_ia32_pause(); /* for the core's other hardware thread */
+#endif
         if (spins % SPINS_PER_YIELD == 0) sched_yield(); /* the awaited thread may need this very core */
     }
 }

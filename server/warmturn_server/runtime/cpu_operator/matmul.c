@@ -80,7 +80,8 @@ INLINE void multiply_block(const uint8_t *weights, int part, const InputBlock *i
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             const InputBlock *input = inputs + row * row_step;
-            totals[row][half] = fused(end_sums(sums[row][half], input->start, bits), scales * input->scale, totals[row][half]);
+            Floats products = end_sums(sums[row][half], input->start, bits);
+            totals[row][half] = fused(products, scales * input->scale, totals[row][half]);
         }
     }
 }

@@ -1,9 +1,9 @@
-/* Products with block-quantized weights, in int8 with AVX-512 VNNI or AVX2. runtime/packed_weights.py writes the layout.
+/* Products with block-quantized weights, in int8 arithmetic. runtime/packed_weights.py writes the layout.
 
    A strip holds STRIP output columns: their largest scales and their biases in fp32, and then for each BLOCK of
    inputs the levels, and the scales in fp16 as fractions of the largest. Levels are unsigned, in groups of four inputs
    for 16 columns. In int8 the groups of the strip's two halves alternate; in int4 they are a byte's two nibbles.
-   Before the strips of a product that normalizes come its gains, padded to whole blocks, and a line that ends in epsilon. */
+   A product that normalizes begins with its gains, padded to whole blocks, and a line that ends in epsilon. */
 #pragma once
 
 #include <stddef.h>
