@@ -23,6 +23,8 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--models", nargs="+", default=["135M", "360M"], help="Sizes of SmolLM2.")
     parser.add_argument("--peers", nargs="+", choices=["avx2", "native"], help="Builds of llama-server.")
+    workloads = [name for names in speed.WORKLOADS.values() for name in names]
+    parser.add_argument("--workloads", nargs="+", choices=workloads, help="Of `speed`. Default: all.")
     parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
     options.peers, options.ratios, met = options.peers or ["avx2", *["native"] * NATIVE_SERVER.exists()], {}, True

@@ -77,13 +77,13 @@ def measure(checkpoint, scratch, options):
             for name, (question, temperature, least) in TASKS.items():
                 ratios = [
                     speed_up(server.client, guessing.client, question, temperature, seed)
-                    for seed in range(options.rounds * 2 + 1)
+                    for seed in range(options.rounds * (7 if least < 1 else 2) + 1)  # 3% is less than one pair's noise
                 ]
                 print(
                     f"| {name}: speed with speculation over without | {spread(ratios)} | at least {least} |", flush=True
                 )
                 met &= statistics.median(ratios) >= least
-        shares = [share_outside(server.client, address, number) for number in rounds]
+        shares = [share_outside(server.client, address, number) for number in range(options.rounds * 3)]
         gaps, delays = zip(*(beside_a_long_prompt(server.client, work, number) for number in rounds), strict=True)
     for name, values, most in [
         ("Percent of a step outside ONNX Runtime", shares, 8),

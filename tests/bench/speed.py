@@ -16,6 +16,9 @@ from tests.bench.rows import GOALS, SHORT, Workloads
 OURS = "warmturn"
 # A peer under this share of the fastest peer in a workload's first round sits the others out.
 SHARE_TO_STAY = 0.85
+WORKLOADS = {("int8", "Q8_0"): ["short", "medium", "long", "eight", "turns"], ("int4", "Q4_0"): ["int4"]}
+# These take a second, in which the memory's speed on a shared machine can vary by half. All peers stay in.
+BRIEF, ROUNDS_IF_BRIEF = {"short", "int4"}, 5
 
 
 def bandwidth(threads):
@@ -33,12 +36,13 @@ def bandwidth(threads):
 def race(workload, field, rounds):
     """Returns the samples by row and contender."""
     samples, names = defaultdict(lambda: defaultdict(list)), list(field)
-    for number in range(rounds):
+    is_brief = workload.__name__ in BRIEF
+    for number in range(rounds * ROUNDS_IF_BRIEF if is_brief else rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             time.sleep(0.3)  # the last contender's threads stop spinning
             for row, value in workload(field[name], number).items():
                 samples[row][name].append(value)
-        if not number:
+        if not number and not is_brief:
             bars = {row: SHARE_TO_STAY * max(v[0] for n, v in by.items() if n != OURS) for row, by in samples.items()}
             names = [n for n in names if n == OURS or any(samples[row][n][0] >= bar for row, bar in bars.items())]
     return samples
@@ -82,12 +86,13 @@ def open_field(stack, checkpoint, scratch, options, precision, kind):
 def measure(checkpoint, scratch, options):
     """Prints a table, leaves its ratios in `options`, and returns whether every row reached its floor."""
     work, quality, ratios, notes = Workloads(checkpoint), Quality(checkpoint), {}, []
-    print(f"\nTokens or turns a second: median (range) of {options.rounds} rounds\n")
+    print(
+        f"\nTokens or turns a second: median (range) of {options.rounds} rounds, or {ROUNDS_IF_BRIEF} times as many\n"
+    )
     print(f"| Row | warmturn | Fastest peer | Which | Ratio | Target | Other peers |\n{'|---' * 7}|")
-    for precision, kind, workloads in [
-        ("int8", "Q8_0", [work.short, work.medium, work.long, work.eight, work.turns]),
-        ("int4", "Q4_0", [work.int4]),
-    ]:
+    for (precision, kind), names in WORKLOADS.items():
+        if not (workloads := [getattr(work, name) for name in names if name in (options.workloads or names)]):
+            continue
         with ExitStack() as stack:
             field, weights = open_field(stack, checkpoint, scratch, options, precision, kind)
             notes.append(f"Mean KL: {precision} {quality.of_warmturn(field[OURS]):.4f}")
