@@ -114,6 +114,24 @@ def test_a_lease_excludes_others_until_it_is_released_or_runs_out(replica):
     assert first.commit(after(change)) is Outcome.DONE
 
 
+@pytest.mark.parametrize("kind", ["create", "change", "delete"])
+def test_a_replica_that_dies_just_after_its_change_leaves_no_lease(replica, kind):
+    dying, other = replica(), replica()
+    if kind != "create":
+        other.commit(new())
+    assert dying.acquire(KEY, 60)
+
+    def change(etag):
+        return dying.delete(KEY, etag) if kind == "delete" else dying.commit(replace(new(), previous_etag=etag))
+
+    assert change("stale") is Outcome.CONFLICT
+    assert not other.acquire(KEY, 60)
+    assert change("" if kind == "create" else "e1") is Outcome.DONE
+    assert other.acquire(KEY, 60)
+    dying.release(KEY)
+    assert not dying.acquire(KEY, 60)
+
+
 def test_only_the_turn_that_is_meant_is_marked_to_stop(replica):
     runner, other = replica(), replica()
     assert not other.request_stop(KEY, "")

@@ -76,6 +76,8 @@ class Leases:
         await self._pass_on_stops()
         while await self._archive.run(self._store.stopping, [key]):
             await asyncio.sleep(_RETRY_SECONDS)
+        if (lease := self._held.get(key)) and lease.stop.is_set():  # the commit frees the store before this replica
+            await lease.released.wait()
         return True
 
     async def keep(self) -> None:
@@ -100,7 +102,7 @@ class Leases:
     async def _renew(self) -> None:
         leases = {key: lease for key, lease in self._held.items() if lease.is_acquired}
         for key in await self._archive.run(self._store.renew, list(leases), self._seconds):
-            async with (lease := leases[key]).in_store:  # it ran out while the store was away
+            async with (lease := leases[key]).in_store:  # it ran out while the store was away, or just ended
                 if lease.is_acquired:
                     await self._archive.run(self._store.acquire, key, self._seconds, lease.request_id)
 

@@ -70,7 +70,8 @@ class Outcome(StrEnum):
 class Store(ABC):
     """An instance is one holder of leases. It may take over its own, so it must exclude its own callers.
 
-    A session whose time has run out is absent, unless it is leased.
+    A session whose time has run out is absent, unless it is leased. A commit or delete that is done also ends the
+    lease, in the same transaction: a replica that dies right after must not keep the next request out.
     """
 
     description: str  # for the log, with no password

@@ -86,6 +86,7 @@ class SqliteStore(Store):
                 sql.execute(
                     "INSERT INTO turns VALUES (?, ?, ?, ?)", (number, change.request_id, count - 1, change.turn)
                 )
+            self._release(sql, change.key)
         return Outcome.DONE
 
     def delete(self, key: SessionKey, etag: str) -> Outcome:
@@ -93,6 +94,7 @@ class SqliteStore(Store):
             if not self._may_change(sql, key, etag):
                 return Outcome.CONFLICT
             self._delete(sql, _KEY, _at(key))
+            self._release(sql, key)
         return Outcome.DONE
 
     def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
@@ -114,7 +116,7 @@ class SqliteStore(Store):
 
     def release(self, key: SessionKey) -> None:
         with self._database.writing(durably=False) as sql:
-            sql.execute(f"DELETE FROM leases WHERE {_KEY} AND holder = :holder", _at(key, holder=self._database.holder))
+            self._release(sql, key)
 
     def request_stop(self, key: SessionKey, request_id: str) -> bool:
         is_meant = "request_id IS NOT NULL AND :request_id IN ('', request_id)"
@@ -163,6 +165,9 @@ class SqliteStore(Store):
     def _holder(self, sql: sqlite3.Connection, key: SessionKey) -> str | None:
         lease = sql.execute(f"SELECT holder FROM leases WHERE {_KEY} AND ends_at > :now", _at(key)).fetchone()
         return str(lease[0]) if lease and self._database.is_alive(lease[0]) else None
+
+    def _release(self, sql: sqlite3.Connection, key: SessionKey) -> None:
+        sql.execute(f"DELETE FROM leases WHERE {_KEY} AND holder = :holder", _at(key, holder=self._database.holder))
 
     def _is_anothers(self, sql: sqlite3.Connection, key: SessionKey) -> bool:
         return self._holder(sql, key) not in (None, self._database.holder)

@@ -124,12 +124,14 @@ function operations.commit(messages, path, uid, previous_etag, etag, state, setu
     call('HSET', 'turns:' .. uid, request_id, turn)
     call('ZADD', 'replies:' .. uid, num_kept + #messages - 1, request_id)
   end
+  call('DEL', 'lease:' .. path)
   return 'done'
 end
 
 function operations.delete(_, path, etag)
   if not may_change(path, etag) then return 'conflict' end
   remove(path)
+  call('DEL', 'lease:' .. path)
   return 'done'
 end
 
