@@ -1,6 +1,8 @@
 """Health from start to exit, and the limits of a container."""
 
 import os
+import queue
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -19,7 +21,10 @@ from tests.support.server import Server
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn.v1.session_service_pb2_grpc import SessionServiceStub
 from warmturn_server import cgroup
+from warmturn_server.api.drain import QUIET_SECONDS
 from warmturn_server.runtime import devices
+
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 class Ports:
@@ -74,6 +79,27 @@ def test_the_drain_has_an_end(serve):
     running.cancel()
 
 
+def test_the_drain_waits_for_a_slow_reader_but_not_for_what_never_reaches_a_handler(serve):
+    server, never = serve("--drain", "10m"), queue.SimpleQueue()
+    host, port = server.address.split(":")
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel, socket.create_connection((host, int(port))):
+        # Headers without a message hold a connection open, as a call that gRPC has lost does.
+        unstarted = channel.stream_unary("/warmturn.v1.ModelService/GetModel").future(iter(never.get, None))
+        try:
+            session, settings = server.client.create_session(), letters_only(2000, top_logprobs=20)
+            request = pb.GenerateRequest(session_id=session.id, prompt="Hi", settings=settings)
+            next(stream := SessionServiceStub(channel).Generate(request))
+            server.process.terminate()
+            time.sleep(3 * QUIET_SECONDS)
+            assert server.process.poll() is None
+            assert list(stream)[-1].finish.usage.generated_token_count == 2000
+            assert server.process.wait(30) == 0
+            assert unstarted.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        finally:
+            never.put(None)
+    assert "Traceback" not in server.log
+
+
 def test_a_stuck_engine_fails_liveness_and_does_not_hold_up_the_exit(tiny_model, data_dir):
     ports, options = Ports(), ["--stuck-after", "1s", "--drain", "0"]
     hang = "import time, warmturn_server.engine.engine as e\ne.Engine._run = lambda *_: time.sleep(600)"
@@ -102,9 +128,7 @@ def test_a_deadline_frees_the_engine_and_a_stalled_reader_harms_no_one(serve):
     with pytest.raises(warmturn.DeadlineExceededError):
         server.client.complete("Hi", timeout=0.3, **letters_only(10**6)).result()
     eventually(lambda: metric(ports.metrics, "requests_running") == 0, 5)
-    with grpc.insecure_channel(
-        server.address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    ) as channel:
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         settings = letters_only(2000, top_logprobs=20)
         request = pb.GenerateRequest(
             session_id=(stalled := server.client.create_session()).id, prompt="Hi", settings=settings

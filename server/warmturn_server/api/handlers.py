@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor, message, message_factory
 
+from warmturn_server.api.drain import OpenCalls
 from warmturn_server.api.gate import Gate
 from warmturn_server.api.status import to_status
 from warmturn_server.errors import Reason, RequestError, invalid
@@ -30,6 +31,7 @@ _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 @dataclass(frozen=True)
 class Handlers:
     gate: Gate
+    open_calls: OpenCalls
     tokens_by_tenant: Mapping[str, int]
     on_end: Callable[[Call, Mapping[str, str]], None]  # also takes the call's metadata
 
@@ -44,6 +46,7 @@ class Handlers:
 
     def _handler(self, method: descriptor.MethodDescriptor, behaviour: Behaviour) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(data: Any, context: Any) -> Any:
+            self.open_calls.add_current()
             headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
             request_id = _loggable(headers.get("x-request-id")) or secrets.token_hex(8)
             call = Call(method.containing_service.full_name, method.name, request_id)

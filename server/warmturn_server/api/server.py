@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from warmturn.v1 import errors_pb2  # noqa: F401  (lets reflection describe ErrorReason)
 from warmturn_server.api import model_service, session_service
 from warmturn_server.api.address import Address
+from warmturn_server.api.drain import OpenCalls
 from warmturn_server.api.gate import Gate
 from warmturn_server.api.handlers import Handlers
 from warmturn_server.api.model_service import ModelService
@@ -78,7 +79,8 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
                 session_service.DESCRIPTOR: SessionService(sessions, model.chat, options.default_ttl_seconds),
                 model_service.DESCRIPTOR: ModelService(model, generator),
             }
-            handlers = Handlers(options.gate, engine.meters.tokens_by_tenant, operations.record)
+            calls = OpenCalls()
+            handlers = Handlers(options.gate, calls, engine.meters.tokens_by_tenant, operations.record)
             _add_services(server, handlers, services, vitals)
             operations.metrics.watch(engine, lambda: sessions.sweeper.store_works)
             await server.start()
@@ -88,7 +90,7 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             await _first_of(stopping.wait(), thread.ended, sessions.upkeep)
             log.info("stopping")
             vitals.is_draining = True
-            await _first_of(server.stop(options.drain_seconds), hurried.wait(), thread.ended)
+            await _first_of(server.stop(options.drain_seconds), calls.drained(), hurried.wait(), thread.ended)
             await server.stop(0)
     finally:
         await _stop_engine(thread, vitals)
