@@ -17,14 +17,12 @@ from tests.support.logits import compile_model
 from tests.support.metrics import http_get, metric
 from tests.support.models import TEMPLATE, letters_only
 from tests.support.programs import eventually, free_port
-from tests.support.server import Server
+from tests.support.server import SMALL_WINDOW, Server
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn.v1.session_service_pb2_grpc import SessionServiceStub
 from warmturn_server import cgroup
 from warmturn_server.api.drain import QUIET_SECONDS
 from warmturn_server.runtime import devices
-
-SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 class Ports:

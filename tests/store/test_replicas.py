@@ -13,7 +13,7 @@ import pytest
 import warmturn
 from tests.support.models import letters_only
 from tests.support.programs import eventually
-from tests.support.server import Server
+from tests.support.server import SMALL_WINDOW, Server
 from tests.support.valkey import Valkey
 from warmturn import FinishReason, Message
 from warmturn.v1 import session_service_pb2 as pb
@@ -122,8 +122,7 @@ def test_cancel_turn_needs_neither_a_token_nor_a_reader(replicas, handles):
     eventually(there.cancel_turn)
     assert (turn.result().text, turn.finish.reason, there.info().message_count) == ("", FinishReason.CANCELLED, 2)
     there.clear()
-    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
-    with grpc.insecure_channel(replicas[0].address, small_window) as channel:
+    with grpc.insecure_channel(replicas[0].address, SMALL_WINDOW) as channel:
         request = pb.GenerateRequest(session_id=here.id, prompt="Hi", settings=ENDLESS | {"top_logprobs": 20})
         stalled = SessionServiceStub(channel).Generate(request)
         first = next(stalled)

@@ -11,6 +11,8 @@ from pathlib import Path
 import warmturn
 
 SERVER = [sys.executable, "-m", "warmturn_server"]
+# Channel options under which a client that stops reading soon blocks the server's writes.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 def run_server_command(*arguments, env=None):
