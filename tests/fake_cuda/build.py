@@ -7,6 +7,7 @@ import collections
 import subprocess
 from pathlib import Path
 
+GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
 RETURNS_A_HANDLE = {"cublasCreate_v2", "cublasLtCreate"}
 
 

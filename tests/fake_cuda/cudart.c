@@ -1,12 +1,21 @@
 /* A stand-in CUDA 13 runtime: device memory is host memory, copies are real, and kernels do nothing.
-   FAKE_CUDA_SM sets the compute capability (default 90). FAKE_CUDA_NO_DEVICE makes it find no GPU.
-   Tests read `counters`. Every function that is not here returns success. */
-#include <malloc.h>
+   Tests read `counters`. Every function that is not here returns success.
+
+   FAKE_CUDA_SM         the compute capability (default 90)
+   FAKE_CUDA_NO_DEVICE  makes it find no GPU
+   FAKE_CUDA_GIB        a GPU of real size: memory is reserved but reads as zeros, and large copies are only counted
+   FAKE_CUDA_TRACE      a file that gets a line for each allocation, copy, kernel and wait */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3 };
 enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
+enum { PAGE = 4096, LARGE_COPY = 256 << 10, MAX_KERNELS = 200000 };
+
+typedef struct { unsigned x, y, z; } dim3;
+typedef struct { dim3 grid, block; size_t shared; void *stream; } Launch;
 
 struct {
     long to_device, to_host, on_device; /* bytes copied */
@@ -15,9 +24,20 @@ struct {
     long allocations, graph_launches;
 } counters;
 
+static FILE *trace_file;
+#define TRACE(...) (void)(trace_file && (fprintf(trace_file, __VA_ARGS__), fflush(trace_file)))
+
+__attribute__((constructor)) static void open_trace(void) {
+    if (getenv("FAKE_CUDA_TRACE")) trace_file = fopen(getenv("FAKE_CUDA_TRACE"), "a");
+}
+
 static long next_handle = 0x100;
 static int new_handle(void **handle) { return *handle = (void *)next_handle++, 0; }
-static int capability(void) { return getenv("FAKE_CUDA_SM") ? atoi(getenv("FAKE_CUDA_SM")) : 90; }
+static long setting(const char *name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
+static int capability(void) { return setting("FAKE_CUDA_SM", 90); }
+static long total_bytes(void) { return setting("FAKE_CUDA_GIB", 8) << 30; }
+static int is_real_size(void) { return getenv("FAKE_CUDA_GIB") != NULL; }
+static int is_only_counted(size_t size) { return size > LARGE_COPY && is_real_size(); }
 
 /* The device: roughly an H100. */
 
@@ -25,7 +45,7 @@ int cudaGetDeviceCount(int *count) { return *count = 1, getenv("FAKE_CUDA_NO_DEV
 int cudaGetDevice(int *device) { return *device = 0; }
 int cudaDriverGetVersion(int *version) { return *version = 13000, 0; }
 int cudaRuntimeGetVersion(int *version) { return *version = 13000, 0; }
-int cudaMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = 8L << 30, 0; }
+int cudaMemGetInfo(size_t *unused, size_t *total) { return *total = total_bytes(), *unused = *total - counters.live, 0; }
 const char *cudaGetErrorString(int error) { return error == NO_DEVICE ? "no CUDA-capable device" : "stand-in error"; }
 const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 
@@ -34,7 +54,7 @@ const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
 int cudaGetDeviceProperties(char *properties) {
     memset(properties, 0, 1008);
     strcpy(properties, "Stand-in GPU");
-    SET(long, properties, 288, 8L << 30); /* totalGlobalMem */
+    SET(long, properties, 288, total_bytes()); /* totalGlobalMem */
     SET(long, properties, 296, 49152);    /* sharedMemPerBlock */
     SET(int, properties, 304, 65536);     /* regsPerBlock */
     SET(int, properties, 308, 32);        /* warpSize */
@@ -46,6 +66,7 @@ int cudaGetDeviceProperties(char *properties) {
     SET(int, properties, 596, 50 << 20); /* l2CacheSize */
     SET(int, properties, 604, 2048);     /* maxThreadsPerMultiProcessor */
     SET(long, properties, 624, 233472);  /* sharedMemPerMultiprocessor */
+    SET(int, properties, 668, 1);        /* cooperativeLaunch, which decides the TopK kernel */
     SET(long, properties, 672, 232448);  /* sharedMemPerBlockOptin */
     return 0;
 }
@@ -53,7 +74,7 @@ int cudaGetDeviceProperties(char *properties) {
 int cudaDeviceGetAttribute(int *value, int attribute) {
     const int values[256] = {
         [1] = 1024, [5] = 2147483647, [8] = 49152, [10] = 32, [16] = 132, [39] = 2048,
-        [75] = capability() / 10, [76] = capability() % 10, [81] = 233472, [97] = 232448,
+        [75] = capability() / 10, [76] = capability() % 10, [81] = 233472, [95] = 1, [97] = 232448,
     };
     return *value = attribute < 256 ? values[attribute] : 0, 0;
 }
@@ -64,23 +85,29 @@ int cudaMallocHost(void **pointer, size_t size) { return posix_memalign(pointer,
 int cudaHostAlloc(void **pointer, size_t size) { return cudaMallocHost(pointer, size); }
 int cudaFreeHost(void *pointer) { return free(pointer), 0; }
 
+/* The page before an allocation holds its size. */
 int cudaMalloc(void **pointer, size_t size) {
-    if (counters.live + size > 8L << 30 || cudaMallocHost(pointer, size)) return OUT_OF_MEMORY;
-    memset(*pointer, 0xff, size); /* NaN in every float type, as fresh device memory may be */
+    if (counters.live + size > total_bytes()) return TRACE("out-of-memory %zu\n", size), OUT_OF_MEMORY;
+    char *region = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (region == MAP_FAILED) return OUT_OF_MEMORY;
+    *pointer = region + PAGE;
+    if (!is_real_size()) memset(*pointer, 0xff, size); /* NaN in every float type, as fresh device memory may be */
     counters.allocations++;
-    counters.live += malloc_usable_size(*pointer);
+    counters.live += *(size_t *)region = size;
     if (counters.live > counters.peak) counters.peak = counters.live;
-    return 0;
+    return TRACE("malloc %zu\n", size), 0;
 }
 
-int cudaFree(void *pointer) {
-    counters.live -= malloc_usable_size(pointer);
-    return cudaFreeHost(pointer);
+int cudaFree(char *pointer) {
+    if (!pointer) return 0;
+    size_t size = *(size_t *)(pointer - PAGE);
+    return counters.live -= size, TRACE("free %zu\n", size), munmap(pointer - PAGE, PAGE + size);
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
     *(kind == HOST_TO_DEVICE ? &counters.to_device : kind == DEVICE_TO_DEVICE ? &counters.on_device : &counters.to_host) += size;
-    return memmove(to, from, size), 0;
+    TRACE("%s %zu\n", kind == HOST_TO_DEVICE ? "to-device" : kind == DEVICE_TO_DEVICE ? "on-device" : "to-host", size);
+    return memmove(to, from, is_only_counted(size) ? 0 : size), 0;
 }
 
 int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) { return cudaMemcpy(to, from, size, kind); }
@@ -90,17 +117,46 @@ int cudaMemcpy2DAsync(char *to, size_t to_pitch, char *from, size_t from_pitch, 
     return 0;
 }
 
-int cudaMemcpyFromSymbol(void *to, void *symbol, size_t size) { return (void)symbol, memset(to, 0, size), 0; }
-int cudaMemset(void *to, int value, size_t size) { return memset(to, value, size), 0; }
+int cudaMemcpyFromSymbol(void *to, void *symbol, size_t size) {
+    memset(to, 0, size);
+    if (size == sizeof(int)) *(int *)to = 80000; /* the XQA kernels ask how much shared memory they need */
+    return (void)symbol, 0;
+}
+
+int cudaMemset(void *to, int value, size_t size) { return memset(to, value, is_only_counted(size) ? 0 : size), 0; }
 int cudaMemsetAsync(void *to, int value, size_t size) { return cudaMemset(to, value, size); }
 
 /* Kernels. */
 
+static struct { const void *function; const char *name; } kernels[MAX_KERNELS];
+static int num_kernels;
+static __thread Launch pushed;
+
 void **__cudaRegisterFatBinary(void) { return calloc(1, 64); }
 int __cudaGetKernel(const void **kernel, const void *function) { return *kernel = function, 0; }
-int __cudaLaunchKernel(void) { return counters.launches++, 0; }
-int cudaLaunchKernel(void) { return counters.launches++, 0; }
-int cudaLaunchKernelExC(void) { return counters.launches++, 0; }
+
+void __cudaRegisterFunction(void **module, const void *function, char *on_device, const char *name) {
+    kernels[num_kernels].function = function, kernels[num_kernels++].name = name;
+}
+
+int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void *stream) {
+    return pushed = (Launch){grid, block, shared, stream}, 0;
+}
+
+int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, void **stream) {
+    return *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared, *stream = pushed.stream, 0;
+}
+
+int cudaLaunchKernel(const void *function, dim3 grid) {
+    int at = 0;
+    while (trace_file && at < num_kernels && kernels[at].function != function) at++;
+    counters.launches++;
+    return TRACE("kernel %u %s\n", grid.x * grid.y * grid.z, at < num_kernels ? kernels[at].name : "unknown"), 0;
+}
+
+int __cudaLaunchKernel(const void *function, dim3 grid) { return cudaLaunchKernel(function, grid); }
+int cudaLaunchCooperativeKernel(const void *function, dim3 grid) { return cudaLaunchKernel(function, grid); }
+int cudaLaunchKernelExC(const Launch *launch, const void *function) { return cudaLaunchKernel(function, launch->grid); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks) { return *blocks = 2, 0; }
 
 int cudaFuncGetAttributes(char *attributes) {
@@ -113,9 +169,12 @@ int cudaFuncGetAttributes(char *attributes) {
 
 /* Graphs. */
 
-int cudaStreamEndCapture(void *stream, void **graph) { return (void)stream, new_handle(graph); }
+static int is_capturing;
+
+int cudaStreamBeginCapture(void) { return is_capturing = 1, TRACE("capture\n"), 0; }
+int cudaStreamEndCapture(void *stream, void **graph) { return (void)stream, is_capturing = 0, new_handle(graph); }
 int cudaGraphInstantiate(void **runnable) { return new_handle(runnable); }
-int cudaGraphLaunch(void) { return counters.graph_launches++, 0; }
+int cudaGraphLaunch(void) { return counters.graph_launches++, TRACE("graph\n"), 0; }
 
 /* Streams and events. */
 
@@ -124,7 +183,8 @@ int cudaStreamCreateWithFlags(void **stream) { return new_handle(stream); }
 int cudaStreamCreateWithPriority(void **stream) { return new_handle(stream); }
 int cudaEventCreate(void **event) { return new_handle(event); }
 int cudaEventCreateWithFlags(void **event) { return new_handle(event); }
-int cudaStreamIsCapturing(void *stream, int *capturing) { return (void)stream, *capturing = 0; }
-int cudaStreamSynchronize(void) { return counters.synchronizations++, 0; }
-int cudaDeviceSynchronize(void) { return counters.synchronizations++, 0; }
+int cudaStreamIsCapturing(void *stream, int *capturing) { return (void)stream, *capturing = is_capturing, 0; }
+int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, 0; }
+int cudaStreamSynchronize(void) { return counters.synchronizations++, TRACE("wait\n"), 0; }
+int cudaDeviceSynchronize(void) { return counters.synchronizations++, TRACE("wait\n"), 0; }
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { return (void)stream, function(data), 0; }

@@ -4,33 +4,19 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import onnx
 import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 from safetensors.numpy import load_file
 
-from tests.fake_cuda.build import build
 from tests.support.logits import compile_model
 from tests.support.server import run_server_command
 from warmturn_server.compiled_model import FloatType, Layout
 
-GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4
 TINY_LOGIT_BYTES = 288 * 4
-
-
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
-    libraries = build(GPU_WHEEL, tmp_path_factory.mktemp("cuda"))
-    return {
-        "PYTHONPATH": os.pathsep.join([str(GPU_WHEEL), *filter(None, [os.environ.get("PYTHONPATH")])]),
-        "LD_PRELOAD": " ".join(map(str, libraries)),
-        "WARMTURN_DEVICE": "auto",
-    }
 
 
 def probe(env, data_dir, precision, layout, *models):
