@@ -15,7 +15,7 @@ GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
-.PHONY: run test test-full lint stubs check-stubs baseline native-peer bench clean
+.PHONY: run test test-full gpu-check lint stubs check-stubs baseline native-peer bench clean
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
@@ -27,6 +27,10 @@ test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXP
 # The same tests with many more random cases, and the long ones.
 test-full:
 	$(MAKE) test ARGS="--full --timeout=3600 $(ARGS)"
+
+# Checks a GPU against the CPU and measures it. Writes build/gpu-check.md.
+gpu-check: $(PACKAGE) .venv/.group-test
+	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 lint: $(PACKAGE) .venv/.group-lint check-stubs
 	$(BIN)/ruff check .

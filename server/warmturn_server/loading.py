@@ -1,6 +1,7 @@
 """From the command line's options to a model that is ready to serve."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,14 +123,14 @@ class ModelLoader:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
         return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner)
 
-    def check(self) -> list[device_check.Comparison]:
+    def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
         setups = [(layout, self._shortcuts(cuda_graphs=False)) for layout in layouts]
         if self._card and Layout.PAGED in layouts and not model.shape.state_size:
             setups.append((Layout.PAGED, self._shortcuts(cuda_graphs=True)))
-        return self._device_check(model).compare(setups, device_check.FULL_LENGTHS)
+        return self._device_check(model).compare(setups, lengths)
 
     def compile_into(self, folder: Path) -> int:
         """Returns the bytes written."""

@@ -77,6 +77,13 @@ def _describe_card() -> Card:
     return Card(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
 
 
+def free_gpu_memory() -> int:
+    """Returns the bytes that the first visible GPU has free."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _load(_CUDA_RUNTIME).cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    return free.value
+
+
 def _load(library: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(library)

@@ -1,0 +1,58 @@
+"""The report file, which gets each result as it comes so that a crash loses none."""
+
+import threading
+import time
+import traceback
+from collections import Counter
+
+_DETAIL_CHARACTERS = 3000
+
+
+class CheckFailedError(Exception):
+    """A check ran, and its result is wrong. The message has the figures."""
+
+
+class SkippedError(Exception):
+    """This machine cannot run a step. The message says why."""
+
+
+class Report:
+    """Writes Markdown to a file and to the terminal. Any thread may call it."""
+
+    def __init__(self, path, seconds):
+        self.counts = Counter()
+        self._path = path
+        self._started_at = time.monotonic()
+        self._deadline = self._started_at + seconds
+        self._lock = threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")
+
+    @property
+    def elapsed(self):
+        return time.monotonic() - self._started_at
+
+    def write(self, text):
+        with self._lock, self._path.open("a", encoding="utf-8") as file:
+            print(text, file=file)
+            print(text, flush=True)
+
+    def step(self, name, work, *arguments):
+        """Records what `work` returns or raises, and returns whether it succeeded."""
+        started_at = time.monotonic()
+        try:
+            if started_at > self._deadline:
+                raise SkippedError("out of time; see --minutes")
+            outcome, detail = "ok", work(*arguments) or ""
+        except SkippedError as error:
+            outcome, detail = "skipped", str(error)
+        except CheckFailedError as error:
+            outcome, detail = "FAILED", str(error)
+        except Exception:
+            outcome, detail = "FAILED", traceback.format_exc()
+        lines = detail.strip()[-_DETAIL_CHARACTERS:].splitlines()
+        body = "".join(f"\n      {line}" for line in lines) if len(lines) > 1 else "".join(f": {x}" for x in lines)
+        self.write(f"- {outcome}: {name} ({time.monotonic() - started_at:.0f} s){body}")
+        with self._lock:
+            self.counts[outcome] += 1
+        return outcome == "ok"
