@@ -19,7 +19,7 @@ PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
-	@$(BIN)/python -m warmturn_server.quickstart
+	@$(BIN)/python -m warmturn_server.cli.quickstart
 
 test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXPORTERS) build/tools/.installed
 	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
@@ -80,7 +80,7 @@ endef
 	@touch $@
 
 # The CPU and GPU runtimes overwrite each other's files, so a switch removes both first.
-$(PACKAGE): .venv/.created $(PINS) $(wildcard server/warmturn_server/runtime/cpu_operator/*.[ch])
+$(PACKAGE): .venv/.created $(PINS) $(wildcard server/warmturn_server/runtime/kernels/*.[ch])
 	@if ls .venv/.package-* 2>/dev/null | grep -qv $@; then \
 		$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && rm .venv/.package-*; fi
 	$(BIN)/python $(INSTALL) --editable '.[$(RUNTIME)]'

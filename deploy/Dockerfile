@@ -11,7 +11,7 @@ COPY client/warmturn /src/client/warmturn
 COPY server /src/server
 RUN python -m venv /opt/warmturn && /opt/warmturn/bin/pip wheel --no-deps --wheel-dir /src/dist /src
 # The package would also build without its CPU operator, and then serve more slowly.
-RUN python -m zipfile --list /src/dist/*.whl | grep 'cpu_operator/.*\.so '
+RUN python -m zipfile --list /src/dist/*.whl | grep 'kernels/.*\.so '
 
 FROM wheel AS cpu-packages
 RUN /opt/warmturn/bin/pip install --constraint /src/constraints.txt "$(echo /src/dist/*.whl)[cpu,otel]"

@@ -8,7 +8,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-OPERATOR = "warmturn_server/runtime/cpu_operator"
+OPERATOR = "warmturn_server/runtime/kernels"
 
 
 class OperatorHook(BuildHookInterface):  # type: ignore[type-arg]

@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the runtimes' threads spin, and would
 _data_home = tempfile.TemporaryDirectory()
 os.environ["XDG_DATA_HOME"] = _data_home.name
 
+import grpc  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
@@ -20,7 +21,8 @@ from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 from tests.support.valkey import Valkey  # noqa: E402
-from warmturn_server.compiler import hub  # noqa: E402
+from warmturn.v1.session_service_pb2_grpc import SessionServiceStub  # noqa: E402
+from warmturn_server.models import hub  # noqa: E402
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", seeded, max_examples=60)
@@ -100,6 +102,17 @@ def client(shared_server):
         yield client
         for session in list(client.list_sessions()):
             client.session(session.id).delete()
+
+
+@pytest.fixture
+def channel(shared_server, client):
+    with grpc.insecure_channel(shared_server.address) as channel:
+        yield channel
+
+
+@pytest.fixture
+def stub(channel):
+    return SessionServiceStub(channel)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from tests.support.models import REAL_TEMPLATES
-from warmturn_server.cli import app
+from warmturn_server.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
 

@@ -24,8 +24,8 @@ from tests.support.logits import (
 from tests.support.schemas import count_valid_samples
 from tests.support.server import Server
 from warmturn import FinishReason
-from warmturn_server.compiler import hub
-from warmturn_server.device_check import compare_logits
+from warmturn_server.models import hub
+from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 48

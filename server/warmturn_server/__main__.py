@@ -23,7 +23,7 @@ def main() -> None:
     try:
         require_one_runtime()
         try:
-            from warmturn_server.cli import app
+            from warmturn_server.cli.commands import app
         except ModuleNotFoundError as error:
             raise StartupError(f"the server needs {error.name}, which is not installed: {INSTALL_HINT}") from error
         app(prog_name="warmturn-server")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.server import Server
-from warmturn_server.device_check import SAMPLE_TEXT
+from warmturn_server.startup.device_check import SAMPLE_TEXT
 
 LIMIT_MB = 900
 

@@ -9,7 +9,7 @@ import torch
 from tests.bench.contenders import NATIVE_SERVER
 from tests.support.logits import reference_logits, reference_model
 from tests.support.programs import ROOT
-from warmturn_server.device_check import compare_logits
+from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.tokenizer import Tokenizer
 
 

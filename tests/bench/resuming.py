@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.programs import eventually
 from tests.support.server import Server
 from warmturn import Message
-from warmturn_server.device_check import SAMPLE_TEXT
+from warmturn_server.startup.device_check import SAMPLE_TEXT
 
 TARGETS = {"device": 20, "disk": 10}  # how many times sooner than cold
 

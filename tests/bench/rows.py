@@ -4,7 +4,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from warmturn_server.device_check import SAMPLE_TEXT
+from warmturn_server.startup.device_check import SAMPLE_TEXT
 from warmturn_server.text.tokenizer import Tokenizer
 
 SHORT, LONG, EIGHT = "Decode, short context", "Decode, 2,048 of context", "Decode, 8 streams at 1,024"

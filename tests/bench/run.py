@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.bench import chart, growth, memory, resuming, scale, smoothness, soak, speed
 from tests.bench.contenders import NATIVE_SERVER
-from warmturn_server.compiler import hub
+from warmturn_server.models import hub
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}

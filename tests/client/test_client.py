@@ -1,4 +1,4 @@
-"""What the clients add to the RPCs. tests/api covers the blocking client's calls."""
+"""What the clients add to the RPCs. The server tests cover the blocking client's calls."""
 
 import asyncio
 import inspect

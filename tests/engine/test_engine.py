@@ -5,13 +5,13 @@ import pytest
 
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
-from warmturn_server.engine import transfers
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.job import Job
+from warmturn_server.engine.request import Job
 from warmturn_server.engine.sampling import Sampler, Sampling
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import Reason
+from warmturn_server.kv_cache import transfers
+from warmturn_server.kv_cache.tiers import Tiers
 
 
 class Request:

@@ -8,12 +8,12 @@ from tests.engine.test_engine import Request, finish, prompt
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from tests.support.server import run_server_command
-from warmturn_server.compiled_model import Output
-from warmturn_server.engine.drafts import Drafter
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacer import Pacer
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.runtime.shortcuts import Shortcuts
+from warmturn_server.engine.speculation import Drafter
+from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.gpu_options import Shortcuts
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
 

@@ -13,17 +13,17 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device, FloatType, Layout, Output, Precision, Target
-from warmturn_server.engine.caches import CacheManager
-from warmturn_server.engine.job import Job
-from warmturn_server.engine.tiers import Tiers
-from warmturn_server.runtime.cache import Feed, KvCache
+from warmturn_server.engine.request import Job
+from warmturn_server.kv_cache.manager import CacheManager
+from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Precision, Target
+from warmturn_server.models.sources import open_source
+from warmturn_server.runtime.batch import Feed, KvCache
 from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_card
+from warmturn_server.runtime.gpu_options import Shortcuts
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
-from warmturn_server.runtime.shortcuts import Shortcuts
-from warmturn_server.sources import open_source
 
 COUNTERS = (
     "to_device",

@@ -16,9 +16,9 @@ from tests.gpu_check import ROOT, models, sessions
 from tests.gpu_check.processes import run_module
 from tests.gpu_check.report import Report
 from tests.gpu_check.speed import Benchmark
-from warmturn_server.runtime import cpu_operator
-from warmturn_server.runtime.cpu_operator.build import SOURCES, build
+from warmturn_server.runtime import kernels
 from warmturn_server.runtime.devices import NoGpuError, default_threads, find_card, free_gpu_memory
+from warmturn_server.runtime.kernels.build import SOURCES, build
 
 PACKAGES = ("onnxruntime-gpu", "nvidia-cublas", "nvidia-cudnn-cu13", "grpcio", "torch", "transformers")
 # Attention is split over the GPU only for long caches, and matmuls change kernels with the batch.
@@ -120,7 +120,7 @@ def describe_software():
 
 def build_c_library():
     """A bare checkout lacks it, and the server would sample in numpy."""
-    if cpu_operator.why_unavailable():
+    if kernels.why_unavailable():
         build(SOURCES)
 
 

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from warmturn_server.compiled_model import Device, Precision
-from warmturn_server.loading import ModelLoader, ModelOptions
+from warmturn_server.models.compiled_model import Device, Precision
+from warmturn_server.startup.loading import ModelLoader, ModelOptions
 
 if __name__ == "__main__":
     model, data_dir, precision, *lengths = sys.argv[1:]

@@ -9,12 +9,12 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from tests.support.models import CONFIG, NUM_TOKENS, weight_shapes, write_family, write_text_files
-from warmturn_server import progress
-from warmturn_server.compiled_model import Device, Precision, Target
-from warmturn_server.compiler import manifest
-from warmturn_server.compiler.build import build
-from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.compiler.config import Config
+from warmturn_server.models.compiled_model import Device, Precision, Target
+from warmturn_server.models.compiler import manifest
+from warmturn_server.models.compiler.build import build
+from warmturn_server.models.config import Config
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.util import progress
 
 # CUDA picks its kernels by head size and by what the widths divide by, so these have the sizes of real models.
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 4096}

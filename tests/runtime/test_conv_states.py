@@ -8,7 +8,7 @@ from tests.support.models import letters_only, write_family
 from tests.support.server import Server
 from warmturn import Message
 from warmturn_server.errors import StartupError
-from warmturn_server.runtime.cache import Feed, KvCache
+from warmturn_server.runtime.batch import Feed, KvCache
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 150).tolist()
 # Like a template that drops old reasoning: a reply's prompt ends in words that the history lacks.

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from tests.support.logits import compile_model
 from tests.support.server import run_server_command
-from warmturn_server.compiled_model import FloatType, Layout
+from warmturn_server.models.compiled_model import FloatType, Layout
 
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4

@@ -16,23 +16,23 @@ from hypothesis import strategies as st
 from tests.support.exports import open_export
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
-from warmturn_server.engine import transfers
-from warmturn_server.engine.cache_folder import CacheFolder
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.job import CacheSource
+from warmturn_server.engine.request import CacheSource
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
-from warmturn_server.engine.tiers import Tiers
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.sessions.chat_model import ChatModel
-from warmturn_server.sessions.generator import Generator
-from warmturn_server.sessions.limits import Limits
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.settings import Settings
+from warmturn_server.kv_cache import transfers
+from warmturn_server.kv_cache.disk import CacheFolder
+from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.sessions.manager import Update
-from warmturn_server.sessions.parts import SessionParts, open_sessions
+from warmturn_server.sessions.services import SessionParts, open_sessions
 from warmturn_server.sessions.session import Setup, TurnRequest
-from warmturn_server.sessions.settings import Settings
-from warmturn_server.store.interface import SessionKey
-from warmturn_server.store.sqlite import SqliteStore
+from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.sessions.store.sqlite import SqliteStore
 from warmturn_server.text.messages import Message, Role
 
 texts = st.text("ab é", max_size=30) | st.sampled_from(

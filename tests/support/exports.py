@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from warmturn_server.compiled_model import Device, Target
-from warmturn_server.sources import open_source
+from warmturn_server.models.compiled_model import Device, Target
+from warmturn_server.models.sources import open_source
 
 EXPORTERS = Path(__file__).parents[2] / "build/exporters"
 # Old Optimum expects the tracing exporter, which is no longer torch's default.

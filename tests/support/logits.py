@@ -5,10 +5,10 @@ import threading
 
 import numpy as np
 
-from warmturn_server.compiled_model import Device, FloatType, Layout, Precision, Target
-from warmturn_server.compiler.checkpoint import Checkpoint
-from warmturn_server.compiler.store import compile_cached
-from warmturn_server.runtime.cache import Feed, KvCache
+from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
+from warmturn_server.models.compiler.compile_cache import compile_cached
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.runtime.batch import Feed, KvCache
 from warmturn_server.runtime.layouts import open_runner
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from warmturn_server.text.messages import ToolCall
 from warmturn_server.text.reply import Reasoning, ReplyParser
-from warmturn_server.tools.json_formats import Llama3Format, QwenFormat
-from warmturn_server.tools.lfm2_format import Lfm2Format
+from warmturn_server.text.tools.json_formats import Llama3Format, QwenFormat
+from warmturn_server.text.tools.lfm2_format import Lfm2Format
 
 QWEN, LLAMA, LFM2 = FORMATS = QwenFormat(), Llama3Format(), Lfm2Format()
 F = ToolCall("f", '{"x": 1}')

@@ -7,9 +7,9 @@ import pytest
 
 from tests.support.logits import reference_tokenizer
 from tests.support.models import REAL_TEMPLATES, TEMPLATE, write_model_for_template, write_tiny_model
-from warmturn_server.compiled_model import ModelShape
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.sessions.chat_model import ChatModel
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 
 SCHEMA = {"type": "object", "properties": {"town": {"type": "string"}, "days": {"type": "integer"}}}

@@ -1,4 +1,4 @@
-"""Temperature, top-p, min-p and the draw: in C where that was built (cpu_operator/sampling.h), or else in numpy."""
+"""Temperature, top-p, min-p and the draw: in C where that was built (kernels/sampling.h), or else in numpy."""
 
 import ctypes
 import functools
@@ -7,13 +7,13 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.runtime import cpu_operator
-from warmturn_server.runtime.cache import Logits
+from warmturn_server.runtime import kernels
+from warmturn_server.runtime.batch import Logits
 
 Ids = NDArray[np.intp]
 
 _NO_MEMORY = -1
-_native_draw = functools.cache(cpu_operator.sampler)
+_native_draw = functools.cache(kernels.sampler)
 
 
 class NotFiniteError(FloatingPointError):

@@ -10,17 +10,17 @@ from itertools import zip_longest
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from warmturn_server.compiled_model import Output
-from warmturn_server.engine.caches import CacheManager
-from warmturn_server.engine.job import Job
 from warmturn_server.engine.logprobs import logprobs_of
-from warmturn_server.engine.meters import Meters
+from warmturn_server.engine.request import Job
 from warmturn_server.engine.scheduler import BatchLimits, Scheduler
-from warmturn_server.engine.tiers import Tiers
-from warmturn_server.engine.transfers import Copy, Restorer
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.runtime.cache import Feed, KvCache, Logits, Rows
+from warmturn_server.kv_cache.manager import CacheManager
+from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.transfers import Copy, Restorer
+from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.batch import Feed, KvCache, Logits, Rows
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.telemetry.engine_stats import Meters
 
 log = logging.getLogger(__name__)
 

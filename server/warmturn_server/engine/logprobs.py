@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warmturn_server.runtime.cache import Logits
+from warmturn_server.runtime.batch import Logits
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.engine.draw import draw, likeliest
-from warmturn_server.runtime.cache import Logits
+from warmturn_server.runtime.batch import Logits
 
 _GREEDY_BELOW = 1e-6
 _LARGEST_LOGIT = 1e30  # leaves fp32 room to subtract and scale

@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from time import monotonic
 
-from warmturn_server.compiled_model import Output
-from warmturn_server.engine.caches import CacheManager
-from warmturn_server.engine.job import CacheSource, Job
 from warmturn_server.engine.pacer import Pacer
-from warmturn_server.engine.prefixes import common_length
+from warmturn_server.engine.request import CacheSource, Job
 from warmturn_server.engine.waiting import WaitingLines
-from warmturn_server.runtime.cache import Feed, KvCache
+from warmturn_server.kv_cache.manager import CacheManager
+from warmturn_server.kv_cache.prefix_index import common_length
+from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.batch import Feed, KvCache
 
 _WORTH_WAITING_FOR = 32  # tokens
 # Beyond about this many rows a step's time grows with them, and guesses stop being nearly free.

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from warmturn_server.engine.job import Job
+from warmturn_server.engine.request import Job
 
 
 class WaitingLines:

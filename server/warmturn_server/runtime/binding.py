@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device, Output
-from warmturn_server.runtime.cache import Rows
-from warmturn_server.runtime.session import Inputs, ModelSession
+from warmturn_server.models.compiled_model import Device, Output
+from warmturn_server.runtime.batch import Rows
+from warmturn_server.runtime.ort_model import Inputs, ModelSession
 
 _MOST_ROWS_KEPT = 64
 

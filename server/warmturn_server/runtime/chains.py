@@ -1,4 +1,4 @@
-"""Puts our own kernel in place of MatMulNBits as a graph loads, as chains of products (cpu_operator/chain.h)."""
+"""Puts our own kernel in place of MatMulNBits as a graph loads, as chains of products (kernels/chain.h)."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx
 
-from warmturn_server.compiled_model import Output
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.packed_weights import Matrix, Norm, Product, pack
-from warmturn_server.runtime.snapshot import Bytes
 
 WEIGHTS_INPUT = "packed_weights"
 

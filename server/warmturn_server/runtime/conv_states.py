@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import TOKENS_PER_STATE, present_name
-from warmturn_server.runtime.cache import MAX_LANDMARKS, Feed, KvCache
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import TOKENS_PER_STATE, present_name
+from warmturn_server.runtime.batch import MAX_LANDMARKS, Feed, KvCache
+from warmturn_server.runtime.ort_model import Inputs, ModelSession
 from warmturn_server.runtime.pools import Pools
-from warmturn_server.runtime.session import Inputs, ModelSession
-from warmturn_server.runtime.snapshot import Bytes
 
 INTERVAL = 2 * TOKENS_PER_STATE
 _ZEROS = 0  # the slot of the state before a first token

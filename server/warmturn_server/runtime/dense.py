@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Layout
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import Layout
+from warmturn_server.runtime.batch import Feed, KvCache, Rows
 from warmturn_server.runtime.binding import RowsBinding
-from warmturn_server.runtime.cache import Feed, KvCache, Rows
 from warmturn_server.runtime.dense_tensors import AppendedTensor, DenseTensor
+from warmturn_server.runtime.ort_model import Inputs, ModelSession
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.runtime.session import Inputs, ModelSession
-from warmturn_server.runtime.snapshot import Bytes
 
 _BLOCK_SIZE = 16
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import present_name
-from warmturn_server.runtime.session import ModelSession
-from warmturn_server.runtime.snapshot import Bytes
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import present_name
+from warmturn_server.runtime.ort_model import ModelSession
 
 
 class DenseTensor(ABC):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from warmturn_server import cgroup
-from warmturn_server.compiled_model import Device
+from warmturn_server.models.compiled_model import Device
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
+from warmturn_server.util import cgroup
 
 _CUDA_RUNTIME = "libcudart.so.13"
 _PROVIDER_LIBRARIES = ("libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")

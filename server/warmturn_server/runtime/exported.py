@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warmturn_server.compiled_model import ExportedGraph, Output
-from warmturn_server.runtime.cache import Feed, Rows
+from warmturn_server.models.compiled_model import ExportedGraph, Output
+from warmturn_server.runtime.batch import Feed, Rows
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.dense_tensors import AppendedTensor, ConcatenatedTensor, DenseTensor
-from warmturn_server.runtime.session import ModelSession
+from warmturn_server.runtime.ort_model import ModelSession
 
 
 class ExportRunner(DenseRunner):

@@ -1,13 +1,13 @@
 """Loads a model in one of the KV layouts."""
 
-from warmturn_server.compiled_model import ExportedModel, FloatType, Layout, Model
 from warmturn_server.errors import StartupError
+from warmturn_server.models.compiled_model import ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.exported import ExportRunner
+from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.ort_model import ModelSession
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.runtime.session import ModelSession
-from warmturn_server.runtime.shortcuts import Shortcuts
 
 
 def open_runner(

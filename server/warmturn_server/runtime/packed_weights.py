@@ -1,4 +1,4 @@
-"""Repacks quantized weights for our own kernel. cpu_operator/matmul.h describes the layout."""
+"""Repacks quantized weights for our own kernel. kernels/matmul.h describes the layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from warmturn_server.runtime.snapshot import Bytes
+from warmturn_server.kv_cache.snapshot import Bytes
 
 _BLOCK, _HALF, _LINE = 32, 16, 64
 _HEADER_BYTES = 2 * 2 * _HALF * 4

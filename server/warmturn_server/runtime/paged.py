@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device, Layout, Output
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import Device, Layout, Output
+from warmturn_server.runtime.batch import Feed, KvCache, Rows
 from warmturn_server.runtime.binding import RowsBinding
-from warmturn_server.runtime.cache import Feed, KvCache, Rows
-from warmturn_server.runtime.captured import CapturedSteps
+from warmturn_server.runtime.cuda_graphs import CapturedSteps
+from warmturn_server.runtime.ort_model import Inputs, ModelSession
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.runtime.session import Inputs, ModelSession
-from warmturn_server.runtime.snapshot import Bytes
 
 
 class PagedRunner(Runner):

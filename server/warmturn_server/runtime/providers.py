@@ -3,7 +3,7 @@
 import onnx
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Device
+from warmturn_server.models.compiled_model import Device
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.compiled_model import Layout
 from warmturn_server.errors import StartupError
+from warmturn_server.kv_cache.snapshot import Bytes, Snapshot, SnapshotFormat
+from warmturn_server.models.compiled_model import Layout
 from warmturn_server.runtime import conv_states
-from warmturn_server.runtime.cache import Feed, KvCache, Rows
-from warmturn_server.runtime.session import Inputs, ModelSession
-from warmturn_server.runtime.snapshot import Bytes, Snapshot, SnapshotFormat
+from warmturn_server.runtime.batch import Feed, KvCache, Rows
+from warmturn_server.runtime.ort_model import Inputs, ModelSession
 
 
 class Runner(ABC):

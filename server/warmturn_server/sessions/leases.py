@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.sessions.archive import Archive
-from warmturn_server.store.interface import SessionKey
+from warmturn_server.sessions.repository import Archive
+from warmturn_server.sessions.store.interface import SessionKey
 
 # A client's next request can overtake its cancellation of the last one, so a busy session gets a moment.
 _BUSY_GRACE_SECONDS = 0.25

@@ -5,15 +5,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
-from warmturn_server.sessions import paging
-from warmturn_server.sessions.archive import ALL_MESSAGES, Archive, Transcript
-from warmturn_server.sessions.generator import Generator
+from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.limits import MAX_PAGE_BYTES
+from warmturn_server.generation.settings import Settings
+from warmturn_server.generation.truncation import Prompt
+from warmturn_server.sessions import pagination
 from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.limits import MAX_PAGE_BYTES
+from warmturn_server.sessions.repository import ALL_MESSAGES, Archive, Transcript
 from warmturn_server.sessions.session import Messages, Session, Setup, State, new_id
-from warmturn_server.sessions.settings import Settings
-from warmturn_server.sessions.window import Prompt
-from warmturn_server.store.interface import Quota, SessionKey
+from warmturn_server.sessions.store.interface import Quota, SessionKey
 from warmturn_server.text.messages import Message, Tool
 
 
@@ -41,21 +41,24 @@ class SessionManager:
         return (await self._archive.read(key)).session
 
     async def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
-        last_id, limit = paging.read_token("sessions", page_token) if page_token else "", paging.limit(page_size)
+        last_id, limit = (
+            pagination.read_token("sessions", page_token) if page_token else "",
+            pagination.limit(page_size),
+        )
         found = await self._archive.page(SessionKey(tenant, last_id), limit + 1, MAX_PAGE_BYTES)
-        page = [session for session, _ in paging.take_page(found, limit, lambda item: item[1])]
+        page = [session for session, _ in pagination.take_page(found, limit, lambda item: item[1])]
         has_more = len(page) < len(found) or sum(size for _, size in found) > MAX_PAGE_BYTES
-        return page, paging.write_token("sessions", page[-1].key.id) if has_more else ""
+        return page, pagination.write_token("sessions", page[-1].key.id) if has_more else ""
 
     async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
-        history_id, start = paging.read_position(page_token) if page_token else (None, 0)
-        limit = paging.limit(page_size)
+        history_id, start = pagination.read_position(page_token) if page_token else (None, 0)
+        limit = pagination.limit(page_size)
         found = await self._archive.read(key, range(start, start + limit), MAX_PAGE_BYTES)
         if history_id not in (None, current := found.session.state.history_id):
-            raise paging.bad_token()
-        page = paging.take_page(found.messages, limit, lambda item: item.size)
+            raise pagination.bad_token()
+        page = pagination.take_page(found.messages, limit, lambda item: item.size)
         end = start + len(page)
-        return page, paging.write_token(current, str(end)) if end < found.session.message_count else ""
+        return page, pagination.write_token(current, str(end)) if end < found.session.message_count else ""
 
     async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
         session = new_session(key, setup).extended(len(messages))

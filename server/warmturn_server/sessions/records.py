@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from warmturn_server.sessions.session import Session, Setup, State, TurnRequest
-from warmturn_server.store.interface import Row, SessionKey
+from warmturn_server.sessions.store.interface import Row, SessionKey
 
 Value = TypeVar("Value")
 

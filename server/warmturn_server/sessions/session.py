@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from warmturn_server.engine.logprobs import Logprobs
-from warmturn_server.sessions.events import Finish
-from warmturn_server.sessions.settings import Settings
-from warmturn_server.store.interface import SessionKey
+from warmturn_server.generation.events import Finish
+from warmturn_server.generation.settings import Settings
+from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 
 DEFAULT_TENANT = "default"

@@ -5,7 +5,7 @@ import logging
 
 from warmturn_server.engine.engine import Engine
 from warmturn_server.errors import RequestError
-from warmturn_server.sessions.archive import Archive
+from warmturn_server.sessions.repository import Archive
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from warmturn_server.sessions.events import Finish
+from warmturn_server.generation.events import Finish
 
 
 @dataclass

@@ -6,8 +6,8 @@ import time
 from datetime import UTC, datetime
 from enum import StrEnum
 
-from warmturn_server import progress
 from warmturn_server.telemetry.call import Call, current_call
+from warmturn_server.util import progress
 
 _calls = logging.getLogger("warmturn_server.calls")
 

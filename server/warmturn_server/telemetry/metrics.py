@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.meters import Meters
 from warmturn_server.telemetry.call import Call
+from warmturn_server.telemetry.engine_stats import Meters
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
 

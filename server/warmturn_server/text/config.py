@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.model_files import GENAI_CONFIG, TEMPLATE_FILE, Json, read_json, read_section, read_text
+from warmturn_server.models.files import GENAI_CONFIG, TEMPLATE_FILE, Json, read_json, read_section, read_text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from warmturn_server.errors import RequestError
-from warmturn_server.model_files import Json
+from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.template import ChatTemplate

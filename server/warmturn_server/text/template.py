@@ -9,7 +9,7 @@ import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
 
 from warmturn_server.errors import Reason, RequestError, StartupError
-from warmturn_server.model_files import Json
+from warmturn_server.models.files import Json
 
 _OURS = ("messages", "tools", "add_generation_prompt", "strftime_now")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import tokenizers
 
 from warmturn_server.errors import StartupError
-from warmturn_server.model_files import Json, read_json
+from warmturn_server.models.files import Json, read_json
 from warmturn_server.text.vocabulary import Vocabulary
 
 # Added tokens of only letters, digits and spaces extend the vocabulary; they control nothing.

@@ -1,0 +1,217 @@
+"""The server's options, and its wiring."""
+
+import asyncio
+import logging
+import os
+import shlex
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmturn_server.cli.options import (
+    ChatTemplateOption,
+    DataDirOption,
+    DeviceChoice,
+    DeviceOption,
+    ModelOption,
+    OnnxFileOption,
+    PrecisionOption,
+    ThreadsOption,
+    option,
+    path_option,
+    size_option,
+    time_option,
+)
+from warmturn_server.cli.units import parse_message_size, parse_wait
+from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.frontend import server
+from warmturn_server.frontend.address import Address
+from warmturn_server.frontend.grpc import tls
+from warmturn_server.frontend.operations import Operations
+from warmturn_server.frontend.tenant_limiter import Gate
+from warmturn_server.generation.limits import Limits
+from warmturn_server.models.compiled_model import FloatType, Layout
+from warmturn_server.models.compiler import output
+from warmturn_server.models.files import user_path
+from warmturn_server.sessions.store.opening import open_store
+from warmturn_server.startup.kv_budgets import open_tiers
+from warmturn_server.startup.loading import ModelLoader, ModelOptions
+from warmturn_server.telemetry.logs import LogFormat, start_logging
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def start() -> None:
+    """Serves a language model as stateful chat sessions over gRPC."""
+    start_logging(LogFormat.TEXT)
+
+
+@app.command()
+def serve(
+    model: ModelOption = DEFAULT_MODEL,
+    onnx_file: OnnxFileOption = None,
+    chat_template: ChatTemplateOption = None,
+    listen: Annotated[str, option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
+    allow_unauthenticated: Annotated[bool, option("allow-unauthenticated", "Permit --listen beyond loopback.")] = False,
+    api_keys: Annotated[Path | None, path_option("api-keys", "A TOML file of tenants, with keys and quotas.")] = None,
+    tls_cert: Annotated[Path | None, path_option("tls-cert", "A PEM certificate chain. Turns TLS on.")] = None,
+    tls_key: Annotated[Path | None, path_option("tls-key", "Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, path_option("tls-client-ca", "Demands client certificates from this CA.")
+    ] = None,
+    health_listen: Annotated[str | None, option("health-listen", "HOST:PORT for plaintext gRPC health alone.")] = None,
+    metrics_listen: Annotated[str | None, option("metrics-listen", "HOST:PORT for /metrics and /ready.")] = None,
+    log_format: Annotated[LogFormat, option("log-format", "json also has a line for each call.")] = LogFormat.TEXT,
+    otlp_endpoint: Annotated[
+        str | None, option("otlp-endpoint", "Sends traces here, over gRPC.", metavar="URL")
+    ] = None,
+    drain: Annotated[float, time_option("drain", "For open calls to finish at a shutdown. Default: 10s.")] = 10,
+    stuck_after: Annotated[
+        float, time_option("stuck-after", "A longer step fails liveness. Default: 5m.", parse_wait)
+    ] = 300,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    kv_cache: Annotated[Layout | None, option("kv-cache", "Default: paged, or dense without the CPU operator.")] = None,
+    kv_memory: Annotated[
+        int | None, size_option("kv-memory", "For caches on the device. Default: 2GiB, or less if memory is short.")
+    ] = None,
+    kv_dtype: Annotated[FloatType | None, option("kv-dtype", "Default: fp16 for paged int8, else as computed.")] = None,
+    kv_host_memory: Annotated[
+        int | None, size_option("kv-host-memory", "For evicted caches. Default: 4GiB on cuda, 0 on cpu.")
+    ] = None,
+    kv_disk: Annotated[int, size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
+    kv_dir: Annotated[Path | None, path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
+    no_prefix_sharing: Annotated[
+        bool, option("no-prefix-sharing", "Share cached tokens only between a session and its forks.")
+    ] = False,
+    store: Annotated[
+        str | None, option("store", "valkey://HOST:PORT or sqlite:FILE. Default: SQLite in --data-dir.", metavar="URL")
+    ] = None,
+    store_password: Annotated[
+        str | None, option("store-password", "If the URL has none. Prefer the variable.", metavar="TEXT")
+    ] = None,
+    store_wait: Annotated[float, time_option("store-wait", "How long to wait for the store at start. Default: 0.")] = 0,
+    lease: Annotated[
+        float, time_option("lease", "How long a dead replica keeps a session busy. Default: 10s.", parse_wait)
+    ] = 10,
+    default_ttl: Annotated[float, time_option("default-ttl", "For new sessions with no ttl. Default: forever.")] = 0,
+    prefill_chunk: Annotated[
+        int | None,
+        option(
+            "prefill-chunk", "Prompt tokens in one step. Default: 256, or 2048 on cuda; fewer beside replies.", min=1
+        ),
+    ] = None,
+    threads: ThreadsOption = None,
+    data_dir: DataDirOption = None,
+    skip_device_check: Annotated[bool, option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
+    speculate: Annotated[
+        int, option("speculate", "Guess up to this many tokens a step from the text so far.", min=0, max=23)
+    ] = 0,
+    cuda_graphs: Annotated[
+        bool, option("cuda-graphs", "Replay decoding steps as CUDA graphs. Run `check` first.")
+    ] = False,
+    max_batch: Annotated[int, option("max-batch", "Requests that run at once.", min=1)] = BatchLimits.max_batch,
+    max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
+    max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
+    max_message_size: Annotated[
+        int, size_option("max-message-size", "Of one gRPC request. Default: 4MiB.", parse_message_size)
+    ] = Limits.max_message_size,
+    max_stop_strings: Annotated[int, option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
+    max_stop_length: Annotated[int, option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
+    max_bias_entries: Annotated[int, option("max-bias-entries", "In one Settings.", min=0)] = Limits.max_bias_entries,
+    max_grammar_size: Annotated[
+        int, size_option("max-grammar-size", "Of a schema, a regex, all choices or all tools. Default: 256KiB.")
+    ] = Limits.max_grammar_size,
+    max_import_size: Annotated[
+        int, size_option("max-import-size", "Of an imported transcript. Default: 64MiB.")
+    ] = Limits.max_import_size,
+) -> None:
+    """Runs the server until SIGTERM or Ctrl-C."""
+    start_logging(log_format)
+    address = Address.parse(listen, allow_unauthenticated=bool(allow_unauthenticated or api_keys or tls_client_ca))
+    address.require_free()
+    gate, credentials = Gate(api_keys), tls.server_credentials(tls_cert, tls_key, tls_client_ca)
+    if api_keys and not credentials and not address.is_loopback:
+        log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
+    operations = Operations(stuck_after, otlp_endpoint)
+    data_dir = _data_dir(data_dir)
+    limits = Limits(
+        max_message_size=max_message_size,
+        max_sessions=max_sessions,
+        max_stop_strings=max_stop_strings,
+        max_stop_length=max_stop_length,
+        max_bias_entries=max_bias_entries,
+        max_grammar_size=max_grammar_size,
+        max_import_size=max_import_size,
+        max_sessions_of=gate.max_sessions,
+    )
+    with (
+        operations.listening(health_listen, metrics_listen),
+        closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
+    ):
+        loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
+        if speculate:
+            loader.check_can_speculate()
+        served = loader.load(
+            kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check, cuda_graphs=cuda_graphs
+        )
+        tiers = open_tiers(
+            loader.target.device, served.runner.snapshot_format, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
+        )
+        batch_limits = served.batch_limits(prefill_chunk, max_batch, max_queue, speculate)
+        options = server.ServerOptions(
+            address, credentials, gate, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing
+        )
+        asyncio.run(server.serve(served, sessions, tiers, operations, options))
+
+
+@app.command("compile")
+def compile_model(
+    folder: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", help="The folder to write.", envvar="WARMTURN_OUTPUT", parser=user_path, metavar="DIR"
+        ),
+    ],
+    model: ModelOption = DEFAULT_MODEL,
+    chat_template: ChatTemplateOption = None,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    data_dir: DataDirOption = None,
+) -> None:
+    """Writes a folder that `serve --model` loads offline. --device cuda needs no GPU here."""
+    output.check_usable(folder)
+    options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, chat_template=chat_template)
+    loader = ModelLoader(options, runs_here=False)
+    size = loader.compile_into(folder)
+    typer.echo(f"Wrote {size / 1e6:,.1f} MB, in {loader.target.precision} for {loader.target.device}. To serve it:")
+    typer.echo(f"warmturn-server serve --model {shlex.quote(str(folder))}")
+
+
+@app.command()
+def check(
+    model: ModelOption = DEFAULT_MODEL,
+    onnx_file: OnnxFileOption = None,
+    device: DeviceOption = DeviceChoice.AUTO,
+    precision: PrecisionOption = None,
+    threads: ThreadsOption = None,
+    data_dir: DataDirOption = None,
+) -> None:
+    """Compares the device's logits with fp32 on the CPU, in both KV layouts. Exits 1 on a mismatch."""
+    loader = ModelLoader(ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file))
+    comparisons = loader.check()
+    typer.echo(f"{loader.target.precision} on {loader.target.device}, against {loader.reference} on cpu")
+    for comparison in comparisons:
+        typer.echo(comparison)
+    raise typer.Exit(0 if all(comparison.passed for comparison in comparisons) else 1)
+
+
+def _data_dir(chosen: Path | None) -> Path:
+    return chosen or user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"

@@ -1,0 +1,194 @@
+"""Between protobuf messages and the server's own values."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from itertools import starmap
+from typing import Any, TypeVar
+
+from google.protobuf import duration_pb2
+
+from warmturn.v1 import generation_pb2, session_service_pb2
+from warmturn_server.engine.logprobs import Logprobs
+from warmturn_server.engine.request import CacheMiss
+from warmturn_server.errors import invalid, quoted
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.events import Event, Finish, Send, Token
+from warmturn_server.generation.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count, check_session_id, check_ttl
+from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings
+from warmturn_server.sessions.manager import Update
+from warmturn_server.sessions.session import Session
+from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.text.messages import Message, Role, Tool, ToolCall
+from warmturn_server.text.tokenizer import Tokenizer
+
+Response = TypeVar("Response")
+Write = Callable[[Response], Awaitable[None]]
+
+_ROLES = {generation_pb2.Role.Value(f"ROLE_{role.name}"): role for role in Role}
+_POLICIES = {
+    generation_pb2.CONTEXT_POLICY_UNSPECIFIED: ContextPolicy.REFUSE,
+    generation_pb2.CONTEXT_POLICY_REFUSE: ContextPolicy.REFUSE,
+    generation_pb2.CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.DROP_OLDEST,
+}
+_MANY_MESSAGES = 10_000
+
+
+def read_key(tenant: str, session_id: str, *, required: bool = True) -> SessionKey:
+    if not session_id and required:
+        raise invalid("session_id", "is required")
+    if session_id:
+        check_session_id("session_id", session_id)
+    return SessionKey(tenant, session_id)
+
+
+def read_ttl(ttl: duration_pb2.Duration) -> float:
+    return check_ttl(ttl.seconds + ttl.nanos / 1e9)
+
+
+def read_request_id(request_id: str) -> str:
+    if len(request_id) > MAX_ID_LENGTH:
+        raise invalid("request_id", f"has {len(request_id)} characters, and the limit is {MAX_ID_LENGTH}")
+    return request_id
+
+
+def read_messages(
+    messages: Collection[generation_pb2.Message], model: ChatModel, *, in_session: bool = True
+) -> tuple[Message, ...]:
+    if len(messages) > _MANY_MESSAGES:  # a request can hold a million empty ones
+        model.check_can_fit(len(messages))
+    result = []
+    for index, message in enumerate(messages):
+        if message.role not in _ROLES:
+            raise invalid(f"messages[{index}].role", "must be set to a known role, such as ROLE_USER")
+        if in_session and message.role == generation_pb2.ROLE_SYSTEM:
+            raise invalid(f"messages[{index}].role", "cannot be ROLE_SYSTEM: set the session's system_prompt instead")
+        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY_MESSAGES)
+        calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
+        result.append(Message(_ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning))
+    return tuple(result)
+
+
+def read_tools(tools: Collection[generation_pb2.Tool]) -> tuple[Tool, ...]:
+    check_count("tools", len(tools), "entries", MAX_TOOLS)
+    return tuple(Tool(tool.name, tool.description, tool.parameters) for tool in tools)
+
+
+def read_settings(settings: generation_pb2.Settings) -> Settings:
+    given: dict[str, Any] = {field.name: value for field, value in settings.ListFields()}
+    for name, container in (("stop", tuple), ("choices", tuple), ("token_bias", dict)):
+        if name in given:
+            given[name] = container(given[name])
+    if "context_policy" in given:
+        if settings.context_policy not in _POLICIES:
+            raise invalid("settings.context_policy", f"is {settings.context_policy}, which this server does not know")
+        given["context_policy"] = _POLICIES[settings.context_policy]
+    return Settings(**given)
+
+
+def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
+    paths = set(request.update_mask.paths)
+    if not paths:
+        paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
+        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools", "ttl"}
+    if not paths:
+        raise invalid(
+            "update_mask", "is empty, and no settings, tools, ttl or system_prompt are set: nothing to update"
+        )
+    known = {"*", "system_prompt", "tools", "ttl", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}
+    if unknown := paths - known:
+        hint = "use system_prompt, tools, ttl, settings, settings.<field> or *"
+        raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
+    return Update(
+        read_settings(request.settings),
+        [name for name in SETTING_NAMES if paths & {"*", "settings", f"settings.{name}"}],
+        request.system_prompt if paths & {"*", "system_prompt"} else None,
+        read_tools(request.tools) if paths & {"*", "tools"} else None,
+        read_ttl(request.ttl) if "ttl" in paths or ("*" in paths and request.HasField("ttl")) else None,
+    )
+
+
+def write_settings(settings: Settings) -> generation_pb2.Settings:
+    policy = settings.context_policy
+    fields: dict[str, Any] = {**settings.given(), "context_policy": policy and f"CONTEXT_POLICY_{policy.name}"}
+    return generation_pb2.Settings(**fields)
+
+
+def write_message(message: Message) -> generation_pb2.Message:
+    return generation_pb2.Message(
+        role=generation_pb2.Role.Value(f"ROLE_{message.role.name}"),
+        text=message.text,
+        tool_calls=[generation_pb2.ToolCall(**asdict(call)) for call in message.tool_calls],
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning,
+    )
+
+
+def write_logprobs(
+    ids: Sequence[int], logprobs: Sequence[Logprobs], tokenizer: Tokenizer
+) -> list[generation_pb2.TokenLogprobs]:
+    def candidate(token_id: int, logprob: float) -> generation_pb2.Candidate:
+        text = tokenizer.spell(token_id).decode(errors="replace")
+        return generation_pb2.Candidate(id=token_id, text=text, logprob=logprob)
+
+    return [
+        generation_pb2.TokenLogprobs(chosen=candidate(token_id, step.chosen), top=starmap(candidate, step.top))
+        for token_id, step in zip(ids, logprobs, strict=False)
+    ]
+
+
+def event_sender(response: Callable[..., Response], write: Write[Response], tokenizer: Tokenizer) -> Send:
+    """For any of the responses that have the events' fields."""
+
+    def send(event: Event) -> Awaitable[None]:
+        if isinstance(event, Token):
+            logprobs = write_logprobs(event.ids, event.logprobs, tokenizer) if event.logprobs else None
+            return write(response(token=generation_pb2.Token(text=event.text, ids=event.ids, logprobs=logprobs)))
+        return write(response(**{"tool_call" if isinstance(event, ToolCall) else "reasoning": asdict(event)}))
+
+    return send
+
+
+def write_session(session: Session) -> session_service_pb2.Session:
+    setup, state = session.setup, session.state
+    result = session_service_pb2.Session(
+        id=session.key.id,
+        etag=session.etag,
+        system_prompt=setup.system_prompt,
+        settings=write_settings(setup.settings),
+        message_count=session.message_count,
+        routing_key=state.routing_key,
+        raw=setup.raw,
+        tools=[generation_pb2.Tool(**asdict(tool)) for tool in setup.tools],
+    )
+    result.create_time.FromDatetime(state.created_at)
+    result.update_time.FromDatetime(state.updated_at)
+    if setup.ttl_seconds:
+        result.ttl.FromTimedelta(ttl := timedelta(seconds=setup.ttl_seconds))
+        result.expire_time.FromDatetime(state.updated_at + ttl)
+    return result
+
+
+def write_miss(miss: CacheMiss | None) -> generation_pb2.CacheMiss.ValueType:
+    return generation_pb2.CacheMiss.Value(f"CACHE_MISS_{miss.name if miss else 'UNSPECIFIED'}")
+
+
+def write_finish(finish: Finish) -> generation_pb2.Finish:
+    result = generation_pb2.Finish(
+        reason=generation_pb2.FinishReason.Value(f"FINISH_REASON_{finish.reason.name}"),
+        usage=generation_pb2.Usage(
+            prompt_token_count=finish.prompt_token_count,
+            cached_token_count=finish.cached_token_count,
+            generated_token_count=finish.generated_token_count,
+        ),
+        seed=finish.seed,
+        etag=finish.etag,
+        replayed=finish.replayed,
+        omitted_message_count=finish.omitted_message_count,
+        cache_source=generation_pb2.CacheSource.Value(f"CACHE_SOURCE_{finish.cache_source.name}"),
+        cache_miss=write_miss(finish.cache_miss),
+    )
+    result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))
+    result.timings.prefill.FromTimedelta(timedelta(seconds=finish.prefill_seconds))
+    result.timings.decode.FromTimedelta(timedelta(seconds=finish.decode_seconds))
+    return result

@@ -1,0 +1,125 @@
+"""warmturn.v1.ModelService."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from datetime import UTC, datetime
+from functools import partial
+
+from warmturn.v1 import model_service_pb2 as pb
+from warmturn_server.errors import invalid
+from warmturn_server.frontend.grpc import convert
+from warmturn_server.frontend.grpc.convert import Write
+from warmturn_server.generation.events import Answer, Event, Send
+from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.limits import check_count
+from warmturn_server.generation.scoring import Pooling, Reader, Scores, Vectors
+from warmturn_server.generation.settings import Settings
+from warmturn_server.startup.loading import ServedModel
+from warmturn_server.text.messages import Conversation
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelService"]
+_POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
+    pb.Pooling.Value(f"POOLING_{kind.name}"): kind for kind in Pooling
+}
+
+
+class ModelService:
+    def __init__(self, model: ServedModel, generator: Generator) -> None:
+        self._model = model
+        self._tokenizer = model.chat.tokenizer
+        self._generator = generator
+        self._reader = partial(Reader, model.chat, generator.thread)
+
+    async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
+        model = self._model
+        return pb.GetModelResponse(
+            name=model.name,
+            context_length=model.chat.context_length,
+            device=model.compiled.target.device,
+            precision=model.compiled.target.precision,
+            kv_layout=model.layout,
+            fingerprint=model.compiled.fingerprint,
+            kv_dtype=model.kv_type,
+            kv_capacity_tokens=model.runner.capacity,
+            vocab_size=model.chat.num_token_ids,
+            default_settings=convert.write_settings(model.chat.defaults),
+        )
+
+    async def Chat(self, request: pb.ChatRequest, tenant: str, write: Write[pb.ChatResponse]) -> None:
+        answer = await self._chat(request, tenant, convert.event_sender(pb.ChatResponse, write, self._tokenizer))
+        await write(pb.ChatResponse(finish=convert.write_finish(answer.finish)))
+
+    async def ChatOnce(self, request: pb.ChatOnceRequest, tenant: str) -> pb.ChatOnceResponse:
+        answer = await self._chat(request, tenant, _discard)
+        return pb.ChatOnceResponse(
+            message=convert.write_message(answer.message),
+            finish=convert.write_finish(answer.finish),
+            token_ids=answer.ids,
+            logprobs=await asyncio.to_thread(convert.write_logprobs, answer.ids, answer.logprobs, self._tokenizer),
+        )
+
+    async def Complete(self, request: pb.CompleteRequest, tenant: str, write: Write[pb.CompleteResponse]) -> None:
+        settings = convert.read_settings(request.settings)
+        send = convert.event_sender(pb.CompleteResponse, write, self._tokenizer)
+        answer = await self._generator.complete(tenant, request.text, request.token_ids, settings, send)
+        await write(pb.CompleteResponse(finish=convert.write_finish(answer.finish)))
+
+    async def Score(self, request: pb.ScoreRequest, tenant: str, write: Write[pb.ScoreResponse]) -> None:
+        def send(scores: Scores) -> Awaitable[None]:
+            logits = b"" if scores.logits is None else scores.logits.astype("<f4", copy=False).tobytes()
+            return write(
+                pb.ScoreResponse(
+                    token_ids=scores.token_ids, logprobs=scores.logprobs, logits=logits, perplexity=scores.perplexity
+                )
+            )
+
+        await self._reader(tenant).score(request.text, request.token_ids, request.include_logits, send)
+
+    async def Embed(self, request: pb.EmbedRequest, tenant: str, write: Write[pb.EmbedResponse]) -> None:
+        if request.pooling not in _POOLINGS:
+            raise invalid("pooling", f"is {request.pooling}, which this server does not know")
+
+        def send(vectors: Vectors) -> Awaitable[None]:
+            rows = [pb.Vector(values=row) for row in vectors.rows.tolist()]
+            return write(pb.EmbedResponse(index=vectors.index, vectors=rows, token_count=vectors.token_count))
+
+        await self._reader(tenant).embed(
+            request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send
+        )
+
+    async def Tokenize(self, request: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:
+        tokenizer, given = self._tokenizer, {field.name for field, _ in request.ListFields()}
+        for_messages = {"messages", "tools", "template_options"}
+        if misplaced := given - for_messages if request.messages else given & for_messages:
+            raise invalid(min(misplaced), "does not go with messages" if request.messages else "needs messages")
+        if request.messages:
+            messages = convert.read_messages(request.messages, self._model.chat, in_session=False)
+            settings, tools = Settings(template_options=request.template_options), convert.read_tools(request.tools)
+            await self._generator.check(settings, tools, messages)
+            conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
+            token_ids = await asyncio.to_thread(self._model.chat.render, conversation, for_reply=True)
+        elif request.parse_control_tokens:
+            token_ids = await asyncio.to_thread(tokenizer.encode_marked_up, request.text)
+        else:
+            token_ids = await asyncio.to_thread(tokenizer.encode, [request.text])
+        start_ids = [] if request.messages or request.omit_start_token else tokenizer.start_ids
+        return pb.TokenizeResponse(token_ids=start_ids + token_ids)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, tenant: str) -> pb.DetokenizeResponse:
+        def decode(token_ids: Sequence[int]) -> str:
+            self._model.chat.check_ids("token_ids", token_ids)
+            size = sum(len(self._tokenizer.spell(token_id)) for token_id in token_ids)
+            most = self._generator.limits.max_message_size
+            check_count("token_ids", size, "bytes of text", most, "--max-message-size")
+            return self._tokenizer.decode(token_ids, include_special=request.include_special_tokens)
+
+        return pb.DetokenizeResponse(text=await asyncio.to_thread(decode, request.token_ids))
+
+    async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, tenant: str, send: Send) -> Answer:
+        messages = convert.read_messages(request.messages, self._model.chat, in_session=False)
+        tools, settings = convert.read_tools(request.tools), convert.read_settings(request.settings)
+        return await self._generator.chat(tenant, messages, tools, settings, send)
+
+
+async def _discard(event: Event) -> None:
+    """The answer holds it all."""

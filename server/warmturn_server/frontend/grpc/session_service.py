@@ -1,0 +1,127 @@
+"""warmturn.v1.SessionService."""
+
+from collections.abc import AsyncIterator
+
+from warmturn.v1 import session_service_pb2 as pb
+from warmturn_server.errors import invalid
+from warmturn_server.frontend.grpc import convert
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.limits import check_session_id
+from warmturn_server.sessions.services import SessionParts
+from warmturn_server.sessions.session import Setup, TurnRequest
+from warmturn_server.text.messages import Message, Role
+
+DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
+
+
+class SessionService:
+    def __init__(self, parts: SessionParts, model: ChatModel, default_ttl_seconds: float) -> None:
+        self._model = model
+        self._sessions, self._turns, self._porter = parts.manager, parts.turns, parts.porter
+        self._default_ttl_seconds = default_ttl_seconds
+
+    async def CreateSession(self, request: pb.CreateSessionRequest, tenant: str) -> pb.CreateSessionResponse:
+        key = convert.read_key(tenant, request.session_id, required=False)
+        setup = Setup(
+            request.system_prompt,
+            convert.read_settings(request.settings),
+            convert.read_tools(request.tools),
+            request.raw,
+            convert.read_ttl(request.ttl) if request.HasField("ttl") else self._default_ttl_seconds,
+        )
+        session = await self._sessions.create(key, setup, convert.read_messages(request.messages, self._model))
+        return pb.CreateSessionResponse(session=convert.write_session(session))
+
+    async def Generate(
+        self, request: pb.GenerateRequest, tenant: str, write: convert.Write[pb.GenerateResponse]
+    ) -> None:
+        if request.prompt and request.messages:
+            raise invalid("prompt", "and messages are both set: give one of them")
+
+        key = convert.read_key(tenant, request.session_id)
+        messages = convert.read_messages(request.messages, self._model)
+        turn = TurnRequest(
+            (Message(Role.USER, request.prompt),) if request.prompt else messages,
+            convert.read_settings(request.settings),
+            convert.read_tools(request.tools),
+        )
+        send = convert.event_sender(pb.GenerateResponse, write, self._model.tokenizer)
+        request_id = convert.read_request_id(request.request_id)
+        finish = await self._turns.generate(key, turn, request_id, request.etag, send)
+        await write(pb.GenerateResponse(finish=convert.write_finish(finish)))
+
+    async def ClearSession(self, request: pb.ClearSessionRequest, tenant: str) -> pb.ClearSessionResponse:
+        key = convert.read_key(tenant, request.session_id)
+        session = await self._sessions.clear(key, request.include_system_prompt, request.etag)
+        return pb.ClearSessionResponse(session=convert.write_session(session))
+
+    async def UpdateSession(self, request: pb.UpdateSessionRequest, tenant: str) -> pb.UpdateSessionResponse:
+        key = convert.read_key(tenant, request.session_id)
+        session = await self._sessions.update(key, convert.read_update(request), request.etag)
+        return pb.UpdateSessionResponse(session=convert.write_session(session))
+
+    async def AppendMessages(self, request: pb.AppendMessagesRequest, tenant: str) -> pb.AppendMessagesResponse:
+        key = convert.read_key(tenant, request.session_id)
+        session = await self._sessions.append(key, convert.read_messages(request.messages, self._model), request.etag)
+        return pb.AppendMessagesResponse(session=convert.write_session(session))
+
+    async def ListMessages(self, request: pb.ListMessagesRequest, tenant: str) -> pb.ListMessagesResponse:
+        key = convert.read_key(tenant, request.session_id)
+        page, next_token = await self._sessions.list_messages(key, request.page_size, request.page_token)
+        return pb.ListMessagesResponse(messages=map(convert.write_message, page), next_page_token=next_token)
+
+    async def GetSession(self, request: pb.GetSessionRequest, tenant: str) -> pb.GetSessionResponse:
+        session = await self._sessions.get(convert.read_key(tenant, request.session_id))
+        return pb.GetSessionResponse(session=convert.write_session(session))
+
+    async def ListSessions(self, request: pb.ListSessionsRequest, tenant: str) -> pb.ListSessionsResponse:
+        page, next_token = await self._sessions.list_sessions(tenant, request.page_size, request.page_token)
+        return pb.ListSessionsResponse(sessions=map(convert.write_session, page), next_page_token=next_token)
+
+    async def DeleteSession(self, request: pb.DeleteSessionRequest, tenant: str) -> pb.DeleteSessionResponse:
+        await self._sessions.delete(convert.read_key(tenant, request.session_id), request.etag)
+        return pb.DeleteSessionResponse()
+
+    async def CancelTurn(self, request: pb.CancelTurnRequest, tenant: str) -> pb.CancelTurnResponse:
+        key = convert.read_key(tenant, request.session_id)
+        session, cancelled = await self._turns.cancel(key, convert.read_request_id(request.request_id))
+        return pb.CancelTurnResponse(session=convert.write_session(session), cancelled=cancelled)
+
+    async def ForkSession(self, request: pb.ForkSessionRequest, tenant: str) -> pb.ForkSessionResponse:
+        key = convert.read_key(tenant, request.session_id)
+        if request.new_session_id:
+            check_session_id("new_session_id", request.new_session_id)
+        count = request.keep_message_count if request.HasField("keep_message_count") else None
+        session = await self._sessions.fork(key, request.new_session_id, count)
+        return pb.ForkSessionResponse(session=convert.write_session(session))
+
+    async def RewindSession(self, request: pb.RewindSessionRequest, tenant: str) -> pb.RewindSessionResponse:
+        key = convert.read_key(tenant, request.session_id)
+        if not request.HasField("keep_message_count"):
+            raise invalid("keep_message_count", "is required; 0 removes every message")
+        session = await self._sessions.rewind(key, request.keep_message_count, request.etag)
+        return pb.RewindSessionResponse(session=convert.write_session(session))
+
+    async def ExportSession(
+        self, request: pb.ExportSessionRequest, tenant: str, write: convert.Write[pb.ExportSessionResponse]
+    ) -> None:
+        for data in await self._porter.export(convert.read_key(tenant, request.session_id), request.include_cache):
+            await write(pb.ExportSessionResponse(data=data))
+
+    async def ImportSession(
+        self, requests: AsyncIterator[pb.ImportSessionRequest], tenant: str
+    ) -> pb.ImportSessionResponse:
+        first = await anext(requests, pb.ImportSessionRequest())
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield first.data
+            async for request in requests:
+                if request.session_id not in ("", first.session_id):
+                    raise invalid("session_id", "belongs in the first piece")
+                yield request.data
+
+        key = convert.read_key(tenant, first.session_id, required=False)
+        session, num_cached, miss = await self._porter.import_(key, chunks())
+        return pb.ImportSessionResponse(
+            session=convert.write_session(session), cached_token_count=num_cached, cache_miss=convert.write_miss(miss)
+        )

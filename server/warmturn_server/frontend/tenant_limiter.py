@@ -1,0 +1,76 @@
+"""Tells whose call it is, and holds tenants to their quotas."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.frontend.api_keys import Tenant, parse_keys
+from warmturn_server.sessions.session import DEFAULT_TENANT
+from warmturn_server.util.watched import Watched
+
+
+@dataclass
+class _Allowance:
+    """A bucket of tokens. Work is charged after it is done, so it can go into debt."""
+
+    level: float
+    num_charged: int
+    filled_at: float = field(default_factory=time.monotonic)
+
+
+class Gate:
+    def __init__(self, keys_file: Path | None) -> None:
+        self._keys = Watched("API keys", [keys_file], partial(parse_keys, keys_file)) if keys_file else None
+        self._open_calls: Counter[str] = Counter()
+        self._allowances: dict[str, _Allowance] = {}
+
+    def authenticate(self, headers: Mapping[str, str]) -> Tenant:
+        if not self._keys:
+            return Tenant(DEFAULT_TENANT)
+        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
+        if scheme.lower() != "bearer":
+            message = "this server needs an API key, as the metadata `authorization: Bearer KEY`"
+            raise RequestError(Reason.UNAUTHENTICATED, message)
+        if tenant := self._keys.get().tenant_of(key.strip()):
+            return tenant
+        raise RequestError(Reason.UNAUTHENTICATED, "the API key is not known, or was revoked")
+
+    def max_sessions(self, name: str) -> int | None:
+        tenant = self._keys.get().by_name.get(name) if self._keys else None
+        return tenant.max_sessions if tenant else None
+
+    @contextmanager
+    def working(self, tenant: Tenant, tokens_by_tenant: Mapping[str, int]) -> Iterator[None]:
+        """Around a call that may run the model."""
+        name, most = tenant.name, tenant.max_concurrent_requests
+        if most and self._open_calls[name] >= most:
+            message = f"this tenant has its quota of {most} requests open: retry when one has ended"
+            raise RequestError(Reason.QUOTA_EXCEEDED, message, quota="max_concurrent_requests", maximum=most)
+        self._check_tokens(tenant, tokens_by_tenant.get(name, 0))
+        self._open_calls[name] += 1
+        try:
+            yield
+        finally:
+            self._open_calls[name] -= 1
+            self._charge(tenant, tokens_by_tenant.get(name, 0))
+
+    def _check_tokens(self, tenant: Tenant, num_computed: int) -> None:
+        if (rate := tenant.tokens_per_minute) and (level := self._charge(tenant, num_computed)) <= 0:
+            message = f"this tenant has used its quota of {rate} tokens a minute: retry later"
+            error = RequestError(Reason.QUOTA_EXCEEDED, message, quota="tokens_per_minute", maximum=rate)
+            error.retry_seconds = (1 - level) * 60 / rate
+            raise error
+
+    def _charge(self, tenant: Tenant, num_computed: int) -> float:
+        if not (rate := tenant.tokens_per_minute):
+            self._allowances.pop(tenant.name, None)
+            return 0
+        old, now = self._allowances.get(tenant.name) or _Allowance(rate, num_computed), time.monotonic()
+        level = min(rate, old.level + (now - old.filled_at) * rate / 60) - (num_computed - old.num_charged)
+        self._allowances[tenant.name] = _Allowance(level, num_computed, now)
+        return level

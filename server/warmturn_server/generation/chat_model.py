@@ -1,0 +1,140 @@
+"""A model as sessions see it: conversations go in, and token ids come out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from warmturn_server.errors import Reason, RequestError, invalid, quoted
+from warmturn_server.generation.settings import model_defaults
+from warmturn_server.generation.validation import results_in_order
+from warmturn_server.models.compiled_model import ModelShape
+from warmturn_server.text.config import TextConfig
+from warmturn_server.text.messages import Conversation, Message, Role, Tool
+from warmturn_server.text.prompt import PromptRenderer
+from warmturn_server.text.reply import THINK
+from warmturn_server.text.template import ChatTemplate
+from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.text.tools import detection
+
+
+class ChatModel:
+    def __init__(self, folder: Path, shape: ModelShape, template_file: Path | None = None) -> None:
+        config = TextConfig.read(folder, template_file)
+        self.tokenizer = Tokenizer.read(folder)
+        self.context_length = shape.context_length
+        self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
+        self.defaults = model_defaults(folder)
+        named_end = self.tokenizer.control_ids.get(config.special_tokens.get("eos_token", ""))
+        self.end_token_ids = config.end_token_ids | ({named_end} if named_end is not None else set())
+        self.template_source = config.chat_template
+        self.can_reason = THINK in self.tokenizer.control_ids or "think>" in (config.chat_template or "")
+        self.tool_support = detection.ToolSupport(problem="this model has no chat template")
+        self._renderer = None
+        self._option_names: Collection[str] = ()
+        if config.chat_template:
+            template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
+            support = detection.detect(PromptRenderer(template, self.tokenizer), self.tokenizer.control_ids)
+            write_calls = support.format.write if support.format and not support.writes_calls else None
+            self._renderer = PromptRenderer(template, self.tokenizer, write_calls)
+            self.tool_support, self._option_names = support, template.option_names
+
+    def require_template(self) -> PromptRenderer:
+        if self._renderer is None:
+            message = (
+                "this model has no chat template: create a raw session (raw=true, or --raw), which continues plain "
+                "text, call Complete, or start the server with --chat-template FILE"
+            )
+            raise RequestError(Reason.NO_CHAT_TEMPLATE, message)
+        return self._renderer
+
+    def check_supported(
+        self, tools: Sequence[Tool], messages: Sequence[Message], options: Collection[str], *, raw: bool
+    ) -> None:
+        """Refuses what the prompt would silently leave out."""
+        has_calls = any(message.tool_calls for message in messages)
+        for field, is_given in (("tools", tools), ("messages", has_calls), ("settings.template_options", options)):
+            if is_given and raw:
+                raise invalid(field, "needs the chat template, which plain text does not use")
+        if not raw:
+            self.require_template()
+        if tools or has_calls:
+            self.tool_support.require()
+        if unknown := [name for name in options if name not in self._option_names]:
+            known = ", ".join(sorted(self._option_names)) or "none"
+            problem = f"has {quoted(unknown[0])}, which is not an option of this model's chat template; it has {known}"
+            raise invalid("settings.template_options", problem)
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        """The prompt for the next reply."""
+        token_ids = self._encode(conversation, for_reply=True)
+        if not token_ids:
+            problem = "to continue" if conversation.raw else "once the template is applied"
+            raise invalid("prompt", f"has no tokens {problem}")
+        return token_ids
+
+    def prefill_ids(self, conversation: Conversation) -> list[int]:
+        """Tokens that the next prompt will probably start with."""
+        messages = conversation.messages
+        if not messages and not conversation.tools:
+            return []
+        if conversation.raw or any(message.role is Role.USER for message in messages):
+            return self._encode(conversation, for_reply=False)
+        # Many templates refuse a conversation with no question, or write the system prompt inside the first.
+        first, second = (
+            self._encode(replace(conversation, messages=(*messages, Message(Role.USER, question))), for_reply=False)
+            for question in "AB"
+        )
+        return first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))]
+
+    def input_ids(
+        self, text: str, token_ids: Sequence[int], *, field: str = "text", needs_reply: bool = False
+    ) -> list[int]:
+        """From a request that has one of the two."""
+        if text and token_ids:
+            raise invalid(field, "and token_ids are both set: give one of them")
+        if not text and not token_ids:
+            raise invalid(field, "is empty" + (": give text or token_ids" if field == "text" else ""))
+        field = "token_ids" if token_ids else field
+        least = len(token_ids) or len(text) // self.tokenizer.longest_token
+        self._check_length(least, "" if token_ids else "at least ", field, needs_reply)
+        ids = list(token_ids) or self.tokenizer.start_ids + self.tokenizer.encode([text])
+        if not ids:
+            raise invalid(field, "has no tokens")
+        self._check_length(len(ids), "", field, needs_reply)
+        self.check_ids(field, ids)
+        return ids
+
+    def check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+        for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+            if not 0 <= token_id < self.num_token_ids:
+                problem = f"which the model has no weights for: ids run from 0 to {self.num_token_ids - 1}"
+                raise invalid(field, f"has token {token_id}, {problem}")
+
+    def check_can_fit(self, num_messages: int, num_characters: int = 0) -> None:
+        """Rendering and tokenizing megabytes takes seconds, so what cannot fit is refused by its size alone."""
+        self._check_length(max(num_messages, num_characters // self.tokenizer.longest_token), "at least ")
+
+    def render(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
+        """Of any length."""
+        if conversation.raw:
+            return self.tokenizer.start_ids + self.tokenizer.encode(["".join(m.text for m in conversation.messages)])
+        ordered = replace(conversation, messages=results_in_order(conversation.messages))
+        return self.tokenizer.encode(self.require_template().render(ordered, for_reply=for_reply))
+
+    def _encode(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
+        self.check_can_fit(len(conversation.messages), sum(len(message.text) for message in conversation.messages))
+        token_ids = self.render(conversation, for_reply=for_reply)
+        self._check_length(len(token_ids))
+        self.check_ids("prompt", token_ids)
+        return token_ids
+
+    def _check_length(self, num_tokens: int, qualifier: str = "", field: str = "", needs_reply: bool = True) -> None:
+        maximum = self.context_length - needs_reply
+        if num_tokens > maximum:
+            fix = "shorten it" if field else "shorten the message, clear the session, or set context_policy"
+            message = (
+                f"{field or 'the conversation'} has {qualifier}{num_tokens} tokens; "
+                f"the model's context of {self.context_length} allows {maximum}"
+                f"{', to leave room for a reply' if needs_reply else ''}: {fix}"
+            )
+            raise RequestError(Reason.CONTEXT_EXCEEDED, message, actual=num_tokens, maximum=maximum)

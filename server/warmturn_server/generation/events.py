@@ -1,0 +1,66 @@
+"""What generating produces: events on the way, and then the whole answer."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+from warmturn_server.engine.logprobs import Logprobs
+from warmturn_server.engine.request import CacheMiss, CacheSource
+from warmturn_server.text.messages import Message, ToolCall
+from warmturn_server.text.reply import Reasoning
+
+_TOKENS_PER_REPLAYED_EVENT = 1024  # with their log-probabilities, well under 4 MiB
+
+
+class FinishReason(StrEnum):
+    END_OF_TURN = auto()
+    STOP = auto()
+    MAX_TOKENS = auto()
+    CONTEXT_FULL = auto()
+    TOOL_CALLS = auto()
+    CANCELLED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    text: str
+    ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...] = ()  # one for each id, or none
+
+
+Event = Token | Reasoning | ToolCall
+Send = Callable[[Event], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    prompt_token_count: int
+    cached_token_count: int
+    generated_token_count: int
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    seed: int
+    omitted_message_count: int = 0
+    etag: str = ""
+    replayed: bool = False
+    cache_source: CacheSource = CacheSource.NONE
+    cache_miss: CacheMiss | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    message: Message
+    ids: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]
+    finish: Finish
+
+    def replay(self) -> Iterator[Event]:
+        if self.message.reasoning:
+            yield Reasoning(self.message.reasoning)
+        step = _TOKENS_PER_REPLAYED_EVENT if self.logprobs else len(self.ids) + 1
+        yield Token(self.message.text, self.ids[:step], self.logprobs[:step])
+        for start in range(step, len(self.ids), step):
+            yield Token("", self.ids[start : start + step], self.logprobs[start : start + step])
+        yield from self.message.tool_calls

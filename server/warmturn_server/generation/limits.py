@@ -1,0 +1,53 @@
+"""How much callers may ask for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from warmturn_server.cli.units import LONGEST_SECONDS
+from warmturn_server.errors import invalid, quoted
+from warmturn_server.sessions.store.interface import UNLIMITED, Quota
+
+MAX_ID_LENGTH = 128
+MAX_TOOLS = 128
+MAX_TOP_LOGPROBS = 20
+MAX_EMBED_TEXTS = 2048
+DEFAULT_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 1000
+# A page closes early at this size, to stay under the 4 MiB that gRPC clients accept by default.
+MAX_PAGE_BYTES = 1 << 20
+
+# An id must be able to stand in a header, a log line and a file name.
+_SESSION_ID = re.compile(rf"(?!\.)[A-Za-z0-9_.:@-]{{1,{MAX_ID_LENGTH}}}")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_message_size: int = 4 << 20  # bytes in one request
+    max_sessions: int = 1_000_000
+    max_stop_strings: int = 64
+    max_stop_length: int = 1024  # characters
+    max_bias_entries: int = 4096
+    max_grammar_size: int = 256 << 10  # bytes in a schema, a regex, all choices, all tools or the template options
+    max_import_size: int = 64 << 20  # bytes in an imported transcript
+    max_sessions_of: Callable[[str], int | None] = lambda tenant: None
+
+    def session_quota(self, tenant: str) -> Quota:
+        return Quota(self.max_sessions, self.max_sessions_of(tenant) or UNLIMITED)
+
+
+def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:
+    if count > maximum:
+        raise invalid(field, f"has {count} {unit}, and the server's limit is {maximum}" + (flag and f" ({flag})"))
+
+
+def check_session_id(field: str, session_id: str) -> None:
+    if not _SESSION_ID.fullmatch(session_id):
+        rule = f"up to {MAX_ID_LENGTH} ASCII letters, digits and -_.:@, not starting with a dot"
+        raise invalid(field, f"must be {rule}, not {quoted(session_id)}")
+
+
+def check_ttl(seconds: float) -> float:
+    if not 0 <= seconds <= LONGEST_SECONDS:
+        raise invalid("ttl", f"must be from 0, which is forever, to 100 years, not {seconds:g} seconds")
+    return seconds

@@ -1,0 +1,155 @@
+"""Scores and embeddings: the model's output for tokens that are given, not generated."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from warmturn_server.engine.logprobs import log_normalizer
+from warmturn_server.engine.request import Job, Readout, Scratch
+from warmturn_server.engine.thread import EngineThread
+from warmturn_server.errors import Reason, RequestError, invalid
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
+from warmturn_server.generation.stream import Relay
+from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.batch import Rows
+
+# The logits of one job. The next job starts once they are sent, so a slow reader holds no more than this.
+_WINDOW_BYTES = 16 << 20
+_TEXTS_AT_ONCE = 16
+
+
+class Pooling(Enum):
+    MEAN = auto()
+    LAST = auto()
+    PER_TOKEN = auto()
+
+
+@dataclass(frozen=True)
+class Scores:
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]  # of those tokens, but for a text's first
+    logits: Rows | None
+    perplexity: float | None
+
+
+@dataclass(frozen=True)
+class Vectors:
+    index: int
+    rows: Rows
+    token_count: int
+
+
+class Reader:
+    def __init__(self, model: ChatModel, thread: EngineThread, tenant: str) -> None:
+        self._tenant = tenant
+        self._model = model
+        self._thread = thread
+        self._widths = thread.engine.output_widths
+        # The graph computes logits even for rows whose hidden states are wanted.
+        self._window = min(max(1, _WINDOW_BYTES // (4 * self._widths[Output.LOGITS])), 2048)
+
+    async def score(
+        self, text: str, token_ids: Sequence[int], include_logits: bool, send: Callable[[Scores], Awaitable[None]]
+    ) -> None:
+        ids = await asyncio.to_thread(self._model.input_ids, text, token_ids)
+        logprobs: list[float] = []  # of ids[1:]
+
+        def measure(start: int, logits: Rows) -> list[float]:
+            pairs = zip(logits, ids[start + 1 : start + 1 + len(logits)], strict=False)
+            return [float(row[following]) - log_normalizer(row) for row, following in pairs]
+
+        async def consume(start: int, logits: Rows) -> None:
+            logprobs.extend(await asyncio.to_thread(measure, start, logits))
+            step = _rows_per_response(logits) if include_logits else len(logits)
+            for offset in range(0, len(logits), step):
+                rows = logits[offset : offset + step]
+                first, end = start + offset, start + offset + len(rows)
+                perplexity = _perplexity(logprobs) if end == len(ids) and logprobs else None
+                own = logprobs[max(first - 1, 0) : end - 1]
+                await send(Scores(ids[first:end], own, rows if include_logits else None, perplexity))
+
+        await self._read(ids, Output.LOGITS, 0, consume)
+
+    async def embed(
+        self,
+        texts: Sequence[str],
+        token_ids: Sequence[int],
+        pooling: Pooling,
+        normalize: bool,
+        send: Callable[[Vectors], Awaitable[None]],
+    ) -> None:
+        if Output.HIDDEN_STATES not in self._widths:
+            message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
+            raise RequestError(Reason.NO_HIDDEN_STATES, message)
+        sequences = await asyncio.to_thread(self._sequences, texts, token_ids)
+        self._thread.engine.check_fits(max(map(len, sequences)))
+
+        async def deliver(index: int, rows: Rows) -> None:
+            if normalize:
+                rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
+            for start in range(0, len(rows), step := _rows_per_response(rows)):
+                await send(Vectors(index, rows[start : start + step], len(sequences[index])))
+
+        if pooling is Pooling.PER_TOKEN:
+            for index, ids in enumerate(sequences):
+                await self._read(ids, Output.HIDDEN_STATES, 0, lambda _, rows: deliver(index, rows))  # noqa: B023
+            return
+        size = min(_TEXTS_AT_ONCE, self._thread.engine.limits.max_batch)
+        for first in range(0, len(sequences), size):
+            tasks = [asyncio.create_task(self._pooled(ids, pooling)) for ids in sequences[first : first + size]]
+            try:
+                for index, vector in enumerate(await asyncio.gather(*tasks), first):
+                    await deliver(index, vector)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    def _sequences(self, texts: Sequence[str], token_ids: Sequence[int]) -> list[list[int]]:
+        check_count("texts", len(texts), "entries", MAX_EMBED_TEXTS)
+        if bool(texts) == bool(token_ids):
+            raise invalid("texts", "or token_ids must be given, and not both")
+        if token_ids:
+            return [self._model.input_ids("", token_ids)]
+        return [self._model.input_ids(text, (), field=f"texts[{index}]") for index, text in enumerate(texts)]
+
+    async def _pooled(self, token_ids: list[int], pooling: Pooling) -> Rows:
+        start = len(token_ids) - 1 if pooling is Pooling.LAST else 0
+        total = np.zeros((1, self._widths[Output.HIDDEN_STATES]), np.float64)
+
+        async def add(_: int, rows: Rows) -> None:
+            total[0] += rows.sum(axis=0, dtype=np.float64)
+
+        await self._read(token_ids, Output.HIDDEN_STATES, start, add)
+        return (total / (len(token_ids) - start)).astype(np.float32)
+
+    async def _read(
+        self, token_ids: list[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
+    ) -> None:
+        """Hands over the rows from `first` on. Between windows the cache is idle like any other, and may be evicted."""
+        self._thread.engine.check_fits(len(token_ids))
+        key = Scratch()
+        try:
+            for start in range(first, len(token_ids), self._window):
+                end = min(start + self._window, len(token_ids))
+                relay, rows = Relay(self._thread), np.empty((end - start, self._widths[output]), np.float32)
+                await relay.follow(Job(key, token_ids[:end], relay, readout=Readout(output, rows), tenant=self._tenant))
+                if not np.isfinite(rows.max()):
+                    message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
+                    raise RequestError(Reason.INTERNAL, message)
+                await consume(start, rows)
+        finally:
+            self._thread.engine.trim(key)
+
+
+def _rows_per_response(rows: Rows) -> int:
+    return max(1, MAX_PAGE_BYTES // rows[0].nbytes)
+
+
+def _perplexity(logprobs: Sequence[float]) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(-math.fsum(logprobs) / len(logprobs)))

@@ -1,0 +1,151 @@
+"""Generation settings: a turn's override its session's, which override the model's."""
+
+import math
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from warmturn_server.engine.sampling import Sampling
+from warmturn_server.errors import StartupError, invalid, quoted
+from warmturn_server.generation.limits import MAX_TOP_LOGPROBS, Limits, check_count
+from warmturn_server.models.files import GENAI_CONFIG, read_json, read_section
+from warmturn_server.text import json_text
+
+TOOL_MODES = ("auto", "none", "required")
+_CONSTRAINTS = ("json_schema", "regex", "choices")
+_Rule = tuple[Callable[[float], bool], str]
+_NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
+_COUNT: _Rule = (lambda value: 0 <= value < 1 << 31, "0 or more, within 31 bits")
+_RULES: dict[str, _Rule] = {
+    "temperature": _NOT_NEGATIVE,
+    "top_k": _COUNT,
+    "top_p": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
+    "min_p": (lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "max_tokens": (lambda value: 1 <= value < 1 << 31, "1 or more, within 31 bits"),
+    "repeat_penalty": (lambda value: value > 0, "above 0"),
+    "repeat_window": _COUNT,
+    "seed": (lambda value: 0 <= value < 1 << 64, "0 or more, within 64 bits"),
+    "top_logprobs": (lambda value: 0 <= value <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+}
+_GENERATION_CONFIG_KEYS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
+}
+
+
+class ContextPolicy(StrEnum):
+    REFUSE = "refuse"
+    DROP_OLDEST = "drop_oldest"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """None is unset."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] | None = None
+    repeat_penalty: float | None = None
+    repeat_window: int | None = None
+    token_bias: Mapping[int, float] | None = None
+    ignore_eos: bool | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    top_logprobs: int | None = None
+    tool_choice: str | None = None
+    separate_reasoning: bool | None = None
+    template_options: str | None = None
+    context_policy: ContextPolicy | None = None
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that the reply must match."""
+        return next((name for name in _CONSTRAINTS if getattr(self, name)), None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return json_text.read_object("settings.template_options", self.template_options or "{}")
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
+
+    def overridden_by(self, other: "Settings", names: Iterable[str] | None = None) -> "Settings":
+        """Takes from `other` the fields that are set or, given `names`, those whether set or not."""
+        taken = other.given() if names is None else {name: getattr(other, name) for name in names}
+        replaces_constraint = any(taken.get(name) is not None for name in _CONSTRAINTS)
+        return replace(self, **(dict.fromkeys(_CONSTRAINTS if replaces_constraint else ()) | taken))
+
+    def sampling(self) -> Sampling:
+        chosen = {name: value for name, value in self.given().items() if name in Sampling.__dataclass_fields__}
+        # 53 bits survive a trip through a JavaScript number.
+        chosen.setdefault("seed", secrets.randbits(53))
+        return Sampling(**chosen)
+
+    def validate(self, limits: Limits, num_token_ids: int) -> None:
+        for name, value in self.given().items():
+            if problem := _problem(name, value):
+                raise invalid(f"settings.{name}", problem)
+        if len(constraints := [name for name in _CONSTRAINTS if getattr(self, name)]) > 1:
+            raise invalid(f"settings.{constraints[0]}", f"and {constraints[1]} are both set: give one of them")
+        for name in (*_CONSTRAINTS, "template_options"):
+            value = getattr(self, name) or ""
+            size = len((value if isinstance(value, str) else " ".join(value)).encode())
+            check_count(f"settings.{name}", size, "bytes", limits.max_grammar_size, "--max-grammar-size")
+        stops, biases = self.stop or (), self.token_bias or {}
+        check_count("settings.stop", len(stops), "strings", limits.max_stop_strings, "--max-stop-strings")
+        for index, stop in enumerate(stops):
+            if not stop:
+                raise invalid(f"settings.stop[{index}]", "is empty")
+            check_count(f"settings.stop[{index}]", len(stop), "characters", limits.max_stop_length, "--max-stop-length")
+        check_count("settings.token_bias", len(biases), "entries", limits.max_bias_entries, "--max-bias-entries")
+        for token_id, bias in biases.items():
+            if not 0 <= token_id < num_token_ids:
+                raise invalid(
+                    "settings.token_bias", f"names token {token_id}, but ids run from 0 to {num_token_ids - 1}"
+                )
+            if not math.isfinite(bias):
+                raise invalid("settings.token_bias", f"must be finite, not {bias} for token {token_id}")
+
+
+SETTING_NAMES = tuple(field.name for field in fields(Settings))
+
+
+def _problem(name: str, value: Any) -> str | None:
+    if name not in _RULES:
+        return None
+    holds, wanted = _RULES[name]
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    return None if is_number and holds(value) else f"must be a finite number, {wanted}, not {quoted(value)}"
+
+
+def model_defaults(folder: Path) -> Settings:
+    """A model that says nothing about sampling is greedy, as it is in transformers."""
+    path = folder / "generation_config.json"
+    config = read_json(path, optional=True)
+    if not path.exists():  # onnxruntime-genai moves the same keys
+        path = folder / GENAI_CONFIG
+        config = read_section(path, "search")
+    if not isinstance(config.get("do_sample"), bool | None):
+        raise StartupError(f"{path}: do_sample must be true or false, not {quoted(config['do_sample'])}")
+    values: dict[str, Any] = {"temperature": 1.0 if config.get("do_sample") else 0.0, "max_tokens": 1024}
+    if config.get("top_k") == -1:  # vLLM's spelling of "off"
+        del config["top_k"]
+    for key, name in _GENERATION_CONFIG_KEYS.items():
+        if (value := config.get(key)) is not None:
+            if problem := _problem(name, value):
+                raise StartupError(f"{path}: {key} {problem}")
+            values[name] = int(value) if name == "top_k" else value
+    if config.get("do_sample") is False:
+        values["temperature"] = 0.0
+    return Settings(**values)

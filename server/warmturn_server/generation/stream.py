@@ -1,0 +1,158 @@
+"""Runs one job on the engine, and carries its events back to the event loop."""
+
+import asyncio
+import hashlib
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from warmturn_server.engine.logprobs import Logprobs
+from warmturn_server.engine.request import CacheSource, Job
+from warmturn_server.engine.sampling import Sampler
+from warmturn_server.engine.thread import EngineThread
+from warmturn_server.errors import RequestError
+from warmturn_server.generation.cache_plan import CachePlan
+from warmturn_server.generation.events import Answer, Event, Finish, FinishReason, Send, Token
+from warmturn_server.generation.settings import Settings
+from warmturn_server.text.detokenizer import ReplyStream
+from warmturn_server.text.grammar.compiler import Matcher
+from warmturn_server.text.messages import Message, Role, ToolCall
+from warmturn_server.text.reply import Part, Reasoning
+
+
+class Relay:
+    """Listens to a job. Its queue is bounded by the context, so a slow reader never holds up the engine."""
+
+    def __init__(self, thread: EngineThread) -> None:
+        self._thread = thread
+        self._events: asyncio.Queue[Event | RequestError | None] = asyncio.Queue()
+
+    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
+        return False
+
+    def on_stop(self) -> None:
+        """Only replies are stopped."""
+
+    def on_end(self, error: RequestError | None) -> None:
+        self._post(error)
+
+    async def follow(self, job: Job, send: Send | None = None) -> None:
+        self._thread.engine.submit(job)
+        try:
+            while (event := await self._events.get()) is not None:
+                if isinstance(event, RequestError):
+                    raise event
+                if send:
+                    await send(event)
+        finally:  # a dropped stream shows up as any of several exceptions
+            self._thread.engine.cancel(job)
+
+    def _post(self, event: Event | RequestError | None) -> None:
+        self._thread.post(partial(self._events.put_nowait, event))
+
+
+class Reply(Relay):
+    def __init__(
+        self,
+        thread: EngineThread,
+        settings: Settings,
+        stream: ReplyStream,
+        matcher: Matcher | None,
+        end_ids: frozenset[int],
+        room: int,
+    ) -> None:
+        """`settings` include the model's defaults. `room` is what the context has left, in tokens."""
+        super().__init__(thread)
+        self._sampler = Sampler(settings.sampling(), matcher)
+        self._max_tokens = settings.max_tokens
+        self._stream = stream
+        self._matcher = matcher
+        self._end_ids = frozenset() if settings.ignore_eos else end_ids
+        self._room = room
+        self._parts: list[Part] = []
+        self._ids: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._call_ids = hashlib.sha256(str(self._sampler.sampling.seed).encode())
+        self._reason: FinishReason | None = None
+        self._first_token_at = self._last_token_at = 0.0
+
+    async def run(self, cache: CachePlan, prompt_ids: Sequence[int], send: Send, stop: asyncio.Event | None) -> Answer:
+        """Sends each event, then returns the whole reply, or what there was of it when `stop` was set."""
+        self._call_ids.update(array("i", prompt_ids))
+        job = cache.job(list(prompt_ids), self, sampler=self._sampler)
+
+        async def finish_early() -> None:
+            if stop and await stop.wait():
+                self._thread.engine.finish(job)
+
+        watch = asyncio.create_task(finish_early())
+        try:
+            await self.follow(job, send)
+        finally:
+            watch.cancel()
+        assert self._reason is not None
+        ended_at = time.monotonic()
+        started_at = job.started_at or ended_at
+        message = Message(
+            Role.ASSISTANT,
+            "".join(part for part in self._parts if isinstance(part, str)),
+            tuple(part for part in self._parts if isinstance(part, ToolCall)),
+            reasoning="".join(part.text for part in self._parts if isinstance(part, Reasoning)),
+        )
+        waits_for_tools = message.tool_calls and self._reason is FinishReason.END_OF_TURN
+        finish = Finish(
+            reason=FinishReason.TOOL_CALLS if waits_for_tools else self._reason,
+            prompt_token_count=len(prompt_ids),
+            cached_token_count=job.num_cached_tokens,
+            generated_token_count=len(self._ids),
+            queue_seconds=started_at - job.submitted_at,
+            prefill_seconds=(self._first_token_at or ended_at) - started_at,
+            decode_seconds=self._last_token_at - self._first_token_at,
+            seed=self._sampler.sampling.seed,
+            cache_source=job.source or CacheSource.NONE,
+            cache_miss=cache.miss(job, len(prompt_ids)) if job.source else None,
+        )
+        return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
+
+    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
+        self._last_token_at = time.monotonic()
+        self._first_token_at = self._first_token_at or self._last_token_at
+        self._ids.append(token_id)
+        parts = [] if token_id in self._end_ids else self._stream.push(token_id)
+        if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
+            self._reason = FinishReason.END_OF_TURN
+        elif len(self._ids) == self._max_tokens:
+            self._reason = FinishReason.MAX_TOKENS
+        elif len(self._ids) >= self._room:
+            self._reason = FinishReason.CONTEXT_FULL
+        if self._reason:
+            parts += self._stream.flush()
+        if self._stream.stopped:
+            self._reason = FinishReason.STOP
+        self._publish(parts, (token_id,), (logprobs,) if logprobs else ())
+        return self._reason is None
+
+    def on_stop(self) -> None:
+        self._reason = FinishReason.CANCELLED
+        if parts := self._stream.flush():
+            self._publish(parts)
+
+    def _next_call_id(self) -> str:
+        """The same in a retry of the turn, so that a client can tell a repeated call from a new one."""
+        self._call_ids.update(b"call")
+        return f"call_{self._call_ids.hexdigest()[:16]}"
+
+    def _publish(self, parts: list[Part], ids: tuple[int, ...] = (), logprobs: tuple[Logprobs, ...] = ()) -> None:
+        """Every token has a token event, which also carries the text that comes before any other part."""
+        self._logprobs += logprobs
+        text = ""
+        while parts and isinstance(first := parts[0], str):
+            text += first
+            self._parts.append(parts.pop(0))
+        self._post(Token(text, ids, logprobs))
+        for part in parts:
+            named = replace(part, id=self._next_call_id()) if isinstance(part, ToolCall) else part
+            self._parts.append(named)
+            self._post(Token(named, ()) if isinstance(named, str) else named)

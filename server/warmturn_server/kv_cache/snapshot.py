@@ -1,0 +1,101 @@
+"""A cache copied off its device, and the bytes that hold one in a file or an export."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.models.compiled_model import FloatType
+
+Bytes = NDArray[np.uint8]
+
+_NAME = b"warmturn-cache "
+_FIRST_LINE = _NAME + b"1\n"  # the format's version
+_NUMBER_SIZE = 4
+
+
+class CorruptSnapshotError(Exception):
+    pass
+
+
+class ForeignSnapshotError(Exception):
+    """It is of other weights, another layout or float type, or another version of the format."""
+
+
+@dataclass(eq=False)
+class Snapshot:
+    token_ids: list[int]
+    blocks: Bytes  # a row for each block, with all layers
+    states: dict[int, Bytes] = field(default_factory=dict)  # the convolutions', after so many tokens
+
+    @property
+    def size(self) -> int:
+        return self.blocks.size + sum(state.size for state in self.states.values())
+
+
+@dataclass(frozen=True)
+class _Header:
+    signature: str
+    token_ids: list[int]
+    state_positions: list[int]
+
+
+@dataclass(frozen=True)
+class SnapshotFormat:
+    """A first line, the header's size, the header in JSON, blocks, states, and a CRC-32 of all that."""
+
+    signature: str  # equal only where snapshots mean the same
+    block_size: int
+    block_bytes: int
+    kv_type: FloatType
+    state_bytes: int
+    state_type: FloatType
+
+    def largest_size(self, num_tokens: int) -> int:
+        """A bound on the encoded size, which allows for a state in every 16 tokens."""
+        return 4096 + 16 * num_tokens + self._data_size(num_tokens, num_tokens // 16 + 8)
+
+    def encode(self, snapshot: Snapshot) -> Iterator[bytes | memoryview]:
+        header = msgspec.json.encode(_Header(self.signature, snapshot.token_ids, list(snapshot.states)))
+        start, checksum = _FIRST_LINE + len(header).to_bytes(_NUMBER_SIZE) + header, 0
+        for piece in (
+            memoryview(start),
+            *(rows.reshape(-1).data for rows in (snapshot.blocks, *snapshot.states.values())),
+        ):
+            checksum = zlib.crc32(piece, checksum)
+            yield piece
+        yield checksum.to_bytes(_NUMBER_SIZE)
+
+    def decode(self, data: memoryview) -> Snapshot:
+        """The result borrows `data`."""
+        if data[: len(_FIRST_LINE)] != _FIRST_LINE:
+            is_other_version = data[: len(_NAME)] == _NAME and len(data) > len(_FIRST_LINE)
+            raise ForeignSnapshotError if is_other_version else CorruptSnapshotError
+        body, checksum = data[:-_NUMBER_SIZE], int.from_bytes(data[-_NUMBER_SIZE:])
+        if zlib.crc32(body) != checksum:
+            raise CorruptSnapshotError
+        start = len(_FIRST_LINE) + _NUMBER_SIZE
+        end = start + int.from_bytes(body[len(_FIRST_LINE) : start])
+        try:
+            header = msgspec.json.decode(body[start:end], type=_Header)
+        except (ValueError, RecursionError) as error:
+            raise CorruptSnapshotError from error
+        if header.signature != self.signature:
+            raise ForeignSnapshotError
+        num_tokens, positions = len(header.token_ids), header.state_positions
+        if len(body) - end != self._data_size(num_tokens, len(positions)) or not num_tokens:
+            raise CorruptSnapshotError
+        blocks, states = np.split(np.frombuffer(body[end:], np.uint8), [self._data_size(num_tokens, 0)])
+        by_position = dict(zip(positions, states.reshape(len(positions), self.state_bytes), strict=True))
+        return Snapshot(header.token_ids, blocks.reshape(-1, self.block_bytes), by_position)
+
+    def is_finite(self, snapshot: Snapshot) -> bool:
+        rows = [(row, self.kv_type) for row in snapshot.blocks]
+        rows += [(row, self.state_type) for row in snapshot.states.values()]
+        return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)
+
+    def _data_size(self, num_tokens: int, num_states: int) -> int:
+        return -(-num_tokens // self.block_size) * self.block_bytes + num_states * self.state_bytes

@@ -1,0 +1,142 @@
+"""Where evicted caches go: host memory, and then the disk. Each has a budget, and drops its oldest."""
+
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from warmturn_server.engine.request import CacheMiss, CacheSource
+from warmturn_server.kv_cache.disk import CacheFolder
+from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot
+
+log = logging.getLogger(__name__)
+
+Fetched = tuple[Snapshot, CacheSource] | CacheMiss
+
+# Past this much that waits for a slow disk, caches are dropped: the engine never waits.
+_MAX_BACKLOG_BYTES = 256 << 20
+
+
+class _Write(NamedTuple):
+    key: Hashable
+    size: int
+    future: Future[None]
+
+
+class Tiers:
+    """For the engine's thread. One worker does the disk's work, in the order that it was asked for."""
+
+    def __init__(self, host_budget: int = 0, folder: CacheFolder | None = None) -> None:
+        self._host_budget = host_budget
+        self._folder = folder
+        self._host: OrderedDict[Hashable, Snapshot] = OrderedDict()
+        self._worker = ThreadPoolExecutor(1, "cache-disk")
+        self._backlog: deque[_Write] = deque()
+        self._room_at_closing: int | None = None
+        self.host_bytes = 0
+        self.is_hurried = False  # any thread may set it, to cut `closing` short
+
+    @property
+    def disk_bytes(self) -> int:
+        return self._folder.size if self._folder is not None else 0
+
+    @property
+    def budgets(self) -> dict[str, int]:
+        return {"host": self._host_budget, "disk": self._folder.budget if self._folder is not None else 0}
+
+    def __contains__(self, key: Hashable) -> bool:
+        is_coming = any(write.key == key for write in self._unwritten())
+        return is_coming or key in self._host or (self._folder is not None and key in self._folder)
+
+    def keys(self) -> set[Hashable]:
+        return {*(write.key for write in self._unwritten()), *self._host, *(self._folder or ())}
+
+    def can_hold(self, size: int) -> bool:
+        if self._room_at_closing is not None:
+            return size <= self._room_at_closing and not self.is_hurried
+        return size <= max(self.budgets.values())
+
+    def put(self, key: Hashable, snapshot: Snapshot) -> None:
+        self.moved_up(key)
+        if snapshot.size > self._host_budget or self._room_at_closing is not None:
+            self._write(key, snapshot)
+            return
+        self._host[key] = snapshot
+        self.host_bytes += snapshot.size
+        while self.host_bytes > self._host_budget:
+            self._write_oldest()
+
+    def fetch(self, key: Hashable, given: Snapshot | None = None) -> Future[Fetched]:
+        if (snapshot := given or self._host.get(key)) is None:
+            return self._worker.submit(self._read, key)
+        ready: Future[Fetched] = Future()
+        ready.set_result((snapshot, CacheSource.HOST))
+        return ready
+
+    def touch(self, key: Hashable) -> None:
+        if key in self._host:
+            self._host.move_to_end(key)
+
+    def moved_up(self, key: Hashable) -> None:
+        """A file stays, since its prefix is still of use after a crash."""
+        if snapshot := self._host.pop(key, None):
+            self.host_bytes -= snapshot.size
+
+    def remove(self, key: Hashable) -> None:
+        self.moved_up(key)
+        if self._folder is not None and key in self:
+            self._worker.submit(self._folder.remove, str(key))
+
+    @contextmanager
+    def closing(self, on_device: Sequence[Hashable]) -> Iterator[None]:
+        """Within it, `put` goes to the disk and waits. What host memory holds follows, while the budget lasts.
+
+        `on_device` has the keys of the caches there, least recently used first.
+        """
+        by_age = [*self._host, *on_device]
+        self._room_at_closing = self.budgets["disk"]
+        yield
+        for key, snapshot in reversed(self._host.items()):
+            if self.can_hold(snapshot.size):
+                self._write(key, snapshot)
+        self._worker.shutdown()
+        if self._folder is not None:
+            self._folder.mark_used(map(str, by_age))
+            self._folder.close()
+
+    def _unwritten(self) -> deque[_Write]:
+        while self._backlog and self._backlog[0].future.done():
+            self._backlog.popleft()
+        return self._backlog
+
+    def _write_oldest(self) -> None:
+        key, snapshot = next(iter(self._host.items()))
+        self.moved_up(key)
+        self._write(key, snapshot)
+
+    def _write(self, key: Hashable, snapshot: Snapshot) -> None:
+        if self._folder is None or snapshot.size > self._folder.budget:
+            return
+        if self._room_at_closing is not None:
+            self._room_at_closing -= snapshot.size
+            self._worker.submit(self._folder.write, str(key), snapshot).result()
+        elif sum(write.size for write in self._unwritten()) < _MAX_BACKLOG_BYTES:
+            future = self._worker.submit(self._folder.write, str(key), snapshot)
+            self._backlog.append(_Write(key, snapshot.size, future))
+
+    def _read(self, key: Hashable) -> Fetched:
+        if self._folder is None or key not in self._folder:
+            return CacheMiss.ABSENT
+        try:
+            return self._folder.read(str(key)), CacheSource.DISK
+        except FileNotFoundError:
+            miss = CacheMiss.ABSENT
+        except ForeignSnapshotError:
+            return CacheMiss.FOREIGN
+        except (CorruptSnapshotError, OSError, MemoryError) as error:
+            log.warning("the cache file of %s is unusable (%r); computing it again", key, error)
+            miss = CacheMiss.CORRUPT
+        self._folder.remove(str(key))
+        return miss

@@ -1,0 +1,1 @@
+"""Finds, reads and compiles models: the Hub, weight formats, architectures and ONNX exports."""

@@ -1,0 +1,50 @@
+"""Writes a checkpoint's graphs and weights into a folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warmturn_server.models import architectures
+from warmturn_server.models.compiled_model import (
+    REFERENCE_GRAPH,
+    WEIGHTS_FILE,
+    CompiledModel,
+    FloatType,
+    Layout,
+    Target,
+    graph_name,
+)
+from warmturn_server.models.compiler import weights
+from warmturn_server.models.compiler.layers import Layers, Variant
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.util.progress import byte_progress
+
+
+def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path) -> CompiledModel:
+    """Graphs are small beside the weights, so every layout and cache type gets its own at once."""
+    architecture = architectures.for_config(checkpoint.config)
+    variants = {graph_name(layout, kv): Variant(layout, kv) for layout in Layout for kv in target.kv_types(layout)}
+    variants[REFERENCE_GRAPH] = Variant(Layout.DENSE, FloatType.FP32, is_reference=True)
+    total = sum(path.stat().st_size for path in checkpoint.weight_files)
+    with (
+        (folder / WEIGHTS_FILE).open("wb") as file,
+        byte_progress(f"Compiling for {target.device}, {target.precision}", total) as advance,
+    ):
+        weight_file = weights.WeightFile(file, advance)
+        for name, variant in variants.items():
+            layers = Layers(checkpoint, weight_file, target, variant)
+            architecture.build(layers)
+            (folder / name).write_bytes(layers.graph.serialize())
+    return CompiledModel(folder, target, architecture.shape, fingerprint)
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """Callers use a fixed name, so that the next run removes what a killed one left."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

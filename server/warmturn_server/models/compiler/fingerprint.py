@@ -1,0 +1,43 @@
+"""Names a model by everything that decides its contents."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from warmturn_server.models.compiled_model import Target
+from warmturn_server.util.progress import byte_progress
+
+# Raise it whenever the same checkpoint would compile to different files.
+COMPILER_VERSION = 2
+
+
+def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:
+    weights = [_file_digest(path, data_dir / "digests") for path in files]
+    return _digest([COMPILER_VERSION, target.device, target.precision, config, weights])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _file_digest(path: Path, memo_folder: Path) -> str:
+    """Reading gigabytes at each start is slow, so the digest is kept until the file changes."""
+    status = path.stat()
+    identity = [os.fspath(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    memo = memo_folder / _digest(identity)
+    digest = hashlib.sha256()
+    # A memo of another length is half written.
+    with suppress(OSError):
+        if len(known := memo.read_bytes()) == digest.digest_size:
+            return known.hex()
+    with path.open("rb") as file, byte_progress(f"Reading {path.name}", status.st_size) as advance:
+        while piece := file.read(1 << 22):
+            digest.update(piece)
+            advance(len(piece))
+    with suppress(OSError):  # without it, the next start is only slower
+        memo_folder.mkdir(parents=True, exist_ok=True)
+        memo.write_bytes(digest.digest())
+    return digest.hexdigest()

@@ -1,0 +1,63 @@
+"""warmturn.json, which describes a compiled folder and shows that it is whole."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.compiled_model import CompiledModel, Device, ModelShape, Precision, Target
+from warmturn_server.models.files import checked_size, read_json
+
+FILE_NAME = "warmturn.json"
+# Raise it when older servers could not run a new folder. Folders of every earlier version must keep working.
+FORMAT_VERSION = 1
+# The text files beside them may be edited, so their sizes are not held.
+_BINARY_SUFFIXES = (".onnx", ".bin")
+
+
+def write(model: CompiledModel, name: str) -> None:
+    """Call it last. It also flushes the whole folder to disk."""
+    files = sorted(path for path in model.folder.iterdir() if path.suffix in _BINARY_SUFFIXES)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        **asdict(model.target),
+        "fingerprint": model.fingerprint,
+        "shape": asdict(model.shape),
+        "file_sizes": {path.name: path.stat().st_size for path in files},
+    }
+    (model.folder / FILE_NAME).write_text(json.dumps(manifest, indent=2) + "\n")
+    for path in model.folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def is_in(folder: Path) -> bool:
+    """Whether `folder` has a manifest of any version, and not just a file of that name."""
+    try:
+        return {"format_version", "fingerprint"} <= read_json(folder / FILE_NAME).keys()
+    except StartupError:
+        return False
+
+
+def read(folder: Path) -> tuple[CompiledModel, str]:
+    """Returns the model and its name."""
+    path = folder / FILE_NAME
+    manifest = read_json(path)
+    try:
+        if (version := manifest["format_version"]) > FORMAT_VERSION:
+            raise StartupError(
+                f"{folder} is in format {version}, and this server reads up to {FORMAT_VERSION}: "
+                "upgrade warmturn, or compile the model again"
+            )
+        target = Target(Device(manifest["device"]), Precision(manifest["precision"]))
+        shape = ModelShape(**{key: int(value) for key, value in manifest["shape"].items()})
+        for name, expected in manifest["file_sizes"].items():
+            if (size := checked_size(folder / name)) != expected:
+                raise StartupError(
+                    f"{folder / name} has {size} bytes instead of {expected}: copy or compile the model again"
+                )
+        return CompiledModel(folder, target, shape, str(manifest["fingerprint"])), str(manifest["name"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise StartupError(f"{path} is damaged ({quoted(error)}): compile the model again") from error

@@ -1,0 +1,61 @@
+"""Writes a compiled model, with its tokenizer and template, as a folder that needs nothing else."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from warmturn_server.errors import StartupError
+from warmturn_server.models.compiled_model import FloatType, Layout, Target, graph_name
+from warmturn_server.models.compiler import manifest
+from warmturn_server.models.compiler.build import build, scratch
+from warmturn_server.models.files import TEMPLATE_FILE, TEXT_FILES
+from warmturn_server.models.formats.checkpoint import Checkpoint
+
+# Inside the folder, which may be a mount point that nothing can be renamed onto.
+_STAGING = ".warmturn-partial"
+_OPTIONAL_FILES = {*TEXT_FILES, *(graph_name(layout, kv_type) for layout in Layout for kv_type in FloatType)}
+
+
+def check_usable(folder: Path) -> None:
+    """Only an earlier compile, whole or interrupted, is ever overwritten."""
+    try:
+        names = set(os.listdir(folder)) - {"lost+found"} if folder.exists() else set()  # noqa: PTH208
+    except OSError as error:
+        raise StartupError(f"cannot use --output {folder}: {error.strerror}") from error
+    if names and _STAGING not in names and not manifest.is_in(folder):
+        raise StartupError(f"--output {folder} is not empty, and is not a compiled model: choose another folder")
+
+
+def write(
+    checkpoint: Checkpoint, target: Target, fingerprint: str, name: str, template: str | None, folder: Path
+) -> int:
+    """Returns the bytes written. An earlier model in `folder` stays whole until the new one is."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder), scratch(folder / _STAGING) as staging:
+            model = build(checkpoint, target, fingerprint, staging)
+            for source in filter(Path.exists, map(checkpoint.folder.joinpath, TEXT_FILES)):
+                shutil.copyfile(source, staging / source.name)
+            if template:
+                (staging / TEMPLATE_FILE).write_text(template, "utf-8")
+            manifest.write(model, name)
+            files = sorted(staging.iterdir(), key=lambda path: path.name == manifest.FILE_NAME)  # it goes last
+            for stale in (manifest.FILE_NAME, *_OPTIONAL_FILES):
+                (folder / stale).unlink(missing_ok=True)
+            return sum(path.replace(folder / path.name).stat().st_size for path in files)
+    except OSError as error:
+        raise StartupError(f"cannot write the compiled model to {folder}: {error}") from error
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left in it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,58 @@
+"""Block-wise int8 and int4 weights, in the form that MatMulNBits reads."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.models.compiled_model import FloatType
+
+Floats = NDArray[np.float32]
+
+# Blocks of 64 are faster, but nearly double the KL divergence from fp32.
+BLOCK_SIZE = 32
+# Where a block's largest weight may fall on the int4 scale, whose levels run from -8 to 7.
+_INT4_REACHES = (-7.0, -7.4, -7.8, -8.2, -8.6, -9.0, 6.8, 7.3)
+
+
+def num_blocks(width: int) -> int:
+    return -(-width // BLOCK_SIZE)
+
+
+def zero_level(bits: int) -> int:
+    return 1 << (bits - 1)
+
+
+def quantize(rows: Floats, bits: int, scale_type: FloatType) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """Returns packed levels [rows, blocks, BLOCK_SIZE * bits / 8] around `zero_level`, and scales [rows, blocks]."""
+    blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK_SIZE))).reshape(-1, BLOCK_SIZE)
+    scales = np.abs(blocks).max(axis=1) / np.float32(127) if bits == 8 else _best_int4_scales(blocks)
+    scales = scales.astype(scale_type.dtype)
+    zero = zero_level(bits)
+    steps = _divide(blocks, scales.astype(np.float32)[:, None])
+    levels = (np.rint(steps).clip(-zero, zero - 1) + zero).astype(np.uint8)
+    if bits == 4:
+        levels = levels[:, 0::2] | levels[:, 1::2] << 4
+    return levels.reshape(len(rows), -1, levels.shape[1]), scales.reshape(len(rows), -1)
+
+
+def _best_int4_scales(blocks: Floats) -> Floats:
+    """Rounds each block at several scales, refits each by least squares, and keeps the closest."""
+    columns = np.ascontiguousarray(blocks.T)  # so that a block's sums run down whole vectors
+    lowest, highest = columns.min(axis=0), columns.max(axis=0)
+    extremes = np.where(highest > -lowest, highest, lowest)
+    columns = _divide(columns, extremes)
+    best_fit, best_scale = np.zeros_like(extremes), np.zeros_like(extremes)
+    for reach in _INT4_REACHES:
+        levels = np.rint(columns * np.float32(reach)).clip(-8, 7)
+        overlap = np.einsum("ij,ij->j", levels, columns)
+        scale = _divide(overlap, np.einsum("ij,ij->j", levels, levels))
+        fit = overlap * scale  # the block's squared length, less the squared error
+        best_scale = np.where(fit > best_fit, scale, best_scale)
+        best_fit = np.maximum(fit, best_fit)
+    return np.asarray(best_scale * extremes)
+
+
+def _divide(values: Floats, by: Floats) -> Floats:
+    """Leaves alone a block of zeros."""
+    return np.asarray(values / np.where(by == 0, np.float32(1), by))

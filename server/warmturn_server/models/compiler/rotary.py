@@ -1,0 +1,91 @@
+"""Rotary position embedding: its frequencies, however config.json spells them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.config import Config
+
+Frequencies = NDArray[np.float32]
+
+_LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the tables
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Frequencies
+    context_length: int
+    amplitude: float = 1
+
+    def __post_init__(self) -> None:
+        if self.context_length > _LONGEST_CONTEXT:
+            raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
+
+    def table(self, wave: np.ufunc) -> NDArray[np.float32]:
+        angles = np.outer(np.arange(self.context_length, dtype=np.float32), self.frequencies)
+        return np.asarray(wave(angles) * np.float32(self.amplitude))
+
+
+def still(head_size: int, context_length: int) -> Rotary:
+    """Turns nothing, so that a model with learned positions can use the same attention kernels."""
+    return Rotary(np.zeros(head_size // 2, np.float32), context_length)
+
+
+def read(config: Config, head_size: int) -> Rotary:
+    rope = Config(
+        {**config.values, **config.section("rope_parameters").values, **config.section("rope_scaling").values}
+    )
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise StartupError("config.json: a partial_rotary_factor other than 1 is not supported")
+    context_length, theta = config.count("max_position_embeddings"), rope.number("rope_theta")
+    # Rounded to fp32 where transformers rounds, since far positions magnify the last bit.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    base: Frequencies = 1 / (theta ** exponents.astype(float)).astype(np.float32)
+    match rope.get("rope_type", rope.get("type", "default")):
+        case "default":
+            return Rotary(base, context_length)
+        case "linear":
+            return Rotary(base / np.float32(rope.number("factor")), context_length)
+        case "llama3":
+            turns = base * rope.count("original_max_position_embeddings", context_length) / (2 * np.pi)
+            kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
+            return Rotary(_slow_down(base, rope.number("factor"), kept), context_length)
+        case "yarn":
+            return _yarn(base, theta, context_length, rope)
+        case other:
+            raise StartupError(
+                f"config.json: rope type {quoted(other)} is not supported (default, linear, llama3 and yarn are)"
+            )
+
+
+def _slow_down(base: Frequencies, factor: float, kept: NDArray[np.float64]) -> Frequencies:
+    """`kept` is 1 for the fast channels, which stay as they are, and 0 for those that take the whole factor."""
+    return np.asarray(base * (kept + (1 - kept) / factor), np.float32)
+
+
+def _yarn(base: Frequencies, theta: float, context_length: int, rope: Config) -> Rotary:
+    trained = rope.count("original_max_position_embeddings", context_length)
+    factor = rope.number("factor", context_length / trained)
+    if theta == 1:
+        raise StartupError("config.json: yarn needs a rope_theta other than 1")
+
+    def channel_turning(turns: float) -> float:
+        return len(base) * math.log(trained / (2 * math.pi * turns), theta)
+
+    def gain(strength: float) -> float:
+        return 1 + strength * math.log(max(factor, 1)) / 10
+
+    first, last = channel_turning(rope.number("beta_fast", 32)), channel_turning(rope.number("beta_slow", 1))
+    if rope.flag("truncate") is not False:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(base) - 1)
+    kept = 1 - ((np.arange(len(base)) - first) / (last - first or 0.001)).clip(0, 1)
+    amplitude = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    # People add YaRN to a config for the longer context, and leave max_position_embeddings as it was.
+    stretched = max(context_length, int(trained * factor))
+    return Rotary(_slow_down(base, factor, kept), stretched, rope.number("attention_factor", amplitude))

@@ -1,0 +1,90 @@
+"""The external-data file that all of a model's graphs share."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from warmturn_server.errors import StartupError
+from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
+from warmturn_server.models.compiler import quantize
+from warmturn_server.models.formats.checkpoint import Tensor
+from warmturn_server.util.progress import Advance
+
+_ALIGNMENT = 4096  # lets the runtime map each tensor instead of copying it
+
+
+class WeightFile:
+    """Writes each named weight once, piece by piece, however many graphs ask for it."""
+
+    def __init__(self, file: BinaryIO, on_read: Advance) -> None:
+        self._file = file
+        self._on_read = on_read
+        self._written: dict[str, onnx.TensorProto] = {}
+
+    def computed(self, name: str, compute: Callable[[], NDArray[Any]], float_type: FloatType) -> onnx.TensorProto:
+        if name not in self._written:
+            array = compute()
+            self._write(name, array.shape, float_type.dtype, [_narrow(name, array, float_type)])
+        return self._written[name]
+
+    def floats(self, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
+        """`parts`, stacked along their first axis."""
+        name, num_rows = _stacked(parts)
+        if name not in self._written:
+            pieces = (_narrow(name, piece, float_type) for piece in self._read(parts))
+            self._write(name, (num_rows, *parts[0].shape[1:]), float_type.dtype, pieces)
+        return self._written[name]
+
+    def quantized(
+        self, parts: Sequence[Tensor], bits: int, scale_type: FloatType
+    ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
+        """The levels and scales of `parts`, stacked along their first axis."""
+        name, num_rows = _stacked(parts)
+        scales: list[NDArray[Any]] = []
+
+        def levels() -> Iterator[NDArray[np.uint8]]:
+            for piece in self._read(parts):
+                _check_range(name, piece, scale_type)
+                piece_levels, piece_scales = quantize.quantize(piece, bits, scale_type)
+                scales.append(piece_scales)
+                yield piece_levels
+
+        if f"{name}.levels" not in self._written:
+            shape = (num_rows, quantize.num_blocks(parts[0].shape[1]))
+            self._write(f"{name}.levels", (*shape, quantize.BLOCK_SIZE * bits // 8), np.dtype(np.uint8), levels())
+            self._write(f"{name}.scales", shape, scale_type.dtype, scales)
+        return self._written[f"{name}.levels"], self._written[f"{name}.scales"]
+
+    def _read(self, parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
+        for part in parts:
+            for piece in part.pieces():
+                yield piece
+                self._on_read(piece.size * part.float_type.dtype.itemsize)
+
+    def _write(self, name: str, shape: Sequence[int], dtype: np.dtype[Any], pieces: Iterable[NDArray[Any]]) -> None:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        offset = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.tobytes())
+        tensor = onnx.TensorProto(name=name, dims=shape, data_type=onnx.helper.np_dtype_to_tensor_dtype(dtype))
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": self._file.tell() - offset}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._written[name] = tensor
+
+
+def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
+    return "+".join(part.name for part in parts), sum(part.shape[0] for part in parts)
+
+
+def _check_range(name: str, piece: NDArray[np.float32], float_type: FloatType) -> None:
+    if float_type is FloatType.FP16 and np.abs(piece).max() > np.finfo(np.float16).max:
+        raise StartupError(f"{name} has values beyond the range of fp16: use --precision bf16")
+
+
+def _narrow(name: str, piece: NDArray[np.float32], float_type: FloatType) -> NDArray[Any]:
+    _check_range(name, piece, float_type)
+    return piece.astype(float_type.dtype, copy=False)

@@ -1,0 +1,76 @@
+"""Typed access to config.json."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.files import Json
+
+_USUAL_WINDOW = 4096
+
+
+@dataclass(frozen=True)
+class Config:
+    """A null value counts as absent, as it does for transformers."""
+
+    values: Json
+
+    def __contains__(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
+        return Config({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}})
+
+    def get(self, key: str, default: object = None) -> object:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if value is None:
+            raise StartupError(f"config.json has no {key}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise StartupError(f"config.json: {key} must be a positive number, not {quoted(value)}")
+        return value
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        if value != int(value):
+            raise StartupError(f"config.json: {key} must be a whole number, not {value}")
+        return int(value)
+
+    def flag(self, key: str) -> bool | None:
+        value = self.get(key)
+        if value is not None and not isinstance(value, bool):
+            raise StartupError(f"config.json: {key} must be true or false, not {quoted(value)}")
+        return value
+
+    def require(self, key: str, *supported: object) -> None:
+        """The first value is the default."""
+        if (value := self.get(key, supported[0])) not in supported:
+            raise StartupError(f"config.json: {key} {quoted(value)} is not supported, only {supported[0]}")
+
+    def layers_of_type(self, wanted: str, others: str) -> list[int]:
+        types, count = self.get("layer_types"), self.count("num_hidden_layers")
+        if not isinstance(types, list) or len(types) != count:
+            raise StartupError(f"config.json: layer_types must list {count} layers, not {quoted(types)}")
+        if unknown := [kind for kind in types if kind not in (wanted, others)]:
+            raise StartupError(
+                f"config.json: layer type {quoted(unknown[0])} is not supported ({wanted}, {others} are)"
+            )
+        return [index for index, kind in enumerate(types) if kind == wanted]
+
+    def sliding_windows(self, usual_layers: Iterable[int]) -> dict[int, int]:
+        """By layer. This is the one place where transformers tells null, for no window, from absent."""
+        if self.values.get("sliding_window", _USUAL_WINDOW) is None:
+            return {}
+        layers = self.layers_of_type("sliding_attention", "full_attention") if "layer_types" in self else usual_layers
+        # The kernels take a 32-bit number.
+        return dict.fromkeys(layers, min(self.count("sliding_window", _USUAL_WINDOW), 1 << 30))
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise StartupError(f"config.json: {key} must be an object, not {quoted(value)}")
+        return Config(value)

@@ -1,0 +1,49 @@
+"""Our C library: operators for paged attention (attention.h) and products (matmul.h), and a sampler (sampling.h)."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+
+from warmturn_server.runtime.kernels.build import LIBRARY_NAME, SOURCES
+
+LIBRARY = SOURCES / LIBRARY_NAME
+
+# The logits' address and count, 1 / temperature, top-p, min-p and a random number give an index.
+Draw = Callable[[int, int, float, float, float, float], int]
+
+
+def why_unavailable() -> str | None:
+    if not LIBRARY.exists():
+        return "the CPU paged-attention operator was not built (reinstall warmturn with a C compiler on the PATH)"
+    try:
+        library = ctypes.CDLL(str(LIBRARY))
+    except OSError as error:
+        return f"the CPU paged-attention operator does not load: {error}"
+    if not hasattr(library, "warmturn_draw"):  # its newest function
+        return "the CPU paged-attention operator was built from older sources (reinstall warmturn)"
+    return None
+
+
+def vector_paths() -> list[str]:
+    """The operator's vector paths that this processor can run, fastest first."""
+    path_name = ctypes.CDLL(str(LIBRARY)).warmturn_vector_path
+    path_name.restype = ctypes.c_char_p
+    names: list[str] = []
+    while name := path_name(len(names)):
+        names.append(name.decode())
+    return names
+
+
+def has_matmul() -> bool:
+    """Whether this processor can run `PackedMatMul`."""
+    return bool(ctypes.CDLL(str(LIBRARY)).warmturn_has_matmul())
+
+
+def sampler(library: Path | None = None) -> Draw | None:
+    """It keeps the GIL: winning that back could take longer than the draw."""
+    if why_unavailable():
+        return None
+    find = ctypes.CDLL(str(library or LIBRARY)).warmturn_draw
+    find.restype = ctypes.c_void_p
+    arguments = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_float, ctypes.c_double, ctypes.c_float, ctypes.c_double
+    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *arguments)(address) if (address := find()) else None

@@ -1,0 +1,122 @@
+"""One of a model's graphs, loaded on its device."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.models.compiled_model import (
+    REFERENCE_GRAPH,
+    CompiledModel,
+    Device,
+    FloatType,
+    Layout,
+    Model,
+    Output,
+)
+from warmturn_server.runtime import chains, kernels
+from warmturn_server.runtime.gpu_options import Shortcuts, add_candidates
+from warmturn_server.runtime.memory import CacheMemory
+from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
+
+log = logging.getLogger(__name__)
+
+Inputs = dict[str, NDArray[Any]]
+
+_NO_GRAPH = -1
+
+
+class ModelSession:
+    """A reference session runs the same weights on the CPU: in fp32 for our own graphs, as it is for an export."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        kv_type: FloatType,
+        threads: int,
+        shortcuts: Shortcuts,
+        *,
+        is_reference: bool,
+    ) -> None:
+        self.model, self.kv_type, self.state_type = model, kv_type, model.target.activations
+        self.device = Device.CPU if is_reference else model.target.device
+        is_ours, graph = isinstance(model, CompiledModel), model.graph(layout, kv_type)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.enable_mem_pattern = False  # it would remember a plan for every batch shape ever seen
+        if is_ours and is_reference:
+            graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
+            _widen_one_weight_at_a_time(options)
+        self.shortcuts = shortcuts if layout is Layout.PAGED else Shortcuts()
+        self.before_run: Callable[[], None] = lambda: None
+        self.run_seconds = 0.0
+        self._packed_weights: Bytes | None = None
+        source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
+        self._session = open_session(
+            source, self.device, options, may_share_with_cpu=not is_ours, captures_graphs=self.shortcuts.captures_graphs
+        )
+        if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
+            log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
+        self.memory = CacheMemory(self.device)
+        self.bytes_per_token = model.bytes_per_token(kv_type)
+        self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
+        self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
+        widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
+        self.output_widths = {Output.LOGITS: model.shape.vocab_size}
+        for output in (Output.HIDDEN_STATES, Output.CANDIDATES):
+            if isinstance(width := widths.get(output), int):
+                self.output_widths[output] = width
+
+    def binding(self) -> ort.IOBinding:
+        binding = self._session.io_binding()
+        if (packed := self._packed_weights) is not None:
+            binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
+        return binding
+
+    def run(self, binding: ort.IOBinding, inputs: Inputs, graph_id: int = _NO_GRAPH) -> None:
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        options = None
+        if self.shortcuts.captures_graphs:  # a run that names no graph would be captured
+            options = ort.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        self.before_run()
+        started_at = time.monotonic()
+        self._session.run_with_iobinding(binding, options)
+        self.run_seconds += time.monotonic() - started_at
+
+    def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
+        """Suits a paged graph to this machine. It is done here so that a compiled folder runs on any."""
+        is_on_cpu = self.device is Device.CPU
+        if is_on_cpu:
+            options.register_custom_ops_library(str(kernels.LIBRARY))
+        packs = is_on_cpu and self.model.target.precision.bits and kernels.has_matmul()
+        if not packs and not self.shortcuts.has_candidates:
+            return str(graph)
+        rewritten = onnx.load(graph, load_external_data=False)
+        places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
+        # The runtime refuses weights that are a link out of their folder, as those in the Hub's cache are.
+        weights = graph.with_name(places[0].value).resolve()
+        for place in places:
+            place.value = weights.name
+        if packs:
+            self._packed_weights = chains.chain_products(rewritten, weights, options.intra_op_num_threads)
+        if self.shortcuts.has_candidates:
+            add_candidates(rewritten.graph, self.shortcuts.num_token_ids)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
+        return bytes(rewritten.SerializeToString())
+
+
+def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:
+    """Slow, but the weights stay in their file, and the whole model never exists in fp32."""
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order in which the nodes were written
+    options.add_session_config_entry("session.disable_prepacking", "1")

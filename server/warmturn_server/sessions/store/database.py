@@ -1,0 +1,116 @@
+"""Opens the SQLite file, runs its transactions, and tells which of the processes that share it are alive."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from warmturn_server.errors import StartupError
+from warmturn_server.sessions.store.interface import FORMAT_VERSION, TIMEOUT_SECONDS, full, newer_format, unavailable
+
+_APPLICATION_ID = int.from_bytes(b"wmtn")
+
+
+class Database:
+    """For one thread at a time. With no path it is in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.holder = uuid.uuid4().hex
+        self._holders = path and path.with_name(f"{path.name}-holders")
+        self._lock = self._holders and FileLock(self._holders / self.holder, thread_local=False)
+        if path:
+            with suppress(FileExistsError):  # conversations are private
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+        self._connection = sqlite3.connect(
+            path.absolute() if path else ":memory:", TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            with self._announcing():
+                self._prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        with self._transaction("BEGIN"):
+            yield self._connection
+
+    @contextmanager
+    def writing(self, *, durably: bool) -> Iterator[sqlite3.Connection]:
+        with self._transaction(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}", "BEGIN IMMEDIATE"):
+            yield self._connection
+
+    def empty_log(self) -> bool:
+        """The write-ahead log keeps old pages, with the text that was deleted from them. False while it is read."""
+        try:
+            with self._transaction("PRAGMA busy_timeout = 0"):
+                return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        finally:
+            self._connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
+
+    def is_alive(self, holder: str) -> bool:
+        """The system drops a process's file locks however it ends."""
+        if holder == self.holder or not self._holders:
+            return True
+        try:
+            with FileLock(self._holders / holder, blocking=False):
+                (self._holders / holder).unlink(missing_ok=True)
+        except (Timeout, OSError):
+            return True
+        return False
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._lock and self._lock.is_locked:
+            with suppress(OSError):
+                Path(self._lock.lock_file).unlink()
+            self._lock.release()
+
+    @contextmanager
+    def _announcing(self) -> Iterator[None]:
+        """One process at a time sets the file up, and clears away the locks of dead ones."""
+        if not (self._holders and self._lock):
+            yield
+            return
+        self._check_format()
+        self._holders.mkdir(exist_ok=True)
+        with FileLock(self._holders / "start.lock"):
+            yield
+            for path in self._holders.glob("?" * len(self.holder)):
+                self.is_alive(path.name)
+            self._lock.acquire()
+
+    def _check_format(self) -> bool:
+        """Returns whether the file is new."""
+        query = "SELECT *, (SELECT COUNT(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, version, num_tables = self._connection.execute(query).fetchone()
+        if num_tables and application != _APPLICATION_ID:
+            raise StartupError("it is another program's database")
+        if num_tables and version != FORMAT_VERSION:
+            raise StartupError(newer_format(version))
+        return not num_tables
+
+    def _prepare(self) -> None:
+        is_new = self._check_format()
+        for pragma in ("journal_mode = WAL", "foreign_keys = ON", "secure_delete = ON", "fullfsync = ON"):
+            self._connection.execute(f"PRAGMA {pragma}")
+        if is_new:
+            schema = Path(__file__).with_name("schema.sql").read_text()
+            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            self._connection.executescript(f"BEGIN; {schema} {marks} COMMIT;")
+
+    @contextmanager
+    def _transaction(self, *opening: str) -> Iterator[None]:
+        try:
+            with self._connection:
+                for statement in opening:
+                    self._connection.execute(statement)
+                yield
+        except sqlite3.DatabaseError as error:
+            is_full = getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
+            raise (full if is_full else unavailable)(error) from error

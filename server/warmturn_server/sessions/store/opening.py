@@ -1,0 +1,82 @@
+"""From `--store` to a store that is known to work."""
+
+import errno
+import logging
+import os
+import sqlite3
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import valkey
+
+from warmturn_server.errors import RequestError, StartupError
+from warmturn_server.models.files import user_path
+from warmturn_server.sessions.store.interface import Store
+from warmturn_server.sessions.store.sqlite import SqliteStore
+from warmturn_server.sessions.store.valkey import ValkeyStore
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_FILE = "sessions.db"
+_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
+
+
+def open_store(url: str | None, data_dir: Path, *, password: str | None = None, wait_seconds: float = 0) -> Store:
+    if not url:
+        return _open_default(data_dir)
+    scheme, _, rest = url.strip().partition(":")
+    if scheme.lower() == "sqlite" and rest.removeprefix("//"):
+        return _open_sqlite(user_path(rest.removeprefix("//")))
+    if scheme.lower() not in _SCHEMES or not rest.startswith("//"):
+        raise StartupError("--store must be valkey://HOST:PORT (or valkeys, redis, rediss or unix) or sqlite:FILE")
+    try:
+        parts = urlsplit(url := f"{scheme.lower()}:{rest}")
+        if "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix":
+            raise ValueError
+        store = ValkeyStore(url, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}", password)
+        _wait_for(store, wait_seconds)
+    except (ValueError, TypeError):  # their messages may quote the password
+        raise StartupError("--store has a bad port or option, or a password that is not percent-encoded") from None
+    store.warn_of_settings()
+    return store
+
+
+def _wait_for(store: ValkeyStore, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            store.count("")
+            return
+        except RequestError as error:
+            is_starting = isinstance(error.__cause__, valkey.ConnectionError | valkey.TimeoutError)
+            if (
+                not is_starting
+                or isinstance(error.__cause__, valkey.AuthenticationError)
+                or time.monotonic() > deadline
+            ):
+                cause = str(error).partition("(")[2].rpartition(")")[0]
+                raise StartupError(f"cannot use the store at {store.description}: {cause}") from error
+            log.info("waiting for the store at %s", store.description)
+            time.sleep(1)
+
+
+def _open_default(data_dir: Path) -> Store:
+    """A compiled folder can be served with no writable data directory."""
+    path = data_dir / _DEFAULT_FILE
+    try:
+        return _open_sqlite(path)
+    except StartupError as error:
+        cause = error.__cause__
+        if not isinstance(cause, OSError) or cause.errno in (errno.ENOSPC, errno.EDQUOT) or os.path.lexists(path):
+            raise
+        log.warning("%s. SESSIONS WILL BE LOST when the server stops: set --data-dir or --store", error)
+        return SqliteStore(None)
+
+
+def _open_sqlite(path: Path) -> Store:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return SqliteStore(path)
+    except (OSError, sqlite3.Error, StartupError) as error:
+        raise StartupError(f"cannot use the store at {path}: {error}") from error

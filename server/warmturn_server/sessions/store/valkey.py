@@ -1,0 +1,136 @@
+"""The shared store, on Valkey or Redis. store.lua has the operations and the keys."""
+
+import logging
+import math
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import valkey
+
+from warmturn_server.sessions.store.interface import (
+    FORMAT_VERSION,
+    REMOVALS_KEPT,
+    TIMEOUT_SECONDS,
+    UNLIMITED,
+    Change,
+    Found,
+    Outcome,
+    Quota,
+    Row,
+    SessionKey,
+    Store,
+    full,
+    newer_format,
+    unavailable,
+)
+
+log = logging.getLogger(__name__)
+
+_DURABLE_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+
+
+class ValkeyStore(Store):
+    max_threads = 8
+
+    def __init__(self, url: str, description: str, password: str | None = None) -> None:
+        self.description = description
+        self._holder = uuid.uuid4().hex
+        self._client: Any = valkey.Valkey.from_url(
+            url, password=password, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
+        )
+        source = (
+            f"local PREFIX, FORMAT_VERSION, REMOVALS_KEPT = 'warmturn:', '{FORMAT_VERSION}', {REMOVALS_KEPT}\n"
+            + Path(__file__).with_name("store.lua").read_text()
+        )
+        # When memory is full, the first is refused before it starts. Reads, and what frees memory, must go on.
+        self._growing, self._writing, self._reading = (
+            self._client.register_script(f"#!lua{flags}\n{source}")
+            for flags in ("", " flags=allow-oom", " flags=no-writes")
+        )
+
+    def warn_of_settings(self) -> None:
+        try:
+            settings = self._client.config_get(*_DURABLE_SETTINGS)
+        except valkey.ValkeyError:  # hosted services hide them
+            log.info("cannot read the store's settings, so see for yourself that they make it durable")
+            return
+        if wrong := [f"`{name} {value}`" for name, value in _DURABLE_SETTINGS.items() if settings.get(name) != value]:
+            log.warning("the store can lose finished turns unless it has %s", " and ".join(wrong))
+
+    def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
+        found = self._run(self._reading, "read", _path(key), messages.start, messages.stop, max_bytes, request_id)
+        return Found(_row(*found[0]), *found[1:]) if found else None
+
+    def page(self, after: SessionKey, limit: int, max_bytes: int = UNLIMITED) -> list[Row]:
+        return [_row(*row) for row in self._run(self._reading, "page", *after, limit, max_bytes)]
+
+    def count(self, tenant: str) -> Quota:
+        return Quota(*self._run(self._reading, "count", tenant))
+
+    def commit(self, change: Change) -> Outcome:
+        script = self._growing if change.messages or not change.previous_etag else self._writing
+        outcome = self._run(
+            *(script, "commit", _path(change.key), change.uid, change.previous_etag, change.etag, change.state),
+            *(change.setup or b"", _milliseconds(change.ttl_seconds), change.num_kept, change.request_id, change.turn),
+            *change.quota,
+            items=change.messages,
+        )
+        return Outcome(outcome.decode())
+
+    def delete(self, key: SessionKey, etag: str) -> Outcome:
+        return Outcome(self._run(self._writing, "delete", _path(key), etag).decode())
+
+    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
+        turn = () if request_id is None else (request_id,)
+        return bool(self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), *turn))
+
+    def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
+        kept = self._run(self._writing, "renew", _milliseconds(seconds), items=map(_path, keys))
+        return [key for key, is_kept in zip(keys, kept, strict=True) if not is_kept]
+
+    def release(self, key: SessionKey) -> None:
+        self._run(self._writing, "release", _path(key))
+
+    def request_stop(self, key: SessionKey, request_id: str) -> bool:
+        return bool(self._run(self._writing, "request_stop", _path(key), request_id))
+
+    def stopping(self, keys: Collection[SessionKey]) -> list[SessionKey]:
+        marks = self._run(self._reading, "stopping", items=map(_path, keys))
+        return [key for key, is_marked in zip(keys, marks, strict=True) if is_marked]
+
+    def expire(self, limit: int) -> int:
+        return int(self._run(self._writing, "expire", limit))
+
+    def removed_since(self, cursor: int | None) -> tuple[int, list[str] | None]:
+        last, uids = self._run(self._reading, "removed_since", *(() if cursor is None else (cursor,)))
+        return last, uids and [uid.decode() for uid in uids]
+
+    def missing(self, uids: Sequence[str]) -> list[str]:
+        return [uid.decode() for uid in self._run(self._reading, "missing", items=uids)]
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _run(self, script: Any, operation: str, *arguments: object, items: Iterable[object] = ()) -> Any:
+        try:
+            return script(args=[operation, self._holder, len(arguments), *arguments, *items])
+        except valkey.ValkeyError as error:
+            if isinstance(error, valkey.exceptions.OutOfMemoryError) or "No space left" in str(error):
+                raise full(error) from error
+            if str(error).startswith("FORMAT "):
+                raise unavailable(newer_format(str(error).split()[1])) from error
+            raise unavailable(error) from error
+
+
+def _path(key: SessionKey) -> str:
+    return "/".join(key)
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def _row(session_id: bytes, uid: bytes, etag: bytes, message_count: int, setup: bytes, state: bytes) -> Row:
+    return Row(session_id.decode(), uid.decode(), etag.decode(), message_count, setup, state)

@@ -1,0 +1,90 @@
+"""Turns in sessions: each is committed exactly once, and may be stopped from any replica."""
+
+import asyncio
+import hashlib
+from dataclasses import replace
+
+from warmturn_server.errors import Reason, RequestError, invalid, quoted
+from warmturn_server.generation.events import Answer, Finish, Send
+from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.outbox import Outbox, open_outbox
+from warmturn_server.sessions import records
+from warmturn_server.sessions.leases import Leases
+from warmturn_server.sessions.manager import check_etag
+from warmturn_server.sessions.repository import ALL_MESSAGES, Archive, Transcript
+from warmturn_server.sessions.session import CommittedTurn, Session, TurnRequest
+from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.text.messages import Role
+
+
+class TurnTaker:
+    def __init__(self, generator: Generator, archive: Archive, leases: Leases) -> None:
+        self._generator = generator
+        self._archive = archive
+        self._leases = leases
+
+    async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
+        """Sends the reply's events, commits the turn, and returns how it finished."""
+        found = await self._archive.read(key, request_id=request_id)
+        if not found.turn:
+            async with open_outbox(send) as outbox, self._leases.hold(key, request_id) as stop:
+                found = await self._archive.read(key, ALL_MESSAGES, request_id=request_id)
+                if not found.turn:  # it may have committed while this request waited
+                    check_etag(found.session, etag)
+                    return await self._take_turn(found, request, request_id, outbox, stop)
+                await outbox.close(stop)
+        return await self._replay(found, request, request_id, send)
+
+    async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
+        """Returns the session afterwards, and whether a turn was stopped and committed."""
+        before = (await self._archive.read(key)).session
+        if not await self._leases.stop_turn(key, request_id):
+            return (await self._archive.read(key)).session, False
+        after = (await self._archive.read(key)).session
+        return after, after.etag != before.etag
+
+    async def _take_turn(
+        self, found: Transcript, request: TurnRequest, request_id: str, outbox: Outbox, stop: asyncio.Event
+    ) -> Finish:
+        generator, session, earlier, raw = self._generator, found.session, found.messages, found.session.setup.raw
+        settings = session.setup.settings.overridden_by(request.settings)
+        await generator.check(request.settings, request.tools, request.messages, earlier, raw=raw)
+        # Another model, or a server with other limits, may have stored the session's.
+        await generator.check(settings, () if request.tools else session.setup.tools, raw=raw)
+        is_answered = not earlier or earlier[-1].role is Role.ASSISTANT
+        if not request.messages and is_answered and not raw:  # raw text can always be continued
+            raise invalid("prompt", "is empty, and the session has no unanswered message: give prompt or messages")
+        if request_id and settings.seed is None:
+            settings = replace(settings, seed=_seed_for(session, request_id))
+        conversation = session.conversation(earlier + request.messages, settings, request.tools)
+        prompt = await generator.prompt(conversation, settings, session.state.num_omitted)
+        answer = await generator.answer(
+            generator.cache_of(session), prompt, settings, conversation.tools, outbox.send, stop, continues_text=raw
+        )
+        await outbox.close(stop)
+
+        added = (*request.messages, answer.message)
+        changed = session.extended(len(added)).stamped()
+        changed = changed.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
+        finish = replace(answer.finish, etag=changed.etag)
+        turn = CommittedTurn(records.digest(request), changed.message_count - 1, answer.ids, answer.logprobs, finish)
+        await self._archive.change(session, changed, added, (request_id, turn) if request_id else None)
+        return finish
+
+    async def _replay(self, found: Transcript, request: TurnRequest, request_id: str, send: Send) -> Finish:
+        turn, key = found.turn, found.session.key
+        assert turn is not None
+        if turn.request_digest != records.digest(request):
+            raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
+        reply = await self._archive.read(key, range(turn.position, turn.position + 1), request_id=request_id)
+        if reply.turn != turn:
+            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
+            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
+        for event in Answer(reply.messages[0], turn.ids, turn.logprobs, turn.finish).replay():
+            await send(event)
+        return replace(turn.finish, replayed=True)
+
+
+def _seed_for(session: Session, request_id: str) -> int:
+    """As fresh as the etag, which is random, yet the same for a retry: a broken stream can go on where it was."""
+    return int.from_bytes(hashlib.sha256(f"{session.etag}/{request_id}".encode()).digest()[:8]) >> 11

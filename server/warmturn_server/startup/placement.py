@@ -1,0 +1,79 @@
+"""Chooses the device, precision, KV layout and cache type, and says why."""
+
+import logging
+
+from warmturn_server.errors import StartupError
+from warmturn_server.models.compiled_model import PRECISIONS, Device, FloatType, Layout, Precision, Target
+from warmturn_server.models.sources import Source
+from warmturn_server.runtime import kernels
+from warmturn_server.runtime.devices import Card, NoGpuError, find_card
+
+log = logging.getLogger(__name__)
+
+
+def require_card(wish: str = "--device cuda") -> Card:
+    try:
+        return find_card()
+    except NoGpuError as error:
+        raise StartupError(f"{wish} cannot be used: {error}") from error
+
+
+def choose_card(source: Source, precision: Precision | None) -> Card | None:
+    """For `--device auto`. None is the CPU."""
+    if source.device is Device.CUDA:
+        return require_card(f"{source.name} was built for cuda, which")
+    if source.device is Device.CPU:
+        log.info("--device auto chose cpu: %s was built for it", source.name)
+        return None
+    if precision and not source.precision and precision not in PRECISIONS[Device.CUDA]:
+        log.info("--device auto chose cpu: --precision %s runs only there", precision)
+        return None
+    try:
+        card = find_card()
+    except NoGpuError as error:
+        log.info("--device auto chose cpu: %s", error)
+        return None
+    log.info("--device auto chose cuda: found %s", card.name)
+    return card
+
+
+def choose_target(source: Source, device: Device, precision: Precision | None, card: Card | None) -> Target:
+    """`card` is None on the CPU, and when compiling for another machine."""
+    for flag, wanted, settled in (("device", device, source.device), ("precision", precision, source.precision)):
+        if wanted and settled and wanted is not settled:
+            raise StartupError(f"--{flag} {wanted} cannot be used: {source.name} was built for {settled}")
+    has_bf16 = card is None or card.has_bf16
+    if source.precision:
+        precision = source.precision
+    elif precision is None and device is Device.CPU:
+        precision = Precision.INT8
+    elif precision is None:
+        precision = Precision.BF16 if source.is_bf16 and has_bf16 else Precision.FP16
+    elif precision not in PRECISIONS[device]:
+        raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
+    if card and precision is Precision.BF16 and not has_bf16:
+        raise StartupError(f"{card.name} has no bf16: use --precision fp16, with the model's checkpoint")
+    return Target(device, precision)
+
+
+def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layout:
+    if source.export:
+        obstacle: str | None = "an ONNX export has its own attention; its safetensors checkpoint would run paged"
+    else:
+        obstacle = kernels.why_unavailable() if device is Device.CPU else None
+    if obstacle and layout is Layout.PAGED:
+        raise StartupError(f"--kv-cache paged cannot be used: {obstacle}")
+    if obstacle and layout is None:
+        log.warning("using --kv-cache dense, which does not batch: %s", obstacle)
+        return Layout.DENSE
+    return layout or Layout.PAGED
+
+
+def choose_kv_type(source: Source, target: Target, layout: Layout, kv_type: FloatType | None) -> FloatType:
+    possible = (source.export.graph.kv_type,) if source.export else target.kv_types(layout)
+    if kv_type and kv_type not in possible:
+        raise StartupError(
+            f"--kv-dtype {kv_type} does not go with --kv-cache {layout} and --precision {target.precision} "
+            f"on {target.device}: use {' or '.join(possible)}"
+        )
+    return kv_type or possible[0]

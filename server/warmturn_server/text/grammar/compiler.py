@@ -1,0 +1,125 @@
+"""From a grammar to the tokens that it allows at each step. Compiling never runs on the engine's thread."""
+
+import asyncio
+import hashlib
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from subprocess import PIPE
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from warmturn_server.errors import RequestError, invalid
+from warmturn_server.text.grammar import trial
+from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.text.tokenizer import Tokenizer
+
+_AT_ONCE = 2
+_REMEMBERED = 4096
+_ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \| .*)?", re.DOTALL)
+
+
+class Matcher:
+    """Follows one reply through its grammar."""
+
+    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, num_token_ids: int) -> None:
+        self._grammar = grammar
+        self._num_token_ids = num_token_ids
+        self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=trial.QUIET)
+        self.forbidden()  # the first mask is the slow one
+
+    @property
+    def is_finished(self) -> bool:
+        """Nothing more can follow."""
+        return self._matcher.is_stopped()
+
+    def forbidden(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=self._num_token_ids, bitorder="little").view(np.bool_)
+        if self._matcher.is_error() or not allowed.any():
+            raise _refusal(self._grammar, self._matcher.get_error() or "NoExtension")
+        return ~allowed
+
+    def advance(self, token_id: int) -> None:
+        if not self._matcher.consume_token(token_id):
+            raise _refusal(self._grammar, self._matcher.get_error())
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, end_token_ids: frozenset[int], num_token_ids: int) -> None:
+        """Indexing the vocabulary holds the GIL, so it is done before there are streams to stall."""
+        end_ids = sorted(token_id for token_id in end_token_ids if 0 <= token_id < num_token_ids)
+        vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids, num_token_ids))
+        self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=end_ids or None)
+        self._num_token_ids = num_token_ids
+        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
+        self._trials = asyncio.Semaphore(_AT_ONCE)
+        self._passed: dict[bytes, None] = {}  # digests, least recently used first
+
+    async def compile(self, grammar: Grammar) -> Matcher:
+        await self.check(grammar)
+        arguments = self._tokenizer, grammar, self._num_token_ids
+        return await asyncio.get_running_loop().run_in_executor(self._threads, Matcher, *arguments)
+
+    async def check(self, grammar: Grammar) -> None:
+        source = grammar.source(with_tokens=False).encode()
+        digest = hashlib.sha256(source).digest()
+        if digest not in self._passed:
+            async with self._trials:
+                if digest not in self._passed and (verdict := await _try_apart(source)) != "ok":
+                    raise _refusal(grammar, verdict)
+        self._passed[digest] = self._passed.pop(digest, None)
+        if len(self._passed) > _REMEMBERED:
+            del self._passed[next(iter(self._passed))]
+
+
+async def _try_apart(source: bytes) -> str:
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", trial.__file__, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+    )
+    try:
+        verdict, complaint = await process.communicate(source)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode and process.returncode < 0:
+        return f"it is too complex: its references go too deep, or it needs over {trial.CPU_SECONDS} seconds to compile"
+    if not verdict:
+        raise RuntimeError(f"the grammar compiler failed: {complaint.decode(errors='replace')[-1000:]}")
+    return verdict.decode()
+
+
+def _refusal(grammar: Grammar, error: str) -> RequestError:
+    match = _ERROR.fullmatch(error.replace("<non-verbose/>", "").strip())
+    assert match
+    # A regex error repeats the pattern before it gives the cause.
+    reason = " ".join(match[2].rpartition("\nerror: ")[2].split())
+    if reason.startswith("NoExtension"):
+        reason = "nothing that the model can write matches it"
+    return invalid(grammar.field_at(int(match[1] or 0)), f"cannot be enforced: {reason:.600}")
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants one. Control tokens are special to it, so that text never matches them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: list[int], num_token_ids: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_ids[0] if end_ids else None
+        self.special_token_ids = sorted({*end_ids, *(i for i in tokenizer.control_ids.values() if i < num_token_ids)})
+        self.tokens = tokenizer.vocabulary.token_bytes[:num_token_ids]
+        for token_id in self.special_token_ids:
+            self.tokens[token_id] = b"<%d>" % token_id
+        self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The usual tokens for text that the grammar forces. They must spell exactly that text."""
+        token_ids = self._tokenizer.encode_continuation(data.decode())
+        is_known = max(token_ids, default=0) < len(self.tokens)
+        if is_known and b"".join(self.tokens[token_id] for token_id in token_ids) == data:
+            return token_ids
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]

@@ -1,0 +1,71 @@
+import json
+from datetime import datetime
+
+import pytest
+
+from tests.support.models import END_OF_TEXT, IM_END, write_tiny_model
+from warmturn_server.errors import RequestError, StartupError
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.settings import Settings
+from warmturn_server.models.compiled_model import ModelShape
+from warmturn_server.text.messages import Conversation, Message, Role
+
+NOW = datetime(2001, 2, 3)
+
+
+def chat_model(tmp_path, generation_config=None, vocab_size=288, **options):
+    folder = write_tiny_model(tmp_path / "model", **options)
+    if generation_config is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    return ChatModel(folder, ModelShape(vocab_size, context_length=1000, kv_size=128))
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (None, {"temperature": 0}),
+        ({"do_sample": True, "top_k": -1}, {"temperature": 1}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        (
+            {"temperature": 0.6, "top_p": 0.9, "top_k": 20.0, "min_p": None},
+            {"temperature": 0.6, "top_p": 0.9, "top_k": 20},
+        ),
+        ({"repetition_penalty": 1.1, "max_new_tokens": 5}, {"temperature": 0, "repeat_penalty": 1.1}),
+    ],
+)
+def test_defaults_come_from_the_generation_config(tmp_path, config, expected):
+    assert chat_model(tmp_path, config).defaults == Settings(max_tokens=1024, **expected)
+
+
+@pytest.mark.parametrize(
+    "config", [{"top_p": 0}, {"temperature": "0.7"}, {"eos_token_id": "2"}, {"do_sample": "false"}]
+)
+def test_a_bad_generation_config_is_named(tmp_path, config):
+    with pytest.raises(StartupError, match=f"generation_config.json: {next(iter(config))}"):
+        chat_model(tmp_path, config)
+
+
+def test_end_tokens_are_gathered_from_every_file(tmp_path):
+    assert chat_model(tmp_path, {"eos_token_id": [7, END_OF_TEXT]}, eos_token_id=9).end_token_ids == {
+        7,
+        9,
+        END_OF_TEXT,
+        IM_END,
+    }
+
+
+def test_a_system_prompt_is_prefilled_even_where_the_template_folds_it_into_the_question(tmp_path):
+    model = chat_model(tmp_path, template="[INST] {{ messages[0].content }} / {{ messages[1].content }} [/INST]")
+    assert bytes(model.prefill_ids(Conversation((Message(Role.SYSTEM, "Be brief."),), NOW))) == b"[INST] Be brief. / "
+
+
+def test_a_prompt_with_no_tokens_is_an_error(tmp_path):
+    with pytest.raises(RequestError, match="has no tokens"):
+        chat_model(tmp_path, template="{{ messages[0].content }}").prompt_ids(
+            Conversation((Message(Role.USER, ""),), NOW)
+        )
+
+
+def test_a_token_without_weights_never_reaches_the_model(tmp_path):
+    with pytest.raises(RequestError, match="no weights for"):
+        chat_model(tmp_path, vocab_size=256).prompt_ids(Conversation((Message(Role.USER, "Hi"),), NOW))

@@ -1,0 +1,98 @@
+"""A folder that cannot be served is refused with its cause."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.support.logits import compile_model
+from tests.support.models import CONFIG, write_tiny_model
+from warmturn_server.errors import StartupError
+from warmturn_server.models import hub
+from warmturn_server.models.compiled_model import Device, Precision, Target
+from warmturn_server.models.sources import open_source
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+NORM = "model.norm.weight"
+
+
+def config(**changes):
+    return write("config.json", json.dumps({**CONFIG, **changes}))
+
+
+def write(name, text):
+    return lambda folder: (folder / name).write_text(text)
+
+
+def tensor(name, value):
+    return lambda folder: save_file({**load_file(folder / WEIGHTS), name: value}, folder / WEIGHTS)
+
+
+FAULTS = {
+    "MambaForCausalLM.*not supported": config(model_type="mamba", architectures=["MambaForCausalLM"]),
+    "has no model_type": config(model_type=None),
+    "not a causal language model": config(architectures=["LlamaForSequenceClassification"]),
+    "rope type 'longrope'": config(rope_scaling={"type": "longrope"}),
+    "has no factor": config(rope_scaling={"type": "linear"}),
+    "rope_scaling must be an object": config(rope_scaling="linear"),
+    "partial_rotary_factor": config(partial_rotary_factor=0.5),
+    "hidden_act 'gelu'": config(hidden_act="gelu"),
+    "rope type 'dynamic'": config(rope_scaling={"rope_type": "dynamic", "factor": 2}),
+    "layer type 'mamba'": config(model_type="lfm2", layer_types=["conv", "mamba"]),
+    "layer_types must list 2 layers": config(model_type="mistral", layer_types=["full_attention"]),
+    "at least one attention layer": config(model_type="lfm2", full_attn_idxs=[]),
+    "full_attn_idxs must be a list": config(model_type="lfm2", full_attn_idxs="0,1"),
+    "sliding_window must be a positive": config(model_type="mistral", sliding_window=0),
+    "activation_function 'relu'": config(model_type="gpt2", activation_function="relu"),
+    "scale_attn_by_inverse_layer_idx True": config(model_type="gpt2", scale_attn_by_inverse_layer_idx=True),
+    "has part-1.safetensors, but neither": lambda folder: (folder / WEIGHTS).rename(folder / "part-1.safetensors"),
+    "is an adapter": lambda folder: (folder / WEIGHTS).rename(folder / "adapter_config.json"),
+    "only GGUF": lambda folder: (folder / WEIGHTS).rename(folder / "model.gguf"),
+    "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").rename(folder / "tokenizer.model"),
+    "quantization_config": config(quantization_config={"quant_method": "gptq"}),
+    "head size of 24": config(head_dim=24),
+    "multiple of num_key_value_heads": config(num_key_value_heads=3),
+    "has no hidden_size": config(hidden_size=None),
+    "hidden_size must be a positive number, not '64'": config(hidden_size="64"),
+    "num_hidden_layers must be a whole number": config(num_hidden_layers=1.5),
+    "max_position_embeddings.*at most": config(max_position_embeddings=10**12),
+    "no tensor model.layers.2": config(num_hidden_layers=3),
+    "model.layers.1.*but config.json": config(num_hidden_layers=1),
+    r"has shape \(80, 64\), but config.json implies \(96, 64\)": config(intermediate_size=96),
+    "config.json is not valid JSON": write("config.json", "{"),
+    "config.json must hold a JSON object": write("config.json", "[]"),
+    "cannot read .*config.json": lambda folder: (folder / "config.json").unlink(),
+    "Git LFS pointer": write(WEIGHTS, "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"),
+    "cut short": lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-100]),
+    r"only pickled weights \(pytorch_model.bin\)": lambda f: (f / WEIGHTS).rename(f / "pytorch_model.bin"),
+    "has neither model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
+    "lacks the shard two.safetensors": write(INDEX, json.dumps({"weight_map": {"a": WEIGHTS, "b": "two.safetensors"}})),
+    "not a file in its folder": write(INDEX, json.dumps({"weight_map": {"a": "../model.safetensors"}})),
+    "stored as I8": tensor(NORM, np.ones(64, np.int8)),
+    "NaN or infinite": tensor(NORM, np.full(64, np.nan, np.float32)),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_faulty_folder(tmp_path, cause):
+    folder = write_tiny_model(tmp_path / "model")
+    FAULTS[cause](folder)
+    with pytest.raises(StartupError, match=cause):
+        open_source(str(folder)).prepare(Target(Device.CPU, Precision.FP32), tmp_path / "data")
+    assert not [path for path in tmp_path.glob("data/models/*") if path.is_dir()]
+
+
+def test_weights_beyond_fp16(tmp_path):
+    folder = write_tiny_model(tmp_path / "model")
+    tensor(NORM, np.full(64, 1e5, np.float32))(folder)
+    with pytest.raises(StartupError, match="beyond the range of fp16"):
+        compile_model(folder, tmp_path, "fp16", "cuda")
+
+
+def test_a_model_that_is_no_folder(tiny_model):
+    with pytest.raises(StartupError, match="is a file: give the folder"):
+        hub.locate(str(tiny_model / WEIGHTS))
+    with pytest.raises(StartupError, match="neither a folder nor a Hub id"):
+        hub.locate(str(tiny_model / "missing"))

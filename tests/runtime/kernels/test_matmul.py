@@ -1,0 +1,79 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.runtime.kernels.matmul_cases import CASES, Layer, Product
+from tests.support.logits import compile_model, logits_after_chunks, runner_for
+from warmturn_server.runtime import kernels
+from warmturn_server.startup.device_check import compare_logits
+
+PATHS = kernels.vector_paths()[:-1]
+pytestmark = pytest.mark.skipif(not PATHS, reason="this processor lacks AVX2")
+
+
+@pytest.fixture(params=PATHS)
+def vector_path(request, monkeypatch):
+    monkeypatch.setenv("WARMTURN_CPU_VECTORS", request.param)
+
+
+def test_it_matches_numpy_and_a_row_is_the_same_in_any_batch(vector_path):
+    for case in CASES:
+        Product(*case).check()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("level", [0, 255])
+def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
+    product = Product((32, 32), bits, False)
+    header, levels, scales = np.split(product.packed, [256, 256 + 128 * bits])
+    header.view(np.float32)[:], levels[:], scales.view(np.float16)[:] = np.repeat([1, 0], 32), level, 1
+    weight = level % 2**bits - 2 ** (bits - 1)
+    (actual,) = product.run(np.repeat([[127], [-127]], 32, axis=1).astype(np.float32))
+    assert actual.tolist() == [[32 * 127 * weight] * 32, [-32 * 127 * weight] * 32]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_layer_is_one_chain_with_the_same_result_on_any_path_and_threads(monkeypatch, bits):
+    results = []
+    for path, threads in itertools.product(PATHS, [1, 2, 7]):
+        monkeypatch.setenv("WARMTURN_CPU_VECTORS", path)
+        layer = Layer(200, bits, threads=threads)
+        assert layer.chain_lengths == [4]
+        results.append(np.concatenate(layer.check(), axis=1))
+    np.testing.assert_array_equal(results, [results[0]] * len(results))
+
+
+@pytest.mark.parametrize(("tap", "lengths"), [("mixed", [1, 3]), ("gated", [2, 2]), ("first_sum", [3, 1])])
+def test_a_chain_ends_at_a_value_that_is_needed_elsewhere(tap, lengths):
+    layer = Layer(80, 8, taps=[tap])
+    assert layer.chain_lengths == lengths
+    np.testing.assert_equal(layer.check(), Layer(80, 8).check())
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_number_that_is_not_finite_reaches_its_own_row_alone(vector_path, bad):
+    x = np.ones((2, 80), np.float32)
+    x[0, 70] = bad
+    assert np.isfinite(Product((80, 7), 8, False).run(x)[0]).sum(axis=1).tolist() == [0, 7]
+    assert np.isfinite(Layer(80, 8).run(x)[0]).sum(axis=1).tolist() == [0, 50]
+
+
+def test_weights_that_are_too_short_are_refused():
+    layer = Layer(80, 8)
+    layer.packed = layer.packed[:-1]
+    with pytest.raises(Exception, match="the weights are too short"):
+        layer.run(np.ones((1, 80), np.float32))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_every_architecture_agrees_with_the_runtimes_own_kernel(families, data_dir, monkeypatch, precision):
+    def logits(model, vectors):
+        monkeypatch.setenv("WARMTURN_CPU_VECTORS", vectors)
+        runner = runner_for(model)
+        assert ("packed_weights" in runner._session.input_shapes) == (vectors != "portable")
+        return logits_after_chunks(runner, list(range(60)), [40, 1, 7, 12])
+
+    for family, folder in families.items():
+        model = compile_model(folder, data_dir, precision)
+        assert compare_logits(None, logits(model, "portable"), logits(model, PATHS[0])).logit_error < 0.05, family

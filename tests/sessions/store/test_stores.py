@@ -1,0 +1,252 @@
+"""One suite for both stores. Each store object stands for a replica."""
+
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import pytest
+
+from tests.support.valkey import Valkey
+from warmturn_server.errors import Reason, RequestError, StartupError
+from warmturn_server.sessions.store.interface import (
+    REMOVALS_KEPT,
+    TIMEOUT_SECONDS,
+    Change,
+    Found,
+    Outcome,
+    Quota,
+    Row,
+    SessionKey,
+)
+from warmturn_server.sessions.store.opening import open_store
+
+KEY, ALL = SessionKey("tenant", "a"), range(1 << 31)
+
+
+@pytest.fixture
+def replica(store_url, tmp_path):
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(closing(open_store(store_url, tmp_path)))
+
+
+def new(key=KEY, **more):
+    return Change(key, f"uid of {key}", "", "e1", b"state", b"setup", **more)
+
+
+def after(change, **more):
+    following = {
+        "previous_etag": change.etag,
+        "etag": change.etag + "+",
+        "setup": None,
+        "request_id": "",
+        "messages": (),
+    }
+    return replace(change, **{**following, "num_kept": change.num_kept + len(change.messages), **more})
+
+
+def test_what_one_replica_commits_another_reads(replica):
+    writer, reader = replica(), replica()
+    assert reader.read(KEY, ALL) is None
+    first = new(messages=[b"q", b"\0\xff"], request_id="r\0/é", turn=b"t")
+    second = after(first, messages=[b"%d" % number for number in range(9000)], state=b"later")
+    assert [writer.commit(first), writer.commit(second)] == [Outcome.DONE] * 2
+    row = Row("a", first.uid, "e1+", 9002, b"setup", b"later")
+    assert reader.read(KEY, ALL, request_id="r\0/é") == Found(row, [*first.messages, *second.messages], b"t")
+    assert reader.read(KEY, range(0), request_id="r") == Found(row, [], None)
+    assert reader.read(KEY, range(1, 4)).messages == [b"\0\xff", b"0", b"1"]
+    assert reader.read(KEY, ALL, max_bytes=3).messages == [b"q", b"\0\xff", b"0"]
+    assert reader.read(KEY, range(9002, 9999)).messages == []
+    assert reader.read(SessionKey("other", "a"), ALL) is None
+
+
+def test_of_many_commits_on_one_etag_one_wins(replica):
+    stores, change = [replica() for _ in range(4)], None
+    with ThreadPoolExecutor(4) as pool:
+        for count in range(20):
+            rivals = [after(change, etag=f"{count}/{n}", messages=[b"%d" % n]) if change else new() for n in range(4)]
+            outcomes = list(pool.map(lambda store, rival: store.commit(rival), stores, rivals))
+            assert sorted(outcomes) == [Outcome.CONFLICT] * 3 + [Outcome.DONE]
+            change = rivals[outcomes.index(Outcome.DONE)]
+            assert stores[0].read(KEY, range(0)).row[2:4] == (change.etag, count)
+
+
+def test_turns_go_with_their_replies(replica):
+    store = replica()
+    store.commit(change := new(messages=[b"q1", b"a1"], request_id="1", turn=b"t1"))
+    store.commit(change := after(change, messages=[b"q2", b"a2"], request_id="2", turn=b"t2"))
+    for num_kept, messages, turns in [(3, [b"q1", b"a1", b"q2"], [b"t1", None]), (0, [], [None, None])]:
+        store.commit(change := after(change, num_kept=num_kept))
+        assert store.read(KEY, ALL).messages == messages
+        assert [store.read(KEY, ALL, request_id=name).turn for name in "12"] == turns
+
+
+def test_pages_and_quotas_are_by_tenant(replica):
+    store, ids = replica(), sorted(f"{prefix}{number}" for prefix in "aZ_" for number in range(100))
+    for key in [*(SessionKey("t", name) for name in reversed(ids)), SessionKey("t2", "a")]:
+        store.commit(new(key))
+    assert [row.id for row in store.page(SessionKey("t", ""), 1000)] == ids
+    assert [row.id for row in store.page(SessionKey("t", ids[4]), 2)] == ids[5:7]
+    assert len(store.page(SessionKey("t", ""), 1000, max_bytes=25)) == 3
+    assert (store.count("t"), store.count("none")) == ((301, 300), (301, 0))
+    assert store.commit(new(quota=Quota(total=301))) is Outcome.TOTAL_REACHED
+    assert store.commit(new(SessionKey("t2", "b"), quota=Quota(of_tenant=1))) is Outcome.TENANT_REACHED
+    assert store.commit(new(quota=Quota(302, 1))) is Outcome.DONE
+
+
+def test_a_lease_excludes_others_until_it_is_released_or_runs_out(replica):
+    first, second = replica(), replica()
+    first.commit(change := new())
+    assert first.acquire(KEY, 0.5)
+    assert first.renew([KEY], 60) == []
+    time.sleep(0.55)
+    second.release(KEY)
+    assert second.renew([KEY], 0.001) == [KEY]
+    assert not second.acquire(KEY, 60)
+    assert second.commit(after(change)) is second.delete(KEY, "e1") is Outcome.CONFLICT
+    first.release(KEY)
+    assert second.acquire(KEY, 0.05)
+    time.sleep(0.1)
+    assert first.acquire(KEY, 60)
+    assert second.commit(after(change)) is Outcome.CONFLICT
+    assert first.acquire(KEY, 60)
+    assert first.commit(after(change)) is Outcome.DONE
+
+
+@pytest.mark.parametrize("kind", ["create", "change", "delete"])
+def test_a_replica_that_dies_just_after_its_change_leaves_no_lease(replica, kind):
+    dying, other = replica(), replica()
+    if kind != "create":
+        other.commit(new())
+    assert dying.acquire(KEY, 60)
+
+    def change(etag):
+        return dying.delete(KEY, etag) if kind == "delete" else dying.commit(replace(new(), previous_etag=etag))
+
+    assert change("stale") is Outcome.CONFLICT
+    assert not other.acquire(KEY, 60)
+    assert change("" if kind == "create" else "e1") is Outcome.DONE
+    assert other.acquire(KEY, 60)
+    dying.release(KEY)
+    assert not dying.acquire(KEY, 60)
+
+
+def test_only_the_turn_that_is_meant_is_marked_to_stop(replica):
+    runner, other = replica(), replica()
+    assert not other.request_stop(KEY, "")
+    runner.acquire(KEY, 60)
+    assert not other.request_stop(KEY, "")
+    for running, asked, is_hit in [
+        ("r", "s", False),
+        ("r", "r", True),
+        ("", "r", False),
+        ("", "", True),
+        ("r", "", True),
+    ]:
+        runner.acquire(KEY, 60, running)
+        assert other.request_stop(KEY, asked) == is_hit
+        assert runner.stopping([SessionKey("x", "y"), KEY]) == [KEY] * is_hit
+    runner.release(KEY)
+    assert not other.stopping([KEY])
+
+
+def test_a_session_expires_unless_it_is_leased_or_changed(replica):
+    store, changes = replica(), {name: new(SessionKey("t", name), ttl_seconds=0.5, messages=[b"m"]) for name in "abcd"}
+    for name, change in changes.items():
+        store.commit(change)
+        if name == "a":
+            store.acquire(change.key, 60)
+    store.commit(after(changes["b"], ttl_seconds=0))
+    cursor, _ = store.removed_since(None)
+    time.sleep(0.55)
+    assert [row.id for row in store.page(SessionKey("t", ""), 9)] == ["a", "b"]
+    assert store.acquire(changes["c"].key, 60)
+    assert store.read(changes["c"].key, ALL) is store.read(changes["d"].key, ALL) is None
+    assert (store.expire(1), store.expire(9), store.count("t").total) == (1, 0, 2)
+    assert store.removed_since(cursor) == (cursor + 2, [changes["c"].uid, changes["d"].uid])
+    assert store.missing([change.uid for change in changes.values()]) == [changes["c"].uid, changes["d"].uid]
+    assert store.commit(after(changes["a"], ttl_seconds=60)) is Outcome.DONE
+
+
+def test_a_deleted_session_leaves_nothing_to_its_successor(replica):
+    store = replica()
+    store.commit(new(messages=[b"m"], request_id="r", turn=b"t", ttl_seconds=60))
+    assert (store.delete(KEY, "stale"), store.delete(KEY, "e1")) == (Outcome.CONFLICT, Outcome.DONE)
+    store.commit(new())
+    assert store.read(KEY, ALL, request_id="r")[1:] == ([], None)
+    assert store.removed_since(1) == (1, [])
+    assert store.removed_since(None) == store.removed_since(5) == (1, None)
+
+
+@pytest.mark.full
+def test_a_replica_that_fell_far_behind_is_told_so(replica):
+    store = replica()
+    for number in range(REMOVALS_KEPT + 1):
+        store.commit(new(SessionKey("t", str(number)), ttl_seconds=0.001))
+    time.sleep(0.01)
+    assert store.expire(10**6) == REMOVALS_KEPT + 1
+    assert store.removed_since(0)[1] is None
+    assert len(store.removed_since(1)[1]) == REMOVALS_KEPT
+
+
+def test_a_newer_or_foreign_database_is_refused_untouched(tmp_path):
+    open_store(None, tmp_path).close()
+    path = tmp_path / "sessions.db"
+    for statement, cause in [("user_version = 2", "format 2.*upgrade"), ("application_id = 7", "another program")]:
+        with closing(sqlite3.connect(path)) as connection:
+            connection.execute(f"PRAGMA {statement}")
+        before = path.read_bytes()
+        with pytest.raises(StartupError, match=cause):
+            open_store(None, tmp_path)
+        assert path.read_bytes() == before
+    path.write_text("Not a database. " * 99)
+    with pytest.raises(StartupError, match=r"sessions\.db: file is not a database"):
+        open_store(None, tmp_path)
+
+
+def test_a_newer_valkey_store_is_refused_untouched(valkey_server, tmp_path):
+    running = open_store(valkey_server.url, tmp_path)
+    valkey_server.client.set("warmturn:format", 2)
+    with pytest.raises(StartupError, match=r"format 2.*upgrade"):
+        open_store(valkey_server.url, tmp_path)
+    with pytest.raises(RequestError, match="format 2") as raised:
+        running.commit(new())
+    assert raised.value.reason is Reason.STORE_UNAVAILABLE
+    assert valkey_server.client.keys() == [b"warmturn:format"]
+
+
+def test_a_password_and_unsafe_settings(tmp_path, caplog):
+    with Valkey(tmp_path, "--requirepass", "se/cret", "--appendfsync", "everysec") as server:
+        place = f"127.0.0.1:{server.port}"
+        assert open_store(f"REDIS://:se%2Fcret@{place}/1", tmp_path).description == f"redis://{place}/1"
+        assert open_store(server.url, tmp_path, password="se/cret").count("") == (0, 0)
+        assert "can lose finished turns unless it has `appendfsync always`" in caplog.text
+        for url in (f"valkey://:se/cret@{place}", f"valkey://:cret@{place}", f"http://:cret@{place}", "sqlite:"):
+            with pytest.raises(StartupError, match="store") as raised:
+                open_store(url, tmp_path, wait_seconds=60)
+            assert "cret" not in str(raised.value)
+    with pytest.raises(StartupError, match=f"cannot use the store at valkey://{place}: .*refused"):
+        open_store(server.url, tmp_path)
+
+
+def test_an_unwritable_data_directory_is_announced(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert open_store(None, tmp_path / "file/data").commit(new()) is Outcome.DONE
+    assert "SESSIONS WILL BE LOST" in caplog.text
+    with pytest.raises(StartupError, match="cannot use the store"):
+        open_store(f"sqlite:{tmp_path}/file/sessions.db", tmp_path)
+
+
+def test_an_outside_reader_does_not_hold_the_store_up(tmp_path):
+    store = open_store(None, tmp_path)
+    store.commit(new())
+    with closing(sqlite3.connect(tmp_path / "sessions.db")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM sessions").fetchall()
+        store.delete(KEY, "e1")
+        started = time.monotonic()
+        store.expire(1)
+        assert time.monotonic() - started < TIMEOUT_SECONDS
+    store.expire(1)
+    assert (tmp_path / "sessions.db-wal").stat().st_size == 0
