@@ -87,7 +87,7 @@ def import_session(
         try:
             session = client.import_session(data, session_id=session_id)
         except errors.InvalidFieldError as error:
-            fail(str(file) + str(error).removeprefix("data") if error.metadata["field"] == "data" else str(error))
+            fail(f"{file}: {error}" if error.metadata["field"] == "data" else str(error))
         if session.imported and session.imported.cache_miss:
             typer.echo(f"the cache was left out ({session.imported.cache_miss}), and will be computed again", err=True)
         terminal.write(f"{session.id}\n")

@@ -30,6 +30,40 @@ class Reason(Enum):
     UNAUTHENTICATED = auto()
     QUOTA_EXCEEDED = auto()
 
+    @property
+    def code(self) -> str:
+        """The canonical status code of Google's APIs that a call fails with, such as NOT_FOUND."""
+        return _CODES[self]
+
+
+_CODES = {
+    Reason.INVALID_FIELD: "INVALID_ARGUMENT",
+    Reason.TEMPLATE_REJECTED: "INVALID_ARGUMENT",
+    Reason.NO_CHAT_TEMPLATE: "FAILED_PRECONDITION",
+    Reason.SESSION_NOT_FOUND: "NOT_FOUND",
+    Reason.SESSION_EXISTS: "ALREADY_EXISTS",
+    Reason.SESSION_BUSY: "ABORTED",
+    Reason.STALE_ETAG: "ABORTED",
+    Reason.CONTEXT_EXCEEDED: "OUT_OF_RANGE",
+    Reason.KV_BUDGET_EXCEEDED: "OUT_OF_RANGE",
+    Reason.QUEUE_FULL: "RESOURCE_EXHAUSTED",
+    Reason.SESSION_LIMIT: "RESOURCE_EXHAUSTED",
+    Reason.INTERNAL: "INTERNAL",
+    Reason.TOOLS_UNSUPPORTED: "INVALID_ARGUMENT",
+    Reason.NO_HIDDEN_STATES: "FAILED_PRECONDITION",
+    Reason.STORE_UNAVAILABLE: "UNAVAILABLE",
+    Reason.STORE_FULL: "RESOURCE_EXHAUSTED",
+    Reason.UNAUTHENTICATED: "UNAUTHENTICATED",
+    Reason.QUOTA_EXCEEDED: "RESOURCE_EXHAUSTED",
+}
+_RETRY_SECONDS = {
+    Reason.QUEUE_FULL: 1,
+    Reason.SESSION_LIMIT: 30,
+    Reason.STORE_UNAVAILABLE: 1,
+    Reason.STORE_FULL: 30,
+    Reason.QUOTA_EXCEEDED: 1,
+}
+
 
 class RequestError(Exception):
     """One request failed, and changed nothing."""
@@ -38,7 +72,7 @@ class RequestError(Exception):
         super().__init__(message)
         self.reason = reason
         self.metadata = {key: str(value) for key, value in metadata.items()}
-        self.retry_seconds: float | None = None  # instead of the reason's usual delay
+        self.retry_seconds: float | None = _RETRY_SECONDS.get(reason)  # None where waiting would not help
 
 
 def invalid(field: str, problem: str) -> RequestError:

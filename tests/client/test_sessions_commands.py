@@ -41,7 +41,7 @@ def test_a_session_goes_out_and_comes_back(run, client, tmp_path):
     assert b"cannot read nothing" in run("sessions", "import", "nothing", code=1)
     assert b"cannot write no/folder" in run("sessions", "export", "a", "-o", "no/folder", code=1)
     (tmp_path / "notes").write_text("Hello\n")
-    assert run("sessions", "import", "notes", code=1) == b"error: notes is not an exported session\n"
+    assert run("sessions", "import", "notes", code=1) == b"error: notes: data is not an exported session\n"
 
 
 def test_the_chat_resumes_retries_and_undoes(run, client):

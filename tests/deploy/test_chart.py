@@ -93,8 +93,8 @@ def cluster(tmp_path_factory):
             stack.callback(process.kill)
         eventually(lambda: run("kubectl", "get", "--raw=/readyz").stdout == "ok", 120)
         assert run("kubectl", "create", "namespace", "chat").returncode == 0
-        levels = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
-        assert run("kubectl", "label", "namespace", "chat", *levels).returncode == 0
+        qweight = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
+        assert run("kubectl", "label", "namespace", "chat", *qweight).returncode == 0
         yield run
 
 

@@ -6,19 +6,24 @@ import pytest
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.request import Job
-from warmturn_server.engine.sampling import Sampler, Sampling
+from warmturn_server.engine.request import GenerationRequest, Request
+from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import Reason
 from warmturn_server.kv_cache import transfers
+from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.tiers import Tiers
 
 
-class Request:
+class Caller:
     def __init__(self, engine, key, prompt, max_tokens=1, tenant="", **sampling):
         self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
-        self.job = Job(key, list(prompt), self, Sampler(Sampling(**sampling)) if max_tokens else None, tenant=tenant)
-        engine.submit(self.job)
+        arguments = list(prompt), CacheQuery(key), tenant
+        sampler = Sampler(SamplingParams(**sampling))
+        self.request = (
+            GenerationRequest(*arguments, sampler=sampler, listener=self) if max_tokens else Request(*arguments)
+        )
+        engine.submit(self.request, self.on_end)
 
     def on_token(self, token_id, logprobs):
         self.generated.append(token_id)
@@ -44,27 +49,27 @@ def prompt(seed, length):
     return np.random.default_rng(seed).integers(0, 256, length).tolist()
 
 
-def finish(engine, *requests):
+def finish(engine, *callers):
     for _ in range(5000):
         engine.step()
-        if all(request.ended for request in requests):
-            return requests[0]
+        if all(caller.ended for caller in callers):
+            return callers[0]
     pytest.fail("the engine is stuck")
 
 
 def test_a_wholly_cached_prompt_feeds_its_last_token_again(new_engine):
     engine = new_engine()
-    cold = finish(engine, Request(engine, "a", prompt(0, 32), 5))
-    warm = finish(engine, Request(engine, "a", prompt(0, 32), 5))
-    assert (cold.job.num_cached_tokens, warm.job.num_cached_tokens) == (0, 31)
+    cold = finish(engine, Caller(engine, "a", prompt(0, 32), 5))
+    warm = finish(engine, Caller(engine, "a", prompt(0, 32), 5))
+    assert (cold.request.cache_hit.num_tokens, warm.request.cache_hit.num_tokens) == (0, 31)
     assert warm.generated == cold.generated
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(new_engine):
     engine = new_engine(prefill_chunk=32)
-    stream = Request(engine, "stream", prompt(0, 4), 100)
+    stream = Caller(engine, "stream", prompt(0, 4), 100)
     engine.step()
-    long, short = Request(engine, "long", prompt(1, 300)), Request(engine, "short", prompt(2, 10))
+    long, short = Caller(engine, "long", prompt(1, 300)), Caller(engine, "short", prompt(2, 10))
     engine.step()
     assert short.ended
     assert len(engine.caches.pinned["long"].token_ids) == 22
@@ -74,9 +79,9 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(new_engine):
 
 def test_short_prompts_cannot_starve_a_long_one(new_engine):
     engine = new_engine(prefill_chunk=32)
-    long = Request(engine, "long", prompt(0, 160))
+    long = Caller(engine, "long", prompt(0, 160))
     for step in range(10):
-        Request(engine, step, prompt(step, 32))
+        Caller(engine, step, prompt(step, 32))
         engine.step()
     assert long.ended
 
@@ -84,59 +89,59 @@ def test_short_prompts_cannot_starve_a_long_one(new_engine):
 def test_idle_caches_go_least_recently_used_first(new_engine):
     engine = new_engine(blocks=6)
     for key in "abcad":
-        finish(engine, Request(engine, key, prompt(0, 32), max_tokens=0))
+        finish(engine, Caller(engine, key, prompt(0, 32), max_tokens=0))
     assert list(engine.caches.idle) == ["c", "a", "d"]
 
 
-def test_running_jobs_wait_or_are_preempted_and_give_what_they_give_alone(new_engine):
+def test_running_requests_wait_or_are_preempted_and_give_what_they_give_alone(new_engine):
     def start(engine, key):
-        return Request(engine, key, prompt(key, 20), 100, temperature=1, seed=key)
+        return Caller(engine, key, prompt(key, 20), 100, temperature=1, seed=key)
 
     roomy, tight = new_engine(), new_engine(blocks=9)
-    requests = [start(tight, key) for key in range(6)]
-    while not (requests[3].generated and requests[3].job in tight.scheduler.waiting):
-        assert not requests[3].ended, "nothing was preempted"
+    callers = [start(tight, key) for key in range(6)]
+    while not (callers[3].generated and callers[3].request in tight.scheduler.waiting):
+        assert not callers[3].ended, "nothing was preempted"
         tight.step()
-    finish(tight, *requests)
-    assert [request.error for request in requests] == [None] * 6
-    assert [request.generated for request in requests] == [finish(roomy, start(roomy, k)).generated for k in range(6)]
+    finish(tight, *callers)
+    assert [caller.error for caller in callers] == [None] * 6
+    assert [caller.generated for caller in callers] == [finish(roomy, start(roomy, k)).generated for k in range(6)]
 
 
 def test_only_what_alone_exceeds_the_budget_fails(new_engine):
     engine = new_engine(blocks=5)
-    fits, too_long = Request(engine, 0, prompt(0, 70), 11), Request(engine, 1, prompt(1, 81))
-    outgrows = Request(engine, 2, prompt(2, 70), 12)
+    fits, too_long = Caller(engine, 0, prompt(0, 70), 11), Caller(engine, 1, prompt(1, 81))
+    outgrows = Caller(engine, 2, prompt(2, 70), 12)
     finish(engine, fits, too_long, outgrows)
     assert (fits.error, len(fits.generated)) == (None, 11)
-    for request in (too_long, outgrows):
-        assert request.error.reason is Reason.KV_BUDGET_EXCEEDED
-        assert request.error.metadata == {"actual": "81", "maximum": "80"}
+    for caller in (too_long, outgrows):
+        assert caller.error.reason is Reason.KV_BUDGET_EXCEEDED
+        assert caller.error.metadata == {"actual": "81", "maximum": "80"}
 
 
 def test_a_full_queue_refuses_the_newcomer(new_engine):
     engine = new_engine(max_batch=2, max_queue=1)
-    requests = [Request(engine, key, prompt(key, 5), 3) for key in range(4)]
-    finish(engine, *requests)
-    assert [request.error and request.error.reason for request in requests] == [None, None, None, Reason.QUEUE_FULL]
+    callers = [Caller(engine, key, prompt(key, 5), 3) for key in range(4)]
+    finish(engine, *callers)
+    assert [caller.error and caller.error.reason for caller in callers] == [None, None, None, Reason.QUEUE_FULL]
 
 
-def test_cancelling_frees_running_and_waiting_jobs_within_a_step(new_engine):
+def test_cancelling_frees_running_and_waiting_requests_within_a_step(new_engine):
     engine = new_engine(max_batch=1, prefill_chunk=16)
-    requests = [Request(engine, key, prompt(key, 200)) for key in range(2)]
+    callers = [Caller(engine, key, prompt(key, 200)) for key in range(2)]
     engine.step()
-    for request in requests:
-        engine.cancel(request.job)
+    for caller in callers:
+        engine.cancel(caller.request)
     engine.step()
     assert not engine.scheduler.running
     assert not engine.scheduler.waiting
-    assert len(engine.caches.blocks.free) == 255  # the one chunk that was computed stays cached
+    assert len(engine.caches.blocks.free_blocks) == 255  # the one chunk that was computed stays cached
 
 
 def test_a_fault_ends_its_own_request_alone(new_engine):
     engine = new_engine()
-    alone = finish(engine, Request(engine, "alone", prompt(0, 9), 6))
-    in_the_model, sound = Request(engine, 0, [1, 10**6]), Request(engine, 1, prompt(0, 9), 6)
-    in_the_sampler = Request(engine, 2, [1, 2], token_bias={10**6: 1})
+    alone = finish(engine, Caller(engine, "alone", prompt(0, 9), 6))
+    in_the_model, sound = Caller(engine, 0, [1, 10**6]), Caller(engine, 1, prompt(0, 9), 6)
+    in_the_sampler = Caller(engine, 2, [1, 2], token_bias={10**6: 1})
     finish(engine, in_the_model, sound, in_the_sampler)
     assert in_the_model.error.reason is in_the_sampler.error.reason is Reason.INTERNAL
     assert sound.generated == alone.generated
@@ -145,7 +150,7 @@ def test_a_fault_ends_its_own_request_alone(new_engine):
 
 def test_rows_that_pad_the_head_are_never_sampled(new_engine):
     engine = new_engine()
-    generated = finish(engine, Request(engine, 0, [1], 2000, temperature=100)).generated
+    generated = finish(engine, Caller(engine, 0, [1], 2000, temperature=100)).generated
     assert max(generated) == NUM_TOKENS - 1
 
 
@@ -155,24 +160,28 @@ def test_saving_and_restoring_leave_a_running_stream_its_token_in_every_step(new
     runner, moved = engine._runner, []
     monkeypatch.setattr(runner, "_read", lambda *args, real=runner._read: moved.append(len(args[2])) or real(*args))
     monkeypatch.setattr(runner, "_write", lambda *args, real=runner._write: moved.append(len(args[2])) or real(*args))
-    cold = finish(engine, Request(engine, "a", prompt(0, 500), 3))
-    finish(engine, Request(engine, "b", prompt(1, 500), 3))
-    stream = Request(engine, "stream", prompt(2, 4), 120)
+    cold = finish(engine, Caller(engine, "a", prompt(0, 500), 3))
+    finish(engine, Caller(engine, "b", prompt(1, 500), 3))
+    stream = Caller(engine, "stream", prompt(2, 4), 120)
     engine.step()
-    warm, steps = Request(engine, "a", prompt(0, 500), 3), 1
+    warm, steps = Caller(engine, "a", prompt(0, 500), 3), 1
     while not warm.ended:
         moved.clear()
         engine.step()
         assert len(stream.generated) == (steps := steps + 1)
         assert sum(moved) <= 2
-    assert (warm.job.source, warm.job.num_cached_tokens, warm.generated) == ("host", 499, cold.generated)
+    assert (warm.request.cache_hit.source, warm.request.cache_hit.num_tokens, warm.generated) == (
+        "host",
+        499,
+        cold.generated,
+    )
     assert steps > 60
 
 
 @pytest.mark.parametrize("limits", [{"max_batch": 4}, {"blocks": 32}])
 def test_a_tenant_that_fills_the_batch_or_the_memory_gives_up_half_and_loses_nothing(new_engine, limits):
     def start(engine, tenant, seed):
-        return Request(engine, (tenant, seed), prompt(seed, 113), 12, tenant, temperature=1, seed=seed)
+        return Caller(engine, (tenant, seed), prompt(seed, 113), 12, tenant, temperature=1, seed=seed)
 
     engine, roomy = new_engine(**limits), new_engine()
     greedy = [start(engine, "greedy", seed) for seed in range(8)]
@@ -180,20 +189,20 @@ def test_a_tenant_that_fills_the_batch_or_the_memory_gives_up_half_and_loses_not
     assert len(engine.scheduler.running) == 4
     modest = [start(engine, "modest", seed) for seed in range(8, 11)]
     engine.step()
-    assert sorted(job.tenant for job in engine.scheduler.running) == ["greedy"] * 2 + ["modest"] * 2
+    assert sorted(request.tenant for request in engine.scheduler.running) == ["greedy"] * 2 + ["modest"] * 2
     finish(engine, *greedy, *modest)
-    for seed, request in enumerate(greedy + modest):
-        assert request.generated == finish(roomy, start(roomy, "", seed)).generated
+    for seed, caller in enumerate(greedy + modest):
+        assert caller.generated == finish(roomy, start(roomy, "", seed)).generated
 
 
 def test_tenants_share_the_prompt_tokens_of_a_step_and_the_queue(new_engine):
     engine = new_engine(prefill_chunk=32, max_batch=4, max_queue=3)
-    greedy = [Request(engine, key, prompt(key, 100), tenant="greedy") for key in range(3)]
-    modest = [Request(engine, "m", prompt(9, 200), tenant="modest")]
+    greedy = [Caller(engine, key, prompt(key, 100), tenant="greedy") for key in range(3)]
+    modest = [Caller(engine, "m", prompt(9, 200), tenant="modest")]
     engine.step()
     assert len(engine.caches.pinned["m"].token_ids) == 16
-    greedy += [Request(engine, key, prompt(key, 100), tenant="greedy") for key in range(3, 7)]
-    modest += [Request(engine, "third", prompt(10, 9), tenant="third")]
+    greedy += [Caller(engine, key, prompt(key, 100), tenant="greedy") for key in range(3, 7)]
+    modest += [Caller(engine, "third", prompt(10, 9), tenant="third")]
     finish(engine, *greedy, *modest)
-    assert [request.error for request in modest] == [None, None]
-    assert [request.error.reason for request in greedy if request.error] == [Reason.QUEUE_FULL]
+    assert [caller.error for caller in modest] == [None, None]
+    assert [caller.error.reason for caller in greedy if caller.error] == [Reason.QUEUE_FULL]

@@ -3,16 +3,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn_server.engine import draw
-from warmturn_server.engine.sampling import Sampler, Sampling, penalize
+from warmturn_server.engine import sampling as sampling_module
+from warmturn_server.engine.sampling import Sampler, SamplingParams, penalize
 
 
 @pytest.fixture(autouse=True, scope="module", params=["C", "numpy"])
 def implementation(request):
-    assert draw._native_draw()
+    assert sampling_module._native_sampler()
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "numpy":
-            patch.setattr(draw, "_native_draw", lambda: None)
+            patch.setattr(sampling_module, "_native_sampler", lambda: None)
         yield
 
 
@@ -21,7 +21,7 @@ def floats(*values):
 
 
 def draws(logits, count=1, history=(), **sampling):
-    sampler = Sampler(Sampling(**sampling))
+    sampler = Sampler(SamplingParams(**sampling))
     return [sampler.sample(logits.copy(), history) for _ in range(count)]
 
 
@@ -98,7 +98,7 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p):
         scores = warper(None, scores)
     expected = scores.softmax(1)[0].numpy()
     ids = np.sort(np.argsort(logits)[-(top_k or 500) :])
-    kept, weights = draw.candidates(logits[ids], 1 / temperature, top_p, min_p)
+    kept, weights = sampling_module.candidates(logits[ids], 1 / temperature, top_p, min_p)
     np.testing.assert_allclose(np.bincount(ids[kept], weights / weights.sum(), minlength=500), expected, atol=1e-5)
 
     numbers, ends = np.random.default_rng(seed).random(30), expected.cumsum()

@@ -13,15 +13,17 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.engine.request import Job
+from warmturn_server.engine.request import Request
+from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
+from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Precision, Target
 from warmturn_server.models.sources import open_source
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.dense_tensors import AppendedTensor
-from warmturn_server.runtime.devices import find_card
-from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.devices import find_gpu
+from warmturn_server.runtime.gpu_options import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
 
@@ -65,15 +67,15 @@ def record_steps(model, layout):
     with counting("load"):
         runner = open_runner(model, layout, model.default_kv_type(layout), KV_BYTES, threads=1)
     caches = CacheManager(runner, Tiers())
-    held = [caches.pin(Job(key, [1] * length, None)) for key, length in enumerate((300, 40))]
+    held = [caches.pin(Request([1] * length, CacheQuery(key))) for key, length in enumerate((300, 40))]
 
     def step(*counts):
         for cache, count in zip(held, counts, strict=True):
             assert caches.extend(cache, len(cache.token_ids) + count)
-        feeds = [Feed(cache, [1] * count, 1) for cache, count in zip(held, counts, strict=True)]
-        runner.run(feeds)
-        for feed in feeds:
-            feed.cache.token_ids += feed.token_ids
+        batch = [ScheduledTokens(cache, [1] * count, 1) for cache, count in zip(held, counts, strict=True)]
+        runner.run(batch)
+        for scheduled in batch:
+            scheduled.cache.token_ids += scheduled.token_ids
 
     step(300, 40)
     step(1, 1)
@@ -90,12 +92,12 @@ def record_steps(model, layout):
 
 def record_shortcuts(model, captures):
     runner = open_runner(
-        model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, Shortcuts(261, captures)
+        model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, GpuOptions(261, captures)
     )
-    caches = [KvCache([1] * 300, [2 * index, 2 * index + 1]) for index in range(4)]
+    caches = [SequenceCache([1] * 300, [2 * index, 2 * index + 1]) for index in range(4)]
 
     def step(count, output=Output.CANDIDATES, fresh=1):
-        runner.run([Feed(cache, [1] * fresh, 1, output) for cache in caches[:count]])
+        runner.run([ScheduledTokens(cache, [1] * fresh, 1, output) for cache in caches[:count]])
         caches[0].token_ids.append(1)
 
     name = "captured" if captures else "reduced"
@@ -112,24 +114,24 @@ def record_shortcuts(model, captures):
 def record_transfers(runner, cache):
     """Kernels write nothing here, so known bytes are loaded first. Only whole blocks survive as they are."""
     runner.truncate(cache, 0)
-    snapshot = runner.begin_snapshot(KvCache([1] * 512))
-    random, state_bytes = np.random.default_rng(0), runner.snapshot_format.state_bytes
+    snapshot = Snapshot.empty_for(runner, SequenceCache([1] * 512))
+    random, state_bytes = np.random.default_rng(0), runner.state_bytes
     snapshot.blocks[:] = random.integers(1, 256, snapshot.blocks.shape, np.uint8)
     snapshot.states = {at: random.integers(1, 256, state_bytes, np.uint8) for at in (320, 512) if state_bytes}
     with counting("restore"):
-        runner.load(cache, snapshot, 512)
+        snapshot.write_to(runner, cache, 512)
     with counting("save"):
-        runner.save(cache, copy := runner.begin_snapshot(cache), range(len(snapshot.blocks)))
+        (copy := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(snapshot.blocks)))
     report["snapshot_bytes"] = snapshot.size
     report["snapshot_is_exact"] = encoded(runner, copy) == encoded(runner, snapshot)
     runner.truncate(cache, 320 if state_bytes else 300)
-    runner.save(cache, cut := runner.begin_snapshot(cache), range(len(cut.blocks)))
-    per_token = runner.snapshot_format.block_bytes // runner.block_size
+    (cut := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(cut.blocks)))
+    per_token = runner.saved_block_bytes // runner.block_size
     report["snapshot_holds_no_more"] = int(np.count_nonzero(cut.blocks)) == len(cut.token_ids) * per_token
 
 
 def encoded(runner, snapshot):
-    return b"".join(runner.snapshot_format.encode(snapshot))
+    return b"".join(SnapshotFormat.of(runner).encode(snapshot))
 
 
 def record_memory(kv_type):
@@ -151,7 +153,7 @@ def record_memory(kv_type):
 
 if __name__ == "__main__":
     data_dir, precision, layout, *folders = sys.argv[1:]
-    find_card()
+    find_gpu()
     for folder in folders:
         model = open_source(folder).prepare(Target(Device.CUDA, Precision(precision)), Path(data_dir))
         record_placement(model, Layout(layout))

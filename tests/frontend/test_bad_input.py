@@ -12,7 +12,7 @@ from warmturn import Message, errors
 from warmturn.v1 import errors_pb2
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.frontend.grpc.status import to_status
+from warmturn_server.frontend.grpc.handlers import to_status
 
 NOT_FINITE = (math.nan, math.inf, -math.inf)
 BAD_SETTINGS = {

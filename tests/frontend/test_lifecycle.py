@@ -100,7 +100,7 @@ def test_the_drain_waits_for_a_slow_reader_but_not_for_what_never_reaches_a_hand
 
 def test_a_stuck_engine_fails_liveness_and_does_not_hold_up_the_exit(tiny_model, data_dir):
     ports, options = Ports(), ["--stuck-after", "1s", "--drain", "0"]
-    hang = "import time, warmturn_server.engine.engine as e\ne.Engine._run = lambda *_: time.sleep(600)"
+    hang = "import time, warmturn_server.engine.engine as e\ne.Engine._execute = lambda *_: time.sleep(600)"
     with Server(tiny_model, data_dir, *ports.options, *options, command=patched(hang)) as server:
         time.sleep(1.5)
         eventually(lambda: ports.state() == (True, True))  # idle is not stuck
@@ -113,7 +113,7 @@ def test_a_stuck_engine_fails_liveness_and_does_not_hold_up_the_exit(tiny_model,
 
 def test_a_dead_engine_ends_the_process(tiny_model, data_dir):
     with Server(
-        tiny_model, data_dir, command=patched("import warmturn_server.engine.engine as e\ne.Engine._run = None")
+        tiny_model, data_dir, command=patched("import warmturn_server.engine.engine as e\ne.Engine._execute = None")
     ) as server:
         with pytest.raises(warmturn.WarmturnError):
             server.client.complete("Hi").result()

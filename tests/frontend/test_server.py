@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import warmturn
 from tests.support.models import NUM_TOKENS, letters_only
 from tests.support.server import run_server_command
-from warmturn_server.cli.units import parse_duration, parse_size
+from warmturn_server.cli.options import parse_duration, parse_size
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
 from warmturn_server.runtime.devices import physical_memory

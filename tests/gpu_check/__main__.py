@@ -17,7 +17,7 @@ from tests.gpu_check.processes import run_module
 from tests.gpu_check.report import Report
 from tests.gpu_check.speed import Benchmark
 from warmturn_server.runtime import kernels
-from warmturn_server.runtime.devices import NoGpuError, default_threads, find_card, free_gpu_memory
+from warmturn_server.runtime.devices import NoGpuError, default_threads, find_gpu, free_gpu_memory
 from warmturn_server.runtime.kernels.build import SOURCES, build
 
 PACKAGES = ("onnxruntime-gpu", "nvidia-cublas", "nvidia-cudnn-cu13", "grpcio", "torch", "transformers")
@@ -27,13 +27,13 @@ _GIB = 1 << 30
 
 
 class GpuCheck:
-    def __init__(self, report, card, scratch, is_quick):
+    def __init__(self, report, gpu, scratch, is_quick):
         self._report = report
         self._scratch = scratch
         self._data_dir = scratch / "data"
         self._is_quick = is_quick
-        self._float_precision = "bf16" if card.has_bf16 else "fp16"
-        self._precisions = ["fp16"] if is_quick else [*["bf16"] * card.has_bf16, "fp16", "int8", "int4"]
+        self._float_precision = "bf16" if gpu.has_bf16 else "fp16"
+        self._precisions = ["fp16"] if is_quick else [*["bf16"] * gpu.has_bf16, "fp16", "int8", "int4"]
         self._timed_precisions = [self._float_precision, *([] if is_quick else ["int8", "int4"])]
         self._families = ["llama"] if is_quick else list(models.SMALL_FAMILIES)
         self._free_bytes = free_gpu_memory()
@@ -138,17 +138,17 @@ def main():
     report = Report(options.report, options.minutes * 60)
     report.write(f"# warmturn GPU check\n\n{describe_software()}\n")
     try:
-        card = find_card()
+        gpu = find_gpu()
     except NoGpuError as error:
         report.write(f"FAILED: no GPU can be used: {error}")
         return 1
     report.write(
-        f"{card.name}, compute capability {'.'.join(map(str, card.capability))}, "
-        f"{free_gpu_memory() / _GIB:.1f} GiB free, driver for CUDA {card.driver_version / 1000:.1f}\n"
+        f"{gpu.name}, compute capability {'.'.join(map(str, gpu.capability))}, "
+        f"{free_gpu_memory() / _GIB:.1f} GiB free, driver for CUDA {gpu.driver_version / 1000:.1f}\n"
     )
     report.step("build the C library", build_c_library)
     with tempfile.TemporaryDirectory() as scratch:
-        GpuCheck(report, card, Path(scratch), options.quick).run()
+        GpuCheck(report, gpu, Path(scratch), options.quick).run()
     counts = ", ".join(f"{report.counts[outcome]} {outcome.lower()}" for outcome in ("ok", "FAILED", "skipped"))
     report.write(f"\nFinished in {report.elapsed:.0f} s: {counts}.")
     print(f"The report is in {options.report}.")

@@ -19,7 +19,7 @@ from tests.support.models import letters_only
 from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models.onnx_import import choose_file
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.startup.device_check import compare_logits
 
 full = pytest.mark.full
@@ -41,9 +41,9 @@ def test_fp32_matches_transformers(exports, families, data_dir, exporter, family
     assert model.export.appends_in_place == (exporter == "genai")
     runner, tokens = runner_for(model, "dense"), list(range(40, 70))
     assert_matches_in_every_order(runner, families[family])
-    cache, rows = KvCache(blocks=[0, 1]), []
+    cache, rows = SequenceCache(blocks=[0, 1]), []
     for chunk, num_rows in ((tokens[:12], 9), (tokens[12:], 18)):  # as Score asks for them
-        rows += runner.run([Feed(cache, chunk, num_rows)])
+        rows += runner.run([ScheduledTokens(cache, chunk, num_rows)])
         cache.token_ids += chunk
     np.testing.assert_allclose(np.concatenate(rows), reference_logits(families[family], tokens)[3:], atol=1e-4)
 
@@ -98,12 +98,12 @@ def test_the_real_model(real_model, serve, tmp_path, exporter, precision):
 
 def test_a_failed_step_can_be_repeated(exports, families, data_dir):
     runner, tokens = runner_for(open_export(exports("optimum"), data_dir), "dense"), list(range(20))
-    cache = KvCache(blocks=[0, 1])
-    runner.run([Feed(cache, tokens[:10], num_rows=0)])
+    cache = SequenceCache(blocks=[0, 1])
+    runner.run([ScheduledTokens(cache, tokens[:10], num_rows=0)])
     cache.token_ids += tokens[:10]
     with pytest.raises(Exception, match="out of data bounds"):  # after the sound feed has run
-        runner.run([Feed(cache, [7, 7, 7], 1), Feed(KvCache(blocks=[2]), [10**6], 1)])
-    actual = runner.run([Feed(cache, tokens[10:], num_rows=1)])[0][0]
+        runner.run([ScheduledTokens(cache, [7, 7, 7], 1), ScheduledTokens(SequenceCache(blocks=[2]), [10**6], 1)])
+    actual = runner.run([ScheduledTokens(cache, tokens[10:], num_rows=1)])[0][0]
     np.testing.assert_allclose(actual, reference_logits(families["llama"], tokens)[-1], atol=1e-4)
 
 

@@ -6,10 +6,10 @@ from warmturn_server.models.compiler.quantize import quantize
 
 
 def restored(rows, bits, scale_type=FloatType.FP32):
-    levels, scales = quantize(rows, bits, scale_type)
+    qweight, scales = quantize(rows, bits, scale_type)
     if bits == 4:
-        levels = np.stack([levels & 15, levels >> 4], axis=3).reshape(len(rows), -1, 32)
-    values = (levels.astype(np.float32) - 2 ** (bits - 1)) * scales[:, :, None]
+        qweight = np.stack([qweight & 15, qweight >> 4], axis=3).reshape(len(rows), -1, 32)
+    values = (qweight.astype(np.float32) - 2 ** (bits - 1)) * scales[:, :, None]
     return values.reshape(len(rows), -1)[:, : rows.shape[1]]
 
 

@@ -8,7 +8,7 @@ from tests.support.models import letters_only, write_family
 from tests.support.server import Server
 from warmturn import Message
 from warmturn_server.errors import StartupError
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 150).tolist()
 # Like a template that drops old reasoning: a reply's prompt ends in words that the history lacks.
@@ -34,10 +34,10 @@ def client(request, families, data_dir):
         yield server.client
 
 
-def feed_up_to(runner, cache, length):
-    feed = Feed(cache, TOKENS[len(cache.token_ids) : length], num_rows=1)
-    logits = runner.run([feed])[0][0]
-    cache.token_ids += feed.token_ids
+def run_up_to(runner, cache, length):
+    scheduled = ScheduledTokens(cache, TOKENS[len(cache.token_ids) : length], num_rows=1)
+    logits = runner.run([scheduled])[0][0]
+    cache.token_ids += scheduled.token_ids
     return logits
 
 
@@ -47,22 +47,22 @@ def test_seven_tokens_in_any_chunks(runner, expected, chunks):
 
 
 def test_a_cut_goes_back_to_the_nearest_state(runner, expected):
-    cache = KvCache(blocks=list(range(runner.blocks_for(150))), landmarks=(1, 90))
-    feed_up_to(runner, cache, 150)
+    cache = SequenceCache(blocks=list(range(runner.blocks_for(150))), checkpoint_positions=(1, 90))
+    run_up_to(runner, cache, 150)
     for length, resumed in [(150, 150), (149, 128), (127, 90), (90, 90), (89, 64), (63, 1), (0, 0)]:
         runner.truncate(cache, length)
         assert cache.token_ids == TOKENS[:resumed]
         if resumed < 150:
-            np.testing.assert_allclose(feed_up_to(runner, cache, resumed + 1), expected[resumed], atol=1e-4)
-            np.testing.assert_allclose(feed_up_to(runner, cache, 150), expected[149], atol=1e-4)
+            np.testing.assert_allclose(run_up_to(runner, cache, resumed + 1), expected[resumed], atol=1e-4)
+            np.testing.assert_allclose(run_up_to(runner, cache, 150), expected[149], atol=1e-4)
 
 
 def test_a_step_that_was_not_accepted_leaves_the_state(runner, expected):
-    cache = KvCache(blocks=list(range(runner.blocks_for(150))))
-    feed_up_to(runner, cache, 10)
+    cache = SequenceCache(blocks=list(range(runner.blocks_for(150))))
+    run_up_to(runner, cache, 10)
     for _ in range(100):
-        runner.run([Feed(cache, [9] * 60, num_rows=1)])
-    np.testing.assert_allclose(feed_up_to(runner, cache, 11), expected[10], atol=1e-4)
+        runner.run([ScheduledTokens(cache, [9] * 60, num_rows=1)])
+    np.testing.assert_allclose(run_up_to(runner, cache, 11), expected[10], atol=1e-4)
 
 
 def test_a_budget_too_small_for_the_states_is_refused(families, data_dir):

@@ -5,22 +5,22 @@ import pytest
 from tests.support.logits import assert_reads_like_transformers
 from tests.support.models import FAMILIES
 from tests.support.server import run_server_command
-from warmturn_server.runtime.devices import NoGpuError, find_card
+from warmturn_server.runtime.devices import NoGpuError, find_gpu
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module", autouse=True)
-def card():
+def gpu():
     try:
-        return find_card()
+        return find_gpu()
     except NoGpuError as error:
         pytest.skip(f"no GPU: {error}")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
-def test_logits_match_the_cpu_in_both_layouts(card, real_model, data_dir, precision):
-    if precision == "bf16" and not card.has_bf16:
+def test_logits_match_the_cpu_in_both_layouts(gpu, real_model, data_dir, precision):
+    if precision == "bf16" and not gpu.has_bf16:
         pytest.skip("this card has no bf16")
     options = ["--device", "cuda", "--precision", precision, "--model", real_model, "--data-dir", data_dir]
     result = run_server_command("check", *options)

@@ -17,7 +17,6 @@ from tests.support.exports import open_export
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.request import CacheSource
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError
@@ -26,10 +25,12 @@ from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
 from warmturn_server.generation.settings import Settings
 from warmturn_server.kv_cache import transfers
-from warmturn_server.kv_cache.disk import CacheFolder
+from warmturn_server.kv_cache.disk import DiskTier
+from warmturn_server.kv_cache.lookup import CacheSource
+from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.sessions.manager import Update
-from warmturn_server.sessions.services import SessionParts, open_sessions
+from warmturn_server.sessions.services import SessionServices, open_sessions
 from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.sessions.store.sqlite import SqliteStore
@@ -64,19 +65,22 @@ class WatchedEngine(Engine):
         )
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
-    def _generate(self, job, logits, output):
-        self.logits.append((list(job.token_ids), logits.copy()))
-        return super()._generate(job, logits, output)
+    def _sample(self, request, logits, output):
+        self.logits.append((list(request.token_ids), logits.copy()))
+        return super()._sample(request, logits, output)
 
     def step(self):
         running = set(self.scheduler.running)
         is_busy = super().step()
         self.seen["preempted"] += len(running & set(self.scheduler.waiting))
         blocks, caches = self.caches.blocks, [*self.caches.pinned.values(), *self.caches.idle.values()]
-        assert Counter(b for cache in caches for b in cache.blocks) == Counter(dict(enumerate(blocks.users)))
+        assert Counter(b for cache in caches for b in cache.blocks) == Counter(dict(enumerate(blocks.ref_counts)))
         pinned = Counter(block for cache in self.caches.pinned.values() for block in cache.blocks)
-        assert (pinned, blocks.num_unpinned) == (Counter(dict(enumerate(blocks.pins))), self.num_blocks - len(pinned))
-        assert sorted(blocks.free) == [block for block, users in enumerate(blocks.users) if not users]
+        assert (pinned, blocks.num_unpinned) == (
+            Counter(dict(enumerate(blocks.pin_counts))),
+            self.num_blocks - len(pinned),
+        )
+        assert sorted(blocks.free_blocks) == [block for block, users in enumerate(blocks.ref_counts) if not users]
         assert all(len(cache.token_ids) <= 16 * len(cache.blocks) for cache in caches)
         if states := self._runner._states:
             assert set(states.held) <= set(caches)
@@ -89,7 +93,7 @@ class WatchedEngine(Engine):
 class Actor:
     """Acts on one session, and keeps its own account of what the session should hold."""
 
-    parts: SessionParts
+    parts: SessionServices
     engine: WatchedEngine
     key: SessionKey
     others: dict
@@ -150,14 +154,14 @@ class Actor:
         self.system_prompt, self.messages = await self.stored()
 
     async def reimport(self, include_cache):
-        pieces = await self.parts.porter.export(self.key, include_cache)
+        pieces = await self.parts.transfer.export(self.key, include_cache)
         await self.sessions.delete(self.key, "")
 
         async def chunks():
             for piece in pieces:
                 yield piece
 
-        _, num_cached, miss = await self.parts.porter.import_(self.key, chunks())
+        _, num_cached, miss = await self.parts.transfer.import_(self.key, chunks())
         assert miss is None
         self.engine.seen["imported cache"] += num_cached > 0
 
@@ -194,7 +198,7 @@ async def play(history, chat_model, engine):
     thread = EngineThread(engine)
 
     async def rounds():
-        async with open_sessions(Generator(chat_model, thread, Limits()), SqliteStore(None), 60) as parts:
+        async with open_sessions(Generator(chat_model, thread, Limits()), thread, SqliteStore(None), 60) as parts:
             actors = {}
             actors |= {name: Actor(parts, engine, SessionKey("tenant", name), actors) for name in "wxyz"}
             for actor in actors.values():
@@ -255,12 +259,12 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     @example([{"w": ("generate", "a", 1, None)}] * 6, 0)
     def check(history, host_share):
         runner = runner_for(model, layout, kv_tokens=kv_tokens)
-        pool_bytes = runner.num_blocks * runner.snapshot_format.block_bytes
+        pool_bytes = runner.num_blocks * runner.saved_block_bytes
         with tempfile.TemporaryDirectory() as disk:
-            tiers = Tiers(int(host_share * pool_bytes), CacheFolder(Path(disk), 2 * pool_bytes, runner.snapshot_format))
+            tiers = Tiers(int(host_share * pool_bytes), DiskTier(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
             engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)
             asyncio.run(play(history, chat_model, engine))
-        assert (len(engine.caches.blocks.free), tiers.host_bytes, tiers.disk_bytes) == (engine.num_blocks, 0, 0)
+        assert (len(engine.caches.blocks.free_blocks), tiers.host_bytes, tiers.disk_bytes) == (engine.num_blocks, 0, 0)
         for token_ids, logits in engine.logits:
             np.testing.assert_allclose(logits, cold_logits(tuple(token_ids)), atol=1e-4)
 

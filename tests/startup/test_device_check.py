@@ -11,11 +11,11 @@ from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.runtime import gpu_options, ort_model
-from warmturn_server.runtime.devices import Card
-from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.devices import GpuInfo
+from warmturn_server.runtime.gpu_options import GpuOptions
 from warmturn_server.startup.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, compare_logits
 
-CARD = Card("A card", (9, 0), 13000, "1.32.0")
+GPU = GpuInfo("A card", (9, 0), 13000, "1.32.0")
 
 
 def device_check(checkpoint, data_dir):
@@ -37,7 +37,7 @@ def test_every_architecture_passes(families, data_dir, family):
     assert (
         max(
             comparison.logit_error
-            for comparison in check.compare([(layout, Shortcuts()) for layout in Layout], FULL_LENGTHS)
+            for comparison in check.compare([(layout, GpuOptions()) for layout in Layout], FULL_LENGTHS)
         )
         < 1e-4
     )
@@ -50,7 +50,10 @@ def test_an_export_is_compared_with_itself_on_the_cpu(exports, data_dir, exporte
 
 
 def test_wrong_candidates_are_caught(tiny_model, data_dir, monkeypatch):
-    check, setups = device_check(tiny_model, data_dir), [(Layout.PAGED, Shortcuts(261, flag)) for flag in (False, True)]
+    check, setups = (
+        device_check(tiny_model, data_dir),
+        [(Layout.PAGED, GpuOptions(261, flag)) for flag in (False, True)],
+    )
     assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [True, True]
     monkeypatch.setattr(ort_model, "add_candidates", lambda graph, _: gpu_options.add_candidates(graph, 100))
     assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [False, False]
@@ -59,16 +62,16 @@ def test_wrong_candidates_are_caught(tiny_model, data_dir, monkeypatch):
 def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):
     check = device_check(tiny_model, tmp_path)
 
-    def ran(layout, card):
+    def ran(layout, gpu):
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            check.require_once(layout, Shortcuts(), card, tmp_path)
+            check.require_once(layout, GpuOptions(), gpu, tmp_path)
         return "comparing its logits" in caplog.text
 
-    assert ran(Layout.PAGED, CARD)
-    assert not ran(Layout.PAGED, CARD)
-    assert ran(Layout.DENSE, CARD)
-    assert ran(Layout.PAGED, replace(CARD, driver_version=13010))
+    assert ran(Layout.PAGED, GPU)
+    assert not ran(Layout.PAGED, GPU)
+    assert ran(Layout.DENSE, GPU)
+    assert ran(Layout.PAGED, replace(GPU, driver_version=13010))
 
 
 def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
@@ -77,10 +80,10 @@ def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
     graph = check.model.graph(Layout.PAGED, FloatType.FP16)
     graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
     shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
-    check.require_once(Layout.DENSE, Shortcuts(), CARD, tmp_path)
+    check.require_once(Layout.DENSE, GpuOptions(), GPU, tmp_path)
     for _ in range(2):
         with pytest.raises(StartupError, match="A card does not compute this model correctly"):
-            check.require_once(Layout.PAGED, Shortcuts(), CARD, tmp_path)
+            check.require_once(Layout.PAGED, GpuOptions(), GPU, tmp_path)
 
 
 @pytest.mark.parametrize("wrong", [0, np.nan, np.inf])

@@ -8,7 +8,7 @@ import numpy as np
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.compiler.compile_cache import compile_cached
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.layouts import open_runner
 
 
@@ -16,19 +16,19 @@ def compile_model(folder, data_dir, precision="fp32", device="cpu"):
     return compile_cached(Checkpoint(folder), Target(Device(device), Precision(precision)), data_dir)
 
 
-def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, shortcuts=None):
+def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, gpu_options=None):
     kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
     threads = int(os.environ.get("WARMTURN_THREADS", "2"))
-    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads, shortcuts)
+    return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads, gpu_options)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):
     """Feeds one sequence from an empty cache. Returns the logits after each chunk."""
-    cache, rows = KvCache(), []
+    cache, rows = SequenceCache(), []
     for size in chunk_sizes:
         chunk = token_ids[len(cache.token_ids) :][:size]
         cache.blocks = list(range(runner.blocks_for(len(cache.token_ids) + size)))
-        rows.append(runner.run([Feed(cache, chunk, num_rows=1)])[0][0])
+        rows.append(runner.run([ScheduledTokens(cache, chunk, num_rows=1)])[0][0])
         cache.token_ids += chunk
     runner.truncate(cache, 0)
     cache.blocks = []
@@ -58,18 +58,18 @@ def reference_tokenizer(folder):
 
 def logits_side_by_side(runner, sequences, chunk_sizes):
     """Feeds all sequences in the same runs, each in chunks of its own size. Returns {(sequence, position): logits}."""
-    free_blocks, caches, rows = list(range(runner.num_blocks)), [KvCache() for _ in sequences], {}
-    while feeds := {
-        index: Feed(cache, chunk, num_rows=1)
+    free_blocks, caches, rows = list(range(runner.num_blocks)), [SequenceCache() for _ in sequences], {}
+    while batch := {
+        index: ScheduledTokens(cache, chunk, num_rows=1)
         for index, cache in enumerate(caches)
         if (chunk := sequences[index][len(cache.token_ids) :][: chunk_sizes[index]])
     }:
-        for feed in feeds.values():
-            missing = runner.blocks_for(feed.positions.stop) - len(feed.cache.blocks)
-            feed.cache.blocks += [free_blocks.pop() for _ in range(missing)]
-        for (index, feed), row in zip(feeds.items(), runner.run(list(feeds.values())), strict=True):
-            rows[index, feed.positions[-1]] = row[0]
-            feed.cache.token_ids += feed.token_ids
+        for scheduled in batch.values():
+            missing = runner.blocks_for(scheduled.positions.stop) - len(scheduled.cache.blocks)
+            scheduled.cache.blocks += [free_blocks.pop() for _ in range(missing)]
+        for (index, scheduled), row in zip(batch.items(), runner.run(list(batch.values())), strict=True):
+            rows[index, scheduled.positions[-1]] = row[0]
+            scheduled.cache.token_ids += scheduled.token_ids
     return rows
 
 

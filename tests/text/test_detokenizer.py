@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn_server.text.detokenizer import ReplyStream, StopFilter
+from warmturn_server.text.detokenizer import Detokenizer, StopFilter
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def library(real_model):
 
 
 def pieces(tokenizer, ids):
-    stream = ReplyStream(tokenizer)
+    stream = Detokenizer(tokenizer)
     return ["".join(parts) for parts in (*map(stream.push, ids), stream.flush())]
 
 

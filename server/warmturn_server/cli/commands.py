@@ -20,18 +20,21 @@ from warmturn_server.cli.options import (
     PrecisionOption,
     ThreadsOption,
     option,
+    parse_message_size,
+    parse_wait,
     path_option,
     size_option,
     time_option,
 )
-from warmturn_server.cli.units import parse_message_size, parse_wait
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.frontend import server
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.grpc import tls
+from warmturn_server.frontend.grpc.health_service import health_port
 from warmturn_server.frontend.operations import Operations
-from warmturn_server.frontend.tenant_limiter import Gate
+from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.generation.limits import Limits
+from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
@@ -137,7 +140,7 @@ def serve(
     start_logging(log_format)
     address = Address.parse(listen, allow_unauthenticated=bool(allow_unauthenticated or api_keys or tls_client_ca))
     address.require_free()
-    gate, credentials = Gate(api_keys), tls.server_credentials(tls_cert, tls_key, tls_client_ca)
+    limiter, credentials = TenantLimiter(api_keys), tls.server_credentials(tls_cert, tls_key, tls_client_ca)
     if api_keys and not credentials and not address.is_loopback:
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
     operations = Operations(stuck_after, otlp_endpoint)
@@ -150,10 +153,11 @@ def serve(
         max_bias_entries=max_bias_entries,
         max_grammar_size=max_grammar_size,
         max_import_size=max_import_size,
-        max_sessions_of=gate.max_sessions,
+        max_sessions_of=limiter.max_sessions,
     )
     with (
-        operations.listening(health_listen, metrics_listen),
+        health_port(health_listen, operations.health),
+        operations.metrics_port(metrics_listen),
         closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
     ):
         loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
@@ -163,11 +167,11 @@ def serve(
             kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check, cuda_graphs=cuda_graphs
         )
         tiers = open_tiers(
-            loader.target.device, served.runner.snapshot_format, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
+            loader.target.device, SnapshotFormat.of(served.runner), kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
         )
         batch_limits = served.batch_limits(prefill_chunk, max_batch, max_queue, speculate)
         options = server.ServerOptions(
-            address, credentials, gate, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing
+            address, credentials, limiter, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing
         )
         asyncio.run(server.serve(served, sessions, tiers, operations, options))
 

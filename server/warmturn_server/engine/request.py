@@ -1,101 +1,85 @@
-"""A unit of work for the engine, and how it reports back."""
+"""The kinds of work that the engine does: prefill, generation, scoring, and copying a cache off the device."""
 
 import time
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
 from typing import Protocol
 
-from warmturn_server.engine.logprobs import Logprobs
-from warmturn_server.engine.sampling import Sampler
-from warmturn_server.engine.speculation import Drafter
-from warmturn_server.errors import RequestError
-from warmturn_server.kv_cache.snapshot import Snapshot
+from warmturn_server.engine.sampling import Logprobs, Sampler
+from warmturn_server.engine.speculation import NgramProposer
+from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
+from warmturn_server.kv_cache.transfers import SnapshotCopy
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Rows
 
 
-class CacheSource(StrEnum):
-    NONE = auto()
-    DEVICE = auto()
-    SHARED = auto()
-    HOST = auto()
-    DISK = auto()
-
-
-class CacheMiss(StrEnum):
-    NEW = auto()
-    ABSENT = auto()
-    CORRUPT = auto()
-    FOREIGN = auto()
-    PROMPT_CHANGED = auto()
-
-
-class Scratch:
-    """The key of a cache that no session owns. It is never saved."""
-
-
-class Listener(Protocol):
-    """Called on the engine thread, so it must not block."""
-
-    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
-        """Returns whether to generate another."""
-
-    def on_stop(self) -> None:
-        """The job is about to end early, because of `Engine.finish`."""
-
-    def on_end(self, error: RequestError | None) -> None:
-        """Called once and last, unless the job was cancelled."""
-
-
-@dataclass
-class Readout:
-    """Collects the model's output for a job's last tokens."""
-
-    output: Output
-    rows: Rows
-    num_filled: int = 0
-
-    def add(self, rows: Rows) -> None:
-        self.rows[self.num_filled : self.num_filled + len(rows)] = rows
-        self.num_filled += len(rows)
-
-
 @dataclass(eq=False)
-class Job:
-    """Fills a cache with `token_ids` and, given a sampler, generates from there.
+class Request:
+    """Computes `token_ids` into a cache, which is all that a prefill needs. The subclasses go on from there.
 
-    The engine owns a job from its submission until `on_end`.
+    The engine owns a request from its submission until it ends.
     """
 
-    cache_key: Hashable
     token_ids: list[int]  # the prompt, then what was generated
-    listener: Listener
-    sampler: Sampler | None = None
-    landmarks: Sequence[int] = ()  # see KvCache
-    readout: Readout | None = None  # instead of a sampler
+    cache_query: CacheQuery
     tenant: str = ""  # tenants get equal shares of the batch
-    scope: Hashable = None  # see KvCache
-    parent_key: Hashable = None  # whose saved cache will do, if it has none of its own
-    given: Snapshot | None = None  # to start from
-    wants_snapshot: bool = False  # instead of a sampler
-    drafter: Drafter = field(default_factory=Drafter)
-    submitted_at: float = field(default_factory=time.monotonic)
-    started_at: float | None = None
-    # What the engine reports.
-    num_cached_tokens: int = 0  # of the prompt: those that this job never had to compute
-    source: CacheSource | None = None  # of those; None until it has its cache
-    found_in: CacheSource = CacheSource.DEVICE  # at its latest admission
-    miss: CacheMiss | None = None  # why a saved cache was of no use
-    held_length: int = 0  # of its own cache, matching or not
-    snapshot: Snapshot | None = None
+    cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
+    submitted_at: float = field(default_factory=time.monotonic, init=False)
+    started_at: float | None = field(default=None, init=False)  # when it first joined the batch
 
     @property
     def num_rows_wanted(self) -> int:
-        """For how many of its last tokens it still needs the output."""
-        return len(self.readout.rows) - self.readout.num_filled if self.readout else int(self.sampler is not None)
+        """The number of last tokens for which it still needs the model's output."""
+        return 0
 
     @property
     def cacheable_ids(self) -> list[int]:
-        """Output comes only from tokens that are fed, so its last ones are fed even if they are cached."""
+        """The leading tokens that may come from a cache. A token whose output is wanted must be run again."""
         return self.token_ids[: len(self.token_ids) - self.num_rows_wanted]
+
+
+class TokenListener(Protocol):
+    """Receives a request's tokens. It is called on the engine thread, so it must not block."""
+
+    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
+        """Takes the next token, and returns whether to generate another."""
+
+    def on_stop(self) -> None:
+        """Learns that `Engine.finish` is about to end the request early."""
+
+
+@dataclass(eq=False, kw_only=True)
+class GenerationRequest(Request):
+    """Samples tokens after the prompt until its listener has had enough."""
+
+    sampler: Sampler
+    listener: TokenListener
+    proposer: NgramProposer = field(default_factory=NgramProposer, init=False)
+
+    @property
+    def num_rows_wanted(self) -> int:
+        return 1
+
+
+@dataclass(eq=False, kw_only=True)
+class ScoringRequest(Request):
+    """Fills `rows` with the logits or hidden states of the last `len(rows)` tokens."""
+
+    output: Output
+    rows: Rows
+    _num_filled: int = field(default=0, init=False)
+
+    @property
+    def num_rows_wanted(self) -> int:
+        return len(self.rows) - self._num_filled
+
+    def add_rows(self, rows: Rows) -> None:
+        """Stores the output of one prefill chunk."""
+        self.rows[self._num_filled : self._num_filled + len(rows)] = rows
+        self._num_filled += len(rows)
+
+
+@dataclass(eq=False)
+class SnapshotRequest(Request):
+    """Prefills, and then copies the cache off the device for an export."""
+
+    copy: SnapshotCopy | None = field(default=None, init=False)

@@ -1,5 +1,8 @@
 """From logits to the next token. The steps and their order are those of transformers."""
 
+import ctypes
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -7,15 +10,19 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.engine.draw import draw, likeliest
+from warmturn_server.runtime import kernels
 from warmturn_server.runtime.batch import Logits
+
+Ids = NDArray[np.intp]
 
 _GREEDY_BELOW = 1e-6
 _LARGEST_LOGIT = 1e30  # leaves fp32 room to subtract and scale
+_NO_MEMORY = -1
+_native_sampler = functools.cache(kernels.sampler)
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
@@ -37,19 +44,19 @@ class Constraint(Protocol):
 class Sampler:
     """Serves one request, with a random generator of its own, so that its neighbours cannot affect it."""
 
-    def __init__(self, sampling: Sampling, constraint: Constraint | None = None) -> None:
-        self.sampling = sampling
+    def __init__(self, params: SamplingParams, constraint: Constraint | None = None) -> None:
+        self.params = params
         self._constraint = constraint
-        self._random = np.random.default_rng(sampling.seed)
-        self._biased = np.array(list(sampling.token_bias), np.intp)
-        self._biases = np.array(list(sampling.token_bias.values()), np.float64)
-        self._is_plain = not (constraint or sampling.token_bias) and sampling.repeat_penalty == 1
-        self._is_greedy = sampling.temperature < _GREEDY_BELOW
+        self._random = np.random.default_rng(params.seed)
+        self._biased = np.array(list(params.token_bias), np.intp)
+        self._biases = np.array(list(params.token_bias.values()), np.float64)
+        self._is_plain = not (constraint or params.token_bias) and params.repeat_penalty == 1
+        self._is_greedy = params.temperature < _GREEDY_BELOW
 
     def can_choose_among(self, num_candidates: int) -> bool:
         """Whether that many of the highest logits are all that it needs."""
-        is_narrow = self._is_greedy or 0 < self.sampling.top_k <= num_candidates
-        return self._is_plain and is_narrow and self.sampling.top_logprobs is None
+        is_narrow = self._is_greedy or 0 < self.params.top_k <= num_candidates
+        return self._is_plain and is_narrow and self.params.top_logprobs is None
 
     def choose_among(self, row: Logits) -> int:
         """From a row of `Output.CANDIDATES`. It draws what `sample` would."""
@@ -60,28 +67,28 @@ class Sampler:
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Overwrites `logits`."""
         if not self._is_plain:
-            likeliest(logits)  # raises now for what a bias or a mask could hide
+            argmax(logits)  # raises now for what a bias or a mask could hide
             self._adjust(logits, history)
-        token_id = likeliest(logits) if self._is_greedy else self._draw(logits)
+        token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
         if self._constraint:
             self._constraint.advance(token_id)
         return token_id
 
-    def _draw(self, logits: Logits) -> int:
-        sampling = self.sampling
-        settings = max(1 / sampling.temperature, 1e-30), sampling.top_p, sampling.min_p, self._random.random()
-        if not 0 < sampling.top_k < len(logits):
-            return draw(logits, *settings)
-        ids = np.sort(np.argpartition(logits, -sampling.top_k)[-sampling.top_k :])
-        return int(ids[draw(logits[ids], *settings)])
+    def _sample_randomly(self, logits: Logits) -> int:
+        params = self.params
+        settings = max(1 / params.temperature, 1e-30), params.top_p, params.min_p, self._random.random()
+        if not 0 < params.top_k < len(logits):
+            return sample_logits(logits, *settings)
+        ids = np.sort(np.argpartition(logits, -params.top_k)[-params.top_k :])
+        return int(ids[sample_logits(logits[ids], *settings)])
 
     def _adjust(self, logits: Logits, history: Sequence[int]) -> None:
-        sampling = self.sampling
+        params = self.params
         if self._biased.size:
             logits[self._biased] = _bounded(logits[self._biased] + self._biases)
-        if sampling.repeat_penalty != 1:
-            window = len(history) if sampling.repeat_window is None else sampling.repeat_window
-            penalize(logits, history[max(0, len(history) - window) :], sampling.repeat_penalty)
+        if params.repeat_penalty != 1:
+            window = len(history) if params.repeat_window is None else params.repeat_window
+            penalize(logits, history[max(0, len(history) - window) :], params.repeat_penalty)
         if self._constraint:
             np.putmask(logits, self._constraint.forbidden(), -np.inf)
 
@@ -96,3 +103,71 @@ def penalize(logits: Logits, history: Sequence[int], penalty: float) -> None:
 
 def _bounded(scores: NDArray[np.floating]) -> NDArray[np.floating]:
     return scores.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
+
+
+class NotFiniteError(FloatingPointError):
+    def __init__(self) -> None:
+        super().__init__("the model's logits are NaN or infinite; in fp16, try --precision bf16")
+
+
+def argmax(logits: Logits) -> int:
+    top = int(logits.argmax())  # or else the first NaN
+    if not math.isfinite(logits[top]):
+        raise NotFiniteError
+    return top
+
+
+def sample_logits(logits: Logits, inv_temperature: float, top_p: float, min_p: float, random: float) -> int:
+    """`logits` are contiguous fp32. `sharpness` is 1 / temperature, and `random` is in [0, 1)."""
+    if native := _native_sampler():
+        address = ctypes.addressof(ctypes.c_char.from_buffer(logits.data))
+        if (index := native(address, logits.nbytes // 4, inv_temperature, top_p, min_p, random)) < 0:
+            raise MemoryError if index == _NO_MEMORY else NotFiniteError
+        return index
+    ids, weights = candidates(logits, inv_temperature, top_p, min_p)
+    cumulative = np.cumsum(weights, dtype=np.float64)
+    return int(ids[cumulative.searchsorted(random * cumulative[-1], side="right")])
+
+
+def candidates(logits: Logits, inv_temperature: float, top_p: float, min_p: float) -> tuple[Ids, Logits]:
+    """The tokens that are left, with their weights relative to the likeliest."""
+    weights = np.exp((logits - logits[argmax(logits)]) * np.float32(inv_temperature))
+    ids = _nucleus(weights, top_p) if top_p < 1 else np.arange(len(weights))
+    ids = ids[weights[ids] >= min_p] if min_p else ids
+    return ids, weights[ids]
+
+
+def _nucleus(weights: Logits, top_p: float) -> Ids:
+    """In id order, so that a near tie in rank does not change a seed's draw."""
+    wanted = top_p * (total := float(weights.sum(dtype=np.float64)))
+    # Tokens below this floor hold less than 1 - top_p together.
+    likely = np.flatnonzero(weights >= min(1, (total - wanted) / len(weights)))
+    ranked = np.sort(own := weights[likely])[::-1]
+    count = min(int(np.cumsum(ranked, dtype=np.float64).searchsorted(wanted)) + 1, len(ranked))
+    is_kept = own >= ranked[count - 1]
+    if surplus := np.count_nonzero(is_kept) - count:
+        is_kept[np.flatnonzero(own == ranked[count - 1])[-surplus:]] = False
+    kept: Ids = likely[is_kept]
+    return kept
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before any sampling setting."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]  # token ids with their log-probabilities, best first
+
+
+def log_normalizer(logits: Logits) -> float:
+    """Returns what to subtract from a logit for its log-probability. Padding rows count, as they do in training."""
+    highest = logits.max()
+    return float(highest + np.log(np.exp(logits - highest).sum(dtype=np.float64)))
+
+
+def logprobs_of(logits: Logits, chosen: int, num_top: int, num_token_ids: int) -> Logprobs:
+    """Returns the log-probabilities of the chosen token and of the `num_top` likeliest."""
+    offset, count = log_normalizer(logits), min(num_top, num_token_ids)
+    ids = np.argpartition(logits[:num_token_ids], -count)[-count:].tolist() if count else []
+    ranked = sorted(ids, key=lambda token_id: (-logits[token_id], token_id))
+    return Logprobs(float(logits[chosen]) - offset, tuple((i, float(logits[i]) - offset) for i in ranked))

@@ -1,192 +1,280 @@
-"""Decides which tokens of which jobs go into the next step. Touches no tensors."""
+"""Decides which tokens of which requests go into the next step. It touches no tensors."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 
-from warmturn_server.engine.pacer import Pacer
-from warmturn_server.engine.request import CacheSource, Job
-from warmturn_server.engine.waiting import WaitingLines
+from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest
+from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 
-_WORTH_WAITING_FOR = 32  # tokens
-# Beyond about this many rows a step's time grows with them, and guesses stop being nearly free.
-_ROWS_WITH_DRAFTS = 24
+Batch = dict[Request, ScheduledTokens]
+
+# A request waits for another to compute their common prefix only if that saves this many tokens.
+_MIN_PREFIX_TO_WAIT_FOR = 32
+# Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
+_MAX_ROWS_WITH_DRAFTS = 24
+# A prefill chunk beside running replies may take as long as this many decode steps.
+_DECODE_STEPS_PER_CHUNK = 5
+# Smaller chunks would spend most of their time reading the weights.
+_MIN_CHUNK = 16
 
 
 @dataclass(frozen=True)
 class BatchLimits:
+    """The scheduler's limits, which come from the server's options."""
+
     prefill_chunk: int = 256  # prompt tokens in one step
-    max_batch: int = 64  # jobs that run at once
-    max_queue: int = 1024  # jobs that wait
+    max_batch: int = 64  # requests that run at once
+    max_queue: int = 1024  # requests that wait
     paces_prefill: bool = False  # makes chunks smaller beside running replies
-    max_draft: int = 0  # guessed tokens that one reply may have checked in a step
+    max_draft: int = 0  # draft tokens that one reply may have verified in a step
 
 
 class Scheduler:
-    """Tenants get equal places in the batch, and within a tenant it is first come, first served.
+    """Gives tenants equal numbers of places in the batch, and serves each tenant's requests in order of arrival.
 
-    A tenant's oldest job is paused only for another's, so some job always advances.
+    A tenant's oldest request is preempted only for another tenant's, so some request always advances.
     """
 
-    def __init__(self, caches: CacheManager, limits: BatchLimits, longest: int, num_candidates: int) -> None:
-        """No cache can be longer than `longest`. `num_candidates` is 0 for a graph that gives none."""
-        self._longest = longest
-        self._num_candidates = num_candidates
-        self.pacer = Pacer()
+    def __init__(self, caches: CacheManager, limits: BatchLimits, max_length: int, num_candidates: int) -> None:
+        """No cache can be longer than `max_length`. `num_candidates` is 0 for a graph that gives none."""
         self._caches = caches
         self._limits = limits
-        self.waiting = WaitingLines()
-        self.running: dict[Job, KvCache] = {}  # oldest first
-        # Each has a place in the batch, and waits for another job to compute so many tokens that they share.
-        self.following: dict[Job, tuple[Job, int]] = {}
-        self._unready: set[Job] = set()  # running, but not yet fed since their admission
+        self._max_length = max_length
+        self._num_candidates = num_candidates
+        self.prefill_budget = PrefillBudget()
+        self.waiting = TenantQueues()
+        self.running: dict[Request, SequenceCache] = {}  # oldest first
+        # These hold a place in the batch while another request computes a common prefix of the given length.
+        self.waiting_for_prefix: dict[Request, tuple[Request, int]] = {}
+        self._newly_admitted: set[Request] = set()  # running, but not yet scheduled
 
-    def __contains__(self, job: Job) -> bool:
-        return job in self.running or job in self.following or job in self.waiting
-
-    def add(self, job: Job) -> Job | None:
-        """If the job would have to wait and the queue is full, returns the one to refuse: it, or another tenant's."""
+    def add(self, request: Request) -> Request | None:
+        """Queues a request. If that overfills the queue, returns the one to refuse: this one, or another tenant's."""
         self._admit_waiting()
-        self._caches.touch(job.cache_key)
-        self.waiting.add(job)
+        self._caches.touch(request.cache_query.key)
+        self.waiting.add(request)
         # With no queue there is nowhere to wait while idle caches are saved in slices.
         self._admit_waiting(may_stall=not self._limits.max_queue)
-        if job not in self.waiting or len(self.waiting) <= self._limits.max_queue:
+        if request not in self.waiting or len(self.waiting) <= self._limits.max_queue:
             return None
-        self.waiting.remove(refused := self.waiting.to_refuse(job))
+        self.waiting.remove(refused := self.waiting.choose_to_refuse(request))
         return refused
 
-    def remove(self, job: Job) -> None:
-        if job in self.running:
-            del self.running[job]
-            self._unready.discard(job)
-            self._caches.unpin(job.cache_key)
-        elif job in self.following:
-            del self.following[job]
-        elif job in self.waiting:
-            self.waiting.remove(job)
+    def remove(self, request: Request) -> None:
+        """Forgets a request, if it is here. Its cache becomes idle."""
+        if request in self.running:
+            del self.running[request]
+            self._newly_admitted.discard(request)
+            self._caches.unpin(request.cache_query.key)
+        elif request in self.waiting_for_prefix:
+            del self.waiting_for_prefix[request]
+        elif request in self.waiting:
+            self.waiting.remove(request)
 
-    def schedule(self) -> dict[Job, Feed]:
-        """A token of every decoding job, then prompt chunks up to the budget. A cached prompt's feed is empty."""
+    def schedule(self) -> Batch:
+        """Returns the next batch: a token of every decoding request, then prefill chunks up to the budget.
+
+        A request whose tokens are all cached is in the batch with none.
+        """
         self._make_room_to_decode()
-        self._release_followers()
+        self._requeue_prefix_waiters()
         self._admit_waiting()
-        ready = {job: cache for job, cache in self.running.items() if cache.is_restored}
-        for job in self._unready & ready.keys():
-            self._note_cached(job, len(ready[job].token_ids))
-        pending = {job: len(job.token_ids) - len(cache.token_ids) for job, cache in ready.items()}
-        counts = {job: count for job, count in pending.items() if count <= 1}
+        ready = {request: cache for request, cache in self.running.items() if cache.is_restored}
+        for request in self._newly_admitted & ready.keys():
+            self._record_cache_hit(request, len(ready[request].token_ids))
+        pending = {request: len(request.token_ids) - len(cache.token_ids) for request, cache in ready.items()}
+        counts = {request: count for request, count in pending.items() if count <= 1}
         num_decoding = sum(counts.values())
         if len(counts) < len(pending):
             budget = self._limits.prefill_chunk
-            budget = self.pacer.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
-            counts |= self._share_chunk({job: count for job, count in pending.items() if count > 1}, budget)
-        most = min(self._limits.max_draft, _ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)
-        return {job: self._feed(job, count, most if pending[job] == 1 else 0) for job, count in counts.items()}
+            budget = self.prefill_budget.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
+            counts |= _split_among_tenants({request: count for request, count in pending.items() if count > 1}, budget)
+        max_draft = min(self._limits.max_draft, _MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)
+        return {
+            request: self._next_tokens(request, count, max_draft if pending[request] == 1 else 0)
+            for request, count in counts.items()
+        }
 
     def _make_room_to_decode(self) -> None:
-        for job, cache in list(self.running.items()):
-            while job in self.running and not self._caches.extend(cache, len(job.token_ids)):
-                self._pause(self._youngest_of_largest(self.running))
+        for request, cache in list(self.running.items()):
+            while request in self.running and not self._caches.extend(cache, len(request.token_ids)):
+                self._preempt(_choose_to_preempt(self.running))
 
-    def _pause(self, job: Job) -> None:
-        self.remove(job)
-        self.waiting.add(job, first=True)
-
-    @staticmethod
-    def _youngest_of_largest(jobs: Collection[Job]) -> Job:
-        places = Counter(job.tenant for job in jobs)
-        return max(reversed(list(jobs)), key=lambda job: places[job.tenant])
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.add(request, first=True)
 
     def _admit_waiting(self, *, may_stall: bool = False) -> None:
+        """Admits requests while there is room, and preempts for a tenant that has less than its share."""
         while self.waiting:
-            placed = [*self.running, *self.following]
-            places = Counter(job.tenant for job in placed)
-            job, is_full = self.waiting.next_up(places), len(placed) >= self._limits.max_batch
-            if not is_full and self._admit(job, may_stall=may_stall):
-                self.waiting.remove(job)
-            elif places[job.tenant] + 1 < max(places.values(), default=0) and (
-                is_full or not self._caches.has_room(job)
+            placed = [*self.running, *self.waiting_for_prefix]
+            places = Counter(request.tenant for request in placed)
+            request, is_full = self.waiting.next_up(places), len(placed) >= self._limits.max_batch
+            if not is_full and self._admit(request, may_stall=may_stall):
+                self.waiting.remove(request)
+            elif places[request.tenant] + 1 < max(places.values(), default=0) and (
+                is_full or not self._caches.has_room(request)
             ):
-                self._pause(self._youngest_of_largest(placed))
+                self._preempt(_choose_to_preempt(placed))
             else:
                 return
 
-    def _admit(self, job: Job, *, may_stall: bool) -> bool:
-        if leader := self._find_leader(job):
-            self.following[job] = leader
+    def _admit(self, request: Request, *, may_stall: bool) -> bool:
+        if awaited := self._find_prefix_in_progress(request):
+            self.waiting_for_prefix[request] = awaited
             return True
-        cache = self._caches.pin(job, may_stall=may_stall or not self.running)
+        cache = self._caches.pin(request, may_stall=may_stall or not self.running)
         if cache is None:
             return False
-        self.running[job] = cache
-        self._unready.add(job)
-        job.started_at = job.started_at or monotonic()
+        self.running[request] = cache
+        self._newly_admitted.add(request)
+        request.started_at = request.started_at or monotonic()
         return True
 
-    def _find_leader(self, job: Job) -> tuple[Job, int] | None:
-        if job.scope is None or job.given is not None:
+    def _find_prefix_in_progress(self, request: Request) -> tuple[Request, int] | None:
+        """Returns a request that is prefilling a prefix worth waiting for, and that prefix's length."""
+        query = request.cache_query
+        if query.prefix_namespace is None or query.imported_snapshot is not None:
             return None
-        best: tuple[Job, int] | None = None
-        wanted = job.cacheable_ids
+        best: tuple[Request, int] | None = None
+        wanted = request.cacheable_ids
         for other, cache in self.running.items():
-            if other.scope == job.scope and len(cache.token_ids) < len(other.token_ids) - 1:
+            if cache.prefix_namespace == query.prefix_namespace and len(cache.token_ids) < len(other.token_ids) - 1:
                 shared = common_length(other.token_ids, wanted)
                 if shared > max(len(cache.token_ids), best[1] if best else 0):
                     best = other, shared
-        if best and best[1] >= self._caches.best_source(job)[1] + _WORTH_WAITING_FOR:
-            return best if self._caches.saved_key(job) is None else None
+        if best and best[1] >= self._caches.best_source(request)[1] + _MIN_PREFIX_TO_WAIT_FOR:
+            return best if self._caches.saved_key(request) is None else None
         return None
 
-    def _release_followers(self) -> None:
-        for job, (leader, length) in reversed(list(self.following.items())):
-            if leader not in self.running or len(self.running[leader].token_ids) >= length:
-                del self.following[job]
-                self.waiting.add(job, first=True)
+    def _requeue_prefix_waiters(self) -> None:
+        for request, (other, length) in reversed(list(self.waiting_for_prefix.items())):
+            if other not in self.running or len(self.running[other].token_ids) >= length:
+                del self.waiting_for_prefix[request]
+                self.waiting.add(request, first=True)
 
-    def _note_cached(self, job: Job, length: int) -> None:
-        self._unready.remove(job)
-        if job.source is None or length < job.num_cached_tokens:  # a preempted job may come back with less
-            job.num_cached_tokens, job.source = length, job.found_in if length else CacheSource.NONE
+    def _record_cache_hit(self, request: Request, length: int) -> None:
+        self._newly_admitted.remove(request)
+        hit = request.cache_hit
+        if hit.source is None or length < hit.num_tokens:  # a preempted request may come back with less
+            hit.num_tokens, hit.source = length, hit.latest_source if length else CacheSource.NONE
 
-    def _share_chunk(self, pending: dict[Job, int], budget: int) -> dict[Job, int]:
-        """Equal parts go to the tenants, and what one does not need to the others."""
-        by_tenant: dict[str, dict[Job, int]] = {}
-        for job, count in pending.items():
-            by_tenant.setdefault(job.tenant, {})[job] = count
-        counts: dict[Job, int] = {}
-        for index, own in enumerate(sorted(by_tenant.values(), key=lambda own: sum(own.values()))):
-            left = budget - sum(counts.values())
-            counts |= _share_within_tenant(own, left // (len(by_tenant) - index))
-        return counts
-
-    def _feed(self, job: Job, count: int, max_draft: int) -> Feed:
-        cache = self.running[job]
+    def _next_tokens(self, request: Request, count: int, max_draft: int) -> ScheduledTokens:
+        cache = self.running[request]
         start, end = len(cache.token_ids), len(cache.token_ids) + count
-        num_rows = max(0, end - (len(job.token_ids) - job.num_rows_wanted))
-        output, draft = job.readout.output if job.readout else Output.LOGITS, []
-        if self._num_candidates and (
-            job.sampler.can_choose_among(self._num_candidates) if job.sampler else not job.readout
-        ):
-            output = Output.CANDIDATES
-        if job.sampler and (most := min(max_draft, self._longest - end)) > 0:
-            draft = list(job.drafter.guess(job.token_ids, most))
-            draft = draft if self._caches.extend(cache, end + len(draft)) else []
-        return Feed(cache, job.token_ids[start:end] + draft, num_rows + len(draft), output, len(draft))
+        num_rows = max(0, end - (len(request.token_ids) - request.num_rows_wanted))
+        output, draft = Output.CANDIDATES if self._num_candidates else Output.LOGITS, []
+        if isinstance(request, ScoringRequest):
+            output = request.output
+        elif isinstance(request, GenerationRequest):
+            if not request.sampler.can_choose_among(self._num_candidates):
+                output = Output.LOGITS
+            if (most := min(max_draft, self._max_length - end)) > 0:
+                draft = list(request.proposer.propose(request.token_ids, most))
+                draft = draft if self._caches.extend(cache, end + len(draft)) else []
+        return ScheduledTokens(cache, request.token_ids[start:end] + draft, num_rows + len(draft), output, len(draft))
 
 
-def _share_within_tenant(pending: dict[Job, int], budget: int) -> dict[Job, int]:
-    """Half goes to the oldest prompt, so it cannot starve; the rest to the shortest, so they need not wait."""
+def _choose_to_preempt(requests: Collection[Request]) -> Request:
+    """Returns the youngest request of the tenant that has the most."""
+    places = Counter(request.tenant for request in requests)
+    return max(reversed(list(requests)), key=lambda request: places[request.tenant])
+
+
+def _split_among_tenants(pending: dict[Request, int], budget: int) -> dict[Request, int]:
+    """Splits a step's prefill budget equally. What one tenant does not need goes to the others."""
+    by_tenant: dict[str, dict[Request, int]] = {}
+    for request, count in pending.items():
+        by_tenant.setdefault(request.tenant, {})[request] = count
+    counts: dict[Request, int] = {}
+    for index, own in enumerate(sorted(by_tenant.values(), key=lambda own: sum(own.values()))):
+        left = budget - sum(counts.values())
+        counts |= _split_within_tenant(own, left // (len(by_tenant) - index))
+    return counts
+
+
+def _split_within_tenant(pending: dict[Request, int], budget: int) -> dict[Request, int]:
+    """Gives half to the oldest prompt, so that it cannot starve, and the rest to the shortest ones."""
     oldest = next(iter(pending))
     counts = {oldest: min(pending[oldest], -(-budget // 2))}
     budget -= counts[oldest]
-    for job in sorted(pending, key=pending.__getitem__):
-        share = min(budget, pending[job] - counts.get(job, 0))
-        counts[job] = counts.get(job, 0) + share
+    for request in sorted(pending, key=pending.__getitem__):
+        share = min(budget, pending[request] - counts.get(request, 0))
+        counts[request] = counts.get(request, 0) + share
         budget -= share
-    return {job: count for job, count in counts.items() if count}
+    return {request: count for request, count in counts.items() if count}
+
+
+class TenantQueues:
+    """The requests that wait for a place in the batch, in one queue for each tenant."""
+
+    def __init__(self) -> None:
+        self._queues: dict[str, deque[Request]] = {}
+        self._count = 0  # other threads read it
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain.from_iterable(self._queues.values())
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._queues.get(request.tenant, ())
+
+    def add(self, request: Request, *, first: bool = False) -> None:
+        """Puts a request at the back of its tenant's queue, or at the front."""
+        queue = self._queues.setdefault(request.tenant, deque())
+        queue.insert(0 if first else len(queue), request)
+        self._count += 1
+
+    def remove(self, request: Request) -> None:
+        """Takes a waiting request out."""
+        self._queues[request.tenant].remove(request)
+        self._count -= 1
+        if not self._queues[request.tenant]:
+            del self._queues[request.tenant]
+
+    def next_up(self, places: Mapping[str, int]) -> Request:
+        """Returns the oldest waiting request of the tenant with the fewest `places` in the batch."""
+        heads = (queue[0] for queue in self._queues.values())
+        return min(heads, key=lambda request: (places.get(request.tenant, 0), request.submitted_at))
+
+    def choose_to_refuse(self, newcomer: Request) -> Request:
+        """Returns the last request of the longest queue, so that no tenant can shut the others out."""
+        longest = max(self._queues.values(), key=len)
+        is_longer = len(longest) > len(self._queues[newcomer.tenant])
+        return longest[-1] if is_longer and longest[-1].started_at is None else newcomer
+
+
+class PrefillBudget:
+    """Sizes the prefill chunks that share a step with running replies, so that those keep flowing."""
+
+    def __init__(self) -> None:
+        self._decode_seconds = 0.0  # of a step that only decodes
+        self._token_seconds = 0.0  # of one prompt token; it grows along a prompt, with its attention
+
+    def chunk(self, limit: int) -> int:
+        """Returns how many prompt tokens the next step may take, up to `limit`."""
+        is_known = self._decode_seconds and self._token_seconds
+        affordable = int(_DECODE_STEPS_PER_CHUNK * self._decode_seconds / self._token_seconds) if is_known else 0
+        return min(limit, max(affordable, _MIN_CHUNK))
+
+    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
+        """Updates the cost estimates with a step that has run."""
+        if not num_prompt_tokens:
+            self._decode_seconds = _moving_average(self._decode_seconds, seconds)
+        elif num_prompt_tokens >= _MIN_CHUNK:
+            own = max(seconds - self._decode_seconds, seconds / 2) if num_decoding else seconds
+            self._token_seconds = _moving_average(self._token_seconds, own / num_prompt_tokens)
+
+
+def _moving_average(old: float, new: float) -> float:
+    # Capped, so that one slow step in which the thread lost its core moves it little.
+    return old + (min(new, 2 * old) - old) / 4 if old else new

@@ -7,24 +7,24 @@ _SHORTEST_MATCH = 3
 _WIDTH = array("i").itemsize
 
 
-class Drafter:
+class NgramProposer:
     """For one growing text. A guess only saves time: every token is still sampled from the model."""
 
     def __init__(self) -> None:
         self._text = bytearray()  # searched in C
         self._source = 0  # where the last guess began
-        self._guessed_at = 0
+        self._proposed_at = 0
 
-    def guess(self, token_ids: Sequence[int], most: int) -> Sequence[int]:
+    def propose(self, token_ids: Sequence[int], most: int) -> Sequence[int]:
         """The longer the match, the longer the guess, so that a chance match wastes little."""
         self._text += array("i", token_ids[len(self._text) // _WIDTH :])
         end = len(token_ids)
         # While a passage is being copied, a later chance match of its last few tokens should not lead away from it.
-        places = [self._source + end - self._guessed_at, self._last_occurrence(end)]
+        places = [self._source + end - self._proposed_at, self._last_occurrence(end)]
         length, source = max((_match_length(token_ids, place, most + 1), place) for place in places)
         if length < _SHORTEST_MATCH:
             return ()
-        self._source, self._guessed_at = source, end
+        self._source, self._proposed_at = source, end
         return token_ids[source : source + min(most, length - 1)]
 
     def _last_occurrence(self, end: int) -> int:

@@ -1,13 +1,15 @@
-"""Runs the engine on its own thread, beside an asyncio loop."""
+"""Runs the engine on its own thread, and is the event loop's only way to reach it."""
 
 import asyncio
 import ctypes
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 
 from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.request import Request
+from warmturn_server.errors import RequestError
 
 # Unlike os.write it keeps the GIL, which the woken loop would take and hold while the model stood idle.
 _write_holding_gil = ctypes.PyDLL(None).write
@@ -15,40 +17,64 @@ _write_holding_gil.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
 
 
 class EngineThread:
-    def __init__(self, engine: Engine) -> None:
-        """Call it on the running loop."""
-        self.engine = engine
-        self._loop = asyncio.get_running_loop()
-        self._outbox: list[Callable[[], None]] = []
-        self._delivered: deque[Callable[[], None]] = deque()
-        self._bell, self._bell_pull = os.pipe()
-        os.set_blocking(self._bell_pull, False)  # a full pipe will wake the loop anyway
-        self._loop.add_reader(self._bell, self._answer_bell)
-        self.ended = self._loop.run_in_executor(ThreadPoolExecutor(1, "engine"), engine.run, self._deliver)
-        self.ended.add_done_callback(self._close_bell)
+    """Starts the engine, and offers those of its methods and facts that are safe to use from the event loop."""
 
-    def post(self, callback: Callable[[], None]) -> None:
-        """For listeners: runs `callback` on the loop after this step, with one wake-up for them all."""
-        self._outbox.append(callback)
+    def __init__(self, engine: Engine) -> None:
+        """Call it on the running event loop."""
+        self._engine = engine
+        self.finish, self.trim, self.check_fits = engine.finish, engine.trim, engine.check_fits
+        self.capacity, self.limits, self.stats = engine.capacity, engine.limits, engine.stats
+        self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
+        self._loop = asyncio.get_running_loop()
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._wakeup_read, self._wakeup_write = os.pipe()
+        os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
+        self._loop.add_reader(self._wakeup_read, self._run_callbacks)
+        self.ended = self._loop.run_in_executor(ThreadPoolExecutor(1, "engine"), engine.run, self._wake_loop)
+        self.ended.add_done_callback(self._close_pipe)
+
+    async def run(self, request: Request) -> None:
+        """Submits a request and waits for its end, raising its error. Cancelling this cancels the request."""
+        ended, errors = asyncio.Event(), list[RequestError | None]()
+
+        def on_end(error: RequestError | None) -> None:
+            errors.append(error)
+            self.call_soon(ended.set)
+
+        self._engine.submit(request, on_end)
+        try:
+            await ended.wait()
+        finally:
+            if not errors:
+                self._engine.cancel(request)
+        if errors[0]:
+            raise errors[0]
+
+    async def cache_keys(self) -> set[Hashable]:
+        """Returns the keys of the idle caches in every tier."""
+        engine = self._engine
+        return await asyncio.wrap_future(engine.call(lambda: {*engine.caches.idle, *engine.tiers.keys()}))
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """From the engine thread, has the event loop run `callback`. One wake-up serves all of a step's callbacks."""
+        self._callbacks.append(callback)
 
     async def stop(self) -> None:
-        """Raises whatever killed the engine, if something did."""
-        self.engine.stop()
+        """Waits for the engine to save its caches and end. Raises whatever killed it, if something did."""
+        self._engine.stop()
         await self.ended
 
-    def _deliver(self) -> None:
-        if self._outbox:
-            self._delivered += self._outbox
-            self._outbox.clear()
-            _write_holding_gil(self._bell_pull, b"!", 1)
+    def _wake_loop(self) -> None:
+        if self._callbacks:
+            _write_holding_gil(self._wakeup_write, b"!", 1)
 
-    def _answer_bell(self) -> None:
-        os.read(self._bell, 4096)
-        while self._delivered:
-            self._delivered.popleft()()
+    def _run_callbacks(self) -> None:
+        os.read(self._wakeup_read, 4096)
+        while self._callbacks:
+            self._callbacks.popleft()()
 
-    def _close_bell(self, ended: asyncio.Future[None]) -> None:
-        if not ended.cancelled():  # or else the thread may still ring it
-            self._loop.remove_reader(self._bell)
-            os.close(self._bell)
-            os.close(self._bell_pull)
+    def _close_pipe(self, ended: asyncio.Future[None]) -> None:
+        if not ended.cancelled():  # or else the thread may still write to it
+            self._loop.remove_reader(self._wakeup_read)
+            os.close(self._wakeup_read)
+            os.close(self._wakeup_write)

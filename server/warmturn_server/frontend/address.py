@@ -28,6 +28,11 @@ class Address:
             )
         return address
 
+    @classmethod
+    def for_side_port(cls, text: str, flag: str) -> "Address":
+        """Reads the address of the health or metrics port, which need no authentication, and checks that it is free."""
+        return cls.parse(text, allow_unauthenticated=True, flag=flag).require_free()
+
     @property
     def is_loopback(self) -> bool:
         try:

@@ -1,13 +1,17 @@
 """What an operator sees of a server: probes, metrics, logs and traces. It starts before the model loads."""
 
 import logging
+import socket
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from http.server import ThreadingHTTPServer
+
+from prometheus_client import CollectorRegistry, MetricsHandler
 
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
-from warmturn_server.frontend.grpc.health_service import health_port, metrics_port
-from warmturn_server.frontend.health import Vitals
+from warmturn_server.frontend.health import POLL_SECONDS, Health
 from warmturn_server.telemetry.call import Call
 from warmturn_server.telemetry.logs import log_call
 from warmturn_server.telemetry.metrics import Metrics
@@ -17,7 +21,7 @@ log = logging.getLogger(__name__)
 
 class Operations:
     def __init__(self, stuck_seconds: float, otlp_endpoint: str | None) -> None:
-        self.vitals = Vitals(stuck_seconds)
+        self.health = Health(stuck_seconds)
         self.metrics = Metrics()
         self._traces = None
         if otlp_endpoint:
@@ -30,14 +34,12 @@ class Operations:
             self._traces = Traces(otlp_endpoint)
 
     @contextmanager
-    def listening(self, health: str | None, metrics: str | None) -> Iterator[None]:
-        with ExitStack() as ports:
-            if health:
-                ports.enter_context(health_port(address := _side_address("--health-listen", health), self.vitals))
-                log.info("health is on %s", address)
-            if metrics:
-                address = _side_address("--metrics-listen", metrics)
-                ports.enter_context(metrics_port(address, self.vitals, self.metrics.registry))
+    def metrics_port(self, listen: str | None) -> Iterator[None]:
+        """Serves /metrics and /ready while the block runs, if `listen` gives an address."""
+        with ExitStack() as stack:
+            if listen:
+                address = Address.for_side_port(listen, "--metrics-listen")
+                stack.enter_context(_serve_metrics(address, self.health, self.metrics.registry))
                 log.info("metrics are on %s", address)
             yield
 
@@ -48,5 +50,42 @@ class Operations:
             self._traces.record(call, headers)
 
 
-def _side_address(flag: str, text: str) -> Address:
-    return Address.parse(text, allow_unauthenticated=True, flag=flag).require_free()
+@contextmanager
+def _serve_metrics(address: Address, health: Health, metrics: CollectorRegistry) -> Iterator[None]:
+    """Also has /ready, for proxies that check over HTTP."""
+
+    class Handler(MetricsHandler):
+        registry = metrics
+        timeout = 10
+
+        def do_GET(self) -> None:
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                super().do_GET()
+                return
+            self.send_response(404 if path != "/ready" else 200 if health.is_ready else 503)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if address.host.startswith("[") else socket.AF_INET
+        request_queue_size = 64
+
+        def server_bind(self) -> None:
+            """Without the base class's reverse lookup, which can take seconds."""
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.socket.bind(self.server_address)
+
+        def handle_error(self, *_: object) -> None:
+            """Checkers hang up as soon as they have the status."""
+
+    try:
+        server = Server((address.host.strip("[]"), address.port), Handler)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
+    threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), name="metrics", daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -23,7 +23,7 @@ class _Allowance:
     filled_at: float = field(default_factory=time.monotonic)
 
 
-class Gate:
+class TenantLimiter:
     def __init__(self, keys_file: Path | None) -> None:
         self._keys = Watched("API keys", [keys_file], partial(parse_keys, keys_file)) if keys_file else None
         self._open_calls: Counter[str] = Counter()

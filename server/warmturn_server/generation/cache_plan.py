@@ -1,37 +1,38 @@
-"""Which cache a job uses, which others it may draw on, and why it found less than it should have."""
+"""Says which cache a call uses and which others it may share with, and explains a cache miss."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
-from warmturn_server.engine.request import CacheMiss, Job, Listener, Scratch
+from warmturn_server.kv_cache.lookup import CacheHit, CacheMiss, CacheQuery, ScratchKey
+from warmturn_server.kv_cache.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class CachePlan:
-    """The defaults are for a call without a session. Lengths are in tokens."""
+    """What is known of a call's cache before its prompt is. The defaults are for a call without a session."""
 
     tenant: str
-    group: str | None  # within the tenant, of the caches that it shares with; None shares with none
-    key: Hashable = field(default_factory=Scratch)
+    group: str | None  # it shares prefixes with the tenant's caches of this group; None shares with none
+    key: Hashable = field(default_factory=ScratchKey)
     parent_key: Hashable = None
-    system_length: int = 0
+    system_length: int = 0  # in tokens
     last_prompt_length: int = 0
     has_history: bool = False
 
-    def job(self, token_ids: list[int], listener: Listener, **more: Any) -> Job:
+    def query(self, prompt_length: int, imported_snapshot: Snapshot | None = None) -> CacheQuery:
+        """Returns what to ask the cache manager for a prompt of this length."""
         # Where a clear, a cancelled turn, and a reply that tokenizes differently go back to.
-        landmarks = self.system_length, self.last_prompt_length, len(token_ids)
-        scope = None if self.group is None else (self.tenant, self.group)
-        sharing: dict[str, Any] = {"tenant": self.tenant, "scope": scope, "parent_key": self.parent_key}
-        return Job(self.key, token_ids, listener, landmarks=landmarks, **sharing, **more)
+        checkpoints = self.system_length, self.last_prompt_length, prompt_length
+        namespace = None if self.group is None else (self.tenant, self.group)
+        return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot)
 
-    def miss(self, job: Job, prompt_length: int) -> CacheMiss | None:
+    def miss(self, hit: CacheHit, prompt_length: int) -> CacheMiss | None:
+        """Returns why less than the session's last prompt was cached, or None if all of it was."""
         expected = min(self.last_prompt_length, prompt_length - 1)
-        if job.num_cached_tokens >= max(expected, 1):
+        if hit.num_tokens >= max(expected, 1):
             return None
-        if job.miss:
-            return job.miss
+        if hit.miss:
+            return hit.miss
         if not expected and not self.has_history:
             return CacheMiss.NEW
-        return CacheMiss.PROMPT_CHANGED if job.held_length >= max(expected, 1) else CacheMiss.ABSENT
+        return CacheMiss.PROMPT_CHANGED if hit.held_length >= max(expected, 1) else CacheMiss.ABSENT

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from warmturn_server.engine.logprobs import Logprobs
-from warmturn_server.engine.request import CacheMiss, CacheSource
+from warmturn_server.engine.sampling import Logprobs
+from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
 from warmturn_server.text.messages import Message, ToolCall
 from warmturn_server.text.reply import Reasoning
 

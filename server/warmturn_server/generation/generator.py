@@ -6,21 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from warmturn_server.engine.request import Job
+from warmturn_server.engine.request import Request, SnapshotRequest
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
 from warmturn_server.generation import truncation, validation
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.events import Answer, Finish, Send
+from warmturn_server.generation.events import Answer, Send
 from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.reply import Reply
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import ContextPolicy, Settings
-from warmturn_server.generation.stream import Relay, Reply
 from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.turn_stream import TurnStream, open_stream
 from warmturn_server.kv_cache.snapshot import Snapshot
-from warmturn_server.sessions.session import Session
-from warmturn_server.text.detokenizer import ReplyStream
+from warmturn_server.telemetry.call import record_reply
+from warmturn_server.text.detokenizer import Detokenizer
 from warmturn_server.text.grammar.compiler import GrammarCompiler
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 
@@ -30,39 +31,16 @@ _BAN = -1e30
 class Generator:
     """Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing."""
 
-    def __init__(
-        self,
-        model: ChatModel,
-        thread: EngineThread,
-        limits: Limits,
-        on_finish: Callable[[Finish, float], None] = lambda *_: None,
-        *,
-        shares_prefixes: bool = True,
-    ) -> None:
-        """`on_finish` also takes the time at which the reply went to the engine."""
-        self._on_finish = on_finish
+    def __init__(self, model: ChatModel, engine: EngineThread, limits: Limits, *, shares_prefixes: bool = True) -> None:
         self.model = model
-        self.thread = thread
+        self._engine = engine
         self.limits = limits
         self._grammars = GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
-        self._shares_prefixes = shares_prefixes
+        self.shares_prefixes = shares_prefixes
 
-    def scratch_cache(self, tenant: str) -> CachePlan:
+    def _scratch_cache(self, tenant: str) -> CachePlan:
         """For a call without a session. It stays for a while afterwards, for others with the same prefix."""
-        return CachePlan(tenant, "" if self._shares_prefixes else None)
-
-    def cache_of(self, session: Session) -> CachePlan:
-        state = session.state
-        group = state.cache_group or ("" if self._shares_prefixes else state.routing_key)
-        return CachePlan(
-            tenant=session.key.tenant,
-            group=group,
-            key=session.uid,
-            parent_key=state.parent_uid or None,
-            system_length=state.system_length,
-            last_prompt_length=state.last_prompt_length,
-            has_history=session.message_count > 0,
-        )
+        return CachePlan(tenant, "" if self.shares_prefixes else None)
 
     async def check(
         self,
@@ -97,7 +75,8 @@ class Generator:
             raise invalid("messages", "must end with a message for the model to answer")
         conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
         prompt = await self.prompt(conversation, settings)
-        return await self.answer(self.scratch_cache(tenant), prompt, settings, tools, send)
+        async with open_stream(self._engine, send) as stream:
+            return await self.answer(self._scratch_cache(tenant), prompt, settings, tools, stream)
 
     async def complete(
         self, tenant: str, text: str, token_ids: Sequence[int], settings: Settings, send: Send
@@ -106,7 +85,8 @@ class Generator:
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
         prompt = Prompt(await asyncio.to_thread(self.model.input_ids, text, token_ids, needs_reply=True))
-        return await self.answer(self.scratch_cache(tenant), prompt, settings, (), send, continues_text=True)
+        async with open_stream(self._engine, send) as stream:
+            return await self.answer(self._scratch_cache(tenant), prompt, settings, (), stream, continues_text=True)
 
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
@@ -119,12 +99,17 @@ class Generator:
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
         return await asyncio.to_thread(truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
 
-    async def prefill(
-        self, cache: CachePlan, token_ids: list[int], *, given: Snapshot | None = None, wants_snapshot: bool = False
-    ) -> Job:
-        relay = Relay(self.thread)
-        await relay.follow(job := cache.job(list(token_ids), relay, given=given, wants_snapshot=wants_snapshot))
-        return job
+    async def prefill(self, cache: CachePlan, token_ids: list[int], imported_snapshot: Snapshot | None = None) -> int:
+        """Computes tokens into a cache, and returns how many of them were cached already."""
+        request = Request(list(token_ids), cache.query(len(token_ids), imported_snapshot), cache.tenant)
+        await self._engine.run(request)
+        return request.cache_hit.num_tokens
+
+    async def snapshot(self, cache: CachePlan, token_ids: list[int]) -> Snapshot:
+        """Computes tokens into a cache, and returns a copy of it in host memory."""
+        await self._engine.run(request := SnapshotRequest(list(token_ids), cache.query(len(token_ids)), cache.tenant))
+        assert request.copy is not None
+        return request.copy.snapshot
 
     async def answer(
         self,
@@ -132,7 +117,7 @@ class Generator:
         prompt: Prompt,
         settings: Settings,
         tools: Sequence[Tool],
-        send: Send,
+        stream: TurnStream,
         stop: asyncio.Event | None = None,
         *,
         continues_text: bool = False,
@@ -144,15 +129,15 @@ class Generator:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})
         # A grammar counts a leading space as part of the text.
         keeps_space = continues_text or matcher is not None
-        stream = ReplyStream(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
+        detokenizer = Detokenizer(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
         room = self._context_size(settings) - len(prompt.token_ids)
-        reply = Reply(self.thread, settings, stream, matcher, model.end_token_ids, room)
+        reply = Reply(stream, settings, detokenizer, matcher, model.end_token_ids, room)
         submitted_at = time.monotonic()
-        answer = await reply.run(cache, prompt.token_ids, send, stop)
-        self._on_finish(answer.finish, submitted_at)
+        answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
+        record_reply(answer.finish, submitted_at)
         return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
 
     def _context_size(self, settings: Settings) -> int:
         """A conversation that may drop turns also keeps within a KV budget that is smaller than the context."""
         may_drop = settings.context_policy is ContextPolicy.DROP_OLDEST
-        return min(self.model.context_length, self.thread.engine.capacity) if may_drop else self.model.context_length
+        return min(self.model.context_length, self._engine.capacity) if may_drop else self.model.context_length

@@ -4,11 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from warmturn_server.cli.units import LONGEST_SECONDS
 from warmturn_server.errors import invalid, quoted
-from warmturn_server.sessions.store.interface import UNLIMITED, Quota
 
 MAX_ID_LENGTH = 128
+LONGEST_SECONDS = 100 * 365 * 86400  # of a ttl, or of any duration in an option
 MAX_TOOLS = 128
 MAX_TOP_LOGPROBS = 20
 MAX_EMBED_TEXTS = 2048
@@ -30,10 +29,7 @@ class Limits:
     max_bias_entries: int = 4096
     max_grammar_size: int = 256 << 10  # bytes in a schema, a regex, all choices, all tools or the template options
     max_import_size: int = 64 << 20  # bytes in an imported transcript
-    max_sessions_of: Callable[[str], int | None] = lambda tenant: None
-
-    def session_quota(self, tenant: str) -> Quota:
-        return Quota(self.max_sessions, self.max_sessions_of(tenant) or UNLIMITED)
+    max_sessions_of: Callable[[str], int | None] = lambda tenant: None  # a tenant's own limit, if it has one
 
 
 def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:

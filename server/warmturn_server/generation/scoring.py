@@ -8,13 +8,13 @@ from enum import Enum, auto
 
 import numpy as np
 
-from warmturn_server.engine.logprobs import log_normalizer
-from warmturn_server.engine.request import Job, Readout, Scratch
+from warmturn_server.engine.request import ScoringRequest
+from warmturn_server.engine.sampling import log_normalizer
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
-from warmturn_server.generation.stream import Relay
+from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Rows
 
@@ -44,12 +44,12 @@ class Vectors:
     token_count: int
 
 
-class Reader:
-    def __init__(self, model: ChatModel, thread: EngineThread, tenant: str) -> None:
+class Scorer:
+    def __init__(self, model: ChatModel, engine: EngineThread, tenant: str) -> None:
         self._tenant = tenant
         self._model = model
-        self._thread = thread
-        self._widths = thread.engine.output_widths
+        self._engine = engine
+        self._widths = engine.output_widths
         # The graph computes logits even for rows whose hidden states are wanted.
         self._window = min(max(1, _WINDOW_BYTES // (4 * self._widths[Output.LOGITS])), 2048)
 
@@ -87,7 +87,7 @@ class Reader:
             message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
             raise RequestError(Reason.NO_HIDDEN_STATES, message)
         sequences = await asyncio.to_thread(self._sequences, texts, token_ids)
-        self._thread.engine.check_fits(max(map(len, sequences)))
+        self._engine.check_fits(max(map(len, sequences)))
 
         async def deliver(index: int, rows: Rows) -> None:
             if normalize:
@@ -99,7 +99,7 @@ class Reader:
             for index, ids in enumerate(sequences):
                 await self._read(ids, Output.HIDDEN_STATES, 0, lambda _, rows: deliver(index, rows))  # noqa: B023
             return
-        size = min(_TEXTS_AT_ONCE, self._thread.engine.limits.max_batch)
+        size = min(_TEXTS_AT_ONCE, self._engine.limits.max_batch)
         for first in range(0, len(sequences), size):
             tasks = [asyncio.create_task(self._pooled(ids, pooling)) for ids in sequences[first : first + size]]
             try:
@@ -131,19 +131,19 @@ class Reader:
         self, token_ids: list[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
     ) -> None:
         """Hands over the rows from `first` on. Between windows the cache is idle like any other, and may be evicted."""
-        self._thread.engine.check_fits(len(token_ids))
-        key = Scratch()
+        self._engine.check_fits(len(token_ids))
+        query = CacheQuery()
         try:
             for start in range(first, len(token_ids), self._window):
                 end = min(start + self._window, len(token_ids))
-                relay, rows = Relay(self._thread), np.empty((end - start, self._widths[output]), np.float32)
-                await relay.follow(Job(key, token_ids[:end], relay, readout=Readout(output, rows), tenant=self._tenant))
+                rows = np.empty((end - start, self._widths[output]), np.float32)
+                await self._engine.run(ScoringRequest(token_ids[:end], query, self._tenant, output=output, rows=rows))
                 if not np.isfinite(rows.max()):
                     message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
                     raise RequestError(Reason.INTERNAL, message)
                 await consume(start, rows)
         finally:
-            self._thread.engine.trim(key)
+            self._engine.trim(query.key)
 
 
 def _rows_per_response(rows: Rows) -> int:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from warmturn_server.engine.sampling import Sampling
+from warmturn_server.engine.sampling import SamplingParams
 from warmturn_server.errors import StartupError, invalid, quoted
 from warmturn_server.generation.limits import MAX_TOP_LOGPROBS, Limits, check_count
 from warmturn_server.models.files import GENAI_CONFIG, read_json, read_section
@@ -86,11 +86,11 @@ class Settings:
         replaces_constraint = any(taken.get(name) is not None for name in _CONSTRAINTS)
         return replace(self, **(dict.fromkeys(_CONSTRAINTS if replaces_constraint else ()) | taken))
 
-    def sampling(self) -> Sampling:
-        chosen = {name: value for name, value in self.given().items() if name in Sampling.__dataclass_fields__}
+    def sampling(self) -> SamplingParams:
+        chosen = {name: value for name, value in self.given().items() if name in SamplingParams.__dataclass_fields__}
         # 53 bits survive a trip through a JavaScript number.
         chosen.setdefault("seed", secrets.randbits(53))
-        return Sampling(**chosen)
+        return SamplingParams(**chosen)
 
     def validate(self, limits: Limits, num_token_ids: int) -> None:
         for name, value in self.given().items():

@@ -1,43 +1,49 @@
-"""Counts the users of each block of the KV budget."""
+"""Allocates the blocks of the device's KV budget, with a reference count for each."""
 
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is pinned while a running job needs it. Evicting idle caches frees all the others."""
+    """A block is pinned while a running request needs it. Evicting idle caches frees all the others."""
 
     def __init__(self, num_blocks: int) -> None:
         # A stack, so that the same memory is used again before fresh pages are touched.
-        self.free = list(reversed(range(num_blocks)))
-        self.users = [0] * num_blocks
-        self.pins = [0] * num_blocks
+        self.free_blocks = list(reversed(range(num_blocks)))
+        self.ref_counts = [0] * num_blocks
+        self.pin_counts = [0] * num_blocks
         self.num_unpinned = num_blocks
 
-    def take(self) -> int:
-        block = self.free.pop()
-        self.users[block] = 1
+    def allocate(self) -> int:
+        """Returns a free block, with one reference."""
+        block = self.free_blocks.pop()
+        self.ref_counts[block] = 1
         return block
 
     def share(self, blocks: Sequence[int]) -> list[int]:
+        """Adds a reference to each block, and returns a copy of the list."""
         for block in blocks:
-            self.users[block] += 1
+            self.ref_counts[block] += 1
         return list(blocks)
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
+        """Drops a reference to each block. A block with none left can be allocated again."""
         for block in reversed(blocks):
-            self.users[block] -= 1
-            if not self.users[block]:
-                self.free.append(block)
+            self.ref_counts[block] -= 1
+            if not self.ref_counts[block]:
+                self.free_blocks.append(block)
 
     def pin(self, blocks: Iterable[int]) -> None:
+        """Marks blocks as needed by one more running request."""
         for block in blocks:
-            self.num_unpinned -= not self.pins[block]
-            self.pins[block] += 1
+            self.num_unpinned -= not self.pin_counts[block]
+            self.pin_counts[block] += 1
 
     def unpin(self, blocks: Iterable[int]) -> None:
+        """Undoes `pin`."""
         for block in blocks:
-            self.pins[block] -= 1
-            self.num_unpinned += not self.pins[block]
+            self.pin_counts[block] -= 1
+            self.num_unpinned += not self.pin_counts[block]
 
     def count_pinned(self, blocks: Iterable[int]) -> int:
-        return sum(self.pins[block] > 0 for block in blocks)
+        """Returns how many of `blocks` are pinned."""
+        return sum(self.pin_counts[block] > 0 for block in blocks)

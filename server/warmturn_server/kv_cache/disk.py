@@ -22,7 +22,7 @@ _SUFFIX = ".kv"
 _MOST_LEFT_FREE = 1 << 30
 
 
-class CacheFolder:
+class DiskTier:
     """Servers that share `root` each take a numbered folder in it. Only one thread may change it."""
 
     def __init__(self, root: Path, budget: int, snapshot_format: SnapshotFormat) -> None:

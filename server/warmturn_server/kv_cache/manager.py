@@ -4,12 +4,12 @@ import logging
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from warmturn_server.engine.request import CacheSource, Job, Scratch
 from warmturn_server.kv_cache.block_pool import BlockPool
+from warmturn_server.kv_cache.lookup import CacheSource, CacheUser, ScratchKey
 from warmturn_server.kv_cache.prefix_index import STEP, PrefixIndex, common_length
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.kv_cache.transfers import Saver
-from warmturn_server.runtime.batch import MAX_LANDMARKS, KvCache
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, SequenceCache
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -32,49 +32,51 @@ class CacheManager:
         self._disposable: OrderedDict[Hashable, None] = OrderedDict()
         self._awaits_saving = False
         self.blocks = BlockPool(runner.num_blocks)
-        self.pinned: dict[Hashable, KvCache] = {}
-        self.idle: OrderedDict[Hashable, KvCache] = OrderedDict()  # least recently used first
+        self.pinned: dict[Hashable, SequenceCache] = {}
+        self.idle: OrderedDict[Hashable, SequenceCache] = OrderedDict()  # least recently used first
 
-    def best_source(self, job: Job) -> tuple[KvCache | None, int]:
+    def best_source(self, request: CacheUser) -> tuple[SequenceCache | None, int]:
         """The cache that saves `job` the most work, and how many tokens it gives."""
-        wanted = job.cacheable_ids
+        wanted = request.cacheable_ids
 
-        def gives(cache: KvCache) -> int:
+        def gives(cache: SequenceCache) -> int:
             return self._runner.resumable(cache, common_length(cache.token_ids, wanted))
 
-        own = self.idle.get(job.cache_key)
+        own = self.idle.get(request.cache_query.key)
         length = gives(own) if own else 0
-        if job.scope is None or length == len(wanted):
+        if request.cache_query.prefix_namespace is None or length == len(wanted):
             return own, length
         for cache in self.pinned.values():
             self._index.update(cache)
-        other = max(self._index.candidates(job.scope, wanted), key=gives, default=None)
+        other = max(self._index.candidates(request.cache_query.prefix_namespace, wanted), key=gives, default=None)
         # A few tokens are not worth a copy.
         if other and gives(other) >= min(length + STEP, len(wanted)):
             return other, gives(other)
         return own, length
 
-    def saved_key(self, job: Job) -> Hashable | None:
+    def saved_key(self, request: CacheUser) -> Hashable | None:
         """Of a copy in the lower tiers that may hold more for `job` than the device does."""
-        for key in (job.cache_key, job.parent_key):
+        for key in (request.cache_query.key, request.cache_query.parent_key):
             if (cache := self.idle.get(key) or self.pinned.get(key)) and cache.is_restored:
                 return None
             if key in self._tiers:
                 return key
         return None
 
-    def has_room(self, job: Job) -> bool:
+    def has_room(self, request: CacheUser) -> bool:
         """Beside the pinned caches."""
-        return self._fits(self._runner.blocks_for(len(job.token_ids)), self._whole_blocks(*self.best_source(job)))
+        return self._fits(
+            self._runner.blocks_for(len(request.token_ids)), self._whole_blocks(*self.best_source(request))
+        )
 
-    def pin(self, job: Job, *, may_stall: bool = True) -> KvCache | None:
+    def pin(self, request: CacheUser, *, may_stall: bool = True) -> SequenceCache | None:
         """Keeps or borrows a prefix of the job's tokens, and reserves room for the rest; None if there is none yet.
 
         Unless it `may_stall`, it leaves idle caches to `save_ahead` instead of saving them at one go.
         """
-        runner, key = self._runner, job.cache_key
-        (source, length), own = self.best_source(job), self.idle.get(key)
-        needed = runner.blocks_for(len(job.token_ids))
+        runner, key = self._runner, request.cache_query.key
+        (source, length), own = self.best_source(request), self.idle.get(key)
+        needed = runner.blocks_for(len(request.token_ids))
         kept = self._whole_blocks(source, length)
         if not self._fits(needed, kept):
             return None
@@ -84,28 +86,31 @@ class CacheManager:
         if not may_stall and not self._free_saved(needed - max(len(kept), len(own.blocks) if own else 0), own, source):
             return None
 
-        is_restored = job.given is None and self.saved_key(job) is None
-        cache = self.pinned[key] = self.idle.pop(key, KvCache(key=key, scope=job.scope))
+        is_restored = request.cache_query.imported_snapshot is None and self.saved_key(request) is None
+        cache = self.pinned[key] = self.idle.pop(
+            key, SequenceCache(key=key, prefix_namespace=request.cache_query.prefix_namespace)
+        )
         self._disposable.pop(key, None)
         self._saver.abandon(cache)
-        job.held_length = len(cache.token_ids)
-        cache.landmarks, cache.is_restored = job.landmarks[-MAX_LANDMARKS:], is_restored
-        self._truncate(cache, common_length(cache.token_ids, job.cacheable_ids))
-        lender = None if source is cache else source
+        request.cache_hit.held_length = len(cache.token_ids)
+        cache.checkpoint_positions = request.cache_query.checkpoint_positions[-MAX_CHECKPOINTS:]
+        cache.is_restored = is_restored
+        self._truncate(cache, common_length(cache.token_ids, request.cacheable_ids))
+        source = None if source is cache else source
         if runner.shares_blocks:
-            self._take_blocks(cache, lender, length, needed, appends=length < len(job.token_ids))
+            self._take_blocks(cache, source, length, needed, appends=length < len(request.token_ids))
         else:
-            self._take_tensors(cache, lender, length, needed)
+            self._take_tensors(cache, source, length, needed)
         while len(self.idle) + len(self.pinned) > runner.max_caches:
             self._evict_oldest()
-        is_borrowed = lender is not None and len(cache.token_ids) == length
-        job.found_in = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
-        if len(cache.token_ids) < len(job.token_ids):
-            cache.is_worth_saving = not isinstance(key, Scratch)
+        is_borrowed = source is not None and len(cache.token_ids) == length
+        request.cache_hit.latest_source = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
+        if len(cache.token_ids) < len(request.token_ids):
+            cache.is_worth_saving = not isinstance(key, ScratchKey)
             cache.is_saved = False
         return cache
 
-    def extend(self, cache: KvCache, num_tokens: int) -> bool:
+    def extend(self, cache: SequenceCache, num_tokens: int) -> bool:
         """Makes room in a pinned cache, unless other pinned caches hold it."""
         needed = self._runner.blocks_for(num_tokens)
         if needed - len(cache.blocks) > self.blocks.num_unpinned:
@@ -136,7 +141,7 @@ class CacheManager:
 
     def save_ahead(self) -> bool:
         """While blocks are short, saves a slice of the next cache to be evicted. Returns whether it did."""
-        is_short = self._awaits_saving or len(self.blocks.free) <= self._runner.num_blocks // 16
+        is_short = self._awaits_saving or len(self.blocks.free_blocks) <= self._runner.num_blocks // 16
         self._awaits_saving = False
         return bool(is_short and self.idle and self._saver.save_slice(next(iter(self.idle.values()))))
 
@@ -144,47 +149,49 @@ class CacheManager:
         """Waits for the disk."""
         self._saver.save_to_disk(list(self.idle.values()))
 
-    def _whole_blocks(self, source: KvCache | None, length: int) -> list[int]:
+    def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []
 
     def _fits(self, needed: int, kept: Sequence[int]) -> bool:
         has_blocks = needed - self.blocks.count_pinned(kept) <= self.blocks.num_unpinned
         return has_blocks and len(self.pinned) < self._runner.max_caches
 
-    def _take_blocks(self, cache: KvCache, lender: KvCache | None, length: int, needed: int, *, appends: bool) -> None:
+    def _take_blocks(
+        self, cache: SequenceCache, source: SequenceCache | None, length: int, needed: int, *, appends: bool
+    ) -> None:
         runner, blocks = self._runner, self.blocks
-        if lender:
+        if source:
             self._truncate(cache, 0)
         self._shrink(cache, runner.blocks_for(len(cache.token_ids)))
-        if lender:
-            cache.blocks = blocks.share(lender.blocks[: runner.blocks_for(length)])
-            runner.borrow(cache, lender, length)
+        if source:
+            cache.blocks = blocks.share(source.blocks[: runner.blocks_for(length)])
+            runner.borrow(cache, source, length)
         if appends and length % runner.block_size:
             last = cache.blocks[-1]
-            while blocks.users[last] > 1 and not blocks.free:
+            while blocks.ref_counts[last] > 1 and not blocks.free_blocks:
                 self._evict_oldest()
-            if blocks.users[last] > 1:
-                cache.blocks[-1] = blocks.take()
+            if blocks.ref_counts[last] > 1:
+                cache.blocks[-1] = blocks.allocate()
                 runner.copy_block(last, cache.blocks[-1])
-                blocks.release([last])
+                blocks.free([last])
         blocks.pin(cache.blocks)
         self._grow(cache, needed)
 
-    def _take_tensors(self, cache: KvCache, lender: KvCache | None, length: int, needed: int) -> None:
+    def _take_tensors(self, cache: SequenceCache, source: SequenceCache | None, length: int, needed: int) -> None:
         self._shrink(cache, needed)
         self.blocks.pin(cache.blocks)
         self._grow(cache, needed)
-        if lender and lender.token_ids:  # making room may have evicted it
+        if source and source.token_ids:  # making room may have evicted it
             self._truncate(cache, 0)
             try:
-                self._runner.borrow(cache, lender, length)
+                self._runner.borrow(cache, source, length)
             except Exception:
                 log.exception("could not copy a shared prefix; computing it")
                 self._truncate(cache, 0)
 
-    def _free_saved(self, num_blocks: int, *spared: KvCache | None) -> bool:
+    def _free_saved(self, num_blocks: int, *spared: SequenceCache | None) -> bool:
         """Evicts towards `num_blocks` free ones, and returns False on meeting a cache that must be saved first."""
-        while len(self.blocks.free) < num_blocks and self.idle:
+        while len(self.blocks.free_blocks) < num_blocks and self.idle:
             if (oldest := next(iter(self.idle.values()))) in spared:
                 break
             if self._saver.wants(oldest):
@@ -208,22 +215,22 @@ class CacheManager:
             del self.idle[key]
             self._disposable.pop(key, None)
 
-    def _truncate(self, cache: KvCache, length: int) -> None:
+    def _truncate(self, cache: SequenceCache, length: int) -> None:
         self._runner.truncate(cache, length)
         self._index.update(cache)
 
-    def _grow(self, cache: KvCache, num_blocks: int) -> None:
+    def _grow(self, cache: SequenceCache, num_blocks: int) -> None:
         while len(cache.blocks) < num_blocks:
-            if self.blocks.free:
-                cache.blocks.append(self.blocks.take())
+            if self.blocks.free_blocks:
+                cache.blocks.append(self.blocks.allocate())
                 self.blocks.pin(cache.blocks[-1:])
             else:
                 self._evict_oldest()
 
-    def _shrink(self, cache: KvCache, num_blocks: int) -> None:
+    def _shrink(self, cache: SequenceCache, num_blocks: int) -> None:
         if len(cache.blocks) <= num_blocks:
             return
-        self.blocks.release(cache.blocks[num_blocks:])
+        self.blocks.free(cache.blocks[num_blocks:])
         del cache.blocks[num_blocks:]
         try:
             self._runner.shrink(cache)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from itertools import islice
 
-from warmturn_server.runtime.batch import KvCache
+from warmturn_server.runtime.batch import SequenceCache
 
 STEP = 16
 _CANDIDATES = 8
@@ -20,32 +20,36 @@ class PrefixIndex:
     """Hashes a scope and then each `STEP` tokens in a chain. A collision only gives a candidate that is no use."""
 
     def __init__(self) -> None:
-        self._holders: dict[int, dict[KvCache, None]] = {}  # oldest first
-        self._chains: dict[KvCache, list[int]] = {}
+        self._holders: dict[int, dict[SequenceCache, None]] = {}  # oldest first
+        self._chains: dict[SequenceCache, list[int]] = {}
 
-    def update(self, cache: KvCache) -> None:
+    def update(self, cache: SequenceCache) -> None:
         """Call it after each cut of a cache. Growth can wait until the next search."""
         chain = self._chains.setdefault(cache, [])
-        size = len(cache.token_ids) // STEP + 1 if cache.token_ids and cache.scope is not None else 0
+        size = len(cache.token_ids) // STEP + 1 if cache.token_ids and cache.prefix_namespace is not None else 0
         while len(chain) > size:
             holders = self._holders.get(link := chain.pop(), {})
             holders.pop(cache, None)
             if not holders:
                 self._holders.pop(link, None)
         while len(chain) < size:
-            chain.append(_link(chain[-1], cache.token_ids, len(chain)) if chain else hash(cache.scope))
+            chain.append(_link(chain[-1], cache.token_ids, len(chain)) if chain else hash(cache.prefix_namespace))
             self._holders.setdefault(chain[-1], {})[cache] = None
         if not chain:
             del self._chains[cache]
 
-    def candidates(self, scope: Hashable, token_ids: Sequence[int]) -> list[KvCache]:
+    def candidates(self, prefix_namespace: Hashable, token_ids: Sequence[int]) -> list[SequenceCache]:
         """The latest few of those that share the most whole steps with `token_ids`."""
-        link = hash(scope)
+        link = hash(prefix_namespace)
         for depth in range(1, len(token_ids) // STEP + 1):
             if (deeper := _link(link, token_ids, depth)) not in self._holders:
                 break
             link = deeper
-        return [cache for cache in islice(reversed(self._holders.get(link, {})), _CANDIDATES) if cache.scope == scope]
+        return [
+            cache
+            for cache in islice(reversed(self._holders.get(link, {})), _CANDIDATES)
+            if cache.prefix_namespace == prefix_namespace
+        ]
 
 
 def _link(previous: int, token_ids: Sequence[int], depth: int) -> int:

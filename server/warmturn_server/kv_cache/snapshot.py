@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import FloatType
-
-Bytes = NDArray[np.uint8]
+from warmturn_server.runtime.batch import Bytes, SequenceCache
+from warmturn_server.runtime.runner import Runner
 
 _NAME = b"warmturn-cache "
 _FIRST_LINE = _NAME + b"1\n"  # the format's version
@@ -35,6 +34,28 @@ class Snapshot:
     def size(self) -> int:
         return self.blocks.size + sum(state.size for state in self.states.values())
 
+    @classmethod
+    def empty_for(cls, runner: Runner, cache: SequenceCache) -> "Snapshot":
+        """Returns a snapshot with the cache's tokens, and room for its blocks."""
+        shape = -(-len(cache.token_ids) // runner.block_size), runner.saved_block_bytes
+        return cls(list(cache.token_ids), np.empty(shape, np.uint8))
+
+    def read_from(self, runner: Runner, cache: SequenceCache, blocks: range) -> None:
+        """Fills in these blocks from the device."""
+        end = min(blocks.stop * runner.block_size, len(cache.token_ids))
+        positions = range(blocks.start * runner.block_size, end)
+        self.states |= runner.read(cache, positions, self.blocks[blocks.start : blocks.stop])
+
+    def write_to(self, runner: Runner, cache: SequenceCache, end: int) -> None:
+        """Extends a cache that holds a prefix of this snapshot to `end` tokens. It must own the blocks for them."""
+        first, stop = len(cache.token_ids) // runner.block_size, -(-end // runner.block_size)
+        runner.write(cache, range(first * runner.block_size, end), self.blocks[first:stop], self.states)
+        cache.token_ids += self.token_ids[len(cache.token_ids) : end]
+
+    def resumable(self, runner: Runner, length: int) -> int:
+        """Returns the longest prefix, up to `length`, from which the model can go on."""
+        return max((at for at in self.states if at <= length), default=0) if runner.state_bytes else length
+
 
 @dataclass(frozen=True)
 class _Header:
@@ -53,6 +74,12 @@ class SnapshotFormat:
     kv_type: FloatType
     state_bytes: int
     state_type: FloatType
+
+    @classmethod
+    def of(cls, runner: Runner) -> "SnapshotFormat":
+        """Returns the format of a runner's snapshots."""
+        blocks = runner.block_size, runner.saved_block_bytes, runner.kv_type
+        return cls(runner.signature, *blocks, runner.state_bytes, runner.state_type)
 
     def largest_size(self, num_tokens: int) -> int:
         """A bound on the encoded size, which allows for a state in every 16 tokens."""

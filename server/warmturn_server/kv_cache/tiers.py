@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from warmturn_server.engine.request import CacheMiss, CacheSource
-from warmturn_server.kv_cache.disk import CacheFolder
+from warmturn_server.kv_cache.disk import DiskTier
+from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,9 @@ class _Write(NamedTuple):
 class Tiers:
     """For the engine's thread. One worker does the disk's work, in the order that it was asked for."""
 
-    def __init__(self, host_budget: int = 0, folder: CacheFolder | None = None) -> None:
+    def __init__(self, host_budget: int = 0, disk: DiskTier | None = None) -> None:
         self._host_budget = host_budget
-        self._folder = folder
+        self._disk = disk
         self._host: OrderedDict[Hashable, Snapshot] = OrderedDict()
         self._worker = ThreadPoolExecutor(1, "cache-disk")
         self._backlog: deque[_Write] = deque()
@@ -40,18 +40,18 @@ class Tiers:
 
     @property
     def disk_bytes(self) -> int:
-        return self._folder.size if self._folder is not None else 0
+        return self._disk.size if self._disk is not None else 0
 
     @property
     def budgets(self) -> dict[str, int]:
-        return {"host": self._host_budget, "disk": self._folder.budget if self._folder is not None else 0}
+        return {"host": self._host_budget, "disk": self._disk.budget if self._disk is not None else 0}
 
     def __contains__(self, key: Hashable) -> bool:
         is_coming = any(write.key == key for write in self._unwritten())
-        return is_coming or key in self._host or (self._folder is not None and key in self._folder)
+        return is_coming or key in self._host or (self._disk is not None and key in self._disk)
 
     def keys(self) -> set[Hashable]:
-        return {*(write.key for write in self._unwritten()), *self._host, *(self._folder or ())}
+        return {*(write.key for write in self._unwritten()), *self._host, *(self._disk or ())}
 
     def can_hold(self, size: int) -> bool:
         if self._room_at_closing is not None:
@@ -68,8 +68,8 @@ class Tiers:
         while self.host_bytes > self._host_budget:
             self._write_oldest()
 
-    def fetch(self, key: Hashable, given: Snapshot | None = None) -> Future[Fetched]:
-        if (snapshot := given or self._host.get(key)) is None:
+    def fetch(self, key: Hashable, imported: Snapshot | None = None) -> Future[Fetched]:
+        if (snapshot := imported or self._host.get(key)) is None:
             return self._worker.submit(self._read, key)
         ready: Future[Fetched] = Future()
         ready.set_result((snapshot, CacheSource.HOST))
@@ -86,8 +86,8 @@ class Tiers:
 
     def remove(self, key: Hashable) -> None:
         self.moved_up(key)
-        if self._folder is not None and key in self:
-            self._worker.submit(self._folder.remove, str(key))
+        if self._disk is not None and key in self:
+            self._worker.submit(self._disk.remove, str(key))
 
     @contextmanager
     def closing(self, on_device: Sequence[Hashable]) -> Iterator[None]:
@@ -102,9 +102,9 @@ class Tiers:
             if self.can_hold(snapshot.size):
                 self._write(key, snapshot)
         self._worker.shutdown()
-        if self._folder is not None:
-            self._folder.mark_used(map(str, by_age))
-            self._folder.close()
+        if self._disk is not None:
+            self._disk.mark_used(map(str, by_age))
+            self._disk.close()
 
     def _unwritten(self) -> deque[_Write]:
         while self._backlog and self._backlog[0].future.done():
@@ -117,20 +117,20 @@ class Tiers:
         self._write(key, snapshot)
 
     def _write(self, key: Hashable, snapshot: Snapshot) -> None:
-        if self._folder is None or snapshot.size > self._folder.budget:
+        if self._disk is None or snapshot.size > self._disk.budget:
             return
         if self._room_at_closing is not None:
             self._room_at_closing -= snapshot.size
-            self._worker.submit(self._folder.write, str(key), snapshot).result()
+            self._worker.submit(self._disk.write, str(key), snapshot).result()
         elif sum(write.size for write in self._unwritten()) < _MAX_BACKLOG_BYTES:
-            future = self._worker.submit(self._folder.write, str(key), snapshot)
+            future = self._worker.submit(self._disk.write, str(key), snapshot)
             self._backlog.append(_Write(key, snapshot.size, future))
 
     def _read(self, key: Hashable) -> Fetched:
-        if self._folder is None or key not in self._folder:
+        if self._disk is None or key not in self._disk:
             return CacheMiss.ABSENT
         try:
-            return self._folder.read(str(key)), CacheSource.DISK
+            return self._disk.read(str(key)), CacheSource.DISK
         except FileNotFoundError:
             miss = CacheMiss.ABSENT
         except ForeignSnapshotError:
@@ -138,5 +138,5 @@ class Tiers:
         except (CorruptSnapshotError, OSError, MemoryError) as error:
             log.warning("the cache file of %s is unusable (%r); computing it again", key, error)
             miss = CacheMiss.CORRUPT
-        self._folder.remove(str(key))
+        self._disk.remove(str(key))
         return miss

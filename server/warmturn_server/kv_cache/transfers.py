@@ -1,15 +1,15 @@
 """Moves caches between the device and snapshots, a slice at a time so that the steps between stay regular."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from warmturn_server.engine.request import CacheMiss, CacheSource, Job
+from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource, CacheUser
 from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.kv_cache.tiers import Fetched, Tiers
-from warmturn_server.runtime.batch import KvCache
+from warmturn_server.runtime.batch import SequenceCache
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -18,21 +18,21 @@ _SLICE_BYTES = 4 << 20
 
 
 def _blocks_in_a_slice(runner: Runner) -> int:
-    return max(1, _SLICE_BYTES // runner.snapshot_format.block_bytes)
+    return max(1, _SLICE_BYTES // runner.saved_block_bytes)
 
 
-class Copy:
+class SnapshotCopy:
     """A snapshot in the making. The cache must hold the same tokens at each call."""
 
-    def __init__(self, runner: Runner, cache: KvCache) -> None:
+    def __init__(self, runner: Runner, cache: SequenceCache) -> None:
         self._runner = runner
         self._num_copied = 0
-        self.snapshot = runner.begin_snapshot(cache)
+        self.snapshot = Snapshot.empty_for(runner, cache)
 
-    def advance(self, cache: KvCache) -> bool:
+    def advance(self, cache: SequenceCache) -> bool:
         """Returns whether it is whole."""
         end = min(self._num_copied + _blocks_in_a_slice(self._runner), len(self.snapshot.blocks))
-        self._runner.save(cache, self.snapshot, range(self._num_copied, end))
+        self.snapshot.read_from(self._runner, cache, range(self._num_copied, end))
         self._num_copied = end
         return end == len(self.snapshot.blocks)
 
@@ -43,21 +43,21 @@ class Saver:
     def __init__(self, runner: Runner, tiers: Tiers) -> None:
         self._runner = runner
         self._tiers = tiers
-        self._current: tuple[KvCache, Copy] | None = None
+        self._current: tuple[SequenceCache, SnapshotCopy] | None = None
 
-    def wants(self, cache: KvCache) -> bool:
+    def wants(self, cache: SequenceCache) -> bool:
         # One that is half restored would replace a longer copy.
         is_news = cache.is_worth_saving and cache.is_restored and not cache.is_saved
-        block_bytes = self._runner.snapshot_format.block_bytes
+        block_bytes = self._runner.saved_block_bytes
         return is_news and self._tiers.can_hold(-(-len(cache.token_ids) // self._runner.block_size) * block_bytes)
 
-    def save_slice(self, cache: KvCache) -> bool:
+    def save_slice(self, cache: SequenceCache) -> bool:
         """Returns whether there was anything to do."""
         if not self.wants(cache):
             return False
         try:
             if not self._current or self._current[0] is not cache:
-                self._current = cache, Copy(self._runner, cache)
+                self._current = cache, SnapshotCopy(self._runner, cache)
             if not self._current[1].advance(cache):
                 return True
             self._tiers.put(cache.key, self._current[1].snapshot)
@@ -66,16 +66,16 @@ class Saver:
         cache.is_saved, self._current = True, None
         return True
 
-    def save(self, cache: KvCache) -> None:
+    def save(self, cache: SequenceCache) -> None:
         while self.save_slice(cache):
             pass
 
-    def abandon(self, cache: KvCache) -> None:
+    def abandon(self, cache: SequenceCache) -> None:
         """Call it before a cache changes."""
         if self._current and self._current[0] is cache:
             self._current = None
 
-    def save_to_disk(self, caches: Sequence[KvCache]) -> None:
+    def save_to_disk(self, caches: Sequence[SequenceCache]) -> None:
         """The last go first, in case the process is not given the time for all."""
         with self._tiers.closing([cache.key for cache in caches]):
             for cache in reversed(caches):
@@ -84,8 +84,8 @@ class Saver:
 
 @dataclass
 class _Restore:
-    job: Job
-    cache: KvCache
+    request: CacheUser
+    cache: SequenceCache
     key: Hashable | None
     fetched: Future[Fetched]
 
@@ -94,7 +94,7 @@ class Restorer:
     """Fills pinned caches from their saved copies, one at a time, so that few snapshots are in memory."""
 
     def __init__(
-        self, runner: Runner, tiers: Tiers, saved_key: Callable[[Job], Hashable | None], wake: Callable[[], None]
+        self, runner: Runner, tiers: Tiers, saved_key: Callable[[CacheUser], Hashable | None], wake: Callable[[], None]
     ) -> None:
         self._runner = runner
         self._tiers = tiers
@@ -102,40 +102,42 @@ class Restorer:
         self._wake = wake
         self._current: _Restore | None = None
 
-    def advance(self, running: dict[Job, KvCache]) -> bool:
+    def advance(self, running: Collection[tuple[CacheUser, SequenceCache]]) -> bool:
         """Returns False if there is nothing to do, or it must wait for the disk."""
         restore = self._current
-        if not restore or running.get(restore.job) is not restore.cache:
-            job = next((job for job, cache in running.items() if not cache.is_restored), None)
-            restore = self._current = self._begin(job, running[job]) if job else None
+        if not restore or (restore.request, restore.cache) not in running:
+            restore = self._current = next((self._begin(*item) for item in running if not item[1].is_restored), None)
         if not restore or not restore.fetched.done():
             return False
-        job, cache, fetched = restore.job, restore.cache, restore.fetched.result()
+        request, cache, fetched = restore.request, restore.cache, restore.fetched.result()
         try:
             if isinstance(fetched, CacheMiss):
-                job.miss = fetched
-            elif not self._load(job, cache, *fetched, is_alone=len(running) == 1):
+                request.cache_hit.miss = fetched
+            elif not self._load(request, cache, *fetched, is_alone=len(running) == 1):
                 return True
         except Exception:
             log.exception("could not restore a cache; computing it")
             self._runner.truncate(cache, len(cache.token_ids))
-        if restore.key == job.cache_key:
+        if restore.key == request.cache_query.key:
             self._tiers.moved_up(restore.key)
         cache.is_restored, self._current = True, None
         return True
 
-    def _begin(self, job: Job, cache: KvCache) -> _Restore:
-        key = None if job.given else self._saved_key(job)
-        fetched = self._tiers.fetch(key, job.given)
+    def _begin(self, request: CacheUser, cache: SequenceCache) -> _Restore:
+        imported = request.cache_query.imported_snapshot
+        key = None if imported else self._saved_key(request)
+        fetched = self._tiers.fetch(key, imported)
         fetched.add_done_callback(lambda _: self._wake())
-        return _Restore(job, cache, key, fetched)
+        return _Restore(request, cache, key, fetched)
 
-    def _load(self, job: Job, cache: KvCache, snapshot: Snapshot, source: CacheSource, *, is_alone: bool) -> bool:
+    def _load(
+        self, request: CacheUser, cache: SequenceCache, snapshot: Snapshot, source: CacheSource, *, is_alone: bool
+    ) -> bool:
         runner = self._runner
-        job.held_length = max(job.held_length, len(snapshot.token_ids))
-        length = runner.resumable_in(snapshot, common_length(snapshot.token_ids, job.cacheable_ids))
+        request.cache_hit.held_length = max(request.cache_hit.held_length, len(snapshot.token_ids))
+        length = snapshot.resumable(runner, common_length(snapshot.token_ids, request.cacheable_ids))
         if length > len(cache.token_ids):
             end = (len(cache.token_ids) // runner.block_size + _blocks_in_a_slice(runner)) * runner.block_size
-            runner.load(cache, snapshot, length if is_alone else min(end, length))
-            job.found_in = source
+            snapshot.write_to(runner, cache, length if is_alone else min(end, length))
+            request.cache_hit.latest_source = source
         return len(cache.token_ids) >= length

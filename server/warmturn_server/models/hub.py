@@ -3,22 +3,33 @@
 import errno
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models import architectures
+from warmturn_server.models.compiled_model import REFERENCE_GRAPH, WEIGHTS_FILE
 from warmturn_server.models.compiler import manifest
-from warmturn_server.models.files import TEXT_FILES, user_path
-from warmturn_server.models.formats.checkpoint import no_safetensors
-from warmturn_server.models.location import Location, gather
+from warmturn_server.models.config import Config
+from warmturn_server.models.files import TEXT_FILES, no_tokenizer, read_json, user_path
+from warmturn_server.models.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
+from warmturn_server.models.onnx_import import Export, choose_file, text_folder
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 10
 _DEEPEST_FOLDER = 3  # in which an ONNX file is looked for
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Path  # that of the tokenizer and the configuration
+    export: Export | None = None
+    is_compiled: bool = False
 
 
 def local_folder(model: str) -> Path | None:
@@ -32,7 +43,7 @@ def local_folder(model: str) -> Path | None:
 def locate(model: str, onnx_file: str | None = None) -> Location:
     if folder := local_folder(model):
         try:
-            return _gather_local(model, folder, onnx_file)
+            return _identify_local(model, folder, onnx_file)
         except OSError as error:
             raise StartupError(f"cannot read {folder}: {error}") from error
     try:
@@ -52,7 +63,7 @@ def locate(model: str, onnx_file: str | None = None) -> Location:
         raise StartupError(f"{model} is not a folder, and downloading it from the Hub failed: {error}") from error
 
 
-def _gather_local(model: str, folder: Path, onnx_file: str | None) -> Location:
+def _identify_local(model: str, folder: Path, onnx_file: str | None) -> Location:
     # A mistaken folder, such as a home directory, must not be searched to its depths.
     is_repository = any((folder / name).exists() for name in ("config.json", "tokenizer.json", "README.md"))
     root, names = folder.resolve(), _list_files(folder, _DEEPEST_FOLDER if is_repository or onnx_file else 0)
@@ -62,7 +73,7 @@ def _gather_local(model: str, folder: Path, onnx_file: str | None) -> Location:
         onnx_file = str(typed.relative_to(root)) if typed.is_relative_to(root) and typed.exists() else onnx_file
     if not any(name.endswith("tokenizer.json") for name in names) and (root.parent / "tokenizer.json").exists():
         raise StartupError(f"{model} has no tokenizer.json, but the folder above it does: use --model {root.parent}")
-    return gather(model, folder, names, onnx_file, fetch=lambda names: None)
+    return _identify(model, folder, names, onnx_file, fetch=lambda names: None)
 
 
 def _download(model: str, onnx_file: str | None) -> Location:
@@ -74,7 +85,7 @@ def _download(model: str, onnx_file: str | None) -> Location:
             raise
         log.warning("using the cached copy of %s, since the Hub gave no answer about it: %s", model, error)
         try:
-            return gather(model, cached, _list_files(cached, _DEEPEST_FOLDER), onnx_file, fetch=lambda names: None)
+            return _identify(model, cached, _list_files(cached, _DEEPEST_FOLDER), onnx_file, fetch=lambda names: None)
         except StartupError as lack:
             raise StartupError(
                 f"the Hub gave no answer, and the cached copy of {model} is incomplete: {lack}"
@@ -92,7 +103,7 @@ def _download(model: str, onnx_file: str | None) -> Location:
                 log.info("downloading %s of %s", name, model)
                 huggingface_hub.hf_hub_download(model, name, revision=root.name)
 
-    return gather(model, root, offered, onnx_file, fetch)
+    return _identify(model, root, offered, onnx_file, fetch)
 
 
 def _cached_snapshot(model: str) -> Path | None:
@@ -106,3 +117,48 @@ def _list_files(root: Path, deepest: int) -> set[str]:
     patterns = ("*/" * depth + "*" for depth in range(deepest + 1))
     paths = (path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
     return {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
+
+
+def _identify(
+    model: str, root: Path, names: Collection[str], onnx_file: str | None, fetch: Callable[[Iterable[str]], None]
+) -> Location:
+    """`fetch` brings files into `root`. Small files come first, so that a refusal precedes the weights."""
+    has_safetensors = SINGLE_FILE in names or SHARD_INDEX in names
+    if manifest.FILE_NAME in names and not has_safetensors:
+        if onnx_file:
+            raise StartupError(f"--onnx-file does not apply: {model} is a compiled model")
+        fetch(sorted(names))
+        return Location(root, is_compiled=True)
+
+    def fetch_text_files(subfolder: PurePosixPath) -> None:
+        if str(subfolder / "tokenizer.json") not in names:
+            raise no_tokenizer(model)
+        fetch(str(subfolder / name) for name in TEXT_FILES)
+
+    if has_safetensors and not onnx_file:
+        fetch(["config.json"])
+        architectures.for_config(Config(read_json(root / "config.json")))
+        fetch_text_files(PurePosixPath())
+        fetch([SHARD_INDEX])
+        shards = shard_names(root / SHARD_INDEX) if SHARD_INDEX in names else []
+        fetch([name for name in shards if name in names] or [SINGLE_FILE])  # an index may have outlived its shards
+        return Location(root)
+
+    if not onnx_file:
+        _refuse_misplaced_compile(model, names)
+    if (graph := choose_file(model, names, onnx_file)) is None:
+        raise no_safetensors(model, sorted(names))
+    fetch_text_files(subfolder := text_folder(graph, names))
+    fetch([graph])
+    found = Export(root / graph, root / subfolder)
+    fetch(str(PurePosixPath(graph).parent / name) for name in found.data_files)
+    found.require_data_files()
+    return Location(root / subfolder, found)
+
+
+def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
+    """Our own graphs are no exports to choose among."""
+    if {REFERENCE_GRAPH, WEIGHTS_FILE} <= set(names):
+        raise StartupError(f"{model} is a compiled model that lacks {manifest.FILE_NAME}: copy or compile it again")
+    if inner := sorted(str(path.parent) for path in map(PurePosixPath, names) if path.name == manifest.FILE_NAME):
+        raise StartupError(f"{model} is not a model, but holds compiled ones: {', '.join(inner)}")

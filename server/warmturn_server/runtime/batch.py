@@ -1,4 +1,4 @@
-"""What the engine and the runners pass between them."""
+"""The values that the engine passes to a runner, and gets back."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,42 +9,45 @@ from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Output
 
+Bytes = NDArray[np.uint8]
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
-MAX_LANDMARKS = 3
+MAX_CHECKPOINTS = 3
 
 
 @dataclass(eq=False)
-class KvCache:
-    """One sequence's cache: the tokens that it holds, and its blocks of the budget."""
+class SequenceCache:
+    """The KV cache of one sequence: the tokens that have been computed, and the blocks that hold them."""
 
     token_ids: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
-    # Up to MAX_LANDMARKS lengths that it is likely to be cut back to. They matter to models with convolutions.
-    landmarks: Sequence[int] = ()
-    # The rest is the engine's.
+    # Up to MAX_CHECKPOINTS lengths that the sequence may be cut back to. Convolution states are kept there.
+    checkpoint_positions: Sequence[int] = ()
+    # Only the cache manager uses the rest.
     key: Hashable = None
-    scope: Hashable = None  # only caches of one scope share tokens, and None shares with none
-    is_restored: bool = True  # no saved copy has more to give
-    is_worth_saving: bool = False  # it is a session's, and has tokens that it did not borrow
+    prefix_namespace: Hashable = None  # caches share prefixes within one namespace; None shares with none
+    is_restored: bool = True  # no copy in a lower tier has more tokens to add
+    is_worth_saving: bool = False  # it belongs to a session, and has tokens that it computed itself
     is_saved: bool = False
 
 
-class Feed(NamedTuple):
-    """Tokens to append to a cache, which already owns the blocks for them."""
+class ScheduledTokens(NamedTuple):
+    """One sequence's part of a batch: the tokens to append to its cache, which already owns the blocks for them."""
 
-    cache: KvCache
+    cache: SequenceCache
     token_ids: Sequence[int]
-    num_rows: int  # for how many of its last tokens the output is wanted
+    num_rows: int  # the output is wanted for this many of the last tokens
     output: Output = Output.LOGITS
-    num_guessed: int = 0  # of its last tokens: a draft, which the cache keeps only as far as it proves right
+    num_draft_tokens: int = 0  # this many of the last tokens stay in the cache only if they are accepted
 
     @property
     def positions(self) -> range:
+        """The tokens' positions in the sequence."""
         start = len(self.cache.token_ids)
         return range(start, start + len(self.token_ids))
 
     @property
     def rows(self) -> range:
+        """The indices in `token_ids` whose output is wanted."""
         return range(len(self.token_ids) - self.num_rows, len(self.token_ids))

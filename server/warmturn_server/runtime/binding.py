@@ -1,14 +1,14 @@
 """Runs our own graphs, which give the rows that `logit_rows` asks for."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device, Output
 from warmturn_server.runtime.batch import Rows
-from warmturn_server.runtime.ort_model import Inputs, ModelSession
+from warmturn_server.runtime.ort_model import Inputs, OrtModel
 
 _MOST_ROWS_KEPT = 64
 
@@ -16,29 +16,29 @@ _MOST_ROWS_KEPT = 64
 class RowsBinding:
     """Binds again only what has changed shape. After a run has emptied the processor's caches, binding is slow."""
 
-    def __init__(self, session: ModelSession, binding: ort.IOBinding, outputs: Iterable[Output]) -> None:
+    def __init__(self, ort_model: OrtModel, binding: ort.IOBinding, outputs: Iterable[Output]) -> None:
         """An output cannot be unbound alone, so every run gives all of `outputs`."""
-        self._session = session
+        self._ort_model = ort_model
         self._binding = binding
         self._outputs = list(outputs)
         self._inputs: Inputs = {}
         self._lent: dict[Output, tuple[memoryview, weakref.ref[Rows]]] = {}
 
-    def run(self, inputs: Inputs) -> dict[Output, Rows]:
+    def run(self, inputs: Inputs, while_running: Callable[[], None] | None = None) -> dict[Output, Rows]:
         for name, array in inputs.items():
             if (bound := self._inputs.get(name)) is not None and bound.shape == array.shape:
                 bound[...] = array
             else:
                 self._binding.bind_cpu_input(name, array)
-                if self._session.device is Device.CPU:  # a GPU takes a copy as it binds
+                if self._ort_model.device is Device.CPU:  # a GPU takes a copy as it binds
                     self._inputs[name] = array
         results = {output: self._bound_rows(output, len(inputs["logit_rows"])) for output in self._outputs}
-        self._session.run(self._binding, {})
+        self._ort_model.run(self._binding, {}, while_running=while_running)
         return results
 
     def _bound_rows(self, output: Output, count: int) -> Rows:
         """The last run's memory serves again if no view of it is left."""
-        shape = count, self._session.output_widths[output]
+        shape = count, self._ort_model.output_widths[output]
         memory, last = self._lent.pop(output, (None, None))
         if memory is None or last is None or last() is not None or memory.shape != shape:
             fresh = np.empty(shape, np.float32)

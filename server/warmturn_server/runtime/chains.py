@@ -7,38 +7,38 @@ from pathlib import Path
 
 import onnx
 
-from warmturn_server.kv_cache.snapshot import Bytes
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.packed_weights import Matrix, Norm, Product, pack
+from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.packed_weights import Norm, QuantizedLinear, QuantizedMatrix, pack
 
 WEIGHTS_INPUT = "packed_weights"
 
-_MAX_PRODUCTS = 4
+_MAX_LINEARS = 4
 
 
 @dataclass(frozen=True)
 class _Chain:
-    products: list[Product]
+    linears: list[QuantizedLinear]
     input: str
     # The residual stream, if a product normalizes.
     residual: str = ""
     sum: str = ""
 
 
-def chain_products(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | None:
+def chain_matmuls(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | None:
     """Rewrites one of our quantized CPU graphs, and returns the value for its new `WEIGHTS_INPUT`."""
     graph = model.graph
     chains = _Finder(graph).chains()
     if not chains:
         return None
-    packed, offsets = pack([product for chain in chains.values() for product in chain.products], file)
+    packed, offsets = pack([linear for chain in chains.values() for linear in chain.linears], file)
     unplaced, sums = iter(offsets), {chain.sum for chain in chains.values() if chain.sum}
     for node in graph.node:
         if chain := chains.get(output := node.output[0]):
             node.CopyFrom(_node(chain, output, unplaced, threads))
             graph.value_info.extend(
                 onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, width])
-                for name, width in zip(node.output, (chain.products[-1].columns, None), strict=True)
+                for name, width in zip(node.output, (chain.linears[-1].columns, None), strict=True)
                 if name != Output.LOGITS
             )
         elif sums.intersection(node.output):
@@ -49,15 +49,15 @@ def chain_products(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | 
 
 
 def _node(chain: _Chain, output: str, offsets: Iterator[int], threads: int) -> onnx.NodeProto:
-    attributes = {"count": len(chain.products), "threads": threads}
-    for index, product in enumerate(chain.products):
-        first = product.matrices[0]
-        own = {"offset": next(offsets), "width": first.width, "columns": product.columns, "bits": first.bits}
-        own |= {"is_gated": len(product.matrices) - 1, "normalizes": int(product.norm is not None)}
+    attributes = {"count": len(chain.linears), "threads": threads}
+    for index, linear in enumerate(chain.linears):
+        first = linear.matrices[0]
+        own = {"offset": next(offsets), "width": first.width, "columns": linear.columns, "bits": first.bits}
+        own |= {"is_gated": len(linear.matrices) - 1, "normalizes": int(linear.norm is not None)}
         attributes |= {f"{name}_{index}": value for name, value in own.items()}
     inputs = [chain.input, chain.residual or chain.input, WEIGHTS_INPUT]
     outputs = [output, chain.sum or f"{output}.no_sum"]
-    return onnx.helper.make_node("ProductChain", inputs, outputs, None, None, "warmturn", None, **attributes)
+    return onnx.helper.make_node("MatMulChain", inputs, outputs, None, None, "warmturn", None, **attributes)
 
 
 class _Finder:
@@ -74,23 +74,25 @@ class _Finder:
             if output == Output.LOGITS and node.op_type == "Cast" and node.input[0] in chains:
                 chains[output] = chains.pop(node.input[0])  # the runtime would copy them, from fp32 to fp32
             elif node.op_type == "MatMulNBits":
-                chains[output] = _Chain([Product([self._matrix(node)])], node.input[0])
+                chains[output] = _Chain([QuantizedLinear([self._matrix(node)])], node.input[0])
             elif pair := self._gated_pair(node, chains):
                 gate, value = map(chains.pop, pair)
-                chains[output] = _Chain([Product(gate.products[0].matrices + value.products[0].matrices)], gate.input)
+                chains[output] = _Chain(
+                    [QuantizedLinear(gate.linears[0].matrices + value.linears[0].matrices)], gate.input
+                )
                 self._uses[gate.input] -= 1
         for output in list(chains):
             chain = chains[output] = self._with_norm(chains[output])
             if (before := chains.get(chain.input)) and self._can_join(before, chain):
                 del chains[chain.input]
                 stream = before.residual or chain.residual, chain.sum or before.sum
-                chains[output] = _Chain(before.products + chain.products, before.input, *stream)
+                chains[output] = _Chain(before.linears + chain.linears, before.input, *stream)
         return chains
 
-    def _matrix(self, node: onnx.NodeProto) -> Matrix:
+    def _matrix(self, node: onnx.NodeProto) -> QuantizedMatrix:
         weights, numbers = self._weights, {attribute.name: attribute.i for attribute in node.attribute}
         bias = weights[node.input[5]] if len(node.input) > 5 else None
-        return Matrix(weights[node.input[1]], weights[node.input[2]], bias, numbers["K"], numbers["bits"])
+        return QuantizedMatrix(weights[node.input[1]], weights[node.input[2]], bias, numbers["K"], numbers["bits"])
 
     def _gated_pair(self, node: onnx.NodeProto, chains: dict[str, _Chain]) -> tuple[str, str] | None:
         silu = self._makers.get(node.input[0]) if node.op_type == "Mul" else None
@@ -106,13 +108,13 @@ class _Finder:
             return chain
         x, residual, gain = node.input
         norm = Norm(self._weights[gain], node.attribute[0].f)
-        return _Chain([replace(chain.products[0], norm=norm)], x, residual, node.output[3])
+        return _Chain([replace(chain.linears[0], norm=norm)], x, residual, node.output[3])
 
     def _can_join(self, before: _Chain, chain: _Chain) -> bool:
         """Nothing else may need what passes between them."""
         passes_stream = before.sum == chain.residual and self._uses[before.sum] == 1
         has_one_stream = passes_stream or not (before.sum and chain.sum)
-        return has_one_stream and self._uses[chain.input] == 1 and len(before.products) < _MAX_PRODUCTS
+        return has_one_stream and self._uses[chain.input] == 1 and len(before.linears) < _MAX_LINEARS
 
 
 def _drop_unused(graph: onnx.GraphProto) -> None:

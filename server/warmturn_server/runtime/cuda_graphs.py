@@ -8,7 +8,7 @@ import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import FloatType, Output
 from warmturn_server.runtime.batch import Rows
-from warmturn_server.runtime.ort_model import Inputs, ModelSession
+from warmturn_server.runtime.ort_model import Inputs, OrtModel
 
 LARGEST_BATCH = 64
 _SHORTEST_LENGTH = 512
@@ -24,17 +24,17 @@ class _Graph:
     offsets: dict[str, int]
 
 
-class CapturedSteps:
+class CudaGraphRunner:
     """Batch sizes and lengths round up to powers of two, with a graph for each pair."""
 
-    def __init__(self, session: ModelSession, block_size: int, new_binding: Callable[[], ort.IOBinding]) -> None:
-        self._session = session
+    def __init__(self, ort_model: OrtModel, block_size: int, new_binding: Callable[[], ort.IOBinding]) -> None:
+        self._ort_model = ort_model
         self._block_size = block_size
         self._new_binding = new_binding
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._outputs: dict[Output, ort.OrtValue] = {
-            output: session.memory.zeros([LARGEST_BATCH, width], FloatType.FP32)
-            for output, width in session.output_widths.items()
+            output: ort_model.memory.zeros([LARGEST_BATCH, width], FloatType.FP32)
+            for output, width in ort_model.output_widths.items()
             if output is not Output.HIDDEN_STATES
         }
 
@@ -42,9 +42,11 @@ class CapturedSteps:
         count = len(inputs["past_seqlens"])
         return len(inputs["input_ids"]) == count <= LARGEST_BATCH and all(item in self._outputs for item in outputs)
 
-    def run(self, inputs: Inputs, outputs: Iterable[Output]) -> dict[Output, Rows]:
+    def run(
+        self, inputs: Inputs, outputs: Iterable[Output], while_running: Callable[[], None] | None
+    ) -> dict[Output, Rows]:
         """Gives a row for each sequence."""
-        count, memory = len(inputs["input_ids"]), self._session.memory
+        count, memory = len(inputs["input_ids"]), self._ort_model.memory
         size, length = _round_up(count), _round_up(max(int(inputs["past_seqlens"].max()) + 1, _SHORTEST_LENGTH))
         padded = self._pad(inputs, size, length)
         if (size, length) not in self._graphs:
@@ -54,10 +56,10 @@ class CapturedSteps:
         for name, array in padded.items():
             staged[graph.offsets[name] :][: array.nbytes] = array.reshape(-1).view(np.uint8)
         memory.write(graph.inputs, 0, staged)
-        self._session.run(graph.binding, {}, graph.id)
+        self._ort_model.run(graph.binding, {}, graph.id, while_running)
         results = {}
         for output in outputs:
-            data = memory.read(self._outputs[output], 0, count * self._session.output_widths[output] * 4)
+            data = memory.read(self._outputs[output], 0, count * self._ort_model.output_widths[output] * 4)
             results[output] = np.array(data.view(np.float32)).reshape(count, -1)
         return results
 
@@ -76,18 +78,20 @@ class CapturedSteps:
         }
 
     def _prepare(self, inputs: Inputs, size: int, length: int) -> _Graph:
-        session, binding, offsets, end = self._session, self._new_binding(), {}, 0
+        ort_model, binding, offsets, end = self._ort_model, self._new_binding(), {}, 0
         for name, array in inputs.items():
             offsets[name], end = end, end + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-        buffer = session.memory.zeros([end // 4], FloatType.FP32)
+        buffer = ort_model.memory.zeros([end // 4], FloatType.FP32)
         for name, array in inputs.items():
             binding.bind_input(
-                name, session.device.value, 0, array.dtype, array.shape, buffer.data_ptr() + offsets[name]
+                name, ort_model.device.value, 0, array.dtype, array.shape, buffer.data_ptr() + offsets[name]
             )
-        if _BOUNDS in session.input_shapes:
+        if _BOUNDS in ort_model.input_shapes:
             binding.bind_cpu_input(_BOUNDS, np.array([1, length], np.int32))
         for output, tensor in self._outputs.items():
-            session.memory.bind(binding, tensor, as_output=output.value, shape=[size, session.output_widths[output]])
+            ort_model.memory.bind(
+                binding, tensor, as_output=output.value, shape=[size, ort_model.output_widths[output]]
+            )
         return _Graph(len(self._graphs) + 1, binding, buffer, offsets)
 
 

@@ -5,15 +5,15 @@ from abc import ABC, abstractmethod
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.kv_cache.snapshot import Bytes
 from warmturn_server.models.compiled_model import present_name
-from warmturn_server.runtime.ort_model import ModelSession
+from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.ort_model import OrtModel
 
 
 class DenseTensor(ABC):
-    def __init__(self, session: ModelSession, name: str, heads: int, head_size: int) -> None:
-        self._memory = session.memory
-        self._kv_type = session.kv_type
+    def __init__(self, ort_model: OrtModel, name: str, heads: int, head_size: int) -> None:
+        self._memory = ort_model.memory
+        self._kv_type = ort_model.kv_type
         self._name = name
         self.heads = heads
         self._head_size = head_size

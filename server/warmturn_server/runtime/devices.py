@@ -24,7 +24,7 @@ class NoGpuError(Exception):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     capability: tuple[int, int]
     driver_version: int
@@ -35,27 +35,27 @@ class Card:
         return self.capability >= (8, 0)
 
 
-def find_card() -> Card:
+def find_gpu() -> GpuInfo:
     """The first visible GPU. The GPU wheel lists CUDA on any machine, so this goes on to open a session."""
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise NoGpuError("the installed onnxruntime is the CPU build; the `gpu` extra installs onnxruntime-gpu")
     with contextlib.redirect_stdout(io.StringIO()):  # it prints about optional libraries
         ort.preload_dlls()
-    card = _describe_card()
-    if card.capability < _OLDEST_CAPABILITY:
-        major, minor = card.capability
-        raise NoGpuError(f"{card.name} has compute capability {major}.{minor}, and onnxruntime-gpu needs 7.5 or later")
+    gpu = _describe_gpu()
+    if gpu.capability < _OLDEST_CAPABILITY:
+        major, minor = gpu.capability
+        raise NoGpuError(f"{gpu.name} has compute capability {major}.{minor}, and onnxruntime-gpu needs 7.5 or later")
     # For a missing library, ONNX Runtime's own error speaks only of the CPU fallback.
     for library in _PROVIDER_LIBRARIES:
         _load(library)
     try:
         open_smallest_session(Device.CUDA)
     except Exception as error:  # the runtime's exceptions share no narrower base
-        raise NoGpuError(f"ONNX Runtime cannot use {card.name}: {error}") from error
-    return card
+        raise NoGpuError(f"ONNX Runtime cannot use {gpu.name}: {error}") from error
+    return gpu
 
 
-def _describe_card() -> Card:
+def _describe_gpu() -> GpuInfo:
     cuda = _load(_CUDA_RUNTIME)
     cuda.cudaGetErrorString.restype = ctypes.c_char_p
 
@@ -74,7 +74,7 @@ def _describe_card() -> Card:
     properties = ctypes.create_string_buffer(4096)  # more than the struct, which starts with the name
     check(cuda.cudaGetDeviceProperties(properties, 0))
     major, minor = (integer("cudaDeviceGetAttribute", which, 0) for which in (_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE))
-    return Card(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
+    return GpuInfo(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
 
 
 def free_gpu_memory() -> int:

@@ -11,11 +11,11 @@ NUM_CANDIDATES = 64
 
 
 @dataclass(frozen=True)
-class Shortcuts:
+class GpuOptions:
     """For the paged layout."""
 
     num_token_ids: int = 0  # if set, the graph also gives `Output.CANDIDATES` among this many ids
-    captures_graphs: bool = False
+    cuda_graphs: bool = False
 
     @property
     def has_candidates(self) -> bool:

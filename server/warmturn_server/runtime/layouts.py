@@ -4,8 +4,8 @@ from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.exported import ExportRunner
-from warmturn_server.runtime.gpu_options import Shortcuts
-from warmturn_server.runtime.ort_model import ModelSession
+from warmturn_server.runtime.gpu_options import GpuOptions
+from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
 
@@ -16,22 +16,22 @@ def open_runner(
     kv_type: FloatType,
     kv_bytes: int,
     threads: int,
-    shortcuts: Shortcuts | None = None,
+    gpu_options: GpuOptions | None = None,
     *,
     is_reference: bool = False,
 ) -> Runner:
-    if shortcuts and shortcuts.captures_graphs and (layout is not Layout.PAGED or model.shape.state_size):
+    if gpu_options and gpu_options.cuda_graphs and (layout is not Layout.PAGED or model.shape.state_size):
         raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
     device = "cpu, as the reference" if is_reference else model.target.device
     # The runtime's exceptions share no base but Exception.
     try:
-        session = ModelSession(model, layout, kv_type, threads, shortcuts or Shortcuts(), is_reference=is_reference)
+        ort_model = OrtModel(model, layout, kv_type, threads, gpu_options or GpuOptions(), is_reference=is_reference)
     except Exception as error:
         raise StartupError(f"ONNX Runtime cannot load {model.graph(layout, kv_type)} on {device}: {error}") from error
     try:
         if isinstance(model, ExportedModel):
-            return ExportRunner(session, kv_bytes, model.export)
-        return PagedRunner(session, kv_bytes) if layout is Layout.PAGED else DenseRunner(session, kv_bytes)
+            return ExportRunner(ort_model, kv_bytes, model.export)
+        return PagedRunner(ort_model, kv_bytes) if layout is Layout.PAGED else DenseRunner(ort_model, kv_bytes)
     except StartupError:
         raise
     except Exception as error:

@@ -9,8 +9,8 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.kv_cache.snapshot import Bytes
 from warmturn_server.models.compiled_model import Device, FloatType
+from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.providers import open_smallest_session
 
 # A block is copied in a small piece for each tensor, and winning the GIL back after each would take far longer.

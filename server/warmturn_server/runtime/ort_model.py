@@ -11,7 +11,6 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.kv_cache.snapshot import Bytes
 from warmturn_server.models.compiled_model import (
     REFERENCE_GRAPH,
     CompiledModel,
@@ -22,7 +21,8 @@ from warmturn_server.models.compiled_model import (
     Output,
 )
 from warmturn_server.runtime import chains, kernels
-from warmturn_server.runtime.gpu_options import Shortcuts, add_candidates
+from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.gpu_options import GpuOptions, add_candidates
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
 
@@ -33,7 +33,7 @@ Inputs = dict[str, NDArray[Any]]
 _NO_GRAPH = -1
 
 
-class ModelSession:
+class OrtModel:
     """A reference session runs the same weights on the CPU: in fp32 for our own graphs, as it is for an export."""
 
     def __init__(
@@ -42,7 +42,7 @@ class ModelSession:
         layout: Layout,
         kv_type: FloatType,
         threads: int,
-        shortcuts: Shortcuts,
+        gpu_options: GpuOptions,
         *,
         is_reference: bool,
     ) -> None:
@@ -55,13 +55,12 @@ class ModelSession:
         if is_ours and is_reference:
             graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
             _widen_one_weight_at_a_time(options)
-        self.shortcuts = shortcuts if layout is Layout.PAGED else Shortcuts()
-        self.before_run: Callable[[], None] = lambda: None
+        self.gpu_options = gpu_options if layout is Layout.PAGED else GpuOptions()
         self.run_seconds = 0.0
         self._packed_weights: Bytes | None = None
         source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
         self._session = open_session(
-            source, self.device, options, may_share_with_cpu=not is_ours, captures_graphs=self.shortcuts.captures_graphs
+            source, self.device, options, may_share_with_cpu=not is_ours, cuda_graphs=self.gpu_options.cuda_graphs
         )
         if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
@@ -81,14 +80,21 @@ class ModelSession:
             binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
         return binding
 
-    def run(self, binding: ort.IOBinding, inputs: Inputs, graph_id: int = _NO_GRAPH) -> None:
+    def run(
+        self,
+        binding: ort.IOBinding,
+        inputs: Inputs,
+        graph_id: int = _NO_GRAPH,
+        while_running: Callable[[], None] | None = None,
+    ) -> None:
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         options = None
-        if self.shortcuts.captures_graphs:  # a run that names no graph would be captured
+        if self.gpu_options.cuda_graphs:  # a run that names no graph would be captured
             options = ort.RunOptions()
             options.add_run_config_entry("gpu_graph_id", str(graph_id))
-        self.before_run()
+        if while_running:
+            while_running()
         started_at = time.monotonic()
         self._session.run_with_iobinding(binding, options)
         self.run_seconds += time.monotonic() - started_at
@@ -99,7 +105,7 @@ class ModelSession:
         if is_on_cpu:
             options.register_custom_ops_library(str(kernels.LIBRARY))
         packs = is_on_cpu and self.model.target.precision.bits and kernels.has_matmul()
-        if not packs and not self.shortcuts.has_candidates:
+        if not packs and not self.gpu_options.has_candidates:
             return str(graph)
         rewritten = onnx.load(graph, load_external_data=False)
         places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
@@ -108,9 +114,9 @@ class ModelSession:
         for place in places:
             place.value = weights.name
         if packs:
-            self._packed_weights = chains.chain_products(rewritten, weights, options.intra_op_num_threads)
-        if self.shortcuts.has_candidates:
-            add_candidates(rewritten.graph, self.shortcuts.num_token_ids)
+            self._packed_weights = chains.chain_matmuls(rewritten, weights, options.intra_op_num_threads)
+        if self.gpu_options.has_candidates:
+            add_candidates(rewritten.graph, self.gpu_options.num_token_ids)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
         return bytes(rewritten.SerializeToString())
 

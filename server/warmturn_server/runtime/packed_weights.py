@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from warmturn_server.kv_cache.snapshot import Bytes
+from warmturn_server.runtime.batch import Bytes
 
 _BLOCK, _HALF, _LINE = 32, 16, 64
 _HEADER_BYTES = 2 * 2 * _HALF * 4
@@ -19,8 +19,8 @@ _PIECE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
-class Matrix:
-    levels: onnx.TensorProto
+class QuantizedMatrix:
+    qweight: onnx.TensorProto
     scales: onnx.TensorProto
     bias: onnx.TensorProto | None
     width: int
@@ -29,10 +29,10 @@ class Matrix:
     def read(self, file: Path, first: int, count: int) -> tuple[Bytes, NDArray[np.float32], NDArray[np.float32]]:
         """Output columns past the last are zero."""
         bias = _rows(file, self.bias, np.float32, first, count) if self.bias else np.zeros(count, np.float32)
-        levels = _rows(file, self.levels, np.uint8, first, count)
+        qweight = _rows(file, self.qweight, np.uint8, first, count)
         if self.bits == 4:
-            levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(count, -1, _BLOCK)
-        return levels, _rows(file, self.scales, np.float32, first, count), bias
+            qweight = np.stack([qweight & 15, qweight >> 4], axis=-1).reshape(count, -1, _BLOCK)
+        return qweight, _rows(file, self.scales, np.float32, first, count), bias
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Product:
-    matrices: list[Matrix]  # one, or a gate and its value
+class QuantizedLinear:
+    matrices: list[QuantizedMatrix]  # one, or a gate and its value
     norm: Norm | None = None
 
     @property
     def columns(self) -> int:
-        return int(self.matrices[0].levels.dims[0])
+        return int(self.matrices[0].qweight.dims[0])
 
     @property
     def columns_per_strip(self) -> int:
@@ -61,7 +61,7 @@ class Product:
         """Strips, and the bytes of each."""
         first = self.matrices[0]
         block_bytes = 2 * _HALF * (_BLOCK * first.bits // 8 + 2)
-        return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.levels.dims[1] * block_bytes
+        return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.qweight.dims[1] * block_bytes
 
     @property
     def num_bytes(self) -> int:
@@ -76,14 +76,14 @@ class Product:
 
     @property
     def _norm_bytes(self) -> int:
-        return self.matrices[0].levels.dims[1] * _BLOCK * 4 + _LINE if self.norm else 0
+        return self.matrices[0].qweight.dims[1] * _BLOCK * 4 + _LINE if self.norm else 0
 
     def _write_strips(self, file: Path, strips: Bytes) -> None:
         step = max(1, _PIECE_BYTES // strips.shape[1])
         for start in range(0, len(strips), step):
             out = strips[start : start + step]
             span = start * self.columns_per_strip, len(out) * self.columns_per_strip
-            levels, scales, bias = (
+            qweight, scales, bias = (
                 np.concatenate([part.reshape(len(out), self.columns_per_strip, -1) for part in parts], axis=1)
                 for parts in zip(*(matrix.read(file, *span) for matrix in self.matrices), strict=True)
             )
@@ -91,7 +91,7 @@ class Product:
             out[:, :_HEADER_BYTES] = np.concatenate([largest, bias], axis=1)[:, :, 0].view(np.uint8)
             # As [strip, block, group of four inputs, half, column].
             groups: NDArray[Any] = (
-                levels.view(np.uint32).reshape(len(out), 2, _HALF, -1, _BLOCK // 4).transpose(0, 3, 4, 1, 2)
+                qweight.view(np.uint32).reshape(len(out), 2, _HALF, -1, _BLOCK // 4).transpose(0, 3, 4, 1, 2)
             )
             if self.matrices[0].bits == 4:
                 groups = groups[:, :, :, 0] | groups[:, :, :, 1] << 4
@@ -101,13 +101,13 @@ class Product:
             out[:, _HEADER_BYTES:] = np.concatenate(blocks, axis=2).reshape(len(out), -1)
 
 
-def pack(products: Sequence[Product], file: Path) -> tuple[Bytes, list[int]]:
+def pack(linears: Sequence[QuantizedLinear], file: Path) -> tuple[Bytes, list[int]]:
     """Returns all their weights, and where each product's begin."""
-    *offsets, size = accumulate((product.num_bytes for product in products), initial=0)
+    *offsets, size = accumulate((linear.num_bytes for linear in linears), initial=0)
     spare = np.empty(size + _LINE, np.uint8)
     packed = spare[-spare.ctypes.data % _LINE :][:size]  # so that no vector straddles two cache lines
-    for offset, product in zip(offsets, products, strict=True):
-        product.write(file, packed[offset : offset + product.num_bytes])
+    for offset, linear in zip(offsets, linears, strict=True):
+        linear.write(file, packed[offset : offset + linear.num_bytes])
     return packed, offsets
 
 

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.kv_cache.snapshot import Bytes
 from warmturn_server.models.compiled_model import FloatType
+from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.memory import CacheMemory
 
 

@@ -14,7 +14,7 @@ def open_session(
     options: ort.SessionOptions,
     *,
     may_share_with_cpu: bool = False,
-    captures_graphs: bool = False,
+    cuda_graphs: bool = False,
 ) -> ort.InferenceSession:
     if device is Device.CPU:
         return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"], enable_fallback=False)
@@ -23,7 +23,7 @@ def open_session(
     options.add_session_config_entry(entry, "1")
     # The default arena rounds each allocation up to a power of two, which would break the KV budget.
     providers = [
-        (CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(captures_graphs))})
+        (CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(cuda_graphs))})
     ]
     session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
     if session.get_providers()[0] != CUDA_PROVIDER:

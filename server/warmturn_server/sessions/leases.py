@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.sessions.repository import Archive
+from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.store.interface import SessionKey
 
 # A client's next request can overtake its cancellation of the last one, so a busy session gets a moment.
@@ -28,9 +28,9 @@ class _Lease:
 class Leases:
     """A lease only spares wasted work. It is the commit's compare-and-set that keeps a session whole."""
 
-    def __init__(self, archive: Archive, seconds: float) -> None:
-        self._archive = archive
-        self._store = archive.store
+    def __init__(self, repository: SessionRepository, seconds: float) -> None:
+        self._repository = repository
+        self._store = repository.store
         self._seconds = seconds
         self._held: dict[SessionKey, _Lease] = {}
         self._has_any = asyncio.Event()
@@ -49,7 +49,7 @@ class Leases:
         needs_release = True
         try:
             try:
-                while not await self._archive.run(self._store.acquire, key, self._seconds, request_id):
+                while not await self._repository.run(self._store.acquire, key, self._seconds, request_id):
                     if time.monotonic() > deadline:
                         raise _busy(key)
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -65,16 +65,16 @@ class Leases:
                     lease.is_acquired = False
                     async with lease.in_store:
                         if needs_release:
-                            await self._archive.run(self._store.release, key)
+                            await self._repository.run(self._store.release, key)
             finally:
                 self._held.pop(key).released.set()
 
     async def stop_turn(self, key: SessionKey, request_id: str) -> bool:
         """Returns whether there was such a turn, once it has ended or its replica's lease has run out."""
-        if not await self._archive.run(self._store.request_stop, key, request_id):
+        if not await self._repository.run(self._store.request_stop, key, request_id):
             return False
         await self._pass_on_stops()
-        while await self._archive.run(self._store.stopping, [key]):
+        while await self._repository.run(self._store.stopping, [key]):
             await asyncio.sleep(_RETRY_SECONDS)
         if (lease := self._held.get(key)) and lease.stop.is_set():  # the commit frees the store before this replica
             await lease.released.wait()
@@ -101,14 +101,14 @@ class Leases:
 
     async def _renew(self) -> None:
         leases = {key: lease for key, lease in self._held.items() if lease.is_acquired}
-        for key in await self._archive.run(self._store.renew, list(leases), self._seconds):
+        for key in await self._repository.run(self._store.renew, list(leases), self._seconds):
             async with (lease := leases[key]).in_store:  # it ran out while the store was away, or just ended
                 if lease.is_acquired:
-                    await self._archive.run(self._store.acquire, key, self._seconds, lease.request_id)
+                    await self._repository.run(self._store.acquire, key, self._seconds, lease.request_id)
 
     async def _pass_on_stops(self) -> None:
         if leases := {key: lease for key, lease in self._held.items() if lease.is_acquired}:
-            for key in await self._archive.run(self._store.stopping, list(leases)):
+            for key in await self._repository.run(self._store.stopping, list(leases)):
                 leases[key].stop.set()
 
 

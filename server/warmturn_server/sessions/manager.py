@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import MAX_PAGE_BYTES
@@ -11,9 +12,9 @@ from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import Prompt
 from warmturn_server.sessions import pagination
 from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.repository import ALL_MESSAGES, Archive, Transcript
+from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository, Transcript
 from warmturn_server.sessions.session import Messages, Session, Setup, State, new_id
-from warmturn_server.sessions.store.interface import Quota, SessionKey
+from warmturn_server.sessions.store.interface import UNLIMITED, Quota, SessionKey
 from warmturn_server.text.messages import Message, Tool
 
 
@@ -31,21 +32,23 @@ class Update:
 class SessionManager:
     """An empty `etag` asks for no check, and an empty id for a new session lets the server choose."""
 
-    def __init__(self, generator: Generator, archive: Archive, leases: Leases) -> None:
+    def __init__(
+        self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
+    ) -> None:
         self._generator = generator
-        self._engine = generator.thread.engine
-        self._archive = archive
+        self._engine = engine
+        self._repository = repository
         self._leases = leases
 
     async def get(self, key: SessionKey) -> Session:
-        return (await self._archive.read(key)).session
+        return (await self._repository.read(key)).session
 
     async def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
         last_id, limit = (
             pagination.read_token("sessions", page_token) if page_token else "",
             pagination.limit(page_size),
         )
-        found = await self._archive.page(SessionKey(tenant, last_id), limit + 1, MAX_PAGE_BYTES)
+        found = await self._repository.page(SessionKey(tenant, last_id), limit + 1, MAX_PAGE_BYTES)
         page = [session for session, _ in pagination.take_page(found, limit, lambda item: item[1])]
         has_more = len(page) < len(found) or sum(size for _, size in found) > MAX_PAGE_BYTES
         return page, pagination.write_token("sessions", page[-1].key.id) if has_more else ""
@@ -53,7 +56,7 @@ class SessionManager:
     async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
         history_id, start = pagination.read_position(page_token) if page_token else (None, 0)
         limit = pagination.limit(page_size)
-        found = await self._archive.read(key, range(start, start + limit), MAX_PAGE_BYTES)
+        found = await self._repository.read(key, range(start, start + limit), MAX_PAGE_BYTES)
         if history_id not in (None, current := found.session.state.history_id):
             raise pagination.bad_token()
         page = pagination.take_page(found.messages, limit, lambda item: item.size)
@@ -65,15 +68,17 @@ class SessionManager:
         async with self.adding(session) as quota:
             await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
             await self._generator.check_form(setup.settings, setup.tools)
-            return await self._archive.add(await self._prefilled(session, messages), messages, quota)
+            return await self._repository.add(await self._prefilled(session, messages), messages, quota)
 
     async def fork(self, key: SessionKey, new_session_id: str, keep_message_count: int | None) -> Session:
-        found = await self._archive.read(key, ALL_MESSAGES if keep_message_count is None else range(keep_message_count))
+        found = await self._repository.read(
+            key, ALL_MESSAGES if keep_message_count is None else range(keep_message_count)
+        )
         parent = found.session
         kept = parent.cut_to(_check_kept(parent, keep_message_count))
         fork = replace(kept, key=key._replace(id=new_session_id or new_id()), uid=new_id()).stamped()
         async with self.adding(fork) as quota:
-            return await self._archive.add(fork.with_state(parent_uid=parent.uid), found.messages, quota)
+            return await self._repository.add(fork.with_state(parent_uid=parent.uid), found.messages, quota)
 
     async def append(self, key: SessionKey, messages: Messages, etag: str) -> Session:
         if not messages:
@@ -81,7 +86,7 @@ class SessionManager:
         async with self.changing(key, etag, ALL_MESSAGES) as found:
             await self._generator.check(Settings(), (), messages, found.messages, raw=found.session.setup.raw)
             session = await self._prefilled(found.session.extended(len(messages)), found.messages + messages)
-            return await self._archive.change(found.session, session, messages)
+            return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
         async with self.changing(key, etag, range(0) if change.tools is None else ALL_MESSAGES) as found:
@@ -97,7 +102,7 @@ class SessionManager:
                 return await self._commit_cleared(found.session, session)
             if tools != setup.tools:
                 session = await self._prefilled(session.with_state(system_length=0), found.messages)
-            return await self._archive.change(found.session, session.stamped())
+            return await self._repository.change(found.session, session.stamped())
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
         async with self.changing(key, etag) as found:
@@ -108,18 +113,19 @@ class SessionManager:
     async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(_check_kept(found.session, keep_message_count))
-            return await self._archive.change(found.session, session.stamped())
+            return await self._repository.change(found.session, session.stamped())
 
     async def delete(self, key: SessionKey, etag: str) -> None:
         async with self.changing(key, etag) as found:
-            await self._archive.delete(found.session)
+            await self._repository.delete(found.session)
             self._engine.trim(found.session.uid)
 
     @asynccontextmanager
     async def adding(self, session: Session) -> AsyncIterator[Quota]:
         """If the block fails, it leaves no cache."""
-        quota = self._generator.limits.session_quota(session.key.tenant)
-        await self._archive.check_can_add(session.key, quota)
+        limits = self._generator.limits
+        quota = Quota(limits.max_sessions, limits.max_sessions_of(session.key.tenant) or UNLIMITED)
+        await self._repository.check_can_add(session.key, quota)
         async with self._leases.hold(session.key):
             try:
                 yield quota
@@ -130,7 +136,7 @@ class SessionManager:
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str, messages: range = range(0)) -> AsyncIterator[Transcript]:
         async with self._leases.hold(key):
-            found = await self._archive.read(key, messages)
+            found = await self._repository.read(key, messages)
             check_etag(found.session, etag)
             yield found
 
@@ -146,13 +152,13 @@ class SessionManager:
             system = await self.prefill_prompt(session, ()) if messages else prompt
             session = session.with_state(system_length=len(system.token_ids))
         if prompt.token_ids:
-            await self._generator.prefill(self._generator.cache_of(session), prompt.token_ids)
+            await self._generator.prefill(session.cache_plan(self._generator.shares_prefixes), prompt.token_ids)
         return session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted).stamped()
 
     async def _commit_cleared(self, previous: Session, session: Session) -> Session:
         token_ids = (await self.prefill_prompt(session, ())).token_ids
         session = session.with_state(system_length=len(token_ids), last_prompt_length=len(token_ids), parent_uid="")
-        await self._archive.change(previous, session)
+        await self._repository.change(previous, session)
         self._engine.trim(session.uid, token_ids)
         return session
 

@@ -35,7 +35,7 @@ class Transcript:
     turn: CommittedTurn | None = None
 
 
-class Archive:
+class SessionRepository:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._threads = ThreadPoolExecutor(store.max_threads, "store")

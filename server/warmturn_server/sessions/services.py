@@ -5,34 +5,38 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.generator import Generator
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager
-from warmturn_server.sessions.repository import Archive
+from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.store.interface import TIMEOUT_SECONDS, Store
 from warmturn_server.sessions.sweeper import Sweeper
-from warmturn_server.sessions.transfer import Porter
-from warmturn_server.sessions.turns import TurnTaker
+from warmturn_server.sessions.transfer import SessionTransfer
+from warmturn_server.sessions.turns import TurnService
 
 
 @dataclass(frozen=True)
-class SessionParts:
+class SessionServices:
     manager: SessionManager
-    turns: TurnTaker
-    porter: Porter
+    turns: TurnService
+    transfer: SessionTransfer
     sweeper: Sweeper
     upkeep: asyncio.Future[tuple[None, None]]  # ends only on a bug
 
 
 @asynccontextmanager
-async def open_sessions(generator: Generator, store: Store, lease_seconds: float) -> AsyncIterator[SessionParts]:
-    archive = Archive(store)
-    leases, sweeper = Leases(archive, lease_seconds), Sweeper(archive, generator.thread.engine)
-    manager, upkeep = SessionManager(generator, archive, leases), asyncio.gather(leases.keep(), sweeper.keep())
+async def open_sessions(
+    generator: Generator, engine: EngineThread, store: Store, lease_seconds: float
+) -> AsyncIterator[SessionServices]:
+    repository = SessionRepository(store)
+    leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
+    manager = SessionManager(generator, engine, repository, leases)
+    turns = TurnService(generator, engine, repository, leases)
+    transfer = SessionTransfer(manager, generator, engine, repository)
+    upkeep = asyncio.gather(leases.keep(), sweeper.keep())
     try:
-        yield SessionParts(
-            manager, TurnTaker(generator, archive, leases), Porter(manager, generator, archive), sweeper, upkeep
-        )
+        yield SessionServices(manager, turns, transfer, sweeper, upkeep)
     finally:
         # Aborted calls unwind after the server has stopped. Their leases would hold up other replicas.
         with suppress(TimeoutError):
@@ -40,4 +44,4 @@ async def open_sessions(generator: Generator, store: Store, lease_seconds: float
         upkeep.cancel()
         with suppress(asyncio.CancelledError):
             await upkeep
-        archive.close()
+        repository.close()

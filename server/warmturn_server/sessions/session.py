@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from warmturn_server.engine.logprobs import Logprobs
+from warmturn_server.engine.sampling import Logprobs
+from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Finish
 from warmturn_server.generation.settings import Settings
 from warmturn_server.sessions.store.interface import SessionKey
@@ -87,6 +88,19 @@ class Session:
         setup = self.setup
         system = (Message(Role.SYSTEM, setup.system_prompt),) if setup.system_prompt else ()
         return Conversation(system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw)
+
+    def cache_plan(self, shares_prefixes: bool) -> CachePlan:
+        """Describes the session's cache. Without `shares_prefixes`, it shares tokens only with its forks."""
+        state = self.state
+        return CachePlan(
+            tenant=self.key.tenant,
+            group=state.cache_group or ("" if shares_prefixes else state.routing_key),
+            key=self.uid,
+            parent_key=state.parent_uid or None,
+            system_length=state.system_length,
+            last_prompt_length=state.last_prompt_length,
+            has_history=self.message_count > 0,
+        )
 
     def with_setup(self, **changes: Any) -> "Session":
         return replace(self, setup=replace(self.setup, **changes))

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 
-from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
-from warmturn_server.sessions.repository import Archive
+from warmturn_server.sessions.repository import SessionRepository
 
 log = logging.getLogger(__name__)
 
@@ -14,9 +14,9 @@ _BATCH = 200
 
 
 class Sweeper:
-    def __init__(self, archive: Archive, engine: Engine) -> None:
-        self._archive = archive
-        self._store = archive.store
+    def __init__(self, repository: SessionRepository, engine: EngineThread) -> None:
+        self._repository = repository
+        self._store = repository.store
         self._engine = engine
         self._cursor: int | None = None
         self.store_works = True
@@ -37,8 +37,8 @@ class Sweeper:
 
     async def _sweep(self) -> None:
         while True:
-            num_expired = await self._archive.run(self._store.expire, _BATCH)
-            cursor, uids = await self._archive.run(self._store.removed_since, self._cursor)
+            num_expired = await self._repository.run(self._store.expire, _BATCH)
+            cursor, uids = await self._repository.run(self._store.removed_since, self._cursor)
             for uid in await self._find_orphans() if uids is None else uids:
                 self._engine.trim(uid)
             self._cursor = cursor
@@ -46,9 +46,7 @@ class Sweeper:
                 return
 
     async def _find_orphans(self) -> list[str]:
-        engine = self._engine
-        keys = await asyncio.wrap_future(engine.ask(lambda: {*engine.caches.idle, *engine.tiers.keys()}))
-        uids, orphans = [key for key in keys if isinstance(key, str)], []
+        uids, orphans = [key for key in await self._engine.cache_keys() if isinstance(key, str)], []
         for start in range(0, len(uids), _BATCH):
-            orphans += await self._archive.run(self._store.missing, uids[start : start + _BATCH])
+            orphans += await self._repository.run(self._store.missing, uids[start : start + _BATCH])
         return orphans

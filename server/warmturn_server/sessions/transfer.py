@@ -4,37 +4,41 @@ import asyncio
 from collections.abc import AsyncIterable, Iterator
 from datetime import UTC, datetime
 
-from warmturn_server.engine.request import CacheMiss
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
 from warmturn_server.generation import limits, validation
 from warmturn_server.generation.generator import Generator
+from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot
 from warmturn_server.sessions import export_file
 from warmturn_server.sessions.export_file import ExportReader, Header
 from warmturn_server.sessions.manager import SessionManager, new_session
-from warmturn_server.sessions.repository import ALL_MESSAGES, Archive
+from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository
 from warmturn_server.sessions.session import Messages, Session
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Role
 
 
-class Porter:
-    def __init__(self, sessions: SessionManager, generator: Generator, archive: Archive) -> None:
+class SessionTransfer:
+    def __init__(
+        self, sessions: SessionManager, generator: Generator, engine: EngineThread, repository: SessionRepository
+    ) -> None:
         self._sessions = sessions
         self._generator = generator
-        self._archive = archive
-        self._format = generator.thread.engine.snapshot_format
+        self._repository = repository
+        self._format = engine.snapshot_format
+        self._max_cached_tokens = min(generator.model.context_length, engine.capacity)
 
     async def export(self, key: SessionKey, include_cache: bool) -> Iterator[bytes]:
         snapshot = None
         if include_cache:
             async with self._sessions.changing(key, "", ALL_MESSAGES) as found:
                 if token_ids := (await self._sessions.prefill_prompt(found.session, found.messages)).token_ids:
-                    cache = self._generator.cache_of(found.session)
-                    snapshot = (await self._generator.prefill(cache, token_ids, wants_snapshot=True)).snapshot
+                    cache = found.session.cache_plan(self._generator.shares_prefixes)
+                    snapshot = await self._generator.snapshot(cache, token_ids)
         else:
-            found = await self._archive.read(key, ALL_MESSAGES)
+            found = await self._repository.read(key, ALL_MESSAGES)
         lines = await asyncio.to_thread(export_file.write_lines, found.session, found.messages)
         pieces = await asyncio.to_thread(list, self._format.encode(snapshot)) if snapshot else []
         step = limits.MAX_PAGE_BYTES
@@ -42,9 +46,9 @@ class Porter:
 
     async def import_(self, key: SessionKey, chunks: AsyncIterable[bytes]) -> tuple[Session, int, CacheMiss | None]:
         """Returns the session, how many tokens of its cache were taken, and why not if there was one."""
-        generator = self._generator
-        most_tokens = min(generator.model.context_length, generator.thread.engine.capacity)
-        reader = ExportReader(generator.limits.max_import_size, self._format.largest_size(most_tokens))
+        reader = ExportReader(
+            self._generator.limits.max_import_size, self._format.largest_size(self._max_cached_tokens)
+        )
         async for chunk in chunks:
             await asyncio.to_thread(reader.feed, chunk)
         header, messages = await asyncio.to_thread(self._read_transcript, reader)
@@ -57,7 +61,7 @@ class Porter:
                 # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
                 session = session.with_state(cache_group=session.uid)
                 num_cached = await self._load(session, cache)
-            session = await self._archive.add(session.with_state(last_prompt_length=num_cached), messages, quota)
+            session = await self._repository.add(session.with_state(last_prompt_length=num_cached), messages, quota)
         if isinstance(cache, Snapshot):
             return session, num_cached, None if num_cached else CacheMiss.ABSENT
         return session, 0, cache
@@ -103,9 +107,9 @@ class Porter:
 
     async def _load(self, session: Session, snapshot: Snapshot) -> int:
         try:
-            job = await self._generator.prefill(self._generator.cache_of(session), snapshot.token_ids, given=snapshot)
+            cache = session.cache_plan(self._generator.shares_prefixes)
+            return await self._generator.prefill(cache, snapshot.token_ids, snapshot)
         except RequestError as error:
             if error.reason is not Reason.KV_BUDGET_EXCEEDED:
                 raise
             return 0
-        return job.num_cached_tokens

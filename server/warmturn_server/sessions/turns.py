@@ -4,47 +4,50 @@ import asyncio
 import hashlib
 from dataclasses import replace
 
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.events import Answer, Finish, Send
 from warmturn_server.generation.generator import Generator
-from warmturn_server.generation.outbox import Outbox, open_outbox
+from warmturn_server.generation.turn_stream import TurnStream, open_stream
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import check_etag
-from warmturn_server.sessions.repository import ALL_MESSAGES, Archive, Transcript
+from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository, Transcript
 from warmturn_server.sessions.session import CommittedTurn, Session, TurnRequest
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text.messages import Role
 
 
-class TurnTaker:
-    def __init__(self, generator: Generator, archive: Archive, leases: Leases) -> None:
+class TurnService:
+    def __init__(
+        self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
+    ) -> None:
         self._generator = generator
-        self._archive = archive
+        self._engine = engine
+        self._repository = repository
         self._leases = leases
 
     async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
         """Sends the reply's events, commits the turn, and returns how it finished."""
-        found = await self._archive.read(key, request_id=request_id)
+        found = await self._repository.read(key, request_id=request_id)
         if not found.turn:
-            async with open_outbox(send) as outbox, self._leases.hold(key, request_id) as stop:
-                found = await self._archive.read(key, ALL_MESSAGES, request_id=request_id)
+            async with open_stream(self._engine, send) as stream, self._leases.hold(key, request_id) as stop:
+                found = await self._repository.read(key, ALL_MESSAGES, request_id=request_id)
                 if not found.turn:  # it may have committed while this request waited
                     check_etag(found.session, etag)
-                    return await self._take_turn(found, request, request_id, outbox, stop)
-                await outbox.close(stop)
+                    return await self._take_turn(found, request, request_id, stream, stop)
         return await self._replay(found, request, request_id, send)
 
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
         """Returns the session afterwards, and whether a turn was stopped and committed."""
-        before = (await self._archive.read(key)).session
+        before = (await self._repository.read(key)).session
         if not await self._leases.stop_turn(key, request_id):
-            return (await self._archive.read(key)).session, False
-        after = (await self._archive.read(key)).session
+            return (await self._repository.read(key)).session, False
+        after = (await self._repository.read(key)).session
         return after, after.etag != before.etag
 
     async def _take_turn(
-        self, found: Transcript, request: TurnRequest, request_id: str, outbox: Outbox, stop: asyncio.Event
+        self, found: Transcript, request: TurnRequest, request_id: str, stream: TurnStream, stop: asyncio.Event
     ) -> Finish:
         generator, session, earlier, raw = self._generator, found.session, found.messages, found.session.setup.raw
         settings = session.setup.settings.overridden_by(request.settings)
@@ -58,17 +61,16 @@ class TurnTaker:
             settings = replace(settings, seed=_seed_for(session, request_id))
         conversation = session.conversation(earlier + request.messages, settings, request.tools)
         prompt = await generator.prompt(conversation, settings, session.state.num_omitted)
-        answer = await generator.answer(
-            generator.cache_of(session), prompt, settings, conversation.tools, outbox.send, stop, continues_text=raw
-        )
-        await outbox.close(stop)
+        cache = session.cache_plan(generator.shares_prefixes)
+        answer = await generator.answer(cache, prompt, settings, conversation.tools, stream, stop, continues_text=raw)
+        await stream.flush(stop)
 
         added = (*request.messages, answer.message)
         changed = session.extended(len(added)).stamped()
         changed = changed.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
         finish = replace(answer.finish, etag=changed.etag)
         turn = CommittedTurn(records.digest(request), changed.message_count - 1, answer.ids, answer.logprobs, finish)
-        await self._archive.change(session, changed, added, (request_id, turn) if request_id else None)
+        await self._repository.change(session, changed, added, (request_id, turn) if request_id else None)
         return finish
 
     async def _replay(self, found: Transcript, request: TurnRequest, request_id: str, send: Send) -> Finish:
@@ -76,7 +78,7 @@ class TurnTaker:
         assert turn is not None
         if turn.request_digest != records.digest(request):
             raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
-        reply = await self._archive.read(key, range(turn.position, turn.position + 1), request_id=request_id)
+        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
         if reply.turn != turn:
             message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
             raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)

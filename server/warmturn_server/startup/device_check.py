@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import ExportedModel, Layout, Model, Output
-from warmturn_server.runtime.batch import Feed, KvCache, Logits, Rows
+from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.dense import DenseRunner
-from warmturn_server.runtime.devices import Card
-from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.devices import GpuInfo
+from warmturn_server.runtime.gpu_options import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Runner
 
@@ -75,11 +75,11 @@ class DeviceCheck:
     sample_ids: Sequence[int]
     threads: int
 
-    def compare(self, setups: Sequence[tuple[Layout, Shortcuts]], lengths: Sequence[int]) -> list[Comparison]:
+    def compare(self, setups: Sequence[tuple[Layout, GpuOptions]], lengths: Sequence[int]) -> list[Comparison]:
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
         try:
-            expected = self._logits(Layout.DENSE, Shortcuts(), sequences, is_reference=True)
+            expected = self._logits(Layout.DENSE, GpuOptions(), sequences, is_reference=True)
         except StartupError as error:
             if isinstance(self.model, ExportedModel):
                 raise NoReferenceError(
@@ -88,27 +88,27 @@ class DeviceCheck:
             raise
         return [
             replace(
-                compare_logits(layout, expected, self._logits(layout, shortcuts, sequences)),
-                has_graphs=shortcuts.captures_graphs,
+                compare_logits(layout, expected, self._logits(layout, gpu_options, sequences)),
+                has_graphs=gpu_options.cuda_graphs,
             )
-            for layout, shortcuts in setups
+            for layout, gpu_options in setups
         ]
 
-    def require_once(self, layout: Layout, shortcuts: Shortcuts, card: Card, data_dir: Path) -> None:
+    def require_once(self, layout: Layout, gpu_options: GpuOptions, gpu: GpuInfo, data_dir: Path) -> None:
         """The short form, until it has passed for this model, layout, card, driver and runtime."""
-        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {shortcuts} {card}".encode()).hexdigest()[:32]
+        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {gpu_options} {gpu}".encode()).hexdigest()[:32]
         marker = data_dir / "checks" / key
         if marker.exists():
             return
-        log.info("first run of this model on %s: comparing its logits with the CPU's", card.name)
+        log.info("first run of this model on %s: comparing its logits with the CPU's", gpu.name)
         try:
-            (comparison,) = self.compare([(layout, shortcuts)], SHORT_LENGTHS)
+            (comparison,) = self.compare([(layout, gpu_options)], SHORT_LENGTHS)
         except NoReferenceError as error:
             log.warning("serving without a comparison: %s", error)
             return
         if not comparison.passed:
             raise StartupError(
-                f"{card.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "
+                f"{gpu.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "
                 "--device cuda` to compare both layouts, and try the other --kv-cache or --precision"
             )
         log.info("%s", comparison)
@@ -119,7 +119,7 @@ class DeviceCheck:
             log.warning("the next start will compare again, since --data-dir cannot be written: %s", error)
 
     def _logits(
-        self, layout: Layout, shortcuts: Shortcuts, sequences: list[list[int]], *, is_reference: bool = False
+        self, layout: Layout, gpu_options: GpuOptions, sequences: list[list[int]], *, is_reference: bool = False
     ) -> Logits:
         """At the end of each step of each sequence."""
         model = self.model
@@ -127,9 +127,9 @@ class DeviceCheck:
         # Room for whole blocks, and for dense caches to double.
         tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
         kv_bytes = 2 * tokens * model.bytes_per_token(kv_type)
-        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, shortcuts, is_reference=is_reference)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, gpu_options, is_reference=is_reference)
         try:
-            return _feed_whole(runner, sequences) if is_reference else _feed_side_by_side(runner, sequences, shortcuts)
+            return _run_whole(runner, sequences) if is_reference else _run_side_by_side(runner, sequences, gpu_options)
         except Exception as error:  # the runtime's exceptions share no narrower base
             where = "cpu, as the reference" if is_reference else f"{model.target.device} with {layout}"
             raise StartupError(f"the model does not run on {where}: {error}") from error
@@ -141,21 +141,23 @@ def _step_ends(length: int) -> list[int]:
     return [*range(_CHUNK, prefilled, _CHUNK), *range(prefilled, length + 1)]
 
 
-def _feed_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
+def _run_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
     """One run for each sequence, since a run of the reference costs about the same at any length."""
     assert isinstance(runner, DenseRunner)
     rows = []
     for sequence in sequences:
-        feed = Feed(KvCache(blocks=list(range(runner.blocks_for(len(sequence))))), sequence, num_rows=1)
-        rows.append(runner.output_at(feed, [end - 1 for end in _step_ends(len(sequence))]))
+        scheduled = ScheduledTokens(
+            SequenceCache(blocks=list(range(runner.blocks_for(len(sequence))))), sequence, num_rows=1
+        )
+        rows.append(runner.output_at(scheduled, [end - 1 for end in _step_ends(len(sequence))]))
     return np.concatenate(rows)
 
 
-def _with_candidates_checked(runner: Runner, feeds: list[Feed], num_token_ids: int) -> list[Rows]:
+def _with_candidates_checked(runner: Runner, batch: list[ScheduledTokens], num_token_ids: int) -> list[Rows]:
     """Logits become NaN where the device's candidates are not the highest of them."""
-    results = runner.run(feeds)
+    results = runner.run(batch)
     if Output.CANDIDATES in runner.output_widths:
-        reduced = runner.run([feed._replace(output=Output.CANDIDATES) for feed in feeds])
+        reduced = runner.run([scheduled._replace(output=Output.CANDIDATES) for scheduled in batch])
         for (row,), (values, ids) in zip(results, (rows.reshape(2, -1) for rows in reduced), strict=True):
             is_valid = np.isin(ids, np.arange(num_token_ids)).all() and len(set(ids)) == len(ids)
             pairs = (
@@ -168,18 +170,20 @@ def _with_candidates_checked(runner: Runner, feeds: list[Feed], num_token_ids: i
     return results
 
 
-def _feed_side_by_side(runner: Runner, sequences: list[list[int]], shortcuts: Shortcuts) -> Logits:
+def _run_side_by_side(runner: Runner, sequences: list[list[int]], gpu_options: GpuOptions) -> Logits:
     free_blocks = list(range(runner.num_blocks))
-    rows: dict[KvCache, list[Logits]] = {KvCache(): [] for _ in sequences}
+    rows: dict[SequenceCache, list[Logits]] = {SequenceCache(): [] for _ in sequences}
     for ends in zip_longest(*(_step_ends(len(sequence)) for sequence in sequences)):
-        feeds = []
+        batch = []
         for cache, sequence, end in zip(rows, sequences, ends, strict=True):
             if end:
                 cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
-                feeds.append(Feed(cache, sequence[len(cache.token_ids) : end], num_rows=1))
-        for feed, row in zip(feeds, _with_candidates_checked(runner, feeds, shortcuts.num_token_ids), strict=True):
-            feed.cache.token_ids += feed.token_ids
-            rows[feed.cache].append(row[0])
+                batch.append(ScheduledTokens(cache, sequence[len(cache.token_ids) : end], num_rows=1))
+        for scheduled, row in zip(
+            batch, _with_candidates_checked(runner, batch, gpu_options.num_token_ids), strict=True
+        ):
+            scheduled.cache.token_ids += scheduled.token_ids
+            rows[scheduled.cache].append(row[0])
     return np.concatenate(list(rows.values()))
 
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from warmturn_server.kv_cache.disk import CacheFolder
+from warmturn_server.kv_cache.disk import DiskTier
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device
@@ -32,7 +32,7 @@ def open_tiers(
     if host_bytes is None:  # on the CPU, host memory is the device's
         host_bytes = min(_USUAL_HOST_BYTES, usable_memory() // 4) if device is Device.CUDA else 0
     try:  # a budget of 0 empties a folder from before
-        files = CacheFolder(folder, disk_bytes, saved_as) if disk_bytes or folder.exists() else None
+        files = DiskTier(folder, disk_bytes, saved_as) if disk_bytes or folder.exists() else None
     except OSError as error:
         log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
         files = None

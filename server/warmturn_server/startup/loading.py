@@ -20,9 +20,9 @@ from warmturn_server.models.compiler import output
 from warmturn_server.models.compiler.fingerprint import fingerprint
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import open_source
-from warmturn_server.runtime.batch import Feed, KvCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.devices import default_threads, usable_memory
-from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.gpu_options import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kv_budgets, placement
@@ -70,13 +70,13 @@ class ModelLoader:
         """A model that is only compiled here needs no card."""
         self._options = options
         self._threads = options.threads or default_threads()
-        self._card = placement.require_card() if options.device is Device.CUDA and runs_here else None
+        self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
         self._source = source = open_source(options.model, options.onnx_file)
         self._chat = ChatModel(source.folder, source.shape, options.chat_template)
         if options.device is None:
-            self._card = placement.choose_card(source, options.precision)
-        device = options.device or (Device.CUDA if self._card else Device.CPU)
-        self.target = placement.choose_target(source, device, options.precision, self._card)
+            self._gpu = placement.choose_gpu(source, options.precision)
+        device = options.device or (Device.CUDA if self._gpu else Device.CPU)
+        self.target = placement.choose_target(source, device, options.precision, self._gpu)
         self.reference = "the same graph" if source.export else "fp32"
 
     def check_can_speculate(self) -> None:
@@ -97,26 +97,26 @@ class ModelLoader:
         cuda_graphs: bool = False,
     ) -> ServedModel:
         layout = self._choose_layout(layout)
-        if cuda_graphs and not self._card:
+        if cuda_graphs and not self._gpu:
             raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
-        shortcuts = self._shortcuts(cuda_graphs)
+        gpu_options = self._gpu_options(cuda_graphs)
         kv_type = placement.choose_kv_type(self._source, self.target, layout, kv_type)
-        if not self._card and kv_bytes and kv_bytes > (memory := usable_memory()):
+        if not self._gpu and kv_bytes and kv_bytes > (memory := usable_memory()):
             log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
         model = self._source.prepare(self.target, self._options.data_dir)
-        if self._card and skip_device_check:
-            log.warning("--skip-device-check: serving without comparing %s with the CPU", self._card.name)
-        elif self._card:
-            self._device_check(model).require_once(layout, shortcuts, self._card, self._options.data_dir)
+        if self._gpu and skip_device_check:
+            log.warning("--skip-device-check: serving without comparing %s with the CPU", self._gpu.name)
+        elif self._gpu:
+            self._device_check(model).require_once(layout, gpu_options, self._gpu, self._options.data_dir)
         elif self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
         if kv_bytes is None:
             kv_bytes = kv_budgets.default_device_bytes(self.target.device, model.graph(layout, kv_type))
-        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads, shortcuts)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads, gpu_options)
         _warm_up(runner)
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
-            *(self._source.name, self._card.name if self._card else "cpu", self.target.precision, self._threads),
+            *(self._source.name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
             *(layout, kv_type, runner.capacity, self._chat.context_length),
         )
         if not self._chat.template_source:
@@ -127,9 +127,9 @@ class ModelLoader:
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
-        setups = [(layout, self._shortcuts(cuda_graphs=False)) for layout in layouts]
-        if self._card and Layout.PAGED in layouts and not model.shape.state_size:
-            setups.append((Layout.PAGED, self._shortcuts(cuda_graphs=True)))
+        setups = [(layout, self._gpu_options(cuda_graphs=False)) for layout in layouts]
+        if self._gpu and Layout.PAGED in layouts and not model.shape.state_size:
+            setups.append((Layout.PAGED, self._gpu_options(cuda_graphs=True)))
         return self._device_check(model).compare(setups, lengths)
 
     def compile_into(self, folder: Path) -> int:
@@ -140,8 +140,8 @@ class ModelLoader:
         digest = fingerprint(checkpoint.weight_files, checkpoint.config.values, self.target, options.data_dir)
         return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
 
-    def _shortcuts(self, cuda_graphs: bool) -> Shortcuts:
-        return Shortcuts(self._chat.num_token_ids, cuda_graphs) if self._card else Shortcuts()
+    def _gpu_options(self, cuda_graphs: bool) -> GpuOptions:
+        return GpuOptions(self._chat.num_token_ids, cuda_graphs) if self._gpu else GpuOptions()
 
     def _choose_layout(self, layout: Layout | None) -> Layout:
         return placement.choose_layout(self._source, self.target.device, layout)
@@ -152,10 +152,10 @@ class ModelLoader:
 
 def _warm_up(runner: Runner) -> None:
     """A model that cannot run should stop the server now, not fail its first caller."""
-    cache = KvCache(blocks=list(range(runner.blocks_for(2))))
+    cache = SequenceCache(blocks=list(range(runner.blocks_for(2))))
     try:
         for _ in range(2):  # with no past, and with one
-            runner.run([Feed(cache, [0], num_rows=1)])
+            runner.run([ScheduledTokens(cache, [0], num_rows=1)])
             cache.token_ids.append(0)
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise StartupError(f"the model loaded, but does not run: {error}") from error

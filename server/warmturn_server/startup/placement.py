@@ -6,22 +6,22 @@ from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import PRECISIONS, Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import Source
 from warmturn_server.runtime import kernels
-from warmturn_server.runtime.devices import Card, NoGpuError, find_card
+from warmturn_server.runtime.devices import GpuInfo, NoGpuError, find_gpu
 
 log = logging.getLogger(__name__)
 
 
-def require_card(wish: str = "--device cuda") -> Card:
+def require_gpu(wish: str = "--device cuda") -> GpuInfo:
     try:
-        return find_card()
+        return find_gpu()
     except NoGpuError as error:
         raise StartupError(f"{wish} cannot be used: {error}") from error
 
 
-def choose_card(source: Source, precision: Precision | None) -> Card | None:
+def choose_gpu(source: Source, precision: Precision | None) -> GpuInfo | None:
     """For `--device auto`. None is the CPU."""
     if source.device is Device.CUDA:
-        return require_card(f"{source.name} was built for cuda, which")
+        return require_gpu(f"{source.name} was built for cuda, which")
     if source.device is Device.CPU:
         log.info("--device auto chose cpu: %s was built for it", source.name)
         return None
@@ -29,20 +29,20 @@ def choose_card(source: Source, precision: Precision | None) -> Card | None:
         log.info("--device auto chose cpu: --precision %s runs only there", precision)
         return None
     try:
-        card = find_card()
+        gpu = find_gpu()
     except NoGpuError as error:
         log.info("--device auto chose cpu: %s", error)
         return None
-    log.info("--device auto chose cuda: found %s", card.name)
-    return card
+    log.info("--device auto chose cuda: found %s", gpu.name)
+    return gpu
 
 
-def choose_target(source: Source, device: Device, precision: Precision | None, card: Card | None) -> Target:
+def choose_target(source: Source, device: Device, precision: Precision | None, gpu: GpuInfo | None) -> Target:
     """`card` is None on the CPU, and when compiling for another machine."""
     for flag, wanted, settled in (("device", device, source.device), ("precision", precision, source.precision)):
         if wanted and settled and wanted is not settled:
             raise StartupError(f"--{flag} {wanted} cannot be used: {source.name} was built for {settled}")
-    has_bf16 = card is None or card.has_bf16
+    has_bf16 = gpu is None or gpu.has_bf16
     if source.precision:
         precision = source.precision
     elif precision is None and device is Device.CPU:
@@ -51,8 +51,8 @@ def choose_target(source: Source, device: Device, precision: Precision | None, c
         precision = Precision.BF16 if source.is_bf16 and has_bf16 else Precision.FP16
     elif precision not in PRECISIONS[device]:
         raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
-    if card and precision is Precision.BF16 and not has_bf16:
-        raise StartupError(f"{card.name} has no bf16: use --precision fp16, with the model's checkpoint")
+    if gpu and precision is Precision.BF16 and not has_bf16:
+        raise StartupError(f"{gpu.name} has no bf16: use --precision fp16, with the model's checkpoint")
     return Target(device, precision)
 
 

@@ -1,26 +1,55 @@
-"""What is known of one RPC."""
+"""The record of one call, from which its log line, metrics and trace are made."""
 
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from warmturn_server.generation.events import Finish
+from warmturn_server.errors import Reason
+
+
+class ReplyStats(Protocol):
+    """The figures of a finished reply that telemetry reads."""
+
+    @property
+    def prompt_token_count(self) -> int: ...
+    @property
+    def cached_token_count(self) -> int: ...
+    @property
+    def generated_token_count(self) -> int: ...
+    @property
+    def cache_source(self) -> str: ...
+    @property
+    def cache_miss(self) -> str | None: ...
+    @property
+    def queue_seconds(self) -> float: ...
+    @property
+    def prefill_seconds(self) -> float: ...
+    @property
+    def decode_seconds(self) -> float: ...
 
 
 @dataclass
 class Call:
+    """What is known of a call so far. It never holds a prompt, a reply or a key."""
+
     service: str
     method: str
     request_id: str
-    tenant: str = ""  # until it is authenticated
+    tenant: str = ""  # empty until it is authenticated
     session_id: str = ""
-    code: str = "CANCELLED"  # unless it gets to an end of its own
+    code: str = "CANCELLED"  # stays so unless the call succeeds or fails by itself
     reason: str = ""
-    finish: Finish | None = None
-    submitted_at: float = 0  # of the reply, to the engine
+    finish: ReplyStats | None = None
+    submitted_at: float = 0  # when its reply was submitted to the engine
     started_at: float = field(default_factory=time.monotonic)
 
+    def fail(self, reason: Reason) -> None:
+        """Records why the call failed."""
+        self.code, self.reason = reason.code, reason.name
+
     def figures(self) -> dict[str, str | int]:
+        """Returns the reply's token counts and cache outcome, for logs and traces."""
         names = ("prompt_token_count", "cached_token_count", "generated_token_count", "cache_source", "cache_miss")
         values = {name: getattr(self.finish, name) for name in names} if self.finish else {}
         return {name: value for name, value in values.items() if value is not None}
@@ -29,6 +58,7 @@ class Call:
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 
 
-def note_finish(finish: Finish, submitted_at: float) -> None:
+def record_reply(finish: ReplyStats, submitted_at: float) -> None:
+    """Adds a finished reply to the record of the current call, if there is one."""
     if call := current_call.get():
         call.finish, call.submitted_at = finish, submitted_at

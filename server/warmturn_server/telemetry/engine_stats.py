@@ -1,25 +1,40 @@
-"""What the engine has done, for other threads to read."""
+"""Counters that the engine thread writes, and that metrics, health checks and quotas read."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class EngineLoad(NamedTuple):
+    """The engine's requests and KV memory at one moment. Bytes are by tier."""
+
+    num_running: int
+    num_waiting: int
+    kv_used_bytes: Mapping[str, int]
+    kv_budget_bytes: Mapping[str, int]
 
 
 @dataclass
-class Meters:
-    on_run: Callable[[int, float], None] = lambda num_sequences, seconds: None
-    tokens_by_tenant: Counter[str] = field(default_factory=Counter)  # that the model computed
-    busy_since: float | None = None  # the start of the present step
+class EngineStats:
+    """What the engine has done since it started. Any thread may read it."""
+
+    load: Callable[[], EngineLoad]
+    on_run: Callable[[int, float], None] = lambda num_sequences, seconds: None  # called after each run of the model
+    tokens_by_tenant: Counter[str] = field(default_factory=Counter)  # tokens that the model computed
+    busy_since: float | None = None  # the start of the current step
     busy_seconds: float = 0
-    runtime_seconds: float = 0  # of those, inside ONNX Runtime
+    runtime_seconds: float = 0  # the part of `busy_seconds` that was spent inside ONNX Runtime
 
     def add_step(self, seconds: float, in_runtime: float) -> None:
+        """Records a step that has ended."""
         self.busy_since = None
         self.busy_seconds += seconds
         self.runtime_seconds += in_runtime
 
     @property
     def seconds_in_step(self) -> float:
+        """How long the current step has taken, or 0 between steps."""
         since = self.busy_since
         return time.monotonic() - since if since else 0

@@ -2,15 +2,15 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmturn_server.engine.engine import Engine
 from warmturn_server.telemetry.call import Call
-from warmturn_server.telemetry.engine_stats import Meters
+from warmturn_server.telemetry.engine_stats import EngineStats
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
 
@@ -33,16 +33,16 @@ class _StepHistogram:
 
 
 class _EngineSteps(Collector):
-    def __init__(self, meters: Meters) -> None:
-        self._meters = meters
+    def __init__(self, stats: EngineStats) -> None:
+        self._stats = stats
         self._seconds = _StepHistogram("step_seconds", "One run of the model.", _SECONDS)
         self._sizes = _StepHistogram("batch_size", "Sequences in one run.", (1, 2, 4, 8, 16, 32, 64, 128, 256))
-        meters.on_run = self._observe_run
+        stats.on_run = self._observe_run
 
     def collect(self) -> Iterator[Metric]:
-        meters = self._meters
-        yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", meters.busy_seconds)
-        yield CounterMetricFamily("warmturn_runtime_seconds", "Of those, in ONNX Runtime.", meters.runtime_seconds)
+        stats = self._stats
+        yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", stats.busy_seconds)
+        yield CounterMetricFamily("warmturn_runtime_seconds", "Of those, in ONNX Runtime.", stats.runtime_seconds)
         yield self._seconds.family()
         yield self._sizes.family()
 
@@ -64,20 +64,17 @@ class Metrics:
         self._per_token = self._histogram("time_per_token_seconds", "A reply's mean, after its first token.")
         self._queue = self._histogram("queue_seconds", "A reply's wait for a place in the batch.")
 
-    def watch(self, engine: Engine, store_works: Callable[[], bool]) -> None:
-        scheduler, tiers, blocks = engine.scheduler, engine.tiers, engine.caches.blocks
-        self._gauge("requests_running", "In the batch.").set_function(lambda: len(scheduler.running))
-        self._gauge("requests_waiting", "For the batch, KV memory or a shared prefix.").set_function(
-            lambda: len(scheduler.waiting) + len(scheduler.following)
-        )
+    def watch(self, stats: EngineStats, store_works: Callable[[], bool]) -> None:
+        """Adds the metrics of an engine that has started, and of the store."""
+        self._gauge("requests_running", "In the batch.").set_function(lambda: stats.load().num_running)
+        waiting = self._gauge("requests_waiting", "For the batch, KV memory or a shared prefix.")
+        waiting.set_function(lambda: stats.load().num_waiting)
         self._gauge("store_up", "1 while the session store answers.").set_function(store_works)
-        self.registry.register(_EngineSteps(engine.meters))
+        self.registry.register(_EngineSteps(stats))
         used = self._gauge("kv_used_bytes", "KV caches, idle ones included.", "tier")
-        used.labels("device").set_function(lambda: (len(blocks.users) - len(blocks.free)) * engine.block_bytes)
-        used.labels("host").set_function(lambda: tiers.host_bytes)
-        used.labels("disk").set_function(lambda: tiers.disk_bytes)
         budget = self._gauge("kv_budget_bytes", "The most that KV caches may use.", "tier")
-        for tier, size in {"device": len(blocks.users) * engine.block_bytes, **tiers.budgets}.items():
+        for tier, size in stats.load().kv_budget_bytes.items():
+            used.labels(tier).set_function(partial(lambda name: stats.load().kv_used_bytes[name], tier))
             budget.labels(tier).set(size)
 
     def observe(self, call: Call) -> None:

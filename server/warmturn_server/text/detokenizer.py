@@ -31,7 +31,7 @@ class StopFilter:
         return held
 
 
-class ReplyStream:
+class Detokenizer:
     """Decodes, parses, and then looks for stop strings in what is left as text."""
 
     def __init__(

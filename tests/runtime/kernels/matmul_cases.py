@@ -1,4 +1,4 @@
-"""ProductChain beside numpy, on graphs as the compiler writes them. Also run under the sanitizers."""
+"""MatMulChain beside numpy, on graphs as the compiler writes them. Also run under the sanitizers."""
 
 import itertools
 import tempfile
@@ -30,10 +30,10 @@ class Rewritten:
                 for value, size in self._build(graph.input("x", np.float32, ["rows", width])).items():
                     graph.node("Identity", [value], [graph.output(f"{value}.out", np.float32, ["rows", size])])
             model = onnx.load_from_string(graph.serialize())
-            packed = chains.chain_products(model, Path(folder, WEIGHTS_FILE), threads)
+            packed = chains.chain_matmuls(model, Path(folder, WEIGHTS_FILE), threads)
         self.packed = packed.copy()  # exactly its size, for the sanitizer
         self.chain_lengths = [a.i for node in model.graph.node for a in node.attribute if a.name == "count"]
-        assert {node.op_type for node in model.graph.node} == {"ProductChain", "Identity"}
+        assert {node.op_type for node in model.graph.node} == {"MatMulChain", "Identity"}
         model.opset_import.append(onnx.helper.make_opsetid("warmturn", 1))
         model.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "size"
         options = ort.SessionOptions()
@@ -48,18 +48,18 @@ class Rewritten:
         self._weights._write(name := f"weight.{len(self._weights._written)}", array.shape, array.dtype, [array])
         return self._graph.weight(self._weights._written[name])
 
-    def _product(self, x, width, columns):
+    def _matmul(self, x, width, columns):
         bits, matrix = self._bits, self._random.normal(0, width**-0.5, (columns, width)).astype(np.float32)
         matrix[1], matrix[2] = 0, matrix[2] * 1e-9
-        levels, scales = quantize.quantize(matrix, bits, FloatType.FP32)
+        qweight, scales = quantize.quantize(matrix, bits, FloatType.FP32)
         bias = self._random.normal(0, 1, columns).astype(np.float32)
-        steps = levels if bits == 8 else np.stack([levels & 15, levels >> 4], -1).reshape(columns, -1, 32)
+        steps = qweight if bits == 8 else np.stack([qweight & 15, qweight >> 4], -1).reshape(columns, -1, 32)
         self._matrices.append((((steps - 2.0 ** (bits - 1)) * scales[..., None]).reshape(columns, -1), bias))
-        inputs = [x, self._weight(levels), self._weight(scales), "", "", self._weight(bias)]
+        inputs = [x, self._weight(qweight), self._weight(scales), "", "", self._weight(bias)]
         return self._graph.node("com.microsoft::MatMulNBits", inputs, K=width, N=columns, bits=bits)
 
     def _gated(self, x, width, columns):
-        gate, value = (self._product(x, width, columns) for _ in range(2))
+        gate, value = (self._matmul(x, width, columns) for _ in range(2))
         return self._graph.node("Mul", [self._graph.node("com.microsoft::QuickGelu", [gate], alpha=1.0), value])
 
     def _multiply(self, x, *matrices):
@@ -79,13 +79,13 @@ class Rewritten:
         return x, whole
 
 
-class Product(Rewritten):
+class QuantizedLinear(Rewritten):
     def __init__(self, shape, bits, is_gated, library=kernels.LIBRARY):
         self._columns, self._is_gated = shape[1], is_gated
         super().__init__(shape[0], bits, library)
 
     def _build(self, x):
-        return {(self._gated if self._is_gated else self._product)(x, self.width, self._columns): self._columns}
+        return {(self._gated if self._is_gated else self._matmul)(x, self.width, self._columns): self._columns}
 
     def check(self):
         x, (actual,) = self._checked_in_any_batch()
@@ -101,12 +101,12 @@ class Layer(Rewritten):
         super().__init__(*arguments, **options)
 
     def _build(self, x):
-        width, mixed = self.width, self._product(x, self.width, self.width)
+        width, mixed = self.width, self._matmul(x, self.width, self.width)
         normalized, first_sum = self._add_norm(mixed, x)
         gated = self._gated(normalized, width, 3 * width)
-        normalized, last_sum = self._add_norm(self._product(gated, 3 * width, width), first_sum)
+        normalized, last_sum = self._add_norm(self._matmul(gated, 3 * width, width), first_sum)
         tapped = {"mixed": (mixed, width), "first_sum": (first_sum, width), "gated": (gated, 3 * width)}
-        return {self._product(normalized, width, 50): 50, last_sum: width} | dict(map(tapped.get, self._taps))
+        return {self._matmul(normalized, width, 50): 50, last_sum: width} | dict(map(tapped.get, self._taps))
 
     def _add_norm(self, x, residual):
         self._gains.append(gain := self._random.normal(1, 0.3, self.width).astype(np.float32))

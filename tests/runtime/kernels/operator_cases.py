@@ -1,6 +1,7 @@
 """The CPU operator beside a plain numpy version of it.
 
-As a program, it runs every case against a given library: python -m tests.runtime.kernels.operator_cases LIBRARY [overrun]
+As a program, it runs every case against a given library:
+python -m tests.runtime.kernels.operator_cases LIBRARY [overrun]
 """
 
 import itertools
@@ -172,7 +173,7 @@ if __name__ == "__main__":
             sampling_cases.check(kernels.sampler(sys.argv[1]), *case)
         if kernels.has_matmul():
             for case in matmul_cases.CASES:
-                matmul_cases.Product(*case, sys.argv[1]).check()
+                matmul_cases.QuantizedLinear(*case, sys.argv[1]).check()
             matmul_cases.Layer(200, 8, sys.argv[1]).check()
     for name, (_, message) in BAD_INPUTS.items():
         assert message in refusal(name, sys.argv[1])

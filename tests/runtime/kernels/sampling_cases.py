@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from warmturn_server.engine.draw import candidates
+from warmturn_server.engine.sampling import candidates
 
 SHAPES = {
     "peaked": lambda random, count: random.normal(0, 4, count),

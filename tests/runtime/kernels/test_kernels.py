@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ from tests.runtime.kernels import sampling_cases
 from tests.runtime.kernels.operator_cases import BAD_INPUTS, SHAPES, WINDOWS, Case, refusal
 from tests.support.logits import compile_model, runner_for
 from warmturn_server.runtime import kernels
-from warmturn_server.runtime.batch import Feed, KvCache
-from warmturn_server.runtime.kernels.build import BuildError, build
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
+from warmturn_server.runtime.kernels.build import SOURCES, BuildError, build
 
 
 @pytest.fixture(params=kernels.vector_paths())
@@ -75,11 +76,19 @@ def test_a_library_from_older_sources_is_named(tmp_path, monkeypatch):
     assert kernels.sampler() is None
 
 
+def test_any_edit_of_the_sources_makes_the_library_stale(tmp_path, monkeypatch):
+    shutil.copytree(SOURCES, tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("warmturn_server.runtime.kernels.build.SOURCES", tmp_path)
+    assert kernels.why_unavailable() is None
+    (tmp_path / "matmul.h").write_text((SOURCES / "matmul.h").read_text().replace("BLOCK = 32", "BLOCK = 64"))
+    assert "older sources" in kernels.why_unavailable()
+
+
 def test_rows_stay_as_they_are_while_anything_holds_them(tiny_model, data_dir):
     runner = runner_for(compile_model(tiny_model, data_dir, "fp32"))
 
     def row_after(token):
-        return runner.run([Feed(KvCache(blocks=[0]), [token], 1)])[0][0, :9]
+        return runner.run([ScheduledTokens(SequenceCache(blocks=[0]), [token], 1)])[0][0, :9]
 
     expected = [row_after(token).tolist() for token in range(3)]
     assert [row.tolist() for row in [row_after(token) for token in range(3)]] == expected

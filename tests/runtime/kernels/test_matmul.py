@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.runtime.kernels.matmul_cases import CASES, Layer, Product
+from tests.runtime.kernels.matmul_cases import CASES, Layer, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from warmturn_server.runtime import kernels
 from warmturn_server.startup.device_check import compare_logits
@@ -19,17 +19,17 @@ def vector_path(request, monkeypatch):
 
 def test_it_matches_numpy_and_a_row_is_the_same_in_any_batch(vector_path):
     for case in CASES:
-        Product(*case).check()
+        QuantizedLinear(*case).check()
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("level", [0, 255])
 def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
-    product = Product((32, 32), bits, False)
-    header, levels, scales = np.split(product.packed, [256, 256 + 128 * bits])
-    header.view(np.float32)[:], levels[:], scales.view(np.float16)[:] = np.repeat([1, 0], 32), level, 1
+    linear = QuantizedLinear((32, 32), bits, False)
+    header, qweight, scales = np.split(linear.packed, [256, 256 + 128 * bits])
+    header.view(np.float32)[:], qweight[:], scales.view(np.float16)[:] = np.repeat([1, 0], 32), level, 1
     weight = level % 2**bits - 2 ** (bits - 1)
-    (actual,) = product.run(np.repeat([[127], [-127]], 32, axis=1).astype(np.float32))
+    (actual,) = linear.run(np.repeat([[127], [-127]], 32, axis=1).astype(np.float32))
     assert actual.tolist() == [[32 * 127 * weight] * 32, [-32 * 127 * weight] * 32]
 
 
@@ -55,7 +55,7 @@ def test_a_chain_ends_at_a_value_that_is_needed_elsewhere(tap, lengths):
 def test_a_number_that_is_not_finite_reaches_its_own_row_alone(vector_path, bad):
     x = np.ones((2, 80), np.float32)
     x[0, 70] = bad
-    assert np.isfinite(Product((80, 7), 8, False).run(x)[0]).sum(axis=1).tolist() == [0, 7]
+    assert np.isfinite(QuantizedLinear((80, 7), 8, False).run(x)[0]).sum(axis=1).tolist() == [0, 7]
     assert np.isfinite(Layer(80, 8).run(x)[0]).sum(axis=1).tolist() == [0, 50]
 
 

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from google.protobuf import duration_pb2
 
 from warmturn.v1 import generation_pb2, session_service_pb2
-from warmturn_server.engine.logprobs import Logprobs
-from warmturn_server.engine.request import CacheMiss
+from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Send, Token
 from warmturn_server.generation.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count, check_session_id, check_ttl
 from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings
+from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.session import Session
 from warmturn_server.sessions.store.interface import SessionKey

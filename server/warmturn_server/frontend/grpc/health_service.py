@@ -1,31 +1,74 @@
-"""The plaintext ports for probes and metrics. They have their own threads, so they answer while the rest cannot."""
+"""The standard `grpc.health.v1` service: on the main port, and on a plaintext port of its own for probes."""
 
-import socket
+import asyncio
+import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from http.server import ThreadingHTTPServer
+from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
-from prometheus_client import CollectorRegistry, MetricsHandler
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from warmturn.v1 import model_service_pb2, session_service_pb2
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
-from warmturn_server.frontend.health import POLL_SECONDS, Vitals
+from warmturn_server.frontend.health import POLL_SECONDS, Health
+
+log = logging.getLogger(__name__)
+
+SERVICE_NAMES = [
+    service.full_name
+    for module in (session_service_pb2, model_service_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
+LIVENESS = "liveness"
+
+_Response = health_pb2.HealthCheckResponse
+
+
+def _statuses(state: Health) -> dict[str, int]:
+    healthy = {LIVENESS: state.is_alive} | dict.fromkeys(["", *SERVICE_NAMES], state.is_ready)
+    return {name: _Response.SERVING if is_good else _Response.NOT_SERVING for name, is_good in healthy.items()}
+
+
+class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
+    """For the main port. Unlike grpcio's own, it ends its watches at a shutdown, which would wait for them."""
+
+    def __init__(self, state: Health) -> None:
+        self._health = state
+
+    async def Check(self, request: Any, context: Any) -> Any:
+        if (status := _statuses(self._health).get(request.service)) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
+        return _Response(status=status)
+
+    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
+        last = None
+        while True:
+            is_last = self._health.is_draining
+            if (status := _statuses(self._health).get(request.service, _Response.SERVICE_UNKNOWN)) != last:
+                yield _Response(status=(last := status))
+            if is_last:
+                return
+            await asyncio.sleep(POLL_SECONDS)
 
 
 @contextmanager
-def health_port(address: Address, vitals: Vitals) -> Iterator[None]:
+def health_port(listen: str | None, state: Health) -> Iterator[None]:
     """Serves `grpc.health.v1` alone, because Kubernetes' gRPC probes cannot speak TLS."""
+    if not listen:
+        yield
+        return
+    address = Address.for_side_port(listen, "--health-listen")
     server = grpc.server(ThreadPoolExecutor(2, "health"), options=[("grpc.so_reuseport", 0)])
     service, closing = health.HealthServicer(), threading.Event()
     published: dict[str, int] = {}
     health_pb2_grpc.add_HealthServicer_to_server(service, server)
 
     def publish() -> None:
-        for name, status in vitals.statuses().items() - published.items():
+        for name, status in _statuses(state).items() - published.items():
             service.set(name, status)
             published[name] = status
 
@@ -40,49 +83,9 @@ def health_port(address: Address, vitals: Vitals) -> Iterator[None]:
     publish()
     server.start()
     threading.Thread(target=keep_publishing, name="health", daemon=True).start()
+    log.info("health is on %s", address)
     try:
         yield
     finally:
         closing.set()
         server.stop(0).wait()
-
-
-@contextmanager
-def metrics_port(address: Address, vitals: Vitals, metrics: CollectorRegistry) -> Iterator[None]:
-    """Also has /ready, for proxies that check over HTTP."""
-
-    class Handler(MetricsHandler):
-        registry = metrics
-        timeout = 10
-
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path == "/metrics":
-                super().do_GET()
-                return
-            self.send_response(404 if path != "/ready" else 200 if vitals.is_ready else 503)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if address.host.startswith("[") else socket.AF_INET
-        request_queue_size = 64
-
-        def server_bind(self) -> None:
-            """Without the base class's reverse lookup, which can take seconds."""
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            self.socket.bind(self.server_address)
-
-        def handle_error(self, *_: object) -> None:
-            """Checkers hang up as soon as they have the status."""
-
-    try:
-        server = Server((address.host.strip("[]"), address.port), Handler)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
-    threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), name="metrics", daemon=True).start()
-    with server:
-        try:
-            yield
-        finally:
-            server.shutdown()

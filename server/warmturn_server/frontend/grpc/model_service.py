@@ -6,13 +6,15 @@ from datetime import UTC, datetime
 from functools import partial
 
 from warmturn.v1 import model_service_pb2 as pb
+from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
 from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.convert import Write
+from warmturn_server.frontend.grpc.handlers import quota_exempt
 from warmturn_server.generation.events import Answer, Event, Send
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_count
-from warmturn_server.generation.scoring import Pooling, Reader, Scores, Vectors
+from warmturn_server.generation.scoring import Pooling, Scorer, Scores, Vectors
 from warmturn_server.generation.settings import Settings
 from warmturn_server.startup.loading import ServedModel
 from warmturn_server.text.messages import Conversation
@@ -24,12 +26,13 @@ _POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
 
 
 class ModelService:
-    def __init__(self, model: ServedModel, generator: Generator) -> None:
+    def __init__(self, model: ServedModel, generator: Generator, engine: EngineThread) -> None:
         self._model = model
         self._tokenizer = model.chat.tokenizer
         self._generator = generator
-        self._reader = partial(Reader, model.chat, generator.thread)
+        self._scorer = partial(Scorer, model.chat, engine)
 
+    @quota_exempt
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
         model = self._model
         return pb.GetModelResponse(
@@ -73,7 +76,7 @@ class ModelService:
                 )
             )
 
-        await self._reader(tenant).score(request.text, request.token_ids, request.include_logits, send)
+        await self._scorer(tenant).score(request.text, request.token_ids, request.include_logits, send)
 
     async def Embed(self, request: pb.EmbedRequest, tenant: str, write: Write[pb.EmbedResponse]) -> None:
         if request.pooling not in _POOLINGS:
@@ -83,7 +86,7 @@ class ModelService:
             rows = [pb.Vector(values=row) for row in vectors.rows.tolist()]
             return write(pb.EmbedResponse(index=vectors.index, vectors=rows, token_count=vectors.token_count))
 
-        await self._reader(tenant).embed(
+        await self._scorer(tenant).embed(
             request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send
         )
 

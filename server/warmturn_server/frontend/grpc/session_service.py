@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.errors import invalid
 from warmturn_server.frontend.grpc import convert
+from warmturn_server.frontend.grpc.handlers import quota_exempt
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.limits import check_session_id
-from warmturn_server.sessions.services import SessionParts
+from warmturn_server.sessions.services import SessionServices
 from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.text.messages import Message, Role
 
@@ -15,9 +16,9 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 
 
 class SessionService:
-    def __init__(self, parts: SessionParts, model: ChatModel, default_ttl_seconds: float) -> None:
+    def __init__(self, services: SessionServices, model: ChatModel, default_ttl_seconds: float) -> None:
         self._model = model
-        self._sessions, self._turns, self._porter = parts.manager, parts.turns, parts.porter
+        self._sessions, self._turns, self._transfer = services.manager, services.turns, services.transfer
         self._default_ttl_seconds = default_ttl_seconds
 
     async def CreateSession(self, request: pb.CreateSessionRequest, tenant: str) -> pb.CreateSessionResponse:
@@ -50,6 +51,7 @@ class SessionService:
         finish = await self._turns.generate(key, turn, request_id, request.etag, send)
         await write(pb.GenerateResponse(finish=convert.write_finish(finish)))
 
+    @quota_exempt
     async def ClearSession(self, request: pb.ClearSessionRequest, tenant: str) -> pb.ClearSessionResponse:
         key = convert.read_key(tenant, request.session_id)
         session = await self._sessions.clear(key, request.include_system_prompt, request.etag)
@@ -65,23 +67,28 @@ class SessionService:
         session = await self._sessions.append(key, convert.read_messages(request.messages, self._model), request.etag)
         return pb.AppendMessagesResponse(session=convert.write_session(session))
 
+    @quota_exempt
     async def ListMessages(self, request: pb.ListMessagesRequest, tenant: str) -> pb.ListMessagesResponse:
         key = convert.read_key(tenant, request.session_id)
         page, next_token = await self._sessions.list_messages(key, request.page_size, request.page_token)
         return pb.ListMessagesResponse(messages=map(convert.write_message, page), next_page_token=next_token)
 
+    @quota_exempt
     async def GetSession(self, request: pb.GetSessionRequest, tenant: str) -> pb.GetSessionResponse:
         session = await self._sessions.get(convert.read_key(tenant, request.session_id))
         return pb.GetSessionResponse(session=convert.write_session(session))
 
+    @quota_exempt
     async def ListSessions(self, request: pb.ListSessionsRequest, tenant: str) -> pb.ListSessionsResponse:
         page, next_token = await self._sessions.list_sessions(tenant, request.page_size, request.page_token)
         return pb.ListSessionsResponse(sessions=map(convert.write_session, page), next_page_token=next_token)
 
+    @quota_exempt
     async def DeleteSession(self, request: pb.DeleteSessionRequest, tenant: str) -> pb.DeleteSessionResponse:
         await self._sessions.delete(convert.read_key(tenant, request.session_id), request.etag)
         return pb.DeleteSessionResponse()
 
+    @quota_exempt
     async def CancelTurn(self, request: pb.CancelTurnRequest, tenant: str) -> pb.CancelTurnResponse:
         key = convert.read_key(tenant, request.session_id)
         session, cancelled = await self._turns.cancel(key, convert.read_request_id(request.request_id))
@@ -95,6 +102,7 @@ class SessionService:
         session = await self._sessions.fork(key, request.new_session_id, count)
         return pb.ForkSessionResponse(session=convert.write_session(session))
 
+    @quota_exempt
     async def RewindSession(self, request: pb.RewindSessionRequest, tenant: str) -> pb.RewindSessionResponse:
         key = convert.read_key(tenant, request.session_id)
         if not request.HasField("keep_message_count"):
@@ -105,7 +113,7 @@ class SessionService:
     async def ExportSession(
         self, request: pb.ExportSessionRequest, tenant: str, write: convert.Write[pb.ExportSessionResponse]
     ) -> None:
-        for data in await self._porter.export(convert.read_key(tenant, request.session_id), request.include_cache):
+        for data in await self._transfer.export(convert.read_key(tenant, request.session_id), request.include_cache):
             await write(pb.ExportSessionResponse(data=data))
 
     async def ImportSession(
@@ -121,7 +129,7 @@ class SessionService:
                 yield request.data
 
         key = convert.read_key(tenant, first.session_id, required=False)
-        session, num_cached, miss = await self._porter.import_(key, chunks())
+        session, num_cached, miss = await self._transfer.import_(key, chunks())
         return pb.ImportSessionResponse(
             session=convert.write_session(session), cached_token_count=num_cached, cache_miss=convert.write_miss(miss)
         )

@@ -20,7 +20,7 @@ class Gpt2:
         self._epsilon = float(config.number("layer_norm_epsilon", 1e-5))
         num_heads, context_length = config.count("n_head", 12), config.count("n_positions", 1024)
         self._heads = Heads(num_heads, num_heads, self._width // num_heads)
-        self._rotary = rotary.still(self._heads.size, context_length)
+        self._rotary = rotary.identity_rope(self._heads.size, context_length)
         self.shape = ModelShape(config.count("vocab_size", 50257), context_length, 2 * self._num_layers * self._width)
 
     def build(self, layers: Layers) -> None:

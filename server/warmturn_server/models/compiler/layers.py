@@ -47,13 +47,13 @@ class Layers:
         ids = graph.input("input_ids", np.int64, ["tokens"])
         if not self._target.precision.bits:
             return self._look_up(self._weights.floats([table], self._stored), ids)
-        levels, scales = (
+        qweight, scales = (
             self._look_up(part, ids) for part in self._weights.quantized([table], _VOCABULARY_BITS, self._stored)
         )
-        zero = self._computed("zero_level", lambda: np.array([quantize.zero_level(_VOCABULARY_BITS)]))
+        zero = self._computed("zero_level", lambda: np.array([quantize.zero_point(_VOCABULARY_BITS)]))
         scales = graph.node("Unsqueeze", [scales, graph.integers(2)])
         padded_width = quantize.num_blocks(width) * quantize.BLOCK_SIZE
-        rows = graph.reshape(graph.node("Mul", [graph.node("Sub", [levels, zero]), scales]), padded_width)
+        rows = graph.reshape(graph.node("Mul", [graph.node("Sub", [qweight, zero]), scales]), padded_width)
         return rows if padded_width == width else graph.split(rows, width, padded_width - width)[0]
 
     def embed_positions(self, module: str, context_length: int, width: int) -> str:
@@ -64,13 +64,13 @@ class Layers:
         """One product for all `modules` (name to output width), with their outputs side by side."""
         read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
         parts = [read(f"{module}.weight", width, in_width) for module, width in modules.items()]
-        return self._product(x, parts, self._bias(modules), self._target.precision.bits)
+        return self._matmul(x, parts, self._bias(modules), self._target.precision.bits)
 
     def output_logits(self, x: str, module: str, vocab_size: int, width: int) -> None:
         """Also outputs `x`, the final hidden states."""
         head = self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
-        scores = self._product(x, [head], self._bias({module: vocab_size}), bits)
+        scores = self._matmul(x, [head], self._bias({module: vocab_size}), bits)
         for value, name, size in ((scores, Output.LOGITS, vocab_size), (x, Output.HIDDEN_STATES, width)):
             output = self.graph.output(name.value, np.float32, ["rows", size])
             self.graph.node("Cast", [value], [output], to=element_type(np.float32))
@@ -126,17 +126,17 @@ class Layers:
         """Keeps the rows whose logits were asked for."""
         return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
 
-    def _product(self, x: str, parts: Sequence[Tensor], bias: list[str], bits: int | None) -> str:
+    def _matmul(self, x: str, parts: Sequence[Tensor], bias: list[str], bits: int | None) -> str:
         if not bits:
             weight = self._constant(self._weights.floats(parts, self._stored))
             return self.graph.node("Gemm", [x, weight, *bias], transB=1)
-        levels, scales = self._weights.quantized(parts, bits, self._stored)
+        qweight, scales = self._weights.quantized(parts, bits, self._stored)
         multiplies_in_int8 = self._target.device is Device.CPU and not self._variant.is_reference
         return self.graph.node(
             "com.microsoft::MatMulNBits",
-            [x, self.graph.weight(levels), self._constant(scales), *(["", "", *bias] if bias else [])],
+            [x, self.graph.weight(qweight), self._constant(scales), *(["", "", *bias] if bias else [])],
             K=parts[0].shape[1],
-            N=levels.dims[0],
+            N=qweight.dims[0],
             bits=bits,
             block_size=quantize.BLOCK_SIZE,
             accuracy_level=4 if multiplies_in_int8 else 0,

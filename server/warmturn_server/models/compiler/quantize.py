@@ -19,7 +19,7 @@ def num_blocks(width: int) -> int:
     return -(-width // BLOCK_SIZE)
 
 
-def zero_level(bits: int) -> int:
+def zero_point(bits: int) -> int:
     return 1 << (bits - 1)
 
 
@@ -28,12 +28,12 @@ def quantize(rows: Floats, bits: int, scale_type: FloatType) -> tuple[NDArray[np
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK_SIZE))).reshape(-1, BLOCK_SIZE)
     scales = np.abs(blocks).max(axis=1) / np.float32(127) if bits == 8 else _best_int4_scales(blocks)
     scales = scales.astype(scale_type.dtype)
-    zero = zero_level(bits)
+    zero = zero_point(bits)
     steps = _divide(blocks, scales.astype(np.float32)[:, None])
-    levels = (np.rint(steps).clip(-zero, zero - 1) + zero).astype(np.uint8)
+    qweight = (np.rint(steps).clip(-zero, zero - 1) + zero).astype(np.uint8)
     if bits == 4:
-        levels = levels[:, 0::2] | levels[:, 1::2] << 4
-    return levels.reshape(len(rows), -1, levels.shape[1]), scales.reshape(len(rows), -1)
+        qweight = qweight[:, 0::2] | qweight[:, 1::2] << 4
+    return qweight.reshape(len(rows), -1, qweight.shape[1]), scales.reshape(len(rows), -1)
 
 
 def _best_int4_scales(blocks: Floats) -> Floats:
@@ -44,9 +44,9 @@ def _best_int4_scales(blocks: Floats) -> Floats:
     columns = _divide(columns, extremes)
     best_fit, best_scale = np.zeros_like(extremes), np.zeros_like(extremes)
     for reach in _INT4_REACHES:
-        levels = np.rint(columns * np.float32(reach)).clip(-8, 7)
-        overlap = np.einsum("ij,ij->j", levels, columns)
-        scale = _divide(overlap, np.einsum("ij,ij->j", levels, levels))
+        qweight = np.rint(columns * np.float32(reach)).clip(-8, 7)
+        overlap = np.einsum("ij,ij->j", qweight, columns)
+        scale = _divide(overlap, np.einsum("ij,ij->j", qweight, qweight))
         fit = overlap * scale  # the block's squared length, less the squared error
         best_scale = np.where(fit > best_fit, scale, best_scale)
         best_fit = np.maximum(fit, best_fit)

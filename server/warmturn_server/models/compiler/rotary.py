@@ -29,7 +29,7 @@ class Rotary:
         return np.asarray(wave(angles) * np.float32(self.amplitude))
 
 
-def still(head_size: int, context_length: int) -> Rotary:
+def identity_rope(head_size: int, context_length: int) -> Rotary:
     """Turns nothing, so that a model with learned positions can use the same attention kernels."""
     return Rotary(np.zeros(head_size // 2, np.float32), context_length)
 

@@ -45,16 +45,16 @@ class WeightFile:
         name, num_rows = _stacked(parts)
         scales: list[NDArray[Any]] = []
 
-        def levels() -> Iterator[NDArray[np.uint8]]:
+        def qweight() -> Iterator[NDArray[np.uint8]]:
             for piece in self._read(parts):
                 _check_range(name, piece, scale_type)
-                piece_levels, piece_scales = quantize.quantize(piece, bits, scale_type)
+                piece_qweight, piece_scales = quantize.quantize(piece, bits, scale_type)
                 scales.append(piece_scales)
-                yield piece_levels
+                yield piece_qweight
 
         if f"{name}.levels" not in self._written:
             shape = (num_rows, quantize.num_blocks(parts[0].shape[1]))
-            self._write(f"{name}.levels", (*shape, quantize.BLOCK_SIZE * bits // 8), np.dtype(np.uint8), levels())
+            self._write(f"{name}.levels", (*shape, quantize.BLOCK_SIZE * bits // 8), np.dtype(np.uint8), qweight())
             self._write(f"{name}.scales", shape, scale_type.dtype, scales)
         return self._written[f"{name}.levels"], self._written[f"{name}.scales"]
 

@@ -4,12 +4,12 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-from warmturn_server.runtime.kernels.build import LIBRARY_NAME, SOURCES
+from warmturn_server.runtime.kernels.build import LIBRARY_NAME, SOURCES, source_hash
 
 LIBRARY = SOURCES / LIBRARY_NAME
 
 # The logits' address and count, 1 / temperature, top-p, min-p and a random number give an index.
-Draw = Callable[[int, int, float, float, float, float], int]
+NativeSampler = Callable[[int, int, float, float, float, float], int]
 
 
 def why_unavailable() -> str | None:
@@ -19,9 +19,16 @@ def why_unavailable() -> str | None:
         library = ctypes.CDLL(str(LIBRARY))
     except OSError as error:
         return f"the CPU paged-attention operator does not load: {error}"
-    if not hasattr(library, "warmturn_draw"):  # its newest function
+    if _built_from(library) != source_hash():
         return "the CPU paged-attention operator was built from older sources (reinstall warmturn)"
     return None
+
+
+def _built_from(library: ctypes.CDLL) -> str | None:
+    try:
+        return ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "warmturn_source_hash"))).decode()
+    except ValueError:  # it has no such symbol
+        return None
 
 
 def vector_paths() -> list[str]:
@@ -39,11 +46,11 @@ def has_matmul() -> bool:
     return bool(ctypes.CDLL(str(LIBRARY)).warmturn_has_matmul())
 
 
-def sampler(library: Path | None = None) -> Draw | None:
+def sampler(library: Path | None = None) -> NativeSampler | None:
     """It keeps the GIL: winning that back could take longer than the draw."""
     if why_unavailable():
         return None
-    find = ctypes.CDLL(str(library or LIBRARY)).warmturn_draw
+    find = ctypes.CDLL(str(library or LIBRARY)).warmturn_sampler
     find.restype = ctypes.c_void_p
     arguments = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_float, ctypes.c_double, ctypes.c_float, ctypes.c_double
     return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *arguments)(address) if (address := find()) else None

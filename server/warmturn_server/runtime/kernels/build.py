@@ -1,5 +1,6 @@
 """Compiles the operator. Uses the standard library alone, since it runs while the package is built."""
 
+import hashlib
 import os
 import platform
 import shlex
@@ -26,9 +27,15 @@ class BuildError(Exception):
     """There is no C compiler, or it failed."""
 
 
+def source_hash() -> str:
+    """Returns a digest of the C sources and of this file, which has the compiler's flags."""
+    paths = [*sorted(SOURCES.glob("*.[ch]")), Path(__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
 def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
     """Writes the library into `folder`."""
-    compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *extra_flags]
+    compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, f'-DSOURCE_HASH="{source_hash()}"', *extra_flags]
     kernels = _PORTABLE_KERNELS | (_X86_KERNELS if platform.machine() == "x86_64" else {})
     with TemporaryDirectory(dir=folder) as scratch:
         objects = []

@@ -5,9 +5,9 @@
 /* Memory is read fastest in long runs, but with shorter ones a thread can take over when another loses its core. */
 enum { TASK_BYTES = 256 << 10, SPINS_PER_YIELD = 256 };
 
-size_t plan_chain(Chain *chain, size_t num_products, size_t num_threads) {
+size_t plan_chain(Chain *chain, size_t num_linears, size_t num_threads) {
     size_t *starts = chain->phase_starts;
-    for (Product *p = chain->products; p < chain->products + num_products; p++, starts += 2) {
+    for (QuantizedLinear *p = chain->linears; p < chain->linears + num_linears; p++, starts += 2) {
         size_t most_tasks = num_threads * (p->num_strips * strip_bytes(p) / (num_threads * TASK_BYTES) + 1);
         p->strips_per_task = (p->num_strips + most_tasks - 1) / most_tasks;
         starts[1] = starts[0] + (p->rows + QUANTIZE_ROWS - 1) / QUANTIZE_ROWS;
@@ -33,7 +33,7 @@ void run_next_task(void *shared, size_t ignored) {
     Chain *chain = ((void)ignored, shared);
     size_t task = atomic_fetch_add_explicit(&chain->num_taken, 1, memory_order_relaxed), phase = 0;
     while (task >= chain->phase_starts[phase + 1]) phase++;
-    Product *p = chain->products + phase / 2;
+    QuantizedLinear *p = chain->linears + phase / 2;
     size_t start = chain->phase_starts[phase], task_bytes = p->strips_per_task * strip_bytes(p);
     if (phase % 2) {
         wait_for(chain, start, p->strips + (task - start) * task_bytes, task_bytes);

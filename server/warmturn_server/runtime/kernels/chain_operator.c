@@ -1,13 +1,13 @@
-/* warmturn::ProductChain: attributes and input checks.
+/* warmturn::MatMulChain: attributes and input checks.
 
-   Inputs: the rows, the residual stream, and all of a model's packed weights. Outputs: the last product, and the
-   residual stream. A chain in which no product normalizes ignores that input, and gives an empty stream. */
+   Inputs: the rows, the residual stream, and all of a model's packed weights. Outputs: the last matmul, and the
+   residual stream. A chain in which no matmul normalizes ignores that input, and gives an empty stream. */
 #include <stdio.h>
 #include <string.h>
 
 #include "chain.h"
 
-#define OPERATOR_NAME "ProductChain"
+#define OPERATOR_NAME "MatMulChain"
 #define NUM_OUTPUTS 2
 #include "operator.h"
 
@@ -17,7 +17,7 @@ static const char *const ATTRIBUTES[] = {"offset", "width", "columns", "bits", "
 enum { MAX_WIDTH = 1 << 24, MAX_THREADS = 1 << 16 };
 
 typedef struct {
-    int64_t count, threads, products[MAX_PRODUCTS][NUM_ATTRIBUTES];
+    int64_t count, threads, linears[MAX_LINEARS][NUM_ATTRIBUTES];
     VectorPath path;
 } Kernel;
 
@@ -27,10 +27,10 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     REQUIRE(kernel.path.multiply_strips, "it needs AVX2");
     TRY(ort_int_attribute(node, "count", &kernel.count));
     TRY(ort_int_attribute(node, "threads", &kernel.threads));
-    REQUIRE(kernel.count > 0 && kernel.count <= MAX_PRODUCTS, "count is out of range");
+    REQUIRE(kernel.count > 0 && kernel.count <= MAX_LINEARS, "count is out of range");
     REQUIRE(kernel.threads > 0 && kernel.threads <= MAX_THREADS, "threads is out of range");
     for (int index = 0; index < kernel.count; index++) {
-        int64_t *own = kernel.products[index];
+        int64_t *own = kernel.linears[index];
         for (int i = 0; i < NUM_ATTRIBUTES; i++) {
             char attribute[32];
             snprintf(attribute, sizeof attribute, "%s_%d", ATTRIBUTES[i], index);
@@ -39,16 +39,16 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
         REQUIRE(own[OFFSET] >= 0 && own[OFFSET] % LINE == 0 && own[WIDTH] > 0 && own[WIDTH] <= MAX_WIDTH &&
                     own[COLUMNS] > 0 && own[COLUMNS] <= MAX_WIDTH && (own[BITS] == 4 || own[BITS] == 8),
                 "an attribute is out of range");
-        REQUIRE(!index || own[WIDTH] == kernel.products[index - 1][COLUMNS], "a product does not fit the one before");
+        REQUIRE(!index || own[WIDTH] == kernel.linears[index - 1][COLUMNS], "a matmul does not fit the one before");
     }
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     memcpy(*out, &kernel, sizeof kernel);
     return NULL;
 }
 
-static OrtStatus *describe_product(const int64_t *own, const Tensor *in, Product *p) {
+static OrtStatus *describe_linear(const int64_t *own, const Tensor *in, QuantizedLinear *p) {
     size_t per_strip = own[IS_GATED] ? STRIP / 2 : STRIP;
-    *p = (Product){
+    *p = (QuantizedLinear){
         .rows = in[ROWS].dims[0],
         .width = own[WIDTH],
         .num_blocks = (own[WIDTH] + BLOCK - 1) / BLOCK,
@@ -72,12 +72,12 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     const Kernel *kernel = state;
     Tensor in[NUM_INPUTS];
     for (size_t i = 0; i < NUM_INPUTS; i++) TRY(read_input(context, i, i == WEIGHTS ? 1 : 2, &in[i]));
-    REQUIRE(in[ROWS].dims[1] == kernel->products[0][WIDTH], "the input has the wrong width");
+    REQUIRE(in[ROWS].dims[1] == kernel->linears[0][WIDTH], "the input has the wrong width");
     Chain chain = {.path = &kernel->path};
-    Product *first = chain.products, *last = first + kernel->count - 1;
+    QuantizedLinear *first = chain.linears, *last = first + kernel->count - 1;
     size_t rows = in[ROWS].dims[0], most_blocks = 0, stream_width = 0;
-    for (Product *p = first; p <= last; p++) {
-        TRY(describe_product(kernel->products[p - first], in, p));
+    for (QuantizedLinear *p = first; p <= last; p++) {
+        TRY(describe_linear(kernel->linears[p - first], in, p));
         most_blocks = p->num_blocks > most_blocks ? p->num_blocks : most_blocks;
         stream_width = p->norm ? p->width : stream_width;
     }
@@ -86,12 +86,12 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     TRY(make_output(context, 1, rows, stream_width, &stream));
     if (rows == 0) return NULL;
 
-    /* A product's input is wholly quantized before its output is written, so one buffer serves between them all. */
+    /* A matmul's input is wholly quantized before its output is written, so one buffer serves between them all. */
     InputBlock *blocks = malloc(rows * most_blocks * (sizeof(InputBlock) + (first < last) * BLOCK * sizeof(float)));
     if (!blocks) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     float *between = (float *)(blocks + rows * most_blocks);
     const float *residual = in[RESIDUAL].data;
-    for (Product *p = first; p <= last; p++) {
+    for (QuantizedLinear *p = first; p <= last; p++) {
         p->input = p == first ? in[ROWS].data : between;
         p->blocks = blocks;
         p->output = p == last ? output : between;
@@ -108,4 +108,4 @@ static int input_type(const OrtOperator *self, size_t index) {
     return (void)self, index == WEIGHTS ? TENSOR_UINT8 : TENSOR_FP32;
 }
 
-const OrtOperator PRODUCT_CHAIN = OPERATOR(input_count, input_type, create, compute);
+const OrtOperator MATMUL_CHAIN = OPERATOR(input_count, input_type, create, compute);

@@ -1,7 +1,7 @@
 /* Integer vector arithmetic for matmul.c, with AVX-512 VNNI or with AVX2.
 
    A block's sums go through begin_sums, add_products for each four inputs, and end_sums. `start` is InputBlock's.
-   PRODUCT_ROWS rows of two such sums, and their operands, fit in the registers. */
+   MATMUL_ROWS rows of two such sums, and their operands, fit in the registers. */
 #pragma once
 
 #include "vectors.h"
@@ -9,7 +9,7 @@
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 #if defined(__AVX512VNNI__)
-#define PRODUCT_ROWS 6
+#define MATMUL_ROWS 6
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
@@ -17,7 +17,7 @@ INLINE int32_t largest_int(Ints x) { return _mm512_reduce_max_epi32((__m512i)x);
 INLINE uint32_t sum_ints(Ints x) { return _mm512_reduce_add_epi32((__m512i)x); }
 
 /* Rounds to bytes, and returns what it stored. */
-INLINE Ints store_levels(int8_t *to, Floats x) {
+INLINE Ints store_int8(int8_t *to, Floats x) {
     __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x));
     memcpy(to, &bytes, LANES);
     return (Ints)_mm512_cvtepi8_epi32(bytes);
@@ -25,8 +25,8 @@ INLINE Ints store_levels(int8_t *to, Floats x) {
 
 INLINE Ints begin_sums(int32_t start, int bits) { return (void)bits, (Ints){0} + start; }
 
-INLINE Ints add_products(Ints sums, Words levels, int32_t four, int bits) {
-    return (void)bits, (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)levels, _mm512_set1_epi32(four));
+INLINE Ints add_products(Ints sums, Words qweight, int32_t four, int bits) {
+    return (void)bits, (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)qweight, _mm512_set1_epi32(four));
 }
 
 INLINE Floats end_sums(Ints sums, int32_t start, int bits) {
@@ -34,7 +34,7 @@ INLINE Floats end_sums(Ints sums, int32_t start, int bits) {
 }
 
 #else
-#define PRODUCT_ROWS 4
+#define MATMUL_ROWS 4
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
@@ -51,7 +51,7 @@ INLINE uint32_t sum_ints(Ints x) {
     return sum;
 }
 
-INLINE Ints store_levels(int8_t *to, Floats x) {
+INLINE Ints store_int8(int8_t *to, Floats x) {
     __m256i rounded = _mm256_cvtps_epi32(x);
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
     __m128i bytes = _mm_packs_epi16(shorts, shorts);
@@ -61,12 +61,12 @@ INLINE Ints store_levels(int8_t *to, Floats x) {
 
 INLINE Ints begin_sums(int32_t start, int bits) { return (void)start, (void)bits, (Ints){0}; }
 
-/* AVX2 sums two products in 16 bits. A whole block of int4 fits there. In int8 even two would not, so the zero level
+/* AVX2 sums two products in 16 bits. A whole block of int4 fits there. In int8 even two would not, so the zero point
    is taken out first, and the weights' signs go to the inputs. */
-INLINE Ints add_products(Ints sums, Words levels, int32_t four, int bits) {
-    __m256i inputs = _mm256_set1_epi32(four), weights = (__m256i)(levels ^ 0x80808080);
+INLINE Ints add_products(Ints sums, Words qweight, int32_t four, int bits) {
+    __m256i inputs = _mm256_set1_epi32(four), weights = (__m256i)(qweight ^ 0x80808080);
     if (bits == 4) {
-        sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, inputs));
+        sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)qweight, inputs));
     } else {
         __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
         sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

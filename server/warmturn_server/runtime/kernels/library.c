@@ -2,7 +2,10 @@
 #include "ort_api.h"
 
 const OrtEntry *ort_table;
-extern const OrtOperator PAGED_ATTENTION, PRODUCT_CHAIN;
+extern const OrtOperator PAGED_ATTENTION, MATMUL_CHAIN;
+
+/* build.py defines it, so that Python can tell a library that was built from other sources. */
+EXPORT const char warmturn_source_hash[] = SOURCE_HASH;
 
 /* The runtime only borrows the domain, so one lives as long as the library. */
 EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
@@ -11,7 +14,7 @@ EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base)
     if (!domain) {
         TRY(ort_new_domain("warmturn", &domain));
         TRY(ort_add_operator(domain, &PAGED_ATTENTION));
-        TRY(ort_add_operator(domain, &PRODUCT_CHAIN));
+        TRY(ort_add_operator(domain, &MATMUL_CHAIN));
     }
     return ort_add_domain(options, domain);
 }

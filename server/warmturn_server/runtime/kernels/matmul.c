@@ -8,7 +8,7 @@
 enum { PREFETCH_BYTES = 4096, HALF = STRIP / 2, PARTS = HALF / LANES, BLOCK_VECTORS = BLOCK / LANES };
 
 /* Writes a row of the sum, and returns 1 over its root mean square. */
-static float add_residual(const Product *p, size_t row) {
+static float add_residual(const QuantizedLinear *p, size_t row) {
     Floats squares[BLOCK_VECTORS] = {0};
     for (size_t index = 0; index < p->num_blocks; index++)
         for (int v = 0; v < BLOCK_VECTORS; v++) {
@@ -29,13 +29,13 @@ INLINE void quantize_block(const Floats *inputs, int bits, InputBlock *block) {
     int32_t peak = largest_int(peaks);
     float largest;
     memcpy(&largest, &peak, sizeof largest);
-    float to_levels = largest > 0x1p-100f ? 127 / largest : 0;
-    for (int v = 0; v < BLOCK_VECTORS; v++) sums += store_levels(block->levels + v * LANES, inputs[v] * to_levels);
+    float to_int8 = largest > 0x1p-100f ? 127 / largest : 0;
+    for (int v = 0; v < BLOCK_VECTORS; v++) sums += store_int8(block->values + v * LANES, inputs[v] * to_int8);
     block->scale = largest / 127;
     block->start = -(sum_ints(sums) << (bits - 1));
 }
 
-void FOR_PATH(quantize_rows, VECTOR_PATH)(const Product *p, size_t task_index) {
+void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_index) {
     for (size_t row = task_index * QUANTIZE_ROWS; row < p->rows && row < (task_index + 1) * QUANTIZE_ROWS; row++) {
         float factor = p->norm ? add_residual(p, row) : 1;
         const float *input = (p->norm ? p->sum : p->input) + row * p->width;
@@ -58,18 +58,18 @@ INLINE Floats silu(Floats x) {
 /* Adds one block to a vector of columns in each half of the strip. */
 INLINE void multiply_block(const uint8_t *weights, int part, const InputBlock *inputs, size_t row_step, int count,
                            int bits, Floats totals[][2]) {
-    Ints sums[PRODUCT_ROWS][2];
+    Ints sums[MATMUL_ROWS][2];
 #pragma GCC unroll 8
     for (int row = 0; row < count; row++) sums[row][0] = sums[row][1] = begin_sums(inputs[row * row_step].start, bits);
 #pragma GCC unroll 8
     for (int group = 0; group < BLOCK / 4; group++) {
-        const uint8_t *levels = weights + group * bits * HALF + part * sizeof(Words);
-        Words left = (Words)load(levels), right = bits == 8 ? (Words)load(levels + 4 * HALF) : left >> 4 & 0x0f0f0f0f;
+        const uint8_t *qweight = weights + group * bits * HALF + part * sizeof(Words);
+        Words left = (Words)load(qweight), right = bits == 8 ? (Words)load(qweight + 4 * HALF) : left >> 4 & 0x0f0f0f0f;
         if (bits == 4) left &= 0x0f0f0f0f;
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             int32_t four;
-            memcpy(&four, inputs[row * row_step].levels + 4 * group, sizeof four);
+            memcpy(&four, inputs[row * row_step].values + 4 * group, sizeof four);
             sums[row][0] = add_products(sums[row][0], left, four, bits);
             sums[row][1] = add_products(sums[row][1], right, four, bits);
         }
@@ -88,13 +88,13 @@ INLINE void multiply_block(const uint8_t *weights, int part, const InputBlock *i
 
 /* `count` and `bits` are constants at every call, so the sums stay in registers.
    Each block also fetches `num_lines` of what `ahead` points to. */
-INLINE void multiply_tile(const Product *p, size_t strip, size_t first_row, int count, int bits, const uint8_t *ahead,
-                          size_t num_lines) {
+INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_row, int count, int bits,
+                          const uint8_t *ahead, size_t num_lines) {
     const float *header = (const float *)(p->strips + strip * strip_bytes(p));
     const uint8_t *weights = (const uint8_t *)header + STRIP_HEADER_BYTES;
     const InputBlock *blocks = p->blocks + first_row * p->num_blocks;
     size_t num_blocks = p->num_blocks;
-    Floats totals[PARTS][PRODUCT_ROWS][2] = {0};
+    Floats totals[PARTS][MATMUL_ROWS][2] = {0};
     for (size_t index = 0; index < num_blocks; index++, weights += block_bytes(bits)) {
         for (size_t line = 0; line < num_lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, INTO_L2);
 #pragma GCC unroll 1
@@ -114,8 +114,8 @@ INLINE void multiply_tile(const Product *p, size_t strip, size_t first_row, int 
     }
 }
 
-INLINE void multiply_strip(const Product *p, size_t strip, int bits) {
-    size_t num_tiles = (p->rows + PRODUCT_ROWS - 1) / PRODUCT_ROWS;
+INLINE void multiply_strip(const QuantizedLinear *p, size_t strip, int bits) {
+    size_t num_tiles = (p->rows + MATMUL_ROWS - 1) / MATMUL_ROWS;
     /* Only a strip's first tile would read memory, so the tiles share the fetching of what comes next. */
     size_t num_lines = (block_bytes(bits) / LINE + num_tiles - 1) / num_tiles;
     const uint8_t *ahead = p->strips + strip * strip_bytes(p) + (num_tiles == 1 ? PREFETCH_BYTES : strip_bytes(p));
@@ -126,17 +126,17 @@ INLINE void multiply_strip(const Product *p, size_t strip, int bits) {
         case 1: multiply_tile(p, strip, row, 1, bits, ahead, lines); break;
         case 2: multiply_tile(p, strip, row, 2, bits, ahead, lines); break;
         case 3: multiply_tile(p, strip, row, 3, bits, ahead, lines); break;
-#if PRODUCT_ROWS > 4
+#if MATMUL_ROWS > 4
         case 4: multiply_tile(p, strip, row, 4, bits, ahead, lines); break;
         case 5: multiply_tile(p, strip, row, 5, bits, ahead, lines); break;
 #endif
-        default: multiply_tile(p, strip, row, PRODUCT_ROWS, bits, ahead, lines);
+        default: multiply_tile(p, strip, row, MATMUL_ROWS, bits, ahead, lines);
         }
         row += count;
     }
 }
 
-void FOR_PATH(multiply_strips, VECTOR_PATH)(const Product *p, size_t task_index) {
+void FOR_PATH(multiply_strips, VECTOR_PATH)(const QuantizedLinear *p, size_t task_index) {
     size_t first = task_index * p->strips_per_task;
     for (size_t strip = first; strip < first + p->strips_per_task && strip < p->num_strips; strip++) {
         if (p->bits == 8) multiply_strip(p, strip, 8);

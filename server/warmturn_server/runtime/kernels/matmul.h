@@ -1,9 +1,12 @@
-/* Products with block-quantized weights, in int8 arithmetic. runtime/packed_weights.py writes the layout.
+/* Matmuls with block-quantized weights, in int8 arithmetic. runtime/packed_weights.py writes this layout.
 
-   A strip holds STRIP output columns: their largest scales and their biases in fp32, and then for each BLOCK of
-   inputs the levels, and the scales in fp16 as fractions of the largest. Levels are unsigned, in groups of four inputs
-   for 16 columns. In int8 the groups of the strip's two halves alternate; in int4 they are a byte's two nibbles.
-   A product that normalizes begins with its gains, padded to whole blocks, and a line that ends in epsilon. */
+   The weights are cut into strips of STRIP output columns. A strip starts with each column's largest scale and its
+   bias, in fp32. Then, for each BLOCK of inputs, come the quantized weights, and the block's scales in fp16 as
+   fractions of the largest. Quantized weights are unsigned, in groups of four inputs for 16 columns. In int8 the groups
+   of the strip's two halves alternate; in int4 they are a byte's two nibbles.
+
+   A linear layer with an RMS norm before it starts with the norm's gains, padded to whole blocks, and one cache line
+   that ends in epsilon. */
 #pragma once
 
 #include <stddef.h>
@@ -14,9 +17,9 @@ enum { LINE = 64, INTO_L2 = 2 };
 
 /* One block of one row of the input. */
 typedef struct {
-    int8_t levels[BLOCK];
+    int8_t values[BLOCK];
     float scale;
-    int32_t start; /* takes the weights' zero level out of the sums */
+    int32_t start; /* takes the weights' zero point out of the sums */
 } InputBlock;
 
 typedef struct {
@@ -30,11 +33,13 @@ typedef struct {
     size_t rows, width, num_blocks, columns, num_strips, strips_per_task;
     int bits;
     int is_gated; /* a strip is 16 gates and their 16 values, and gives silu(gate) * value */
-} Product;
+} QuantizedLinear;
 
-static inline size_t norm_bytes(const Product *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
+static inline size_t norm_bytes(const QuantizedLinear *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
 static inline size_t block_bytes(int bits) { return BLOCK * STRIP * bits / 8 + STRIP * 2; }
-static inline size_t strip_bytes(const Product *p) { return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits); }
+static inline size_t strip_bytes(const QuantizedLinear *p) {
+    return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits);
+}
 
-typedef void ProductTask(const Product *product, size_t task_index);
-ProductTask quantize_rows_avx512, multiply_strips_avx512, quantize_rows_avx2, multiply_strips_avx2;
+typedef void MatMulTask(const QuantizedLinear *linear, size_t task_index);
+MatMulTask quantize_rows_avx512, multiply_strips_avx512, quantize_rows_avx2, multiply_strips_avx2;

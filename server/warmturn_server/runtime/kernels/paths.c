@@ -11,7 +11,7 @@ static VectorPath runnable_path(unsigned rank) {
     VectorPath paths[3];
     unsigned count = 0;
 #define ADD_PATH(name, ...) \
-    paths[count++] = (VectorPath){#name, store_new_tokens_##name, attend_##name, draw_##name, __VA_ARGS__}
+    paths[count++] = (VectorPath){#name, store_new_tokens_##name, attend_##name, sample_##name, __VA_ARGS__}
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512vnni")) ADD_PATH(avx512, quantize_rows_avx512, multiply_strips_avx512);
     else if (__builtin_cpu_supports("avx512f")) ADD_PATH(avx512, quantize_rows_avx2, multiply_strips_avx2);
@@ -33,4 +33,4 @@ VectorPath chosen_path(void) {
 
 EXPORT const char *warmturn_vector_path(unsigned rank) { return runnable_path(rank).name; }
 EXPORT int warmturn_has_matmul(void) { return chosen_path().multiply_strips != NULL; }
-EXPORT Draw *warmturn_draw(void) { return chosen_path().draw; }
+EXPORT Sampler *warmturn_sampler(void) { return chosen_path().sample; }

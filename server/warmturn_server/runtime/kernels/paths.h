@@ -9,8 +9,8 @@ typedef struct {
     const char *name;
     void (*store_new_tokens)(const Attention *);
     void (*attend)(void *, size_t);
-    Draw *draw;
-    ProductTask *quantize_rows, *multiply_strips; /* NULL where the runtime's own product serves */
+    Sampler *sample;
+    MatMulTask *quantize_rows, *multiply_strips; /* NULL where the runtime's own matmul is used */
 } VectorPath;
 
 /* The fastest, or the one in WARMTURN_CPU_VECTORS. It has no name if this processor cannot run that. */

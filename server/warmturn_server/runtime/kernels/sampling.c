@@ -1,4 +1,5 @@
-/* Draws a token without sorting: top-p is a search for the lightest weight that it keeps. */
+/* Samples a token without sorting: top-p is a binary search for the smallest weight that it keeps.
+   A weight is a probability relative to that of the likeliest token. */
 #include "sampling.h"
 
 #include <float.h>
@@ -109,7 +110,7 @@ static float trim_to_nucleus(float *weights, size_t count, double wanted) {
     return low.weight;
 }
 
-static ptrdiff_t draw_from(Row row, double top_p, float min_p, double random, float *weights, uint32_t *ids) {
+static ptrdiff_t sample_from(Row row, double top_p, float min_p, double random, float *weights, uint32_t *ids) {
     double total = sum_runs(row), wanted = top_p * total;
     if (isnan(total)) return NOT_FINITE;
     size_t count;
@@ -129,13 +130,13 @@ static ptrdiff_t draw_from(Row row, double top_p, float min_p, double random, fl
     return ids[pick(weights, count, lightest, &random)];
 }
 
-ptrdiff_t FOR_PATH(draw, VECTOR_PATH)(const float *logits, size_t count, float sharpness, double top_p, float min_p,
-                                      double random) {
+ptrdiff_t FOR_PATH(sample, VECTOR_PATH)(const float *logits, size_t count, float inv_temperature, double top_p,
+                                        float min_p, double random) {
     size_t num_runs = (count + RUN - 1) / RUN;
     float *run_sums = malloc((num_runs + 2 * count) * sizeof(float)), *weights = run_sums + num_runs;
     if (!run_sums) return NO_MEMORY;
-    Row row = {logits, count, num_runs, largest_of(logits, count), sharpness * (float)M_LOG2E, run_sums};
-    ptrdiff_t token = draw_from(row, top_p, min_p, random, weights, (uint32_t *)(weights + count));
+    Row row = {logits, count, num_runs, largest_of(logits, count), inv_temperature * (float)M_LOG2E, run_sums};
+    ptrdiff_t token = sample_from(row, top_p, min_p, random, weights, (uint32_t *)(weights + count));
     free(run_sums);
     return token;
 }

@@ -129,12 +129,20 @@ class Store(ABC):
     def close(self) -> None: ...
 
 
-def unavailable(cause: object) -> RequestError:
-    return RequestError(Reason.STORE_UNAVAILABLE, f"the session store is unavailable ({cause}): retry shortly")
+class StoreError(RequestError):
+    """The store failed. `cause` is its own account of why."""
+
+    def __init__(self, reason: Reason, message: str, cause: object) -> None:
+        super().__init__(reason, message)
+        self.cause = cause
 
 
-def full(cause: object) -> RequestError:
-    return RequestError(Reason.STORE_FULL, f"the session store is full ({cause}): free some space, and retry")
+def unavailable(cause: object) -> StoreError:
+    return StoreError(Reason.STORE_UNAVAILABLE, f"the session store is unavailable ({cause}): retry shortly", cause)
+
+
+def full(cause: object) -> StoreError:
+    return StoreError(Reason.STORE_FULL, f"the session store is full ({cause}): free some space, and retry", cause)
 
 
 def newer_format(version: object) -> str:

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 import valkey
 
-from warmturn_server.errors import RequestError, StartupError
+from warmturn_server.errors import StartupError
 from warmturn_server.models.files import user_path
-from warmturn_server.sessions.store.interface import Store
+from warmturn_server.sessions.store.interface import Store, StoreError
 from warmturn_server.sessions.store.sqlite import SqliteStore
 from warmturn_server.sessions.store.valkey import ValkeyStore
 
@@ -48,15 +48,10 @@ def _wait_for(store: ValkeyStore, seconds: float) -> None:
         try:
             store.count("")
             return
-        except RequestError as error:
-            is_starting = isinstance(error.__cause__, valkey.ConnectionError | valkey.TimeoutError)
-            if (
-                not is_starting
-                or isinstance(error.__cause__, valkey.AuthenticationError)
-                or time.monotonic() > deadline
-            ):
-                cause = str(error).partition("(")[2].rpartition(")")[0]
-                raise StartupError(f"cannot use the store at {store.description}: {cause}") from error
+        except StoreError as error:
+            is_starting = isinstance(error.cause, valkey.ConnectionError | valkey.TimeoutError)
+            if not is_starting or isinstance(error.cause, valkey.AuthenticationError) or time.monotonic() > deadline:
+                raise StartupError(f"cannot use the store at {store.description}: {error.cause}") from error
             log.info("waiting for the store at %s", store.description)
             time.sleep(1)
 

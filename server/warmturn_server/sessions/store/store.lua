@@ -200,11 +200,12 @@ function operations.missing(uids)
   return missing
 end
 
--- Checked on every call, because a newer replica may upgrade the store under this one.
+-- A reply is the store's format and the operation's result. The format is checked on every call,
+-- because a newer replica may upgrade the store under this one.
 local version = call('GET', 'format')
-if version and version ~= FORMAT_VERSION then return redis.error_reply('FORMAT ' .. version) end
+if version and version ~= FORMAT_VERSION then return { version, false } end
 
 -- ARGV[3] counts the single arguments. The rest is a list, which may be too long to unpack.
 local last_single, list = 3 + ARGV[3], {}
 for index = last_single + 1, #ARGV do table.insert(list, ARGV[index]) end
-return operations[ARGV[1]](list, unpack(ARGV, 4, last_single))
+return { FORMAT_VERSION, operations[ARGV[1]](list, unpack(ARGV, 4, last_single)) or false }

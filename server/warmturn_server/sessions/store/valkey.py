@@ -115,13 +115,14 @@ class ValkeyStore(Store):
 
     def _run(self, script: Any, operation: str, *arguments: object, items: Iterable[object] = ()) -> Any:
         try:
-            return script(args=[operation, self._holder, len(arguments), *arguments, *items])
+            version, result = script(args=[operation, self._holder, len(arguments), *arguments, *items])
         except valkey.ValkeyError as error:
             if isinstance(error, valkey.exceptions.OutOfMemoryError) or "No space left" in str(error):
                 raise full(error) from error
-            if str(error).startswith("FORMAT "):
-                raise unavailable(newer_format(str(error).split()[1])) from error
             raise unavailable(error) from error
+        if version.decode() != str(FORMAT_VERSION):
+            raise unavailable(newer_format(version.decode()))
+        return result
 
 
 def _path(key: SessionKey) -> str:

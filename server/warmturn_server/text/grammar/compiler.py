@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from warmturn_server.text.tokenizer import Tokenizer
 
 _AT_ONCE = 2
 _REMEMBERED = 4096
+_NO_MATCH = "nothing that the model can write matches it"
 _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \| .*)?", re.DOTALL)
 
 
@@ -39,8 +41,10 @@ class Matcher:
     def forbidden(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=self._num_token_ids, bitorder="little").view(np.bool_)
-        if self._matcher.is_error() or not allowed.any():
-            raise _refusal(self._grammar, self._matcher.get_error() or "NoExtension")
+        if self._matcher.is_error():
+            raise _refusal(self._grammar, self._matcher.get_error())
+        if not allowed.any():
+            raise invalid(self._grammar.field, f"cannot be enforced: {_NO_MATCH}")
         return ~allowed
 
     def advance(self, token_id: int) -> None:
@@ -69,27 +73,29 @@ class GrammarCompiler:
         digest = hashlib.sha256(source).digest()
         if digest not in self._passed:
             async with self._trials:
-                if digest not in self._passed and (verdict := await _try_apart(source)) != "ok":
-                    raise _refusal(grammar, verdict)
+                if digest not in self._passed:
+                    await _compile_in_subprocess(grammar, source)
         self._passed[digest] = self._passed.pop(digest, None)
         if len(self._passed) > _REMEMBERED:
             del self._passed[next(iter(self._passed))]
 
 
-async def _try_apart(source: bytes) -> str:
+async def _compile_in_subprocess(grammar: Grammar, source: bytes) -> None:
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", trial.__file__, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
     )
     try:
-        verdict, complaint = await process.communicate(source)
+        output, complaint = await process.communicate(source)
     finally:
         with suppress(ProcessLookupError):
             process.kill()
     if process.returncode and process.returncode < 0:
-        return f"it is too complex: its references go too deep, or it needs over {trial.CPU_SECONDS} seconds to compile"
-    if not verdict:
+        limits = f"its references go too deep, or it needs over {trial.CPU_SECONDS} seconds to compile"
+        raise invalid(grammar.field, f"cannot be enforced: it is too complex: {limits}")
+    if not output:
         raise RuntimeError(f"the grammar compiler failed: {complaint.decode(errors='replace')[-1000:]}")
-    return verdict.decode()
+    if error := json.loads(output)["error"]:
+        raise _refusal(grammar, error)
 
 
 def _refusal(grammar: Grammar, error: str) -> RequestError:
@@ -98,7 +104,7 @@ def _refusal(grammar: Grammar, error: str) -> RequestError:
     # A regex error repeats the pattern before it gives the cause.
     reason = " ".join(match[2].rpartition("\nerror: ")[2].split())
     if reason.startswith("NoExtension"):
-        reason = "nothing that the model can write matches it"
+        reason = _NO_MATCH
     return invalid(grammar.field_at(int(match[1] or 0)), f"cannot be enforced: {reason:.600}")
 
 

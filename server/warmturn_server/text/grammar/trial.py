@@ -1,9 +1,10 @@
-"""A script that compiles the grammar on its standard input, and prints the error if there is one.
+"""A script that compiles the grammar on its standard input, and prints JSON with the error, if any.
 
 A chain of `$ref`s can overflow llguidance's stack, and a short schema can take it hours and gigabytes. Neither could
 be stopped in a thread of the server, so each new grammar is tried in this process first.
 """
 
+import json
 import resource
 import sys
 import threading
@@ -21,7 +22,7 @@ def _compile() -> None:
         llguidance.LLTokenizer("byte", slices=[]), sys.stdin.buffer.read().decode(), log_level=0, limits=QUIET
     )
     matcher.compute_bitmask()
-    sys.stdout.buffer.write(matcher.get_error().encode() or b"ok")
+    json.dump({"error": matcher.get_error()}, sys.stdout)
 
 
 if __name__ == "__main__":

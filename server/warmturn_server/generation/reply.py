@@ -1,4 +1,4 @@
-"""Runs one job on the engine, and carries its events back to the event loop."""
+"""Generates one reply: detokenizes its tokens into events, decides when it ends, and puts it together."""
 
 import asyncio
 import hashlib
@@ -6,95 +6,68 @@ import time
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
-from warmturn_server.engine.logprobs import Logprobs
-from warmturn_server.engine.request import CacheSource, Job
-from warmturn_server.engine.sampling import Sampler
+from warmturn_server.engine.request import GenerationRequest
+from warmturn_server.engine.sampling import Logprobs, Sampler
 from warmturn_server.engine.thread import EngineThread
-from warmturn_server.errors import RequestError
 from warmturn_server.generation.cache_plan import CachePlan
-from warmturn_server.generation.events import Answer, Event, Finish, FinishReason, Send, Token
+from warmturn_server.generation.events import Answer, Finish, FinishReason, Token
 from warmturn_server.generation.settings import Settings
-from warmturn_server.text.detokenizer import ReplyStream
+from warmturn_server.generation.turn_stream import TurnStream
+from warmturn_server.kv_cache.lookup import CacheSource
+from warmturn_server.text.detokenizer import Detokenizer
 from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.messages import Message, Role, ToolCall
 from warmturn_server.text.reply import Part, Reasoning
 
 
-class Relay:
-    """Listens to a job. Its queue is bounded by the context, so a slow reader never holds up the engine."""
+class Reply:
+    """Listens to one generation request. The engine thread calls `on_token` and `on_stop`."""
 
-    def __init__(self, thread: EngineThread) -> None:
-        self._thread = thread
-        self._events: asyncio.Queue[Event | RequestError | None] = asyncio.Queue()
-
-    def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
-        return False
-
-    def on_stop(self) -> None:
-        """Only replies are stopped."""
-
-    def on_end(self, error: RequestError | None) -> None:
-        self._post(error)
-
-    async def follow(self, job: Job, send: Send | None = None) -> None:
-        self._thread.engine.submit(job)
-        try:
-            while (event := await self._events.get()) is not None:
-                if isinstance(event, RequestError):
-                    raise event
-                if send:
-                    await send(event)
-        finally:  # a dropped stream shows up as any of several exceptions
-            self._thread.engine.cancel(job)
-
-    def _post(self, event: Event | RequestError | None) -> None:
-        self._thread.post(partial(self._events.put_nowait, event))
-
-
-class Reply(Relay):
     def __init__(
         self,
-        thread: EngineThread,
+        stream: TurnStream,
         settings: Settings,
-        stream: ReplyStream,
+        detokenizer: Detokenizer,
         matcher: Matcher | None,
         end_ids: frozenset[int],
         room: int,
     ) -> None:
         """`settings` include the model's defaults. `room` is what the context has left, in tokens."""
-        super().__init__(thread)
+        self._stream = stream
         self._sampler = Sampler(settings.sampling(), matcher)
         self._max_tokens = settings.max_tokens
-        self._stream = stream
+        self._detokenizer = detokenizer
         self._matcher = matcher
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
         self._room = room
         self._parts: list[Part] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
-        self._call_ids = hashlib.sha256(str(self._sampler.sampling.seed).encode())
+        self._call_ids = hashlib.sha256(str(self._sampler.params.seed).encode())
         self._reason: FinishReason | None = None
         self._first_token_at = self._last_token_at = 0.0
 
-    async def run(self, cache: CachePlan, prompt_ids: Sequence[int], send: Send, stop: asyncio.Event | None) -> Answer:
-        """Sends each event, then returns the whole reply, or what there was of it when `stop` was set."""
+    async def run(
+        self, engine: EngineThread, cache: CachePlan, prompt_ids: Sequence[int], stop: asyncio.Event | None
+    ) -> Answer:
+        """Generates, and returns the whole reply, or what there was of it when `stop` was set."""
         self._call_ids.update(array("i", prompt_ids))
-        job = cache.job(list(prompt_ids), self, sampler=self._sampler)
+        query = cache.query(len(prompt_ids))
+        request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
 
         async def finish_early() -> None:
             if stop and await stop.wait():
-                self._thread.engine.finish(job)
+                engine.finish(request)
 
         watch = asyncio.create_task(finish_early())
         try:
-            await self.follow(job, send)
+            await engine.run(request)
         finally:
             watch.cancel()
         assert self._reason is not None
-        ended_at = time.monotonic()
-        started_at = job.started_at or ended_at
+        ended_at, hit = time.monotonic(), request.cache_hit
+        started_at = request.started_at or ended_at
         message = Message(
             Role.ASSISTANT,
             "".join(part for part in self._parts if isinstance(part, str)),
@@ -105,14 +78,14 @@ class Reply(Relay):
         finish = Finish(
             reason=FinishReason.TOOL_CALLS if waits_for_tools else self._reason,
             prompt_token_count=len(prompt_ids),
-            cached_token_count=job.num_cached_tokens,
+            cached_token_count=hit.num_tokens,
             generated_token_count=len(self._ids),
-            queue_seconds=started_at - job.submitted_at,
+            queue_seconds=started_at - request.submitted_at,
             prefill_seconds=(self._first_token_at or ended_at) - started_at,
             decode_seconds=self._last_token_at - self._first_token_at,
-            seed=self._sampler.sampling.seed,
-            cache_source=job.source or CacheSource.NONE,
-            cache_miss=cache.miss(job, len(prompt_ids)) if job.source else None,
+            seed=self._sampler.params.seed,
+            cache_source=hit.source or CacheSource.NONE,
+            cache_miss=cache.miss(hit, len(prompt_ids)) if hit.source else None,
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
 
@@ -120,7 +93,7 @@ class Reply(Relay):
         self._last_token_at = time.monotonic()
         self._first_token_at = self._first_token_at or self._last_token_at
         self._ids.append(token_id)
-        parts = [] if token_id in self._end_ids else self._stream.push(token_id)
+        parts = [] if token_id in self._end_ids else self._detokenizer.push(token_id)
         if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
             self._reason = FinishReason.END_OF_TURN
         elif len(self._ids) == self._max_tokens:
@@ -128,15 +101,15 @@ class Reply(Relay):
         elif len(self._ids) >= self._room:
             self._reason = FinishReason.CONTEXT_FULL
         if self._reason:
-            parts += self._stream.flush()
-        if self._stream.stopped:
+            parts += self._detokenizer.flush()
+        if self._detokenizer.stopped:
             self._reason = FinishReason.STOP
         self._publish(parts, (token_id,), (logprobs,) if logprobs else ())
         return self._reason is None
 
     def on_stop(self) -> None:
         self._reason = FinishReason.CANCELLED
-        if parts := self._stream.flush():
+        if parts := self._detokenizer.flush():
             self._publish(parts)
 
     def _next_call_id(self) -> str:
@@ -151,8 +124,8 @@ class Reply(Relay):
         while parts and isinstance(first := parts[0], str):
             text += first
             self._parts.append(parts.pop(0))
-        self._post(Token(text, ids, logprobs))
+        self._stream.put(Token(text, ids, logprobs))
         for part in parts:
             named = replace(part, id=self._next_call_id()) if isinstance(part, ToolCall) else part
             self._parts.append(named)
-            self._post(Token(named, ()) if isinstance(named, str) else named)
+            self._stream.put(Token(named, ()) if isinstance(named, str) else named)

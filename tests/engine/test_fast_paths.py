@@ -4,27 +4,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.engine.test_engine import Request, finish, prompt
+from tests.engine.test_engine import Caller, finish, prompt
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from tests.support.server import run_server_command
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.pacer import Pacer
-from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.speculation import Drafter
+from warmturn_server.engine.scheduler import BatchLimits, PrefillBudget
+from warmturn_server.engine.speculation import NgramProposer
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.gpu_options import Shortcuts
+from warmturn_server.runtime.gpu_options import GpuOptions
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
 
 
-def replies(model, samplings, layout="paged", shortcuts=None, kv_tokens=4096, **limits):
+def replies(model, samplings, layout="paged", gpu_options=None, kv_tokens=4096, **limits):
     """Also gives the feeds of each step."""
-    runner, steps = runner_for(model, layout, kv_tokens=kv_tokens, shortcuts=shortcuts), []
-    runner.run = lambda feeds, run=runner.run: steps.append(feeds) or run(feeds)
+    runner, steps = runner_for(model, layout, kv_tokens=kv_tokens, gpu_options=gpu_options), []
+    runner.run = lambda batch, run=runner.run, **more: steps.append(batch) or run(batch, **more)
     engine = Engine(runner, BatchLimits(**limits), NUM_TOKENS)
     requests = [
-        Request(engine, n, prompt(n, 5 + 200 * n % 503), 40 + 9 * n, seed=n, **s) for n, s in enumerate(samplings)
+        Caller(engine, n, prompt(n, 5 + 200 * n % 503), 40 + 9 * n, seed=n, **s) for n, s in enumerate(samplings)
     ]
     finish(engine, *requests)
     assert [request.error for request in requests] == [None] * len(requests)
@@ -40,7 +39,9 @@ def test_speculation_gives_the_same_greedy_and_sampled_tokens_in_fewer_steps(tin
         actual, steps = replies(model, group, layout, kv_tokens=kv_tokens, max_draft=7)
         assert actual == expected
         assert len(steps) < len(plain_steps)
-    assert sum(feed.num_rows for feeds in steps for feed in feeds) > sum(map(len, actual))  # some guesses were wrong
+    assert sum(scheduled.num_rows for batch in steps for scheduled in batch) > sum(
+        map(len, actual)
+    )  # some guesses were wrong
 
 
 def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, client, families):
@@ -62,38 +63,38 @@ def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, cli
 
 
 def test_a_draft_follows_the_passage_that_is_being_copied():
-    drafter, passage = Drafter(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
-    assert drafter.guess(passage[:9], 9) == ()
-    assert drafter.guess([*passage, 1, 2, 3], 9) == [4, 5]
-    assert drafter.guess([*passage, 1, 2, 3, 4, 5, 6], 9) == [7, 8, 9, 4, 5]
-    assert Drafter().guess([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
+    proposer, passage = NgramProposer(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
+    assert proposer.propose(passage[:9], 9) == ()
+    assert proposer.propose([*passage, 1, 2, 3], 9) == [4, 5]
+    assert proposer.propose([*passage, 1, 2, 3, 4, 5, 6], 9) == [7, 8, 9, 4, 5]
+    assert NgramProposer().propose([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
 
 
 @given(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40), st.integers(1, 9))
 def test_a_draft_is_always_what_once_followed_the_last_tokens(token_ids, most):
-    drafter = Drafter()
+    proposer = NgramProposer()
     for end in range(1, len(token_ids) + 1):
-        text, draft = token_ids[:end], list(drafter.guess(token_ids[:end], most))
+        text, draft = token_ids[:end], list(proposer.propose(token_ids[:end], most))
         runs = [text[start : start + 3 + len(draft)] for start in range(end - 3)]
         assert len(draft) <= most
         assert (text[-3:] + draft in runs) == bool(draft)
 
 
 def test_chunks_follow_the_costs_of_decoding_and_of_prompts():
-    pacer = Pacer()
-    assert (pacer.chunk(256), pacer.chunk(8)) == (16, 8)
-    pacer.observe(1, 0, 1 / 128)
-    pacer.observe(0, 256, 1 / 8)
-    assert (pacer.chunk(256), pacer.chunk(64)) == (80, 64)
+    prefill_budget = PrefillBudget()
+    assert (prefill_budget.chunk(256), prefill_budget.chunk(8)) == (16, 8)
+    prefill_budget.observe(1, 0, 1 / 128)
+    prefill_budget.observe(0, 256, 1 / 8)
+    assert (prefill_budget.chunk(256), prefill_budget.chunk(64)) == (80, 64)
     for _ in range(50):
-        pacer.observe(1, 32, 1 / 128 + 1 / 32)
-    assert pacer.chunk(256) == 40
+        prefill_budget.observe(1, 32, 1 / 128 + 1 / 32)
+    assert prefill_budget.chunk(256) == 40
 
 
 def test_a_chunk_is_paced_only_beside_a_reply(tiny_model, data_dir):
     engine = Engine(runner_for(compile_model(tiny_model, data_dir)), BatchLimits(paces_prefill=True), NUM_TOKENS)
-    Request(engine, "stream", prompt(0, 200), 9)
-    Request(engine, "long", prompt(1, 900))
+    Caller(engine, "stream", prompt(0, 200), 9)
+    Caller(engine, "long", prompt(1, 900))
     engine.step()
     engine.step()
     assert len(engine.caches.pinned["long"].token_ids) == 56 + 16
@@ -108,6 +109,10 @@ def test_candidates_and_padded_steps_give_the_same_tokens(families, data_dir, fa
         [{}, *({"temperature": 9, "top_k": k, "top_p": 0.9} for k in (5, 64))],
     )
     samplings = [*narrow, {"temperature": 9, "top_k": 65}, {"repeat_penalty": 2}, {"top_logprobs": 1}]
-    actual, steps = replies(model, samplings, shortcuts=Shortcuts(NUM_TOKENS, captures))
+    actual, steps = replies(model, samplings, gpu_options=GpuOptions(NUM_TOKENS, captures))
     assert actual == replies(model, samplings)[0]
-    assert {feed.cache.key for feeds in steps for feed in feeds if feed.output is Output.CANDIDATES} == {0, 1, 2}
+    assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.output is Output.CANDIDATES} == {
+        0,
+        1,
+        2,
+    }

@@ -1,0 +1,60 @@
+"""Builds the gRPC server: binds its port, and adds the services, health checks and reflection."""
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from warmturn.v1 import errors_pb2  # noqa: F401  (lets reflection describe ErrorReason)
+from warmturn_server.errors import StartupError
+from warmturn_server.frontend.address import Address
+from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.frontend.grpc import model_service, session_service
+from warmturn_server.frontend.grpc.handlers import service_handler
+from warmturn_server.frontend.grpc.health_service import SERVICE_NAMES, HealthService
+from warmturn_server.frontend.grpc.model_service import ModelService
+from warmturn_server.frontend.grpc.session_service import SessionService
+from warmturn_server.frontend.health import Health
+
+Credentials = grpc.ServerCredentials
+
+_SETTINGS = {
+    # Otherwise a second server on the port would silently take half the connections.
+    "grpc.so_reuseport": 0,
+    # Lets clients ping through a long wait in the queue, or a long prefill.
+    "grpc.http2.min_ping_interval_without_data_ms": 500,
+    "grpc.keepalive_permit_without_calls": 1,
+    # Finds clients that vanished, whose turns would keep their sessions busy.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+
+
+class GrpcServer:
+    """The main port. It is bound at once, and answers from `start` on."""
+
+    def __init__(self, address: Address, credentials: Credentials | None, max_message_size: int) -> None:
+        settings = {**_SETTINGS, "grpc.max_receive_message_length": max_message_size}
+        self._server = server = grpc.aio.server(options=list(settings.items()))
+        wanted = str(address)
+        try:
+            port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {wanted}: the port is in use") from error
+        self.address = Address(address.host, port)
+
+    async def start(self, scope: CallScope, sessions: SessionService, model: ModelService, state: Health) -> None:
+        """Starts taking calls."""
+        services = {session_service.DESCRIPTOR: sessions, model_service.DESCRIPTOR: model}
+        self._server.add_generic_rpc_handlers([service_handler(scope, *service) for service in services.items()])
+        health_pb2_grpc.add_HealthServicer_to_server(HealthService(state), self._server)
+        names = [*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server)
+        await self._server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new calls, and aborts those that are still open after `grace_seconds`.
+
+        It waits for every connection to close. So it takes the whole grace period when a peer leaves a ping
+        unanswered, or when gRPC loses a call that arrives just as the stop begins. `CallScope.drained` does not.
+        """
+        await self._server.stop(grace_seconds)
