@@ -11,6 +11,7 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PINS := pyproject.toml constraints.txt
 PACKAGE := .venv/.package-$(RUNTIME)
 GPU_WHEEL := build/gpu-wheel/.installed
+KERNELS := server/warmturn_server/runtime/kernels
 GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
@@ -80,7 +81,7 @@ endef
 	@touch $@
 
 # The CPU and GPU runtimes overwrite each other's files, so a switch removes both first.
-$(PACKAGE): .venv/.created $(PINS) $(wildcard server/warmturn_server/runtime/kernels/*.[ch])
+$(PACKAGE): .venv/.created $(PINS) $(wildcard $(KERNELS)/*.[ch]) $(KERNELS)/build.py
 	@if ls .venv/.package-* 2>/dev/null | grep -qv $@; then \
 		$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && rm .venv/.package-*; fi
 	$(BIN)/python $(INSTALL) --editable '.[$(RUNTIME)]'
@@ -103,7 +104,6 @@ build/templates/.installed: .venv/.created constraints.txt
 
 build/tools/.installed: tests/install-tools
 	tests/install-tools $(@D)
-	@touch $@
 
 # Their pins conflict with ours and each other's, so each goes ahead of the environment on its own PYTHONPATH.
 build/exporters/%/.installed: .venv/.created pyproject.toml

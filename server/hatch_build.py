@@ -12,6 +12,8 @@ OPERATOR = "warmturn_server/runtime/kernels"
 
 
 class OperatorHook(BuildHookInterface):  # type: ignore[type-arg]
+    """Adds the C library to a wheel, or builds it in place for an editable install."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         sources = Path(self.root, "server", OPERATOR)
         # Loaded by path, because the package's dependencies are not installed at build time.

@@ -10,7 +10,7 @@ from warmturn_server.runtime.installation import INSTALL_HINT, require_one_runti
 
 
 def _fail(message: str) -> NoReturn:
-    """In the log's format, if that is JSON."""
+    """Exits with an error, which goes through the log if that is in JSON."""
     if not any(getattr(handler.formatter, "is_structured", False) for handler in logging.root.handlers):
         sys.exit(f"error: {message}")
     logging.getLogger("warmturn_server").error("%s", message)
@@ -18,6 +18,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def main() -> None:
+    """Runs the command line, and prints a `StartupError` without a traceback."""
     # Until the server listens and takes this over, unwinding removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -9,7 +9,7 @@ class StartupError(Exception):
 
 
 class Reason(Enum):
-    """The names are those of `ErrorReason` in the API."""
+    """Why a request failed. The names are those of `ErrorReason` in the API."""
 
     INVALID_FIELD = auto()
     TEMPLATE_REJECTED = auto()
@@ -76,6 +76,7 @@ class RequestError(Exception):
 
 
 def invalid(field: str, problem: str) -> RequestError:
+    """Returns the error for a bad request field. `problem` continues a sentence that starts with the field."""
     return RequestError(Reason.INVALID_FIELD, f"{field} {problem}", field=field)
 
 
@@ -84,5 +85,5 @@ _brief.maxstring = 140
 
 
 def quoted(value: object) -> str:
-    """Someone else's value, escaped and short enough for a status message or a log line."""
+    """Returns a caller's value, escaped and short enough for a status message or a log line."""
     return _brief.repr(value)

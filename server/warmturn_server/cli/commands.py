@@ -1,4 +1,4 @@
-"""The server's options, and its wiring."""
+"""The `serve`, `compile` and `check` commands: their options, and how they wire the server together."""
 
 import asyncio
 import logging
@@ -115,7 +115,7 @@ def serve(
     data_dir: DataDirOption = None,
     skip_device_check: Annotated[bool, option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
     speculate: Annotated[
-        int, option("speculate", "Guess up to this many tokens a step from the text so far.", min=0, max=23)
+        int, option("speculate", "Draft up to this many tokens a step from the text so far.", min=0, max=23)
     ] = 0,
     cuda_graphs: Annotated[
         bool, option("cuda-graphs", "Replay decoding steps as CUDA graphs. Run `check` first.")

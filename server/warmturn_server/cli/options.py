@@ -1,4 +1,4 @@
-"""Builds the command line's options, each with its variable, and holds those that several commands have."""
+"""Helpers that declare an option with its environment variable, and the options that several commands share."""
 
 import re
 from collections.abc import Callable
@@ -27,6 +27,7 @@ def parse_size(text: str | int) -> int:
 
 
 def parse_message_size(text: str | int) -> int:
+    """Reads a size that gRPC can take as its message limit."""
     if not 1024 <= (size := parse_size(text)) < 1 << 31:
         raise typer.BadParameter("must be at least 1KiB and under 2GiB")
     return size
@@ -44,35 +45,43 @@ def parse_duration(text: str | float) -> float:
 
 
 def parse_wait(text: str | float) -> float:
+    """Reads a duration that is long enough to serve as a timeout."""
     if (seconds := parse_duration(text)) < 0.5:
         raise typer.BadParameter("must be at least 500ms")
     return seconds
 
 
 class DeviceChoice(StrEnum):
+    """The values of `--device`."""
+
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
 
     @property
     def chosen(self) -> Device | None:
+        """The device, or None for the server to choose."""
         return None if self is DeviceChoice.AUTO else Device(self)
 
 
 def option(name: str, help_text: str, **more: Any) -> Any:
+    """Declares `--name`, which `WARMTURN_NAME` can also set."""
     variable = "WARMTURN_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
 
 
 def size_option(name: str, help_text: str, parser: Callable[[str], int] = parse_size) -> Any:
+    """Declares an option that takes a size in bytes."""
     return option(name, help_text, parser=parser, metavar="SIZE", show_default=False)
 
 
 def time_option(name: str, help_text: str, parser: Callable[[str], float] = parse_duration) -> Any:
+    """Declares an option that takes a duration."""
     return option(name, help_text, parser=parser, metavar="TIME", show_default=False)
 
 
 def path_option(name: str, help_text: str, metavar: str = "FILE") -> Any:
+    """Declares an option that takes a path."""
     return option(name, help_text, parser=user_path, metavar=metavar)
 
 
@@ -82,7 +91,7 @@ ChatTemplateOption = Annotated[Path | None, path_option("chat-template", "A Jinj
 DeviceOption = Annotated[DeviceChoice, option("device", "auto takes a working GPU, else the CPU.")]
 PrecisionOption = Annotated[
     Precision | None,
-    option("precision", "Default: int8 on cpu; on cuda, bf16 if checkpoint and card have it, else fp16."),
+    option("precision", "Default: int8 on cpu; on cuda, bf16 if checkpoint and GPU have it, else fp16."),
 ]
 ThreadsOption = Annotated[
     int | None, option("threads", "CPU threads. Default: one per physical core, within the CPU quota.", min=1, max=1024)

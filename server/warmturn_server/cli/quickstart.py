@@ -19,6 +19,7 @@ _SAMPLE_PROMPT = "In one sentence, why is the sky blue?"
 
 
 def main() -> int:
+    """Opens a chat on a terminal, or else prints one reply. Returns the exit status."""
     try:
         address = _free_address()
     except StartupError as error:
@@ -68,7 +69,7 @@ def _alone_in_the_foreground() -> Iterator[None]:
 
 
 def _free_address() -> str:
-    """Checked here, or the chat could open on someone else's server."""
+    """Returns an address that nothing listens on, so that the chat cannot open on someone else's server."""
     if chosen := os.environ.get("WARMTURN_LISTEN"):
         return str(Address.parse(chosen, allow_unauthenticated=True).require_free())  # the server checks the flag
     try:

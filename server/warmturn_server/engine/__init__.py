@@ -1,1 +1,1 @@
-"""Continuous batching: one thread that schedules, runs and samples."""
+"""Continuous batching: one thread that schedules requests, runs the model and samples."""

@@ -1,4 +1,4 @@
-"""From logits to the next token. The steps and their order are those of transformers."""
+"""Samples the next token from logits, and computes log-probabilities. The steps are in the order of transformers."""
 
 import ctypes
 import functools
@@ -23,6 +23,8 @@ _native_sampler = functools.cache(kernels.sampler)
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """The settings that decide how a token is chosen."""
+
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
@@ -35,10 +37,13 @@ class SamplingParams:
 
 
 class Constraint(Protocol):
-    def forbidden(self) -> NDArray[np.bool_]:
-        """By token id. At least one token is left."""
+    """Limits which tokens may come next, as a grammar does."""
 
-    def advance(self, token_id: int) -> None: ...
+    def forbidden(self) -> NDArray[np.bool_]:
+        """Returns a mask of the tokens that may not come next. At least one token is left."""
+
+    def advance(self, token_id: int) -> None:
+        """Moves past the token that was chosen."""
 
 
 class Sampler:
@@ -54,18 +59,18 @@ class Sampler:
         self._is_greedy = params.temperature < _GREEDY_BELOW
 
     def can_choose_among(self, num_candidates: int) -> bool:
-        """Whether that many of the highest logits are all that it needs."""
+        """Returns whether the `num_candidates` highest logits are all that it needs."""
         is_narrow = self._is_greedy or 0 < self.params.top_k <= num_candidates
         return self._is_plain and is_narrow and self.params.top_logprobs is None
 
     def choose_among(self, row: Logits) -> int:
-        """From a row of `Output.CANDIDATES`. It draws what `sample` would."""
+        """Samples from a row of `Output.CANDIDATES`, with the same result as `sample` on all the logits."""
         logits, ids = row.reshape(2, -1)
         order = np.argsort(ids)
         return int(ids[order[self.sample(logits[order], ())]])
 
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
-        """Overwrites `logits`."""
+        """Returns the next token. It overwrites `logits`."""
         if not self._is_plain:
             argmax(logits)  # raises now for what a bias or a mask could hide
             self._adjust(logits, history)
@@ -94,7 +99,7 @@ class Sampler:
 
 
 def penalize(logits: Logits, history: Sequence[int], penalty: float) -> None:
-    """Once per token, however often it occurs."""
+    """Applies the repetition penalty, once to each token of `history` however often it occurs."""
     seen = np.array(history, np.intp)
     scores = logits[seen].astype(np.float64)
     with np.errstate(over="ignore"):
@@ -106,11 +111,14 @@ def _bounded(scores: NDArray[np.floating]) -> NDArray[np.floating]:
 
 
 class NotFiniteError(FloatingPointError):
+    """The logits hold NaN or infinity."""
+
     def __init__(self) -> None:
         super().__init__("the model's logits are NaN or infinite; in fp16, try --precision bf16")
 
 
 def argmax(logits: Logits) -> int:
+    """Returns the index of the highest logit, or raises `NotFiniteError`."""
     top = int(logits.argmax())  # or else the first NaN
     if not math.isfinite(logits[top]):
         raise NotFiniteError
@@ -118,7 +126,10 @@ def argmax(logits: Logits) -> int:
 
 
 def sample_logits(logits: Logits, inv_temperature: float, top_p: float, min_p: float, random: float) -> int:
-    """`logits` are contiguous fp32. `sharpness` is 1 / temperature, and `random` is in [0, 1)."""
+    """Returns the index at which the cumulative probability passes `random`, which is in [0, 1).
+
+    It runs in C (kernels/sampling.h) where that was built, and otherwise in numpy. `logits` are contiguous fp32.
+    """
     if native := _native_sampler():
         address = ctypes.addressof(ctypes.c_char.from_buffer(logits.data))
         if (index := native(address, logits.nbytes // 4, inv_temperature, top_p, min_p, random)) < 0:
@@ -130,7 +141,7 @@ def sample_logits(logits: Logits, inv_temperature: float, top_p: float, min_p: f
 
 
 def candidates(logits: Logits, inv_temperature: float, top_p: float, min_p: float) -> tuple[Ids, Logits]:
-    """The tokens that are left, with their weights relative to the likeliest."""
+    """Returns the tokens that top-p and min-p keep, with their probabilities relative to the likeliest."""
     weights = np.exp((logits - logits[argmax(logits)]) * np.float32(inv_temperature))
     ids = _nucleus(weights, top_p) if top_p < 1 else np.arange(len(weights))
     ids = ids[weights[ids] >= min_p] if min_p else ids
@@ -138,7 +149,7 @@ def candidates(logits: Logits, inv_temperature: float, top_p: float, min_p: floa
 
 
 def _nucleus(weights: Logits, top_p: float) -> Ids:
-    """In id order, so that a near tie in rank does not change a seed's draw."""
+    """Returns the tokens that top-p keeps, in order of id, so that a near tie does not change a seed's result."""
     wanted = top_p * (total := float(weights.sum(dtype=np.float64)))
     # Tokens below this floor hold less than 1 - top_p together.
     likely = np.flatnonzero(weights >= min(1, (total - wanted) / len(weights)))

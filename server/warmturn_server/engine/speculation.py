@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that a text goes on as it did the last time that it had these tokens."""
+"""Speculative decoding by prompt lookup: proposes what followed the same tokens earlier in the sequence."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ _WIDTH = array("i").itemsize
 
 
 class NgramProposer:
-    """For one growing text. A guess only saves time: every token is still sampled from the model."""
+    """Proposes draft tokens for one sequence. They only save time: the model still decides every token."""
 
     def __init__(self) -> None:
         self._text = bytearray()  # searched in C
-        self._source = 0  # where the last guess began
+        self._source = 0  # where the last draft was copied from
         self._proposed_at = 0
 
     def propose(self, token_ids: Sequence[int], most: int) -> Sequence[int]:
-        """The longer the match, the longer the guess, so that a chance match wastes little."""
+        """Returns up to `most` draft tokens. A short match gives a short draft, so a chance match wastes little."""
         self._text += array("i", token_ids[len(self._text) // _WIDTH :])
         end = len(token_ids)
         # While a passage is being copied, a later chance match of its last few tokens should not lead away from it.
@@ -28,7 +28,7 @@ class NgramProposer:
         return token_ids[source : source + min(most, length - 1)]
 
     def _last_occurrence(self, end: int) -> int:
-        """The position after it, or 0."""
+        """Returns the position after the previous occurrence of the last few tokens, or 0."""
         wanted, limit = self._text[-_SHORTEST_MATCH * _WIDTH :], (end - 1) * _WIDTH
         while (start := self._text.rfind(wanted, 0, limit)) > 0 and start % _WIDTH:
             limit = start + len(wanted) - 1
@@ -36,6 +36,6 @@ class NgramProposer:
 
 
 def _match_length(token_ids: Sequence[int], place: int, most: int) -> int:
-    """Of the tokens before `place` and the last ones."""
+    """Returns how many of the tokens before `place` equal the sequence's last tokens."""
     most = min(max(most, _SHORTEST_MATCH), place) if place < len(token_ids) else 0
     return next((count for count in range(most) if token_ids[place - 1 - count] != token_ids[-1 - count]), most)

@@ -1,4 +1,4 @@
-"""Where the server listens."""
+"""Parses and checks the addresses that the server listens on."""
 
 import errno
 import ipaddress
@@ -10,11 +10,14 @@ from warmturn_server.errors import StartupError, quoted
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a port. An IPv6 host is in brackets."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str, *, allow_unauthenticated: bool, flag: str = "--listen") -> "Address":
+        """Reads HOST:PORT. Refuses a host beyond loopback unless `allow_unauthenticated`."""
         host, colon, port = text.strip().rpartition(":")
         is_bare_ipv6 = ":" in host and not host.startswith("[")
         if is_bare_ipv6 or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 65536):
@@ -35,13 +38,14 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
+        """Whether only this machine can reach it."""
         try:
             return ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
             return False
 
     def require_free(self) -> "Address":
-        """Fails before a long download instead of after it. The result has a real port in place of 0."""
+        """Fails now, not after a long download, if the port is taken. Returns it with a real port for 0."""
         family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
         try:
             with socket.socket(family) as probe:

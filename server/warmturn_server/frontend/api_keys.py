@@ -1,4 +1,4 @@
-"""The file of API keys. No message here quotes it, since a misplaced key could be anywhere in it."""
+"""Reads the file of tenants and API keys. No error quotes the file, since a misplaced key could be anywhere in it."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _DIGEST = re.compile(r"sha256:([0-9a-f]{64})", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Tenant:
-    """None is no limit."""
+    """A tenant and its quotas. None is no limit."""
 
     name: str
     max_sessions: int | None = None
@@ -31,14 +31,18 @@ _QUOTAS = [field.name for field in fields(Tenant)][1:]
 
 @dataclass(frozen=True)
 class Keys:
+    """The tenants of a keys file, by key and by name."""
+
     by_digest: Mapping[bytes, Tenant]  # so that a lookup's time says nothing about a key
     by_name: Mapping[str, Tenant]
 
     def tenant_of(self, key: str) -> Tenant | None:
+        """Returns the tenant that a key belongs to, if any."""
         return self.by_digest.get(_digest(key))
 
 
 def parse_keys(path: Path, content: bytes) -> Keys:
+    """Parses and validates the file's TOML. `path` is for error messages."""
     try:
         document = tomllib.loads(content.decode(json.detect_encoding(content)))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Whether the server is alive and ready, and the health service that says so."""
+"""Tracks whether the server is alive and ready, for health checks."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ POLL_SECONDS = 0.1
 
 
 class Health:
-    """Any thread may read it."""
+    """Watches the engine and the event loop. Any thread may read it."""
 
     def __init__(self, stuck_seconds: float) -> None:
         self._stuck_seconds = stuck_seconds
@@ -19,6 +19,7 @@ class Health:
 
     @property
     def is_alive(self) -> bool:
+        """False once the engine has died, or a step or the event loop has been stuck for too long."""
         if not self._engine:  # loading may take any time
             return True
         has_died = self._engine.ended.done() and not self.is_draining
@@ -27,11 +28,11 @@ class Health:
 
     @property
     def is_ready(self) -> bool:
-        """Not tied to the store: all replicas share that, and its own error tells callers more."""
+        """Whether to route calls here. It ignores the store, which all replicas share, and which has its own errors."""
         return self._engine is not None and self.is_alive and not self.is_draining
 
     def start(self, engine: EngineThread) -> None:
-        """Call it on the event loop, which from then on shows that it turns."""
+        """Marks the server as ready. Call it on the event loop, which it watches from then on."""
         self._engine = engine
         self._beat()
 

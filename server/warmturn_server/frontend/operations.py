@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Operations:
+    """Owns the server's health state, metrics and traces."""
+
     def __init__(self, stuck_seconds: float, otlp_endpoint: str | None) -> None:
         self.health = Health(stuck_seconds)
         self.metrics = Metrics()
@@ -44,6 +46,7 @@ class Operations:
             yield
 
     def record(self, call: Call, headers: Mapping[str, str]) -> None:
+        """Reports a call that has ended to metrics, the log and traces."""
         self.metrics.observe(call)
         log_call(call)
         if self._traces:
@@ -52,7 +55,7 @@ class Operations:
 
 @contextmanager
 def _serve_metrics(address: Address, health: Health, metrics: CollectorRegistry) -> Iterator[None]:
-    """Also has /ready, for proxies that check over HTTP."""
+    """Serves /metrics, and /ready for HTTP health checks. Its own threads answer even if the loop is stuck."""
 
     class Handler(MetricsHandler):
         registry = metrics

@@ -1,4 +1,4 @@
-"""Tells whose call it is, and holds tenants to their quotas."""
+"""Authenticates callers as tenants, and holds tenants to their quotas."""
 
 import time
 from collections import Counter
@@ -16,7 +16,7 @@ from warmturn_server.util.watched import Watched
 
 @dataclass
 class _Allowance:
-    """A bucket of tokens. Work is charged after it is done, so it can go into debt."""
+    """A token bucket. Work is charged after it is done, so the level can go below zero."""
 
     level: float
     num_charged: int
@@ -24,12 +24,15 @@ class _Allowance:
 
 
 class TenantLimiter:
+    """Without a keys file, every caller is the default tenant, which has no quotas."""
+
     def __init__(self, keys_file: Path | None) -> None:
         self._keys = Watched("API keys", [keys_file], partial(parse_keys, keys_file)) if keys_file else None
         self._open_calls: Counter[str] = Counter()
         self._allowances: dict[str, _Allowance] = {}
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
+        """Returns the tenant whose key is in the `authorization` header, or raises."""
         if not self._keys:
             return Tenant(DEFAULT_TENANT)
         scheme, _, key = headers.get("authorization", "").strip().partition(" ")
@@ -41,12 +44,13 @@ class TenantLimiter:
         raise RequestError(Reason.UNAUTHENTICATED, "the API key is not known, or was revoked")
 
     def max_sessions(self, name: str) -> int | None:
+        """Returns a tenant's quota of sessions, if it has one."""
         tenant = self._keys.get().by_name.get(name) if self._keys else None
         return tenant.max_sessions if tenant else None
 
     @contextmanager
     def working(self, tenant: Tenant, tokens_by_tenant: Mapping[str, int]) -> Iterator[None]:
-        """Around a call that may run the model."""
+        """Counts a call against its tenant's concurrency quota, and charges its computed tokens at the end."""
         name, most = tenant.name, tenant.max_concurrent_requests
         if most and self._open_calls[name] >= most:
             message = f"this tenant has its quota of {most} requests open: retry when one has ended"

@@ -1,4 +1,4 @@
-"""A model as sessions see it: conversations go in, and token ids come out."""
+"""Turns conversations into token ids with a model's template and tokenizer, within its context length."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -18,6 +18,8 @@ from warmturn_server.text.tools import detection
 
 
 class ChatModel:
+    """The text side of a model: its tokenizer, chat template, tool format and default settings."""
+
     def __init__(self, folder: Path, shape: ModelShape, template_file: Path | None = None) -> None:
         config = TextConfig.read(folder, template_file)
         self.tokenizer = Tokenizer.read(folder)
@@ -39,6 +41,7 @@ class ChatModel:
             self.tool_support, self._option_names = support, template.option_names
 
     def require_template(self) -> PromptRenderer:
+        """Returns the prompt renderer, or raises if the model has no chat template."""
         if self._renderer is None:
             message = (
                 "this model has no chat template: create a raw session (raw=true, or --raw), which continues plain "
@@ -65,7 +68,7 @@ class ChatModel:
             raise invalid("settings.template_options", problem)
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """The prompt for the next reply."""
+        """Returns the prompt for the next reply."""
         token_ids = self._encode(conversation, for_reply=True)
         if not token_ids:
             problem = "to continue" if conversation.raw else "once the template is applied"
@@ -73,7 +76,7 @@ class ChatModel:
         return token_ids
 
     def prefill_ids(self, conversation: Conversation) -> list[int]:
-        """Tokens that the next prompt will probably start with."""
+        """Returns the tokens that the next prompt will probably start with."""
         messages = conversation.messages
         if not messages and not conversation.tools:
             return []
@@ -89,7 +92,7 @@ class ChatModel:
     def input_ids(
         self, text: str, token_ids: Sequence[int], *, field: str = "text", needs_reply: bool = False
     ) -> list[int]:
-        """From a request that has one of the two."""
+        """Returns the validated tokens of a request that gives either text or token ids."""
         if text and token_ids:
             raise invalid(field, "and token_ids are both set: give one of them")
         if not text and not token_ids:
@@ -105,17 +108,18 @@ class ChatModel:
         return ids
 
     def check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+        """Raises if a token id is outside the vocabulary."""
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
             if not 0 <= token_id < self.num_token_ids:
                 problem = f"which the model has no weights for: ids run from 0 to {self.num_token_ids - 1}"
                 raise invalid(field, f"has token {token_id}, {problem}")
 
     def check_can_fit(self, num_messages: int, num_characters: int = 0) -> None:
-        """Rendering and tokenizing megabytes takes seconds, so what cannot fit is refused by its size alone."""
+        """Refuses by size alone what cannot fit, since rendering and tokenizing megabytes takes seconds."""
         self._check_length(max(num_messages, num_characters // self.tokenizer.longest_token), "at least ")
 
     def render(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
-        """Of any length."""
+        """Returns a conversation's tokens, without checking their length."""
         if conversation.raw:
             return self.tokenizer.start_ids + self.tokenizer.encode(["".join(m.text for m in conversation.messages)])
         ordered = replace(conversation, messages=results_in_order(conversation.messages))

@@ -1,4 +1,4 @@
-"""What generating produces: events on the way, and then the whole answer."""
+"""The events that a reply streams, and the whole answer at its end."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ _TOKENS_PER_REPLAYED_EVENT = 1024  # with their log-probabilities, well under 4 
 
 
 class FinishReason(StrEnum):
+    """Why a reply ended. The names are those of the API."""
+
     END_OF_TURN = auto()
     STOP = auto()
     MAX_TOKENS = auto()
@@ -23,6 +25,8 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """A piece of a reply's text, with the tokens that were generated since the last piece."""
+
     text: str
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...] = ()  # one for each id, or none
@@ -34,6 +38,8 @@ Send = Callable[[Event], Awaitable[None]]
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """A reply's last event: why it ended, its token counts and its timings. Stores hold these field names."""
+
     reason: FinishReason
     prompt_token_count: int
     cached_token_count: int
@@ -51,12 +57,15 @@ class Finish:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A whole reply."""
+
     message: Message
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]
     finish: Finish
 
     def replay(self) -> Iterator[Event]:
+        """Yields events that add up to this reply, for a retry of a committed turn."""
         if self.message.reasoning:
             yield Reasoning(self.message.reasoning)
         step = _TOKENS_PER_REPLAYED_EVENT if self.logprobs else len(self.ids) + 1

@@ -1,4 +1,4 @@
-"""From a conversation or a prompt to its answer, with or without a session."""
+"""Validates a conversation or a prompt, renders it, and has the engine answer it."""
 
 import asyncio
 import time
@@ -29,7 +29,10 @@ _BAN = -1e30
 
 
 class Generator:
-    """Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing."""
+    """Serves calls with and without a session.
+
+    Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing.
+    """
 
     def __init__(self, model: ChatModel, engine: EngineThread, limits: Limits, *, shares_prefixes: bool = True) -> None:
         self.model = model
@@ -39,7 +42,7 @@ class Generator:
         self.shares_prefixes = shares_prefixes
 
     def _scratch_cache(self, tenant: str) -> CachePlan:
-        """For a call without a session. It stays for a while afterwards, for others with the same prefix."""
+        """Plans the cache of a call without a session. It stays for a while, for others with the same prefix."""
         return CachePlan(tenant, "" if self.shares_prefixes else None)
 
     async def check(
@@ -51,7 +54,7 @@ class Generator:
         *,
         raw: bool = False,
     ) -> None:
-        """Checks what a caller gave, each thing alone."""
+        """Validates a caller's settings, tools and messages, each by itself."""
 
         def check() -> None:
             settings.validate(self.limits, self.model.num_token_ids)
@@ -62,7 +65,7 @@ class Generator:
         await asyncio.to_thread(check)
 
     async def check_form(self, settings: Settings, tools: Sequence[Tool]) -> None:
-        """Refuses now what would fail every turn."""
+        """Compiles the grammar of a session's settings and tools, to refuse now what would fail every turn."""
         form = await asyncio.to_thread(ReplyForm, self.model, settings, tools)
         if form.grammar:
             await self._grammars.check(form.grammar)
@@ -70,6 +73,7 @@ class Generator:
     async def chat(
         self, tenant: str, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings, send: Send
     ) -> Answer:
+        """Answers a conversation that has no session."""
         await self.check(settings, tools, messages)
         if not messages or messages[-1].role is Role.ASSISTANT:
             raise invalid("messages", "must end with a message for the model to answer")
@@ -81,6 +85,7 @@ class Generator:
     async def complete(
         self, tenant: str, text: str, token_ids: Sequence[int], settings: Settings, send: Send
     ) -> Answer:
+        """Continues plain text or token ids."""
         await self.check(settings, raw=True)
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
@@ -91,7 +96,7 @@ class Generator:
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
     ) -> Prompt:
-        """`num_omitted` is that of the conversation's last prompt."""
+        """Renders a conversation, dropping old turns if the settings allow. Its last prompt omitted `num_omitted`."""
         encode: Callable[[Conversation], list[int]] = self.model.prompt_ids if for_reply else self.model.prefill_ids
         if settings.context_policy is not ContextPolicy.DROP_OLDEST:
             return Prompt(await asyncio.to_thread(encode, conversation))
@@ -122,6 +127,7 @@ class Generator:
         *,
         continues_text: bool = False,
     ) -> Answer:
+        """Generates a reply into `stream`, and returns the whole of it. Setting `stop` ends it early."""
         model, settings = self.model, self.model.defaults.overridden_by(settings)
         form = await asyncio.to_thread(ReplyForm, model, settings, tools, prompt.token_ids)
         matcher = await self._grammars.compile(form.grammar) if form.grammar else None
@@ -138,6 +144,6 @@ class Generator:
         return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
 
     def _context_size(self, settings: Settings) -> int:
-        """A conversation that may drop turns also keeps within a KV budget that is smaller than the context."""
+        """Returns the longest prompt and reply. A conversation that may drop turns also fits the KV budget."""
         may_drop = settings.context_policy is ContextPolicy.DROP_OLDEST
         return min(self.model.context_length, self._engine.capacity) if may_drop else self.model.context_length

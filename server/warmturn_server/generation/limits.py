@@ -1,4 +1,4 @@
-"""How much callers may ask for."""
+"""The limits on what a request may hold, and their checks."""
 
 import re
 from collections.abc import Callable
@@ -22,6 +22,8 @@ _SESSION_ID = re.compile(rf"(?!\.)[A-Za-z0-9_.:@-]{{1,{MAX_ID_LENGTH}}}")
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits that the server's options set."""
+
     max_message_size: int = 4 << 20  # bytes in one request
     max_sessions: int = 1_000_000
     max_stop_strings: int = 64
@@ -33,17 +35,20 @@ class Limits:
 
 
 def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:
+    """Raises if a field has more than `maximum` of something. `flag` names the option that sets the limit."""
     if count > maximum:
         raise invalid(field, f"has {count} {unit}, and the server's limit is {maximum}" + (flag and f" ({flag})"))
 
 
 def check_session_id(field: str, session_id: str) -> None:
+    """Raises unless the id is safe in a header, a log line and a file name."""
     if not _SESSION_ID.fullmatch(session_id):
         rule = f"up to {MAX_ID_LENGTH} ASCII letters, digits and -_.:@, not starting with a dot"
         raise invalid(field, f"must be {rule}, not {quoted(session_id)}")
 
 
 def check_ttl(seconds: float) -> float:
+    """Returns a ttl, once its range is checked."""
     if not 0 <= seconds <= LONGEST_SECONDS:
         raise invalid("ttl", f"must be from 0, which is forever, to 100 years, not {seconds:g} seconds")
     return seconds

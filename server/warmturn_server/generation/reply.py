@@ -113,12 +113,12 @@ class Reply:
             self._publish(parts)
 
     def _next_call_id(self) -> str:
-        """The same in a retry of the turn, so that a client can tell a repeated call from a new one."""
+        """Returns an id that is the same in a retry, so that a client can tell a repeated call from a new one."""
         self._call_ids.update(b"call")
         return f"call_{self._call_ids.hexdigest()[:16]}"
 
     def _publish(self, parts: list[Part], ids: tuple[int, ...] = (), logprobs: tuple[Logprobs, ...] = ()) -> None:
-        """Every token has a token event, which also carries the text that comes before any other part."""
+        """Queues a token event with any leading text, and then an event for each other part."""
         self._logprobs += logprobs
         text = ""
         while parts and isinstance(first := parts[0], str):

@@ -1,4 +1,4 @@
-"""The form that a reply must have: its grammar, and the parser that takes it apart again."""
+"""Builds the grammar that a reply must match, and the parser that finds its reasoning and tool calls."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -17,7 +17,7 @@ _TAIL_TOKENS = 16  # enough for a tag, spelled byte by byte, and the whitespace 
 
 
 class _Reasoning(Enum):
-    """Where the prompt leaves the model."""
+    """Whether the prompt leaves the model before, inside or after its reasoning."""
 
     MAY_START = auto()
     OPEN = auto()
@@ -25,6 +25,8 @@ class _Reasoning(Enum):
 
 
 class ReplyForm:
+    """The form of one reply, given its settings, its tools and the end of its prompt."""
+
     def __init__(
         self, model: ChatModel, settings: Settings, tools: Sequence[Tool], prompt_ids: Sequence[int] = ()
     ) -> None:
@@ -47,10 +49,11 @@ class ReplyForm:
 
     @property
     def banned_token(self) -> int | None:
-        """The one that opens a call, if there are tools but none may be called."""
+        """The token that opens a tool call, if there are tools but none may be called."""
         return self._model.tokenizer.control_ids.get(self._format.opening) if self._format and not self._tools else None
 
     def parser(self) -> ReplyParser:
+        """Returns a new parser for the reply."""
         return ReplyParser(
             self._format if self._tools else None,
             {tool.name for tool in self._tools.values()},
@@ -83,7 +86,7 @@ class ReplyForm:
         return grammar.choices(self._settings.choices or (), field)
 
     def _reasoning_rule(self, grammar: Grammar) -> str:
-        """Reasoning that was not separated would spoil the answer's form."""
+        """Allows reasoning before the answer only if it is separated, since it would spoil the answer's form."""
         if not self._settings.separate_reasoning or self._reasoning is _Reasoning.CLOSED:
             return ""
         rest = f"{grammar.text_through(END_THINK)} {literal(GAP_AFTER_REASONING)}"
@@ -91,7 +94,7 @@ class ReplyForm:
 
 
 def _arguments(tool: Tool) -> Json:
-    """A plain list of properties is taken as complete, since a function would refuse arguments beyond its own."""
+    """Returns a tool's schema. A plain list of properties allows no others, as the function would refuse them."""
     schema = {"type": "object", **json_text.parse(tool.schema)}
     properties, required = schema.get("properties"), schema.get("required", [])
     is_plain = isinstance(properties, dict) and isinstance(required, list) and not WHOLE_OBJECT_KEYWORDS & schema.keys()

@@ -18,12 +18,14 @@ from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Rows
 
-# The logits of one job. The next job starts once they are sent, so a slow reader holds no more than this.
+# The logits of one request. The next starts once they are sent, so a slow reader holds no more than this.
 _WINDOW_BYTES = 16 << 20
 _TEXTS_AT_ONCE = 16
 
 
 class Pooling(Enum):
+    """How a text's hidden states become its embedding."""
+
     MEAN = auto()
     LAST = auto()
     PER_TOKEN = auto()
@@ -31,6 +33,8 @@ class Pooling(Enum):
 
 @dataclass(frozen=True)
 class Scores:
+    """The scores of a run of consecutive tokens. Only a text's last run has the perplexity."""
+
     token_ids: Sequence[int]
     logprobs: Sequence[float]  # of those tokens, but for a text's first
     logits: Rows | None
@@ -39,12 +43,16 @@ class Scores:
 
 @dataclass(frozen=True)
 class Vectors:
+    """Embeddings of the text at `index` in a request."""
+
     index: int
     rows: Rows
     token_count: int
 
 
 class Scorer:
+    """Serves one Score or Embed call."""
+
     def __init__(self, model: ChatModel, engine: EngineThread, tenant: str) -> None:
         self._tenant = tenant
         self._model = model
@@ -56,6 +64,7 @@ class Scorer:
     async def score(
         self, text: str, token_ids: Sequence[int], include_logits: bool, send: Callable[[Scores], Awaitable[None]]
     ) -> None:
+        """Sends each token's log-probability given those before it, and its logits if asked."""
         ids = await asyncio.to_thread(self._model.input_ids, text, token_ids)
         logprobs: list[float] = []  # of ids[1:]
 
@@ -83,6 +92,7 @@ class Scorer:
         normalize: bool,
         send: Callable[[Vectors], Awaitable[None]],
     ) -> None:
+        """Sends the final hidden states of each text, pooled or for each token."""
         if Output.HIDDEN_STATES not in self._widths:
             message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
             raise RequestError(Reason.NO_HIDDEN_STATES, message)
@@ -130,7 +140,7 @@ class Scorer:
     async def _read(
         self, token_ids: list[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
     ) -> None:
-        """Hands over the rows from `first` on. Between windows the cache is idle like any other, and may be evicted."""
+        """Passes the rows from `first` on to `consume` in windows, between which the cache may be evicted."""
         self._engine.check_fits(len(token_ids))
         query = CacheQuery()
         try:

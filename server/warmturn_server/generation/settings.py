@@ -40,13 +40,15 @@ _GENERATION_CONFIG_KEYS = {
 
 
 class ContextPolicy(StrEnum):
+    """What to do with a conversation that outgrows the context."""
+
     REFUSE = "refuse"
     DROP_OLDEST = "drop_oldest"
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """None is unset."""
+    """The API's generation settings. None is unset. Stores hold these field names."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -75,9 +77,11 @@ class Settings:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The template options, parsed."""
         return json_text.read_object("settings.template_options", self.template_options or "{}")
 
     def given(self) -> dict[str, Any]:
+        """Returns the settings that are set, by name."""
         return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
 
     def overridden_by(self, other: "Settings", names: Iterable[str] | None = None) -> "Settings":
@@ -87,12 +91,14 @@ class Settings:
         return replace(self, **(dict.fromkeys(_CONSTRAINTS if replaces_constraint else ()) | taken))
 
     def sampling(self) -> SamplingParams:
+        """Returns the sampler's parameters, with a random seed if none is set."""
         chosen = {name: value for name, value in self.given().items() if name in SamplingParams.__dataclass_fields__}
         # 53 bits survive a trip through a JavaScript number.
         chosen.setdefault("seed", secrets.randbits(53))
         return SamplingParams(**chosen)
 
     def validate(self, limits: Limits, num_token_ids: int) -> None:
+        """Raises for a setting that is out of range or over a limit."""
         for name, value in self.given().items():
             if problem := _problem(name, value):
                 raise invalid(f"settings.{name}", problem)
@@ -130,7 +136,7 @@ def _problem(name: str, value: Any) -> str | None:
 
 
 def model_defaults(folder: Path) -> Settings:
-    """A model that says nothing about sampling is greedy, as it is in transformers."""
+    """Reads a model's default settings. One that says nothing about sampling is greedy, as in transformers."""
     path = folder / "generation_config.json"
     config = read_json(path, optional=True)
     if not path.exists():  # onnxruntime-genai moves the same keys

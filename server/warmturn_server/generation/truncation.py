@@ -15,6 +15,8 @@ _WARM_TURNS = 6
 
 @dataclass(frozen=True)
 class Prompt:
+    """A conversation's tokens, and how many of its oldest messages they leave out."""
+
     token_ids: list[int]
     num_omitted: int = 0  # of the messages after the system prompt
 
@@ -22,9 +24,10 @@ class Prompt:
 def fit(
     encode: Callable[[Conversation], list[int]], conversation: Conversation, num_omitted: int, limit: int
 ) -> Prompt:
-    """Starts where the last prompt did, at `num_omitted`, for as long as that takes at most `limit` tokens.
+    """Returns a prompt of at most `limit` tokens, dropping old turns if need be.
 
-    The last turn always stays, even if that is over the limit.
+    It starts where the last prompt did, at `num_omitted`, for as long as that fits, so that the cache stays warm. The
+    last turn always stays, even if it is over the limit.
     """
     system = tuple(takewhile(lambda message: message.role is Role.SYSTEM, conversation.messages))
     history = conversation.messages[len(system) :]
@@ -55,7 +58,7 @@ def fit(
 
 
 def _turn_starts(history: Sequence[Message], *, raw: bool) -> list[int]:
-    """A turn starts with a user's message, unless that stands between a tool call and its result."""
+    """Returns the index of each user message that does not stand between a tool call and its result."""
     starts, last_caller = [0], len(history)
     callers: dict[str, int] = {}  # by call id
     for index, message in enumerate(history):

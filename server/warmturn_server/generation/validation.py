@@ -15,6 +15,7 @@ _NAME = re.compile(rf"[A-Za-z0-9_.-]{{1,{MAX_ID_LENGTH}}}")
 
 
 def check_tools(tools: Sequence[Tool], limits: Limits) -> None:
+    """Validates the names, schemas and total size of tool declarations."""
     size = sum(len(tool.parameters.encode()) + len(tool.description.encode()) for tool in tools)
     check_count("tools", size, "bytes", limits.max_grammar_size, "--max-grammar-size")
     for index, tool in enumerate(tools):
@@ -26,6 +27,7 @@ def check_tools(tools: Sequence[Tool], limits: Limits) -> None:
 
 
 def check_messages(earlier: Sequence[Message], messages: Sequence[Message]) -> None:
+    """Validates new messages. A tool result must answer a call among them or in `earlier`."""
     answers_calls = any(message.tool_call_id for message in messages)
     call_ids = {call.id for message in earlier for call in message.tool_calls} if answers_calls else set()
     for index, message in enumerate(messages):
@@ -42,7 +44,7 @@ def check_messages(earlier: Sequence[Message], messages: Sequence[Message]) -> N
 
 
 def results_in_order(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """These templates write no ids, so a model can only match results to calls by their order."""
+    """Sorts tool results like their calls. Templates write no ids, so models match them by order."""
     ordered: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message.role is Role.TOOL):
         run = list(group)

@@ -23,7 +23,10 @@ _MOST_LEFT_FREE = 1 << 30
 
 
 class DiskTier:
-    """Servers that share `root` each take a numbered folder in it. Only one thread may change it."""
+    """Keeps snapshots as files, and evicts the least recently used. Only one thread may change it.
+
+    Servers that share `root` each take a numbered folder in it.
+    """
 
     def __init__(self, root: Path, budget: int, snapshot_format: SnapshotFormat) -> None:
         self.budget = budget
@@ -46,6 +49,7 @@ class DiskTier:
         return iter(list(self._sizes))
 
     def read(self, name: str) -> Snapshot:
+        """Reads and verifies a snapshot."""
         with self._file(name).open("rb", buffering=0) as file:
             data, filled = np.empty(min(os.fstat(file.fileno()).st_size, self.budget), np.uint8).data, 0
             while count := file.readinto(data[filled:]):
@@ -54,7 +58,7 @@ class DiskTier:
         return self._format.decode(data[:filled])
 
     def write(self, name: str, snapshot: Snapshot) -> None:
-        """Does not wait for the medium: the checksum catches a file that a power cut has spoilt."""
+        """Saves a snapshot, or logs why it cannot. It needs no fsync, since the checksum catches a damaged file."""
         pieces = list(self._format.encode(snapshot))
         size, partial = sum(map(len, pieces)), self._file(name).with_suffix(".partial")
         if size > self.budget:
@@ -78,6 +82,7 @@ class DiskTier:
         self.size += size
 
     def remove(self, name: str) -> None:
+        """Deletes a snapshot's file, if there is one."""
         if name in self._sizes:
             self.size -= self._sizes.pop(name)
             try:
@@ -86,7 +91,7 @@ class DiskTier:
                 log.warning("cannot remove a cache file: %s", error)
 
     def mark_used(self, names: Iterable[str]) -> None:
-        """The last is the latest. The files' times carry the order over a restart."""
+        """Marks snapshots as used, the last most recently. The files' times carry the order over a restart."""
         now = time.time_ns()
         for index, name in enumerate(name for name in names if name in self._sizes):
             self._sizes.move_to_end(name)
@@ -94,6 +99,7 @@ class DiskTier:
                 os.utime(self._file(name), ns=(now + 1000 * index,) * 2)
 
     def close(self) -> None:
+        """Lets another server take the folder."""
         self._lock.release()
 
     def _file(self, name: str) -> Path:

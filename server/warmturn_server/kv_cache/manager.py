@@ -1,4 +1,4 @@
-"""Gives jobs their caches: from their own past, from others with the same prefix, and at the cost of idle ones."""
+"""Gives each request its cache on the device: its own from before, or a prefix of another's. Evicts idle ones."""
 
 import logging
 from collections import OrderedDict
@@ -19,9 +19,9 @@ _MAX_DISPOSABLE = 256
 
 
 class CacheManager:
-    """A cache is pinned while a job runs on it, and idle otherwise.
+    """Owns the device's caches. A cache is pinned while a request runs on it, and idle otherwise.
 
-    Caches share blocks. A pinned one only appends, and gets its own copy of a shared block that it appends to.
+    Caches share blocks. A pinned one only appends, and copies a shared block before it appends to that block.
     """
 
     def __init__(self, runner: Runner, tiers: Tiers) -> None:
@@ -36,7 +36,7 @@ class CacheManager:
         self.idle: OrderedDict[Hashable, SequenceCache] = OrderedDict()  # least recently used first
 
     def best_source(self, request: CacheUser) -> tuple[SequenceCache | None, int]:
-        """The cache that saves `job` the most work, and how many tokens it gives."""
+        """Returns the cache on the device that saves a request the most work, and how many tokens it gives."""
         wanted = request.cacheable_ids
 
         def gives(cache: SequenceCache) -> int:
@@ -55,7 +55,7 @@ class CacheManager:
         return own, length
 
     def saved_key(self, request: CacheUser) -> Hashable | None:
-        """Of a copy in the lower tiers that may hold more for `job` than the device does."""
+        """Returns the key of a copy in a lower tier that may hold more of a request's prompt than the device."""
         for key in (request.cache_query.key, request.cache_query.parent_key):
             if (cache := self.idle.get(key) or self.pinned.get(key)) and cache.is_restored:
                 return None
@@ -64,15 +64,16 @@ class CacheManager:
         return None
 
     def has_room(self, request: CacheUser) -> bool:
-        """Beside the pinned caches."""
+        """Returns whether a request's tokens would fit beside the pinned caches."""
         return self._fits(
             self._runner.blocks_for(len(request.token_ids)), self._whole_blocks(*self.best_source(request))
         )
 
     def pin(self, request: CacheUser, *, may_stall: bool = True) -> SequenceCache | None:
-        """Keeps or borrows a prefix of the job's tokens, and reserves room for the rest; None if there is none yet.
+        """Returns a request's cache, with its longest known prefix and blocks for the rest. None if there is no room
+        yet.
 
-        Unless it `may_stall`, it leaves idle caches to `save_ahead` instead of saving them at one go.
+        Without `may_stall`, it does not save idle caches in one go to make room, but leaves them to `save_ahead`.
         """
         runner, key = self._runner, request.cache_query.key
         (source, length), own = self.best_source(request), self.idle.get(key)
@@ -111,7 +112,7 @@ class CacheManager:
         return cache
 
     def extend(self, cache: SequenceCache, num_tokens: int) -> bool:
-        """Makes room in a pinned cache, unless other pinned caches hold it."""
+        """Gives a pinned cache blocks for `num_tokens` tokens. Returns False if other pinned caches hold them all."""
         needed = self._runner.blocks_for(num_tokens)
         if needed - len(cache.blocks) > self.blocks.num_unpinned:
             return False
@@ -119,6 +120,7 @@ class CacheManager:
         return True
 
     def unpin(self, key: Hashable) -> None:
+        """Makes a cache idle, and frees its blocks beyond the tokens that were computed."""
         cache = self.idle[key] = self.pinned.pop(key)
         self.blocks.unpin(cache.blocks)
         self._cut(key, len(cache.token_ids))
@@ -128,12 +130,13 @@ class CacheManager:
                 self._cut(next(iter(self._disposable)), 0)
 
     def touch(self, key: Hashable) -> None:
+        """Marks a cache as recently used, in every tier."""
         self._tiers.touch(key)
         if key in self.idle:
             self.idle.move_to_end(key)
 
     def trim(self, key: Hashable, token_ids: Sequence[int]) -> None:
-        """Forgets all of an idle cache but its common prefix with `token_ids`, and every saved copy."""
+        """Cuts an idle cache back to its common prefix with `token_ids`, and deletes its saved copies."""
         self._tiers.remove(key)
         if cache := self.idle.get(key):
             cache.is_saved = False
@@ -146,7 +149,7 @@ class CacheManager:
         return bool(is_short and self.idle and self._saver.save_slice(next(iter(self.idle.values()))))
 
     def save_all(self) -> None:
-        """Waits for the disk."""
+        """Writes the idle caches to disk and waits for that, at a shutdown."""
         self._saver.save_to_disk(list(self.idle.values()))
 
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
@@ -206,7 +209,7 @@ class CacheManager:
         self._cut(key, 0)
 
     def _cut(self, key: Hashable, length: int) -> None:
-        """Of an idle cache."""
+        """Shortens an idle cache and frees the blocks that it no longer needs. An empty cache is forgotten."""
         cache = self.idle[key]
         self._saver.abandon(cache)
         self._truncate(cache, length)

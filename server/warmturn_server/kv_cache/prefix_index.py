@@ -10,6 +10,7 @@ _CANDIDATES = 8
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Returns the length of two sequences' common prefix."""
     length, start = min(len(first), len(second)), 0
     while start < length and first[start : start + 256] == second[start : start + 256]:
         start += 256
@@ -17,14 +18,17 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 class PrefixIndex:
-    """Hashes a scope and then each `STEP` tokens in a chain. A collision only gives a candidate that is no use."""
+    """Indexes caches by a chain of hashes: of their namespace, and then of each `STEP` tokens.
+
+    A hash collision only yields a candidate that turns out to be of no use.
+    """
 
     def __init__(self) -> None:
         self._holders: dict[int, dict[SequenceCache, None]] = {}  # oldest first
         self._chains: dict[SequenceCache, list[int]] = {}
 
     def update(self, cache: SequenceCache) -> None:
-        """Call it after each cut of a cache. Growth can wait until the next search."""
+        """Brings a cache's entries up to date. Call it after each cut. Growth can wait until the next search."""
         chain = self._chains.setdefault(cache, [])
         size = len(cache.token_ids) // STEP + 1 if cache.token_ids and cache.prefix_namespace is not None else 0
         while len(chain) > size:
@@ -39,7 +43,7 @@ class PrefixIndex:
             del self._chains[cache]
 
     def candidates(self, prefix_namespace: Hashable, token_ids: Sequence[int]) -> list[SequenceCache]:
-        """The latest few of those that share the most whole steps with `token_ids`."""
+        """Returns the few most recent of the caches that share the longest indexed prefix with `token_ids`."""
         link = hash(prefix_namespace)
         for depth in range(1, len(token_ids) // STEP + 1):
             if (deeper := _link(link, token_ids, depth)) not in self._holders:

@@ -1,4 +1,4 @@
-"""A cache copied off its device, and the bytes that hold one in a file or an export."""
+"""A snapshot is a cache copied off its device. This also has its binary format, for files and exports."""
 
 import zlib
 from collections.abc import Iterator
@@ -17,21 +17,24 @@ _NUMBER_SIZE = 4
 
 
 class CorruptSnapshotError(Exception):
-    pass
+    """The bytes are cut short or damaged."""
 
 
 class ForeignSnapshotError(Exception):
-    """It is of other weights, another layout or float type, or another version of the format."""
+    """The snapshot is of other weights, another layout or float type, or another format version."""
 
 
 @dataclass(eq=False)
 class Snapshot:
+    """One sequence's tokens, KV blocks and convolution states, in host memory."""
+
     token_ids: list[int]
     blocks: Bytes  # a row for each block, with all layers
     states: dict[int, Bytes] = field(default_factory=dict)  # the convolutions', after so many tokens
 
     @property
     def size(self) -> int:
+        """Its size in bytes."""
         return self.blocks.size + sum(state.size for state in self.states.values())
 
     @classmethod
@@ -66,7 +69,7 @@ class _Header:
 
 @dataclass(frozen=True)
 class SnapshotFormat:
-    """A first line, the header's size, the header in JSON, blocks, states, and a CRC-32 of all that."""
+    """Encodes snapshots: a first line, the header's size, a JSON header, blocks, states, and a CRC-32."""
 
     signature: str  # equal only where snapshots mean the same
     block_size: int
@@ -82,10 +85,11 @@ class SnapshotFormat:
         return cls(runner.signature, *blocks, runner.state_bytes, runner.state_type)
 
     def largest_size(self, num_tokens: int) -> int:
-        """A bound on the encoded size, which allows for a state in every 16 tokens."""
+        """Returns a bound on the encoded size, which allows for a state in every 16 tokens."""
         return 4096 + 16 * num_tokens + self._data_size(num_tokens, num_tokens // 16 + 8)
 
     def encode(self, snapshot: Snapshot) -> Iterator[bytes | memoryview]:
+        """Yields the snapshot's bytes in pieces, without copying its blocks."""
         header = msgspec.json.encode(_Header(self.signature, snapshot.token_ids, list(snapshot.states)))
         start, checksum = _FIRST_LINE + len(header).to_bytes(_NUMBER_SIZE) + header, 0
         for piece in (
@@ -97,7 +101,7 @@ class SnapshotFormat:
         yield checksum.to_bytes(_NUMBER_SIZE)
 
     def decode(self, data: memoryview) -> Snapshot:
-        """The result borrows `data`."""
+        """Verifies and parses a snapshot. The result is a view of `data`."""
         if data[: len(_FIRST_LINE)] != _FIRST_LINE:
             is_other_version = data[: len(_NAME)] == _NAME and len(data) > len(_FIRST_LINE)
             raise ForeignSnapshotError if is_other_version else CorruptSnapshotError
@@ -120,6 +124,7 @@ class SnapshotFormat:
         return Snapshot(header.token_ids, blocks.reshape(-1, self.block_bytes), by_position)
 
     def is_finite(self, snapshot: Snapshot) -> bool:
+        """Returns whether the snapshot is free of NaN and infinity."""
         rows = [(row, self.kv_type) for row in snapshot.blocks]
         rows += [(row, self.state_type) for row in snapshot.states.values()]
         return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)

@@ -1,4 +1,4 @@
-"""Where evicted caches go: host memory, and then the disk. Each has a budget, and drops its oldest."""
+"""The tiers for evicted caches: host memory, and then the disk. Each has a budget, and drops its oldest."""
 
 import logging
 from collections import OrderedDict, deque
@@ -26,7 +26,7 @@ class _Write(NamedTuple):
 
 
 class Tiers:
-    """For the engine's thread. One worker does the disk's work, in the order that it was asked for."""
+    """Holds snapshots by cache key, for the engine thread. One worker thread does the disk's work, in order."""
 
     def __init__(self, host_budget: int = 0, disk: DiskTier | None = None) -> None:
         self._host_budget = host_budget
@@ -40,10 +40,12 @@ class Tiers:
 
     @property
     def disk_bytes(self) -> int:
+        """The bytes in use on the disk."""
         return self._disk.size if self._disk is not None else 0
 
     @property
     def budgets(self) -> dict[str, int]:
+        """The most bytes that each tier may hold."""
         return {"host": self._host_budget, "disk": self._disk.budget if self._disk is not None else 0}
 
     def __contains__(self, key: Hashable) -> bool:
@@ -51,14 +53,17 @@ class Tiers:
         return is_coming or key in self._host or (self._disk is not None and key in self._disk)
 
     def keys(self) -> set[Hashable]:
+        """Returns the keys of all snapshots, including those that are being written."""
         return {*(write.key for write in self._unwritten()), *self._host, *(self._disk or ())}
 
     def can_hold(self, size: int) -> bool:
+        """Returns whether a snapshot of this size would be kept."""
         if self._room_at_closing is not None:
             return size <= self._room_at_closing and not self.is_hurried
         return size <= max(self.budgets.values())
 
     def put(self, key: Hashable, snapshot: Snapshot) -> None:
+        """Stores a snapshot in host memory, pushing the oldest to the disk. One that is too large goes to the disk."""
         self.moved_up(key)
         if snapshot.size > self._host_budget or self._room_at_closing is not None:
             self._write(key, snapshot)
@@ -69,6 +74,7 @@ class Tiers:
             self._write_oldest()
 
     def fetch(self, key: Hashable, imported: Snapshot | None = None) -> Future[Fetched]:
+        """Starts reading a snapshot, or returns `imported` at once. The result may be the reason for a miss."""
         if (snapshot := imported or self._host.get(key)) is None:
             return self._worker.submit(self._read, key)
         ready: Future[Fetched] = Future()
@@ -76,24 +82,26 @@ class Tiers:
         return ready
 
     def touch(self, key: Hashable) -> None:
+        """Marks a snapshot in host memory as recently used."""
         if key in self._host:
             self._host.move_to_end(key)
 
     def moved_up(self, key: Hashable) -> None:
-        """A file stays, since its prefix is still of use after a crash."""
+        """Drops the host copy of a cache that is back on the device. A file stays, for use after a crash."""
         if snapshot := self._host.pop(key, None):
             self.host_bytes -= snapshot.size
 
     def remove(self, key: Hashable) -> None:
+        """Deletes a cache from both tiers."""
         self.moved_up(key)
         if self._disk is not None and key in self:
             self._worker.submit(self._disk.remove, str(key))
 
     @contextmanager
     def closing(self, on_device: Sequence[Hashable]) -> Iterator[None]:
-        """Within it, `put` goes to the disk and waits. What host memory holds follows, while the budget lasts.
+        """Saves to disk at a shutdown. In the block `put` writes and waits, and host memory follows if there is room.
 
-        `on_device` has the keys of the caches there, least recently used first.
+        `on_device` has the keys of the caches on the device, least recently used first.
         """
         by_age = [*self._host, *on_device]
         self._room_at_closing = self.budgets["disk"]

@@ -22,7 +22,7 @@ def _blocks_in_a_slice(runner: Runner) -> int:
 
 
 class SnapshotCopy:
-    """A snapshot in the making. The cache must hold the same tokens at each call."""
+    """Copies a cache into a snapshot, a slice at a time. The cache must not change meanwhile."""
 
     def __init__(self, runner: Runner, cache: SequenceCache) -> None:
         self._runner = runner
@@ -30,7 +30,7 @@ class SnapshotCopy:
         self.snapshot = Snapshot.empty_for(runner, cache)
 
     def advance(self, cache: SequenceCache) -> bool:
-        """Returns whether it is whole."""
+        """Copies the next slice, and returns whether the snapshot is complete."""
         end = min(self._num_copied + _blocks_in_a_slice(self._runner), len(self.snapshot.blocks))
         self.snapshot.read_from(self._runner, cache, range(self._num_copied, end))
         self._num_copied = end
@@ -46,13 +46,14 @@ class Saver:
         self._current: tuple[SequenceCache, SnapshotCopy] | None = None
 
     def wants(self, cache: SequenceCache) -> bool:
+        """Returns whether a cache has tokens that no tier holds yet, and would fit in one."""
         # One that is half restored would replace a longer copy.
         is_news = cache.is_worth_saving and cache.is_restored and not cache.is_saved
         block_bytes = self._runner.saved_block_bytes
         return is_news and self._tiers.can_hold(-(-len(cache.token_ids) // self._runner.block_size) * block_bytes)
 
     def save_slice(self, cache: SequenceCache) -> bool:
-        """Returns whether there was anything to do."""
+        """Copies the next slice of a cache that needs saving. Returns whether there was anything to do."""
         if not self.wants(cache):
             return False
         try:
@@ -67,16 +68,17 @@ class Saver:
         return True
 
     def save(self, cache: SequenceCache) -> None:
+        """Saves all of a cache now, if it needs saving."""
         while self.save_slice(cache):
             pass
 
     def abandon(self, cache: SequenceCache) -> None:
-        """Call it before a cache changes."""
+        """Drops a half-made copy of a cache. Call it before the cache changes."""
         if self._current and self._current[0] is cache:
             self._current = None
 
     def save_to_disk(self, caches: Sequence[SequenceCache]) -> None:
-        """The last go first, in case the process is not given the time for all."""
+        """Saves caches at a shutdown, the most recently used first in case the process is killed early."""
         with self._tiers.closing([cache.key for cache in caches]):
             for cache in reversed(caches):
                 self.save(cache)
@@ -103,7 +105,7 @@ class Restorer:
         self._current: _Restore | None = None
 
     def advance(self, running: Collection[tuple[CacheUser, SequenceCache]]) -> bool:
-        """Returns False if there is nothing to do, or it must wait for the disk."""
+        """Restores the next slice of a running request's cache. False if there is none, or it is not read yet."""
         restore = self._current
         if not restore or (restore.request, restore.cache) not in running:
             restore = self._current = next((self._begin(*item) for item in running if not item[1].is_restored), None)

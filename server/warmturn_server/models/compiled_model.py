@@ -1,4 +1,4 @@
-"""What the runtime loads: our own folder of graphs over one weight file, or another tool's export."""
+"""Describes a model that the runtime can load: our own compiled folder, or another tool's ONNX export."""
 
 import math
 from collections.abc import Mapping
@@ -17,35 +17,44 @@ TOKENS_PER_STATE = 32
 
 
 class Device(StrEnum):
+    """Where a model runs."""
+
     CPU = "cpu"
     CUDA = "cuda"
 
 
 class Layout(StrEnum):
+    """How KV caches are laid out: in blocks of a shared pool, or in tensors of their own."""
+
     PAGED = "paged"
     DENSE = "dense"
 
 
 class Output(StrEnum):
-    """What a graph gives for a token. Some exports, and folders from the first compiler, have only logits."""
+    """The outputs that a graph may have. Some exports, and folders from the first compiler, have only logits."""
 
     LOGITS = "logits"
     HIDDEN_STATES = "hidden_states"
-    CANDIDATES = "top.candidates"  # see runtime/shortcuts.py
+    CANDIDATES = "top.candidates"  # see runtime/gpu_options.py
 
 
 class FloatType(StrEnum):
+    """A float type of activations or caches."""
+
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
+        """Its numpy type."""
         scalars: dict[str, type[np.generic]] = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
         return np.dtype(scalars[self])
 
 
 class Precision(StrEnum):
+    """How a model's weights are stored."""
+
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -54,7 +63,7 @@ class Precision(StrEnum):
 
     @property
     def bits(self) -> int | None:
-        """Of quantized weights; None for floats."""
+        """The bits of a quantized weight, or None for floats."""
         return {"int8": 8, "int4": 4}.get(self)
 
 
@@ -66,24 +75,25 @@ PRECISIONS = {
 
 @dataclass(frozen=True)
 class Target:
-    """What a checkpoint is compiled for."""
+    """The device and precision that a checkpoint is compiled for."""
 
     device: Device
     precision: Precision
 
     @property
     def activations(self) -> FloatType:
+        """The float type that the graph computes in."""
         if not self.precision.bits:
             return FloatType(self.precision)
         return FloatType.FP16 if self.device is Device.CUDA else FloatType.FP32
 
     @property
     def block_size(self) -> int:
-        """With CUDA blocks under 256 tokens, prefill would gather a dense copy of the cache."""
+        """The tokens in a KV block. With CUDA blocks under 256, prefill would gather a dense copy of the cache."""
         return 256 if self.device is Device.CUDA else 16
 
     def kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
-        """The cache types that the layout's attention kernel takes, the default first."""
+        """Returns the cache types that the layout's attention kernel takes, the default first."""
         if self.device is Device.CUDA or layout is Layout.DENSE:
             return (self.activations,)
         if self.precision is Precision.FP32:
@@ -93,6 +103,8 @@ class Target:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes that the server needs to know before it loads a model. Manifests hold these field names."""
+
     vocab_size: int
     context_length: int
     kv_size: int  # numbers in one token's keys and values, over all layers
@@ -101,22 +113,28 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class CompiledModel:
+    """A folder of our own graphs, one for each layout and cache type, over one weight file."""
+
     folder: Path
     target: Target
     shape: ModelShape
     fingerprint: str
 
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
+        """Returns the path of the graph for a layout and cache type."""
         return self.folder / graph_name(layout, kv_type)
 
     @property
     def reference_kv_type(self) -> FloatType:
+        """The cache type of the CPU reference."""
         return FloatType.FP32
 
     def default_kv_type(self, layout: Layout) -> FloatType:
+        """Returns the default of `--kv-dtype`."""
         return self.target.kv_types(layout)[0]
 
     def bytes_per_token(self, kv_type: FloatType) -> int:
+        """Returns what one token takes of the KV budget, with its share of convolution states."""
         state_bytes = self.shape.state_size * self.target.activations.dtype.itemsize
         return self.shape.kv_size * kv_type.dtype.itemsize + math.ceil(state_bytes / TOKENS_PER_STATE)
 
@@ -136,6 +154,8 @@ class ExportedGraph:
 
 @dataclass(frozen=True)
 class ExportedModel:
+    """Another tool's export, with the same methods as `CompiledModel`."""
+
     export: ExportedGraph
     target: Target
     shape: ModelShape
@@ -159,9 +179,10 @@ Model = CompiledModel | ExportedModel
 
 
 def graph_name(layout: Layout, kv_type: FloatType) -> str:
+    """Returns the file name of a compiled graph."""
     return f"{layout}-{kv_type}.onnx"
 
 
 def present_name(past_name: str) -> str:
-    """The output that continues a cache input."""
+    """Returns the name of the output that continues a cache input."""
     return past_name.replace("past_key_values", "present").replace("past_conv", "present_conv")

@@ -12,7 +12,7 @@ _USUAL_WINDOW = 4096
 
 @dataclass(frozen=True)
 class Config:
-    """A null value counts as absent, as it does for transformers."""
+    """The values of config.json, with errors that name the key. A null counts as absent, as in transformers."""
 
     values: Json
 
@@ -20,13 +20,16 @@ class Config:
         return self.get(key) is not None
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
+        """Returns a copy in which absent keys have these values."""
         return Config({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}})
 
     def get(self, key: str, default: object = None) -> object:
+        """Returns a value of any type."""
         value = self.values.get(key)
         return default if value is None else value
 
     def number(self, key: str, default: float | None = None) -> float:
+        """Returns a positive number. Without a default, the key is required."""
         value = self.get(key, default)
         if value is None:
             raise StartupError(f"config.json has no {key}")
@@ -35,23 +38,26 @@ class Config:
         return value
 
     def count(self, key: str, default: int | None = None) -> int:
+        """Returns a positive whole number."""
         value = self.number(key, default)
         if value != int(value):
             raise StartupError(f"config.json: {key} must be a whole number, not {value}")
         return int(value)
 
     def flag(self, key: str) -> bool | None:
+        """Returns a boolean, or None if the key is absent."""
         value = self.get(key)
         if value is not None and not isinstance(value, bool):
             raise StartupError(f"config.json: {key} must be true or false, not {quoted(value)}")
         return value
 
     def require(self, key: str, *supported: object) -> None:
-        """The first value is the default."""
+        """Raises unless the key is absent or has one of the `supported` values."""
         if (value := self.get(key, supported[0])) not in supported:
             raise StartupError(f"config.json: {key} {quoted(value)} is not supported, only {supported[0]}")
 
     def layers_of_type(self, wanted: str, others: str) -> list[int]:
+        """Returns the layers whose `layer_types` entry is `wanted`. Only `others` may occur besides."""
         types, count = self.get("layer_types"), self.count("num_hidden_layers")
         if not isinstance(types, list) or len(types) != count:
             raise StartupError(f"config.json: layer_types must list {count} layers, not {quoted(types)}")
@@ -62,7 +68,7 @@ class Config:
         return [index for index, kind in enumerate(types) if kind == wanted]
 
     def sliding_windows(self, usual_layers: Iterable[int]) -> dict[int, int]:
-        """By layer. This is the one place where transformers tells null, for no window, from absent."""
+        """Returns the window of each layer that has one. Only here does transformers tell null from absent."""
         if self.values.get("sliding_window", _USUAL_WINDOW) is None:
             return {}
         layers = self.layers_of_type("sliding_attention", "full_attention") if "layer_types" in self else usual_layers
@@ -70,6 +76,7 @@ class Config:
         return dict.fromkeys(layers, min(self.count("sliding_window", _USUAL_WINDOW), 1 << 30))
 
     def section(self, key: str) -> "Config":
+        """Returns a nested object."""
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise StartupError(f"config.json: {key} must be an object, not {quoted(value)}")

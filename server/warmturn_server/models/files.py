@@ -24,23 +24,25 @@ TEXT_FILES = (
 
 
 def no_tokenizer(model: str) -> StartupError:
+    """Returns the error for a model without tokenizer.json."""
     return StartupError(
         f"{model} has no tokenizer.json; transformers' AutoTokenizer can save one from tokenizer.model or vocab.json"
     )
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    """Raises if a file that starts like this is a Git LFS pointer."""
     if start.startswith(b"version https://git-lfs"):
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
 
 
 def user_path(text: str) -> Path:
-    """No shell has expanded a ~ that comes from the environment."""
+    """Returns a path with ~ expanded, since no shell has done that for an environment variable."""
     return Path(os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises for an unknown user)
 
 
 def checked_size(path: Path) -> int:
-    """The size of a large file, once it is known to be readable and no LFS pointer."""
+    """Returns the size of a large file, after checking that it is readable and not an LFS pointer."""
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
@@ -50,6 +52,7 @@ def checked_size(path: Path) -> int:
 
 
 def read_text(path: Path) -> str:
+    """Returns a text file's content, with Unix line ends."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -63,6 +66,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, optional: bool = False) -> Json:
+    """Returns a file's JSON object. An `optional` file that is missing gives an empty one."""
     if optional and not path.exists():
         return {}
     try:
@@ -75,7 +79,7 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
 
 
 def read_section(path: Path, key: str) -> Json:
-    """One object of an optional file."""
+    """Returns one object from an optional JSON file."""
     section = read_json(path, optional=True).get(key) or {}
     if not isinstance(section, dict):
         raise StartupError(f"{path}: {key} must be an object")

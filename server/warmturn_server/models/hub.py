@@ -27,12 +27,15 @@ _DEEPEST_FOLDER = 3  # in which an ONNX file is looked for
 
 @dataclass(frozen=True)
 class Location:
+    """Where a model's files are on this machine, and what kind of model they hold."""
+
     folder: Path  # that of the tokenizer and the configuration
     export: Export | None = None
     is_compiled: bool = False
 
 
 def local_folder(model: str) -> Path | None:
+    """Returns the folder that `--model` names, or None if it names none."""
     path = user_path(model)
     if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         choice = f", with --onnx-file {path.name}" if path.suffix == ".onnx" else ""
@@ -41,6 +44,7 @@ def local_folder(model: str) -> Path | None:
 
 
 def locate(model: str, onnx_file: str | None = None) -> Location:
+    """Finds a model in a folder or on the Hub, and downloads the files that it needs."""
     if folder := local_folder(model):
         try:
             return _identify_local(model, folder, onnx_file)
@@ -122,7 +126,10 @@ def _list_files(root: Path, deepest: int) -> set[str]:
 def _identify(
     model: str, root: Path, names: Collection[str], onnx_file: str | None, fetch: Callable[[Iterable[str]], None]
 ) -> Location:
-    """`fetch` brings files into `root`. Small files come first, so that a refusal precedes the weights."""
+    """Tells from its file names what kind of model `root` holds, and has `fetch` bring the files that it needs.
+
+    Small files come first, so that an unsupported model is refused before its weights are downloaded.
+    """
     has_safetensors = SINGLE_FILE in names or SHARD_INDEX in names
     if manifest.FILE_NAME in names and not has_safetensors:
         if onnx_file:
@@ -157,7 +164,7 @@ def _identify(
 
 
 def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
-    """Our own graphs are no exports to choose among."""
+    """Raises for a broken or nested compiled folder, whose graphs would pass for exports."""
     if {REFERENCE_GRAPH, WEIGHTS_FILE} <= set(names):
         raise StartupError(f"{model} is a compiled model that lacks {manifest.FILE_NAME}: copy or compile it again")
     if inner := sorted(str(path.parent) for path in map(PurePosixPath, names) if path.name == manifest.FILE_NAME):

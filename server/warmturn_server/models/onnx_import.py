@@ -31,7 +31,7 @@ _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx")
 
 
 def choose_file(model: str, file_names: Collection[str], wanted: str | None) -> str | None:
-    """Among a model's files, by their relative paths. None if it has no ONNX file and none was asked for."""
+    """Returns the relative path of the ONNX file to run. None if there is none and none was asked for."""
     graphs = sorted(name for name in file_names if name.endswith(".onnx"))
     if wanted:
         path = str(PurePosixPath(wanted)).removesuffix(".onnx") + ".onnx"
@@ -52,12 +52,14 @@ def choose_file(model: str, file_names: Collection[str], wanted: str | None) -> 
 
 
 def text_folder(graph_name: str, file_names: Collection[str]) -> PurePosixPath:
-    """The nearest folder above a graph that has a tokenizer."""
+    """Returns the nearest folder above a graph that has a tokenizer."""
     parents = PurePosixPath(graph_name).parents
     return next((parent for parent in parents if str(parent / "tokenizer.json") in file_names), parents[-1])
 
 
 class Export:
+    """Inspects an ONNX file, and refuses one that the server cannot run."""
+
     def __init__(self, path: Path, config_folder: Path) -> None:
         self._path = path
         self._config = _read_config(config_folder)
@@ -96,6 +98,7 @@ class Export:
         self.data_files = _data_files(path, graph, nodes)
 
     def require_data_files(self) -> None:
+        """Raises if a file of external weights is missing or cut short."""
         for name, size in self.data_files.items():
             path = self._path.parent / name
             if not path.is_file():
@@ -146,7 +149,7 @@ class Export:
 
 
 def _read_config(folder: Path) -> Config:
-    """onnxruntime-genai's values, where it wrote some, under the names that transformers uses."""
+    """Reads config.json, overridden by onnxruntime-genai's values under the names that transformers uses."""
     genai = Config(read_section(folder / GENAI_CONFIG, "model"))
     decoder = genai.section("decoder")
     values = {**read_json(folder / "config.json", optional=True), **genai.values, **decoder.values}
@@ -183,7 +186,7 @@ def _attribute(node: onnx.NodeProto, name: str) -> int:
 
 
 def _extents(tensor: onnx.TypeProto.Tensor) -> list[int]:
-    """0 stands for a free dimension."""
+    """Returns a tensor's dimensions, with 0 for a free one."""
     return [max(dimension.dim_value, 0) for dimension in tensor.shape.dim]
 
 
@@ -208,7 +211,7 @@ def _precision(nodes: list[onnx.NodeProto], kv_type: FloatType) -> Precision:
 
 
 def _data_files(path: Path, graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> dict[str, int]:
-    """The files of external weights, relative to the graph's folder, and the size that each must have."""
+    """Returns the files of external weights, relative to the graph's folder, with the size that each needs."""
     graphs = [graph, *(subgraph for node in nodes for subgraph in _subgraphs(node))]
     tensors = [tensor for each in graphs for tensor in each.initializer]
     tensors += [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]

@@ -14,6 +14,8 @@ from warmturn_server.models.onnx_import import Export
 
 @dataclass(frozen=True)
 class Source:
+    """A model that has been found but not yet compiled or loaded."""
+
     name: str
     folder: Path  # that of the tokenizer and the configuration
     shape: ModelShape
@@ -24,13 +26,16 @@ class Source:
 
     @property
     def is_bf16(self) -> bool:
+        """Whether it is a checkpoint with bfloat16 weights."""
         return isinstance(self.weights, Checkpoint) and self.weights.is_bf16
 
     @property
     def export(self) -> Export | None:
+        """The ONNX export, if it is one."""
         return self.weights if isinstance(self.weights, Export) else None
 
     def prepare(self, target: Target, data_dir: Path) -> Model:
+        """Returns the model for the runtime to load, compiling a checkpoint unless that is cached."""
         match self.weights:
             case Checkpoint() as checkpoint:
                 return compile_cached(checkpoint, target, data_dir)
@@ -42,6 +47,7 @@ class Source:
 
 
 def open_source(model: str, onnx_file: str | None = None) -> Source:
+    """Finds the model that `--model` names, and reads its shape."""
     location = hub.locate(model, onnx_file)
     folder, local = location.folder, hub.local_folder(model)
     name = local.resolve().name if local else model

@@ -1,4 +1,4 @@
-"""Runs our own graphs, which give the rows that `logit_rows` asks for."""
+"""Binds the inputs and outputs of our own graphs, and runs them."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,10 +14,10 @@ _MOST_ROWS_KEPT = 64
 
 
 class RowsBinding:
-    """Binds again only what has changed shape. After a run has emptied the processor's caches, binding is slow."""
+    """Reuses an IOBinding between runs, and rebinds only what has changed shape, since binding is slow."""
 
     def __init__(self, ort_model: OrtModel, binding: ort.IOBinding, outputs: Iterable[Output]) -> None:
-        """An output cannot be unbound alone, so every run gives all of `outputs`."""
+        """Every run gives all of `outputs`, since an output cannot be unbound alone."""
         self._ort_model = ort_model
         self._binding = binding
         self._outputs = list(outputs)
@@ -25,6 +25,7 @@ class RowsBinding:
         self._lent: dict[Output, tuple[memoryview, weakref.ref[Rows]]] = {}
 
     def run(self, inputs: Inputs, while_running: Callable[[], None] | None = None) -> dict[Output, Rows]:
+        """Runs the graph, and returns each output's rows at the input `logit_rows`."""
         for name, array in inputs.items():
             if (bound := self._inputs.get(name)) is not None and bound.shape == array.shape:
                 bound[...] = array
@@ -37,7 +38,7 @@ class RowsBinding:
         return results
 
     def _bound_rows(self, output: Output, count: int) -> Rows:
-        """The last run's memory serves again if no view of it is left."""
+        """Returns bound memory for an output. The last run's is reused if nothing still refers to it."""
         shape = count, self._ort_model.output_widths[output]
         memory, last = self._lent.pop(output, (None, None))
         if memory is None or last is None or last() is not None or memory.shape != shape:

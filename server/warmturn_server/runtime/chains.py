@@ -1,4 +1,4 @@
-"""Puts our own kernel in place of MatMulNBits as a graph loads, as chains of products (kernels/chain.h)."""
+"""Replaces MatMulNBits with our own fused CPU operator (kernels/chain.h) as a graph loads."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _MAX_LINEARS = 4
 class _Chain:
     linears: list[QuantizedLinear]
     input: str
-    # The residual stream, if a product normalizes.
+    # The residual stream, if a layer normalizes.
     residual: str = ""
     sum: str = ""
 
@@ -68,7 +68,7 @@ class _Finder:
         self._uses.update(output.name for output in graph.output)
 
     def chains(self) -> dict[str, _Chain]:
-        """By output, in the graph's order."""
+        """Returns the graph's chains by the name of their output, in the graph's order."""
         chains: dict[str, _Chain] = {}
         for output, node in self._makers.items():
             if output == Output.LOGITS and node.op_type == "Cast" and node.input[0] in chains:
@@ -111,7 +111,7 @@ class _Finder:
         return _Chain([replace(chain.linears[0], norm=norm)], x, residual, node.output[3])
 
     def _can_join(self, before: _Chain, chain: _Chain) -> bool:
-        """Nothing else may need what passes between them."""
+        """Returns whether two chains can be one: no other node may need a value that passes between them."""
         passes_stream = before.sum == chain.residual and self._uses[before.sum] == 1
         has_one_stream = passes_stream or not (before.sum and chain.sum)
         return has_one_stream and self._uses[chain.input] == 1 and len(before.linears) < _MAX_LINEARS

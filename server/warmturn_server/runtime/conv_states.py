@@ -1,7 +1,8 @@
 """The states of a model's convolutions, in one pool of slots per layer.
 
-A state cannot be truncated as keys and values can. So a cache keeps the states at its end, at its landmarks and at
-regular intervals, and goes back to the nearest. compiler/convolution.py builds the nodes that use them.
+A state cannot be truncated as keys and values can. So a cache keeps the states at its end, at its checkpoint positions
+and at regular intervals, and a cut goes back to the nearest. models/compiler/convolution.py builds the nodes that use
+them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,14 +17,14 @@ from warmturn_server.runtime.pools import Pools
 
 INTERVAL = 2 * TOKENS_PER_STATE
 _ZEROS = 0  # the slot of the state before a first token
-# Beside one state for each interval of the pool, a cache needs its landmarks, the state that a step reads, the one
+# Beside one state for each interval of the pool, a cache needs its checkpoints, the state that a step reads, the one
 # that it writes, and one for the interval in which it parts from the caches that it shares blocks with.
 _STATES_PER_CACHE = MAX_CHECKPOINTS + 3
 SMALLEST_CAPACITY = _STATES_PER_CACHE * INTERVAL
 
 
 class ConvStates:
-    """A slot is never written twice, so caches with the same prefix share it."""
+    """Allocates state slots to caches. A slot is never overwritten, so caches with the same prefix share it."""
 
     def __init__(self, ort_model: OrtModel, capacity: int) -> None:
         self._memory = ort_model.memory
@@ -39,10 +40,12 @@ class ConvStates:
         self.state_bytes = self._pools.row_bytes
 
     def bind(self, binding: ort.IOBinding) -> None:
+        """Binds each pool as both an input and its output, so that the graph updates it in place."""
         for name, pool in self._pools.tensors.items():
             self._memory.bind(binding, pool, name, present_name(name))
 
     def resumable(self, cache: SequenceCache, length: int) -> int:
+        """Returns the longest prefix, up to `length`, at whose end the cache has a state."""
         return max((at for at in self.held.get(cache, ()) if at <= length), default=0)
 
     def rewind(self, cache: SequenceCache) -> None:
@@ -51,19 +54,19 @@ class ConvStates:
         self._release_unwanted(cache)
 
     def borrow(self, cache: SequenceCache, source: SequenceCache) -> None:
-        """For a cache that had no tokens, and now has some of the lender's."""
+        """Shares the states of `source` with a cache that has just taken a prefix of it."""
         self.held[cache] = dict(self.held[source])
         for slot in self.held[cache].values():
             self._ref_counts[slot] += 1
         self._release_unwanted(cache)
 
     def save(self, cache: SequenceCache, positions: range) -> dict[int, Bytes]:
-        """The states after the tokens at `positions`."""
+        """Returns copies of the states that follow the tokens at `positions`."""
         held = {at: slot for at, slot in self.held[cache].items() if at - 1 in positions}
         return dict(zip(held, self._pools.read(list(held.values())), strict=True))
 
     def load(self, cache: SequenceCache, states: Mapping[int, Bytes], end: int) -> None:
-        """For a cache that is about to grow to `end` tokens."""
+        """Writes saved states for a cache that is about to grow to `end` tokens."""
         self._release_unwanted(cache)
         for at, state in states.items():
             if len(cache.token_ids) < at <= end and (at == end or _is_kept(cache, at)):
@@ -71,7 +74,7 @@ class ConvStates:
                 self.held.setdefault(cache, {})[at] = slot
 
     def inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
-        """New states go to fresh slots, so that a failed run leaves the old ones as they were."""
+        """Returns the indices that a run reads and writes. New states get fresh slots, so a failed run is harmless."""
         history = self._history
         read_slots, write_slots, saved_rows, windows = [], [], [], []
         first_new_row = history * len(batch)

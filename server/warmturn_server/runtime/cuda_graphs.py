@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs. A replay ignores new shapes, pointers and host inputs, so each has fixed ones."""
+"""Runs decode steps as CUDA graphs. A replay ignores new shapes, pointers and host inputs, so each has fixed ones."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class _Graph:
 
 
 class CudaGraphRunner:
-    """Batch sizes and lengths round up to powers of two, with a graph for each pair."""
+    """Rounds batch sizes and lengths up to powers of two, and captures a graph for each pair."""
 
     def __init__(self, ort_model: OrtModel, block_size: int, new_binding: Callable[[], ort.IOBinding]) -> None:
         self._ort_model = ort_model
@@ -39,13 +39,14 @@ class CudaGraphRunner:
         }
 
     def can_run(self, inputs: Inputs, outputs: Iterable[Output]) -> bool:
+        """Returns whether a batch has one token for each sequence, and is small enough."""
         count = len(inputs["past_seqlens"])
         return len(inputs["input_ids"]) == count <= LARGEST_BATCH and all(item in self._outputs for item in outputs)
 
     def run(
         self, inputs: Inputs, outputs: Iterable[Output], while_running: Callable[[], None] | None
     ) -> dict[Output, Rows]:
-        """Gives a row for each sequence."""
+        """Replays the batch's graph, capturing it first if need be. Returns a row for each sequence."""
         count, memory = len(inputs["input_ids"]), self._ort_model.memory
         size, length = _round_up(count), _round_up(max(int(inputs["past_seqlens"].max()) + 1, _SHORTEST_LENGTH))
         padded = self._pad(inputs, size, length)
@@ -64,7 +65,7 @@ class CudaGraphRunner:
         return results
 
     def _pad(self, inputs: Inputs, size: int, length: int) -> Inputs:
-        """With copies of the last sequence, which write to its cache just what it does. So may a capture's reruns."""
+        """Pads the batch with copies of its last sequence, which write the same values to the same cache slots."""
         rows = np.minimum(np.arange(size), len(inputs["input_ids"]) - 1)
         padded = {name: inputs[name][rows] for name in ("input_ids", "position_ids", "past_seqlens") if name in inputs}
         table = np.full((size, length // self._block_size), -1, np.int32)

@@ -16,7 +16,7 @@ _BLOCK_SIZE = 16
 
 
 class DenseRunner(Runner):
-    """Blocks are only units of the budget here: a cache's tensors are as large as the blocks that it owns."""
+    """Runs one sequence at a time. Blocks only measure the budget: a cache's tensors are as large as its blocks."""
 
     layout = Layout.DENSE
     shares_blocks = False
@@ -57,7 +57,7 @@ class DenseRunner(Runner):
         ]
 
     def output_at(self, scheduled: ScheduledTokens, rows: Sequence[int]) -> Rows:
-        """Runs one feed, and returns the output for each of its tokens at `rows`, which end with its last."""
+        """Runs one sequence, and returns the output for its tokens at `rows`, which end with its last token."""
         binding = self._new_binding()
         self._bind_cache(binding, scheduled.cache, scheduled.positions)
         inputs: Inputs = {
@@ -97,7 +97,7 @@ class DenseRunner(Runner):
 
 
 def _parts(tensors: Sequence[DenseTensor], rows: Bytes) -> Iterator[tuple[DenseTensor, Bytes]]:
-    """Each tensor, with its columns of `rows` as [blocks, heads, bytes]."""
+    """Yields each tensor with its columns of `rows`, as [blocks, heads, bytes]."""
     start = 0
     for tensor in tensors:
         end = start + tensor.bytes_per_token * _BLOCK_SIZE

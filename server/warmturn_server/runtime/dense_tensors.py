@@ -11,6 +11,8 @@ from warmturn_server.runtime.ort_model import OrtModel
 
 
 class DenseTensor(ABC):
+    """A cache tensor that can be resized, bound, and copied to and from the host."""
+
     def __init__(self, ort_model: OrtModel, name: str, heads: int, head_size: int) -> None:
         self._memory = ort_model.memory
         self._kv_type = ort_model.kv_type
@@ -24,26 +26,28 @@ class DenseTensor(ABC):
 
     @abstractmethod
     def fit(self, length: int, capacity: int) -> None:
-        """Keeps the first `length` tokens, in memory for `capacity`."""
+        """Resizes the memory to `capacity` tokens, keeping the first `length`."""
 
     @abstractmethod
     def bind(self, binding: ort.IOBinding, positions: range) -> None:
-        """For a run that adds the tokens at `positions`."""
+        """Binds it as past and present, for a run that adds the tokens at `positions`."""
 
     def read(self, positions: range, blocks: Bytes) -> None:
-        """Into [blocks, heads, bytes], with zeros after the last token."""
+        """Copies tokens into `blocks`, which is [blocks, heads, bytes], with zeros after the last token."""
         size, padded = len(positions) * self._head_bytes, np.zeros(blocks[:, 0].size, np.uint8)
         for head in range(self.heads):
             padded[:size] = self._memory.read(self._buffer, self._offset(head, positions.start), size)
             blocks[:, head] = padded.reshape(len(blocks), -1)
 
     def write(self, positions: range, blocks: Bytes) -> None:
+        """Copies tokens from what `read` gave."""
         self._lengthen(positions.stop)
         for head in range(self.heads):
             data = blocks[:, head].reshape(-1)[: len(positions) * self._head_bytes]
             self._memory.write(self._buffer, self._offset(head, positions.start), data)
 
     def copy_from(self, source: "DenseTensor", length: int) -> None:
+        """Copies the first `length` tokens of another tensor."""
         self._lengthen(length)
         source._copy(self._buffer, length, source._stride, self._stride)
 
@@ -54,7 +58,7 @@ class DenseTensor(ABC):
 
     @abstractmethod
     def _lengthen(self, length: int) -> None:
-        """After `fit`: prepares for tokens up to `length` that no run will write."""
+        """Prepares, after `fit`, for tokens up to `length` that a copy will write instead of a run."""
 
     def _offset(self, head: int, position: int) -> int:
         return (head * self._stride + position) * self._head_bytes
@@ -86,7 +90,7 @@ class AppendedTensor(DenseTensor):
         self._memory.bind(binding, self._buffer, self._name, present_name(self._name))
 
     def _lengthen(self, length: int) -> None:
-        """Each token has its place already."""
+        """Does nothing, since each token's place does not depend on the length."""
 
 
 class ConcatenatedTensor(DenseTensor):

@@ -1,4 +1,4 @@
-"""Finds out what this machine can run on."""
+"""Finds this machine's GPU, CPU cores and memory."""
 
 import contextlib
 import ctypes
@@ -20,11 +20,13 @@ _OLDEST_CAPABILITY = (7, 5)
 
 
 class NoGpuError(Exception):
-    """Says why CUDA cannot be used."""
+    """CUDA cannot be used. The message says why."""
 
 
 @dataclass(frozen=True)
 class GpuInfo:
+    """A GPU, and the software that drives it."""
+
     name: str
     capability: tuple[int, int]
     driver_version: int
@@ -32,11 +34,12 @@ class GpuInfo:
 
     @property
     def has_bf16(self) -> bool:
+        """Whether it computes in bfloat16."""
         return self.capability >= (8, 0)
 
 
 def find_gpu() -> GpuInfo:
-    """The first visible GPU. The GPU wheel lists CUDA on any machine, so this goes on to open a session."""
+    """Returns the first visible GPU, or raises. It opens a session, since the GPU wheel lists CUDA on any machine."""
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise NoGpuError("the installed onnxruntime is the CPU build; the `gpu` extra installs onnxruntime-gpu")
     with contextlib.redirect_stdout(io.StringIO()):  # it prints about optional libraries
@@ -92,13 +95,13 @@ def _load(library: str) -> ctypes.CDLL:
 
 
 def default_threads() -> int:
-    """A thread beyond the container's CPU quota would have them all throttled."""
+    """Returns the physical cores within the container's CPU quota. More would have them all throttled."""
     quota = cgroup.cpu_limit()
     return min(_physical_cores(), max(1, int(quota))) if quota else _physical_cores()
 
 
 def _physical_cores() -> int:
-    """The physical cores that this process may use: a core's second hardware thread only slows the first."""
+    """Counts the physical cores that this process may use. A second hardware thread only slows the first."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cpus = os.sched_getaffinity(0)
@@ -109,8 +112,10 @@ def _physical_cores() -> int:
 
 
 def physical_memory() -> int:
+    """Returns the machine's memory in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def usable_memory() -> int:
+    """Returns the machine's memory, or the container's limit if that is lower."""
     return min(physical_memory(), cgroup.memory_limit() or physical_memory())

@@ -12,6 +12,8 @@ from warmturn_server.runtime.ort_model import OrtModel
 
 
 class ExportRunner(DenseRunner):
+    """Adapts the dense layout to an export's inputs, and to exports that take or give one token at a time."""
+
     def __init__(self, ort_model: OrtModel, kv_bytes: int, export: ExportedGraph) -> None:
         super().__init__(ort_model, kv_bytes)
         self._export = export

@@ -1,4 +1,4 @@
-"""Two ways to spend less time between a GPU's steps. Both also run on the CPU, where they gain nothing."""
+"""Options that cut the time between a GPU's steps. They also run on the CPU, for tests."""
 
 from dataclasses import dataclass
 
@@ -12,18 +12,19 @@ NUM_CANDIDATES = 64
 
 @dataclass(frozen=True)
 class GpuOptions:
-    """For the paged layout."""
+    """How the paged layout runs on a GPU."""
 
     num_token_ids: int = 0  # if set, the graph also gives `Output.CANDIDATES` among this many ids
     cuda_graphs: bool = False
 
     @property
     def has_candidates(self) -> bool:
+        """Whether the graph can give each row's top tokens, so that its logits can stay on the device."""
         return NUM_CANDIDATES <= self.num_token_ids <= 1 << 24  # fp32 holds such ids exactly
 
 
 def add_candidates(graph: onnx.GraphProto, num_token_ids: int) -> None:
-    """A row of the new output is the highest logits, and then their ids."""
+    """Adds the output `CANDIDATES`. Each of its rows is the highest logits, and then their token ids."""
     constants = {"start": 0, "end": num_token_ids, "axis": 1, "count": NUM_CANDIDATES}
     graph.initializer.extend(
         onnx.numpy_helper.from_array(np.array([value], np.int64), f"top.{name}") for name, value in constants.items()

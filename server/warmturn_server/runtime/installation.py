@@ -9,7 +9,7 @@ INSTALL_HINT = "from a clone, run `pip install '.[gpu]'` for an NVIDIA GPU, or `
 
 
 def require_one_runtime() -> None:
-    """The CPU and GPU wheels unpack into one folder, and pip installs both without a word."""
+    """Raises unless exactly one ONNX Runtime wheel is installed. pip lets the two overwrite each other."""
     spec = util.find_spec("onnxruntime")
     if spec is None or spec.origin is None:
         raise StartupError(f"ONNX Runtime is not installed: {INSTALL_HINT}")

@@ -20,6 +20,7 @@ def open_runner(
     *,
     is_reference: bool = False,
 ) -> Runner:
+    """Loads a model and allocates `kv_bytes` of cache. `is_reference` runs it on the CPU, for comparisons."""
     if gpu_options and gpu_options.cuda_graphs and (layout is not Layout.PAGED or model.shape.state_size):
         raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
     device = "cpu, as the reference" if is_reference else model.target.device

@@ -19,14 +19,14 @@ _copy_holding_gil.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 class CacheMemory:
-    """Has a session of its own, because sessions own arenas: this one holds caches and nothing else."""
+    """Allocates through a tiny session of its own, so that its arena holds caches and nothing else."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._session = open_smallest_session(device)
 
     def zeros(self, shape: Sequence[int], float_type: FloatType) -> ort.OrtValue:
-        """Zeroed, because attention multiplies masked positions by zero, and they must not hold NaN."""
+        """Allocates a zeroed tensor. Attention multiplies masked positions by zero, so they must not hold NaN."""
         size, element_type = float_type.dtype.itemsize, onnx.helper.np_dtype_to_tensor_dtype(float_type.dtype)
         # A private mapping takes no memory until it is written, and all of it returns when it is dropped.
         host = np.frombuffer(mmap.mmap(-1, int(np.prod(shape)) * size, mmap.MAP_PRIVATE), np.uint8)
@@ -44,7 +44,7 @@ class CacheMemory:
         as_output: str | None = None,
         shape: Sequence[int] | None = None,
     ) -> None:
-        """The binding borrows the tensor, or its start given a `shape`: the caller keeps it alive."""
+        """Binds a tensor, or its start if given a `shape`. The caller must keep the tensor alive."""
         place = (self._device.value, 0, tensor.element_type(), shape or tensor.shape(), tensor.data_ptr())
         if as_input:
             binding.bind_input(as_input, *place)
@@ -61,19 +61,21 @@ class CacheMemory:
             self._bytes(target, target_offset, size).update_inplace(self._bytes(source, source_offset, size))
 
     def read(self, tensor: ort.OrtValue, offset: int, size: int) -> Bytes:
-        """On the CPU the result is a view."""
+        """Returns bytes of a tensor: a copy from a GPU, and a view on the CPU."""
         if self._device is Device.CPU:
             return np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr() + offset)), np.uint8)
         copy: Bytes = self._bytes(tensor, offset, size).numpy()
         return copy
 
     def write(self, tensor: ort.OrtValue, offset: int, data: Bytes) -> None:
+        """Copies bytes into a tensor."""
         if self._device is Device.CPU:
             self.read(tensor, offset, data.size).reshape(data.shape)[:] = data
         else:
             self._bytes(tensor, offset, data.size).update_inplace(np.ascontiguousarray(data).reshape(-1))
 
     def read_rows(self, tensor: ort.OrtValue, indices: Sequence[int], rows: Bytes) -> None:
+        """Copies a tensor's rows at `indices` into `rows`."""
         width = rows.shape[1]
         if self._device is Device.CPU:
             rows[:] = self.read(tensor, 0, tensor.tensor_size_in_bytes()).reshape(-1, width)[indices]
@@ -82,6 +84,7 @@ class CacheMemory:
                 row[:] = self.read(tensor, index * width, width)
 
     def write_rows(self, tensor: ort.OrtValue, indices: Sequence[int], rows: Bytes) -> None:
+        """Copies `rows` into a tensor's rows at `indices`."""
         width = rows.shape[1]
         if self._device is Device.CPU:
             self.read(tensor, 0, tensor.tensor_size_in_bytes()).reshape(-1, width)[indices] = rows
@@ -90,7 +93,7 @@ class CacheMemory:
                 self.write(tensor, index * width, row)
 
     def last_rows(self, tensor: ort.OrtValue, float_type: FloatType, count: int) -> NDArray[np.float32]:
-        """Brings only those rows to the host, or as many as there are."""
+        """Returns up to `count` of a tensor's last rows in fp32, copying no others to the host."""
         width, total = tensor.shape()[-1], tensor.tensor_size_in_bytes()
         size = min(total, count * width * float_type.dtype.itemsize)
         rows = self._bytes(tensor, total - size, size).numpy()
@@ -104,7 +107,7 @@ class CacheMemory:
             self._session.run(None, {"x": np.zeros(1, np.float32)}, options)
 
     def _bytes(self, tensor: ort.OrtValue, offset: int, length: int) -> ort.OrtValue:
-        """A view of part of a tensor. Binding a pointer is the only way that the Python API makes one."""
+        """Returns a view of part of a tensor. Binding a pointer is the only way that the Python API makes one."""
         binding = self._session.io_binding()
         binding.bind_output("y", self._device.value, 0, np.uint8, [length], tensor.data_ptr() + offset)
         return binding.get_outputs()[0]

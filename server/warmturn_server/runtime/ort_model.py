@@ -1,4 +1,4 @@
-"""One of a model's graphs, loaded on its device."""
+"""Loads one of a model's graphs into an ONNX Runtime session, and runs it."""
 
 import logging
 import time
@@ -34,7 +34,10 @@ _NO_GRAPH = -1
 
 
 class OrtModel:
-    """A reference session runs the same weights on the CPU: in fp32 for our own graphs, as it is for an export."""
+    """A graph on its device, with its input shapes and output widths.
+
+    A reference model runs the same weights on the CPU: in fp32 for our own graphs, and unchanged for an export.
+    """
 
     def __init__(
         self,
@@ -75,6 +78,7 @@ class OrtModel:
                 self.output_widths[output] = width
 
     def binding(self) -> ort.IOBinding:
+        """Returns a new IOBinding, with the packed weights bound if there are any."""
         binding = self._session.io_binding()
         if (packed := self._packed_weights) is not None:
             binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
@@ -87,6 +91,7 @@ class OrtModel:
         graph_id: int = _NO_GRAPH,
         while_running: Callable[[], None] | None = None,
     ) -> None:
+        """Binds `inputs` and runs. A `graph_id` replays that CUDA graph, capturing it the first time."""
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
         options = None
@@ -100,7 +105,7 @@ class OrtModel:
         self.run_seconds += time.monotonic() - started_at
 
     def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
-        """Suits a paged graph to this machine. It is done here so that a compiled folder runs on any."""
+        """Adapts a paged graph to this machine. That happens at load, so that a compiled folder runs on any."""
         is_on_cpu = self.device is Device.CPU
         if is_on_cpu:
             options.register_custom_ops_library(str(kernels.LIBRARY))
@@ -122,7 +127,7 @@ class OrtModel:
 
 
 def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:
-    """Slow, but the weights stay in their file, and the whole model never exists in fp32."""
+    """Keeps the weights in their file, so that the whole model never exists in fp32. It is slow."""
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the order in which the nodes were written
     options.add_session_config_entry("session.disable_prepacking", "1")

@@ -20,6 +20,8 @@ _PIECE_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
+    """The initializers of one MatMulNBits node."""
+
     qweight: onnx.TensorProto
     scales: onnx.TensorProto
     bias: onnx.TensorProto | None
@@ -27,7 +29,7 @@ class QuantizedMatrix:
     bits: int
 
     def read(self, file: Path, first: int, count: int) -> tuple[Bytes, NDArray[np.float32], NDArray[np.float32]]:
-        """Output columns past the last are zero."""
+        """Returns the weights, scales and biases of `count` output columns. Columns past the last are zero."""
         bias = _rows(file, self.bias, np.float32, first, count) if self.bias else np.zeros(count, np.float32)
         qweight = _rows(file, self.qweight, np.uint8, first, count)
         if self.bits == 4:
@@ -37,7 +39,7 @@ class QuantizedMatrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """The input is added to the residual stream, and their sum is RMS-normalized."""
+    """An RMS norm before a linear layer, of the sum of its input and the residual stream."""
 
     gain: onnx.TensorProto
     epsilon: float
@@ -45,29 +47,35 @@ class Norm:
 
 @dataclass(frozen=True)
 class QuantizedLinear:
+    """A linear layer, or a gated pair of them, with the norm before it if there is one."""
+
     matrices: list[QuantizedMatrix]  # one, or a gate and its value
     norm: Norm | None = None
 
     @property
     def columns(self) -> int:
+        """Its output width."""
         return int(self.matrices[0].qweight.dims[0])
 
     @property
     def columns_per_strip(self) -> int:
+        """The output columns of one strip. A gated strip has half as many."""
         return 2 * _HALF // len(self.matrices)
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Strips, and the bytes of each."""
+        """The number of strips, and the bytes of each."""
         first = self.matrices[0]
         block_bytes = 2 * _HALF * (_BLOCK * first.bits // 8 + 2)
         return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.qweight.dims[1] * block_bytes
 
     @property
     def num_bytes(self) -> int:
+        """Its packed size."""
         return self._norm_bytes + prod(self.shape)
 
     def write(self, file: Path, out: Bytes) -> None:
+        """Reads its weights from `file`, and packs them into `out`."""
         if self.norm:
             values = out[: self._norm_bytes].view(np.float32)
             values[:] = _rows(file, self.norm.gain, np.float32, 0, len(values))
@@ -102,7 +110,7 @@ class QuantizedLinear:
 
 
 def pack(linears: Sequence[QuantizedLinear], file: Path) -> tuple[Bytes, list[int]]:
-    """Returns all their weights, and where each product's begin."""
+    """Returns the packed weights of all the layers, and the offset of each."""
     *offsets, size = accumulate((linear.num_bytes for linear in linears), initial=0)
     spare = np.empty(size + _LINE, np.uint8)
     packed = spare[-spare.ctypes.data % _LINE :][:size]  # so that no vector straddles two cache lines
@@ -112,7 +120,7 @@ def pack(linears: Sequence[QuantizedLinear], file: Path) -> tuple[Bytes, list[in
 
 
 def _rows(file: Path, tensor: onnx.TensorProto, dtype: type[np.generic], first: int, count: int) -> NDArray[Any]:
-    """Read, not mapped, so that the file does not stay in this process's memory."""
+    """Reads rows of a tensor. It does not map the file, which would then count as this process's memory."""
     place = {entry.key: entry.value for entry in tensor.external_data}
     rows = np.zeros((count, *tensor.dims[1:]), dtype)
     wanted = rows[: tensor.dims[0] - first]

@@ -15,6 +15,8 @@ from warmturn_server.runtime.runner import Runner
 
 
 class PagedRunner(Runner):
+    """Runs a whole batch at once, with PagedAttention over a shared pool of blocks."""
+
     layout = Layout.PAGED
     shares_blocks = True
 
@@ -28,7 +30,7 @@ class PagedRunner(Runner):
         self._cuda_graphs = CudaGraphRunner(ort_model, block_size, self._new_binding) if captures else None
 
     def shrink(self, cache: SequenceCache) -> None:
-        """The pool outlives its users."""
+        """Does nothing, since blocks go back to a pool that stays allocated."""
 
     def copy_block(self, source: int, target: int) -> None:
         self._pools.copy(source, target)
@@ -45,7 +47,7 @@ class PagedRunner(Runner):
         return [results[scheduled.output][span] for scheduled, span in zip(batch, spans, strict=True)]
 
     def _inputs(self, batch: Sequence[ScheduledTokens]) -> tuple[Inputs, list[slice]]:
-        """Also gives each feed's rows of the output."""
+        """Returns the graph's inputs, and the span of output rows that belongs to each sequence."""
         width = max([len(scheduled.cache.blocks) for scheduled in batch])
         starts, past, table, spans = [0], [], [], []
         rows: list[int] = []

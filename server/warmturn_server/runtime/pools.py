@@ -1,4 +1,4 @@
-"""Tensors with a row for each block or slot, one for each layer, that are read and written as one."""
+"""A pool is a device tensor with a row for each block or slot. A model has several, which are copied together."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
@@ -12,6 +12,8 @@ from warmturn_server.runtime.memory import CacheMemory
 
 
 class Pools:
+    """The pools of all layers. On the host, one row holds that row of every pool, side by side."""
+
     def __init__(
         self, memory: CacheMemory, num_rows: int, row_shapes: Mapping[str, Sequence[int]], float_type: FloatType
     ) -> None:
@@ -21,24 +23,28 @@ class Pools:
         self.row_bytes = sum(self._widths)
 
     def read(self, indices: Sequence[int]) -> Bytes:
+        """Returns a copy of the rows at `indices`."""
         rows = np.empty((len(indices), self.row_bytes), np.uint8)
         self.read_into(indices, rows)
         return rows
 
     def read_into(self, indices: Sequence[int], rows: Bytes) -> None:
+        """Copies the rows at `indices` into `rows`."""
         for tensor, part in self.parts(rows):
             self._memory.read_rows(tensor, indices, part)
 
     def write(self, indices: Sequence[int], rows: Bytes) -> None:
+        """Copies `rows` to the rows at `indices`."""
         for tensor, part in self.parts(rows):
             self._memory.write_rows(tensor, indices, part)
 
     def copy(self, source: int, target: int) -> None:
+        """Copies one row to another, on the device."""
         for tensor, width in zip(self.tensors.values(), self._widths, strict=True):
             self._memory.copy(tensor, tensor, source * width, target * width, width)
 
     def parts(self, rows: Bytes) -> Iterator[tuple[ort.OrtValue, Bytes]]:
-        """Each tensor, with its columns of `rows`."""
+        """Yields each pool with its columns of `rows`."""
         start = 0
         for tensor, width in zip(self.tensors.values(), self._widths, strict=True):
             yield tensor, rows[:, start : start + width]

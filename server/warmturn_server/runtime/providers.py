@@ -16,6 +16,7 @@ def open_session(
     may_share_with_cpu: bool = False,
     cuda_graphs: bool = False,
 ) -> ort.InferenceSession:
+    """Opens a session. Unless it `may_share_with_cpu`, a node that CUDA cannot run is an error."""
     if device is Device.CPU:
         return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     # Left alone, ONNX Runtime falls back to the CPU for single nodes or the whole graph, and tells no one.
@@ -32,13 +33,13 @@ def open_session(
 
 
 def operators_left_to_the_cpu(session: ort.InferenceSession) -> list[str]:
-    """For a CUDA session that may share with the CPU."""
+    """Returns the operators that a CUDA session with `may_share_with_cpu` runs on the CPU."""
     parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != CUDA_PROVIDER)
     return sorted({node.op_type for part in parts for node in part.get_nodes()})
 
 
 def open_smallest_session(device: Device) -> ort.InferenceSession:
-    """A session of y = -x on one float."""
+    """Opens a session that computes y = -x on one float."""
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "negate", [x], [y])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)

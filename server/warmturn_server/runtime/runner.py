@@ -1,4 +1,4 @@
-"""The one interface over the KV layouts, and what they have in common."""
+"""The interface that the engine runs a model through, and what the KV layouts have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +14,8 @@ from warmturn_server.runtime.ort_model import Inputs, OrtModel
 
 
 class Runner(ABC):
+    """Runs batches, and owns the device memory of their caches. The cache manager decides who gets which block."""
+
     layout: Layout
     shares_blocks: bool  # or else a borrowed prefix is a copy
 
@@ -40,15 +42,15 @@ class Runner(ABC):
 
     @property
     def run_seconds(self) -> float:
-        """In all, inside ONNX Runtime."""
+        """The total time spent inside ONNX Runtime."""
         return self._ort_model.run_seconds
 
     def blocks_for(self, num_tokens: int) -> int:
-        """How many blocks a cache of this length must own."""
+        """Returns how many blocks a cache of this length must own."""
         return -(-num_tokens // self.block_size)
 
     def resumable(self, cache: SequenceCache, length: int) -> int:
-        """The longest prefix, up to `length`, that the model can go on from."""
+        """Returns the longest prefix of a cache, up to `length`, from which the model can go on."""
         return self._states.resumable(cache, length) if self._states else length
 
     def truncate(self, cache: SequenceCache, length: int) -> None:
@@ -58,13 +60,13 @@ class Runner(ABC):
             self._states.rewind(cache)
 
     def borrow(self, cache: SequenceCache, source: SequenceCache, length: int) -> None:
-        """Gives a resumable prefix to a cache with no tokens. Where blocks are shared, it has the lender's already."""
+        """Gives an empty cache a resumable prefix of `source`. If blocks are shared, it already owns the right ones."""
         cache.token_ids = source.token_ids[:length]
         if self._states:
             self._states.borrow(cache, source)
 
     def copy_block(self, source: int, target: int) -> None:
-        """Only where blocks are shared."""
+        """Copies one block to another. Only a layout that shares blocks has it."""
         raise NotImplementedError
 
     def read(self, cache: SequenceCache, positions: range, rows: Bytes) -> dict[int, Bytes]:
@@ -97,7 +99,7 @@ class Runner(ABC):
 
     @abstractmethod
     def _read(self, cache: SequenceCache, positions: range, rows: Bytes) -> None:
-        """`positions` start a block. The rest of the last row becomes zero: the device has others' tokens there."""
+        """Copies out `positions`, which start a block. Zeroes the last block's tail, which may hold others' tokens."""
 
     @abstractmethod
     def _write(self, cache: SequenceCache, positions: range, rows: Bytes) -> None: ...
@@ -109,7 +111,7 @@ class Runner(ABC):
         return binding
 
     def _token_inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
-        """The inputs of our own graphs that do not depend on the layout."""
+        """Returns the inputs of our own graphs that do not depend on the layout."""
         inputs = self._states.inputs(batch) if self._states else {}
         inputs["input_ids"] = np.array([token for scheduled in batch for token in scheduled.token_ids], np.int64)
         if "position_ids" in self._ort_model.input_shapes:

@@ -1,4 +1,4 @@
-"""A session as a file: lines of JSON with their checksum, and then perhaps its cache."""
+"""The export format: a session as lines of JSON with a checksum, optionally followed by its KV cache."""
 
 import hashlib
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ _CHECKSUM = b"sha256 "
 
 @dataclass(frozen=True)
 class Header:
+    """The line before the messages, with the rest of the session."""
+
     id: str
     created_at: datetime  # templates read it
     setup: Setup
@@ -24,13 +26,14 @@ class Header:
 
 
 def write_lines(session: Session, messages: Messages) -> bytes:
+    """Returns the text part of an export."""
     header = Header(session.key.id, session.state.created_at, session.setup, session.state.num_omitted)
     text = b"\n".join([b"%s%d" % (_NAME, VERSION), *map(records.encode, (header, *messages)), b""])
     return text + _CHECKSUM + hashlib.sha256(text).hexdigest().encode() + b"\n"
 
 
 class ExportReader:
-    """Takes a file in pieces of any size. The lines may have gained a BOM or CRLF."""
+    """Parses an export that arrives in pieces of any size. Its lines may have gained a BOM or CRLF."""
 
     def __init__(self, max_size: int, max_cache_size: int) -> None:
         self._max_size = max_size
@@ -43,6 +46,7 @@ class ExportReader:
         self.cache = bytearray()  # one that is larger than any of this server's is cut off
 
     def feed(self, data: bytes) -> None:
+        """Takes the next piece."""
         start = 0
         while not self._is_whole and start < len(data):
             end = data.find(b"\n", start) + 1 or len(data)
@@ -57,13 +61,16 @@ class ExportReader:
 
     @property
     def has_cache(self) -> bool:
+        """Whether anything but whitespace follows the transcript."""
         return bool(self.cache[:8].strip())
 
     @property
     def is_cache_too_large(self) -> bool:
+        """Whether the cache is larger than any that this server could have written."""
         return len(self.cache) >= self._max_cache_size
 
     def finish(self) -> tuple[Header, Iterator[Message]]:
+        """Checks that the transcript was whole, and returns its header and messages."""
         if not self._is_whole and (not self._lines or self._line.startswith(_CHECKSUM)):
             self._take_line()
         if not self._is_whole or len(self._lines) < 2:

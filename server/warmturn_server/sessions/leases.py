@@ -26,7 +26,7 @@ class _Lease:
 
 
 class Leases:
-    """A lease only spares wasted work. It is the commit's compare-and-set that keeps a session whole."""
+    """Holds and renews this replica's leases. They only spare wasted work: the commit's etag check is what is safe."""
 
     def __init__(self, repository: SessionRepository, seconds: float) -> None:
         self._repository = repository
@@ -37,7 +37,10 @@ class Leases:
 
     @asynccontextmanager
     async def hold(self, key: SessionKey, request_id: str | None = None) -> AsyncIterator[asyncio.Event]:
-        """Gives an event that is set when the turn should stop. Only a turn has a `request_id`."""
+        """Leases a session, or raises if it is busy. Yields an event that is set when the turn should stop.
+
+        Only a turn has a `request_id`.
+        """
         deadline = time.monotonic() + _BUSY_GRACE_SECONDS
         try:
             async with asyncio.timeout(_BUSY_GRACE_SECONDS):
@@ -70,7 +73,7 @@ class Leases:
                 self._held.pop(key).released.set()
 
     async def stop_turn(self, key: SessionKey, request_id: str) -> bool:
-        """Returns whether there was such a turn, once it has ended or its replica's lease has run out."""
+        """Stops a running turn on any replica, and waits until it has ended. Returns whether there was one."""
         if not await self._repository.run(self._store.request_stop, key, request_id):
             return False
         await self._pass_on_stops()
@@ -81,7 +84,7 @@ class Leases:
         return True
 
     async def keep(self) -> None:
-        """Runs until cancelled."""
+        """Renews the leases and polls for stop requests, until cancelled."""
         renewed_at = time.monotonic()
         while True:
             if not self._held:
@@ -96,6 +99,7 @@ class Leases:
                 await self._pass_on_stops()
 
     async def all_released(self) -> None:
+        """Waits until this replica holds no lease."""
         while self._held:
             await next(iter(self._held.values())).released.wait()
 

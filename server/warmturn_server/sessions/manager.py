@@ -1,4 +1,4 @@
-"""What can be done to a session. Each change builds the next state, does its work, and then commits whole."""
+"""Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
@@ -20,7 +20,7 @@ from warmturn_server.text.messages import Message, Tool
 
 @dataclass(frozen=True)
 class Update:
-    """None leaves a thing as it is."""
+    """The changes of an UpdateSession call. None leaves a field as it is."""
 
     settings: Settings
     setting_names: Collection[str]
@@ -30,7 +30,10 @@ class Update:
 
 
 class SessionManager:
-    """An empty `etag` asks for no check, and an empty id for a new session lets the server choose."""
+    """Every session operation but turns and transfers.
+
+    An empty `etag` asks for no check, and an empty id for a new session lets the server choose.
+    """
 
     def __init__(
         self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
@@ -41,9 +44,11 @@ class SessionManager:
         self._leases = leases
 
     async def get(self, key: SessionKey) -> Session:
+        """Returns a session without its messages."""
         return (await self._repository.read(key)).session
 
     async def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
+        """Returns a page of a tenant's sessions, and the token for the next page."""
         last_id, limit = (
             pagination.read_token("sessions", page_token) if page_token else "",
             pagination.limit(page_size),
@@ -54,6 +59,7 @@ class SessionManager:
         return page, pagination.write_token("sessions", page[-1].key.id) if has_more else ""
 
     async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
+        """Returns a page of a session's messages, and the token for the next page."""
         history_id, start = pagination.read_position(page_token) if page_token else (None, 0)
         limit = pagination.limit(page_size)
         found = await self._repository.read(key, range(start, start + limit), MAX_PAGE_BYTES)
@@ -64,6 +70,7 @@ class SessionManager:
         return page, pagination.write_token(current, str(end)) if end < found.session.message_count else ""
 
     async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
+        """Validates a new session, prefills its prompt, and stores it."""
         session = new_session(key, setup).extended(len(messages))
         async with self.adding(session) as quota:
             await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
@@ -71,6 +78,7 @@ class SessionManager:
             return await self._repository.add(await self._prefilled(session, messages), messages, quota)
 
     async def fork(self, key: SessionKey, new_session_id: str, keep_message_count: int | None) -> Session:
+        """Copies a session with all of its messages or the first few. The copy shares its parent's cache."""
         found = await self._repository.read(
             key, ALL_MESSAGES if keep_message_count is None else range(keep_message_count)
         )
@@ -81,6 +89,7 @@ class SessionManager:
             return await self._repository.add(fork.with_state(parent_uid=parent.uid), found.messages, quota)
 
     async def append(self, key: SessionKey, messages: Messages, etag: str) -> Session:
+        """Adds messages and prefills them, without generating."""
         if not messages:
             raise invalid("messages", "is empty")
         async with self.changing(key, etag, ALL_MESSAGES) as found:
@@ -89,6 +98,7 @@ class SessionManager:
             return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
+        """Changes a session's setup. A new system prompt also clears its messages."""
         async with self.changing(key, etag, range(0) if change.tools is None else ALL_MESSAGES) as found:
             setup = found.session.setup
             settings = setup.settings.overridden_by(change.settings, change.setting_names)
@@ -105,24 +115,27 @@ class SessionManager:
             return await self._repository.change(found.session, session.stamped())
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
+        """Removes all messages, and cuts the cache back to the system prompt."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(0)
             session = session.with_setup(system_prompt="") if include_system_prompt else session
             return await self._commit_cleared(found.session, session.stamped())
 
     async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
+        """Removes all messages after the first `keep_message_count`."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(_check_kept(found.session, keep_message_count))
             return await self._repository.change(found.session, session.stamped())
 
     async def delete(self, key: SessionKey, etag: str) -> None:
+        """Deletes a session and this replica's caches of it."""
         async with self.changing(key, etag) as found:
             await self._repository.delete(found.session)
             self._engine.trim(found.session.uid)
 
     @asynccontextmanager
     async def adding(self, session: Session) -> AsyncIterator[Quota]:
-        """If the block fails, it leaves no cache."""
+        """Leases a session that is about to be stored, and yields its quota. A failure leaves no cache behind."""
         limits = self._generator.limits
         quota = Quota(limits.max_sessions, limits.max_sessions_of(session.key.tenant) or UNLIMITED)
         await self._repository.check_can_add(session.key, quota)
@@ -135,18 +148,20 @@ class SessionManager:
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str, messages: range = range(0)) -> AsyncIterator[Transcript]:
+        """Leases a session, reads it with the given range of messages, and checks its etag."""
         async with self._leases.hold(key):
             found = await self._repository.read(key, messages)
             check_etag(found.session, etag)
             yield found
 
     async def prefill_prompt(self, session: Session, messages: Messages) -> Prompt:
+        """Returns the tokens that the session's next prompt will probably start with."""
         settings = session.setup.settings
         conversation = session.conversation(messages, settings)
         return await self._generator.prompt(conversation, settings, session.state.num_omitted, for_reply=False)
 
     async def _prefilled(self, session: Session, messages: Messages) -> Session:
-        """Stamped, and with its prompt in the cache."""
+        """Computes the session's prompt into its cache, and returns the session ready to commit."""
         prompt = await self.prefill_prompt(session, messages)
         if not messages or not session.state.system_length:
             system = await self.prefill_prompt(session, ()) if messages else prompt
@@ -164,11 +179,13 @@ class SessionManager:
 
 
 def new_session(key: SessionKey, setup: Setup) -> Session:
+    """Returns an empty session that is not stored yet, with a random id if the key has none."""
     key = key._replace(id=key.id or new_id())
     return Session(key, setup, State(routing_key=key.id))
 
 
 def check_etag(session: Session, etag: str) -> None:
+    """Raises if the caller gave an etag and the session has changed since."""
     if etag and etag != session.etag:
         message = f"session {session.key.id} has changed since etag {quoted(etag)}: read it again"
         raise RequestError(Reason.STALE_ETAG, message, session_id=session.key.id, etag=session.etag)

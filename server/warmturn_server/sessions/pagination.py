@@ -11,13 +11,14 @@ Item = TypeVar("Item")
 
 
 def limit(page_size: int) -> int:
+    """Returns the number of items for a page, given the request's `page_size`."""
     if page_size < 0:
         raise invalid("page_size", f"must be 0 or more, not {page_size}")
     return min(page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
 
 
 def take_page(items: Iterable[Item], most: int, size_of: Callable[[Item], int]) -> list[Item]:
-    """Returns at least one item if there is one."""
+    """Returns the first items that fit a page's count and size, and at least one if there is one."""
     page: list[Item] = []
     size = 0
     for item in items:
@@ -29,11 +30,12 @@ def take_page(items: Iterable[Item], most: int, size_of: Callable[[Item], int]) 
 
 
 def write_token(listing: str, position: str) -> str:
+    """Returns a page token for a position in a listing."""
     return base64.urlsafe_b64encode(f"{listing}/{position}".encode()).decode()
 
 
 def read_token(listing: str, token: str) -> str:
-    """The position in a token that was written for the same `listing`."""
+    """Returns the position in a token, which must have been written for the same `listing`."""
     written_for, position = _split(token)
     if written_for != listing:
         raise bad_token()
@@ -41,6 +43,7 @@ def read_token(listing: str, token: str) -> str:
 
 
 def read_position(token: str) -> tuple[str, int]:
+    """Returns the listing and the position of a token whose position is a number."""
     listing, position = _split(token)
     if not (position.isdecimal() and len(position) < 10):
         raise bad_token()
@@ -48,6 +51,7 @@ def read_position(token: str) -> tuple[str, int]:
 
 
 def bad_token() -> RequestError:
+    """Returns the error for a page token that does not apply."""
     return invalid("page_token", "is not from this list, or the history was cut since: start from the first page")
 
 

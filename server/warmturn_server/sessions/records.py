@@ -1,4 +1,4 @@
-"""Sessions as the JSON that stores and exports hold. Decoding checks every type."""
+"""Encodes and decodes the JSON records that stores and exports hold."""
 
 import hashlib
 from dataclasses import MISSING, fields, is_dataclass
@@ -13,19 +13,22 @@ Value = TypeVar("Value")
 
 
 def encode(value: object) -> bytes:
-    """Leaves out fields that have their defaults, so that adding a field changes no old value's bytes."""
+    """Returns a value as JSON without the fields that have their defaults, so that a new field changes no old bytes."""
     return msgspec.json.encode(_plain(value), order="sorted")
 
 
 def decode(data: bytes | memoryview, kind: type[Value]) -> Value:
+    """Parses a record, checking the type of every field."""
     return msgspec.json.decode(data, type=kind)
 
 
 def digest(request: TurnRequest) -> str:
+    """Returns a hash of a turn's request, to tell a retry from another use of its request id."""
     return hashlib.sha256(encode(request)).hexdigest()[:32]
 
 
 def session_from(tenant: str, row: Row) -> Session:
+    """Decodes a store's row."""
     setup, state = decode(row.setup, Setup), decode(row.state, State)
     return Session(SessionKey(tenant, row.id), setup, state, row.message_count, row.uid, row.etag)
 

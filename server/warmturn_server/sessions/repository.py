@@ -1,4 +1,4 @@
-"""Reads and commits sessions, off the event loop."""
+"""Reads and commits sessions as values, running the store's blocking calls on threads."""
 
 import asyncio
 import time
@@ -30,19 +30,23 @@ ALL_MESSAGES = range(1 << 31)
 
 @dataclass(frozen=True)
 class Transcript:
+    """A session with the messages that were asked for, and the committed turn of a given request id."""
+
     session: Session
     messages: Messages
     turn: CommittedTurn | None = None
 
 
 class SessionRepository:
+    """The asynchronous, typed layer over a `Store`."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._threads = ThreadPoolExecutor(store.max_threads, "store")
         self._failed_at = 0.0
 
     async def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        """A cancellation waits for the work to end, so that the caller's cleanup follows it."""
+        """Runs a store call on a thread. If cancelled, it still waits for the call, so that cleanup comes after it."""
         asked_at = time.monotonic()
 
         def unless_hopeless() -> Result:
@@ -71,6 +75,8 @@ class SessionRepository:
     async def read(
         self, key: SessionKey, messages: range = range(0), max_bytes: int = UNLIMITED, request_id: str = ""
     ) -> Transcript:
+        """Returns a session with a range of its messages, or raises SESSION_NOT_FOUND."""
+
         def read() -> Transcript:
             if not (found := self.store.read(key, messages, max_bytes, request_id)):
                 message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
@@ -84,7 +90,7 @@ class SessionRepository:
         return await self.run(read)
 
     async def page(self, after: SessionKey, limit: int, max_bytes: int) -> list[tuple[Session, int]]:
-        """Each with its stored size."""
+        """Returns a tenant's sessions after a key, each with its stored size."""
 
         def read() -> list[tuple[Session, int]]:
             rows = self.store.page(after, limit, max_bytes)
@@ -93,6 +99,8 @@ class SessionRepository:
         return await self.run(read)
 
     async def check_can_add(self, key: SessionKey, quota: Quota) -> None:
+        """Raises if the id is taken or the quota is full, before work is spent on a new session."""
+
         def check() -> None:
             if self.store.read(key, range(0)):
                 raise _exists(key)
@@ -103,6 +111,7 @@ class SessionRepository:
         await self.run(check)
 
     async def add(self, session: Session, messages: Sequence[Message], quota: Quota) -> Session:
+        """Commits a new session."""
         return await self.run(self._commit, None, session, messages, quota=quota)
 
     async def change(
@@ -112,14 +121,16 @@ class SessionRepository:
         added: Sequence[Message] = (),
         turn: tuple[str, CommittedTurn] | None = None,
     ) -> Session:
-        """The commit: everything before it may be abandoned. `session` is stamped, and counts the `added` messages."""
+        """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages."""
         return await self.run(self._commit, previous, session, added, turn)
 
     async def delete(self, session: Session) -> None:
+        """Deletes a session, unless it has changed since it was read."""
         if await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
             raise _overtaken(session.key)
 
     def close(self) -> None:
+        """Waits for the store calls that are running."""
         self._threads.shutdown()
 
     def _commit(

@@ -1,4 +1,4 @@
-"""Puts the parts that serve sessions together, and runs their upkeep."""
+"""Builds the services that work on sessions, and runs their background tasks."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,6 +18,8 @@ from warmturn_server.sessions.turns import TurnService
 
 @dataclass(frozen=True)
 class SessionServices:
+    """What a frontend needs in order to serve sessions."""
+
     manager: SessionManager
     turns: TurnService
     transfer: SessionTransfer
@@ -29,6 +31,7 @@ class SessionServices:
 async def open_sessions(
     generator: Generator, engine: EngineThread, store: Store, lease_seconds: float
 ) -> AsyncIterator[SessionServices]:
+    """Yields the services, and renews leases and sweeps expired sessions until the block ends."""
     repository = SessionRepository(store)
     leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
     manager = SessionManager(generator, engine, repository, leases)

@@ -19,10 +19,12 @@ Messages = tuple[Message, ...]
 
 
 def new_etag() -> str:
+    """Returns a random etag."""
     return secrets.token_hex(8)
 
 
 def new_id() -> str:
+    """Returns a random id."""
     return uuid.uuid4().hex
 
 
@@ -32,6 +34,8 @@ def _now() -> datetime:
 
 @dataclass(frozen=True, slots=True)
 class TurnRequest:
+    """What a caller sends for one turn."""
+
     messages: Messages
     settings: Settings
     tools: tuple[Tool, ...] = ()
@@ -39,7 +43,7 @@ class TurnRequest:
 
 @dataclass(frozen=True, slots=True)
 class CommittedTurn:
-    """What a retry needs, beside the reply in the transcript."""
+    """What is stored beside a reply, so that a retry can replay it."""
 
     request_digest: str
     position: int  # of the reply
@@ -50,7 +54,7 @@ class CommittedTurn:
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """What callers choose. A turn does not write it again."""
+    """The part of a session that callers choose. A turn does not write it again."""
 
     system_prompt: str = ""
     settings: Settings = field(default_factory=Settings)
@@ -61,6 +65,8 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class State:
+    """The part of a session that the server keeps up. Every commit writes it."""
+
     routing_key: str
     created_at: datetime = field(default_factory=_now)
     updated_at: datetime = field(default_factory=_now)
@@ -75,7 +81,7 @@ class State:
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """Without its messages."""
+    """A session without its messages."""
 
     key: SessionKey
     setup: Setup
@@ -85,6 +91,7 @@ class Session:
     etag: str = field(default_factory=new_etag)
 
     def conversation(self, messages: Messages, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
+        """Returns what the template renders: the system prompt, `messages`, and the turn's or session's tools."""
         setup = self.setup
         system = (Message(Role.SYSTEM, setup.system_prompt),) if setup.system_prompt else ()
         return Conversation(system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw)
@@ -103,15 +110,19 @@ class Session:
         )
 
     def with_setup(self, **changes: Any) -> "Session":
+        """Returns a copy with these fields of its setup changed."""
         return replace(self, setup=replace(self.setup, **changes))
 
     def with_state(self, **changes: Any) -> "Session":
+        """Returns a copy with these fields of its state changed."""
         return replace(self, state=replace(self.state, **changes))
 
     def extended(self, num_messages: int) -> "Session":
+        """Returns a copy that counts more messages."""
         return replace(self, message_count=self.message_count + num_messages)
 
     def cut_to(self, num_messages: int) -> "Session":
+        """Returns a copy that keeps only its first messages."""
         state = self.state
         return replace(self, message_count=num_messages).with_state(
             history_id=new_etag(),
@@ -120,5 +131,5 @@ class Session:
         )
 
     def stamped(self) -> "Session":
-        """As the result of a change."""
+        """Returns a copy with a new etag and update time, ready to commit."""
         return replace(self.with_state(updated_at=_now()), etag=new_etag())

@@ -14,6 +14,8 @@ _BATCH = 200
 
 
 class Sweeper:
+    """Polls the store every second, which also tells whether the store works."""
+
     def __init__(self, repository: SessionRepository, engine: EngineThread) -> None:
         self._repository = repository
         self._store = repository.store
@@ -22,7 +24,7 @@ class Sweeper:
         self.store_works = True
 
     async def keep(self) -> None:
-        """Runs until cancelled."""
+        """Sweeps until cancelled."""
         while True:
             try:
                 await self._sweep()

@@ -21,6 +21,8 @@ from warmturn_server.text.messages import Role
 
 
 class SessionTransfer:
+    """Writes sessions in the export format, and validates and stores those that arrive in it."""
+
     def __init__(
         self, sessions: SessionManager, generator: Generator, engine: EngineThread, repository: SessionRepository
     ) -> None:
@@ -31,6 +33,7 @@ class SessionTransfer:
         self._max_cached_tokens = min(generator.model.context_length, engine.capacity)
 
     async def export(self, key: SessionKey, include_cache: bool) -> Iterator[bytes]:
+        """Returns the pieces of a session's export. With `include_cache`, it first computes what is not cached."""
         snapshot = None
         if include_cache:
             async with self._sessions.changing(key, "", ALL_MESSAGES) as found:
@@ -45,7 +48,7 @@ class SessionTransfer:
         return (bytes(piece[at : at + step]) for piece in (lines, *pieces) for at in range(0, len(piece), step))
 
     async def import_(self, key: SessionKey, chunks: AsyncIterable[bytes]) -> tuple[Session, int, CacheMiss | None]:
-        """Returns the session, how many tokens of its cache were taken, and why not if there was one."""
+        """Stores an export as a new session. Returns it, how many cached tokens were taken, and why none if none."""
         reader = ExportReader(
             self._generator.limits.max_import_size, self._format.largest_size(self._max_cached_tokens)
         )
@@ -67,7 +70,7 @@ class SessionTransfer:
         return session, 0, cache
 
     def _read_transcript(self, reader: ExportReader) -> tuple[Header, Messages]:
-        """A transcript need not suit this server's model or context to be kept."""
+        """Decodes and validates a transcript. It need not suit this server's model or context to be kept."""
         header, lines = reader.finish()
         messages, setup, generator = tuple(lines), header.setup, self._generator
         limits.check_session_id("data's session id", header.id)

@@ -1,4 +1,4 @@
-"""Turns in sessions: each is committed exactly once, and may be stopped from any replica."""
+"""Runs turns in sessions. Each is committed exactly once, and can be stopped from any replica."""
 
 import asyncio
 import hashlib
@@ -19,6 +19,8 @@ from warmturn_server.text.messages import Role
 
 
 class TurnService:
+    """Generates under a session's lease, and replays a turn whose request id is already committed."""
+
     def __init__(
         self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
     ) -> None:
@@ -39,7 +41,7 @@ class TurnService:
         return await self._replay(found, request, request_id, send)
 
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
-        """Returns the session afterwards, and whether a turn was stopped and committed."""
+        """Stops a running turn. Returns the session afterwards, and whether a partial reply was committed."""
         before = (await self._repository.read(key)).session
         if not await self._leases.stop_turn(key, request_id):
             return (await self._repository.read(key)).session, False
@@ -88,5 +90,5 @@ class TurnService:
 
 
 def _seed_for(session: Session, request_id: str) -> int:
-    """As fresh as the etag, which is random, yet the same for a retry: a broken stream can go on where it was."""
+    """Derives a seed that is random, like the etag, but the same for a retry, so a broken stream can resume."""
     return int.from_bytes(hashlib.sha256(f"{session.etag}/{request_id}".encode()).digest()[:8]) >> 11

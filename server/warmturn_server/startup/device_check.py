@@ -45,11 +45,13 @@ def busiest_day(log):
 
 
 class NoReferenceError(StartupError):
-    """An export for CUDA may use operators that the CPU lacks."""
+    """The model cannot run on the CPU, as with an export that uses operators that only CUDA has."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far a device's logits are from the CPU reference's, in one layout."""
+
     layout: Layout
     mean_kl: float
     logit_error: float  # of the worst position, relative to the spread of its logits
@@ -58,6 +60,7 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
+        """Whether both errors are within their limits."""
         return self.mean_kl <= MAX_MEAN_KL and self.logit_error <= MAX_LOGIT_ERROR  # False for NaN
 
     def __str__(self) -> str:
@@ -71,11 +74,14 @@ class Comparison:
 
 @dataclass(frozen=True)
 class DeviceCheck:
+    """Runs `sample_ids` through a model on its device and on the CPU."""
+
     model: Model
     sample_ids: Sequence[int]
     threads: int
 
     def compare(self, setups: Sequence[tuple[Layout, GpuOptions]], lengths: Sequence[int]) -> list[Comparison]:
+        """Returns a comparison for each setup, with sequences of these lengths in one batch."""
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
         try:
@@ -95,7 +101,7 @@ class DeviceCheck:
         ]
 
     def require_once(self, layout: Layout, gpu_options: GpuOptions, gpu: GpuInfo, data_dir: Path) -> None:
-        """The short form, until it has passed for this model, layout, card, driver and runtime."""
+        """Runs a short comparison and raises on a mismatch, unless this setup has passed on this GPU before."""
         key = hashlib.sha256(f"{self.model.fingerprint} {layout} {gpu_options} {gpu}".encode()).hexdigest()[:32]
         marker = data_dir / "checks" / key
         if marker.exists():
@@ -121,7 +127,7 @@ class DeviceCheck:
     def _logits(
         self, layout: Layout, gpu_options: GpuOptions, sequences: list[list[int]], *, is_reference: bool = False
     ) -> Logits:
-        """At the end of each step of each sequence."""
+        """Returns the logits at the end of each step of each sequence."""
         model = self.model
         kv_type = model.reference_kv_type if is_reference else model.default_kv_type(layout)
         # Room for whole blocks, and for dense caches to double.
@@ -136,13 +142,13 @@ class DeviceCheck:
 
 
 def _step_ends(length: int) -> list[int]:
-    """Chunks, then single tokens, so that steps mix prefill and decode as they do in service."""
+    """Returns where each step ends: chunks, then single tokens, so that a batch mixes prefill and decode."""
     prefilled = max(1, length - _DECODED_TOKENS)
     return [*range(_CHUNK, prefilled, _CHUNK), *range(prefilled, length + 1)]
 
 
 def _run_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
-    """One run for each sequence, since a run of the reference costs about the same at any length."""
+    """Runs each sequence in one piece, since a run of the reference costs about the same at any length."""
     assert isinstance(runner, DenseRunner)
     rows = []
     for sequence in sequences:
@@ -188,6 +194,7 @@ def _run_side_by_side(runner: Runner, sequences: list[list[int]], gpu_options: G
 
 
 def compare_logits(layout: Layout, expected: Logits, actual: Logits) -> Comparison:
+    """Measures how far `actual` is from `expected`, row by row."""
     with np.errstate(all="ignore"):  # a broken device may return anything
         log_p, log_q = _log_softmax(expected), _log_softmax(actual)
         return Comparison(

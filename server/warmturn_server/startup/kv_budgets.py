@@ -1,4 +1,4 @@
-"""How much the KV caches may take in each tier, where the options leave that open."""
+"""Chooses the default size of each KV cache tier."""
 
 import logging
 from pathlib import Path
@@ -17,7 +17,7 @@ _PROCESS_BYTES = 600 << 20  # libraries, a step's activations, and caches on the
 
 
 def default_device_bytes(device: Device, graph: Path) -> int:
-    """On the CPU, at most half of the memory that the rest leaves."""
+    """Returns the default of `--kv-memory`. On the CPU it is at most half of the memory that is left."""
     if device is Device.CUDA:
         return _USUAL_DEVICE_BYTES
     files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))]
@@ -29,6 +29,7 @@ def default_device_bytes(device: Device, graph: Path) -> int:
 def open_tiers(
     device: Device, saved_as: SnapshotFormat, host_bytes: int | None, disk_bytes: int, folder: Path
 ) -> Tiers:
+    """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
     if host_bytes is None:  # on the CPU, host memory is the device's
         host_bytes = min(_USUAL_HOST_BYTES, usable_memory() // 4) if device is Device.CUDA else 0
     try:  # a budget of 0 empties a folder from before

@@ -1,4 +1,4 @@
-"""From the command line's options to a model that is ready to serve."""
+"""Loads the model that the command line's options name, ready to serve."""
 
 import logging
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """None leaves a choice to the server."""
+    """Which model to load, and how. None leaves a choice to the server."""
 
     model: str
     data_dir: Path
@@ -45,6 +45,8 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A loaded model, with its tokenizer, template and runner."""
+
     name: str
     chat: ChatModel
     compiled: Model
@@ -54,20 +56,21 @@ class ServedModel:
 
     @property
     def usual_prefill_chunk(self) -> int:
-        """An export computes logits for every token of a chunk, which takes much memory."""
+        """The default of `--prefill-chunk`. It is small for an export, which gives logits for every token."""
         return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
 
     def batch_limits(self, prefill_chunk: int | None, max_batch: int, max_queue: int, max_draft: int) -> BatchLimits:
+        """Returns the scheduler's limits. Chunks shrink beside replies unless `prefill_chunk` is given."""
         return BatchLimits(
             prefill_chunk or self.usual_prefill_chunk, max_batch, max_queue, not prefill_chunk, max_draft
         )
 
 
 class ModelLoader:
-    """Reads and validates everything that is quick first, so that mistakes show before a download or a compile."""
+    """Loads, checks or compiles a model. Quick checks come first, so that mistakes show before a compile."""
 
     def __init__(self, options: ModelOptions, *, runs_here: bool = True) -> None:
-        """A model that is only compiled here needs no card."""
+        """Without `runs_here`, the model is only compiled, which needs no GPU."""
         self._options = options
         self._threads = options.threads or default_threads()
         self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
@@ -80,9 +83,10 @@ class ModelLoader:
         self.reference = "the same graph" if source.export else "fp32"
 
     def check_can_speculate(self) -> None:
+        """Raises if `--speculate` cannot work with this model."""
         if self._source.shape.state_size:
             raise StartupError(
-                "--speculate needs a model without convolutions, whose state cannot take a wrong guess back"
+                "--speculate needs a model without convolutions, whose state cannot undo a rejected draft token"
             )
         if self._source.export and self._source.export.graph.is_stepwise:
             raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
@@ -96,6 +100,7 @@ class ModelLoader:
         skip_device_check: bool = False,
         cuda_graphs: bool = False,
     ) -> ServedModel:
+        """Compiles the model if need be, checks it on a new GPU, allocates its KV cache and warms it up."""
         layout = self._choose_layout(layout)
         if cuda_graphs and not self._gpu:
             raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
@@ -124,6 +129,7 @@ class ModelLoader:
         return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner)
 
     def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
+        """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
@@ -133,7 +139,7 @@ class ModelLoader:
         return self._device_check(model).compare(setups, lengths)
 
     def compile_into(self, folder: Path) -> int:
-        """Returns the bytes written."""
+        """Writes the compiled model to a folder, and returns its size in bytes."""
         checkpoint, options = self._source.weights, self._options
         if not isinstance(checkpoint, Checkpoint):
             raise StartupError(f"{options.model} is in ONNX already: serve it as it is, or compile its checkpoint")
@@ -151,7 +157,7 @@ class ModelLoader:
 
 
 def _warm_up(runner: Runner) -> None:
-    """A model that cannot run should stop the server now, not fail its first caller."""
+    """Runs two tokens, so that a model that cannot run stops the server now and does not fail its first caller."""
     cache = SequenceCache(blocks=list(range(runner.blocks_for(2))))
     try:
         for _ in range(2):  # with no past, and with one

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def require_gpu(wish: str = "--device cuda") -> GpuInfo:
+    """Returns the GPU, or raises an error that says why `wish` cannot be met."""
     try:
         return find_gpu()
     except NoGpuError as error:
@@ -19,7 +20,7 @@ def require_gpu(wish: str = "--device cuda") -> GpuInfo:
 
 
 def choose_gpu(source: Source, precision: Precision | None) -> GpuInfo | None:
-    """For `--device auto`. None is the CPU."""
+    """Returns the GPU that `--device auto` takes, or None for the CPU, and logs why."""
     if source.device is Device.CUDA:
         return require_gpu(f"{source.name} was built for cuda, which")
     if source.device is Device.CPU:
@@ -38,7 +39,7 @@ def choose_gpu(source: Source, precision: Precision | None) -> GpuInfo | None:
 
 
 def choose_target(source: Source, device: Device, precision: Precision | None, gpu: GpuInfo | None) -> Target:
-    """`card` is None on the CPU, and when compiling for another machine."""
+    """Settles the precision. `gpu` is None on the CPU, and when compiling for another machine."""
     for flag, wanted, settled in (("device", device, source.device), ("precision", precision, source.precision)):
         if wanted and settled and wanted is not settled:
             raise StartupError(f"--{flag} {wanted} cannot be used: {source.name} was built for {settled}")
@@ -57,6 +58,7 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
 
 
 def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layout:
+    """Returns the paged layout where it can run, and otherwise dense with a warning."""
     if source.export:
         obstacle: str | None = "an ONNX export has its own attention; its safetensors checkpoint would run paged"
     else:
@@ -70,6 +72,7 @@ def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layo
 
 
 def choose_kv_type(source: Source, target: Target, layout: Layout, kv_type: FloatType | None) -> FloatType:
+    """Returns the cache's float type: the one asked for if the layout takes it, or else the default."""
     possible = (source.export.graph.kv_type,) if source.export else target.kv_types(layout)
     if kv_type and kv_type not in possible:
         raise StartupError(

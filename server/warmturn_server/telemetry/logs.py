@@ -13,11 +13,15 @@ _calls = logging.getLogger("warmturn_server.calls")
 
 
 class LogFormat(StrEnum):
+    """The values of `--log-format`."""
+
     TEXT = "text"
     JSON = "json"
 
 
 class JsonFormatter(logging.Formatter):
+    """Writes a record as one line of JSON, with the ids of the current call."""
+
     is_structured = True  # for `__main__`, which must work without this module's imports
 
     def format(self, record: logging.LogRecord) -> str:
@@ -35,6 +39,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def start_logging(log_format: LogFormat) -> None:
+    """Sends the log to standard error in this format."""
     is_json, handler = log_format is LogFormat.JSON, logging.StreamHandler()
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S")
     handler.setFormatter(JsonFormatter() if is_json else text)
@@ -46,7 +51,7 @@ def start_logging(log_format: LogFormat) -> None:
 
 
 def log_call(call: Call) -> None:
-    """Without the error's message, which may quote the request."""
+    """Logs a call that has ended. It leaves out the error's message, which may quote the request."""
     if _calls.isEnabledFor(logging.INFO):
         seconds = round(time.monotonic() - call.started_at, 4)
         fields = {"code": call.code, "seconds": seconds} | ({"reason": call.reason} if call.reason else {})

@@ -16,7 +16,7 @@ _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 
 
 
 class _StepHistogram:
-    """For the engine thread alone. The library's histogram takes locks, and would cost half a percent of a step."""
+    """A histogram for the engine thread alone. The library's takes locks, which cost 0.5% of a step."""
 
     def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
         self._name, self._meaning, self._bounds = f"warmturn_{name}", meaning, bounds
@@ -52,6 +52,8 @@ class _EngineSteps(Collector):
 
 
 class Metrics:
+    """The server's registry of metrics. docs/operations.md lists them."""
+
     def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = prometheus.CollectorRegistry()
@@ -78,6 +80,7 @@ class Metrics:
             budget.labels(tier).set(size)
 
     def observe(self, call: Call) -> None:
+        """Counts a call that has ended."""
         self._calls.labels(call.method, call.code).inc()
         if call.reason:
             self._errors.labels(call.reason).inc()

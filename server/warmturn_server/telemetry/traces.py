@@ -16,6 +16,8 @@ _SERVER_FAULTS = ("INTERNAL", "UNAVAILABLE")
 
 
 class Traces:
+    """Exports a span for each call, with child spans for a reply's queueing, prefill and decode."""
+
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({"service.name": "warmturn"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource)
@@ -23,7 +25,7 @@ class Traces:
         self._tracer = self._provider.get_tracer("warmturn")
 
     def record(self, call: Call, headers: Mapping[str, str]) -> None:
-        """Once the call has ended, under the caller's trace if it has one."""
+        """Exports the spans of a call that has ended, under the caller's trace if its headers name one."""
         offset = time.time() - time.monotonic()
 
         def nanoseconds(moment: float) -> int:

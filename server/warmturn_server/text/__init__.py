@@ -1,1 +1,1 @@
-"""Between text and tokens: the chat template, the tokenizer, streaming decode and stop strings."""
+"""Converts between text and tokens: chat templates, tokenizing, detokenizing, tool calls and grammars."""

@@ -1,4 +1,4 @@
-"""What a model folder says about special tokens and its chat template."""
+"""Reads a model folder's special tokens and chat template."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,8 @@ from warmturn_server.models.files import GENAI_CONFIG, TEMPLATE_FILE, Json, read
 
 @dataclass(frozen=True)
 class TextConfig:
+    """What a model's configuration files say about its text."""
+
     special_tokens: dict[str, str]  # such as bos_token, which templates read
     chat_template: str | None
     end_token_ids: frozenset[int]
@@ -16,7 +18,7 @@ class TextConfig:
 
     @classmethod
     def read(cls, folder: Path, template_file: Path | None = None) -> "TextConfig":
-        """`template_file` replaces the folder's own template."""
+        """Reads the folder's files. `template_file` replaces its own template."""
         config = read_json(folder / "tokenizer_config.json", optional=True)
         special_tokens = {}
         for source in (read_json(folder / "special_tokens_map.json", optional=True), config):
@@ -37,7 +39,7 @@ class TextConfig:
 
 
 def _read_template(path: Path) -> str:
-    """From a Jinja file, or a JSON one such as another model's tokenizer_config.json."""
+    """Reads a Jinja file, or a JSON one such as another model's tokenizer_config.json."""
     is_json = path.suffix.lower() == ".json"
     source = _default_template(read_json(path).get("chat_template")) if is_json else read_text(path)
     if not source or "{{" not in source:  # every conversation would be the same prompt

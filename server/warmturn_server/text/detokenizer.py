@@ -16,6 +16,7 @@ class StopFilter:
         self.stopped = False
 
     def push(self, text: str) -> str:
+        """Returns the text that is safe to send. Sets `stopped` once a stop string is complete."""
         text, self._held = self._held + text, ""
         # The stop that ends first wins, so the result does not depend on how the text was split.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
@@ -27,12 +28,13 @@ class StopFilter:
         return text[:safe]
 
     def flush(self) -> str:
+        """Returns the text that was held back."""
         held, self._held = self._held, ""
         return held
 
 
 class Detokenizer:
-    """Decodes, parses, and then looks for stop strings in what is left as text."""
+    """Decodes tokens one by one, parses the text, and looks for stop strings in what is left as plain text."""
 
     def __init__(
         self,
@@ -54,9 +56,11 @@ class Detokenizer:
 
     @property
     def stopped(self) -> bool:
+        """Whether a stop string has been found."""
         return self._filter.stopped
 
     def push(self, token_id: int) -> list[Part]:
+        """Takes a token, and returns the parts of the reply that it completes."""
         data = self._tags.get(token_id) or self._token_bytes[token_id]
         if data and self._may_drop_space:
             data, self._may_drop_space = data.removeprefix(b" "), False
@@ -64,7 +68,7 @@ class Detokenizer:
         return self._until_stop(parts) if self._has_stops else parts
 
     def flush(self) -> list[Part]:
-        """The rest, once no more tokens will come."""
+        """Returns what was held back, once no more tokens will come."""
         parts = self._until_stop(self._parser.push(self._decoder.decode(b"", final=True), final=True))
         return [part for part in (*parts, self._filter.flush()) if part]
 

@@ -1,4 +1,4 @@
-"""JSON from callers and models, kept to what every later step can write out again."""
+"""Parses JSON from callers and models, refusing values that a later step could not write out again."""
 
 import json
 import math
@@ -10,7 +10,7 @@ MAX_DEPTH = 64
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError."""
+    """Parses and checks JSON, or raises ValueError."""
     try:
         return checked(json.loads(text.removeprefix("\ufeff")))
     except RecursionError:
@@ -18,6 +18,7 @@ def parse(text: str) -> Any:
 
 
 def read_object(field: str, text: str) -> dict[str, Any]:
+    """Parses a request's field as a JSON object, or raises a `RequestError` that names it."""
     try:
         value = parse(text)
     except ValueError as error:
@@ -28,12 +29,12 @@ def read_object(field: str, text: str) -> dict[str, Any]:
 
 
 def write(value: Any) -> str:
-    """As templates' `tojson` does, and so as models have learned it."""
+    """Writes JSON as the templates' `tojson` does, which is how models have learned it."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def checked(value: Any, depth: int = 0) -> Any:
-    """Returns `value`, or raises ValueError."""
+    """Returns `value`, or raises ValueError if it is too deep or JSON cannot hold it."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     match value:

@@ -1,4 +1,4 @@
-"""What a conversation is made of."""
+"""The values that a conversation is made of. Stores hold their field names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Role(StrEnum):
+    """Who wrote a message."""
+
     SYSTEM = "system"
     USER = "user"
     ASSISTANT = "assistant"
@@ -16,17 +18,22 @@ class Role(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: str = ""  # a JSON Schema, or empty for a tool that takes nothing
 
     @property
     def schema(self) -> str:
+        """The JSON Schema of its arguments, even if it takes none."""
         return self.parameters or '{"type": "object", "properties": {}}'
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """The model's request to run a tool."""
+
     name: str
     arguments: str  # a JSON object
     id: str = ""
@@ -34,6 +41,8 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One message of a conversation."""
+
     role: Role
     text: str
     tool_calls: tuple[ToolCall, ...] = ()
@@ -42,7 +51,7 @@ class Message:
 
     @property
     def size(self) -> int:
-        """In bytes, roughly as it is sent."""
+        """Its size in bytes, roughly as it is sent."""
         calls = (text for call in self.tool_calls for text in (call.id, call.name, call.arguments))
         return sum(len(text.encode()) for text in (self.text, self.reasoning, self.tool_call_id, *calls))
 

@@ -1,4 +1,4 @@
-"""Turns a conversation into token ids, such that no message can write a control token."""
+"""Renders a conversation with a chat template, such that no message can inject a control token."""
 
 import re
 import secrets
@@ -31,16 +31,17 @@ class PromptRenderer:
         self._splitter = re.compile(f"({tokenizer.control_pattern.pattern})")
         self._spellings = {str(token_id): text for text, token_id in tokenizer.control_ids.items()}
         # Letters and digits pass through any filter that a template may apply.
-        self._veil, self._open, self._close = (f"x{secrets.token_hex(12)}" for _ in range(3))
-        self._hidden = re.compile(rf"{self._veil}(\d*)x")
+        self._marker, self._open, self._close = (f"x{secrets.token_hex(12)}" for _ in range(3))
+        self._hidden = re.compile(rf"{self._marker}(\d*)x")
 
     def render(self, conversation: Conversation, *, for_reply: bool) -> list[str]:
+        """Returns the prompt as pieces. `for_reply` adds the template's opening of an assistant message."""
         try:
             return self._render(conversation, for_reply)
         except RequestError:
-            # Some templates refuse an empty reply, and one such turn would end the session. They get a veiled nothing.
+            # Some templates refuse an empty reply, and one such turn would end the session. They get a placeholder.
             padded = tuple(
-                replace(item, text=f"{self._veil}x")
+                replace(item, text=f"{self._marker}x")
                 if item.role is Role.ASSISTANT and not (item.text.strip() or item.tool_calls)
                 else item
                 for item in conversation.messages
@@ -72,7 +73,7 @@ class PromptRenderer:
         return [self._hidden.sub(self._reveal, piece) for piece in pieces or split(self._hide)]
 
     def _entry(self, message: Message, disguise: Disguise) -> Json:
-        """Templates test whether keys exist, so empty ones are left out."""
+        """Returns a message as templates expect it. They test whether keys exist, so empty ones are left out."""
         entry: Json = {"role": message.role.value, "content": self._splitter.sub(disguise, message.text)}
         if message.reasoning:  # templates differ on its name
             entry["reasoning_content"] = entry["thinking"] = self._hide_all(message.reasoning)
@@ -96,7 +97,7 @@ class PromptRenderer:
         return value
 
     def _hide(self, token: re.Match[str]) -> str:
-        return f"{self._veil}{self._tokenizer.control_ids[token[0]]}x"
+        return f"{self._marker}{self._tokenizer.control_ids[token[0]]}x"
 
     def _reveal(self, hidden: re.Match[str]) -> str:
         return self._spellings.get(hidden[1], "")
@@ -105,7 +106,7 @@ class PromptRenderer:
         return self._open + token[0] + self._close
 
     def _demote_fenced(self, plain: list[str], fenced: list[str]) -> list[str] | None:
-        """`plain` with the fenced control tokens joined to the text around them; None if the two disagree."""
+        """Turns the control tokens that are fenced in `fenced` into text in `plain`. None if they disagree."""
         if plain[1::2] != fenced[1::2]:
             return None
         pieces = [[plain[0]]]

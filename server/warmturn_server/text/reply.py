@@ -12,6 +12,8 @@ GAP_AFTER_REASONING = "\n\n"
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """A piece of the model's reasoning, apart from its answer."""
+
     text: str
 
 
@@ -19,18 +21,20 @@ Part = str | Reasoning | ToolCall
 
 
 class CallSyntax(Protocol):
+    """How a model writes tool calls."""
+
     opening: str
     closing: str  # empty for a call that is the whole reply
 
     def parse(self, text: str) -> list[ToolCall]:
-        """`text` runs from the opening through the closing. Raises ValueError."""
+        """Returns the calls in `text`, which runs from the opening through the closing. Raises ValueError."""
 
     def is_unfinished(self, text: str) -> bool:
-        """Whether a call that starts like this may yet be completed."""
+        """Returns whether a call that starts like this may yet be completed."""
 
 
 def start_of_unfinished(marker: str, text: str) -> int:
-    """Where the end of `text` starts to spell `marker`, or else its length."""
+    """Returns where the end of `text` starts to spell `marker`, or else the text's length."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
@@ -38,7 +42,10 @@ def start_of_unfinished(marker: str, text: str) -> int:
 
 
 class ReplyParser:
-    """Whitespace that only sets a call or reasoning apart is dropped, since templates write their own."""
+    """A state machine that splits a reply into text, reasoning and tool calls.
+
+    Whitespace that only sets a call or reasoning apart is dropped, since templates write their own.
+    """
 
     def __init__(
         self,
@@ -68,6 +75,7 @@ class ReplyParser:
         self._parts: list[Part] = []
 
     def push(self, text: str, *, final: bool = False) -> list[Part]:
+        """Takes more text, and returns the parts that it completes. `final` releases all that is held."""
         if not self._first_markers:
             return [text] if text else []
         self._held += text
@@ -148,7 +156,7 @@ class ReplyParser:
         return True
 
     def _find(self, markers: list[str], final: bool) -> tuple[int, str]:
-        """The first marker and its place, or else the place from which one may be arriving."""
+        """Returns the first marker and its position, or else the position from which one may be arriving."""
         if found := [(start, marker) for marker in markers if (start := self._held.find(marker)) >= 0]:
             return min(found)
         starts = (start_of_unfinished(marker, self._held) for marker in markers if not final)

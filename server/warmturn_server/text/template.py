@@ -1,4 +1,4 @@
-"""A model's chat template, in a sandbox with the helpers that transformers gives it."""
+"""Runs a model's Jinja chat template in a sandbox, with the helpers that transformers gives it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -29,11 +29,13 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 class ChatTemplate:
+    """A compiled template. `tool_source` is a second one, for conversations with tools."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
@@ -52,6 +54,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json], options: Json, *, for_reply: bool, now: datetime
     ) -> str:
+        """Returns the prompt's text, or raises TEMPLATE_REJECTED."""
         ours = dict(zip(_OURS, (messages, tools or None, for_reply, now.strftime), strict=True))
         try:
             return self._templates[-1 if tools else 0].render({"documents": None, **options, **ours})

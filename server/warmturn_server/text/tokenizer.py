@@ -19,9 +19,10 @@ _CACHED_WORDS = 1000
 
 
 class Tokenizer:
-    """Control tokens get secret aliases, so their usual spelling is ordinary text to the inner tokenizer.
+    """Wraps a Hugging Face tokenizer so that only a template can write a control token.
 
-    A prompt is still encoded in one piece, which keeps every rule that looks across a boundary.
+    Control tokens get secret aliases, so their usual spelling is ordinary text to the inner tokenizer. A prompt is
+    still encoded in one piece, which keeps every rule that looks across a boundary.
     """
 
     def __init__(self, definition: Json) -> None:
@@ -60,6 +61,7 @@ class Tokenizer:
 
     @classmethod
     def read(cls, folder: Path) -> "Tokenizer":
+        """Loads a folder's tokenizer.json."""
         path = folder / "tokenizer.json"
         definition = read_json(path)
         try:
@@ -70,27 +72,28 @@ class Tokenizer:
             raise StartupError(f"{path} is not a usable tokenizer: {error}") from error
 
     def encode(self, pieces: Sequence[str]) -> list[int]:
-        """`pieces` alternate between plain text and one control token, starting with text."""
+        """Encodes `pieces`, which alternate between plain text and one control token, starting with text."""
         text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
         # The batch form releases the GIL.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=False)
         return [self._true_ids.get(token_id, token_id) for token_id in encoding.ids]
 
     def encode_marked_up(self, text: str) -> list[int]:
-        """Here a control token's spelling is that token."""
+        """Encodes text in which a control token's spelling does stand for that token."""
         return self.encode(re.split(f"({self.control_pattern.pattern})", text))
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that a SentencePiece tokenizer puts before a text."""
+        """Encodes text without the space that a SentencePiece tokenizer puts before it."""
         if not self.vocabulary.drops_leading_space:
             return self.encode([text])
         return self.encode(["\n" + text])[len(self.encode(["\n"])) :]
 
     def spell(self, token_id: int) -> bytes:
-        """Also a special token."""
+        """Returns a token's bytes. A special token gives its spelling."""
         return self.vocabulary.token_bytes[token_id] or self.control_spellings.get(token_id, "").encode()
 
     def decode(self, token_ids: Sequence[int], *, include_special: bool = False) -> str:
+        """Returns the text of tokens. Bytes that are not UTF-8 become U+FFFD."""
         data = b"".join(map(self.spell if include_special else self.vocabulary.token_bytes.__getitem__, token_ids))
         return (data.removeprefix(b" ") if self.vocabulary.drops_leading_space else data).decode(errors="replace")
 

@@ -1,4 +1,4 @@
-"""The bytes that each token stands for."""
+"""Works out the bytes that each token stands for, from a tokenizer's decoder."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +13,14 @@ _SENTENCEPIECE_STEPS = {"Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The bytes of every token."""
+
     token_bytes: list[bytes]  # by id; empty for special tokens
     drops_leading_space: bool  # as SentencePiece does at the start of a text
 
     @classmethod
     def from_definition(cls, definition: Json, ids: dict[str, int]) -> "Vocabulary":
-        """`definition` is the content of tokenizer.json."""
+        """Builds it from the content of tokenizer.json, and the id of each token."""
         steps = {step["type"]: step for step in _flatten(definition.get("decoder"))}
         spell = _speller(set(steps))
         token_bytes = [b""] * (max(ids.values()) + 1)

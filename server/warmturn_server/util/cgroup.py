@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def cpu_limit(root: Path = Path("/")) -> float | None:
-    """In cores."""
+    """Returns the CPU quota in cores, if there is one."""
     limits = []
     for folder in _folders(root, "cpu"):
         words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
@@ -16,13 +16,13 @@ def cpu_limit(root: Path = Path("/")) -> float | None:
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
-    """In bytes. Version 1 spells no limit as a huge one."""
+    """Returns the memory limit in bytes, if there is one. Version 1 spells no limit as a huge one."""
     files = (folder / name for folder in _folders(root, "memory") for name in ("memory.max", "memory.limit_in_bytes"))
     return min((int(word) for path in files for word in _words(path) if word.isdecimal()), default=None)
 
 
 def _folders(root: Path, controller: str) -> Iterator[Path]:
-    """The process's group and those above it. A container may see its own group as the topmost."""
+    """Yields the process's group and those above it. A container may see its own group as the topmost."""
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

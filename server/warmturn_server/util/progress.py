@@ -14,7 +14,7 @@ shows_bars = True  # or else a line in the log
 
 @contextmanager
 def byte_progress(label: str, total: int) -> Iterator[Advance]:
-    """Without a terminal the bar is printed once, when it is full."""
+    """Shows a bar, and yields a function that advances it. Without a terminal it is printed once, when full."""
     if not shows_bars:
         logging.getLogger(__name__).info("%s", label)
     columns = (TextColumn(label, markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn())

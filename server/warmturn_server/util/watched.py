@@ -16,7 +16,10 @@ _CHECK_SECONDS = 1
 
 
 class Watched(Generic[Value]):
-    """Bad files stop a start. Later they leave the last good value, since a rotation may be half done."""
+    """Parses files, and again when they change.
+
+    Bad files raise at first. Later they leave the last good value in use, since a rotation may be half done.
+    """
 
     def __init__(self, what: str, paths: Sequence[Path], parse: Callable[..., Value]) -> None:
         """`parse` takes the bytes of each file, and raises `StartupError`."""
@@ -29,6 +32,7 @@ class Watched(Generic[Value]):
         self._complaint = ""
 
     def get(self) -> Value:
+        """Returns the current value, checking the files at most once a second."""
         if (now := time.monotonic()) - self._checked_at > _CHECK_SECONDS:
             self._checked_at = now
             try:

@@ -1,1 +1,1 @@
-"""The gRPC face of the server."""
+"""The gRPC API. It only translates between protobuf and the packages below."""

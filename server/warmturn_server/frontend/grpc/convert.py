@@ -1,4 +1,4 @@
-"""Between protobuf messages and the server's own values."""
+"""Converts between protobuf messages and the server's own values. The `read_` functions also validate."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import asdict
@@ -35,6 +35,7 @@ _MANY_MESSAGES = 10_000
 
 
 def read_key(tenant: str, session_id: str, *, required: bool = True) -> SessionKey:
+    """Returns the key of a tenant's session. The id may be empty unless it is `required`."""
     if not session_id and required:
         raise invalid("session_id", "is required")
     if session_id:
@@ -43,10 +44,12 @@ def read_key(tenant: str, session_id: str, *, required: bool = True) -> SessionK
 
 
 def read_ttl(ttl: duration_pb2.Duration) -> float:
+    """Returns a ttl in seconds."""
     return check_ttl(ttl.seconds + ttl.nanos / 1e9)
 
 
 def read_request_id(request_id: str) -> str:
+    """Returns a request id, once its length is checked."""
     if len(request_id) > MAX_ID_LENGTH:
         raise invalid("request_id", f"has {len(request_id)} characters, and the limit is {MAX_ID_LENGTH}")
     return request_id
@@ -55,6 +58,7 @@ def read_request_id(request_id: str) -> str:
 def read_messages(
     messages: Collection[generation_pb2.Message], model: ChatModel, *, in_session: bool = True
 ) -> tuple[Message, ...]:
+    """Reads a request's messages. `in_session` refuses system messages."""
     if len(messages) > _MANY_MESSAGES:  # a request can hold a million empty ones
         model.check_can_fit(len(messages))
     result = []
@@ -70,11 +74,13 @@ def read_messages(
 
 
 def read_tools(tools: Collection[generation_pb2.Tool]) -> tuple[Tool, ...]:
+    """Reads a request's tool declarations."""
     check_count("tools", len(tools), "entries", MAX_TOOLS)
     return tuple(Tool(tool.name, tool.description, tool.parameters) for tool in tools)
 
 
 def read_settings(settings: generation_pb2.Settings) -> Settings:
+    """Reads the settings that a request sets, and leaves the others None."""
     given: dict[str, Any] = {field.name: value for field, value in settings.ListFields()}
     for name, container in (("stop", tuple), ("choices", tuple), ("token_bias", dict)):
         if name in given:
@@ -87,6 +93,7 @@ def read_settings(settings: generation_pb2.Settings) -> Settings:
 
 
 def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
+    """Reads the changes that the update mask names. An empty mask means the fields that are set."""
     paths = set(request.update_mask.paths)
     if not paths:
         paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
@@ -109,12 +116,14 @@ def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
 
 
 def write_settings(settings: Settings) -> generation_pb2.Settings:
+    """Returns the settings that are set, as protobuf."""
     policy = settings.context_policy
     fields: dict[str, Any] = {**settings.given(), "context_policy": policy and f"CONTEXT_POLICY_{policy.name}"}
     return generation_pb2.Settings(**fields)
 
 
 def write_message(message: Message) -> generation_pb2.Message:
+    """Returns a message as protobuf."""
     return generation_pb2.Message(
         role=generation_pb2.Role.Value(f"ROLE_{message.role.name}"),
         text=message.text,
@@ -127,6 +136,8 @@ def write_message(message: Message) -> generation_pb2.Message:
 def write_logprobs(
     ids: Sequence[int], logprobs: Sequence[Logprobs], tokenizer: Tokenizer
 ) -> list[generation_pb2.TokenLogprobs]:
+    """Returns the log-probabilities of each token as protobuf, with the tokens' text."""
+
     def candidate(token_id: int, logprob: float) -> generation_pb2.Candidate:
         text = tokenizer.spell(token_id).decode(errors="replace")
         return generation_pb2.Candidate(id=token_id, text=text, logprob=logprob)
@@ -138,7 +149,7 @@ def write_logprobs(
 
 
 def event_sender(response: Callable[..., Response], write: Write[Response], tokenizer: Tokenizer) -> Send:
-    """For any of the responses that have the events' fields."""
+    """Returns a function that writes each event as a `response`, such as `GenerateResponse`."""
 
     def send(event: Event) -> Awaitable[None]:
         if isinstance(event, Token):
@@ -150,6 +161,7 @@ def event_sender(response: Callable[..., Response], write: Write[Response], toke
 
 
 def write_session(session: Session) -> session_service_pb2.Session:
+    """Returns a session as protobuf, without its messages."""
     setup, state = session.setup, session.state
     result = session_service_pb2.Session(
         id=session.key.id,
@@ -170,10 +182,12 @@ def write_session(session: Session) -> session_service_pb2.Session:
 
 
 def write_miss(miss: CacheMiss | None) -> generation_pb2.CacheMiss.ValueType:
+    """Returns the protobuf value of a cache miss."""
     return generation_pb2.CacheMiss.Value(f"CACHE_MISS_{miss.name if miss else 'UNSPECIFIED'}")
 
 
 def write_finish(finish: Finish) -> generation_pb2.Finish:
+    """Returns a reply's last event as protobuf."""
     result = generation_pb2.Finish(
         reason=generation_pb2.FinishReason.Value(f"FINISH_REASON_{finish.reason.name}"),
         usage=generation_pb2.Usage(

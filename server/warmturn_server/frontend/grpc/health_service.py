@@ -34,7 +34,7 @@ def _statuses(state: Health) -> dict[str, int]:
 
 
 class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
-    """For the main port. Unlike grpcio's own, it ends its watches at a shutdown, which would wait for them."""
+    """Serves the main port. Unlike grpcio's own, it ends watches at a shutdown, which would wait for them."""
 
     def __init__(self, state: Health) -> None:
         self._health = state
@@ -57,7 +57,11 @@ class HealthService(health_pb2_grpc.HealthServicer):  # type: ignore[misc]
 
 @contextmanager
 def health_port(listen: str | None, state: Health) -> Iterator[None]:
-    """Serves `grpc.health.v1` alone, because Kubernetes' gRPC probes cannot speak TLS."""
+    """Serves health alone, in plaintext, if `listen` gives an address.
+
+    Kubernetes' gRPC probes cannot speak TLS. It has its own threads, so it answers while the model loads or the event
+    loop is stuck.
+    """
     if not listen:
         yield
         return

@@ -1,4 +1,4 @@
-"""warmturn.v1.ModelService."""
+"""Implements warmturn.v1.ModelService: the calls that need no session."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -26,6 +26,8 @@ _POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
 
 
 class ModelService:
+    """Has a method for each RPC. model_service.proto documents them."""
+
     def __init__(self, model: ServedModel, generator: Generator, engine: EngineThread) -> None:
         self._model = model
         self._tokenizer = model.chat.tokenizer
@@ -125,4 +127,4 @@ class ModelService:
 
 
 async def _discard(event: Event) -> None:
-    """The answer holds it all."""
+    """Drops an event, for a call that returns only the whole answer."""

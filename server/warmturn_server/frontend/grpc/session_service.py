@@ -1,4 +1,4 @@
-"""warmturn.v1.SessionService."""
+"""Implements warmturn.v1.SessionService."""
 
 from collections.abc import AsyncIterator
 
@@ -16,6 +16,8 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 
 
 class SessionService:
+    """Has a method for each RPC. session_service.proto documents them."""
+
     def __init__(self, services: SessionServices, model: ChatModel, default_ttl_seconds: float) -> None:
         self._model = model
         self._sessions, self._turns, self._transfer = services.manager, services.turns, services.transfer

@@ -1,4 +1,4 @@
-"""The server's TLS credentials, which follow their files."""
+"""Loads the server's TLS certificate, and reloads it when its files change."""
 
 import os
 import ssl
@@ -11,6 +11,7 @@ from warmturn_server.util.watched import Watched
 
 
 def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
+    """Returns the credentials for the main port, or None for plaintext."""
     if not (cert or key or client_ca):
         return None
     if not (cert and key):
@@ -36,7 +37,7 @@ def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | No
 
 
 def _check_pair(chain: bytes, private_key: bytes, names: str) -> None:
-    """gRPC's own complaint would be that the port cannot be bound. The ssl module reads only files."""
+    """Validates a certificate and its key, since gRPC would only say that the port cannot be bound."""
     with os.fdopen(os.memfd_create("tls"), "wb") as file:
         file.write(chain + b"\n" + private_key)
         file.flush()

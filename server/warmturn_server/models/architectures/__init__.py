@@ -16,10 +16,14 @@ from warmturn_server.models.config import Config
 
 
 class Architecture(Protocol):
-    @property
-    def shape(self) -> ModelShape: ...
+    """A model family, set up from its config.json."""
 
-    def build(self, layers: Layers) -> None: ...
+    @property
+    def shape(self) -> ModelShape:
+        """The model's sizes."""
+
+    def build(self, layers: Layers) -> None:
+        """Adds the whole model to a graph."""
 
 
 _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
@@ -34,6 +38,7 @@ _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 
 
 def for_config(config: Config) -> Architecture:
+    """Returns the architecture that config.json names, or raises if it is not supported."""
     model_type, classes = config.get("model_type"), config.get("architectures")
     if not model_type:
         raise StartupError("config.json has no model_type")

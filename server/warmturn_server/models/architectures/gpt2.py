@@ -10,6 +10,8 @@ from warmturn_server.models.config import Config
 
 
 class Gpt2:
+    """The architecture for model_type gpt2."""
+
     def __init__(self, config: Config) -> None:
         config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
         config.require("scale_attn_weights", True)

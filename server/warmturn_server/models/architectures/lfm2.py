@@ -13,6 +13,8 @@ _OTHER_SPELLINGS = {"norm_eps": "rms_norm_eps", "theta": "rope_theta"}
 
 
 class Lfm2(Llama):
+    """The architecture for model_type lfm2."""
+
     names: ClassVar = ModuleNames(
         mixer_norm="operator_norm",
         mlp_norm="ffn_norm",
@@ -42,7 +44,7 @@ class Lfm2(Llama):
         )
 
     def mlp_width(self, layers: Layers, gate: str) -> int:
-        """config.json has only the makings of it, under several names."""
+        """Takes it from the weights, since config.json has only a formula's inputs, under several names."""
         return layers.checkpoint.num_rows(f"{gate}.weight")
 
     def mix(self, layers: Layers, x: str, index: int) -> str:

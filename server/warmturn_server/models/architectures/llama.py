@@ -11,6 +11,8 @@ from warmturn_server.models.config import Config
 
 
 class ModuleNames(NamedTuple):
+    """What a checkpoint calls the parts of a block."""
+
     mixer_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
     final_norm: str = "model.norm"
@@ -20,6 +22,8 @@ class ModuleNames(NamedTuple):
 
 
 class Llama:
+    """The base of the rotary architectures."""
+
     names: ClassVar = ModuleNames()
     # What transformers assumes where config.json is silent.
     defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 2048}
@@ -39,13 +43,15 @@ class Llama:
         self.shape = ModelShape(config.count("vocab_size"), self._rotary.context_length, kv_size)
 
     def windows(self) -> Mapping[int, int]:
-        """The sliding window of each layer that has one."""
+        """Returns the sliding window of each layer that has one."""
         return {}
 
     def mlp_width(self, layers: Layers, gate: str) -> int:
+        """Returns the inner width of the MLP whose gate module is `gate`."""
         return self.config.count("intermediate_size")
 
     def build(self, layers: Layers) -> None:
+        """Adds the whole model to a graph."""
         names, width, epsilon, vocab_size = self.names, self.width, self._epsilon, self.shape.vocab_size
         layers.checkpoint.refuse_extra_layer(f"model.layers.{self.num_layers}.{names.mixer_norm}")
         embedding, head = layers.checkpoint.vocabulary_modules("model.embed_tokens")
@@ -63,7 +69,7 @@ class Llama:
         layers.output_logits(x, head, vocab_size, width)
 
     def mix(self, layers: Layers, x: str, index: int) -> str:
-        """The part of a block that looks at earlier tokens."""
+        """Adds a block's token mixer: the part that looks at earlier tokens, which here is attention."""
         module, heads = f"model.layers.{index}.self_attn", self.heads
         widths = {"q_proj": heads.q_width, "k_proj": heads.kv_width, "v_proj": heads.kv_width}
         qkv = layers.linear(x, self.width, {f"{module}.{name}": width for name, width in widths.items()})

@@ -7,6 +7,8 @@ from warmturn_server.models.architectures.llama import Llama
 
 
 class Mistral(Llama):
+    """The architecture for model_type mistral."""
+
     defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
 
     def windows(self) -> Mapping[int, int]:

@@ -7,6 +7,8 @@ from warmturn_server.models.architectures.llama import Llama
 
 
 class Qwen2(Llama):
+    """The architecture for model_type qwen2."""
+
     defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 32_768}
 
     def windows(self) -> Mapping[int, int]:

@@ -8,5 +8,7 @@ from warmturn_server.models.architectures.qwen2 import Qwen2
 
 
 class Qwen3(Qwen2):
+    """The architecture for model_type qwen3."""
+
     names: ClassVar = ModuleNames(head_norms=("q_norm", "k_norm"))
     defaults: ClassVar[Mapping[str, object]] = {**Qwen2.defaults, "head_dim": 128}

@@ -12,6 +12,8 @@ from warmturn_server.models.compiler.graph import Graph, Shape
 
 @dataclass(frozen=True)
 class Heads:
+    """The numbers of query and KV heads, and their size."""
+
     count: int
     kv_count: int
     size: int
@@ -24,10 +26,12 @@ class Heads:
 
     @property
     def q_width(self) -> int:
+        """The width of all query heads together."""
         return self.count * self.size
 
     @property
     def kv_width(self) -> int:
+        """The width of all key heads together, and also of all value heads."""
         return self.kv_count * self.size
 
 
@@ -46,16 +50,19 @@ class Site:
 
     @property
     def attributes(self) -> dict[str, int]:
+        """The node attributes that every attention operator takes."""
         heads = self.heads
         return {"num_heads": heads.count, "kv_num_heads": heads.kv_count, "local_window_size": self.window or -1}
 
     def past(self, key_shape: Shape, value_shape: Shape) -> list[str]:
+        """Adds the layer's key and value cache inputs."""
         return [
             self.graph.input(f"past_key_values.{self.layer}.key", self.kv_type.dtype, key_shape),
             self.graph.input(f"past_key_values.{self.layer}.value", self.kv_type.dtype, value_shape),
         ]
 
     def paging(self) -> list[str]:
+        """Adds the inputs that describe a paged batch."""
         return [
             self.graph.input("cumulative_sequence_length", np.int32, ["sequences_and_one"]),
             self.graph.input("past_seqlens", np.int32, ["sequences"]),
@@ -64,6 +71,7 @@ class Site:
 
 
 def kernel(device: Device, layout: Layout) -> Callable[[Site], str]:
+    """Returns the function that adds an attention node for a device and layout."""
     if layout is Layout.DENSE:
         return _dense
     return _paged_cuda if device is Device.CUDA else _paged_cpu

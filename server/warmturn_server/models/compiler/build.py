@@ -22,7 +22,7 @@ from warmturn_server.util.progress import byte_progress
 
 
 def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path) -> CompiledModel:
-    """Graphs are small beside the weights, so every layout and cache type gets its own at once."""
+    """Writes the weight file, and a graph for every layout and cache type. Graphs are small beside the weights."""
     architecture = architectures.for_config(checkpoint.config)
     variants = {graph_name(layout, kv): Variant(layout, kv) for layout in Layout for kv in target.kv_types(layout)}
     variants[REFERENCE_GRAPH] = Variant(Layout.DENSE, FloatType.FP32, is_reference=True)
@@ -41,7 +41,7 @@ def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """Callers use a fixed name, so that the next run removes what a killed one left."""
+    """Yields an empty folder and removes it afterwards. With a fixed name, it also clears what a killed run left."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def compile_cached(checkpoint: Checkpoint, target: Target, data_dir: Path) -> CompiledModel:
-    """A folder appears under its final name only when whole, and one process at a time builds it."""
+    """Returns the compiled model, compiling it if need be. One process builds it, and it appears only whole."""
     name = fingerprint(checkpoint.weight_files, checkpoint.config.values, target, data_dir)
     folder = data_dir / "models" / name
     try:

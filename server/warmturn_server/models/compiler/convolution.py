@@ -13,7 +13,7 @@ from warmturn_server.models.compiler.graph import Graph, Shape
 
 
 def convolve(graph: Graph, x: str, layer: int, width: int, floats: FloatType, taps: Sequence[str]) -> str:
-    """`taps[lag]` weighs the input of `lag` tokens earlier."""
+    """Adds the convolution of `x`. `taps[lag]` weighs the input of `lag` tokens earlier."""
     history = len(taps) - 1
     pool_shape: Shape = ["slots", history, width]
     pool = graph.input(f"past_conv.{layer}", floats.dtype, pool_shape)

@@ -1,4 +1,4 @@
-"""Names a model by everything that decides its contents."""
+"""Hashes everything that decides a compiled model's contents."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ COMPILER_VERSION = 2
 
 
 def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:
+    """Returns a hash of the weight files, the configuration, the target and the compiler's version."""
     weights = [_file_digest(path, data_dir / "digests") for path in files]
     return _digest([COMPILER_VERSION, target.device, target.precision, config, weights])
 
@@ -24,7 +25,7 @@ def _digest(value: object) -> str:
 
 
 def _file_digest(path: Path, memo_folder: Path) -> str:
-    """Reading gigabytes at each start is slow, so the digest is kept until the file changes."""
+    """Returns a file's SHA-256. It is remembered until the file changes, since reading gigabytes is slow."""
     status = path.stat()
     identity = [os.fspath(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     memo = memo_folder / _digest(identity)

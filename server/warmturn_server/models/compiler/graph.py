@@ -14,10 +14,13 @@ Shape = Sequence[int | str]
 
 
 def element_type(dtype: DTypeLike) -> int:
+    """Returns ONNX's code for a numpy type."""
     return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
 class Graph:
+    """An ONNX graph under construction. Each method returns the name of the value that it adds."""
+
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
@@ -26,10 +29,12 @@ class Graph:
         self._initializers: dict[str, onnx.TensorProto] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Adds an input, unless the graph has it already."""
         self._inputs[name] = onnx.helper.make_tensor_value_info(name, element_type(dtype), shape)
         return name
 
     def output(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Declares an output."""
         self._outputs.append(onnx.helper.make_tensor_value_info(name, element_type(dtype), shape))
         return name
 
@@ -39,14 +44,16 @@ class Graph:
         return name
 
     def weight(self, tensor: onnx.TensorProto) -> str:
+        """Adds an initializer."""
         self._initializers[tensor.name] = tensor
         return tensor.name
 
     def integers(self, *values: int) -> str:
+        """Adds a constant vector of int64."""
         return self.weight(onnx.numpy_helper.from_array(np.array(values, np.int64), f"integers{list(values)}"))
 
     def fresh_name(self, hint: str) -> str:
-        """A name for an output of the next node."""
+        """Returns a name for an output of the next node."""
         return f"{hint}.{len(self._nodes)}"
 
     def node(self, operator: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: Any) -> str:
@@ -58,15 +65,17 @@ class Graph:
         return outputs[0]
 
     def reshape(self, x: str, width: int) -> str:
-        """To [rows, width]. A target computed from shapes would keep nodes on the CPU."""
+        """Reshapes to [rows, width]. The target is constant, since a computed one would keep nodes on the CPU."""
         return self.node("Reshape", [x, self.integers(-1, width)])
 
     def split(self, x: str, *widths: int) -> list[str]:
+        """Splits the columns of a matrix into parts of these widths."""
         parts = [self.fresh_name(f"part{index}") for index in range(len(widths))]
         self.node("Split", [x, self.integers(*widths)], parts, axis=1)
         return parts
 
     def serialize(self) -> bytes:
+        """Returns the graph as the bytes of an ONNX file."""
         graph = onnx.helper.make_graph(
             self._nodes,
             "model",

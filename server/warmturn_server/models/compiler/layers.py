@@ -17,7 +17,7 @@ from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.compiler.weights import WeightFile
 from warmturn_server.models.formats.checkpoint import Checkpoint, Tensor
 
-# Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its levels.
+# Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights.
 _VOCABULARY_BITS = 8
 
 
@@ -43,6 +43,7 @@ class Layers:
         self._floats = FloatType.FP32 if variant.is_reference else self._stored
 
     def embed(self, module: str, vocab_size: int, width: int) -> str:
+        """Adds the token embedding, and the `input_ids` input."""
         graph, table = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         ids = graph.input("input_ids", np.int64, ["tokens"])
         if not self._target.precision.bits:
@@ -57,17 +58,18 @@ class Layers:
         return rows if padded_width == width else graph.split(rows, width, padded_width - width)[0]
 
     def embed_positions(self, module: str, context_length: int, width: int) -> str:
+        """Adds a learned position embedding, and the `position_ids` input."""
         table = self._weights.floats([self.checkpoint.tensor(f"{module}.weight", context_length, width)], self._stored)
         return self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))
 
     def linear(self, x: str, in_width: int, modules: Mapping[str, int], *, transposed: bool = False) -> str:
-        """One product for all `modules` (name to output width), with their outputs side by side."""
+        """Adds one matmul for all `modules`, which maps names to output widths. Their outputs are side by side."""
         read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
         parts = [read(f"{module}.weight", width, in_width) for module, width in modules.items()]
         return self._matmul(x, parts, self._bias(modules), self._target.precision.bits)
 
     def output_logits(self, x: str, module: str, vocab_size: int, width: int) -> None:
-        """Also outputs `x`, the final hidden states."""
+        """Adds the head. The graph outputs its logits, and `x` as the final hidden states."""
         head = self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
         scores = self._matmul(x, [head], self._bias({module: vocab_size}), bits)
@@ -76,23 +78,26 @@ class Layers:
             self.graph.node("Cast", [value], [output], to=element_type(np.float32))
 
     def rms_norm(self, x: str, module: str, width: int, epsilon: float) -> str:
+        """Adds an RMS norm."""
         gain = self._vector(f"{module}.weight", width)
         return self.graph.node("SimplifiedLayerNormalization", [x, gain], epsilon=epsilon, axis=-1)
 
     def add_rms_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
-        """Returns the normalized sum, and the sum."""
+        """Adds `x` to the residual stream. Returns the RMS-normalized sum, and the sum."""
         inputs = [x, residual, self._vector(f"{module}.weight", width)]
         return self._add_and_normalize("SkipSimplifiedLayerNormalization", inputs, epsilon)
 
     def add_layer_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
-        """Returns the normalized sum, and the sum."""
+        """Adds `x` to the residual stream. Returns the layer-normalized sum, and the sum."""
         inputs = [x, residual, self._vector(f"{module}.weight", width), self._vector(f"{module}.bias", width)]
         return self._add_and_normalize("SkipLayerNormalization", inputs, epsilon)
 
     def gated_silu(self, gate: str, up: str) -> str:
+        """Returns silu(gate) * up."""
         return self.graph.node("Mul", [self.graph.node("com.microsoft::QuickGelu", [gate], alpha=1.0), up])
 
     def tanh_gelu(self, x: str) -> str:
+        """Adds GELU in its tanh approximation."""
         return self.graph.node("com.microsoft::FastGelu", [x])
 
     def normalize_heads(self, qkv: str, modules: Sequence[str], heads: Heads, epsilon: float) -> str:
@@ -106,12 +111,14 @@ class Layers:
         return graph.node("Concat", [*normalized, values], axis=1)
 
     def attend(self, qkv: str, layer: int, heads: Heads, rotary: Rotary, window: int | None = None) -> str:
+        """Adds causal attention with rotary embedding over the layer's KV cache. `qkv` has all three side by side."""
         tables = [self._computed(f"rotary.{wave.__name__}", partial(rotary.table, wave)) for wave in (np.cos, np.sin)]
         site = attention.Site(self.graph, self._target, self._variant.kv_type, heads, layer, window, qkv, tables)
         mixed = attention.kernel(self._target.device, self._variant.layout)(site)
         return self.graph.declare(mixed, self._floats.dtype, ["tokens", heads.q_width])
 
     def convolve(self, x: str, layer: int, module: str, width: int, length: int) -> str:
+        """Adds a causal depthwise convolution over `length` tokens, with its state."""
         kernel = self.checkpoint.tensor(f"{module}.weight", width, 1, length)
 
         def tap(lag: int) -> NDArray[Any]:
@@ -148,7 +155,7 @@ class Layers:
         return normalized, total
 
     def _bias(self, modules: Mapping[str, int]) -> list[str]:
-        """Goes by the tensors, because configurations often lack the flag."""
+        """Returns the modules' stacked bias, if any. It goes by the tensors, since configs often lack the flag."""
         if not any(f"{module}.bias" in self.checkpoint for module in modules):
             return []
 

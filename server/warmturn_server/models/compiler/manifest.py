@@ -17,7 +17,7 @@ _BINARY_SUFFIXES = (".onnx", ".bin")
 
 
 def write(model: CompiledModel, name: str) -> None:
-    """Call it last. It also flushes the whole folder to disk."""
+    """Writes the manifest and flushes the whole folder to disk. Call it last."""
     files = sorted(path for path in model.folder.iterdir() if path.suffix in _BINARY_SUFFIXES)
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -34,7 +34,7 @@ def write(model: CompiledModel, name: str) -> None:
 
 
 def is_in(folder: Path) -> bool:
-    """Whether `folder` has a manifest of any version, and not just a file of that name."""
+    """Returns whether `folder` has a manifest of any version, and not just a file of that name."""
     try:
         return {"format_version", "fingerprint"} <= read_json(folder / FILE_NAME).keys()
     except StartupError:
@@ -42,7 +42,7 @@ def is_in(folder: Path) -> bool:
 
 
 def read(folder: Path) -> tuple[CompiledModel, str]:
-    """Returns the model and its name."""
+    """Checks a compiled folder against its manifest, and returns the model and its name."""
     path = folder / FILE_NAME
     manifest = read_json(path)
     try:

@@ -20,7 +20,7 @@ _OPTIONAL_FILES = {*TEXT_FILES, *(graph_name(layout, kv_type) for layout in Layo
 
 
 def check_usable(folder: Path) -> None:
-    """Only an earlier compile, whole or interrupted, is ever overwritten."""
+    """Raises unless the folder is new, empty, or an earlier compile, whole or interrupted."""
     try:
         names = set(os.listdir(folder)) - {"lost+found"} if folder.exists() else set()  # noqa: PTH208
     except OSError as error:
@@ -32,7 +32,7 @@ def check_usable(folder: Path) -> None:
 def write(
     checkpoint: Checkpoint, target: Target, fingerprint: str, name: str, template: str | None, folder: Path
 ) -> int:
-    """Returns the bytes written. An earlier model in `folder` stays whole until the new one is."""
+    """Compiles into `folder`, and returns the bytes written. An earlier model there stays whole until then."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder), scratch(folder / _STAGING) as staging:

@@ -16,15 +16,17 @@ _INT4_REACHES = (-7.0, -7.4, -7.8, -8.2, -8.6, -9.0, 6.8, 7.3)
 
 
 def num_blocks(width: int) -> int:
+    """Returns the number of quantization blocks in a row."""
     return -(-width // BLOCK_SIZE)
 
 
 def zero_point(bits: int) -> int:
+    """Returns the quantized value that stands for zero."""
     return 1 << (bits - 1)
 
 
 def quantize(rows: Floats, bits: int, scale_type: FloatType) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """Returns packed levels [rows, blocks, BLOCK_SIZE * bits / 8] around `zero_level`, and scales [rows, blocks]."""
+    """Returns packed weights [rows, blocks, BLOCK_SIZE * bits / 8] around `zero_point`, and scales [rows, blocks]."""
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK_SIZE))).reshape(-1, BLOCK_SIZE)
     scales = np.abs(blocks).max(axis=1) / np.float32(127) if bits == 8 else _best_int4_scales(blocks)
     scales = scales.astype(scale_type.dtype)
@@ -54,5 +56,5 @@ def _best_int4_scales(blocks: Floats) -> Floats:
 
 
 def _divide(values: Floats, by: Floats) -> Floats:
-    """Leaves alone a block of zeros."""
+    """Divides, but leaves a block of zeros as it is."""
     return np.asarray(values / np.where(by == 0, np.float32(1), by))

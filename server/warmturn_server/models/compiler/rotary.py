@@ -16,6 +16,8 @@ _LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the tabl
 
 @dataclass(frozen=True)
 class Rotary:
+    """The frequencies of a rotary embedding, and the context length that it allows."""
+
     frequencies: Frequencies
     context_length: int
     amplitude: float = 1
@@ -25,16 +27,18 @@ class Rotary:
             raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
 
     def table(self, wave: np.ufunc) -> NDArray[np.float32]:
+        """Returns `wave`, which is cos or sin, of each position's angles."""
         angles = np.outer(np.arange(self.context_length, dtype=np.float32), self.frequencies)
         return np.asarray(wave(angles) * np.float32(self.amplitude))
 
 
 def identity_rope(head_size: int, context_length: int) -> Rotary:
-    """Turns nothing, so that a model with learned positions can use the same attention kernels."""
+    """Returns a rotation by zero, so that a model with learned positions can use the same attention kernels."""
     return Rotary(np.zeros(head_size // 2, np.float32), context_length)
 
 
 def read(config: Config, head_size: int) -> Rotary:
+    """Reads the rotary embedding from config.json, with its scaling."""
     rope = Config(
         {**config.values, **config.section("rope_parameters").values, **config.section("rope_scaling").values}
     )
@@ -62,7 +66,7 @@ def read(config: Config, head_size: int) -> Rotary:
 
 
 def _slow_down(base: Frequencies, factor: float, kept: NDArray[np.float64]) -> Frequencies:
-    """`kept` is 1 for the fast channels, which stay as they are, and 0 for those that take the whole factor."""
+    """Divides frequencies by `factor`. `kept` is 1 for channels that stay as they are, and 0 for all of it."""
     return np.asarray(base * (kept + (1 - kept) / factor), np.float32)
 
 

@@ -25,13 +25,14 @@ class WeightFile:
         self._written: dict[str, onnx.TensorProto] = {}
 
     def computed(self, name: str, compute: Callable[[], NDArray[Any]], float_type: FloatType) -> onnx.TensorProto:
+        """Writes the array that `compute` returns, unless it is written already."""
         if name not in self._written:
             array = compute()
             self._write(name, array.shape, float_type.dtype, [_narrow(name, array, float_type)])
         return self._written[name]
 
     def floats(self, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
-        """`parts`, stacked along their first axis."""
+        """Writes `parts` as floats, stacked along their first axis."""
         name, num_rows = _stacked(parts)
         if name not in self._written:
             pieces = (_narrow(name, piece, float_type) for piece in self._read(parts))
@@ -41,7 +42,7 @@ class WeightFile:
     def quantized(
         self, parts: Sequence[Tensor], bits: int, scale_type: FloatType
     ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
-        """The levels and scales of `parts`, stacked along their first axis."""
+        """Quantizes `parts`, stacked along their first axis, and returns the weights and their scales."""
         name, num_rows = _stacked(parts)
         scales: list[NDArray[Any]] = []
 

@@ -23,6 +23,8 @@ _PIECE_ELEMENTS = 1 << 18  # small enough for quantization to work in the proces
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in a safetensors file. Its data is read only on demand."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -31,6 +33,7 @@ class Tensor:
 
     @property
     def float_type(self) -> FloatType:
+        """The type that it is stored in. Raises for one that is not a float."""
         if self.stored_as not in _FLOAT_TYPES:
             raise StartupError(
                 f"{self.file}: {self.name} is stored as {self.stored_as}; only fp32, fp16 and bf16 weights are "
@@ -39,7 +42,7 @@ class Tensor:
         return _FLOAT_TYPES[self.stored_as]
 
     def pieces(self) -> Iterator[NDArray[np.float32]]:
-        """The tensor in fp32, some rows at a time so that memory stays small."""
+        """Yields the tensor in fp32, a few rows at a time so that memory stays small."""
         rows = max(1, _PIECE_ELEMENTS // int(np.prod(self.shape[1:])))
         with safe_open(self.file, framework="numpy") as file:
             view = file.get_slice(self.name)
@@ -52,6 +55,8 @@ class Tensor:
 
 
 class Checkpoint:
+    """A Hugging Face model folder with one or more safetensors files."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.weight_files = _weight_files(folder)
@@ -64,26 +69,31 @@ class Checkpoint:
 
     @property
     def is_bf16(self) -> bool:
+        """Whether any weight is stored in bfloat16."""
         return any(tensor.stored_as == "BF16" for tensor in self._tensors.values())
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor, after checking its shape."""
         tensor = self._find(name)
         if tensor.shape != shape:
             raise StartupError(f"{tensor.file}: {name} has shape {tensor.shape}, but config.json implies {shape}")
         return tensor
 
     def transposed(self, name: str, rows: int, columns: int) -> Tensor:
+        """Returns a matrix that is stored as [columns, rows]."""
         return replace(self.tensor(name, columns, rows), shape=(rows, columns), is_transposed=True)
 
     def num_rows(self, name: str) -> int:
+        """Returns the size of a tensor's first axis."""
         return max(self._find(name).shape[:1], default=0)
 
     def refuse_extra_layer(self, module: str) -> None:
+        """Raises if the weights go on past the last layer that config.json counts."""
         if f"{module}.weight" in self:
             raise StartupError(f"the weights have {module}.weight, but config.json's count of layers ends before it")
 
     def vocabulary_modules(self, embedding: str) -> tuple[str, str]:
-        """The embedding and the head. A tied pair may be stored under either name, or under both."""
+        """Returns the names of the embedding and the head. A tied pair may be stored under either or both."""
         stored = [module for module in (embedding, _HEAD) if f"{module}.weight" in self]
         if len(stored) == 2:
             return (_HEAD if self._has_copy_as_head(embedding) else embedding), _HEAD
@@ -105,6 +115,7 @@ class Checkpoint:
 
 
 def shard_names(index: Path) -> list[str]:
+    """Returns the files that a safetensors index lists."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise StartupError(f"{index} has no weight_map")
@@ -128,6 +139,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def no_safetensors(model: str, file_names: list[str]) -> StartupError:
+    """Returns the error for a model without usable weights, with advice for the files that it does have."""
     if "adapter_config.json" in file_names:
         return StartupError(f"{model} is an adapter, such as a LoRA: merge it into its base model first")
     pickles = [name for name in file_names if name.endswith((".bin", ".pt", ".pth")) and name != "training_args.bin"]

@@ -1,4 +1,4 @@
-"""Our C library: operators for paged attention (attention.h) and products (matmul.h), and a sampler (sampling.h)."""
+"""Our C library for CPUs: paged attention (attention.h), quantized matmuls (matmul.h) and a sampler (sampling.h)."""
 
 import ctypes
 from collections.abc import Callable
@@ -13,6 +13,7 @@ NativeSampler = Callable[[int, int, float, float, float, float], int]
 
 
 def why_unavailable() -> str | None:
+    """Returns why the library cannot be used, or None if it can."""
     if not LIBRARY.exists():
         return "the CPU paged-attention operator was not built (reinstall warmturn with a C compiler on the PATH)"
     try:
@@ -32,7 +33,7 @@ def _built_from(library: ctypes.CDLL) -> str | None:
 
 
 def vector_paths() -> list[str]:
-    """The operator's vector paths that this processor can run, fastest first."""
+    """Returns the instruction sets that the library has kernels for and this processor has, fastest first."""
     path_name = ctypes.CDLL(str(LIBRARY)).warmturn_vector_path
     path_name.restype = ctypes.c_char_p
     names: list[str] = []
@@ -42,12 +43,12 @@ def vector_paths() -> list[str]:
 
 
 def has_matmul() -> bool:
-    """Whether this processor can run `PackedMatMul`."""
+    """Returns whether this processor can run our quantized matmul."""
     return bool(ctypes.CDLL(str(LIBRARY)).warmturn_has_matmul())
 
 
 def sampler(library: Path | None = None) -> NativeSampler | None:
-    """It keeps the GIL: winning that back could take longer than the draw."""
+    """Returns the C sampler, if it was built. It keeps the GIL, since winning that back could take longer than it."""
     if why_unavailable():
         return None
     find = ctypes.CDLL(str(library or LIBRARY)).warmturn_sampler

@@ -1,4 +1,4 @@
-"""Compiles the operator. Uses the standard library alone, since it runs while the package is built."""
+"""Compiles the C library. It uses only the standard library, since it runs while the package is built."""
 
 import hashlib
 import os
@@ -34,7 +34,7 @@ def source_hash() -> str:
 
 
 def build(folder: Path, extra_flags: Sequence[str] = ()) -> Path:
-    """Writes the library into `folder`."""
+    """Compiles the library into `folder`, and returns its path."""
     compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, f'-DSOURCE_HASH="{source_hash()}"', *extra_flags]
     kernels = _PORTABLE_KERNELS | (_X86_KERNELS if platform.machine() == "x86_64" else {})
     with TemporaryDirectory(dir=folder) as scratch:

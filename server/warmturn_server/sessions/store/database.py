@@ -16,7 +16,7 @@ _APPLICATION_ID = int.from_bytes(b"wmtn")
 
 
 class Database:
-    """For one thread at a time. With no path it is in memory."""
+    """One SQLite connection, for one thread at a time. With no path it is in memory."""
 
     def __init__(self, path: Path | None) -> None:
         self.holder = uuid.uuid4().hex
@@ -37,16 +37,18 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
+        """Runs a read transaction."""
         with self._transaction("BEGIN"):
             yield self._connection
 
     @contextmanager
     def writing(self, *, durably: bool) -> Iterator[sqlite3.Connection]:
+        """Runs a write transaction. `durably` makes its commit wait for the disk."""
         with self._transaction(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}", "BEGIN IMMEDIATE"):
             yield self._connection
 
     def empty_log(self) -> bool:
-        """The write-ahead log keeps old pages, with the text that was deleted from them. False while it is read."""
+        """Truncates the write-ahead log, which still holds deleted text. Returns False if a reader prevents it."""
         try:
             with self._transaction("PRAGMA busy_timeout = 0"):
                 return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
@@ -54,7 +56,7 @@ class Database:
             self._connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
 
     def is_alive(self, holder: str) -> bool:
-        """The system drops a process's file locks however it ends."""
+        """Returns whether a lease holder's process is running. The system drops its file lock however it ends."""
         if holder == self.holder or not self._holders:
             return True
         try:
@@ -65,6 +67,7 @@ class Database:
         return False
 
     def close(self) -> None:
+        """Closes the connection, and gives up this process's lock."""
         self._connection.close()
         if self._lock and self._lock.is_locked:
             with suppress(OSError):
@@ -73,7 +76,7 @@ class Database:
 
     @contextmanager
     def _announcing(self) -> Iterator[None]:
-        """One process at a time sets the file up, and clears away the locks of dead ones."""
+        """Lets one process at a time set the file up, removes the locks of dead ones, and takes its own."""
         if not (self._holders and self._lock):
             yield
             return
@@ -86,7 +89,7 @@ class Database:
             self._lock.acquire()
 
     def _check_format(self) -> bool:
-        """Returns whether the file is new."""
+        """Refuses a file of another program or format, and returns whether the file is new."""
         query = "SELECT *, (SELECT COUNT(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         application, version, num_tables = self._connection.execute(query).fetchone()
         if num_tables and application != _APPLICATION_ID:

@@ -1,4 +1,4 @@
-"""What every store does. Each method is atomic and blocks, and raises `RequestError` if the store fails."""
+"""The interface of a session store. Each method is atomic, blocks, and raises `StoreError` if the store fails."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -16,13 +16,15 @@ UNLIMITED = 1 << 52
 
 
 class SessionKey(NamedTuple):
-    """Neither part has a slash."""
+    """Names a session. Neither part has a slash."""
 
     tenant: str
     id: str
 
 
 class Row(NamedTuple):
+    """A stored session without its messages. The store does not look inside `setup` or `state`."""
+
     id: str
     uid: str  # unlike the id, never used again
     etag: str
@@ -32,13 +34,15 @@ class Row(NamedTuple):
 
 
 class Found(NamedTuple):
+    """The result of a read: a session, some of its messages, and the turn of a request id."""
+
     row: Row
     messages: list[bytes]
     turn: bytes | None
 
 
 class Quota(NamedTuple):
-    """Counts of sessions."""
+    """Numbers of sessions, in all and for one tenant: either limits or current counts."""
 
     total: int = UNLIMITED
     of_tenant: int = UNLIMITED
@@ -46,6 +50,8 @@ class Quota(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
+    """One commit: a session's next state, and the messages that go with it."""
+
     key: SessionKey
     uid: str
     previous_etag: str  # empty for a new session
@@ -61,6 +67,8 @@ class Change:
 
 
 class Outcome(StrEnum):
+    """The result of a commit or a delete."""
+
     DONE = auto()
     CONFLICT = auto()  # the etag differs, or another holder has the lease
     TOTAL_REACHED = auto()
@@ -68,10 +76,12 @@ class Outcome(StrEnum):
 
 
 class Store(ABC):
-    """An instance is one holder of leases. It may take over its own, so it must exclude its own callers.
+    """Stores sessions and their leases.
 
-    A session whose time has run out is absent, unless it is leased. A commit or delete that is done also ends the
-    lease, in the same transaction: a replica that dies right after must not keep the next request out.
+    An instance is one lease holder. It may take over its own leases, so it must keep its own callers apart.
+
+    An expired session is absent, unless it is leased. A successful commit or delete also ends the lease in the same
+    transaction, so that a replica that dies right afterwards does not keep the next request out.
     """
 
     description: str  # for the log, with no password
@@ -79,40 +89,43 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
-        """The messages end with the first that passes `max_bytes`."""
+        """Returns a session, if it exists, with a range of messages that ends once `max_bytes` is passed."""
 
     @abstractmethod
     def page(self, after: SessionKey, limit: int, max_bytes: int = UNLIMITED) -> list[Row]:
-        """The tenant's sessions in the order of their ids, ending with the first that passes `max_bytes`."""
+        """Returns a tenant's sessions after a key, in order of id, ending once `max_bytes` is passed."""
 
     @abstractmethod
-    def count(self, tenant: str) -> Quota: ...
+    def count(self, tenant: str) -> Quota:
+        """Returns how many sessions there are, in all and for this tenant."""
 
     @abstractmethod
     def commit(self, change: Change) -> Outcome:
-        """Durable once it returns."""
+        """Applies a change if its previous etag is current. The change is durable once this returns."""
 
     @abstractmethod
-    def delete(self, key: SessionKey, etag: str) -> Outcome: ...
+    def delete(self, key: SessionKey, etag: str) -> Outcome:
+        """Deletes a session if its etag is current."""
 
     @abstractmethod
     def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
-        """Only a turn has a `request_id`, which may be empty."""
+        """Takes a session's lease, unless another holder has it. Only a turn has a `request_id`, maybe empty."""
 
     @abstractmethod
     def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
-        """Returns those whose leases this holder has lost."""
+        """Extends this holder's leases, and returns the keys of those that it has lost."""
 
     @abstractmethod
-    def release(self, key: SessionKey) -> None: ...
+    def release(self, key: SessionKey) -> None:
+        """Ends this holder's lease on a session."""
 
     @abstractmethod
     def request_stop(self, key: SessionKey, request_id: str) -> bool:
-        """Marks the lease of a running turn, if it has this `request_id` or that is empty."""
+        """Asks a running turn to stop, if it has this `request_id` or that is empty. Returns whether it did."""
 
     @abstractmethod
     def stopping(self, keys: Collection[SessionKey]) -> list[SessionKey]:
-        """Those whose leases are marked."""
+        """Returns the keys whose turns have been asked to stop."""
 
     @abstractmethod
     def expire(self, limit: int) -> int:
@@ -120,13 +133,15 @@ class Store(ABC):
 
     @abstractmethod
     def removed_since(self, cursor: int | None) -> tuple[int, list[str] | None]:
-        """The next cursor, and the uids of deleted sessions: None where they are no longer all known."""
+        """Returns the next cursor, and the uids of sessions deleted since `cursor`, or None if some are forgotten."""
 
     @abstractmethod
-    def missing(self, uids: Sequence[str]) -> list[str]: ...
+    def missing(self, uids: Sequence[str]) -> list[str]:
+        """Returns the uids that no stored session has."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Closes the connection."""
 
 
 class StoreError(RequestError):
@@ -138,12 +153,15 @@ class StoreError(RequestError):
 
 
 def unavailable(cause: object) -> StoreError:
+    """Returns the error for a store that does not answer."""
     return StoreError(Reason.STORE_UNAVAILABLE, f"the session store is unavailable ({cause}): retry shortly", cause)
 
 
 def full(cause: object) -> StoreError:
+    """Returns the error for a store that has no room."""
     return StoreError(Reason.STORE_FULL, f"the session store is full ({cause}): free some space, and retry", cause)
 
 
 def newer_format(version: object) -> str:
+    """Describes a store that a later release wrote."""
     return f"it has format {version}, and this release reads format {FORMAT_VERSION}: upgrade warmturn"

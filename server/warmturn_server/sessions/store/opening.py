@@ -1,4 +1,4 @@
-"""From `--store` to a store that is known to work."""
+"""Opens the store that `--store` names, and checks that it works."""
 
 import errno
 import logging
@@ -23,6 +23,7 @@ _SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 
 
 def open_store(url: str | None, data_dir: Path, *, password: str | None = None, wait_seconds: float = 0) -> Store:
+    """Opens the store at `url`, or else SQLite in the data directory. Waits up to `wait_seconds` for Valkey."""
     if not url:
         return _open_default(data_dir)
     scheme, _, rest = url.strip().partition(":")
@@ -57,7 +58,7 @@ def _wait_for(store: ValkeyStore, seconds: float) -> None:
 
 
 def _open_default(data_dir: Path) -> Store:
-    """A compiled folder can be served with no writable data directory."""
+    """Falls back to memory, with a warning, since a compiled folder can be served with nothing writable."""
     path = data_dir / _DEFAULT_FILE
     try:
         return _open_sqlite(path)

@@ -28,6 +28,8 @@ _ROWS = "SELECT number, id, uid, etag, message_count, setup, state FROM sessions
 
 
 class SqliteStore(Store):
+    """A `Store` in one SQLite file, or in memory if there is no path."""
+
     max_threads = 1
 
     def __init__(self, path: Path | None) -> None:

@@ -32,6 +32,8 @@ _DURABLE_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "maxmemory-po
 
 
 class ValkeyStore(Store):
+    """A `Store` whose every operation is one call of a Lua script."""
+
     max_threads = 8
 
     def __init__(self, url: str, description: str, password: str | None = None) -> None:
@@ -51,6 +53,7 @@ class ValkeyStore(Store):
         )
 
     def warn_of_settings(self) -> None:
+        """Logs a warning if the Valkey server is configured so that it can lose commits."""
         try:
             settings = self._client.config_get(*_DURABLE_SETTINGS)
         except valkey.ValkeyError:  # hosted services hide them

@@ -1,1 +1,1 @@
-"""Holds a reply to a JSON Schema, a regular expression, a list of choices or a tool call, with llguidance."""
+"""Constrained decoding with llguidance: JSON Schemas, regular expressions, choices and tool calls."""

@@ -1,4 +1,4 @@
-"""From a grammar to the tokens that it allows at each step. Compiling never runs on the engine's thread."""
+"""Compiles grammars into matchers that give a token mask for each step. Compiling never runs on the engine thread."""
 
 import asyncio
 import hashlib
@@ -35,10 +35,11 @@ class Matcher:
 
     @property
     def is_finished(self) -> bool:
-        """Nothing more can follow."""
+        """Whether the grammar allows nothing more."""
         return self._matcher.is_stopped()
 
     def forbidden(self) -> NDArray[np.bool_]:
+        """Returns a mask of the tokens that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=self._num_token_ids, bitorder="little").view(np.bool_)
         if self._matcher.is_error():
@@ -48,13 +49,16 @@ class Matcher:
         return ~allowed
 
     def advance(self, token_id: int) -> None:
+        """Moves past a token."""
         if not self._matcher.consume_token(token_id):
             raise _refusal(self._grammar, self._matcher.get_error())
 
 
 class GrammarCompiler:
+    """Compiles grammars for one tokenizer, and remembers those that are safe to compile."""
+
     def __init__(self, tokenizer: Tokenizer, end_token_ids: frozenset[int], num_token_ids: int) -> None:
-        """Indexing the vocabulary holds the GIL, so it is done before there are streams to stall."""
+        """Indexes the vocabulary now, since that holds the GIL and would stall streams."""
         end_ids = sorted(token_id for token_id in end_token_ids if 0 <= token_id < num_token_ids)
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids, num_token_ids))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=end_ids or None)
@@ -64,11 +68,13 @@ class GrammarCompiler:
         self._passed: dict[bytes, None] = {}  # digests, least recently used first
 
     async def compile(self, grammar: Grammar) -> Matcher:
+        """Checks a grammar, and returns a matcher at its start."""
         await self.check(grammar)
         arguments = self._tokenizer, grammar, self._num_token_ids
         return await asyncio.get_running_loop().run_in_executor(self._threads, Matcher, *arguments)
 
     async def check(self, grammar: Grammar) -> None:
+        """Raises if a grammar is invalid or too costly, by compiling it in a subprocess the first time."""
         source = grammar.source(with_tokens=False).encode()
         digest = hashlib.sha256(source).digest()
         if digest not in self._passed:
@@ -109,7 +115,7 @@ def _refusal(grammar: Grammar, error: str) -> RequestError:
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance wants one. Control tokens are special to it, so that text never matches them."""
+    """Adapts our tokenizer to llguidance. Control tokens are special to it, so that text never matches them."""
 
     bos_token_id = None
 
@@ -123,7 +129,7 @@ class _Vocabulary:
         self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """The usual tokens for text that the grammar forces. They must spell exactly that text."""
+        """Tokenizes text that the grammar forces. The tokens must spell exactly that text."""
         token_ids = self._tokenizer.encode_continuation(data.decode())
         is_known = max(token_ids, default=0) < len(self.tokens)
         if is_known and b"".join(self.tokens[token_id] for token_id in token_ids) == data:

@@ -14,11 +14,12 @@ _MAX_LENGTH = 4 << 20
 
 
 def literal(text: str) -> str:
+    """Returns text as a quoted Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Grammar:
-    """Each method adds a rule, and returns its name."""
+    """A grammar under construction. The methods that add a rule return its name."""
 
     def __init__(self, control_ids: Mapping[str, int], field: str) -> None:
         self._control_ids = control_ids
@@ -29,7 +30,7 @@ class Grammar:
         self.field = field  # the one to blame where no line is
 
     def rule(self, body: str, *, field: str = "", name: str = "rule") -> str:
-        """A `name` in capitals makes it one lexeme."""
+        """Adds a rule. A `name` in capitals makes it one lexeme, and errors in it are blamed on `field`."""
         self._length += len(body)
         if self._length > _MAX_LENGTH:
             raise invalid(field or self.field, "is too large to enforce")
@@ -39,26 +40,29 @@ class Grammar:
         return name
 
     def schema(self, schema: Mapping[str, Any], field: str) -> str:
+        """Adds a rule for JSON that fits a schema."""
         style = schema.get("x-guidance", {})
         styled = {**schema, "x-guidance": {**_JSON_STYLE, **style} if isinstance(style, dict) else style}
         return self.rule(f"%json {json.dumps(styled)}", field=field)
 
     def regex(self, pattern: str, field: str) -> str:
+        """Adds a rule for text that matches a regular expression."""
         # \d and \w are ASCII, as in JSON Schema, JavaScript, Go and Java.
         return self.rule(f"/{llguidance.regex_to_lark(pattern, 'dw')}/", field=field, name="REGEX")
 
     def choices(self, texts: Sequence[str], field: str) -> str:
+        """Adds a rule for exactly one of `texts`."""
         return self.rule(" | ".join(map(literal, texts)), field=field, name="CHOICE")
 
     def marker(self, text: str) -> str:
-        """The control token with this spelling, if the model has one, or else the text."""
+        """Returns an expression for the control token with this spelling, or for the text if there is none."""
         if text not in self._control_ids:
             return literal(text)
         self._tokens.add(self._control_ids[text])
         return f"token_{self._control_ids[text]}"
 
     def text_through(self, end: str) -> str:
-        """Any text up to the first `end`, and that marker."""
+        """Returns an expression for any text up to and including the first `end`."""
         anything = "/(?s:.*)/"
         if end in self._control_ids:
             return (
@@ -69,9 +73,10 @@ class Grammar:
         return name
 
     def source(self, *, with_tokens: bool = True) -> str:
-        """Without tokens it suits any tokenizer."""
+        """Returns the grammar's text. Without `with_tokens` it names no token id, and suits any tokenizer."""
         tokens = [f"token_{i}: " + (f"<[{i}]>" if with_tokens else literal(f"<{i}>")) for i in sorted(self._tokens)]
         return "\n".join([*self._lines, *tokens])
 
     def field_at(self, line: int) -> str:
+        """Returns the request field that a line of the source came from."""
         return self._fields[line - 1] if 0 < line <= len(self._fields) else self.field

@@ -1,1 +1,1 @@
-"""The ways in which models write tool calls: how to read each, force it, and tell which one a template uses."""
+"""The formats in which models write tool calls: parsing them, forcing them, and detecting a template's."""

@@ -1,4 +1,4 @@
-"""Learns what a chat template does with tools by giving it some."""
+"""Detects a chat template's tool-call format by rendering a sample exchange with it."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -25,11 +25,14 @@ _EXCHANGE = (
 
 @dataclass(frozen=True)
 class ToolSupport:
+    """The format of a template's tool calls, or why it has none."""
+
     format: CallFormat | None = None
     writes_calls: bool = False  # or else they must be put in the message's content
     problem: str = ""  # why there is no format
 
     def require(self) -> CallFormat:
+        """Returns the format, or raises TOOLS_UNSUPPORTED."""
         if self.format is None:
             message = f"{self.problem}: leave tools out, or start the server with another model or --chat-template"
             raise RequestError(Reason.TOOLS_UNSUPPORTED, message)
@@ -37,6 +40,8 @@ class ToolSupport:
 
 
 def detect(renderer: PromptRenderer, control_tokens: Collection[str]) -> ToolSupport:
+    """Renders a tool, a call and its result, and returns the format that the template wrote them in."""
+
     def render(messages: tuple[Message, ...]) -> str:
         with suppress(RequestError):
             return "".join(renderer.render(Conversation(messages, datetime.now(UTC), (_TOOL,)), for_reply=False))

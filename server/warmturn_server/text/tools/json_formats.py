@@ -1,4 +1,4 @@
-"""Calls that are JSON objects."""
+"""The formats whose tool calls are JSON objects: Qwen's and Llama 3's."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -58,7 +58,7 @@ class Llama3Format(_JsonFormat):
         return self.parse_body(text)
 
     def is_unfinished(self, text: str) -> bool:
-        """Other JSON shows by its first key, and can be streamed from there."""
+        """Judges by the first key, so that other JSON can be streamed from there on."""
         return bool(_FIRST_KEY.match(text))
 
     def write(self, calls: Sequence[ToolCall]) -> list[str]:

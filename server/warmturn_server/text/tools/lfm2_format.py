@@ -23,6 +23,8 @@ _DEFINITIONS = ("$defs", "definitions")
 
 
 class Lfm2Format(CallFormat):
+    """Calls in the syntax of Python, with keyword arguments that are literals."""
+
     opening, closing = "<|tool_call_start|>", "<|tool_call_end|>"
 
     def parse_body(self, body: str) -> list[ToolCall]:
@@ -75,7 +77,7 @@ def _references(value: Any) -> Iterator[str]:
 
 
 def _split_at_commas(text: str) -> list[str]:
-    """At those outside strings and brackets."""
+    """Splits at the commas that are outside strings and brackets."""
     items, start, depth = [], 0, 0
     for match in _PUNCTUATION.finditer(text):
         depth += (match[0] in ("(", "[", "{")) - (match[0] in (")", "]", "}"))
@@ -97,7 +99,7 @@ def _read_call(text: str) -> ToolCall:
 
 
 def _read_value(text: str) -> Any:
-    """JSON, a Python literal, or the mixture that the templates write."""
+    """Parses JSON, a Python literal, or the mixture of them that the templates write."""
     with suppress(ValueError):
         return json_text.parse(text)
     words = {"true": "True", "false": "False", "null": "None"}

@@ -1,4 +1,4 @@
-"""What the call formats have in common."""
+"""The base class of the tool-call formats."""
 
 import re
 from abc import ABC, abstractmethod
@@ -19,37 +19,39 @@ WHOLE_OBJECT_KEYWORDS = {
 
 
 class CallFormat(ABC):
+    """One way of writing tool calls, between an opening and a closing tag."""
+
     opening: str
     closing: str
 
     def parse(self, text: str) -> list[ToolCall]:
-        """A last call may lack its closing, if the rest of it is whole."""
+        """Returns the calls in `text`. A last call may lack its closing, if the rest of it is whole."""
         return self.parse_body(text.removeprefix(self.opening).removesuffix(self.closing).strip())
 
     def is_unfinished(self, text: str) -> bool:
-        """Whether `text` ends inside a string."""
+        """Returns whether `text` ends inside a string."""
         strings = list(STRINGS.finditer(text))
         return bool(strings) and strings[-1]["end"] in ("", "\\")
 
     @abstractmethod
     def parse_body(self, body: str) -> list[ToolCall]:
-        """Raises ValueError."""
+        """Returns the calls in the text between the tags, or raises ValueError."""
 
     @abstractmethod
     def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        """For a template that leaves calls to the message's content: text and tags in turn, starting with text."""
+        """Writes calls for a template that expects them in the content. Returns text and tags in turn, text first."""
 
     @abstractmethod
     def call_rule(self, grammar: Grammar, name: str, schema: Mapping[str, Any], field: str) -> str:
-        """One call of this tool. `schema` describes an object."""
+        """Adds the grammar rule for one call of a tool. `schema` describes its arguments."""
 
     @abstractmethod
     def calls_rule(self, grammar: Grammar, call: str, *, several: bool) -> str:
-        """A reply of one `call` or, given `several`, of one or more."""
+        """Adds the grammar rule for a reply of one `call` or, given `several`, of one or more."""
 
 
 def call_from_json(value: Any) -> ToolCall:
-    """Models mix up the two names for arguments, and sometimes encode them twice."""
+    """Reads a call from parsed JSON. Models mix up the two names for arguments, and may encode them twice."""
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise ValueError("a call needs a name")
     given = [value[key] for key in ("arguments", "parameters") if key in value]
