@@ -19,6 +19,7 @@ import warmturn  # noqa: E402
 from tests.fake_cuda.build import GPU_WHEEL, build  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
+from tests.support.programs import MISSING_PROGRAM  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 from tests.support.valkey import Valkey  # noqa: E402
 from warmturn.v1.session_service_pb2_grpc import SessionServiceStub  # noqa: E402
@@ -31,6 +32,7 @@ settings.register_profile("full", seeded, max_examples=1000)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="Run the long tests, and many more random cases.")
+    parser.addoption("--require-programs", action="store_true", help="Fail tests whose outside programs are missing.")
 
 
 def pytest_configure(config):
@@ -41,6 +43,28 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def _missing_program(report):
+    return report.longrepr[2].partition(MISSING_PROGRAM)[2] if isinstance(report.longrepr, tuple) else ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if item.config.getoption("--require-programs") and (name := _missing_program(report)):
+        report.outcome, report.longrepr = "failed", f"{name} is missing: see tests/install-tools"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    yield
+    if names := list(filter(None, map(_missing_program, terminalreporter.stats.get("skipped", [])))):
+        terminalreporter.write_line(
+            f"{len(names)} tests were skipped for lack of {', '.join(sorted(set(names)))}. To run them, put the "
+            "programs that tests/install-tools lists on the PATH, or install micromamba and run `make test` as root."
+        )
 
 
 @pytest.fixture(scope="session")

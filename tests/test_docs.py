@@ -13,19 +13,36 @@ from warmturn_server.cli.commands import app
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_python_examples_run(serve, real_model):
+# What each page's examples print, in order. The model's own words are held only where they are certain.
+PRINTED = {
+    "README.md": [r".*\bblue\b.*"],
+    "clients.md": [r"[^\n]*Ada.*\n \w+ Usage\(prompt_token_count=\d+, .*\)\n.+", r".*\b(Nile|Amazon|River)\b.*"],
+    "generation.md": [
+        r"\{'city': '.+', 'is_capital': (True|False)\}\n(Yes|No)\n\d{4}\n",
+        r"Candidate\([^\n]*' Paris'[^\n]*\[' Paris', [^\n]*\]\n(Candidate[^\n]*\n){2}",
+        r"2 of 4\n",
+    ],
+    "sessions.md": [r"\w.*\n.+\n\w+\(cached_token_count=[1-9]\d+, cache_miss=None\)\n"],
+    "stateless.md": [
+        r"\w.* four, five[^\n]*\nHello \d\d\n\d\d?\.\d+\n\d{3,}\.\d+\n\d+ None \S+\n(\d+ -\S+ \S+\n){2}0\.\d+\n"
+    ],
+    "tools.md": [r"tool_calls \(ToolCall\(name='get_weather', arguments=\{'city': .*\)\n.+", r".*\d.*"],
+}
+
+
+def test_the_python_examples_print_what_they_should(serve, real_model):
     plain = serve(model=real_model).address
     # SmolLM2's own template has neither tools nor reasoning.
     with_tools = serve("--chat-template", REAL_TEMPLATES / "qwen3.jinja", model=real_model).address
-    pages = (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    examples = [
-        (page, code) for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    ]
-    assert examples
-    for page, code in examples:
-        code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain)
-        print(output := subprocess.check_output([sys.executable, "-c", code], text=True))
-        assert output.strip()
+    wrong = []
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+        for code, pattern in zip(examples, PRINTED.get(page.name, []), strict=True):
+            code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain)
+            output = subprocess.check_output([sys.executable, "-c", code], text=True)
+            if not (output.strip() and re.fullmatch(pattern, output, re.DOTALL)):
+                wrong.append(f"{page.name} printed {output!r}")
+    assert not wrong, "\n".join(wrong)
 
 
 def test_every_server_option_is_documented():

@@ -16,7 +16,7 @@ KEY = "a-key-for-the-examples"
 
 
 def run(*command, check=True, env=None, **options):
-    env = os.environ | {"PATH": f"{program('node').parent}:{os.environ['PATH']}"} | (env or {})
+    env = os.environ | {"PATH": f"{ROOT / 'build/tools/bin'}:{os.environ['PATH']}"} | (env or {})
     result = subprocess.run(command, env=env, capture_output=True, text=True, **options)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
@@ -31,6 +31,7 @@ def connection(real_model, data_dir, tmp_path_factory):
 
 
 def test_the_typescript_example(connection, tmp_path):
+    program("node")
     shutil.copytree(ROOT / "proto", tmp_path / "proto")
     folder = tmp_path / "client/examples/node"
     shutil.copytree(ROOT / "client/examples/node", folder, ignore=shutil.ignore_patterns("node_modules"))
@@ -42,12 +43,15 @@ def test_the_typescript_example(connection, tmp_path):
 
 
 def test_the_grpcurl_example(connection, shared_server, client):
+    program("grpcurl")
     output = run(ROOT / "client/examples/grpcurl.sh", env=connection).stdout
     assert output.index('"text": " Paris"') < output.index("FINISH_REASON_") < output.rindex('"message_count": 0')
     run(ROOT / "client/examples/grpcurl.sh", env={"WARMTURN_ADDRESS": shared_server.address})
 
 
 def test_go_and_java_stubs_generate(tmp_path):
+    for name in ("protoc", "protoc-gen-go", "protoc-gen-go-grpc", "protoc-gen-grpc-java"):
+        program(name)
     run(BUF, "generate", "--output", tmp_path, cwd=ROOT / "proto")
     assert "func NewSessionServiceClient(" in (tmp_path / "go/warmturn/v1/session_service_grpc.pb.go").read_text()
     assert "type GenerateRequest struct" in (tmp_path / "go/warmturn/v1/session_service.pb.go").read_text()

@@ -95,8 +95,8 @@ class Genai:
 
 
 @contextmanager
-def warmturn_server(checkpoint, scratch, threads, *options):
-    with Server(checkpoint, scratch, "--threads", threads, *options) as server:
+def warmturn_server(checkpoint, scratch, threads, *options, env=None):
+    with Server(checkpoint, scratch, "--threads", threads, *options, env=env) as server:
         yield Warmturn(server)
 
 

@@ -6,19 +6,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import chart, growth, memory, resuming, scale, smoothness, soak, speed
+from tests.bench import chart, growth, memory, release, resuming, scale, smoothness, soak, speed
 from tests.bench.contenders import NATIVE_SERVER
 from warmturn_server.models import hub
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
 ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
-ON_REQUEST = {"scale": scale, "soak": soak}
+ON_REQUEST = {"release": release, "scale": scale, "soak": soak}
 
 if __name__ == "__main__":
     parts = FOR_EACH_MODEL | ONCE | ON_REQUEST
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all but the last two.")
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all before release.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--models", nargs="+", default=["135M", "360M"], help="Sizes of SmolLM2.")

@@ -33,7 +33,7 @@ def bandwidth(threads):
     return (8 << 27) / min(seconds)
 
 
-def race(workload, field, rounds):
+def race(workload, field, rounds, drops_slow=True):
     """Returns the samples by row and contender."""
     samples, names = defaultdict(lambda: defaultdict(list)), list(field)
     is_brief = workload.__name__ in BRIEF
@@ -42,7 +42,7 @@ def race(workload, field, rounds):
             time.sleep(0.3)  # the last contender's threads stop spinning
             for row, value in workload(field[name], number).items():
                 samples[row][name].append(value)
-        if not number and not is_brief:
+        if drops_slow and not number and not is_brief:
             bars = {row: SHARE_TO_STAY * max(v[0] for n, v in by.items() if n != OURS) for row, by in samples.items()}
             names = [n for n in names if n == OURS or any(samples[row][n][0] >= bar for row, bar in bars.items())]
     return samples

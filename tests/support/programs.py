@@ -8,11 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+MISSING_PROGRAM = "needs the program "
 
 
 def program(name):
+    """Returns a program's path. Without it the test is skipped, unless pytest was given --require-programs."""
+    import pytest
+
     path = ROOT / "build/tools/bin" / name
-    assert path.exists(), f"`make test` installs {name}"
+    if not path.exists():
+        pytest.skip(f"{MISSING_PROGRAM}{name}")
     return path
 
 

@@ -60,6 +60,8 @@ class Server:
         self.process.wait()
 
     def stop(self):
+        if self._last_log is not None:
+            return
         if self.client:
             self.client.close()
         self.process.terminate()
