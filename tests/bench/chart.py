@@ -1,4 +1,4 @@
-"""Draws the ratios as bars, each with a tick at its target."""
+"""Draws the ratios to the fastest peer as bars."""
 
 from tests.bench.rows import GOALS
 
@@ -11,7 +11,7 @@ def draw(ratios_by_model):
     width, bottom = max(640, round(LEFT + UNIT * most + 60)), 40 + pitch * len(rows)
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(10, 20, "Speed over the fastest peer. Grey line: equal. Red: the target."),
+        _text(10, 20, "Speed over the fastest peer. The grey line is equal speed."),
     ]
     for index, row in enumerate(rows):
         top = 40 + pitch * index
@@ -22,8 +22,7 @@ def draw(ratios_by_model):
                 parts.append(
                     f'<rect x="{LEFT}" y="{y}" width="{UNIT * ratio:.0f}" height="{BAR - 2}" fill="{colour}"/>'
                 )
-                parts.append(_text(LEFT + UNIT * max(ratio, GOALS[row][0]) + 6, y + 10, f"{ratio:.2f}, {model}"))
-        parts.append(_line(LEFT + UNIT * GOALS[row][0], top - 2, top + pitch - 12, "#c53030"))
+                parts.append(_text(LEFT + UNIT * ratio + 6, y + 10, f"{ratio:.2f}, {model}"))
     parts.append(_line(LEFT + UNIT, 34, bottom - 6, "#4a5568"))
     size = f'width="{width + 40}" height="{bottom}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
