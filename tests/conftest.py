@@ -16,7 +16,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import warmturn  # noqa: E402
-from tests.fake_cuda.build import GPU_WHEEL, build  # noqa: E402
+from tests.fake_cuda.build import stand_in_environment  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.programs import MISSING_PROGRAM  # noqa: E402
@@ -103,13 +103,7 @@ def exports(families, tmp_path_factory):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """The environment in which a process runs the real GPU wheel over the stand-in CUDA runtime."""
-    assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
-    libraries = build(GPU_WHEEL, tmp_path_factory.mktemp("cuda"))
-    return {
-        "PYTHONPATH": os.pathsep.join([str(GPU_WHEEL), *filter(None, [os.environ.get("PYTHONPATH")])]),
-        "LD_PRELOAD": " ".join(map(str, libraries)),
-        "WARMTURN_DEVICE": "auto",
-    }
+    return stand_in_environment(tmp_path_factory.mktemp("cuda"))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """The engine on a real tiny model, stepped by hand."""
 
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 
@@ -13,17 +15,21 @@ from warmturn_server.errors import Reason
 from warmturn_server.kv_cache import transfers
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.runtime.gpu_runner import GpuOptions
 
 
 class Caller:
-    def __init__(self, engine, key, prompt, max_tokens=1, tenant="", **sampling):
+    def __init__(self, engine, key, prompt, max_tokens=1, tenant="", namespace=None, **sampling):
         self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
-        arguments = list(prompt), CacheQuery(key), tenant
+        arguments = list(prompt), CacheQuery(key, namespace), tenant
         sampler = Sampler(SamplingParams(**sampling))
         self.request = (
             GenerationRequest(*arguments, sampler=sampler, listener=self) if max_tokens else Request(*arguments)
         )
         engine.submit(self.request, self.on_end)
+
+    def is_last(self, token_id):
+        return len(self.generated) + 1 == self.max_tokens
 
     def on_token(self, token_id, logprobs):
         self.generated.append(token_id)
@@ -206,3 +212,71 @@ def test_tenants_share_the_prompt_tokens_of_a_step_and_the_queue(new_engine):
     finish(engine, *greedy, *modest)
     assert [caller.error for caller in modest] == [None, None]
     assert [caller.error.reason for caller in greedy if caller.error] == [Reason.QUEUE_FULL]
+
+
+def test_a_block_that_cannot_be_copied_is_computed_instead(tiny_model, data_dir, monkeypatch):
+    engine = Engine(runner_for(compile_model(tiny_model, data_dir)), BatchLimits(), NUM_TOKENS)
+    first = finish(engine, Caller(engine, "a", prompt(0, 40), 5, namespace="shared"))
+    monkeypatch.setattr(engine._runner, "copy_block", lambda *_: 1 / 0)
+    second = finish(engine, Caller(engine, "b", prompt(0, 40), 5, namespace="shared"))
+    assert (second.error, second.generated, second.request.cache_hit.num_tokens) == (None, first.generated, 32)
+
+
+def test_the_device_is_lost_only_if_a_trivial_run_fails_too(new_engine, monkeypatch):
+    engine = new_engine()
+    finish(engine, *(Caller(engine, key, [1, 10**6]) for key in range(9)))
+    assert not engine.stats.is_device_lost
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._runner, "run", lambda *_, **__: 1 / 0)
+        finish(engine, *(Caller(engine, key, [1, 2]) for key in range(3)))
+    assert engine.stats.is_device_lost
+    assert finish(engine, Caller(engine, 0, [1, 2])).error is None
+    assert not engine.stats.is_device_lost
+
+
+def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
+    engine = new_engine(blocks=4, tiers=Tiers(16 * 512 * 4))  # each holds two of these caches
+    for key in range(5):
+        finish(engine, Caller(engine, str(key), prompt(key, 32), max_tokens=0))
+    load = engine.stats.load()
+    assert (load.num_evictions, load.num_dropped_caches) == ({"device": 3, "host": 2, "disk": 0}, 2)
+    finish(engine, *(Caller(engine, key, prompt(key, 30), 10) for key in range(2)))
+    assert engine.stats.num_preemptions == 1
+
+    engine = new_engine(max_draft=3)
+    finish(engine, Caller(engine, 0, [1, 2, 7, 7, 7, 9, 1, 2, 7], 3, token_bias={7: 99}))
+    assert (engine.stats.num_draft_tokens, engine.stats.num_accepted_draft_tokens) == (3, 1)  # of 7, 9, 1
+
+
+def test_a_slow_file_holds_up_no_other_restore(new_engine, monkeypatch):
+    engine = new_engine(blocks=8, tiers=Tiers(1 << 30))
+    for seed, key in enumerate("abcd"):
+        finish(engine, Caller(engine, key, prompt(seed, 60)))
+    monkeypatch.setattr(
+        engine.tiers, "fetch", lambda key, _, real=engine.tiers.fetch: Future() if key == "a" else real(key)
+    )
+    slow, quick = Caller(engine, "a", prompt(0, 60)), Caller(engine, "b", prompt(1, 60))
+    finish(engine, quick)
+    assert (slow.ended, quick.request.cache_hit.source) == (False, "host")
+
+
+def test_a_gpu_computes_what_it_has_measured_to_be_slower_to_restore(tiny_model, data_dir, monkeypatch):
+    runner = runner_for(compile_model(tiny_model, data_dir), kv_tokens=128, gpu_options=GpuOptions(NUM_TOKENS))
+    engine, clock = Engine(runner, BatchLimits(), NUM_TOKENS, Tiers(1 << 30)), [0]
+    monkeypatch.setattr(transfers, "_SMALLEST_TIMED_BYTES", 1)
+    monkeypatch.setattr(transfers, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(engine.scheduler.prefill_budget, "observe", lambda *_: None)
+    engine.scheduler.prefill_budget.token_seconds = 0.01
+
+    def sources(seconds_a_restore, count):
+        def write(*arguments):
+            clock[0] += seconds_a_restore
+            type(runner).write(runner, *arguments)
+
+        runner.write = write
+        callers = [finish(engine, Caller(engine, "ab"[n % 2], prompt(n % 2, 100))) for n in range(count)]
+        return [caller.request.cache_hit.source for caller in callers]
+
+    assert sources(0.5, 4) == ["none", "none", "host", "host"]
+    assert sources(4, 4) == ["host", "none", "none", "none"]
+    assert sources(0.5, 12)[-4:] == ["host"] * 4  # it measures again

@@ -1,4 +1,4 @@
-"""Speculation, pacing, candidates and captured steps change how a reply is computed, and never the reply."""
+"""Speculation, pacing and the GPU runner change how a reply is computed, and never the reply."""
 
 import pytest
 from hypothesis import given
@@ -11,8 +11,7 @@ from tests.support.server import run_server_command
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits, PrefillBudget
 from warmturn_server.engine.speculation import NgramProposer
-from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.gpu_options import GpuOptions
+from warmturn_server.runtime.gpu_runner import GpuOptions
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
 
@@ -41,11 +40,11 @@ def test_speculation_gives_the_same_greedy_and_sampled_tokens_in_fewer_steps(tin
         assert len(steps) < len(plain_steps)
     assert sum(scheduled.num_rows for batch in steps for scheduled in batch) > sum(
         map(len, actual)
-    )  # some guesses were wrong
+    )  # some draft tokens were wrong
 
 
 def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, client, families):
-    guessing = serve("--precision", "fp32", "--speculate", 7).client
+    speculating = serve("--precision", "fp32", "--speculate", 7).client
 
     def converse(server):
         session = server.create_session(temperature=1, seed=3, max_tokens=60, **FEW_TOKENS)
@@ -54,7 +53,7 @@ def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, cli
         ]
         return [(reply.ids, reply.finish.reason, reply.finish.usage) for reply in turns]
 
-    assert converse(guessing) == converse(client)
+    assert converse(speculating) == converse(client)
     at_the_edge = serve("--speculate", 7, model=families["gpt2"]).client.complete("a" * 1000, token_bias={97: 99})
     assert at_the_edge.result().text == "a" * 24
     refused = run_server_command("serve", "--listen", "127.0.0.1:0", "--speculate", 4, "--model", families["lfm2"])
@@ -100,19 +99,59 @@ def test_a_chunk_is_paced_only_beside_a_reply(tiny_model, data_dir):
     assert len(engine.caches.pinned["long"].token_ids) == 56 + 16
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("captures", [False, True])
-def test_candidates_and_padded_steps_give_the_same_tokens(families, data_dir, family, captures):
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}, {"runs_prompts_apart": True, "max_batch": 3}])
+def test_the_gpu_runner_gives_the_same_tokens(families, data_dir, family, options):
     """On the CPU, which runs the same graphs and buffers as a GPU would, without capturing them."""
-    model, narrow = (
-        compile_model(families[family], data_dir),
-        [{}, *({"temperature": 9, "top_k": k, "top_p": 0.9} for k in (5, 64))],
+    options = options | {"cuda_graphs": False} if family == "lfm2" else options
+    model, hot = compile_model(families[family], data_dir), {"temperature": 9}
+    samplings = [{}, *(hot | {"top_k": k, "top_p": 0.9} for k in (0, 5, 64, 65)), hot | {"min_p": 0.8}]
+    samplings += [{"repeat_penalty": 2}, hot | FEW_TOKENS | {"repeat_penalty": 9, "repeat_window": 1}]
+    samplings += [hot | {"top_logprobs": 1}]
+    expected = replies(model, samplings, kv_tokens=8192)[0]
+    actual, steps = replies(model, samplings, gpu_options=GpuOptions(NUM_TOKENS, **options), kv_tokens=8192)
+    assert actual == expected
+    assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.sampling} == set(range(8))
+
+
+def test_preemption_and_speculation_leave_the_gpu_runner_its_tokens(tiny_model, data_dir):
+    model, options = compile_model(tiny_model, data_dir), GpuOptions(NUM_TOKENS, True, max_batch=2)
+    samplings = [FEW_TOKENS | {"temperature": 2, "repeat_penalty": 1.01, "repeat_window": 5}] * 6
+    expected = replies(model, samplings)[0]
+    assert replies(model, samplings, gpu_options=options, kv_tokens=640, max_batch=2, max_draft=3)[0] == expected
+
+
+class StopsAtText(Caller):
+    """Like a stop string, it learns of its end only from a token's text."""
+
+    def is_last(self, token_id):
+        return False
+
+    def on_stop(self):
+        self.generated.append("stopped")
+
+
+def test_on_a_gpu_a_token_is_published_during_the_next_run(tiny_model, data_dir):
+    runner = runner_for(compile_model(tiny_model, data_dir), gpu_options=GpuOptions(NUM_TOKENS))
+    engine, during_runs = Engine(runner, BatchLimits(), NUM_TOKENS), []
+
+    def run(batch, while_running, real=runner.run):
+        def watched():
+            before = len(by_limit.generated)
+            while_running()
+            during_runs.append(len(by_limit.generated) - before)
+
+        return real(batch, watched)
+
+    runner.run = run
+    by_limit, by_text, stopped = (
+        kind(engine, n, prompt(0, 9), 5) for n, kind in enumerate([Caller, *[StopsAtText] * 2])
     )
-    samplings = [*narrow, {"temperature": 9, "top_k": 65}, {"repeat_penalty": 2}, {"top_logprobs": 1}]
-    actual, steps = replies(model, samplings, gpu_options=GpuOptions(NUM_TOKENS, captures))
-    assert actual == replies(model, samplings)[0]
-    assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.output is Output.CANDIDATES} == {
-        0,
-        1,
-        2,
-    }
+    engine.step()
+    engine.step()
+    engine.finish(stopped.request)
+    finish(engine, by_limit, by_text, stopped)
+    assert during_runs == [0, 1, 1, 1, 1, 0]  # the last token comes at once, and a stop string costs one more run
+    assert by_text.generated == by_limit.generated
+    assert stopped.generated == [*by_limit.generated[:2], "stopped"]
+    assert engine.caches.idle[1].token_ids == engine.caches.idle[0].token_ids

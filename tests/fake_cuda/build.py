@@ -4,6 +4,7 @@ Node placement, validation on the host and copies are real. Kernels do nothing, 
 """
 
 import collections
+import os
 import subprocess
 from pathlib import Path
 
@@ -21,6 +22,17 @@ def build(wheel, folder):
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", *runtime, *link], input=source, text=True, check=True)
         libraries.append(folder / library)
     return libraries
+
+
+def stand_in_environment(folder):
+    """Builds the libraries, and returns the environment in which a process runs the real GPU wheel over them."""
+    assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
+    paths = [GPU_WHEEL, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "LD_PRELOAD": " ".join(map(str, build(GPU_WHEEL, folder))),
+        "WARMTURN_DEVICE": "auto",
+    }
 
 
 def _imported_symbols(wheel):

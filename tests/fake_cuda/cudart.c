@@ -3,15 +3,20 @@
 
    FAKE_CUDA_SM         the compute capability (default 90)
    FAKE_CUDA_NO_DEVICE  makes it find no GPU
-   FAKE_CUDA_GIB        a GPU of real size: memory is reserved but reads as zeros, and large copies are only counted
-   FAKE_CUDA_TRACE      a file that gets a line for each allocation, copy, kernel and wait */
+   FAKE_CUDA_LOST       a file whose existence makes every wait fail, as on a GPU that fell off the bus
+   FAKE_CUDA_GIB        a GPU of real size: memory is reserved but reads as zeros, and large copies move no data
+   FAKE_CUDA_TRACE      a file that gets a line for each allocation, copy, kernel and wait
+   FAKE_CUDA_RUN_US     how long a run of the model keeps the device busy, which waits then really wait for
+   FAKE_CUDA_IDLE       a file that gets the microseconds for which the device was idle before each such run */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
 
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2, DEVICE_TO_DEVICE = 3 };
-enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100 };
+enum { OUT_OF_MEMORY = 2, NO_DEVICE = 100, NO_KERNEL_IMAGE = 209, LAUNCH_FAILURE = 719 };
 enum { PAGE = 4096, LARGE_COPY = 256 << 10, MAX_KERNELS = 200000 };
 
 typedef struct { unsigned x, y, z; } dim3;
@@ -24,11 +29,12 @@ struct {
     long allocations, graph_launches;
 } counters;
 
-static FILE *trace_file;
+static FILE *trace_file, *idle_file;
 #define TRACE(...) (void)(trace_file && (fprintf(trace_file, __VA_ARGS__), fflush(trace_file)))
 
 __attribute__((constructor)) static void open_trace(void) {
     if (getenv("FAKE_CUDA_TRACE")) trace_file = fopen(getenv("FAKE_CUDA_TRACE"), "a");
+    if (getenv("FAKE_CUDA_IDLE")) idle_file = fopen(getenv("FAKE_CUDA_IDLE"), "a");
 }
 
 static long next_handle = 0x100;
@@ -37,6 +43,7 @@ static long setting(const char *name, long otherwise) { return getenv(name) ? at
 static int capability(void) { return setting("FAKE_CUDA_SM", 90); }
 static long total_bytes(void) { return setting("FAKE_CUDA_GIB", 8) << 30; }
 static int is_real_size(void) { return getenv("FAKE_CUDA_GIB") != NULL; }
+static int is_lost(void) { return getenv("FAKE_CUDA_LOST") && !access(getenv("FAKE_CUDA_LOST"), F_OK); }
 static int is_only_counted(size_t size) { return size > LARGE_COPY && is_real_size(); }
 
 /* The device: roughly an H100. */
@@ -107,6 +114,7 @@ int cudaFree(char *pointer) {
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
     *(kind == HOST_TO_DEVICE ? &counters.to_device : kind == DEVICE_TO_DEVICE ? &counters.on_device : &counters.to_host) += size;
     TRACE("%s %zu\n", kind == HOST_TO_DEVICE ? "to-device" : kind == DEVICE_TO_DEVICE ? "on-device" : "to-host", size);
+    if (is_real_size() && kind == DEVICE_TO_HOST) return memset(to, 0, size), 0;
     return memmove(to, from, is_only_counted(size) ? 0 : size), 0;
 }
 
@@ -126,16 +134,46 @@ int cudaMemcpyFromSymbol(void *to, void *symbol, size_t size) {
 int cudaMemset(void *to, int value, size_t size) { return memset(to, value, is_only_counted(size) ? 0 : size), 0; }
 int cudaMemsetAsync(void *to, int value, size_t size) { return cudaMemset(to, value, size); }
 
+/* Time. A run starts with a graph, or with the kernel that writes a layer's keys and values. */
+
+static long busy_until;
+
+static long microseconds(void) {
+    struct timespec now;
+    return clock_gettime(CLOCK_MONOTONIC, &now), now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static void start_run(void) {
+    long now = microseconds();
+    if (!idle_file || now < busy_until) return;
+    fprintf(idle_file, "%ld\n", now - busy_until), fflush(idle_file);
+    busy_until = now + setting("FAKE_CUDA_RUN_US", 0);
+}
+
+static int wait_for_run(void) {
+    long left = busy_until - microseconds();
+    if (left > 0) usleep(left);
+    return counters.synchronizations++, TRACE("wait\n"), is_lost() ? LAUNCH_FAILURE : 0;
+}
+
 /* Kernels. */
 
 static struct { const void *function; const char *name; } kernels[MAX_KERNELS];
-static int num_kernels;
+static const void *cache_writers[MAX_KERNELS];
+static int num_kernels, num_cache_writers;
 static __thread Launch pushed;
+static __thread int last_error;
+
+int cudaGetLastError(void) {
+    int error = last_error;
+    return last_error = 0, error;
+}
 
 void **__cudaRegisterFatBinary(void) { return calloc(1, 64); }
 int __cudaGetKernel(const void **kernel, const void *function) { return *kernel = function, 0; }
 
 void __cudaRegisterFunction(void **module, const void *function, char *on_device, const char *name) {
+    if (strstr(name, "ReshapeAndCache")) cache_writers[num_cache_writers++] = function;
     kernels[num_kernels].function = function, kernels[num_kernels++].name = name;
 }
 
@@ -148,8 +186,11 @@ int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, void **s
 }
 
 int cudaLaunchKernel(const void *function, dim3 grid) {
+    if (capability() / 10 == 10) return last_error = NO_KERNEL_IMAGE; /* the wheel has no code for a B200 */
     int at = 0;
     while (trace_file && at < num_kernels && kernels[at].function != function) at++;
+    for (int index = 0; index < num_cache_writers; index++)
+        if (cache_writers[index] == function) start_run();
     counters.launches++;
     return TRACE("kernel %u %s\n", grid.x * grid.y * grid.z, at < num_kernels ? kernels[at].name : "unknown"), 0;
 }
@@ -174,7 +215,7 @@ static int is_capturing;
 int cudaStreamBeginCapture(void) { return is_capturing = 1, TRACE("capture\n"), 0; }
 int cudaStreamEndCapture(void *stream, void **graph) { return (void)stream, is_capturing = 0, new_handle(graph); }
 int cudaGraphInstantiate(void **runnable) { return new_handle(runnable); }
-int cudaGraphLaunch(void) { return counters.graph_launches++, TRACE("graph\n"), 0; }
+int cudaGraphLaunch(void) { return start_run(), counters.graph_launches++, TRACE("graph\n"), 0; }
 
 /* Streams and events. */
 
@@ -185,6 +226,6 @@ int cudaEventCreate(void **event) { return new_handle(event); }
 int cudaEventCreateWithFlags(void **event) { return new_handle(event); }
 int cudaStreamIsCapturing(void *stream, int *capturing) { return (void)stream, *capturing = is_capturing, 0; }
 int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, 0; }
-int cudaStreamSynchronize(void) { return counters.synchronizations++, TRACE("wait\n"), 0; }
-int cudaDeviceSynchronize(void) { return counters.synchronizations++, TRACE("wait\n"), 0; }
+int cudaStreamSynchronize(void) { return wait_for_run(); }
+int cudaDeviceSynchronize(void) { return wait_for_run(); }
 int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { return (void)stream, function(data), 0; }

@@ -14,16 +14,17 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.engine.request import Request
+from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Precision, Target
+from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import open_source
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_gpu
-from warmturn_server.runtime.gpu_options import GpuOptions
+from warmturn_server.runtime.gpu_runner import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
 
@@ -90,17 +91,17 @@ def record_steps(model, layout):
             caches.trim(key, ())
 
 
-def record_shortcuts(model, captures):
-    runner = open_runner(
-        model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, GpuOptions(261, captures)
-    )
+def record_sampled_steps(model, captures):
+    options = GpuOptions(261, captures)
+    runner = open_runner(model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, options)
     caches = [SequenceCache([1] * 300, [2 * index, 2 * index + 1]) for index in range(4)]
+    greedy = Sampler(SamplingParams()).for_device(())
 
-    def step(count, output=Output.CANDIDATES, fresh=1):
-        runner.run([ScheduledTokens(cache, [1] * fresh, 1, output) for cache in caches[:count]])
+    def step(count, sampling=greedy, fresh=1):
+        runner.run([ScheduledTokens(cache, [1] * fresh, 1, sampling=sampling) for cache in caches[:count]])
         caches[0].token_ids.append(1)
 
-    name = "captured" if captures else "reduced"
+    name = "captured" if captures else "eager"
     step(4)
     with counting(f"{name} prefill"):
         step(2, fresh=9)
@@ -108,7 +109,7 @@ def record_shortcuts(model, captures):
     with counting(f"{name} decode"):
         step(3)
     with counting(f"{name} logits"):
-        step(4, Output.LOGITS)
+        step(4, None)
 
 
 def record_transfers(runner, cache):
@@ -160,6 +161,6 @@ if __name__ == "__main__":
         record_steps(model, Layout(layout))
         if layout == "paged" and not model.shape.state_size:
             for captures in (False, True):
-                record_shortcuts(model, captures)
+                record_sampled_steps(model, captures)
         record_memory(FloatType.BF16 if precision == "bf16" else FloatType.FP16)
         print(json.dumps(report))

@@ -100,7 +100,7 @@ def test_the_drain_waits_for_a_slow_reader_but_not_for_what_never_reaches_a_hand
 
 def test_a_stuck_engine_fails_liveness_and_does_not_hold_up_the_exit(tiny_model, data_dir):
     ports, options = Ports(), ["--stuck-after", "1s", "--drain", "0"]
-    hang = "import time, warmturn_server.engine.engine as e\ne.Engine._execute = lambda *_: time.sleep(600)"
+    hang = "import time, warmturn_server.engine.engine as e\ne.Engine._record_run = lambda *_: time.sleep(600)"
     with Server(tiny_model, data_dir, *ports.options, *options, command=patched(hang)) as server:
         time.sleep(1.5)
         eventually(lambda: ports.state() == (True, True))  # idle is not stuck
@@ -111,9 +111,36 @@ def test_a_stuck_engine_fails_liveness_and_does_not_hold_up_the_exit(tiny_model,
         running.cancel()
 
 
+def test_a_lost_gpu_fails_liveness(stand_in, serve, tmp_path):
+    ports, env = Ports(), stand_in | {"FAKE_CUDA_GIB": "8", "FAKE_CUDA_LOST": str(tmp_path / "lost")}
+    server = serve(*ports.options, "--skip-device-check", "--kv-memory", "8MiB", env=env)
+    assert len(server.client.complete("Hi", max_tokens=3, ignore_eos=True).result().ids) == 3
+    (tmp_path / "lost").touch()
+    for _ in range(3):
+        assert ports.state() == (True, True)
+        with pytest.raises(warmturn.WarmturnError, match="CUDA error 719"):
+            server.client.complete("Hi").result()
+    eventually(lambda: ports.state() == (False, False))
+    assert "the device fails even a trivial run" in server.log
+
+
+def test_tokens_that_wait_go_out_together(serve):
+    ports = Ports()
+    with grpc.insecure_channel(serve(*ports.options).address, SMALL_WINDOW) as channel:
+        stub, settings = SessionServiceStub(channel), letters_only(1000, top_logprobs=20)
+        stub.CreateSession(pb.CreateSessionRequest(session_id="s"))
+        stream = stub.Generate(pb.GenerateRequest(session_id="s", prompt="Hi", settings=settings))
+        eventually(lambda: metric(ports.metrics, "batch_size_sum") == 1000)
+        tokens = [response.token for response in stream if response.HasField("token")]
+        stored = stub.ListMessages(pb.ListMessagesRequest(session_id="s")).messages[1].text
+    assert max(len(token.ids) for token in tokens) == 64
+    assert all(len(token.text) == len(token.ids) == len(token.logprobs) for token in tokens)
+    assert ("".join(token.text for token in tokens), len(stored)) == (stored, 1000)
+
+
 def test_a_dead_engine_ends_the_process(tiny_model, data_dir):
     with Server(
-        tiny_model, data_dir, command=patched("import warmturn_server.engine.engine as e\ne.Engine._execute = None")
+        tiny_model, data_dir, command=patched("import warmturn_server.engine.engine as e\ne.Engine._record_run = None")
     ) as server:
         with pytest.raises(warmturn.WarmturnError):
             server.client.complete("Hi").result()

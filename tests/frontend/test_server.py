@@ -12,10 +12,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import warmturn
 from tests.support.models import NUM_TOKENS, letters_only
 from tests.support.server import run_server_command
-from warmturn_server.cli.options import parse_duration, parse_size
+from warmturn_server.cli.options import parse_duration, parse_kv_memory, parse_size
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
 from warmturn_server.runtime.devices import physical_memory
+from warmturn_server.startup.kv_budgets import KvMemory
 
 SERVICES = ["warmturn.v1.SessionService", "warmturn.v1.ModelService"]
 
@@ -101,6 +102,18 @@ def test_malformed_addresses(text):
 def test_sizes():
     texts = ["2GiB", "2Gi", "1.5 gib", "256MB", "64k", "4096", "10B"]
     assert list(map(parse_size, texts)) == [2 << 30, 2 << 30, 3 << 29, 256_000_000, 64_000, 4096, 10]
+
+
+def test_kv_memory_is_a_size_or_a_share():
+    texts = ["1GiB", "80%", " 12.5 %"]
+    assert list(map(parse_kv_memory, texts)) == [
+        KvMemory(1 << 30),
+        KvMemory(None, 0.8),
+        KvMemory(None, 0.125),
+    ]
+    for text in ("0%", "101%", "-5%", "%", "half"):
+        with pytest.raises(typer.BadParameter):
+            parse_kv_memory(text)
 
 
 def test_durations():

@@ -17,7 +17,8 @@ from tests.gpu_check.processes import run_module
 from tests.gpu_check.report import Report
 from tests.gpu_check.speed import Benchmark
 from warmturn_server.runtime import kernels
-from warmturn_server.runtime.devices import NoGpuError, default_threads, find_gpu, free_gpu_memory
+from warmturn_server.runtime.cuda import free_gpu_memory
+from warmturn_server.runtime.devices import NoGpuError, default_threads, find_gpu
 from warmturn_server.runtime.kernels.build import SOURCES, build
 
 PACKAGES = ("onnxruntime-gpu", "nvidia-cublas", "nvidia-cudnn-cu13", "grpcio", "torch", "transformers")
@@ -97,11 +98,11 @@ class GpuCheck:
         report, benchmark = self._report, Benchmark(self._report, self._shape, self._data_dir)
         report.write(f"\n## Speed, with the {self._shape} shape\n")
         report.step("transformers and the GPU's limits", benchmark.measure_peer, self._float_precision)
-        kv_bytes = 64 << 20 if self._is_quick else self._free_bytes // 3
-        options = ["--kv-memory", kv_bytes, "--max-batch", 256]
-        benchmark.measure_server(self._float_precision, self._scratch / self._float_precision, *options)
+        options = ["--kv-memory", "64MiB"] if self._is_quick else []
         for precision in self._timed_precisions:
-            benchmark.measure_server(f"{precision}, graphs", self._scratch / precision, *options, "--cuda-graphs")
+            benchmark.measure_server(precision, self._scratch / precision, *options, "--cuda-graphs")
+        model = self._scratch / self._float_precision
+        benchmark.measure_server(f"{self._float_precision}, no graphs", model, *options, "--no-cuda-graphs")
         report.write(f"\n{benchmark.table()}")
 
 

@@ -29,6 +29,7 @@ class Workload:
 
 
 ROUNDS = 3
+_SAMPLED = {"temperature": 0.8, "top_p": 0.95, "repeat_penalty": 1.1}
 ONE_STREAM = Workload("1 stream", 1, 16, 128)
 MANY_STREAMS = Workload("64 streams at 1,024", 64, 1024, 128)
 PREFILL = Workload("prefill of 4 x 2,048", 4, 2048, 1)
@@ -36,7 +37,7 @@ WORKLOADS = [
     ONE_STREAM,
     Workload("1 stream at 12,000", 1, 12_000, 64),
     MANY_STREAMS,
-    Workload("64 streams at 1,024, top-p", 64, 1024, 64, {"temperature": 0.8, "top_p": 0.95}),
+    Workload("64 streams at 1,024, top-p and penalty", 64, 1024, 128, _SAMPLED),
     Workload("256 streams at 256", 256, 256, 64),
     PREFILL,
 ]

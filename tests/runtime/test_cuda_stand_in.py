@@ -10,13 +10,19 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 from safetensors.numpy import load_file
 
+from tests.gpu_check.models import write_small_model
 from tests.support.logits import compile_model
-from tests.support.server import run_server_command
+from tests.support.metrics import metric
+from tests.support.programs import free_port
+from tests.support.server import Server, run_server_command
 from warmturn_server.models.compiled_model import FloatType, Layout
+from warmturn_server.runtime import cuda_rewrite
+from warmturn_server.runtime.devices import usable_memory
 
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4
 TINY_LOGIT_BYTES = 288 * 4
+ON_THE_GPU = ["--device", "cuda", "--skip-device-check", "--kv-memory", "8MiB"]
 
 
 def probe(env, data_dir, precision, layout, *models):
@@ -26,13 +32,16 @@ def probe(env, data_dir, precision, layout, *models):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def assert_shortcuts_work(report, logit_bytes):
-    assert report["reduced decode"]["to_host"] == report["captured decode"]["to_host"] == 3 * 64 * 2 * 4
+def assert_graphs_and_sampling_work(report, logit_bytes):
+    """The model is one graph launch, and only the sampler's few kernels are launched beside it."""
+    assert report["eager decode"]["to_host"] == report["captured decode"]["to_host"] == 3 * 4
     assert report["captured logits"]["to_host"] == 4 * logit_bytes
-    for step in ("captured decode", "captured logits"):
-        assert [report[step][name] for name in ("graph_launches", "launches", "allocations")] == [1, 0, 0]
-    for step in ("captured prefill", "reduced decode"):
-        assert (report[step]["graph_launches"], report[step]["launches"] > 0) == (0, True)
+    assert [report["captured logits"][name] for name in ("graph_launches", "launches", "allocations")] == [1, 0, 0]
+    assert [report["captured decode"][name] for name in ("graph_launches", "allocations")] == [1, 0]
+    sampler_launches = report["eager decode"]["launches"] - report["eager logits"]["launches"]
+    assert report["captured decode"]["launches"] <= sampler_launches < 15
+    for step in ("captured prefill", "eager decode"):
+        assert (report[step]["graph_launches"], report[step]["launches"] > sampler_launches) == (0, True)
 
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])
@@ -50,7 +59,7 @@ def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, la
         assert decode["peak"] == 0, family
         assert decode["synchronizations"] <= 4, family
         if layout == "paged" and family != "lfm2":
-            assert_shortcuts_work(report, TINY_LOGIT_BYTES)
+            assert_graphs_and_sampling_work(report, TINY_LOGIT_BYTES)
         assert report["restore"]["to_device"] == report["save"]["to_host"] == report["snapshot_bytes"], family
         assert (report["snapshot_is_exact"], report["snapshot_holds_no_more"]) == (True, True), family
 
@@ -118,10 +127,10 @@ def test_everything_stays_on_the_device(stand_in, real_model, data_dir, layout, 
     if layout == "dense":  # a cache of 302 tokens moved, and caches of 1,024 and 64 went back to the driver
         assert report["growth"]["on_device"] == 302 * KV_BYTES_PER_TOKEN
         assert report["release"]["live"] == pytest.approx(-(1024 + 64) * KV_BYTES_PER_TOKEN, rel=0.01)
-    else:  # the weights, and a pool that was not rounded up
-        assert_shortcuts_work(report, LOGIT_BYTES)
+    else:  # the weights, a pool that was not rounded up, and for each of 64 rows four vectors that the sampler uses
+        assert_graphs_and_sampling_work(report, LOGIT_BYTES)
         assert report["growth"]["on_device"] == 0
-        assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20), rel=0.03)
+        assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20) + 64 * 4 * LOGIT_BYTES, rel=0.03)
     assert report["allocation"]["live"] == pytest.approx(3 * 3000 * 64 * 2, rel=0.01)
     assert (report["fresh_is_zero"], report["copy_is_exact"], report["rest_is_zero"]) == (True, True, True)
 
@@ -160,6 +169,7 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
         ([], {}, "Stand-in GPU does not compute this model correctly"),
         (["--device", "cuda"], {"FAKE_CUDA_NO_DEVICE": "1"}, "CUDA finds no usable GPU (no CUDA-capable device)"),
         (["--device", "cuda"], {"FAKE_CUDA_SM": "61"}, "compute capability 6.1"),
+        (["--device", "cuda"], {"FAKE_CUDA_SM": "100"}, "Stand-in GPU, and probably has no code for its compute"),
         (["--cuda-graphs", "--device", "cpu"], {}, "--cuda-graphs needs a GPU"),
         (["--cuda-graphs", "--kv-cache", "dense"], {}, "--cuda-graphs needs --kv-cache paged"),
         (["--precision", "bf16"], {"FAKE_CUDA_SM": "75"}, "has no bf16"),
@@ -174,6 +184,7 @@ def test_the_server_stops_with_the_cause(stand_in, tiny_model, tmp_path, options
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
     assert not (tmp_path / "checks").exists()
+    assert "FAKE_CUDA_SM" not in env or "Compiling" not in result.stderr
 
 
 def test_auto_says_why_it_took_the_cpu(stand_in, serve):
@@ -182,11 +193,54 @@ def test_auto_says_why_it_took_the_cpu(stand_in, serve):
     assert server.client.create_session().generate("Hi", max_tokens=3, ignore_eos=True).result().ids
 
 
-def test_the_paged_cuda_node_is_wired_as_its_schema_says(families, data_dir):
-    path = compile_model(families["mistral"], data_dir, "fp16", "cuda").graph(Layout.PAGED, FloatType.FP16)
-    node = next(n for n in onnx.load(path, load_external_data=False).graph.node if n.op_type == "PagedAttention")
+def test_kv_memory_takes_a_share_of_the_gpu_and_the_limits_follow(stand_in, serve, real_model):
+    address, env = f"127.0.0.1:{free_port()}", stand_in | {"FAKE_CUDA_GIB": "16"}
+    server = serve("--skip-device-check", "--kv-memory", "25%", "--metrics-listen", address, model=real_model, env=env)
+    device, host = (metric(address, "kv_budget_bytes", tier=tier) for tier in ("device", "host"))
+    assert 3.7 < device / 2**30 < 3.95  # a quarter of what the weights and a step leave
+    assert host == min(4 << 30, usable_memory() // 4)
+    assert "up to 128 requests at once" in server.log
+
+
+def paged_graph(folder, data_dir, precision):
+    path = compile_model(folder, data_dir, precision, "cuda").graph(Layout.PAGED, FloatType.FP16)
+    return onnx.load(path, load_external_data=False).graph
+
+
+def attention_inputs(graph):
+    """Returns the first attention node, and its inputs by their names in the operator's schema."""
+    node = next(node for node in graph.node if node.op_type == "PagedAttention")
     schema = next(schema for schema in get_all_operator_schema() if schema.name == "PagedAttention")
-    wired = {formal.name: actual for formal, actual in zip(schema.inputs, node.input, strict=False) if actual}
+    return node, {formal.name: actual for formal, actual in zip(schema.inputs, node.input, strict=False) if actual}
+
+
+def test_head_norms_move_into_the_attention_at_load(families, data_dir):
+    graph = paged_graph(families["qwen3"], data_dir, "fp16")
+    cuda_rewrite.tune(graph)
+    node, wired = attention_inputs(graph)
+    assert wired["query"].startswith("Gemm")
+    assert [wired[f"{x}_norm_weight"] for x in "qk"] == [f"model.layers.0.self_attn.{x}_norm.weight" for x in "qk"]
+    epsilon = json.loads((families["qwen3"] / "config.json").read_text())["rms_norm_eps"]
+    assert onnx.helper.get_node_attr_value(node, "qk_norm_epsilon") == pytest.approx(epsilon)
+    assert "Concat" not in {node.op_type for node in graph.node}
+
+
+def test_a_quantized_matmul_with_a_bias_is_fused_too(stand_in, data_dir, tmp_path):
+    model, trace = write_small_model(tmp_path / "qwen2", "qwen2"), tmp_path / "trace"
+    graph = paged_graph(model, data_dir, "int8")
+    biases = {node.output[0]: node.input[5] for node in graph.node if node.op_type == "MatMulNBits" and node.input[5:]}
+    cuda_rewrite.tune(graph)
+    assert biases
+    assert biases.items() <= {node.output[0]: node.input[1] for node in graph.node if node.op_type == "Add"}.items()
+    env = stand_in | {"FAKE_CUDA_SM": "89", "FAKE_CUDA_TRACE": str(trace)}
+    with Server(model, data_dir, *ON_THE_GPU, "--precision", "int8", env=env):
+        kernels = trace.read_text().lower()  # of the warm-up's step
+    assert "fpaintb" in kernels
+    assert "dequantize" not in kernels
+
+
+def test_the_paged_cuda_node_is_wired_as_its_schema_says(families, data_dir):
+    node, wired = attention_inputs(paged_graph(families["mistral"], data_dir, "fp16"))
     assert wired.pop("query").startswith("Gemm")
     assert wired == {
         "key_cache": "past_key_values.0.key",

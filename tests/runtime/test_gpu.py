@@ -21,7 +21,7 @@ def gpu():
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
 def test_logits_match_the_cpu_in_both_layouts(gpu, real_model, data_dir, precision):
     if precision == "bf16" and not gpu.has_bf16:
-        pytest.skip("this card has no bf16")
+        pytest.skip("this GPU has no bf16")
     options = ["--device", "cuda", "--precision", precision, "--model", real_model, "--data-dir", data_dir]
     result = run_server_command("check", *options)
     assert result.returncode == 0, result.stdout + result.stderr

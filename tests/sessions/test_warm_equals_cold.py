@@ -65,9 +65,9 @@ class WatchedEngine(Engine):
         )
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
-    def _sample(self, request, logits, output):
+    def _sample(self, request, logits):
         self.logits.append((list(request.token_ids), logits.copy()))
-        return super()._sample(request, logits, output)
+        return super()._sample(request, logits)
 
     def step(self):
         running = set(self.scheduler.running)

@@ -10,12 +10,12 @@ from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType, Layout
-from warmturn_server.runtime import gpu_options, ort_model
+from warmturn_server.runtime import sampling_graphs
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.gpu_options import GpuOptions
-from warmturn_server.startup.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, compare_logits
+from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
+from warmturn_server.startup.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, Setup, compare_logits
 
-GPU = GpuInfo("A card", (9, 0), 13000, "1.32.0")
+GPU = GpuInfo("A GPU", (9, 0), 13000, "1.32.0")
 
 
 def device_check(checkpoint, data_dir):
@@ -37,7 +37,7 @@ def test_every_architecture_passes(families, data_dir, family):
     assert (
         max(
             comparison.logit_error
-            for comparison in check.compare([(layout, GpuOptions()) for layout in Layout], FULL_LENGTHS)
+            for comparison in check.compare([Setup(layout, FloatType.FP32) for layout in Layout], FULL_LENGTHS)
         )
         < 1e-4
     )
@@ -49,14 +49,26 @@ def test_an_export_is_compared_with_itself_on_the_cpu(exports, data_dir, exporte
     assert "against the same graph on cpu\ndense: ok" in result.stdout
 
 
-def test_wrong_candidates_are_caught(tiny_model, data_dir, monkeypatch):
-    check, setups = (
-        device_check(tiny_model, data_dir),
-        [(Layout.PAGED, GpuOptions(261, flag)) for flag in (False, True)],
-    )
+def test_wrong_sampling_is_caught(tiny_model, data_dir, monkeypatch):
+    check = device_check(tiny_model, data_dir)
+    setups = [Setup(Layout.PAGED, FloatType.FP16, GpuOptions(261, flag)) for flag in (False, True)]
     assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [True, True]
-    monkeypatch.setattr(ort_model, "add_candidates", lambda graph, _: gpu_options.add_candidates(graph, 100))
-    assert [comparison.passed for comparison in check.compare(setups, [40, 20])] == [False, False]
+    monkeypatch.setattr(sampling_graphs, "_keep_first", lambda graph, *_: graph.number(1))  # as if top-p kept all
+    comparisons = check.compare(setups, [40, 20])
+    assert [comparison.passed for comparison in comparisons] == [False, False]
+    assert "the device samples wrong tokens" in str(comparisons[0])
+
+
+def test_graphs_that_fail_are_turned_off_until_they_pass(tiny_model, tmp_path, monkeypatch, caplog):
+    check, setup = device_check(tiny_model, tmp_path), Setup(Layout.PAGED, FloatType.FP16, GpuOptions(261, True))
+    with monkeypatch.context() as patch:
+        patch.setattr(GpuRunner, "_launch_graph", lambda *_: None)  # a replay that does nothing
+        assert not check.passes_with_graphs(setup, GPU, tmp_path)
+        check.require_once(setup._replace(gpu_options=GpuOptions(261)), GPU, tmp_path)
+    assert "running without CUDA graphs, which failed their check: A GPU does not compute" in caplog.text
+    assert not check.passes_with_graphs(setup, GPU, tmp_path)
+    check.require_once(setup, GPU, tmp_path)  # as --cuda-graphs does
+    assert check.passes_with_graphs(setup, GPU, tmp_path)
 
 
 def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):
@@ -65,7 +77,7 @@ def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path,
     def ran(layout, gpu):
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            check.require_once(layout, GpuOptions(), gpu, tmp_path)
+            check.require_once(Setup(layout, check.model.default_kv_type(layout)), gpu, tmp_path)
         return "comparing its logits" in caplog.text
 
     assert ran(Layout.PAGED, GPU)
@@ -80,10 +92,10 @@ def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
     graph = check.model.graph(Layout.PAGED, FloatType.FP16)
     graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
     shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
-    check.require_once(Layout.DENSE, GpuOptions(), GPU, tmp_path)
+    check.require_once(Setup(Layout.DENSE, FloatType.FP32), GPU, tmp_path)
     for _ in range(2):
-        with pytest.raises(StartupError, match="A card does not compute this model correctly"):
-            check.require_once(Layout.PAGED, GpuOptions(), GPU, tmp_path)
+        with pytest.raises(StartupError, match="A GPU does not compute this model correctly"):
+            check.require_once(Setup(Layout.PAGED, FloatType.FP16), GPU, tmp_path)
 
 
 @pytest.mark.parametrize("wrong", [0, np.nan, np.inf])

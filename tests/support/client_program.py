@@ -17,7 +17,7 @@ def show_error(call):
     try:
         call()
     except warmturn.WarmturnError as error:
-        print(type(error).__name__, error.reason, sorted(error.metadata.items()))
+        print(type(error).__name__, error.reason, sorted(item for item in error.metadata.items() if item[0] != "etag"))
 
 
 with warmturn.Client(sys.argv[1], retry_seconds=0) as client:

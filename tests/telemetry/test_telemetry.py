@@ -69,6 +69,8 @@ def test_metrics_count_what_happened(observed):
         ("batch_size_bucket", "1.0"): 10,
         ("step_seconds_bucket", "+Inf"): 10,
         ("kv_budget_bytes", "disk"): 8 << 30,
+        ("kv_evictions_total", "device"): 0,
+        ("preemptions_total",): 0,
         ("store_up",): 1,
     }
     assert {key: values.get(key) for key in expected} == expected

@@ -28,6 +28,7 @@ server:
     metrics: 9090
   # Empty leaves each to the server.
   precision: ""
+  # A size, or a share of the free memory such as 80%.
   kvMemory: ""
   kvHostMemory: ""
   # Keep it under persistence.caches.size.

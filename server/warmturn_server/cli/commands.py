@@ -20,6 +20,7 @@ from warmturn_server.cli.options import (
     PrecisionOption,
     ThreadsOption,
     option,
+    parse_kv_memory,
     parse_message_size,
     parse_wait,
     path_option,
@@ -39,8 +40,8 @@ from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.opening import open_store
-from warmturn_server.startup.kv_budgets import open_tiers
-from warmturn_server.startup.loading import ModelLoader, ModelOptions
+from warmturn_server.startup.kv_budgets import KvMemory, open_tiers
+from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
@@ -83,11 +84,18 @@ def serve(
     precision: PrecisionOption = None,
     kv_cache: Annotated[Layout | None, option("kv-cache", "Default: paged, or dense without the CPU operator.")] = None,
     kv_memory: Annotated[
-        int | None, size_option("kv-memory", "For caches on the device. Default: 2GiB, or less if memory is short.")
+        KvMemory | None,
+        size_option(
+            "kv-memory",
+            "For caches on the device, or such as 80%. Default: what a GPU has free; 2GiB on cpu.",
+            parse_kv_memory,
+        ),
     ] = None,
-    kv_dtype: Annotated[FloatType | None, option("kv-dtype", "Default: fp16 for paged int8, else as computed.")] = None,
+    kv_dtype: Annotated[
+        FloatType | None, option("kv-dtype", "Default: 16 bits for paged int8, else as computed.")
+    ] = None,
     kv_host_memory: Annotated[
-        int | None, size_option("kv-host-memory", "For evicted caches. Default: 4GiB on cuda, 0 on cpu.")
+        int | None, size_option("kv-host-memory", "For evicted caches. Default: as --kv-memory on cuda, 0 on cpu.")
     ] = None,
     kv_disk: Annotated[int, size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
     kv_dir: Annotated[Path | None, path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
@@ -118,9 +126,12 @@ def serve(
         int, option("speculate", "Draft up to this many tokens a step from the text so far.", min=0, max=23)
     ] = 0,
     cuda_graphs: Annotated[
-        bool, option("cuda-graphs", "Replay decoding steps as CUDA graphs. Run `check` first.")
-    ] = False,
-    max_batch: Annotated[int, option("max-batch", "Requests that run at once.", min=1)] = BatchLimits.max_batch,
+        bool | None,
+        option("cuda-graphs/--no-cuda-graphs", "Replay decode steps as CUDA graphs. Default: if they pass the check."),
+    ] = None,
+    max_batch: Annotated[
+        int | None, option("max-batch", "Requests that run at once. Default: 64, or up to 256 on a GPU.", min=1)
+    ] = None,
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
@@ -161,17 +172,25 @@ def serve(
         closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
     ):
         loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
-        if speculate:
-            loader.check_can_speculate()
         served = loader.load(
-            kv_cache, kv_dtype, kv_memory, skip_device_check=skip_device_check, cuda_graphs=cuda_graphs
+            EngineOptions(
+                layout=kv_cache,
+                kv_type=kv_dtype,
+                kv_memory=kv_memory or KvMemory(),
+                cuda_graphs=cuda_graphs,
+                skip_device_check=skip_device_check,
+                prefill_chunk=prefill_chunk,
+                max_batch=max_batch,
+                max_queue=max_queue,
+                max_draft=speculate,
+            )
         )
+        device_bytes, saved_as = served.runner.num_blocks * served.runner.block_bytes, SnapshotFormat.of(served.runner)
         tiers = open_tiers(
-            loader.target.device, SnapshotFormat.of(served.runner), kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
+            loader.target.device, device_bytes, saved_as, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
         )
-        batch_limits = served.batch_limits(prefill_chunk, max_batch, max_queue, speculate)
         options = server.ServerOptions(
-            address, credentials, limiter, limits, batch_limits, lease, default_ttl, drain, not no_prefix_sharing
+            address, credentials, limiter, limits, lease, default_ttl, drain, not no_prefix_sharing
         )
         asyncio.run(server.serve(served, sessions, tiers, operations, options))
 

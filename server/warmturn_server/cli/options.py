@@ -11,6 +11,7 @@ import typer
 from warmturn_server.generation.limits import LONGEST_SECONDS
 from warmturn_server.models.compiled_model import Device, Precision
 from warmturn_server.models.files import user_path
+from warmturn_server.startup.kv_budgets import KvMemory
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION_PART = r"(\d{1,12}(?:\.\d+)?) *(ms|s|m|h|d|) *"
@@ -24,6 +25,15 @@ def parse_size(text: str | int) -> int:
         raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
     power = " kmgt".index(match[2].lower()) if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def parse_kv_memory(text: str) -> KvMemory:
+    """Reads a size, or a percentage such as 80%."""
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *%", text.strip())):
+        return KvMemory(size=parse_size(text))
+    if not 0 < float(match[1]) <= 100:
+        raise typer.BadParameter("a percentage must be above 0 and at most 100")
+    return KvMemory(share=float(match[1]) / 100)
 
 
 def parse_message_size(text: str | int) -> int:
@@ -66,11 +76,11 @@ class DeviceChoice(StrEnum):
 
 def option(name: str, help_text: str, **more: Any) -> Any:
     """Declares `--name`, which `WARMTURN_NAME` can also set."""
-    variable = "WARMTURN_" + name.upper().replace("-", "_")
+    variable = "WARMTURN_" + name.partition("/")[0].upper().replace("-", "_")
     return typer.Option(f"--{name}", help=help_text, envvar=variable, case_sensitive=False, **more)
 
 
-def size_option(name: str, help_text: str, parser: Callable[[str], int] = parse_size) -> Any:
+def size_option(name: str, help_text: str, parser: Callable[[str], object] = parse_size) -> Any:
     """Declares an option that takes a size in bytes."""
     return option(name, help_text, parser=parser, metavar="SIZE", show_default=False)
 

@@ -5,20 +5,20 @@ import queue
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest, SnapshotRequest
-from warmturn_server.engine.sampling import logprobs_of
+from warmturn_server.engine.sampling import Logprobs, logprobs_of
 from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.kv_cache.transfers import Restorer, SnapshotCopy
-from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens
+from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineLoad, EngineStats
 
@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 OnEnd = Callable[[RequestError | None], None]
+
+# After this many failed runs in a row, a trivial run tells whether the device is at fault.
+_FAILURES_BEFORE_PROBE = 3
 
 
 class Engine:
@@ -42,6 +45,10 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._on_end: dict[Request, OnEnd] = {}
         self._wake_callers: Callable[[], None] = lambda: None
+        self._unpublished: dict[GenerationRequest, tuple[int, Logprobs | None]] = {}
+        self._ended_during_run: dict[Request, Exception | None] = {}
+        self._moved_caches: bool | None = None  # in this step; None until it has tried
+        self._num_failed_runs = 0
         self._stopping = False
         self.limits = limits
         self.capacity = runner.capacity
@@ -50,9 +57,8 @@ class Engine:
         self.stats = EngineStats(self._load)
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers)
+        self.scheduler = Scheduler(self.caches, limits, min(runner.capacity, runner.context_length), self.stats)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, partial(self._inbox.put, lambda: None))
-        max_length = min(runner.capacity, runner.context_length)
-        self.scheduler = Scheduler(self.caches, limits, max_length, self.output_widths.get(Output.CANDIDATES, 0) // 2)
 
     def submit(self, request: Request, on_end: OnEnd) -> None:
         """Queues a request. Unless it is cancelled, the engine thread calls `on_end` once, with its error if any."""
@@ -114,84 +120,153 @@ class Engine:
         """Advances the running requests by one batch. Returns False if only a message can bring more work."""
         while not self._inbox.empty():
             self._inbox.get()()
-        batch = self.scheduler.schedule()
-        outputs = self._execute({request: part for request, part in batch.items() if part.token_ids})
+        batch, self._moved_caches = self.scheduler.schedule(), None
+        outputs = self._execute(batch)
         self._update(batch, outputs)
-        return bool(batch) | self._restorer.advance(self.scheduler.running.items()) | self.caches.save_ahead()
+        return self._move_caches() or bool(batch)
 
-    def _execute(self, batch: Batch) -> dict[Request, Rows]:
+    def _execute(self, batch: Batch) -> dict[Request, Rows | int]:
         """Runs the model. If the batch fails, runs its requests one by one, so that only the faulty ones end."""
+        if not all(scheduled.token_ids for scheduled in batch.values()):
+            batch = {request: scheduled for request, scheduled in batch.items() if scheduled.token_ids}
         if not batch:
             return {}
         started_at = time.monotonic()
         try:
-            outputs = self._runner.run(list(batch.values()), while_running=self._wake_callers)
+            outputs = self._runner.run(list(batch.values()), while_running=partial(self._while_running, batch))
         except Exception as error:
-            if len(batch) == 1:
-                self._fail(next(iter(batch)), error)
-                return {}
-            return {key: rows for item in batch.items() for key, rows in self._execute(dict([item])).items()}
+            if len(batch) > 1:
+                return {key: rows for item in batch.items() for key, rows in self._execute(dict([item])).items()}
+            self._publish()
+            self._end(request := next(iter(batch)), self._ended_during_run.pop(request, error))
+            self._note_failed_run()
+            return {}
+        self._num_failed_runs, self.stats.is_device_lost = 0, False
         self._record_run(batch, time.monotonic() - started_at)
         return dict(zip(batch, outputs, strict=True))
 
-    def _update(self, batch: Batch, outputs: dict[Request, Rows]) -> None:
-        """Adds the computed tokens to each cache, samples, and ends the requests that are done."""
-        for request, scheduled in batch.items():
-            if request not in self.scheduler.running:  # it failed in the run
-                continue
-            cache, num_known = scheduled.cache, len(scheduled.token_ids) - scheduled.num_draft_tokens
-            cache.token_ids += scheduled.token_ids[:num_known]
-            try:
-                if isinstance(request, ScoringRequest) and scheduled.num_rows:
-                    request.add_rows(outputs[request])
-                if len(cache.token_ids) < len(request.token_ids):  # more prefill chunks follow
-                    continue
-                if isinstance(request, GenerationRequest):
-                    self._generate(request, scheduled, outputs[request])
-                elif isinstance(request, SnapshotRequest):
-                    request.copy = request.copy or SnapshotCopy(self._runner, cache)
-                    if request.copy.advance(cache):
-                        self._end(request)
-                else:
-                    self._end(request)
-            except RequestError as error:
+    def _while_running(self, batch: Batch) -> None:
+        """Does the work that the next run does not depend on. A GPU is running the batch meanwhile."""
+        self._publish()
+        self._wake_callers()
+        if self._runner.is_asynchronous:
+            for request, scheduled in batch.items():
+                if scheduled.num_rows and not scheduled.sampling and isinstance(request, GenerationRequest):
+                    with suppress(RequestError):  # sampling will raise it again
+                        request.sampler.prepare()
+            self._move_caches()
+
+    def _update(self, batch: Batch, outputs: dict[Request, Rows | int]) -> None:
+        """Adds the computed tokens to each cache, takes the new tokens, and ends the requests that are done."""
+        self._publish()  # if nothing ran
+        while self._ended_during_run:
+            request, error = self._ended_during_run.popitem()
+            if request in self._on_end:
                 self._end(request, error)
+        for request, scheduled in batch.items():
+            if request not in self._on_end:
+                continue
+            try:
+                if type(output := outputs.get(request)) is int:
+                    assert isinstance(request, GenerationRequest)
+                    scheduled.cache.token_ids += scheduled.token_ids
+                    request.sampler.advance()
+                    self._add_token(request, output, None, may_defer=True)
+                else:
+                    self._update_from_rows(request, scheduled, cast(Rows, output))
             except Exception as error:
-                self._fail(request, error)
+                self._end(request, error)
 
-    def _generate(self, request: GenerationRequest, scheduled: ScheduledTokens, rows: Rows) -> None:
-        """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
-        draft = scheduled.token_ids[len(scheduled.token_ids) - scheduled.num_draft_tokens :]
-        for row, draft_id in zip_longest(rows, draft):
-            if not self._sample(request, row, scheduled.output):
+    def _update_from_rows(self, request: Request, scheduled: ScheduledTokens, rows: Rows) -> None:
+        cache, num_known = scheduled.cache, len(scheduled.token_ids) - scheduled.num_draft_tokens
+        cache.token_ids += scheduled.token_ids[:num_known]
+        if isinstance(request, ScoringRequest) and scheduled.num_rows:
+            request.add_rows(rows)
+        if len(cache.token_ids) < len(request.token_ids):  # more prefill chunks follow
+            return
+        if isinstance(request, GenerationRequest):
+            self._sample_rows(request, cache, rows, scheduled.token_ids[num_known:])
+        elif isinstance(request, SnapshotRequest):
+            request.copy = request.copy or SnapshotCopy(self._runner, cache)
+            if request.copy.advance(cache):
                 self._end(request)
-                return
-            self.check_fits(len(request.token_ids))
-            if request.token_ids[-1] != draft_id:
-                return
-            scheduled.cache.token_ids.append(draft_id)
-            self.stats.tokens_by_tenant[request.tenant] += 1
-
-    def _sample(self, request: GenerationRequest, logits: Logits, output: Output) -> bool:
-        """Appends the next token, and returns whether the request wants another."""
-        num_top, scratch = request.sampler.params.top_logprobs, logits[: self._num_token_ids]
-        if output is Output.CANDIDATES:
-            token_id = request.sampler.choose_among(logits)
         else:
-            token_id = request.sampler.sample(scratch if num_top is None else scratch.copy(), request.token_ids)
+            self._end(request)
+
+    def _sample_rows(self, request: GenerationRequest, cache: SequenceCache, rows: Rows, draft: Sequence[int]) -> None:
+        """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
+        self.stats.num_draft_tokens += len(draft)
+        for row, draft_id in zip_longest(rows, draft):
+            token_id, logprobs = self._sample(request, row)
+            may_defer = self._runner.is_asynchronous and draft_id != token_id
+            if not self._add_token(request, token_id, logprobs, may_defer=may_defer) or draft_id != token_id:
+                return
+            cache.token_ids.append(draft_id)
+            self.stats.tokens_by_tenant[request.tenant] += 1
+            self.stats.num_accepted_draft_tokens += 1
+
+    def _sample(self, request: GenerationRequest, logits: Logits) -> tuple[int, Logprobs | None]:
+        num_top, scratch = request.sampler.params.top_logprobs, logits[: self._num_token_ids]
+        token_id = request.sampler.sample(scratch if num_top is None else scratch.copy(), request.token_ids)
+        return token_id, None if num_top is None else logprobs_of(logits, token_id, num_top, self._num_token_ids)
+
+    def _add_token(self, request: GenerationRequest, token_id: int, logprobs: Logprobs | None, may_defer: bool) -> bool:
+        """Appends a token, and returns whether the request goes on.
+
+        A deferred token reaches the listener during the next run. If its text then ends the reply, as a stop string
+        does, that run's token for this request is thrown away.
+        """
         request.token_ids.append(token_id)
-        logprobs = None if num_top is None else logprobs_of(logits, token_id, num_top, self._num_token_ids)
-        return request.listener.on_token(token_id, logprobs)
+        fits = len(request.token_ids) <= self.capacity
+        if may_defer and fits and not request.listener.is_last(token_id):
+            self._unpublished[request] = token_id, logprobs
+            return True
+        if not request.listener.on_token(token_id, logprobs):
+            self._end(request)
+            return False
+        self.check_fits(len(request.token_ids))
+        return True
+
+    def _publish(self) -> None:
+        """Gives the deferred tokens to their listeners. The requests that this ends are left for `_update`."""
+        unpublished, self._unpublished = self._unpublished, {}
+        for request, token in unpublished.items():
+            try:
+                if not request.listener.on_token(*token):
+                    self._ended_during_run[request] = None
+            except Exception as error:
+                self._ended_during_run[request] = error
+
+    def _move_caches(self) -> bool:
+        """Restores and saves a slice, once in each step. Returns whether there was any to move."""
+        if self._moved_caches is None:
+            restored = self._restorer.advance(
+                self.scheduler.running.items(), self.scheduler.prefill_budget.token_seconds
+            )
+            self._moved_caches = self.caches.save_ahead() or restored
+        return self._moved_caches
 
     def _record_run(self, batch: Batch, seconds: float) -> None:
-        num_decoding = num_tokens = 0
-        for request, scheduled in batch.items():
-            count = len(scheduled.token_ids) - scheduled.num_draft_tokens
-            self.stats.tokens_by_tenant[request.tenant] += count
-            num_decoding += count == 1
-            num_tokens += count
+        counts = [len(scheduled.token_ids) - scheduled.num_draft_tokens for scheduled in batch.values()]
+        tenants = [request.tenant for request in batch]
+        if len(set(tenants)) == 1:
+            self.stats.tokens_by_tenant[tenants[0]] += sum(counts)
+        else:
+            for tenant, count in zip(tenants, counts, strict=True):
+                self.stats.tokens_by_tenant[tenant] += count
         self.stats.on_run(len(batch), seconds)
-        self.scheduler.prefill_budget.observe(num_decoding, num_tokens - num_decoding, seconds)
+        self.scheduler.prefill_budget.observe(counts.count(1), sum(counts) - counts.count(1), seconds)
+
+    def _note_failed_run(self) -> None:
+        self._num_failed_runs += 1
+        free_blocks = self.caches.blocks.free_blocks
+        if self._num_failed_runs >= _FAILURES_BEFORE_PROBE and free_blocks and not self.stats.is_device_lost:
+            try:
+                self._runner.probe(free_blocks)
+                self._num_failed_runs = 0
+            except Exception as error:
+                log.error("the device fails even a trivial run, so liveness fails from now on: %s", error)
+                self.stats.is_device_lost = True
 
     def _accept(self, request: Request, on_end: OnEnd) -> None:
         self._on_end[request] = on_end
@@ -206,22 +281,31 @@ class Engine:
             self._end(refused, RequestError(Reason.QUEUE_FULL, message, maximum=maximum))
 
     def _finish(self, request: GenerationRequest) -> None:
-        if request in self._on_end:
-            request.listener.on_stop()
+        if request not in self._on_end:
+            return
+        try:
+            token = self._unpublished.pop(request, None)
+            if not token or request.listener.on_token(*token):
+                request.listener.on_stop()
+        except Exception as error:
+            self._end(request, error)
+        else:
             self._end(request)
 
-    def _fail(self, request: Request, error: Exception) -> None:
-        log.error("a request failed in the engine", exc_info=error)
-        self._end(request, RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
-        self.caches.trim(request.cache_query.key, ())  # it may hold what caused the fault
-
-    def _end(self, request: Request, error: RequestError | None = None) -> None:
+    def _end(self, request: Request, error: Exception | None = None) -> None:
         on_end = self._on_end[request]
         self._remove(request)
-        on_end(error)
+        if error is None or isinstance(error, RequestError):
+            on_end(error)
+            return
+        log.error("a request failed in the engine", exc_info=error)
+        self.caches.trim(request.cache_query.key, ())  # it may hold what caused the fault
+        on_end(RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
 
     def _remove(self, request: Request) -> None:
         self._on_end.pop(request, None)
+        if isinstance(request, GenerationRequest):
+            self._unpublished.pop(request, None)
         self.scheduler.remove(request)
 
     def _load(self) -> EngineLoad:
@@ -232,4 +316,6 @@ class Engine:
             num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix),
             kv_used_bytes={"device": used_bytes, "host": tiers.host_bytes, "disk": tiers.disk_bytes},
             kv_budget_bytes={"device": num_blocks * self._runner.block_bytes, **tiers.budgets},
+            num_evictions={"device": self.caches.num_evictions, **tiers.num_evictions},
+            num_dropped_caches=self.caches.num_dropped + tiers.num_dropped,
         )

@@ -10,6 +10,7 @@ from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.transfers import SnapshotCopy
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Rows
+from warmturn_server.runtime.row_sampling import RowSampling
 
 
 @dataclass(eq=False)
@@ -40,8 +41,14 @@ class Request:
 class TokenListener(Protocol):
     """Receives a request's tokens. It is called on the engine thread, so it must not block."""
 
+    def is_last(self, token_id: int) -> bool:
+        """Returns whether the next token ends the reply whatever its text is, as an end token or a limit does."""
+
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
-        """Takes the next token, and returns whether to generate another."""
+        """Takes the next token, and returns whether to generate another.
+
+        On a GPU it is called during the next step, unless the token `is_last`.
+        """
 
     def on_stop(self) -> None:
         """Learns that `Engine.finish` is about to end the request early."""
@@ -54,6 +61,10 @@ class GenerationRequest(Request):
     sampler: Sampler
     listener: TokenListener
     proposer: NgramProposer = field(default_factory=NgramProposer, init=False)
+    device_sampling: RowSampling | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.device_sampling = self.sampler.for_device(self.token_ids)
 
     @property
     def num_rows_wanted(self) -> int:

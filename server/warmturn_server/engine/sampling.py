@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 from warmturn_server.runtime import kernels
 from warmturn_server.runtime.batch import Logits
+from warmturn_server.runtime.row_sampling import PenaltyWindow, RowSampling
+from warmturn_server.runtime.sampling_graphs import MAX_SMALL_TOP_K, Method
 
 Ids = NDArray[np.intp]
 
@@ -47,27 +50,37 @@ class Constraint(Protocol):
 
 
 class Sampler:
-    """Serves one request, with a random generator of its own, so that its neighbours cannot affect it."""
+    """Serves one request, with a random generator of its own, so that its neighbours cannot affect it.
+
+    Each token takes the generator's next number, whether the host or the device samples it.
+    """
 
     def __init__(self, params: SamplingParams, constraint: Constraint | None = None) -> None:
         self.params = params
-        self._constraint = constraint
-        self._random = np.random.default_rng(params.seed)
+        self.constraint = constraint
+        self._mask: NDArray[np.bool_] | None = None
         self._biased = np.array(list(params.token_bias), np.intp)
         self._biases = np.array(list(params.token_bias.values()), np.float64)
-        self._is_plain = not (constraint or params.token_bias) and params.repeat_penalty == 1
+        self._window = PenaltyWindow(params.repeat_window) if params.repeat_penalty != 1 else None
+        self._is_plain = not (constraint or params.token_bias or self._window)
         self._is_greedy = params.temperature < _GREEDY_BELOW
+        self._inv_temperature = 1 if self._is_greedy else max(1 / params.temperature, 1e-30)
+        self._randoms = itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed)
+        self._row = RowSampling(*self._device_settings(), params.token_bias, self._window, next(self._randoms))
 
-    def can_choose_among(self, num_candidates: int) -> bool:
-        """Returns whether the `num_candidates` highest logits are all that it needs."""
-        is_narrow = self._is_greedy or 0 < self.params.top_k <= num_candidates
-        return self._is_plain and is_narrow and self.params.top_logprobs is None
+    def for_device(self, history: Sequence[int]) -> RowSampling | None:
+        """Returns what the device needs to sample this request's tokens, or None if the host needs their logits."""
+        self._row.history = history
+        return None if self.constraint or self.params.top_logprobs is not None else self._row
 
-    def choose_among(self, row: Logits) -> int:
-        """Samples from a row of `Output.CANDIDATES`, with the same result as `sample` on all the logits."""
-        logits, ids = row.reshape(2, -1)
-        order = np.argsort(ids)
-        return int(ids[order[self.sample(logits[order], ())]])
+    def advance(self) -> None:
+        """Moves past a token that the device has sampled."""
+        self._row.random = next(self._randoms)
+
+    def prepare(self) -> None:
+        """Computes the grammar's mask for the next token, which does not need its logits."""
+        if self.constraint and self._mask is None:
+            self._mask = self.constraint.forbidden()
 
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Returns the next token. It overwrites `logits`."""
@@ -75,32 +88,62 @@ class Sampler:
             argmax(logits)  # raises now for what a bias or a mask could hide
             self._adjust(logits, history)
         token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
-        if self._constraint:
-            self._constraint.advance(token_id)
+        self.advance()
+        if self.constraint:
+            self.constraint.advance(token_id)
         return token_id
+
+    def _device_settings(self) -> tuple[Method, tuple[float, ...]]:
+        params = self.params
+        top_k, top_p, min_p = (1, 1, 0) if self._is_greedy else (params.top_k, params.top_p, params.min_p)
+        if top_k == 1:
+            method = Method.GREEDY
+        elif top_k:
+            method = Method.SMALL_TOP_K if top_k <= MAX_SMALL_TOP_K else Method.LARGE_TOP_K
+        else:
+            method = Method.TOP_P if top_p < 1 else Method.UNRANKED
+        penalty = min(max(params.repeat_penalty, 1e-38), 1e38)  # within fp32
+        # A top-p of 2 keeps every token however the sums round.
+        return method, (penalty, self._inv_temperature, top_k, max(top_p, 1e-38) if top_p < 1 else 2, min_p)
 
     def _sample_randomly(self, logits: Logits) -> int:
         params = self.params
-        settings = max(1 / params.temperature, 1e-30), params.top_p, params.min_p, self._random.random()
+        settings = self._inv_temperature, params.top_p, params.min_p, self._row.random
         if not 0 < params.top_k < len(logits):
             return sample_logits(logits, *settings)
-        ids = np.sort(np.argpartition(logits, -params.top_k)[-params.top_k :])
+        argmax(logits)  # raises for NaN, which compares with nothing
+        ids = _highest(logits, params.top_k)
         return int(ids[sample_logits(logits[ids], *settings)])
 
     def _adjust(self, logits: Logits, history: Sequence[int]) -> None:
-        params = self.params
         if self._biased.size:
             logits[self._biased] = _bounded(logits[self._biased] + self._biases)
-        if params.repeat_penalty != 1:
-            window = len(history) if params.repeat_window is None else params.repeat_window
-            penalize(logits, history[max(0, len(history) - window) :], params.repeat_penalty)
-        if self._constraint:
-            np.putmask(logits, self._constraint.forbidden(), -np.inf)
+        if self._window:
+            self._window.advance(history)
+            penalize(logits, self._window.ids, self.params.repeat_penalty)
+        self.prepare()
+        if self._mask is not None:
+            np.putmask(logits, self._mask, -np.inf)
+            self._mask = None
 
 
-def penalize(logits: Logits, history: Sequence[int], penalty: float) -> None:
-    """Applies the repetition penalty, once to each token of `history` however often it occurs."""
-    seen = np.array(history, np.intp)
+def _random_numbers(seed: int) -> Iterator[float]:
+    generator = np.random.default_rng(seed)
+    while True:
+        yield from generator.random(64).tolist()
+
+
+def _highest(values: Logits, count: int) -> Ids:
+    """Returns the indices of the `count` highest values, in order of index. Among equals the first are taken."""
+    lowest = np.partition(values, -count)[-count]
+    ids = np.flatnonzero(values >= lowest)
+    ties = np.flatnonzero(values[ids] == lowest)
+    return np.delete(ids, ties[len(ties) - (len(ids) - count) :])
+
+
+def penalize(logits: Logits, token_ids: Sequence[int] | Ids, penalty: float) -> None:
+    """Applies the repetition penalty to these tokens, once each."""
+    seen = np.asarray(token_ids, np.intp)
     scores = logits[seen].astype(np.float64)
     with np.errstate(over="ignore"):
         logits[seen] = _bounded(np.where(scores < 0, scores * penalty, scores / penalty))

@@ -11,18 +11,18 @@ from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, ScheduledTokens, SequenceCache
+from warmturn_server.telemetry.engine_stats import EngineStats
 
 Batch = dict[Request, ScheduledTokens]
 
 # A request waits for another to compute their common prefix only if that saves this many tokens.
 _MIN_PREFIX_TO_WAIT_FOR = 32
-# Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
-_MAX_ROWS_WITH_DRAFTS = 24
 # A prefill chunk beside running replies may take as long as this many decode steps.
 _DECODE_STEPS_PER_CHUNK = 5
 # Smaller chunks would spend most of their time reading the weights.
 _MIN_CHUNK = 16
+_LOGITS = Output.LOGITS  # looking an enum's member up takes longer than the rest of scheduling a token
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Scheduler:
     A tenant's oldest request is preempted only for another tenant's, so some request always advances.
     """
 
-    def __init__(self, caches: CacheManager, limits: BatchLimits, max_length: int, num_candidates: int) -> None:
-        """No cache can be longer than `max_length`. `num_candidates` is 0 for a graph that gives none."""
+    def __init__(self, caches: CacheManager, limits: BatchLimits, max_length: int, stats: EngineStats) -> None:
+        """No cache can be longer than `max_length`."""
         self._caches = caches
         self._limits = limits
         self._max_length = max_length
-        self._num_candidates = num_candidates
+        self._stats = stats
         self.prefill_budget = PrefillBudget()
         self.waiting = TenantQueues()
         self.running: dict[Request, SequenceCache] = {}  # oldest first
@@ -86,28 +86,43 @@ class Scheduler:
         self._make_room_to_decode()
         self._requeue_prefix_waiters()
         self._admit_waiting()
-        ready = {request: cache for request, cache in self.running.items() if cache.is_restored}
-        for request in self._newly_admitted & ready.keys():
-            self._record_cache_hit(request, len(ready[request].token_ids))
-        pending = {request: len(request.token_ids) - len(cache.token_ids) for request, cache in ready.items()}
-        counts = {request: count for request, count in pending.items() if count <= 1}
-        num_decoding = sum(counts.values())
-        if len(counts) < len(pending):
+        for request in list(self._newly_admitted):
+            if (cache := self.running[request]).is_restored:
+                self._record_cache_hit(request, len(cache.token_ids))
+        batch: Batch = {}
+        prompts: dict[Request, int] = {}  # with the tokens that each has left
+        num_decoding = 0
+        # This loop and the engine's are most of the time between two runs, so decoding takes a short way through it.
+        for request, cache in self.running.items():
+            if not cache.is_restored:
+                continue
+            if (count := len(request.token_ids) - len(cache.token_ids)) > 1:
+                prompts[request] = count
+            elif type(request) is GenerationRequest:
+                batch[request] = ScheduledTokens(cache, request.token_ids[-1:], 1, _LOGITS, 0, request.device_sampling)
+                num_decoding += 1
+            else:
+                batch[request] = self._next_tokens(request, count)
+                num_decoding += count
+        if (max_draft := min(self._limits.max_draft, MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)) > 0:
+            self._add_drafts(batch, max_draft)
+        if prompts:
             budget = self._limits.prefill_chunk
             budget = self.prefill_budget.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
-            counts |= _split_among_tenants({request: count for request, count in pending.items() if count > 1}, budget)
-        max_draft = min(self._limits.max_draft, _MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)
-        return {
-            request: self._next_tokens(request, count, max_draft if pending[request] == 1 else 0)
-            for request, count in counts.items()
-        }
+            for request, count in _split_among_tenants(prompts, budget).items():
+                batch[request] = self._next_tokens(request, count)
+        return batch
 
     def _make_room_to_decode(self) -> None:
-        for request, cache in list(self.running.items()):
+        size = self._caches.block_size
+        for request, cache in [
+            item for item in self.running.items() if len(item[0].token_ids) > size * len(item[1].blocks)
+        ]:
             while request in self.running and not self._caches.extend(cache, len(request.token_ids)):
                 self._preempt(_choose_to_preempt(self.running))
 
     def _preempt(self, request: Request) -> None:
+        self._stats.num_preemptions += request in self.running
         self.remove(request)
         self.waiting.add(request, first=True)
 
@@ -166,20 +181,22 @@ class Scheduler:
         if hit.source is None or length < hit.num_tokens:  # a preempted request may come back with less
             hit.num_tokens, hit.source = length, hit.latest_source if length else CacheSource.NONE
 
-    def _next_tokens(self, request: Request, count: int, max_draft: int) -> ScheduledTokens:
+    def _next_tokens(self, request: Request, count: int) -> ScheduledTokens:
         cache = self.running[request]
         start, end = len(cache.token_ids), len(cache.token_ids) + count
         num_rows = max(0, end - (len(request.token_ids) - request.num_rows_wanted))
-        output, draft = Output.CANDIDATES if self._num_candidates else Output.LOGITS, []
-        if isinstance(request, ScoringRequest):
-            output = request.output
-        elif isinstance(request, GenerationRequest):
-            if not request.sampler.can_choose_among(self._num_candidates):
-                output = Output.LOGITS
-            if (most := min(max_draft, self._max_length - end)) > 0:
-                draft = list(request.proposer.propose(request.token_ids, most))
-                draft = draft if self._caches.extend(cache, end + len(draft)) else []
-        return ScheduledTokens(cache, request.token_ids[start:end] + draft, num_rows + len(draft), output, len(draft))
+        output = request.output if isinstance(request, ScoringRequest) else Output.LOGITS
+        sampling = request.device_sampling if num_rows and isinstance(request, GenerationRequest) else None
+        return ScheduledTokens(cache, request.token_ids[start:end], num_rows, output, 0, sampling)
+
+    def _add_drafts(self, batch: Batch, max_draft: int) -> None:
+        """Adds draft tokens to the decoding requests. The host samples those rows, since each depends on the last."""
+        for request, (cache, token_ids, *_) in batch.items():
+            length = len(request.token_ids)
+            if isinstance(request, GenerationRequest) and (most := min(max_draft, self._max_length - length)) > 0:
+                draft = request.proposer.propose(request.token_ids, most)
+                if draft and self._caches.extend(cache, length + len(draft)):
+                    batch[request] = ScheduledTokens(cache, [*token_ids, *draft], 1 + len(draft), _LOGITS, len(draft))
 
 
 def _choose_to_preempt(requests: Collection[Request]) -> Request:
@@ -258,12 +275,12 @@ class PrefillBudget:
 
     def __init__(self) -> None:
         self._decode_seconds = 0.0  # of a step that only decodes
-        self._token_seconds = 0.0  # of one prompt token; it grows along a prompt, with its attention
+        self.token_seconds = 0.0  # of one prompt token; it grows along a prompt, with its attention
 
     def chunk(self, limit: int) -> int:
         """Returns how many prompt tokens the next step may take, up to `limit`."""
-        is_known = self._decode_seconds and self._token_seconds
-        affordable = int(_DECODE_STEPS_PER_CHUNK * self._decode_seconds / self._token_seconds) if is_known else 0
+        is_known = self._decode_seconds and self.token_seconds
+        affordable = int(_DECODE_STEPS_PER_CHUNK * self._decode_seconds / self.token_seconds) if is_known else 0
         return min(limit, max(affordable, _MIN_CHUNK))
 
     def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
@@ -272,7 +289,7 @@ class PrefillBudget:
             self._decode_seconds = _moving_average(self._decode_seconds, seconds)
         elif num_prompt_tokens >= _MIN_CHUNK:
             own = max(seconds - self._decode_seconds, seconds / 2) if num_decoding else seconds
-            self._token_seconds = _moving_average(self._token_seconds, own / num_prompt_tokens)
+            self.token_seconds = _moving_average(self.token_seconds, own / num_prompt_tokens)
 
 
 def _moving_average(old: float, new: float) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,9 @@ from warmturn_server.errors import RequestError
 # Unlike os.write it keeps the GIL, which the woken loop would take and hold while the model stood idle.
 _write_holding_gil = ctypes.PyDLL(None).write
 _write_holding_gil.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
+# Sending an event takes 0.1 to 0.3 ms with the GIL, so this leaves the engine most of it.
+_PACED_PER_SECOND = 2000
+_LEAST_PACED_PER_STEP = 8
 
 
 class EngineThread:
@@ -27,6 +31,8 @@ class EngineThread:
         self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
         self._loop = asyncio.get_running_loop()
         self._callbacks: deque[Callable[[], None]] = deque()
+        self._paced: deque[Callable[[], None]] = deque()
+        self._paced_at = 0.0
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
@@ -59,12 +65,19 @@ class EngineThread:
         """From the engine thread, has the event loop run `callback`. One wake-up serves all of a step's callbacks."""
         self._callbacks.append(callback)
 
+    def call_paced(self, callback: Callable[[], None]) -> None:
+        """Like `call_soon`, but beyond a fixed rate the callbacks wait, in order, for later steps."""
+        self._paced.append(callback)
+
     async def stop(self) -> None:
         """Waits for the engine to save its caches and end. Raises whatever killed it, if something did."""
         self._engine.stop()
         await self.ended
 
     def _wake_loop(self) -> None:
+        then, self._paced_at = self._paced_at, time.monotonic()
+        allowed = max(_LEAST_PACED_PER_STEP, int((self._paced_at - then) * _PACED_PER_SECOND))
+        self._callbacks += [self._paced.popleft() for _ in range(min(allowed, len(self._paced)))]
         if self._callbacks:
             _write_holding_gil(self._wakeup_write, b"!", 1)
 

@@ -19,12 +19,13 @@ class Health:
 
     @property
     def is_alive(self) -> bool:
-        """False once the engine has died, or a step or the event loop has been stuck for too long."""
+        """False once the engine has died or lost its device, or a step or the event loop is stuck."""
         if not self._engine:  # loading may take any time
             return True
         has_died = self._engine.ended.done() and not self.is_draining
         loop_lag = time.monotonic() - self._beat_at - POLL_SECONDS if self._beat_at else 0
-        return not has_died and max(loop_lag, self._engine.stats.seconds_in_step) < self._stuck_seconds
+        is_stuck = max(loop_lag, self._engine.stats.seconds_in_step) >= self._stuck_seconds
+        return not (has_died or is_stuck or self._engine.stats.is_device_lost)
 
     @property
     def is_ready(self) -> bool:

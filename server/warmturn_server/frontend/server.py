@@ -1,6 +1,7 @@
 """The server's life: start the engine, listen, serve until a signal, drain, and save the caches."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -8,7 +9,6 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.call_scope import CallScope
@@ -36,7 +36,6 @@ class ServerOptions:
     credentials: Credentials | None
     limiter: TenantLimiter
     limits: Limits
-    batch_limits: BatchLimits
     lease_seconds: float
     default_ttl_seconds: float
     drain_seconds: float
@@ -54,7 +53,8 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    engine = EngineThread(Engine(model.runner, options.batch_limits, model.chat.num_token_ids, tiers))
+    gc.freeze()  # or else each full collection would walk all that has loaded, and stall every stream for 100 ms
+    engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers))
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
     scope = CallScope(options.limiter, engine.stats.tokens_by_tenant, operations.record)
     try:
@@ -83,6 +83,6 @@ async def _stop_engine(engine: EngineThread, health: Health) -> None:
     health.is_draining, stopped = True, asyncio.create_task(engine.stop())
     while not (await asyncio.wait([stopped], timeout=POLL_SECONDS))[0]:
         if not health.is_alive:
-            log.error("the engine is stuck in a step: exiting without saving caches")
+            log.error("the engine is stuck in a step, or has lost its device: exiting without saving caches")
             os._exit(1)  # an orderly exit would wait for its thread
     await stopped

@@ -22,7 +22,7 @@ from warmturn_server.text.reply import Part, Reasoning
 
 
 class Reply:
-    """Listens to one generation request. The engine thread calls `on_token` and `on_stop`."""
+    """Listens to one generation request. The engine thread calls the methods of `TokenListener`."""
 
     def __init__(
         self,
@@ -89,17 +89,15 @@ class Reply:
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
 
+    def is_last(self, token_id: int) -> bool:
+        return self._reason_to_end(token_id) is not None
+
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         self._last_token_at = time.monotonic()
         self._first_token_at = self._first_token_at or self._last_token_at
+        self._reason = self._reason_to_end(token_id)
         self._ids.append(token_id)
         parts = [] if token_id in self._end_ids else self._detokenizer.push(token_id)
-        if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
-            self._reason = FinishReason.END_OF_TURN
-        elif len(self._ids) == self._max_tokens:
-            self._reason = FinishReason.MAX_TOKENS
-        elif len(self._ids) >= self._room:
-            self._reason = FinishReason.CONTEXT_FULL
         if self._reason:
             parts += self._detokenizer.flush()
         if self._detokenizer.stopped:
@@ -111,6 +109,13 @@ class Reply:
         self._reason = FinishReason.CANCELLED
         if parts := self._detokenizer.flush():
             self._publish(parts)
+
+    def _reason_to_end(self, token_id: int) -> FinishReason | None:
+        if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
+            return FinishReason.END_OF_TURN
+        if (count := len(self._ids) + 1) == self._max_tokens:
+            return FinishReason.MAX_TOKENS
+        return FinishReason.CONTEXT_FULL if count >= self._room else None
 
     def _next_call_id(self) -> str:
         """Returns an id that is the same in a retry, so that a client can tell a repeated call from a new one."""

@@ -16,10 +16,8 @@ from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import Rows
+from warmturn_server.runtime.batch import Rows, max_rows_per_request
 
-# The logits of one request. The next starts once they are sent, so a slow reader holds no more than this.
-_WINDOW_BYTES = 16 << 20
 _TEXTS_AT_ONCE = 16
 
 
@@ -58,8 +56,9 @@ class Scorer:
         self._model = model
         self._engine = engine
         self._widths = engine.output_widths
-        # The graph computes logits even for rows whose hidden states are wanted.
-        self._window = min(max(1, _WINDOW_BYTES // (4 * self._widths[Output.LOGITS])), 2048)
+        # The next window starts once the last is sent, so a slow reader holds no more than one. The graph computes
+        # logits even for rows whose hidden states are wanted.
+        self._window = max_rows_per_request(self._widths[Output.LOGITS])
 
     async def score(
         self, text: str, token_ids: Sequence[int], include_logits: bool, send: Callable[[Scores], Awaitable[None]]

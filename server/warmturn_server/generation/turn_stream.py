@@ -2,12 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from itertools import zip_longest
 
+from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
-from warmturn_server.generation.events import Event, Send
+from warmturn_server.generation.events import Event, Send, Token
+
+_MAX_TOKENS_PER_EVENT = 64
 
 
 class TurnStream:
@@ -21,11 +25,15 @@ class TurnStream:
         self._events: deque[Event | None] = deque()  # None is the end
         self._has_events = asyncio.Event()
         self._all_sent = asyncio.Event()
+        self._is_wake_due = self._has_begun = False
 
     def put(self, event: Event) -> None:
         """Queues an event. Call it on the engine thread."""
         self._events.append(event)
-        self._engine.call_soon(self._has_events.set)
+        if not self._is_wake_due:
+            self._is_wake_due = True
+            (self._engine.call_paced if self._has_begun else self._engine.call_soon)(self._wake)
+            self._has_begun = True
 
     async def flush(self, stop: asyncio.Event) -> None:
         """Ends the stream, and waits until the client has had room for every event or `stop` is set."""
@@ -41,15 +49,34 @@ class TurnStream:
         self._events.append(None)
         self._has_events.set()
 
+    def _wake(self) -> None:
+        self._is_wake_due = False
+        self._has_events.set()
+
     async def _send_all(self, send: Send) -> None:
-        while True:
-            while not self._events:
-                self._has_events.clear()
-                await self._has_events.wait()
-            if (event := self._events.popleft()) is None:
-                break
-            await send(event)
-        self._all_sent.set()
+        while await self._has_events.wait():
+            self._has_events.clear()
+            # Events that come meanwhile wait for their own wake-up, or a busy loop would never catch up.
+            for event in _merged([self._events.popleft() for _ in range(len(self._events))]):
+                if event is None:
+                    self._all_sent.set()
+                    return
+                await send(event)
+
+
+def _merged(events: list[Event | None]) -> Iterator[Event | None]:
+    """Joins neighbouring token events. Sending costs about the same for one token as for many."""
+    text, ids, logprobs = "", list[int](), list[Logprobs]()
+    for event, following in zip_longest(events, events[1:]):
+        if not isinstance(event, Token):
+            yield event
+            continue
+        text += event.text
+        ids += event.ids
+        logprobs += event.logprobs
+        if len(ids) >= _MAX_TOKENS_PER_EVENT or not isinstance(following, Token):
+            yield Token(text, tuple(ids), tuple(logprobs))
+            text, ids, logprobs = "", [], []
 
 
 @asynccontextmanager

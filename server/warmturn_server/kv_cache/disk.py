@@ -32,6 +32,7 @@ class DiskTier:
         self.budget = budget
         self._format = snapshot_format
         self._is_failing = False
+        self.num_evictions = self.num_failures = 0
         self.path, self._lock = _claim(root)
         for unfinished in self.path.glob("*.partial"):
             unfinished.unlink()
@@ -75,6 +76,7 @@ class DiskTier:
             if not self._is_failing:
                 log.warning("cannot save caches in %s, so they will be computed again: %s", self.path, error)
             self._is_failing = True
+            self.num_failures += 1
             with suppress(OSError):
                 partial.unlink()
             return
@@ -112,6 +114,7 @@ class DiskTier:
 
         while self._sizes and not fits():
             self.remove(next(iter(self._sizes)))
+            self.num_evictions += 1
         return fits()
 
 

@@ -31,6 +31,8 @@ class CacheManager:
         self._index = PrefixIndex()
         self._disposable: OrderedDict[Hashable, None] = OrderedDict()
         self._awaits_saving = False
+        self.block_size = runner.block_size
+        self.num_evictions = self.num_dropped = 0
         self.blocks = BlockPool(runner.num_blocks)
         self.pinned: dict[Hashable, SequenceCache] = {}
         self.idle: OrderedDict[Hashable, SequenceCache] = OrderedDict()  # least recently used first
@@ -175,7 +177,11 @@ class CacheManager:
                 self._evict_oldest()
             if blocks.ref_counts[last] > 1:
                 cache.blocks[-1] = blocks.allocate()
-                runner.copy_block(last, cache.blocks[-1])
+                try:
+                    runner.copy_block(last, cache.blocks[-1])
+                except Exception:
+                    log.exception("could not copy a shared block; computing its tokens")
+                    self._truncate(cache, length - length % runner.block_size)
                 blocks.free([last])
         blocks.pin(cache.blocks)
         self._grow(cache, needed)
@@ -206,6 +212,8 @@ class CacheManager:
     def _evict_oldest(self) -> None:
         key, cache = next(iter(self.idle.items()))
         self._saver.save(cache)
+        self.num_evictions += 1
+        self.num_dropped += cache.is_worth_saving and key not in self._tiers
         self._cut(key, 0)
 
     def _cut(self, key: Hashable, length: int) -> None:

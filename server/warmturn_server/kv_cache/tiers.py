@@ -35,6 +35,7 @@ class Tiers:
         self._worker = ThreadPoolExecutor(1, "cache-disk")
         self._backlog: deque[_Write] = deque()
         self._room_at_closing: int | None = None
+        self._num_host_evictions = self._num_dropped = 0
         self.host_bytes = 0
         self.is_hurried = False  # any thread may set it, to cut `closing` short
 
@@ -42,6 +43,16 @@ class Tiers:
     def disk_bytes(self) -> int:
         """The bytes in use on the disk."""
         return self._disk.size if self._disk is not None else 0
+
+    @property
+    def num_evictions(self) -> dict[str, int]:
+        """How many snapshots each tier has given up for room."""
+        return {"host": self._num_host_evictions, "disk": self._disk.num_evictions if self._disk is not None else 0}
+
+    @property
+    def num_dropped(self) -> int:
+        """How many snapshots have left the tiers for room, or could not be written."""
+        return self._num_dropped + (self._disk.num_evictions + self._disk.num_failures if self._disk is not None else 0)
 
     @property
     def budgets(self) -> dict[str, int]:
@@ -55,6 +66,10 @@ class Tiers:
     def keys(self) -> set[Hashable]:
         """Returns the keys of all snapshots, including those that are being written."""
         return {*(write.key for write in self._unwritten()), *self._host, *(self._disk or ())}
+
+    def tier_of(self, key: Hashable) -> CacheSource:
+        """Returns the tier from which `fetch` would try to read a snapshot."""
+        return CacheSource.HOST if key in self._host else CacheSource.DISK
 
     def can_hold(self, size: int) -> bool:
         """Returns whether a snapshot of this size would be kept."""
@@ -123,6 +138,8 @@ class Tiers:
         key, snapshot = next(iter(self._host.items()))
         self.moved_up(key)
         self._write(key, snapshot)
+        self._num_host_evictions += 1
+        self._num_dropped += key not in self
 
     def _write(self, key: Hashable, snapshot: Snapshot) -> None:
         if self._disk is None or snapshot.size > self._disk.budget:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from time import monotonic
 
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource, CacheUser
 from warmturn_server.kv_cache.prefix_index import common_length
@@ -15,10 +16,16 @@ from warmturn_server.runtime.runner import Runner
 log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 4 << 20
+# A GPU moves its slices while a step runs, so they can be this many times as large.
+_OVERLAPPED_SLICES = 16
+_RESTORES_AT_ONCE = 4
+# A restore is skipped only if that saves this long, and timed only if it is large enough to show the speed.
+_SECONDS_WORTH_SAVING = 0.05
+_SMALLEST_TIMED_BYTES = 4 << 20
 
 
 def _blocks_in_a_slice(runner: Runner) -> int:
-    return max(1, _SLICE_BYTES // runner.saved_block_bytes)
+    return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // runner.saved_block_bytes)
 
 
 class SnapshotCopy:
@@ -87,13 +94,15 @@ class Saver:
 @dataclass
 class _Restore:
     request: CacheUser
-    cache: SequenceCache
     key: Hashable | None
     fetched: Future[Fetched]
+    read_seconds: float = 0
+    copy_seconds: float = 0
+    num_tokens: int = 0  # copied so far
 
 
 class Restorer:
-    """Fills pinned caches from their saved copies, one at a time, so that few snapshots are in memory."""
+    """Fills pinned caches from their saved copies. A few go at once, so that a slow file holds up no other."""
 
     def __init__(
         self, runner: Runner, tiers: Tiers, saved_key: Callable[[CacheUser], Hashable | None], wake: Callable[[], None]
@@ -102,44 +111,83 @@ class Restorer:
         self._tiers = tiers
         self._saved_key = saved_key
         self._wake = wake
-        self._current: _Restore | None = None
+        self._restores: dict[SequenceCache, _Restore] = {}
+        self._token_seconds: dict[CacheSource, float] = {}  # what restoring a token from each tier has cost
 
-    def advance(self, running: Collection[tuple[CacheUser, SequenceCache]]) -> bool:
-        """Restores the next slice of a running request's cache. False if there is none, or it is not read yet."""
-        restore = self._current
-        if not restore or (restore.request, restore.cache) not in running:
-            restore = self._current = next((self._begin(*item) for item in running if not item[1].is_restored), None)
-        if not restore or not restore.fetched.done():
-            return False
-        request, cache, fetched = restore.request, restore.cache, restore.fetched.result()
-        try:
-            if isinstance(fetched, CacheMiss):
-                request.cache_hit.miss = fetched
-            elif not self._load(request, cache, *fetched, is_alone=len(running) == 1):
-                return True
-        except Exception:
-            log.exception("could not restore a cache; computing it")
-            self._runner.truncate(cache, len(cache.token_ids))
-        if restore.key == request.cache_query.key:
-            self._tiers.moved_up(restore.key)
-        cache.is_restored, self._current = True, None
-        return True
+    def advance(self, running: Collection[tuple[CacheUser, SequenceCache]], prefill_token_seconds: float) -> bool:
+        """Restores the next slice of the running requests' caches. Returns False if none is left, or none is read yet.
 
-    def _begin(self, request: CacheUser, cache: SequenceCache) -> _Restore:
+        `prefill_token_seconds` is what computing a token costs instead, or 0 if that is not known.
+        """
+        unrestored = {cache: request for request, cache in running if not cache.is_restored}
+        self._restores = {key: item for key, item in self._restores.items() if unrestored.get(key) is item.request}
+        has_advanced = False
+        for cache, request in unrestored.items():
+            if cache not in self._restores and len(self._restores) < _RESTORES_AT_ONCE:
+                self._begin(request, cache, prefill_token_seconds)
+                has_advanced |= cache.is_restored
+        # Alone in the batch, a request holds no other up, so it is restored in one go.
+        num_blocks = _blocks_in_a_slice(self._runner) if len(running) > 1 else self._runner.num_blocks
+        for cache, restore in list(self._restores.items()):
+            if num_blocks > 0 and restore.fetched.done():
+                num_blocks -= self._load(cache, restore, num_blocks)
+                has_advanced = True
+        return has_advanced
+
+    def _begin(self, request: CacheUser, cache: SequenceCache, prefill_token_seconds: float) -> None:
         imported = request.cache_query.imported_snapshot
         key = None if imported else self._saved_key(request)
-        fetched = self._tiers.fetch(key, imported)
-        fetched.add_done_callback(lambda _: self._wake())
-        return _Restore(request, cache, key, fetched)
+        num_tokens = len(request.token_ids) - len(cache.token_ids)
+        if not imported and self._is_slower_than_prefill(self._tiers.tier_of(key), num_tokens, prefill_token_seconds):
+            self._end(request, cache, key)
+            return
+        began_at = monotonic()
+        restore = self._restores[cache] = _Restore(request, key, self._tiers.fetch(key, imported))
 
-    def _load(
-        self, request: CacheUser, cache: SequenceCache, snapshot: Snapshot, source: CacheSource, *, is_alone: bool
-    ) -> bool:
-        runner = self._runner
-        request.cache_hit.held_length = max(request.cache_hit.held_length, len(snapshot.token_ids))
-        length = snapshot.resumable(runner, common_length(snapshot.token_ids, request.cacheable_ids))
-        if length > len(cache.token_ids):
-            end = (len(cache.token_ids) // runner.block_size + _blocks_in_a_slice(runner)) * runner.block_size
-            snapshot.write_to(runner, cache, length if is_alone else min(end, length))
-            request.cache_hit.latest_source = source
-        return len(cache.token_ids) >= length
+        def on_read(_: object) -> None:
+            restore.read_seconds = monotonic() - began_at
+            self._wake()
+
+        restore.fetched.add_done_callback(on_read)
+
+    def _is_slower_than_prefill(self, tier: CacheSource, num_tokens: int, prefill_token_seconds: float) -> bool:
+        """Only a GPU can prefill faster than a disk reads."""
+        excess = self._token_seconds.get(tier, 0) - prefill_token_seconds
+        if self._runner.is_asynchronous and prefill_token_seconds and excess * num_tokens > _SECONDS_WORTH_SAVING:
+            self._token_seconds[tier] *= 0.9  # so that a tier that was slow for a while gets measured again
+            return True
+        return False
+
+    def _load(self, cache: SequenceCache, restore: _Restore, num_blocks: int) -> int:
+        """Copies up to `num_blocks` to the device, and returns how many it did."""
+        runner, hit, fetched = self._runner, restore.request.cache_hit, restore.fetched.result()
+        if isinstance(fetched, CacheMiss):
+            hit.miss = fetched
+            self._end(restore.request, cache, restore.key)
+            return 0
+        (snapshot, tier), start, started_at = fetched, len(cache.token_ids), monotonic()
+        hit.held_length = max(hit.held_length, len(snapshot.token_ids))
+        length = snapshot.resumable(runner, common_length(snapshot.token_ids, restore.request.cacheable_ids))
+        end = min(length, (start // runner.block_size + num_blocks) * runner.block_size)
+        try:
+            if end > start:
+                snapshot.write_to(runner, cache, end)
+                hit.latest_source = tier
+                restore.num_tokens += end - start
+                restore.copy_seconds += monotonic() - started_at
+        except Exception:
+            log.exception("could not restore a cache; computing it")
+            runner.truncate(cache, len(cache.token_ids))
+            length = restore.num_tokens = 0
+        if end >= length:
+            if restore.num_tokens * runner.saved_block_bytes >= _SMALLEST_TIMED_BYTES * runner.block_size:
+                cost = restore.read_seconds / len(snapshot.token_ids) + restore.copy_seconds / restore.num_tokens
+                self._token_seconds[tier] = (cost + self._token_seconds.get(tier, cost)) / 2
+            self._end(restore.request, cache, restore.key)
+        return max(0, -(-end // runner.block_size) - start // runner.block_size) if end > start else 0
+
+    def _end(self, request: CacheUser, cache: SequenceCache, key: Hashable | None) -> None:
+        if key == request.cache_query.key:
+            self._tiers.moved_up(key)
+        cache.is_restored = True
+        self._restores.pop(cache, None)

@@ -35,7 +35,6 @@ class Output(StrEnum):
 
     LOGITS = "logits"
     HIDDEN_STATES = "hidden_states"
-    CANDIDATES = "top.candidates"  # see runtime/gpu_options.py
 
 
 class FloatType(StrEnum):
@@ -93,7 +92,15 @@ class Target:
         return 256 if self.device is Device.CUDA else 16
 
     def kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
-        """Returns the cache types that the layout's attention kernel takes, the default first."""
+        """Returns the cache types that a layout can run with, the default first."""
+        return (FloatType.FP16, FloatType.BF16) if self.converts_to_bf16(layout) else self.compiled_kv_types(layout)
+
+    def converts_to_bf16(self, layout: Layout) -> bool:
+        """Returns whether the layout's fp16 graph can be turned into a bf16 one as it loads."""
+        return self.device is Device.CUDA and layout is Layout.PAGED and self.precision.bits is not None
+
+    def compiled_kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
+        """Returns the cache types for which a compiled folder has a graph."""
         if self.device is Device.CUDA or layout is Layout.DENSE:
             return (self.activations,)
         if self.precision is Precision.FP32:
@@ -122,7 +129,7 @@ class CompiledModel:
 
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
         """Returns the path of the graph for a layout and cache type."""
-        return self.folder / graph_name(layout, kv_type)
+        return self.folder / graph_name(layout, FloatType.FP16 if self.target.converts_to_bf16(layout) else kv_type)
 
     @property
     def reference_kv_type(self) -> FloatType:

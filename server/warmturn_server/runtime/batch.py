@@ -8,12 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.row_sampling import RowSampling
 
 Bytes = NDArray[np.uint8]
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
 MAX_CHECKPOINTS = 3
+# Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
+MAX_ROWS_WITH_DRAFTS = 24
+
+
+def max_rows_per_request(vocab_size: int) -> int:
+    """Returns for how many tokens one request may want the output, which is about 16 MiB of logits."""
+    return min(max(1, (16 << 20) // (4 * vocab_size)), 2048)
 
 
 @dataclass(eq=False)
@@ -40,6 +48,7 @@ class ScheduledTokens(NamedTuple):
     num_rows: int  # the output is wanted for this many of the last tokens
     output: Output = Output.LOGITS
     num_draft_tokens: int = 0  # this many of the last tokens stay in the cache only if they are accepted
+    sampling: RowSampling | None = None  # if set, the runner samples the one row and returns a token
 
     @property
     def positions(self) -> range:

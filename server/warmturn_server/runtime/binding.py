@@ -30,11 +30,13 @@ class RowsBinding:
             if (bound := self._inputs.get(name)) is not None and bound.shape == array.shape:
                 bound[...] = array
             else:
-                self._binding.bind_cpu_input(name, array)
+                self._binding.bind_cpu_input(name, own := array.copy())  # later runs overwrite it
                 if self._ort_model.device is Device.CPU:  # a GPU takes a copy as it binds
-                    self._inputs[name] = array
+                    self._inputs[name] = own
         results = {output: self._bound_rows(output, len(inputs["logit_rows"])) for output in self._outputs}
-        self._ort_model.run(self._binding, {}, while_running=while_running)
+        if while_running:
+            while_running()
+        self._ort_model.run(self._binding, {})
         return results
 
     def _bound_rows(self, output: Output, count: int) -> Rows:

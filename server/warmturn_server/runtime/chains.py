@@ -44,7 +44,7 @@ def chain_matmuls(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | N
         elif sums.intersection(node.output):
             del node.output[:]  # a chain gives that now
     graph.input.append(onnx.helper.make_tensor_value_info(WEIGHTS_INPUT, onnx.TensorProto.UINT8, [packed.size]))
-    _drop_unused(graph)
+    drop_unused(graph)
     return packed
 
 
@@ -117,7 +117,8 @@ class _Finder:
         return has_one_stream and self._uses[chain.input] == 1 and len(before.linears) < _MAX_LINEARS
 
 
-def _drop_unused(graph: onnx.GraphProto) -> None:
+def drop_unused(graph: onnx.GraphProto) -> None:
+    """Removes the nodes and initializers that no output depends on."""
     needed = {output.name for output in graph.output}
     for index in reversed(range(len(graph.node))):
         if needed.isdisjoint(graph.node[index].output):

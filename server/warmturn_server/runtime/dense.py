@@ -45,7 +45,9 @@ class DenseRunner(Runner):
             del self._tensors[cache]
             self._ort_model.memory.return_unused()
 
-    def run(self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None) -> list[Rows]:
+    def run(
+        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
+    ) -> Sequence[Rows | int]:
         for scheduled in batch:
             if (total := scheduled.positions.stop) > len(scheduled.cache.blocks) * _BLOCK_SIZE:  # CUDA would not notice
                 raise ValueError(f"{total} tokens do not fit in a cache of {len(scheduled.cache.blocks)} blocks")

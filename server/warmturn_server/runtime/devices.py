@@ -7,13 +7,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
+from warmturn_server.runtime.cuda import LIBRARY
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 from warmturn_server.util import cgroup
 
-_CUDA_RUNTIME = "libcudart.so.13"
 _PROVIDER_LIBRARIES = ("libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 _MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
 _OLDEST_CAPABILITY = (7, 5)
@@ -37,9 +38,14 @@ class GpuInfo:
         """Whether it computes in bfloat16."""
         return self.capability >= (8, 0)
 
+    @property
+    def has_flash_attention(self) -> bool:
+        """Whether prefill reads the paged cache in place."""
+        return self.capability >= (8, 0)
+
 
 def find_gpu() -> GpuInfo:
-    """Returns the first visible GPU, or raises. It opens a session, since the GPU wheel lists CUDA on any machine."""
+    """Returns the first visible GPU, or raises. It runs a kernel, since the GPU wheel lists CUDA on any machine."""
     if CUDA_PROVIDER not in ort.get_available_providers():
         raise NoGpuError("the installed onnxruntime is the CPU build; the `gpu` extra installs onnxruntime-gpu")
     with contextlib.redirect_stdout(io.StringIO()):  # it prints about optional libraries
@@ -52,14 +58,21 @@ def find_gpu() -> GpuInfo:
     for library in _PROVIDER_LIBRARIES:
         _load(library)
     try:
-        open_smallest_session(Device.CUDA)
+        session = open_smallest_session(Device.CUDA)
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise NoGpuError(f"ONNX Runtime cannot use {gpu.name}: {error}") from error
+    try:  # the wheel holds machine code for some GPUs and no PTX, which only a kernel launch shows
+        session.run(None, {"x": np.zeros(1, np.float32)})
+    except Exception as error:
+        raise NoGpuError(
+            f"onnxruntime-gpu {ort.__version__} cannot run a kernel on {gpu.name}, and probably has no code for its "
+            f"compute capability {'.'.join(map(str, gpu.capability))}. Install a build that has: {error}"
+        ) from error
     return gpu
 
 
 def _describe_gpu() -> GpuInfo:
-    cuda = _load(_CUDA_RUNTIME)
+    cuda = _load(LIBRARY)
     cuda.cudaGetErrorString.restype = ctypes.c_char_p
 
     def check(status: int) -> None:
@@ -78,13 +91,6 @@ def _describe_gpu() -> GpuInfo:
     check(cuda.cudaGetDeviceProperties(properties, 0))
     major, minor = (integer("cudaDeviceGetAttribute", which, 0) for which in (_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE))
     return GpuInfo(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
-
-
-def free_gpu_memory() -> int:
-    """Returns the bytes that the first visible GPU has free."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    _load(_CUDA_RUNTIME).cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
-    return free.value
 
 
 def _load(library: str) -> ctypes.CDLL:

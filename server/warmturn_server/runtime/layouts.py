@@ -1,13 +1,54 @@
-"""Loads a model in one of the KV layouts."""
+"""Loads a model in one of the KV layouts, and gives it a runner."""
 
 from warmturn_server.errors import StartupError
-from warmturn_server.models.compiled_model import ExportedModel, FloatType, Layout, Model
+from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.dense import DenseRunner
 from warmturn_server.runtime.exported import ExportRunner
-from warmturn_server.runtime.gpu_options import GpuOptions
+from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
+
+
+def can_capture(model: Model, layout: Layout) -> bool:
+    """Returns whether the model's decode steps can run as CUDA graphs."""
+    return layout is Layout.PAGED and not model.shape.state_size
+
+
+def load_model(
+    model: Model,
+    layout: Layout,
+    kv_type: FloatType,
+    threads: int,
+    *,
+    cuda_graphs: bool = False,
+    is_reference: bool = False,
+) -> OrtModel:
+    """Loads a model's weights onto its device, or with `is_reference` onto the CPU for comparisons."""
+    if cuda_graphs and not can_capture(model, layout):
+        raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
+    try:
+        return OrtModel(model, layout, kv_type, threads, cuda_graphs=cuda_graphs, is_reference=is_reference)
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        device = "cpu, as the reference" if is_reference else model.target.device
+        raise StartupError(f"ONNX Runtime cannot load {model.graph(layout, kv_type)} on {device}: {error}") from error
+
+
+def new_runner(ort_model: OrtModel, kv_bytes: int, gpu_options: GpuOptions | None = None) -> Runner:
+    """Allocates `kv_bytes` of KV cache for a loaded model."""
+    model, device = ort_model.model, ort_model.device
+    try:
+        if isinstance(model, ExportedModel):
+            return ExportRunner(ort_model, kv_bytes, model.export)
+        if ort_model.layout is Layout.DENSE:
+            return DenseRunner(ort_model, kv_bytes)
+        if gpu_options or device is Device.CUDA:
+            return GpuRunner(ort_model, kv_bytes, gpu_options or GpuOptions(model.shape.vocab_size))
+        return PagedRunner(ort_model, kv_bytes)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"cannot allocate --kv-memory of {kv_bytes} bytes on {device}: {error}") from error
 
 
 def open_runner(
@@ -20,20 +61,7 @@ def open_runner(
     *,
     is_reference: bool = False,
 ) -> Runner:
-    """Loads a model and allocates `kv_bytes` of cache. `is_reference` runs it on the CPU, for comparisons."""
-    if gpu_options and gpu_options.cuda_graphs and (layout is not Layout.PAGED or model.shape.state_size):
-        raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
-    device = "cpu, as the reference" if is_reference else model.target.device
-    # The runtime's exceptions share no base but Exception.
-    try:
-        ort_model = OrtModel(model, layout, kv_type, threads, gpu_options or GpuOptions(), is_reference=is_reference)
-    except Exception as error:
-        raise StartupError(f"ONNX Runtime cannot load {model.graph(layout, kv_type)} on {device}: {error}") from error
-    try:
-        if isinstance(model, ExportedModel):
-            return ExportRunner(ort_model, kv_bytes, model.export)
-        return PagedRunner(ort_model, kv_bytes) if layout is Layout.PAGED else DenseRunner(ort_model, kv_bytes)
-    except StartupError:
-        raise
-    except Exception as error:
-        raise StartupError(f"cannot allocate --kv-memory of {kv_bytes} bytes on {device}: {error}") from error
+    """Loads a model, and allocates `kv_bytes` of KV cache for it."""
+    cuda_graphs = bool(gpu_options and gpu_options.cuda_graphs)
+    ort_model = load_model(model, layout, kv_type, threads, cuda_graphs=cuda_graphs, is_reference=is_reference)
+    return new_runner(ort_model, kv_bytes, gpu_options)

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,15 @@ from warmturn_server.models.compiled_model import (
     Model,
     Output,
 )
-from warmturn_server.runtime import chains, kernels
+from warmturn_server.runtime import chains, cuda_rewrite, kernels
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.gpu_options import GpuOptions, add_candidates
+from warmturn_server.runtime.cuda import compute_stream
 from warmturn_server.runtime.memory import CacheMemory
-from warmturn_server.runtime.providers import open_session, operators_left_to_the_cpu
+from warmturn_server.runtime.providers import launch_options, open_session, operators_left_to_the_cpu
 
 log = logging.getLogger(__name__)
 
 Inputs = dict[str, NDArray[Any]]
-
-_NO_GRAPH = -1
 
 
 class OrtModel:
@@ -45,11 +42,12 @@ class OrtModel:
         layout: Layout,
         kv_type: FloatType,
         threads: int,
-        gpu_options: GpuOptions,
         *,
+        cuda_graphs: bool,
         is_reference: bool,
     ) -> None:
         self.model, self.kv_type, self.state_type = model, kv_type, model.target.activations
+        self.layout = layout
         self.device = Device.CPU if is_reference else model.target.device
         is_ours, graph = isinstance(model, CompiledModel), model.graph(layout, kv_type)
         options = ort.SessionOptions()
@@ -58,12 +56,14 @@ class OrtModel:
         if is_ours and is_reference:
             graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
             _widen_one_weight_at_a_time(options)
-        self.gpu_options = gpu_options if layout is Layout.PAGED else GpuOptions()
-        self.run_seconds = 0.0
+        if layout is Layout.PAGED and self.device is Device.CUDA:
+            self.state_type = kv_type
+        self.run_seconds = 0.0  # spent in ONNX Runtime, or waiting for the device
         self._packed_weights: Bytes | None = None
         source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
+        stream = compute_stream(self.device) if layout is Layout.PAGED else None
         self._session = open_session(
-            source, self.device, options, may_share_with_cpu=not is_ours, cuda_graphs=self.gpu_options.cuda_graphs
+            source, self.device, options, may_share_with_cpu=not is_ours, cuda_graphs=cuda_graphs, stream=stream
         )
         if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
@@ -73,9 +73,8 @@ class OrtModel:
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
-        for output in (Output.HIDDEN_STATES, Output.CANDIDATES):
-            if isinstance(width := widths.get(output), int):
-                self.output_widths[output] = width
+        if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
+            self.output_widths[Output.HIDDEN_STATES] = width
 
     def binding(self) -> ort.IOBinding:
         """Returns a new IOBinding, with the packed weights bound if there are any."""
@@ -84,25 +83,17 @@ class OrtModel:
             binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
         return binding
 
-    def run(
-        self,
-        binding: ort.IOBinding,
-        inputs: Inputs,
-        graph_id: int = _NO_GRAPH,
-        while_running: Callable[[], None] | None = None,
-    ) -> None:
-        """Binds `inputs` and runs. A `graph_id` replays that CUDA graph, capturing it the first time."""
+    def run(self, binding: ort.IOBinding, inputs: Inputs) -> None:
+        """Binds `inputs`, and runs to the end."""
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        options = None
-        if self.gpu_options.cuda_graphs:  # a run that names no graph would be captured
-            options = ort.RunOptions()
-            options.add_run_config_entry("gpu_graph_id", str(graph_id))
-        if while_running:
-            while_running()
         started_at = time.monotonic()
-        self._session.run_with_iobinding(binding, options)
+        self._session.run_with_iobinding(binding)
         self.run_seconds += time.monotonic() - started_at
+
+    def launch(self, binding: ort.IOBinding, graph_id: int) -> None:
+        """Queues a run on the compute stream. A `graph_id` replays that CUDA graph, capturing it the first time."""
+        self._session.run_with_iobinding(binding, launch_options(graph_id))
 
     def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
         """Adapts a paged graph to this machine. That happens at load, so that a compiled folder runs on any."""
@@ -110,7 +101,7 @@ class OrtModel:
         if is_on_cpu:
             options.register_custom_ops_library(str(kernels.LIBRARY))
         packs = is_on_cpu and self.model.target.precision.bits and kernels.has_matmul()
-        if not packs and not self.gpu_options.has_candidates:
+        if is_on_cpu and not packs:
             return str(graph)
         rewritten = onnx.load(graph, load_external_data=False)
         places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
@@ -120,8 +111,12 @@ class OrtModel:
             place.value = weights.name
         if packs:
             self._packed_weights = chains.chain_matmuls(rewritten, weights, options.intra_op_num_threads)
-        if self.gpu_options.has_candidates:
-            add_candidates(rewritten.graph, self.gpu_options.num_token_ids)
+        else:
+            cuda_rewrite.tune(rewritten.graph)
+            if self.kv_type is not self.model.target.activations:
+                cuda_rewrite.convert_to_bf16(rewritten.graph)
+            for name, value in cuda_rewrite.session_entries(rewritten.graph).items():
+                options.add_session_config_entry(name, value)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
         return bytes(rewritten.SerializeToString())
 

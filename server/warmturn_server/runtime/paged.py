@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Device, Layout, Output
 from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
-from warmturn_server.runtime.cuda_graphs import CudaGraphRunner
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
@@ -26,8 +26,7 @@ class PagedRunner(Runner):
         shapes = {name: ort_model.input_shapes[name][1:] for name in ort_model.cache_names}
         self._pools = Pools(ort_model.memory, self.num_blocks, shapes, ort_model.kv_type)
         self._bindings: dict[frozenset[Output], RowsBinding] = {}
-        captures = ort_model.gpu_options.cuda_graphs
-        self._cuda_graphs = CudaGraphRunner(ort_model, block_size, self._new_binding) if captures else None
+        self._table: tuple[list[list[int]], NDArray[np.int32]] = [], np.empty((0, 0), np.int32)
 
     def shrink(self, cache: SequenceCache) -> None:
         """Does nothing, since blocks go back to a pool that stays allocated."""
@@ -35,37 +34,41 @@ class PagedRunner(Runner):
     def copy_block(self, source: int, target: int) -> None:
         self._pools.copy(source, target)
 
-    def run(self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None) -> list[Rows]:
+    def run(
+        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
+    ) -> Sequence[Rows | int]:
         inputs, spans = self._inputs(batch)
         outputs = frozenset([scheduled.output for scheduled in batch])
-        if self._cuda_graphs and spans[-1].stop == len(batch) and self._cuda_graphs.can_run(inputs, outputs):
-            results = self._cuda_graphs.run(inputs, outputs, while_running)
-        else:
-            if outputs not in self._bindings:
-                self._bindings[outputs] = RowsBinding(self._ort_model, self._new_binding(), outputs)
-            results = self._bindings[outputs].run(inputs, while_running)
+        if outputs not in self._bindings:
+            self._bindings[outputs] = RowsBinding(self._ort_model, self._new_binding(), outputs)
+        results = self._bindings[outputs].run(inputs, while_running)
         return [results[scheduled.output][span] for scheduled, span in zip(batch, spans, strict=True)]
 
     def _inputs(self, batch: Sequence[ScheduledTokens]) -> tuple[Inputs, list[slice]]:
         """Returns the graph's inputs, and the span of output rows that belongs to each sequence."""
-        width = max([len(scheduled.cache.blocks) for scheduled in batch])
-        starts, past, table, spans = [0], [], [], []
+        starts, past, spans = [0], [], []
         rows: list[int] = []
         for scheduled in batch:
             starts.append(end := starts[-1] + len(scheduled.token_ids))
             past.append(len(scheduled.cache.token_ids))
-            table += scheduled.cache.blocks + [-1] * (width - len(scheduled.cache.blocks))
             spans.append(slice(len(rows), len(rows) + scheduled.num_rows))
             rows += range(end - scheduled.num_rows, end)
         inputs = self._token_inputs(batch)
         inputs["logit_rows"] = np.array(rows or [0], np.int64)  # not every kernel takes an empty batch
         inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
         inputs["past_seqlens"] = np.array(past, np.int32)
-        inputs["block_table"] = np.array(table, np.int32).reshape(len(batch), width)
-        if "attention_metadata" in self._ort_model.input_shapes:
-            fresh = np.diff(starts)
-            inputs["attention_metadata"] = np.array([fresh.max(), (fresh + past).max()], np.int32)
+        inputs["block_table"] = self._block_table(batch, max([len(scheduled.cache.blocks) for scheduled in batch]))
         return inputs, spans
+
+    def _block_table(self, batch: Sequence[ScheduledTokens], width: int) -> NDArray[np.int32]:
+        """Returns each sequence's blocks, padded with -1. Most steps have the same as the step before."""
+        rows, (last_rows, table) = [scheduled.cache.blocks for scheduled in batch], self._table
+        if rows != last_rows or table.shape[1] != width:
+            table = np.full((len(rows), width), -1, np.int32)
+            for table_row, blocks in zip(table, rows, strict=True):
+                table_row[: len(blocks)] = blocks[:width]
+            self._table = list(map(list, rows)), table
+        return table
 
     @property
     def saved_block_bytes(self) -> int:

@@ -1,14 +1,18 @@
 """A pool is a device tensor with a row for each block or slot. A model has several, which are copied together."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from math import prod
 
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import FloatType
+from warmturn_server.models.compiled_model import Device, FloatType
 from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.cuda import Direction, copy_stream
 from warmturn_server.runtime.memory import CacheMemory
+
+_STAGING_BYTES = 64 << 20
 
 
 class Pools:
@@ -21,6 +25,7 @@ class Pools:
         self.tensors = {name: memory.zeros([num_rows, *shape], float_type) for name, shape in row_shapes.items()}
         self._widths = [prod(shape) * float_type.dtype.itemsize for shape in row_shapes.values()]
         self.row_bytes = sum(self._widths)
+        self._stream = copy_stream(memory.device)
 
     def read(self, indices: Sequence[int]) -> Bytes:
         """Returns a copy of the rows at `indices`."""
@@ -30,18 +35,31 @@ class Pools:
 
     def read_into(self, indices: Sequence[int], rows: Bytes) -> None:
         """Copies the rows at `indices` into `rows`."""
-        for tensor, part in self.parts(rows):
-            self._memory.read_rows(tensor, indices, part)
+        if self._memory.device is Device.CPU:
+            for tensor, part in self.parts(rows):
+                part[:] = self._view(tensor)[indices]
+            return
+        for start in range(0, len(rows), len(self._staging)):
+            staged = self._copy_staged(indices[start : start + len(self._staging)], Direction.TO_HOST)
+            rows[start : start + len(staged)] = staged
 
     def write(self, indices: Sequence[int], rows: Bytes) -> None:
         """Copies `rows` to the rows at `indices`."""
-        for tensor, part in self.parts(rows):
-            self._memory.write_rows(tensor, indices, part)
+        if self._memory.device is Device.CPU:
+            for tensor, part in self.parts(rows):
+                self._view(tensor)[indices] = part
+            return
+        for start in range(0, len(rows), len(self._staging)):
+            some = rows[start : start + len(self._staging)]
+            self._staging[: len(some)] = some
+            self._copy_staged(indices[start : start + len(some)], Direction.TO_DEVICE)
 
     def copy(self, source: int, target: int) -> None:
         """Copies one row to another, on the device."""
         for tensor, width in zip(self.tensors.values(), self._widths, strict=True):
-            self._memory.copy(tensor, tensor, source * width, target * width, width)
+            start = tensor.data_ptr()
+            self._stream.copy(start + target * width, start + source * width, width, Direction.ON_DEVICE)
+        self._stream.wait()
 
     def parts(self, rows: Bytes) -> Iterator[tuple[ort.OrtValue, Bytes]]:
         """Yields each pool with its columns of `rows`."""
@@ -49,3 +67,27 @@ class Pools:
         for tensor, width in zip(self.tensors.values(), self._widths, strict=True):
             yield tensor, rows[:, start : start + width]
             start += width
+
+    def _view(self, tensor: ort.OrtValue) -> Bytes:
+        return self._memory.read(tensor, 0, tensor.tensor_size_in_bytes()).reshape(tensor.shape()[0], -1)
+
+    @cached_property
+    def _staging(self) -> Bytes:
+        """Pinned rows. A GPU copies to those at the full speed of its link, and beside its other work."""
+        return self._stream.pinned(max(1, _STAGING_BYTES // self.row_bytes) * self.row_bytes).reshape(
+            -1, self.row_bytes
+        )
+
+    def _copy_staged(self, indices: Sequence[int], direction: Direction) -> Bytes:
+        """Copies between the pools' rows at `indices` and the first staging rows, and returns those."""
+        staged = self._staging[: len(indices)]
+        try:
+            for tensor, part in self.parts(staged):
+                width = part.shape[1]
+                for index, row in zip(indices, part, strict=True):
+                    ends = row.ctypes.data, tensor.data_ptr() + index * width
+                    target, source = ends if direction is Direction.TO_HOST else ends[::-1]
+                    self._stream.copy(target, source, width, direction)
+        finally:
+            self._stream.wait()
+        return staged

@@ -1,11 +1,15 @@
 """Opens ONNX Runtime sessions that stay on the device they were asked for."""
 
+import functools
+
 import onnx
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
+from warmturn_server.runtime.cuda import Stream
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+NO_GRAPH = -1
 
 
 def open_session(
@@ -15,6 +19,7 @@ def open_session(
     *,
     may_share_with_cpu: bool = False,
     cuda_graphs: bool = False,
+    stream: Stream | None = None,
 ) -> ort.InferenceSession:
     """Opens a session. Unless it `may_share_with_cpu`, a node that CUDA cannot run is an error."""
     if device is Device.CPU:
@@ -23,13 +28,22 @@ def open_session(
     entry = "session.record_ep_graph_assignment_info" if may_share_with_cpu else "session.disable_cpu_ep_fallback"
     options.add_session_config_entry(entry, "1")
     # The default arena rounds each allocation up to a power of two, which would break the KV budget.
-    providers = [
-        (CUDA_PROVIDER, {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(cuda_graphs))})
-    ]
-    session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+    settings = {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(cuda_graphs))}
+    if stream:
+        settings |= {"has_user_compute_stream": "1", "user_compute_stream": str(stream.handle)}
+    session = ort.InferenceSession(graph, options, providers=[(CUDA_PROVIDER, settings)], enable_fallback=False)
     if session.get_providers()[0] != CUDA_PROVIDER:
         raise RuntimeError("ONNX Runtime could not load its CUDA provider")
     return session
+
+
+@functools.cache
+def launch_options(graph_id: int = NO_GRAPH) -> ort.RunOptions:
+    """Returns options under which a run returns once its kernels are queued, or once that CUDA graph is."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))  # a run that names no graph would be captured
+    return options
 
 
 def operators_left_to_the_cpu(session: ort.InferenceSession) -> list[str]:

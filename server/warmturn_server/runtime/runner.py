@@ -18,6 +18,7 @@ class Runner(ABC):
 
     layout: Layout
     shares_blocks: bool  # or else a borrowed prefix is a copy
+    is_asynchronous = False  # the device runs while the host works, and samples the rows that have `sampling`
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int, block_size: int, block_bytes: int) -> None:
         self._ort_model = ort_model
@@ -69,6 +70,18 @@ class Runner(ABC):
         """Copies one block to another. Only a layout that shares blocks has it."""
         raise NotImplementedError
 
+    def probe(self, free_blocks: Sequence[int]) -> None:
+        """Runs two tokens in blocks that no cache owns, and raises if the model cannot."""
+        cache = SequenceCache(blocks=list(free_blocks[-self.blocks_for(2) :]))
+        try:
+            for _ in range(2):  # with no past, and with one
+                self.run([ScheduledTokens(cache, [0], num_rows=1)])
+                cache.token_ids.append(0)
+        finally:
+            self.truncate(cache, 0)
+            cache.blocks.clear()
+            self.shrink(cache)
+
     def read(self, cache: SequenceCache, positions: range, rows: Bytes) -> dict[int, Bytes]:
         """Copies the blocks at `positions` into `rows`, and returns the convolution states among them by position."""
         self._read(cache, positions, rows)
@@ -85,8 +98,10 @@ class Runner(ABC):
         """Frees the memory of blocks that `cache` no longer owns."""
 
     @abstractmethod
-    def run(self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None) -> list[Rows]:
-        """Runs the model, and returns the wanted rows of each sequence.
+    def run(
+        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
+    ) -> Sequence[Rows | int]:
+        """Runs the model, and returns the wanted rows of each sequence, or its token if the device sampled one.
 
         It calls `while_running` once the inputs are ready, for work that can overlap with the run. The caller extends
         `cache.token_ids` afterwards, so a failed run can be repeated.

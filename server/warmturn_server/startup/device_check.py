@@ -1,22 +1,29 @@
 """Compares a model's logits on its device with those that the CPU computes from the same weights."""
 
+import gc
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.errors import StartupError
-from warmturn_server.models.compiled_model import ExportedModel, Layout, Model, Output
+from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.cuda import compute_stream
 from warmturn_server.runtime.dense import DenseRunner
+from warmturn_server.runtime.device_sampler import DeviceSampler
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.gpu_options import GpuOptions
+from warmturn_server.runtime.gpu_runner import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -29,6 +36,15 @@ _CHUNK = 96
 # Several times what rounding to bf16 or int8 costs, and far below what a wrong kernel does.
 MAX_MEAN_KL = 0.02
 MAX_LOGIT_ERROR = 0.25
+_SAMPLING_CASES: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"temperature": 2, "top_k": 20, "top_p": 0.8},
+    {"temperature": 1},
+    {"temperature": 1.5, "min_p": 0.05},
+    {"temperature": 0.8, "top_p": 0.9},
+    {"temperature": 3, "top_k": 200, "top_p": 0.5},
+]
+_ADJUSTMENTS: list[dict[str, Any]] = [{}, {}, {"token_bias": {1: 9.0}, "repeat_penalty": 1.7}]
 
 SAMPLE_TEXT = """The ferry left at six, an hour before the bakery opened, so the crew made do with yesterday's bread.
 By the time they passed the lighthouse the fog had thinned, and the captain could count 14 fishing boats
@@ -48,6 +64,14 @@ class NoReferenceError(StartupError):
     """The model cannot run on the CPU, as with an export that uses operators that only CUDA has."""
 
 
+class Setup(NamedTuple):
+    """One way of running a model."""
+
+    layout: Layout
+    kv_type: FloatType
+    gpu_options: GpuOptions | None = None
+
+
 @dataclass(frozen=True)
 class Comparison:
     """How far a device's logits are from the CPU reference's, in one layout."""
@@ -57,11 +81,12 @@ class Comparison:
     logit_error: float  # of the worst position, relative to the spread of its logits
     same_top_token: float
     has_graphs: bool = False
+    samples_correctly: bool = True  # the device's sampler chooses the tokens that the host's does
 
     @property
     def passed(self) -> bool:
-        """Whether both errors are within their limits."""
-        return self.mean_kl <= MAX_MEAN_KL and self.logit_error <= MAX_LOGIT_ERROR  # False for NaN
+        """Whether both errors are within their limits, and sampling is right."""
+        return self.samples_correctly and self.mean_kl <= MAX_MEAN_KL and self.logit_error <= MAX_LOGIT_ERROR
 
     def __str__(self) -> str:
         return (
@@ -69,6 +94,7 @@ class Comparison:
             f"mean KL {self.mean_kl:.5f} (limit {MAX_MEAN_KL}), "
             f"worst logit error {self.logit_error:.3f} (limit {MAX_LOGIT_ERROR}), "
             f"same top token {self.same_top_token:.0%}"
+            f"{'' if self.samples_correctly else '; the device samples wrong tokens'}"
         )
 
 
@@ -80,42 +106,42 @@ class DeviceCheck:
     sample_ids: Sequence[int]
     threads: int
 
-    def compare(self, setups: Sequence[tuple[Layout, GpuOptions]], lengths: Sequence[int]) -> list[Comparison]:
+    def compare(self, setups: Sequence[Setup], lengths: Sequence[int]) -> list[Comparison]:
         """Returns a comparison for each setup, with sequences of these lengths in one batch."""
         tokens = cycle(token for token in self.sample_ids if token < self.model.shape.vocab_size)
         sequences = [list(islice(tokens, min(length, self.model.shape.context_length))) for length in lengths]
         try:
-            expected = self._logits(Layout.DENSE, GpuOptions(), sequences, is_reference=True)
+            expected = self._logits(Setup(Layout.DENSE, self.model.reference_kv_type), sequences, is_reference=True)
         except StartupError as error:
             if isinstance(self.model, ExportedModel):
                 raise NoReferenceError(
                     f"this export does not run on the CPU, so it cannot be checked: {error}"
                 ) from error
             raise
-        return [
-            replace(
-                compare_logits(layout, expected, self._logits(layout, gpu_options, sequences)),
-                has_graphs=gpu_options.cuda_graphs,
-            )
-            for layout, gpu_options in setups
-        ]
+        comparisons = []
+        for setup in setups:
+            comparison = compare_logits(setup.layout, expected, self._logits(setup, sequences))
+            if options := setup.gpu_options:
+                samples = _samples_like_the_host(self.model.target.device, options.num_token_ids)
+                comparison = replace(comparison, has_graphs=options.cuda_graphs, samples_correctly=samples)
+            comparisons.append(comparison)
+        return comparisons
 
-    def require_once(self, layout: Layout, gpu_options: GpuOptions, gpu: GpuInfo, data_dir: Path) -> None:
+    def require_once(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> None:
         """Runs a short comparison and raises on a mismatch, unless this setup has passed on this GPU before."""
-        key = hashlib.sha256(f"{self.model.fingerprint} {layout} {gpu_options} {gpu}".encode()).hexdigest()[:32]
-        marker = data_dir / "checks" / key
+        marker = self._marker(setup, gpu, data_dir)
         if marker.exists():
             return
         log.info("first run of this model on %s: comparing its logits with the CPU's", gpu.name)
         try:
-            (comparison,) = self.compare([(layout, gpu_options)], SHORT_LENGTHS)
+            (comparison,) = self.compare([setup], SHORT_LENGTHS)
         except NoReferenceError as error:
             log.warning("serving without a comparison: %s", error)
             return
         if not comparison.passed:
             raise StartupError(
                 f"{gpu.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "
-                "--device cuda` to compare both layouts, and try the other --kv-cache or --precision"
+                "--device cuda` to compare both layouts, and try another --kv-cache, --kv-dtype or --precision"
             )
         log.info("%s", comparison)
         try:
@@ -124,18 +150,39 @@ class DeviceCheck:
         except OSError as error:
             log.warning("the next start will compare again, since --data-dir cannot be written: %s", error)
 
-    def _logits(
-        self, layout: Layout, gpu_options: GpuOptions, sequences: list[list[int]], *, is_reference: bool = False
-    ) -> Logits:
+    def passes_with_graphs(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> bool:
+        """Returns whether a setup with CUDA graphs passes `require_once`, and warns if not.
+
+        A failure is remembered, since a failed capture can leave CUDA unusable until the next start.
+        """
+        passed = self._marker(setup, gpu, data_dir)
+        failed = data_dir / "failed-checks" / passed.name
+        if failed.exists() and not passed.exists():
+            log.warning("running without CUDA graphs, which failed their check before; --cuda-graphs checks again")
+            return False
+        try:
+            self.require_once(setup, gpu, data_dir)
+        except StartupError as error:
+            log.warning("running without CUDA graphs, which failed their check: %s", error)
+            with suppress(OSError):
+                failed.parent.mkdir(parents=True, exist_ok=True)
+                failed.touch()
+            return False
+        return True
+
+    def _marker(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> Path:
+        return data_dir / "checks" / hashlib.sha256(f"{self.model.fingerprint} {setup} {gpu}".encode()).hexdigest()[:32]
+
+    def _logits(self, setup: Setup, sequences: list[list[int]], *, is_reference: bool = False) -> Logits:
         """Returns the logits at the end of each step of each sequence."""
-        model = self.model
-        kv_type = model.reference_kv_type if is_reference else model.default_kv_type(layout)
+        model, (layout, kv_type, options) = self.model, setup
+        gc.collect()  # frees the weights of the setup before
         # Room for whole blocks, and for dense caches to double.
         tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
         kv_bytes = 2 * tokens * model.bytes_per_token(kv_type)
-        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, gpu_options, is_reference=is_reference)
+        runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, options, is_reference=is_reference)
         try:
-            return _run_whole(runner, sequences) if is_reference else _run_side_by_side(runner, sequences, gpu_options)
+            return _run_whole(runner, sequences) if is_reference else _run_side_by_side(runner, sequences)
         except Exception as error:  # the runtime's exceptions share no narrower base
             where = "cpu, as the reference" if is_reference else f"{model.target.device} with {layout}"
             raise StartupError(f"the model does not run on {where}: {error}") from error
@@ -159,24 +206,37 @@ def _run_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
     return np.concatenate(rows)
 
 
-def _with_candidates_checked(runner: Runner, batch: list[ScheduledTokens], num_token_ids: int) -> list[Rows]:
-    """Logits become NaN where the device's candidates are not the highest of them."""
-    results = runner.run(batch)
-    if Output.CANDIDATES in runner.output_widths:
-        reduced = runner.run([scheduled._replace(output=Output.CANDIDATES) for scheduled in batch])
-        for (row,), (values, ids) in zip(results, (rows.reshape(2, -1) for rows in reduced), strict=True):
-            is_valid = np.isin(ids, np.arange(num_token_ids)).all() and len(set(ids)) == len(ids)
-            pairs = (
-                [(values, row[ids.astype(int)]), (np.sort(values), np.sort(row[:num_token_ids])[-len(ids) :])]
-                if is_valid
-                else []
-            )
-            if not (is_valid and all(np.allclose(*pair, rtol=0.02, atol=0.02) for pair in pairs)):
-                row[:] = np.nan
-    return results
+def _samples_like_the_host(device: Device, num_token_ids: int) -> bool:
+    """Samples made-up logits in every way, on the device and on the host. They have many ties, as bf16 logits do."""
+    random, memory = np.random.default_rng(0), CacheMemory(device)
+    cases = [
+        SamplingParams(**settings, **adjustments, seed=seed)
+        for settings in _SAMPLING_CASES
+        for seed, adjustments in enumerate(_ADJUSTMENTS)
+    ]
+    logits = (random.normal(0, 3, (len(cases), num_token_ids)) * 16).round().astype(np.float32) / 16
+    histories = np.argsort(logits)[:, -5:].tolist()
+    rows = {row: Sampler(params).for_device(histories[row]) for row, params in enumerate(cases)}
+    try:
+        memory.write(tensor := memory.zeros(logits.shape, FloatType.FP32), 0, logits.view(np.uint8))
+        sampler = DeviceSampler(memory, tensor, num_token_ids, len(cases))
+        sampler.launch({row: sampling for row, sampling in rows.items() if sampling})
+        compute_stream(device).wait()
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise StartupError(f"the sampler does not run on {device}: {error}") from error
+
+    def on_host(row: int, shift: float) -> int:
+        host = Sampler(cases[row])
+        if sampling := host.for_device(histories[row]):
+            sampling.random = min(max(sampling.random + shift, 0), 1 - 1e-9)
+        return host.sample(logits[row].copy(), histories[row])
+
+    # Tokens are drawn in order of id, so rounding can move the result only as far as a slightly other number would.
+    tokens = sampler.results()
+    return all(on_host(row, -1e-3) <= tokens.get(row, -1) <= on_host(row, 1e-3) for row in rows)
 
 
-def _run_side_by_side(runner: Runner, sequences: list[list[int]], gpu_options: GpuOptions) -> Logits:
+def _run_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
     free_blocks = list(range(runner.num_blocks))
     rows: dict[SequenceCache, list[Logits]] = {SequenceCache(): [] for _ in sequences}
     for ends in zip_longest(*(_step_ends(len(sequence)) for sequence in sequences)):
@@ -185,11 +245,9 @@ def _run_side_by_side(runner: Runner, sequences: list[list[int]], gpu_options: G
             if end:
                 cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
                 batch.append(ScheduledTokens(cache, sequence[len(cache.token_ids) : end], num_rows=1))
-        for scheduled, row in zip(
-            batch, _with_candidates_checked(runner, batch, gpu_options.num_token_ids), strict=True
-        ):
+        for scheduled, row in zip(batch, runner.run(batch), strict=True):
             scheduled.cache.token_ids += scheduled.token_ids
-            rows[scheduled.cache].append(row[0])
+            rows[scheduled.cache].append(cast(Rows, row)[0])
     return np.concatenate(list(rows.values()))
 
 

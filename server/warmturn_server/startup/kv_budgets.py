@@ -1,37 +1,86 @@
-"""Chooses the default size of each KV cache tier."""
+"""Chooses the size of each KV cache tier, and the batch limit that goes with the device's."""
 
+import gc
 import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmturn_server.kv_cache.disk import DiskTier
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device
+from warmturn_server.runtime.cuda import free_gpu_memory
 from warmturn_server.runtime.devices import usable_memory
+from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.ort_model import OrtModel
 
 log = logging.getLogger(__name__)
 
-_USUAL_DEVICE_BYTES = 2 << 30
+_USUAL_CPU_BYTES = 2 << 30
 _USUAL_HOST_BYTES = 4 << 30
 _PROCESS_BYTES = 600 << 20  # libraries, a step's activations, and caches on their way to the disk
+# Left free on a GPU, for CUDA graphs and for the kernels and library workspaces that load on first use.
+_GPU_MARGIN_BYTES, _GPU_MARGIN_SHARE = 1 << 30, 0.02
+_TOKENS_PER_STREAM = 1024  # that the default batch limit allows for
+_BATCH_LIMITS = (64, 128, 256)
 
 
-def default_device_bytes(device: Device, graph: Path) -> int:
-    """Returns the default of `--kv-memory`. On the CPU it is at most half of the memory that is left."""
-    if device is Device.CUDA:
-        return _USUAL_DEVICE_BYTES
+@dataclass(frozen=True)
+class KvMemory:
+    """The value of `--kv-memory`: bytes, or a share of the memory that is left for caches. Neither is the default."""
+
+    size: int | None = None
+    share: float | None = None
+
+
+def cpu_bytes(wanted: KvMemory, graph: Path) -> int:
+    """Returns the KV budget on a CPU. The default is half of the memory that is left, up to 2 GiB."""
+    if wanted.size is not None:
+        if wanted.size > (memory := usable_memory()):
+            log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
+        return wanted.size
     files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))]
     weights = sum(path.stat().st_size for path in files if path.is_file())
     left = usable_memory() - _PROCESS_BYTES - weights * 3 // 2  # the runtime repacks weights as it loads them
-    return min(_USUAL_DEVICE_BYTES, max(left // 2, 64 << 20))
+    return max(0, int(left * wanted.share)) if wanted.share else min(_USUAL_CPU_BYTES, max(left // 2, 64 << 20))
+
+
+def dense_gpu_bytes(wanted: KvMemory) -> int:
+    """Returns the KV budget of the dense layout on a GPU. An export's attention needs memory that grows with length."""
+    return wanted.size if wanted.size is not None else int(free_gpu_memory() * (wanted.share or 0.5))
+
+
+def paged_gpu_bytes(wanted: KvMemory, ort_model: OrtModel, options: GpuOptions, prefill_chunk: int) -> int:
+    """Returns the KV budget of the paged layout on a GPU, from what is free after a trial of the largest step."""
+    if wanted.size is not None:
+        return wanted.size
+    max_length = max(1, free_gpu_memory() // ort_model.bytes_per_token)
+    # Convolution states come with the budget, and the step needs some. Otherwise one block serves all its sequences.
+    tokens = 8 * (prefill_chunk + options.max_batch) if ort_model.model.shape.state_size else 256
+    trial = GpuRunner(ort_model, tokens * ort_model.bytes_per_token, replace(options, cuda_graphs=False))
+    trial.warm_up(prefill_chunk, max_length)
+    free = free_gpu_memory() + trial.num_blocks * trial.block_bytes
+    del trial
+    gc.collect()
+    ort_model.memory.return_unused()
+    if wanted.share:
+        return int(free * wanted.share)
+    return max(free // 4, int(free * (1 - _GPU_MARGIN_SHARE)) - _GPU_MARGIN_BYTES)
+
+
+def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
+    """Returns the default of `--max-batch` on a GPU: as many streams as the budget has about 1,024 tokens for."""
+    size = wanted.size if wanted.size is not None else free_gpu_memory() * (wanted.share or 1)
+    streams = size / ort_model.bytes_per_token / _TOKENS_PER_STREAM
+    return max(limit for limit in _BATCH_LIMITS if limit <= max(streams, _BATCH_LIMITS[0]))
 
 
 def open_tiers(
-    device: Device, saved_as: SnapshotFormat, host_bytes: int | None, disk_bytes: int, folder: Path
+    device: Device, device_bytes: int, saved_as: SnapshotFormat, host_bytes: int | None, disk_bytes: int, folder: Path
 ) -> Tiers:
     """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
     if host_bytes is None:  # on the CPU, host memory is the device's
-        host_bytes = min(_USUAL_HOST_BYTES, usable_memory() // 4) if device is Device.CUDA else 0
+        host_bytes = min(max(device_bytes, _USUAL_HOST_BYTES), usable_memory() // 4) if device is Device.CUDA else 0
     try:  # a budget of 0 empties a folder from before
         files = DiskTier(folder, disk_bytes, saved_as) if disk_bytes or folder.exists() else None
     except OSError as error:

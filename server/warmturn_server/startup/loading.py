@@ -1,8 +1,9 @@
 """Loads the model that the command line's options name, ready to serve."""
 
+import gc
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmturn_server.engine.scheduler import BatchLimits
@@ -20,12 +21,13 @@ from warmturn_server.models.compiler import output
 from warmturn_server.models.compiler.fingerprint import fingerprint
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import open_source
-from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
-from warmturn_server.runtime.devices import default_threads, usable_memory
-from warmturn_server.runtime.gpu_options import GpuOptions
-from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.runtime.devices import default_threads
+from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.layouts import can_capture, load_model, new_runner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kv_budgets, placement
+from warmturn_server.startup.device_check import Setup
+from warmturn_server.startup.kv_budgets import KvMemory
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,21 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
+class EngineOptions:
+    """How to run a model. None leaves a choice to the server."""
+
+    layout: Layout | None
+    kv_type: FloatType | None
+    kv_memory: KvMemory
+    cuda_graphs: bool | None
+    skip_device_check: bool
+    prefill_chunk: int | None
+    max_batch: int | None
+    max_queue: int
+    max_draft: int
+
+
+@dataclass(frozen=True)
 class ServedModel:
     """A loaded model, with its tokenizer, template and runner."""
 
@@ -53,17 +70,7 @@ class ServedModel:
     layout: Layout
     kv_type: FloatType
     runner: Runner
-
-    @property
-    def usual_prefill_chunk(self) -> int:
-        """The default of `--prefill-chunk`. It is small for an export, which gives logits for every token."""
-        return 2048 if self.compiled.target.device is Device.CUDA and isinstance(self.compiled, CompiledModel) else 256
-
-    def batch_limits(self, prefill_chunk: int | None, max_batch: int, max_queue: int, max_draft: int) -> BatchLimits:
-        """Returns the scheduler's limits. Chunks shrink beside replies unless `prefill_chunk` is given."""
-        return BatchLimits(
-            prefill_chunk or self.usual_prefill_chunk, max_batch, max_queue, not prefill_chunk, max_draft
-        )
+    batch_limits: BatchLimits
 
 
 class ModelLoader:
@@ -82,8 +89,7 @@ class ModelLoader:
         self.target = placement.choose_target(source, device, options.precision, self._gpu)
         self.reference = "the same graph" if source.export else "fp32"
 
-    def check_can_speculate(self) -> None:
-        """Raises if `--speculate` cannot work with this model."""
+    def _check_can_speculate(self) -> None:
         if self._source.shape.state_size:
             raise StartupError(
                 "--speculate needs a model without convolutions, whose state cannot undo a rejected draft token"
@@ -91,51 +97,42 @@ class ModelLoader:
         if self._source.export and self._source.export.graph.is_stepwise:
             raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
 
-    def load(
-        self,
-        layout: Layout | None,
-        kv_type: FloatType | None,
-        kv_bytes: int | None,
-        *,
-        skip_device_check: bool = False,
-        cuda_graphs: bool = False,
-    ) -> ServedModel:
+    def load(self, options: EngineOptions) -> ServedModel:
         """Compiles the model if need be, checks it on a new GPU, allocates its KV cache and warms it up."""
-        layout = self._choose_layout(layout)
-        if cuda_graphs and not self._gpu:
+        if options.max_draft:
+            self._check_can_speculate()
+        layout = self._choose_layout(options.layout)
+        if options.cuda_graphs and not self._gpu:
             raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
-        gpu_options = self._gpu_options(cuda_graphs)
-        kv_type = placement.choose_kv_type(self._source, self.target, layout, kv_type)
-        if not self._gpu and kv_bytes and kv_bytes > (memory := usable_memory()):
-            log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
+        kv_type = placement.choose_kv_type(self._source, self.target, layout, options.kv_type, self._gpu)
         model = self._source.prepare(self.target, self._options.data_dir)
-        if self._gpu and skip_device_check:
-            log.warning("--skip-device-check: serving without comparing %s with the CPU", self._gpu.name)
-        elif self._gpu:
-            self._device_check(model).require_once(layout, gpu_options, self._gpu, self._options.data_dir)
-        elif self._source.export and kv_type is not FloatType.FP32:
+        cuda_graphs = self._check_gpu(model, layout, kv_type, options)
+        if not self._gpu and self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
-        if kv_bytes is None:
-            kv_bytes = kv_budgets.default_device_bytes(self.target.device, model.graph(layout, kv_type))
-        runner = open_runner(model, layout, kv_type, kv_bytes, self._threads, gpu_options)
-        _warm_up(runner)
+        runner, limits = self._open_runner(model, layout, kv_type, cuda_graphs, options)
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
             *(self._source.name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
             *(layout, kv_type, runner.capacity, self._chat.context_length),
         )
+        if self._gpu:
+            size, graphs = runner.num_blocks * runner.block_bytes / 2**30, "on" if cuda_graphs else "off"
+            log.info("%.1f GiB of KV cache; up to %d requests at once; CUDA graphs %s", size, limits.max_batch, graphs)
         if not self._chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
-        return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner)
+        return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner, limits)
 
     def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
-        setups = [(layout, self._gpu_options(cuda_graphs=False)) for layout in layouts]
-        if self._gpu and Layout.PAGED in layouts and not model.shape.state_size:
-            setups.append((Layout.PAGED, self._gpu_options(cuda_graphs=True)))
+        cases = [(layout, False) for layout in layouts]
+        cases += [(layout, True) for layout in layouts if self._gpu and can_capture(model, layout)]
+        setups = []
+        for layout, cuda_graphs in cases:
+            kv_type = placement.choose_kv_type(self._source, self.target, layout, None, self._gpu)
+            setups.append(Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs)))
         return self._device_check(model).compare(setups, lengths)
 
     def compile_into(self, folder: Path) -> int:
@@ -146,25 +143,61 @@ class ModelLoader:
         digest = fingerprint(checkpoint.weight_files, checkpoint.config.values, self.target, options.data_dir)
         return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
 
-    def _gpu_options(self, cuda_graphs: bool) -> GpuOptions:
-        return GpuOptions(self._chat.num_token_ids, cuda_graphs) if self._gpu else GpuOptions()
+    def _check_gpu(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> bool:
+        """Runs the first-run check if there is a GPU, and returns whether to use CUDA graphs."""
+        if not self._gpu:
+            return False
+        if options.skip_device_check:
+            log.warning("--skip-device-check: serving without comparing %s with the CPU", self._gpu.name)
+            return bool(options.cuda_graphs)
+        check, data_dir = self._device_check(model), self._options.data_dir
+        try:
+            if options.cuda_graphs is None and can_capture(model, layout):
+                setup = Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs=True))
+                if check.passes_with_graphs(setup, self._gpu, data_dir):
+                    return True
+            setup = Setup(layout, kv_type, self._gpu_options(layout, bool(options.cuda_graphs)))
+            check.require_once(setup, self._gpu, data_dir)
+            return bool(options.cuda_graphs)
+        finally:
+            gc.collect()  # the check's copy of the weights must be gone before the real one loads
+
+    def _open_runner(
+        self, model: Model, layout: Layout, kv_type: FloatType, cuda_graphs: bool, options: EngineOptions
+    ) -> tuple[Runner, BatchLimits]:
+        """Loads the weights, sizes the KV cache and the batch for the memory that is left, and warms up."""
+        ort_model = load_model(model, layout, kv_type, self._threads, cuda_graphs=cuda_graphs)
+        # An export gives logits for every token of a chunk, which takes much memory.
+        chunk = options.prefill_chunk or (2048 if self._gpu and isinstance(model, CompiledModel) else 256)
+        max_batch, gpu_options = options.max_batch or BatchLimits.max_batch, self._gpu_options(layout, cuda_graphs)
+        try:
+            if gpu_options:
+                max_batch = options.max_batch or kv_budgets.gpu_batch_limit(options.kv_memory, ort_model)
+                gpu_options = replace(gpu_options, max_batch=max_batch)
+                kv_bytes = kv_budgets.paged_gpu_bytes(options.kv_memory, ort_model, gpu_options, chunk)
+            elif self._gpu:
+                kv_bytes = kv_budgets.dense_gpu_bytes(options.kv_memory)
+            else:
+                kv_bytes = kv_budgets.cpu_bytes(options.kv_memory, model.graph(layout, kv_type))
+            runner = new_runner(ort_model, kv_bytes, gpu_options)
+            if isinstance(runner, GpuRunner):
+                runner.warm_up(chunk, runner.capacity)
+            else:
+                runner.probe(range(runner.num_blocks))
+        except StartupError:
+            raise
+        except Exception as error:  # the runtime's exceptions share no narrower base
+            hint = "; if memory ran out, lower --kv-memory, --max-batch or --prefill-chunk" if self._gpu else ""
+            raise StartupError(f"the model loaded, but does not run: {error}{hint}") from error
+        return runner, BatchLimits(chunk, max_batch, options.max_queue, not options.prefill_chunk, options.max_draft)
+
+    def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
+        if not self._gpu or (layout is not Layout.PAGED and not cuda_graphs):  # graphs are refused as the model loads
+            return None
+        return GpuOptions(self._chat.num_token_ids, cuda_graphs, runs_prompts_apart=not self._gpu.has_flash_attention)
 
     def _choose_layout(self, layout: Layout | None) -> Layout:
         return placement.choose_layout(self._source, self.target.device, layout)
 
     def _device_check(self, model: Model) -> device_check.DeviceCheck:
         return device_check.DeviceCheck(model, self._chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)
-
-
-def _warm_up(runner: Runner) -> None:
-    """Runs two tokens, so that a model that cannot run stops the server now and does not fail its first caller."""
-    cache = SequenceCache(blocks=list(range(runner.blocks_for(2))))
-    try:
-        for _ in range(2):  # with no past, and with one
-            runner.run([ScheduledTokens(cache, [0], num_rows=1)])
-            cache.token_ids.append(0)
-    except Exception as error:  # the runtime's exceptions share no narrower base
-        raise StartupError(f"the model loaded, but does not run: {error}") from error
-    runner.truncate(cache, 0)
-    cache.blocks.clear()
-    runner.shrink(cache)

@@ -71,9 +71,14 @@ def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layo
     return layout or Layout.PAGED
 
 
-def choose_kv_type(source: Source, target: Target, layout: Layout, kv_type: FloatType | None) -> FloatType:
+def choose_kv_type(
+    source: Source, target: Target, layout: Layout, kv_type: FloatType | None, gpu: GpuInfo | None
+) -> FloatType:
     """Returns the cache's float type: the one asked for if the layout takes it, or else the default."""
     possible = (source.export.graph.kv_type,) if source.export else target.kv_types(layout)
+    if gpu and not source.export and target.converts_to_bf16(layout):
+        # A model that was trained in bf16 may overflow fp16.
+        possible = (FloatType.BF16, FloatType.FP16) if gpu.has_bf16 else (FloatType.FP16,)
     if kv_type and kv_type not in possible:
         raise StartupError(
             f"--kv-dtype {kv_type} does not go with --kv-cache {layout} and --precision {target.precision} "

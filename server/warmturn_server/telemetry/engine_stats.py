@@ -14,6 +14,8 @@ class EngineLoad(NamedTuple):
     num_waiting: int
     kv_used_bytes: Mapping[str, int]
     kv_budget_bytes: Mapping[str, int]
+    num_evictions: Mapping[str, int]  # caches that each tier has evicted
+    num_dropped_caches: int  # sessions' caches that left a tier, and that no lower one took
 
 
 @dataclass
@@ -23,6 +25,10 @@ class EngineStats:
     load: Callable[[], EngineLoad]
     on_run: Callable[[int, float], None] = lambda num_sequences, seconds: None  # called after each run of the model
     tokens_by_tenant: Counter[str] = field(default_factory=Counter)  # tokens that the model computed
+    num_preemptions: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_draft_tokens: int = 0
+    is_device_lost: bool = False  # runs keep failing, and so does a trivial one
     busy_since: float | None = None  # the start of the current step
     busy_seconds: float = 0
     runtime_seconds: float = 0  # the part of `busy_seconds` that was spent inside ONNX Runtime

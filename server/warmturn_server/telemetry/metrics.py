@@ -43,6 +43,15 @@ class _EngineSteps(Collector):
         stats = self._stats
         yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", stats.busy_seconds)
         yield CounterMetricFamily("warmturn_runtime_seconds", "Of those, in ONNX Runtime.", stats.runtime_seconds)
+        load = stats.load()
+        yield CounterMetricFamily("warmturn_preemptions", "Running requests sent back to wait.", stats.num_preemptions)
+        yield CounterMetricFamily("warmturn_kv_dropped_caches", "Evicted and not saved.", load.num_dropped_caches)
+        evictions = CounterMetricFamily("warmturn_kv_evictions", "Caches that left a tier for room.", labels=["tier"])
+        for tier, count in load.num_evictions.items():
+            evictions.add_metric([tier], count)
+        yield evictions
+        yield CounterMetricFamily("warmturn_draft_tokens", "Draft tokens that were verified.", stats.num_draft_tokens)
+        yield CounterMetricFamily("warmturn_accepted_draft_tokens", "Of those, right.", stats.num_accepted_draft_tokens)
         yield self._seconds.family()
         yield self._sizes.family()
 

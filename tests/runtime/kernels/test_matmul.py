@@ -71,7 +71,7 @@ def test_every_architecture_agrees_with_the_runtimes_own_kernel(families, data_d
     def logits(model, vectors):
         monkeypatch.setenv("WARMTURN_CPU_VECTORS", vectors)
         runner = runner_for(model)
-        assert ("packed_weights" in runner._session.input_shapes) == (vectors != "portable")
+        assert ("packed_weights" in runner._ort_model.input_shapes) == (vectors != "portable")
         return logits_after_chunks(runner, list(range(60)), [40, 1, 7, 12])
 
     for family, folder in families.items():

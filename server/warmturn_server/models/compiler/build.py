@@ -24,7 +24,9 @@ from warmturn_server.util.progress import byte_progress
 def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path) -> CompiledModel:
     """Writes the weight file, and a graph for every layout and cache type. Graphs are small beside the weights."""
     architecture = architectures.for_config(checkpoint.config)
-    variants = {graph_name(layout, kv): Variant(layout, kv) for layout in Layout for kv in target.kv_types(layout)}
+    variants = {
+        graph_name(layout, kv): Variant(layout, kv) for layout in Layout for kv in target.compiled_kv_types(layout)
+    }
     variants[REFERENCE_GRAPH] = Variant(Layout.DENSE, FloatType.FP32, is_reference=True)
     total = sum(path.stat().st_size for path in checkpoint.weight_files)
     with (
