@@ -50,7 +50,7 @@ baseline: .venv/.group-lint
 native-peer: .venv/.created
 	tests/bench/build-native-peer $(BIN)/python build/native-peer
 
-bench: $(PACKAGE) .venv/.group-test .venv/.group-bench build/exporters/genai/.installed build/tools/.installed
+bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/tools/.installed
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \

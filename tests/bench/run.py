@@ -6,14 +6,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import chart, growth, memory, release, resuming, scale, smoothness, soak, speed
+from tests.bench import chart, growth, host_time, memory, release, resuming, scale, smoothness, soak, speed
 from tests.bench.contenders import NATIVE_SERVER
 from warmturn_server.models import hub
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
 ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
-ON_REQUEST = {"release": release, "scale": scale, "soak": soak}
+ON_REQUEST = {"release": release, "host-time": host_time, "scale": scale, "soak": soak}
 
 if __name__ == "__main__":
     parts = FOR_EACH_MODEL | ONCE | ON_REQUEST

@@ -22,15 +22,15 @@ def spread(values, digits=2):
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
-def speed_up(plain, guessing, question, temperature, seed):
+def speed_up(plain, speculating, question, temperature, seed):
     replies = {}
-    for client in (plain, guessing)[:: 1 if seed % 2 else -1]:
+    for client in (plain, speculating)[:: 1 if seed % 2 else -1]:
         time.sleep(0.3)
         settings = {"temperature": temperature, "seed": seed, "max_tokens": 128, "ignore_eos": True}
         replies[client] = client.chat([Message("user", question)], **settings).result()
-    if replies[plain].ids != replies[guessing].ids and plain.get_model().device == "cpu":
+    if replies[plain].ids != replies[speculating].ids and plain.get_model().device == "cpu":
         print("The replies differ, through rounding that depends on a step's rows")
-    return replies[guessing].finish.tokens_per_second / replies[plain].finish.tokens_per_second
+    return replies[speculating].finish.tokens_per_second / replies[plain].finish.tokens_per_second
 
 
 def share_outside(client, address, number):
@@ -73,10 +73,10 @@ def measure(checkpoint, scratch, options):
     address, work, rounds, met = f"127.0.0.1:{free_port()}", Workloads(checkpoint), range(options.rounds), True
     print("\n| Measure | Median (range) | Target |\n|---|---|---|")
     with Server(checkpoint, scratch, "--threads", options.threads, "--metrics-listen", address) as server:
-        with Server(checkpoint, scratch, "--threads", options.threads, "--speculate", 11) as guessing:
+        with Server(checkpoint, scratch, "--threads", options.threads, "--speculate", 11) as speculating:
             for name, (question, temperature, least) in TASKS.items():
                 ratios = [
-                    speed_up(server.client, guessing.client, question, temperature, seed)
+                    speed_up(server.client, speculating.client, question, temperature, seed)
                     for seed in range(options.rounds * (7 if least < 1 else 2) + 1)  # 3% is less than one pair's noise
                 ]
                 print(
