@@ -498,7 +498,7 @@ Global___TokenLogprobs: typing_extensions.TypeAlias = TokenLogprobs
 
 @typing.final
 class Token(google.protobuf.message.Message):
-    """A piece of the reply."""
+    """A piece of the reply: one token, or several if the server or the reader is behind."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
