@@ -80,7 +80,8 @@ def test_a_git_url_serves_paged_or_without_a_compiler_dense(repository, real_mod
     environment.install(requirement)
     assert environment.serve_a_turn(real_model)[0] == "paged"
 
-    environment.install("--force-reinstall", "--no-deps", requirement, env={**os.environ, "CC": "no-such-compiler"})
+    options = "--force-reinstall", "--no-deps", "--no-cache-dir"  # or pip would reuse the wheel that it just built
+    environment.install(*options, requirement, env={**os.environ, "CC": "no-such-compiler"})
     layout, log = environment.serve_a_turn(real_model)
     assert layout == "dense"
     assert "operator was not built" in log

@@ -1,6 +1,7 @@
 """The random-weight models that the check makes."""
 
 import json
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -73,13 +74,13 @@ class _RepeatedLayer(Checkpoint):
         return super().tensor(".".join([*parts[:2], "0", *parts[3:]]) if parts[1] == "layers" else name, *shape)
 
 
+@mock.patch.object(progress, "shows_bars", False)
 def compile_at_full_depth(one_layer, config, precision, folder):
     """Compiles a model of `config` whose layers all load the same bytes of the weight file.
 
     On the GPU each layer has its own copy, so memory and speed are those of the whole model. Writing and quantizing
     every layer would take longer than the rest of the check.
     """
-    progress.shows_bars = False
     folder.mkdir()
     checkpoint = _RepeatedLayer(one_layer, config)
     model = build(checkpoint, Target(Device.CUDA, Precision(precision)), f"random-{precision}", folder)
