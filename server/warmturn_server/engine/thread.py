@@ -32,7 +32,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._callbacks: deque[Callable[[], None]] = deque()
         self._paced: deque[Callable[[], None]] = deque()
-        self._paced_at = 0.0
+        self._paced_at, self._num_left_waiting = 0.0, 0
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
@@ -69,6 +69,11 @@ class EngineThread:
         """Like `call_soon`, but beyond a fixed rate the callbacks wait, in order, for later steps."""
         self._paced.append(callback)
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last step left paced callbacks waiting."""
+        return self._num_left_waiting > 0
+
     async def stop(self) -> None:
         """Waits for the engine to save its caches and end. Raises whatever killed it, if something did."""
         self._engine.stop()
@@ -78,6 +83,7 @@ class EngineThread:
         then, self._paced_at = self._paced_at, time.monotonic()
         allowed = max(_LEAST_PACED_PER_STEP, int((self._paced_at - then) * _PACED_PER_SECOND))
         self._callbacks += [self._paced.popleft() for _ in range(min(allowed, len(self._paced)))]
+        self._num_left_waiting = len(self._paced)
         if self._callbacks:
             _write_holding_gil(self._wakeup_write, b"!", 1)
 

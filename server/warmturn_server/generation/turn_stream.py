@@ -54,10 +54,14 @@ class TurnStream:
         self._has_events.set()
 
     async def _send_all(self, send: Send) -> None:
+        is_crowded = False
         while await self._has_events.wait():
             self._has_events.clear()
             # Events that come meanwhile wait for their own wake-up, or a busy loop would never catch up.
-            for event in _merged([self._events.popleft() for _ in range(len(self._events))]):
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            # While the server and the reader keep up, each token has its own event.
+            is_crowded |= self._engine.is_behind
+            for event in _merged(events) if is_crowded or len(events) > _MAX_TOKENS_PER_EVENT else events:
                 if event is None:
                     self._all_sent.set()
                     return
