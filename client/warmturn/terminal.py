@@ -11,6 +11,8 @@ from warmturn.types import CacheSource, Finish, FinishReason, Message, Token
 
 # Everything that a terminal would obey, but for tab and newline.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# These reorder the text around them, so that it reads as something else.
+_BIDI_CONTROLS = re.compile(r"[\u202a-\u202e\u2066-\u2069]")
 _CUT_SHORT = {
     FinishReason.MAX_TOKENS: "cut short at the token limit (--max-tokens)",
     FinishReason.CONTEXT_FULL: "cut short because the model's context is full",
@@ -21,7 +23,8 @@ _SOURCES = {CacheSource.SHARED: " (shared)", CacheSource.HOST: " (in host memory
 
 
 def harmless(text: str) -> str:
-    return _CONTROLS.sub("", text)
+    """Removes control characters, and escapes those that change the direction of text."""
+    return _BIDI_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", _CONTROLS.sub("", text))
 
 
 def write(text: str) -> None:
