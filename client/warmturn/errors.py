@@ -100,6 +100,12 @@ class QuotaExceededError(WarmturnError):
     reason = "QUOTA_EXCEEDED"
 
 
+class SessionTooLargeError(WarmturnError):
+    """The session would be over the server's --max-session-size."""
+
+    reason = "SESSION_TOO_LARGE"
+
+
 class UnauthenticatedError(WarmturnError):
     """The API key is missing or unknown."""
 

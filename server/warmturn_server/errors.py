@@ -29,6 +29,7 @@ class Reason(Enum):
     STORE_FULL = auto()
     UNAUTHENTICATED = auto()
     QUOTA_EXCEEDED = auto()
+    SESSION_TOO_LARGE = auto()
 
     @property
     def code(self) -> str:
@@ -55,6 +56,7 @@ _CODES = {
     Reason.STORE_FULL: "RESOURCE_EXHAUSTED",
     Reason.UNAUTHENTICATED: "UNAUTHENTICATED",
     Reason.QUOTA_EXCEEDED: "RESOURCE_EXHAUSTED",
+    Reason.SESSION_TOO_LARGE: "OUT_OF_RANGE",
 }
 _RETRY_SECONDS = {
     Reason.QUEUE_FULL: 1,

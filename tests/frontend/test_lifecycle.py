@@ -130,7 +130,7 @@ def test_tokens_that_wait_go_out_together(serve):
         stub, settings = SessionServiceStub(channel), letters_only(1000, top_logprobs=20)
         stub.CreateSession(pb.CreateSessionRequest(session_id="s"))
         stream = stub.Generate(pb.GenerateRequest(session_id="s", prompt="Hi", settings=settings))
-        eventually(lambda: metric(ports.metrics, "batch_size_sum") == 1000)
+        eventually(lambda: metric(ports.metrics, "batch_size_sum") > 256)
         tokens = [response.token for response in stream if response.HasField("token")]
         stored = stub.ListMessages(pb.ListMessagesRequest(session_id="s")).messages[1].text
     assert max(len(token.ids) for token in tokens) == 64

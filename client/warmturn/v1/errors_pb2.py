@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmturn/v1/errors.proto\x12\x0bwarmturn.v1*\xfe\x04\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_FIELD\x10\x01\x12\"\n\x1e\x45RROR_REASON_TEMPLATE_REJECTED\x10\x02\x12!\n\x1d\x45RROR_REASON_NO_CHAT_TEMPLATE\x10\x03\x12\"\n\x1e\x45RROR_REASON_SESSION_NOT_FOUND\x10\x04\x12\x1f\n\x1b\x45RROR_REASON_SESSION_EXISTS\x10\x05\x12\x1d\n\x19\x45RROR_REASON_SESSION_BUSY\x10\x06\x12\x1b\n\x17\x45RROR_REASON_STALE_ETAG\x10\x07\x12!\n\x1d\x45RROR_REASON_CONTEXT_EXCEEDED\x10\x08\x12#\n\x1f\x45RROR_REASON_KV_BUDGET_EXCEEDED\x10\t\x12\x1b\n\x17\x45RROR_REASON_QUEUE_FULL\x10\n\x12\x1e\n\x1a\x45RROR_REASON_SESSION_LIMIT\x10\x0b\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0c\x12\"\n\x1e\x45RROR_REASON_TOOLS_UNSUPPORTED\x10\r\x12!\n\x1d\x45RROR_REASON_NO_HIDDEN_STATES\x10\x0e\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x0f\x12\x1b\n\x17\x45RROR_REASON_STORE_FULL\x10\x10\x12 \n\x1c\x45RROR_REASON_UNAUTHENTICATED\x10\x11\x12\x1f\n\x1b\x45RROR_REASON_QUOTA_EXCEEDED\x10\x12\x42;\n\x0bwarmturn.v1B\x06\x45rrorsZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmturn/v1/errors.proto\x12\x0bwarmturn.v1*\xa2\x05\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_REASON_INVALID_FIELD\x10\x01\x12\"\n\x1e\x45RROR_REASON_TEMPLATE_REJECTED\x10\x02\x12!\n\x1d\x45RROR_REASON_NO_CHAT_TEMPLATE\x10\x03\x12\"\n\x1e\x45RROR_REASON_SESSION_NOT_FOUND\x10\x04\x12\x1f\n\x1b\x45RROR_REASON_SESSION_EXISTS\x10\x05\x12\x1d\n\x19\x45RROR_REASON_SESSION_BUSY\x10\x06\x12\x1b\n\x17\x45RROR_REASON_STALE_ETAG\x10\x07\x12!\n\x1d\x45RROR_REASON_CONTEXT_EXCEEDED\x10\x08\x12#\n\x1f\x45RROR_REASON_KV_BUDGET_EXCEEDED\x10\t\x12\x1b\n\x17\x45RROR_REASON_QUEUE_FULL\x10\n\x12\x1e\n\x1a\x45RROR_REASON_SESSION_LIMIT\x10\x0b\x12\x19\n\x15\x45RROR_REASON_INTERNAL\x10\x0c\x12\"\n\x1e\x45RROR_REASON_TOOLS_UNSUPPORTED\x10\r\x12!\n\x1d\x45RROR_REASON_NO_HIDDEN_STATES\x10\x0e\x12\"\n\x1e\x45RROR_REASON_STORE_UNAVAILABLE\x10\x0f\x12\x1b\n\x17\x45RROR_REASON_STORE_FULL\x10\x10\x12 \n\x1c\x45RROR_REASON_UNAUTHENTICATED\x10\x11\x12\x1f\n\x1b\x45RROR_REASON_QUOTA_EXCEEDED\x10\x12\x12\"\n\x1e\x45RROR_REASON_SESSION_TOO_LARGE\x10\x13\x42;\n\x0bwarmturn.v1B\x06\x45rrorsZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013warmturn.v1B\006ErrorsZ\026warmturn/v1;warmturnv1\252\002\013Warmturn.V1'
   _globals['_ERRORREASON']._serialized_start=42
-  _globals['_ERRORREASON']._serialized_end=680
+  _globals['_ERRORREASON']._serialized_end=716
 # @@protoc_insertion_point(module_scope)

@@ -47,7 +47,9 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     budget. Metadata: `actual` and `maximum`, in tokens.
     """
     ERROR_REASON_QUEUE_FULL: _ErrorReason.ValueType  # 10
-    """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
+    """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Too many requests are waiting, or the caller's tenant has
+    too many calls or bytes in flight. Metadata: `maximum`.
+    """
     ERROR_REASON_SESSION_LIMIT: _ErrorReason.ValueType  # 11
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
     ERROR_REASON_INTERNAL: _ErrorReason.ValueType  # 12
@@ -64,6 +66,8 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """UNAUTHENTICATED. The server has API keys, and the metadata lacks a known one as `authorization: Bearer KEY`."""
     ERROR_REASON_QUOTA_EXCEEDED: _ErrorReason.ValueType  # 18
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
+    ERROR_REASON_SESSION_TOO_LARGE: _ErrorReason.ValueType  # 19
+    """OUT_OF_RANGE. The session would take more than `--max-session-size` in the store. Metadata: `maximum`, in bytes."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. A failed call changes nothing, unless it failed for a lost connection, a deadline or
@@ -99,7 +103,9 @@ ERROR_REASON_KV_BUDGET_EXCEEDED: ErrorReason.ValueType  # 9
 budget. Metadata: `actual` and `maximum`, in tokens.
 """
 ERROR_REASON_QUEUE_FULL: ErrorReason.ValueType  # 10
-"""RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
+"""RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Too many requests are waiting, or the caller's tenant has
+too many calls or bytes in flight. Metadata: `maximum`.
+"""
 ERROR_REASON_SESSION_LIMIT: ErrorReason.ValueType  # 11
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: `maximum`."""
 ERROR_REASON_INTERNAL: ErrorReason.ValueType  # 12
@@ -116,4 +122,6 @@ ERROR_REASON_UNAUTHENTICATED: ErrorReason.ValueType  # 17
 """UNAUTHENTICATED. The server has API keys, and the metadata lacks a known one as `authorization: Bearer KEY`."""
 ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 18
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
+ERROR_REASON_SESSION_TOO_LARGE: ErrorReason.ValueType  # 19
+"""OUT_OF_RANGE. The session would take more than `--max-session-size` in the store. Metadata: `maximum`, in bytes."""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

@@ -143,9 +143,15 @@ def serve(
     max_grammar_size: Annotated[
         int, size_option("max-grammar-size", "Of a schema, a regex, all choices or all tools. Default: 256KiB.")
     ] = Limits.max_grammar_size,
+    max_session_size: Annotated[
+        int, size_option("max-session-size", "Of a session in the store. Default: 256MiB.")
+    ] = Limits.max_session_size,
     max_import_size: Annotated[
-        int, size_option("max-import-size", "Of an imported transcript. Default: 64MiB.")
-    ] = Limits.max_import_size,
+        int | None, size_option("max-import-size", "Of an imported transcript. Default: whatever can be stored.")
+    ] = None,
+    max_bytes_in_flight: Annotated[
+        int, size_option("max-bytes-in-flight", "In one tenant's large requests and responses. Default: 64MiB.")
+    ] = Limits.max_bytes_in_flight,
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     start_logging(log_format)
@@ -163,8 +169,12 @@ def serve(
         max_stop_length=max_stop_length,
         max_bias_entries=max_bias_entries,
         max_grammar_size=max_grammar_size,
+        # Whoever allows larger imports means to store them.
+        max_session_size=max(max_session_size, max_import_size or 0),
         max_import_size=max_import_size,
-        max_sessions_of=limiter.max_sessions,
+        max_bytes_in_flight=max_bytes_in_flight,
+        max_sessions_of=lambda name: limiter.tenant(name).max_sessions,
+        max_stored_bytes_of=lambda name: limiter.tenant(name).max_stored_bytes,
     )
     with (
         health_port(health_listen, operations.health),

@@ -5,7 +5,6 @@ import queue
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from typing import TypeVar, cast
@@ -47,6 +46,7 @@ class Engine:
         self._wake_callers: Callable[[], None] = lambda: None
         self._unpublished: dict[GenerationRequest, tuple[int, Logprobs | None]] = {}
         self._ended_during_run: dict[Request, Exception | None] = {}
+        self._awaiting_masks: list[GenerationRequest] = []
         self._moved_caches: bool | None = None  # in this step; None until it has tried
         self._num_failed_runs = 0
         self._stopping = False
@@ -58,7 +58,7 @@ class Engine:
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers)
         self.scheduler = Scheduler(self.caches, limits, min(runner.capacity, runner.context_length), self.stats)
-        self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, partial(self._inbox.put, lambda: None))
+        self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self._wake)
 
     def submit(self, request: Request, on_end: OnEnd) -> None:
         """Queues a request. Unless it is cancelled, the engine thread calls `on_end` once, with its error if any."""
@@ -71,6 +71,14 @@ class Engine:
     def finish(self, request: GenerationRequest) -> None:
         """Ends a request early, as a success."""
         self._inbox.put(partial(self._finish, request))
+
+    def pause(self, request: GenerationRequest) -> None:
+        """Takes a request out of the batch until `resume`, unless it has ended."""
+        self._inbox.put(lambda: self.scheduler.pause(request) if request in self._on_end else None)
+
+    def resume(self, request: GenerationRequest) -> None:
+        """Lets a paused request go on."""
+        self._inbox.put(partial(self.scheduler.resume, request))
 
     def call(self, fn: Callable[[], Result]) -> Future[Result]:
         """Runs `fn` on the engine thread between steps, and returns its future result."""
@@ -120,6 +128,7 @@ class Engine:
         """Advances the running requests by one batch. Returns False if only a message can bring more work."""
         while not self._inbox.empty():
             self._inbox.get()()
+        self._sample_with_new_masks()
         batch, self._moved_caches = self.scheduler.schedule(), None
         outputs = self._execute(batch)
         self._update(batch, outputs)
@@ -149,11 +158,10 @@ class Engine:
         """Does the work that the next run does not depend on. A GPU is running the batch meanwhile."""
         self._publish()
         self._wake_callers()
+        for request, scheduled in batch.items():
+            if not scheduled.sampling and scheduled.num_rows and isinstance(request, GenerationRequest):
+                request.sampler.pending_mask()
         if self._runner.is_asynchronous:
-            for request, scheduled in batch.items():
-                if scheduled.num_rows and not scheduled.sampling and isinstance(request, GenerationRequest):
-                    with suppress(RequestError):  # sampling will raise it again
-                        request.sampler.prepare()
             self._move_caches()
 
     def _update(self, batch: Batch, outputs: dict[Request, Rows | int]) -> None:
@@ -185,6 +193,7 @@ class Engine:
         if len(cache.token_ids) < len(request.token_ids):  # more prefill chunks follow
             return
         if isinstance(request, GenerationRequest):
+            self.stats.num_draft_tokens += scheduled.num_draft_tokens
             self._sample_rows(request, cache, rows, scheduled.token_ids[num_known:])
         elif isinstance(request, SnapshotRequest):
             request.copy = request.copy or SnapshotCopy(self._runner, cache)
@@ -195,8 +204,12 @@ class Engine:
 
     def _sample_rows(self, request: GenerationRequest, cache: SequenceCache, rows: Rows, draft: Sequence[int]) -> None:
         """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
-        self.stats.num_draft_tokens += len(draft)
-        for row, draft_id in zip_longest(rows, draft):
+        for index, (row, draft_id) in enumerate(zip_longest(rows, draft)):
+            if mask := request.sampler.pending_mask():  # no step waits for one request's grammar
+                request.unsampled = rows[index:].copy(), draft[index:]
+                self._awaiting_masks.append(request)
+                mask.add_done_callback(lambda _: self._wake())
+                return
             token_id, logprobs = self._sample(request, row)
             may_defer = self._runner.is_asynchronous and draft_id != token_id
             if not self._add_token(request, token_id, logprobs, may_defer=may_defer) or draft_id != token_id:
@@ -204,6 +217,22 @@ class Engine:
             cache.token_ids.append(draft_id)
             self.stats.tokens_by_tenant[request.tenant] += 1
             self.stats.num_accepted_draft_tokens += 1
+
+    def _sample_with_new_masks(self) -> None:
+        """Samples for the requests whose masks were not ready with their logits, and are now."""
+        awaiting, self._awaiting_masks = self._awaiting_masks, []
+        for request in dict.fromkeys(awaiting):
+            if request.unsampled and request.sampler.pending_mask():
+                self._awaiting_masks.append(request)
+            elif unsampled := request.unsampled:
+                request.unsampled = None
+                try:
+                    self._sample_rows(request, self.scheduler.running[request], *unsampled)
+                except Exception as error:
+                    self._end(request, error)
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
 
     def _sample(self, request: GenerationRequest, logits: Logits) -> tuple[int, Logprobs | None]:
         num_top, scratch = request.sampler.params.top_logprobs, logits[: self._num_token_ids]
@@ -313,7 +342,7 @@ class Engine:
         used_bytes = (num_blocks - len(self.caches.blocks.free_blocks)) * self._runner.block_bytes
         return EngineLoad(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix),
+            num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix) + len(scheduler.paused),
             kv_used_bytes={"device": used_bytes, "host": tiers.host_bytes, "disk": tiers.disk_bytes},
             kv_budget_bytes={"device": num_blocks * self._runner.block_bytes, **tiers.budgets},
             num_evictions={"device": self.caches.num_evictions, **tiers.num_evictions},

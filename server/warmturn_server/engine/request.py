@@ -1,6 +1,7 @@
 """The kinds of work that the engine does: prefill, generation, scoring, and copying a cache off the device."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -62,6 +63,8 @@ class GenerationRequest(Request):
     listener: TokenListener
     proposer: NgramProposer = field(default_factory=NgramProposer, init=False)
     device_sampling: RowSampling | None = field(init=False)
+    # Logits that wait for the grammar's mask, with the draft tokens that they verify. The request sits steps out.
+    unsampled: tuple[Rows, Sequence[int]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.device_sampling = self.sampler.for_device(self.token_ids)

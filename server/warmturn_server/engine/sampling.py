@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -42,8 +43,8 @@ class SamplingParams:
 class Constraint(Protocol):
     """Limits which tokens may come next, as a grammar does."""
 
-    def forbidden(self) -> NDArray[np.bool_]:
-        """Returns a mask of the tokens that may not come next. At least one token is left."""
+    def forbidden(self) -> Future[NDArray[np.bool_]]:
+        """Returns the future mask of the tokens that may not come next. At least one token is left."""
 
     def advance(self, token_id: int) -> None:
         """Moves past the token that was chosen."""
@@ -58,7 +59,6 @@ class Sampler:
     def __init__(self, params: SamplingParams, constraint: Constraint | None = None) -> None:
         self.params = params
         self.constraint = constraint
-        self._mask: NDArray[np.bool_] | None = None
         self._biased = np.array(list(params.token_bias), np.intp)
         self._biases = np.array(list(params.token_bias.values()), np.float64)
         self._window = PenaltyWindow(params.repeat_window) if params.repeat_penalty != 1 else None
@@ -77,10 +77,9 @@ class Sampler:
         """Moves past a token that the device has sampled."""
         self._row.random = next(self._randoms)
 
-    def prepare(self) -> None:
-        """Computes the grammar's mask for the next token, which does not need its logits."""
-        if self.constraint and self._mask is None:
-            self._mask = self.constraint.forbidden()
+    def pending_mask(self) -> Future[NDArray[np.bool_]] | None:
+        """Starts on the grammar's mask for the next token, if there is one. Returns it unless it is ready."""
+        return mask if self.constraint and not (mask := self.constraint.forbidden()).done() else None
 
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Returns the next token. It overwrites `logits`."""
@@ -121,10 +120,8 @@ class Sampler:
         if self._window:
             self._window.advance(history)
             penalize(logits, self._window.ids, self.params.repeat_penalty)
-        self.prepare()
-        if self._mask is not None:
-            np.putmask(logits, self._mask, -np.inf)
-            self._mask = None
+        if self.constraint:
+            np.putmask(logits, self.constraint.forbidden().result(), -np.inf)
 
 
 def _random_numbers(seed: int) -> Iterator[float]:

@@ -53,6 +53,7 @@ class Scheduler:
         self.running: dict[Request, SequenceCache] = {}  # oldest first
         # These hold a place in the batch while another request computes a common prefix of the given length.
         self.waiting_for_prefix: dict[Request, tuple[Request, int]] = {}
+        self.paused: set[Request] = set()  # they hold no place, and their caches are idle
         self._newly_admitted: set[Request] = set()  # running, but not yet scheduled
 
     def add(self, request: Request) -> Request | None:
@@ -69,14 +70,28 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """Forgets a request, if it is here. Its cache becomes idle."""
+        self.paused.discard(request)
         if request in self.running:
             del self.running[request]
+            if isinstance(request, GenerationRequest):
+                request.unsampled = None  # if it comes back, its last token is computed again
             self._newly_admitted.discard(request)
             self._caches.unpin(request.cache_query.key)
         elif request in self.waiting_for_prefix:
             del self.waiting_for_prefix[request]
         elif request in self.waiting:
             self.waiting.remove(request)
+
+    def pause(self, request: Request) -> None:
+        """Sets a request aside until `resume`."""
+        self.remove(request)
+        self.paused.add(request)
+
+    def resume(self, request: Request) -> None:
+        """Puts a paused request at the front of its tenant's queue."""
+        if request in self.paused:
+            self.paused.remove(request)
+            self.waiting.add(request, first=True)
 
     def schedule(self) -> Batch:
         """Returns the next batch: a token of every decoding request, then prefill chunks up to the budget.
@@ -99,8 +114,10 @@ class Scheduler:
             if (count := len(request.token_ids) - len(cache.token_ids)) > 1:
                 prompts[request] = count
             elif type(request) is GenerationRequest:
-                batch[request] = ScheduledTokens(cache, request.token_ids[-1:], 1, _LOGITS, 0, request.device_sampling)
-                num_decoding += 1
+                if count:  # or else its logits wait for a mask
+                    sampling = request.device_sampling
+                    batch[request] = ScheduledTokens(cache, request.token_ids[-1:], 1, _LOGITS, 0, sampling)
+                    num_decoding += 1
             else:
                 batch[request] = self._next_tokens(request, count)
                 num_decoding += count

@@ -27,6 +27,7 @@ class EngineThread:
         """Call it on the running event loop."""
         self._engine = engine
         self.finish, self.trim, self.check_fits = engine.finish, engine.trim, engine.check_fits
+        self.pause, self.resume = engine.pause, engine.resume
         self.capacity, self.limits, self.stats = engine.capacity, engine.limits, engine.stats
         self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
         self._loop = asyncio.get_running_loop()

@@ -24,6 +24,7 @@ class Tenant:
     max_sessions: int | None = None
     max_concurrent_requests: int | None = None
     tokens_per_minute: int | None = None
+    max_stored_bytes: int | None = None
 
 
 _QUOTAS = [field.name for field in fields(Tenant)][1:]

@@ -4,14 +4,16 @@ import asyncio
 import logging
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.telemetry.call import Call, current_call
+from warmturn_server.util.fair_pool import current_tenant
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ Headers = Mapping[str, str]
 
 # A drain lasts this long after the last call, for requests that were on their way and for peers to hang up.
 QUIET_SECONDS = 1
+_LARGE_BYTES = 64 << 10  # smaller messages are bounded by the number of calls
 _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 
@@ -26,8 +29,17 @@ class CallScope:
     """Runs calls as their tenants, and keeps track of those that are open."""
 
     def __init__(
-        self, limiter: TenantLimiter, tokens_by_tenant: Mapping[str, int], on_end: Callable[[Call, Headers], None]
+        self,
+        limiter: TenantLimiter,
+        tokens_by_tenant: Mapping[str, int],
+        on_end: Callable[[Call, Headers], None],
+        max_calls: int,
+        max_bytes: int,
     ) -> None:
+        """`max_calls` and `max_bytes` bound what each tenant has in flight, whatever its quotas."""
+        self._max_calls, self._max_bytes = max_calls, max_bytes
+        self._num_calls: Counter[tuple[str, bool]] = Counter()
+        self._num_bytes: Counter[str] = Counter()
         self._limiter = limiter
         self._tokens_by_tenant = tokens_by_tenant
         self._on_end = on_end
@@ -45,6 +57,7 @@ class CallScope:
         try:
             tenant = self._limiter.authenticate(headers)
             call.tenant = tenant.name
+            current_tenant.set(tenant.name)
             yield tenant
         except RequestError as error:
             call.fail(error.reason)
@@ -56,9 +69,29 @@ class CallScope:
         finally:
             self._on_end(call, headers)
 
-    def within_quotas(self, tenant: Tenant) -> AbstractContextManager[None]:
-        """Counts a call against its tenant's quotas while the block runs, or refuses it."""
-        return self._limiter.working(tenant, self._tokens_by_tenant)
+    def admit(self, tenant: Tenant, *, is_quota_exempt: bool) -> AbstractContextManager[None]:
+        """Refuses a call at once if its tenant has too many open. Otherwise it counts while the block runs.
+
+        Calls that are exempt from quotas are counted apart, so that an overloaded tenant can still cancel and delete.
+        """
+        if self._num_calls[key := (tenant.name, is_quota_exempt)] >= self._max_calls:
+            message = f"this tenant has {self._max_calls} calls open, which fill the queue (--max-queue): retry shortly"
+            raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_calls)
+        _count_until_the_task_ends(self._num_calls, key, 1)
+        return nullcontext() if is_quota_exempt else self._limiter.working(tenant, self._tokens_by_tenant)
+
+    def hold_bytes(self, tenant: Tenant, size: int, *, may_refuse: bool = True) -> None:
+        """Counts a large request or response against its tenant until the call's response has been sent."""
+        if size < _LARGE_BYTES:
+            return
+        if may_refuse and (held := self._num_bytes[tenant.name]) and held + size > self._max_bytes:
+            message = f"this tenant has {held} bytes in open calls (--max-bytes-in-flight): retry shortly"
+            raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_bytes)
+        _count_until_the_task_ends(self._num_bytes, tenant.name, size)
+
+    def within_rate(self, tenant: str, num_tokens: int) -> AbstractAsyncContextManager[None]:
+        """Waits until a running call's tenant may compute more tokens."""
+        return self._limiter.computing(tenant, self._tokens_by_tenant, num_tokens)
 
     async def drained(self) -> None:
         """Returns once no call has been open for `QUIET_SECONDS`."""
@@ -80,6 +113,13 @@ def identify(call: Call, headers: Headers, session_id: str, request_id: str) -> 
     call.session_id = _loggable(session_id)
     if "x-request-id" not in headers:
         call.request_id = _loggable(request_id) or call.request_id
+
+
+def _count_until_the_task_ends(counts: Counter[Any], key: object, amount: int) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    counts[key] += amount
+    task.add_done_callback(lambda _: counts.subtract({key: amount}))
 
 
 def _loggable(text: str) -> str:

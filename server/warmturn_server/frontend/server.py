@@ -27,6 +27,8 @@ from warmturn_server.startup.loading import ServedModel
 
 log = logging.getLogger(__name__)
 
+_LEAST_OPEN_CALLS = 1024
+
 
 @dataclass(frozen=True)
 class ServerOptions:
@@ -56,12 +58,16 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     gc.freeze()  # or else each full collection would walk all that has loaded, and stall every stream for 100 ms
     engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers))
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
-    scope = CallScope(options.limiter, engine.stats.tokens_by_tenant, operations.record)
+    # One more call than the engine can take would be refused there, but only after all the work of preparing it.
+    max_calls = max(_LEAST_OPEN_CALLS, engine.limits.max_batch + engine.limits.max_queue)
+    scope = CallScope(
+        options.limiter, engine.stats.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
+    )
     try:
         async with open_sessions(generator, engine, store, options.lease_seconds) as sessions:
             operations.metrics.watch(engine.stats, lambda: sessions.sweeper.store_works)
-            session_service = SessionService(sessions, model.chat, options.default_ttl_seconds)
-            await server.start(scope, session_service, ModelService(model, generator, engine), health)
+            session_service = SessionService(sessions, model.chat, options.limits, options.default_ttl_seconds)
+            await server.start(scope, session_service, ModelService(model, generator, engine, scope), health)
             health.start(engine)
             log.info("sessions are stored in %s", store.description)
             log.info("listening on %s", server.address)

@@ -1,9 +1,10 @@
 """Authenticates callers as tenants, and holds tenants to their quotas."""
 
+import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ class TenantLimiter:
     def __init__(self, keys_file: Path | None) -> None:
         self._keys = Watched("API keys", [keys_file], partial(parse_keys, keys_file)) if keys_file else None
         self._open_calls: Counter[str] = Counter()
+        self._tokens_in_flight: Counter[str] = Counter()
         self._allowances: dict[str, _Allowance] = {}
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
@@ -43,10 +45,9 @@ class TenantLimiter:
             return tenant
         raise RequestError(Reason.UNAUTHENTICATED, "the API key is not known, or was revoked")
 
-    def max_sessions(self, name: str) -> int | None:
-        """Returns a tenant's quota of sessions, if it has one."""
-        tenant = self._keys.get().by_name.get(name) if self._keys else None
-        return tenant.max_sessions if tenant else None
+    def tenant(self, name: str) -> Tenant:
+        """Returns a tenant with its present quotas."""
+        return (self._keys.get().by_name.get(name) if self._keys else None) or Tenant(name)
 
     @contextmanager
     def working(self, tenant: Tenant, tokens_by_tenant: Mapping[str, int]) -> Iterator[None]:
@@ -62,6 +63,19 @@ class TenantLimiter:
         finally:
             self._open_calls[name] -= 1
             self._charge(tenant, tokens_by_tenant.get(name, 0))
+
+    @asynccontextmanager
+    async def computing(self, name: str, tokens_by_tenant: Mapping[str, int], num_tokens: int) -> AsyncIterator[None]:
+        """Holds a running call back while its tenant is in debt, counting the tokens that are being computed."""
+        while rate := (tenant := self.tenant(name)).tokens_per_minute:
+            if (level := self._charge(tenant, tokens_by_tenant.get(name, 0)) - self._tokens_in_flight[name]) > 0:
+                break
+            await asyncio.sleep(min(1, 0.01 - level * 60 / rate))
+        self._tokens_in_flight[name] += num_tokens
+        try:
+            yield
+        finally:
+            self._tokens_in_flight[name] -= num_tokens
 
     def _check_tokens(self, tenant: Tenant, num_computed: int) -> None:
         if (rate := tenant.tokens_per_minute) and (level := self._charge(tenant, num_computed)) <= 0:

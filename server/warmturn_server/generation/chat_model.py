@@ -13,7 +13,7 @@ from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.reply import THINK
 from warmturn_server.text.template import ChatTemplate
-from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
 from warmturn_server.text.tools import detection
 
 
@@ -100,7 +100,7 @@ class ChatModel:
         field = "token_ids" if token_ids else field
         least = len(token_ids) or len(text) // self.tokenizer.longest_token
         self._check_length(least, "" if token_ids else "at least ", field, needs_reply)
-        ids = list(token_ids) or self.tokenizer.start_ids + self.tokenizer.encode([text])
+        ids = list(token_ids) or self.tokenizer.start_ids + self._tokenize([text], field, needs_reply)
         if not ids:
             raise invalid(field, "has no tokens")
         self._check_length(len(ids), "", field, needs_reply)
@@ -118,16 +118,29 @@ class ChatModel:
         """Refuses by size alone what cannot fit, since rendering and tokenizing megabytes takes seconds."""
         self._check_length(max(num_messages, num_characters // self.tokenizer.longest_token), "at least ")
 
-    def render(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
-        """Returns a conversation's tokens, without checking their length."""
+    @property
+    def max_characters(self) -> int:
+        """A bound on the length of a text that fits the context."""
+        return self.context_length * self.tokenizer.longest_token
+
+    def render(self, conversation: Conversation, *, for_reply: bool) -> list[str]:
+        """Returns a conversation as pieces for the tokenizer."""
         if conversation.raw:
-            return self.tokenizer.start_ids + self.tokenizer.encode(["".join(m.text for m in conversation.messages)])
+            return ["".join(message.text for message in conversation.messages)]
         ordered = replace(conversation, messages=results_in_order(conversation.messages))
-        return self.tokenizer.encode(self.require_template().render(ordered, for_reply=for_reply))
+        return self.require_template().render(ordered, for_reply=for_reply)
+
+    def _tokenize(self, pieces: Sequence[str], field: str = "", needs_reply: bool = True) -> list[int]:
+        try:
+            return self.tokenizer.encode(pieces, self.context_length)
+        except TooManyTokensError as error:
+            self._check_length(error.count, "at least ", field, needs_reply)
+            raise
 
     def _encode(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
         self.check_can_fit(len(conversation.messages), sum(len(message.text) for message in conversation.messages))
-        token_ids = self.render(conversation, for_reply=for_reply)
+        start_ids = self.tokenizer.start_ids if conversation.raw else []  # a template writes its own
+        token_ids = start_ids + self._tokenize(self.render(conversation, for_reply=for_reply))
         self._check_length(len(token_ids))
         self.check_ids("prompt", token_ids)
         return token_ids

@@ -9,7 +9,7 @@ from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
 from warmturn_server.text.messages import Message, ToolCall
 from warmturn_server.text.reply import Reasoning
 
-_TOKENS_PER_REPLAYED_EVENT = 1024  # with their log-probabilities, well under 4 MiB
+_TOKENS_PER_REPLAYED_EVENT = 64  # with log-probabilities, which the event loop converts
 
 
 class FinishReason(StrEnum):

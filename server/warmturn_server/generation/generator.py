@@ -23,7 +23,8 @@ from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.telemetry.call import record_reply
 from warmturn_server.text.detokenizer import Detokenizer
 from warmturn_server.text.grammar.compiler import GrammarCompiler
-from warmturn_server.text.messages import Conversation, Message, Role, Tool
+from warmturn_server.text.messages import Conversation, Message, Role, Tool, weight
+from warmturn_server.util.workers import off_loop, off_loop_if_large
 
 _BAN = -1e30
 
@@ -59,14 +60,15 @@ class Generator:
         def check() -> None:
             settings.validate(self.limits, self.model.num_token_ids)
             validation.check_tools(tools, self.limits)
-            validation.check_messages(earlier, messages)
+            answers_calls = any(message.tool_call_id for message in messages)
+            validation.check_messages(messages, validation.call_ids_of(earlier if answers_calls else ()))
             self.model.check_supported(tools, messages, settings.options, raw=raw)
 
-        await asyncio.to_thread(check)
+        await off_loop_if_large(settings.weight + weight(messages, tools), check)
 
     async def check_form(self, settings: Settings, tools: Sequence[Tool]) -> None:
         """Compiles the grammar of a session's settings and tools, to refuse now what would fail every turn."""
-        form = await asyncio.to_thread(ReplyForm, self.model, settings, tools)
+        form = await off_loop_if_large(settings.weight + weight((), tools), ReplyForm, self.model, settings, tools)
         if form.grammar:
             await self._grammars.check(form.grammar)
 
@@ -89,7 +91,9 @@ class Generator:
         await self.check(settings, raw=True)
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
-        prompt = Prompt(await asyncio.to_thread(self.model.input_ids, text, token_ids, needs_reply=True))
+        prompt = Prompt(
+            await off_loop(len(text) + len(token_ids) // 16, self.model.input_ids, text, token_ids, needs_reply=True)
+        )
         async with open_stream(self._engine, send) as stream:
             return await self.answer(self._scratch_cache(tenant), prompt, settings, (), stream, continues_text=True)
 
@@ -98,11 +102,12 @@ class Generator:
     ) -> Prompt:
         """Renders a conversation, dropping old turns if the settings allow. Its last prompt omitted `num_omitted`."""
         encode: Callable[[Conversation], list[int]] = self.model.prompt_ids if for_reply else self.model.prefill_ids
+        work = settings.weight + weight(conversation.messages, conversation.tools)
         if settings.context_policy is not ContextPolicy.DROP_OLDEST:
-            return Prompt(await asyncio.to_thread(encode, conversation))
+            return Prompt(await off_loop(work, encode, conversation))
         size = self._context_size(settings)
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
-        return await asyncio.to_thread(truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
+        return await off_loop(work, truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
 
     async def prefill(self, cache: CachePlan, token_ids: list[int], imported_snapshot: Snapshot | None = None) -> int:
         """Computes tokens into a cache, and returns how many of them were cached already."""
@@ -129,7 +134,9 @@ class Generator:
     ) -> Answer:
         """Generates a reply into `stream`, and returns the whole of it. Setting `stop` ends it early."""
         model, settings = self.model, self.model.defaults.overridden_by(settings)
-        form = await asyncio.to_thread(ReplyForm, model, settings, tools, prompt.token_ids)
+        form = await off_loop_if_large(
+            settings.weight + weight((), tools), ReplyForm, model, settings, tools, prompt.token_ids
+        )
         matcher = await self._grammars.compile(form.grammar) if form.grammar else None
         if form.banned_token is not None:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})

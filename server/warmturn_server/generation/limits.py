@@ -30,8 +30,12 @@ class Limits:
     max_stop_length: int = 1024  # characters
     max_bias_entries: int = 4096
     max_grammar_size: int = 256 << 10  # bytes in a schema, a regex, all choices, all tools or the template options
-    max_import_size: int = 64 << 20  # bytes in an imported transcript
-    max_sessions_of: Callable[[str], int | None] = lambda tenant: None  # a tenant's own limit, if it has one
+    max_session_size: int = 256 << 20  # bytes in the store
+    max_import_size: int | None = None  # bytes in an imported transcript, besides `max_session_size`
+    max_bytes_in_flight: int = 64 << 20  # of one tenant's large requests and responses
+    # A tenant's own quotas, if it has them.
+    max_sessions_of: Callable[[str], int | None] = lambda tenant: None
+    max_stored_bytes_of: Callable[[str], int | None] = lambda tenant: None
 
 
 def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:

@@ -55,6 +55,7 @@ class Reply:
         self._call_ids.update(array("i", prompt_ids))
         query = cache.query(len(prompt_ids))
         request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
+        self._stream.request = request
 
         async def finish_early() -> None:
             if stop and await stop.wait():

@@ -2,13 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from array import array
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
-from warmturn_server.engine.request import ScoringRequest
+from warmturn_server.engine.request import Request, ScoringRequest
 from warmturn_server.engine.sampling import log_normalizer
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
@@ -17,7 +19,13 @@ from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, c
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Rows, max_rows_per_request
+from warmturn_server.util.tenant_semaphore import TenantSemaphore
+from warmturn_server.util.workers import SMALL_BYTES, off_loop, steps_off_loop
 
+# Waits until the tenant's rate allows it to compute so many tokens.
+Throttle = Callable[[int], AbstractAsyncContextManager[None]]
+
+OUTPUT_BYTES_PER_TENANT = 64 << 20  # of logits and hidden states that are being computed or sent
 _TEXTS_AT_ONCE = 16
 
 
@@ -51,8 +59,10 @@ class Vectors:
 class Scorer:
     """Serves one Score or Embed call."""
 
-    def __init__(self, model: ChatModel, engine: EngineThread, tenant: str) -> None:
-        self._tenant = tenant
+    def __init__(
+        self, model: ChatModel, engine: EngineThread, output_bytes: TenantSemaphore, tenant: str, throttle: Throttle
+    ) -> None:
+        self._tenant, self._throttle, self._output_bytes = tenant, throttle, output_bytes
         self._model = model
         self._engine = engine
         self._widths = engine.output_widths
@@ -64,7 +74,7 @@ class Scorer:
         self, text: str, token_ids: Sequence[int], include_logits: bool, send: Callable[[Scores], Awaitable[None]]
     ) -> None:
         """Sends each token's log-probability given those before it, and its logits if asked."""
-        ids = await asyncio.to_thread(self._model.input_ids, text, token_ids)
+        ids = await off_loop(len(text) + len(token_ids) // 16, self._model.input_ids, text, token_ids)
         logprobs: list[float] = []  # of ids[1:]
 
         def measure(start: int, logits: Rows) -> list[float]:
@@ -72,7 +82,7 @@ class Scorer:
             return [float(row[following]) - log_normalizer(row) for row, following in pairs]
 
         async def consume(start: int, logits: Rows) -> None:
-            logprobs.extend(await asyncio.to_thread(measure, start, logits))
+            logprobs.extend(await off_loop(logits.size // 64, measure, start, logits))
             step = _rows_per_response(logits) if include_logits else len(logits)
             for offset in range(0, len(logits), step):
                 rows = logits[offset : offset + step]
@@ -95,7 +105,11 @@ class Scorer:
         if Output.HIDDEN_STATES not in self._widths:
             message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
             raise RequestError(Reason.NO_HIDDEN_STATES, message)
-        sequences = await asyncio.to_thread(self._sequences, texts, token_ids)
+        check_count("texts", len(texts), "entries", MAX_EMBED_TEXTS)
+        if bool(texts) == bool(token_ids):
+            raise invalid("texts", "or token_ids must be given, and not both")
+        steps = steps_off_loop(sum(map(len, texts)) + len(token_ids) // 16, self._tokenize(texts, token_ids))
+        sequences = [ids async for step in steps for ids in step]
         self._engine.check_fits(max(map(len, sequences)))
 
         async def deliver(index: int, rows: Rows) -> None:
@@ -118,15 +132,18 @@ class Scorer:
                 for task in tasks:
                     task.cancel()
 
-    def _sequences(self, texts: Sequence[str], token_ids: Sequence[int]) -> list[list[int]]:
-        check_count("texts", len(texts), "entries", MAX_EMBED_TEXTS)
-        if bool(texts) == bool(token_ids):
-            raise invalid("texts", "or token_ids must be given, and not both")
-        if token_ids:
-            return [self._model.input_ids("", token_ids)]
-        return [self._model.input_ids(text, (), field=f"texts[{index}]") for index, text in enumerate(texts)]
+    def _tokenize(self, texts: Sequence[str], token_ids: Sequence[int]) -> Iterator[list[Sequence[int]]]:
+        """Yields the sequences a few at a time. They may be millions of tokens, so they are not lists."""
+        step: list[Sequence[int]] = [self._model.input_ids("", token_ids)] if token_ids else []
+        size = 0
+        for index, text in enumerate(texts):
+            step.append(array("i", self._model.input_ids(text, (), field=f"texts[{index}]")))
+            if (size := size + len(text)) > SMALL_BYTES:
+                yield step
+                step, size = [], 0
+        yield step
 
-    async def _pooled(self, token_ids: list[int], pooling: Pooling) -> Rows:
+    async def _pooled(self, token_ids: Sequence[int], pooling: Pooling) -> Rows:
         start = len(token_ids) - 1 if pooling is Pooling.LAST else 0
         total = np.zeros((1, self._widths[Output.HIDDEN_STATES]), np.float64)
 
@@ -137,20 +154,29 @@ class Scorer:
         return (total / (len(token_ids) - start)).astype(np.float32)
 
     async def _read(
-        self, token_ids: list[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
+        self, token_ids: Sequence[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
     ) -> None:
         """Passes the rows from `first` on to `consume` in windows, between which the cache may be evicted."""
         self._engine.check_fits(len(token_ids))
-        query = CacheQuery()
+        query, chunk, width = CacheQuery(), self._engine.limits.prefill_chunk, self._widths[output]
+        num_computed = 0
         try:
+            while first - num_computed > chunk:  # in chunks, so that the tenant's rate can hold it back
+                async with self._throttle(chunk):
+                    num_computed += chunk
+                    await self._engine.run(Request(list(token_ids[:num_computed]), query, self._tenant))
             for start in range(first, len(token_ids), self._window):
                 end = min(start + self._window, len(token_ids))
-                rows = np.empty((end - start, self._widths[output]), np.float32)
-                await self._engine.run(ScoringRequest(token_ids[:end], query, self._tenant, output=output, rows=rows))
-                if not np.isfinite(rows.max()):
-                    message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
-                    raise RequestError(Reason.INTERNAL, message)
-                await consume(start, rows)
+                async with self._output_bytes.hold((end - start) * width * 4):
+                    rows = np.empty((end - start, width), np.float32)
+                    async with self._throttle(end - num_computed):
+                        ids, num_computed = list(token_ids[:end]), end
+                        await self._engine.run(ScoringRequest(ids, query, self._tenant, output=output, rows=rows))
+                    if not np.isfinite(rows.max()):
+                        message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
+                        raise RequestError(Reason.INTERNAL, message)
+                    await consume(start, rows)
+                    del rows
         finally:
             self._engine.trim(query.key)
 

@@ -80,6 +80,12 @@ class Settings:
         """The template options, parsed."""
         return json_text.read_object("settings.template_options", self.template_options or "{}")
 
+    @property
+    def weight(self) -> int:
+        """Estimates the work of checking them, in characters of plain text."""
+        texts = (self.json_schema, self.regex, self.template_options, *(self.choices or ()))
+        return sum(map(len, filter(None, texts))) + len(texts)
+
     def given(self) -> dict[str, Any]:
         """Returns the settings that are set, by name."""
         return {name: value for name in SETTING_NAMES if (value := getattr(self, name)) is not None}
@@ -109,12 +115,11 @@ class Settings:
             size = len((value if isinstance(value, str) else " ".join(value)).encode())
             check_count(f"settings.{name}", size, "bytes", limits.max_grammar_size, "--max-grammar-size")
         stops, biases = self.stop or (), self.token_bias or {}
-        check_count("settings.stop", len(stops), "strings", limits.max_stop_strings, "--max-stop-strings")
+        check_list_lengths(limits, len(stops), len(biases), len(self.choices or ()))
         for index, stop in enumerate(stops):
             if not stop:
                 raise invalid(f"settings.stop[{index}]", "is empty")
             check_count(f"settings.stop[{index}]", len(stop), "characters", limits.max_stop_length, "--max-stop-length")
-        check_count("settings.token_bias", len(biases), "entries", limits.max_bias_entries, "--max-bias-entries")
         for token_id, bias in biases.items():
             if not 0 <= token_id < num_token_ids:
                 raise invalid(
@@ -125,6 +130,13 @@ class Settings:
 
 
 SETTING_NAMES = tuple(field.name for field in fields(Settings))
+
+
+def check_list_lengths(limits: Limits, num_stops: int, num_biases: int, num_choices: int) -> None:
+    """Raises if a list in the settings is too long. A frontend calls it before it copies the lists."""
+    check_count("settings.stop", num_stops, "strings", limits.max_stop_strings, "--max-stop-strings")
+    check_count("settings.token_bias", num_biases, "entries", limits.max_bias_entries, "--max-bias-entries")
+    check_count("settings.choices", num_choices, "entries", limits.max_grammar_size, "--max-grammar-size")
 
 
 def _problem(name: str, value: Any) -> str | None:

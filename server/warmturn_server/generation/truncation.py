@@ -57,6 +57,16 @@ def fit(
     return prompt_from(starts[first + first_within(limit - freed, starts[first:])])
 
 
+def reaches_further_back(recent: Sequence[Message], added: Sequence[Message], *, raw: bool) -> bool:
+    """Returns whether a history's last messages start in mid-turn, or lack a call that a new message answers."""
+    if not recent or not (raw or recent[0].role is Role.USER):
+        return True
+    if not (results := [message for message in added if message.role is Role.TOOL]):
+        return False
+    call_ids = {call.id for message in (*recent, *added) for call in message.tool_calls}
+    return not call_ids or any(result.tool_call_id and result.tool_call_id not in call_ids for result in results)
+
+
 def _turn_starts(history: Sequence[Message], *, raw: bool) -> list[int]:
     """Returns the index of each user message that does not stand between a tool call and its result."""
     starts, last_caller = [0], len(history)

@@ -6,18 +6,20 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from itertools import zip_longest
 
+from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
 from warmturn_server.generation.events import Event, Send, Token
 
 _MAX_TOKENS_PER_EVENT = 64
+_MAX_UNSENT_EVENTS = 256
 
 
 class TurnStream:
     """Holds events until a task of its own has sent them, so that a slow reader holds up neither engine nor commit.
 
-    The queue needs no limit, since a reply cannot be longer than the model's context.
+    When the reader falls far behind, the request is paused until it has caught up.
     """
 
     def __init__(self, engine: EngineThread) -> None:
@@ -25,7 +27,8 @@ class TurnStream:
         self._events: deque[Event | None] = deque()  # None is the end
         self._has_events = asyncio.Event()
         self._all_sent = asyncio.Event()
-        self._is_wake_due = self._has_begun = False
+        self._is_wake_due = self._has_begun = self._is_sending = self._is_paused = False
+        self.request: GenerationRequest | None = None  # the one whose events these are
 
     def put(self, event: Event) -> None:
         """Queues an event. Call it on the engine thread."""
@@ -52,11 +55,15 @@ class TurnStream:
     def _wake(self) -> None:
         self._is_wake_due = False
         self._has_events.set()
+        if self.request and self._is_sending and not self._is_paused and len(self._events) > _MAX_UNSENT_EVENTS:
+            self._is_paused = True
+            self._engine.pause(self.request)
 
     async def _send_all(self, send: Send) -> None:
         is_crowded = False
         while await self._has_events.wait():
             self._has_events.clear()
+            self._is_sending = True
             # Events that come meanwhile wait for their own wake-up, or a busy loop would never catch up.
             events = [self._events.popleft() for _ in range(len(self._events))]
             # While the server and the reader keep up, each token has its own event.
@@ -66,6 +73,10 @@ class TurnStream:
                     self._all_sent.set()
                     return
                 await send(event)
+            self._is_sending = False
+            if self.request and self._is_paused and len(self._events) <= _MAX_UNSENT_EVENTS:
+                self._is_paused = False
+                self._engine.resume(self.request)
 
 
 def _merged(events: list[Event | None]) -> Iterator[Event | None]:

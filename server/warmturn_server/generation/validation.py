@@ -9,6 +9,7 @@ from warmturn_server.generation.limits import MAX_ID_LENGTH, Limits, check_count
 from warmturn_server.generation.settings import TOOL_MODES
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Message, Role, Tool
+from warmturn_server.util.fair_pool import checkpoint
 
 # Templates write names between quotes, or as code, without escaping them.
 _NAME = re.compile(rf"[A-Za-z0-9_.-]{{1,{MAX_ID_LENGTH}}}")
@@ -26,21 +27,25 @@ def check_tools(tools: Sequence[Tool], limits: Limits) -> None:
             raise invalid(f"tools[{index}].parameters", "must describe an object, with a property for each argument")
 
 
-def check_messages(earlier: Sequence[Message], messages: Sequence[Message]) -> None:
-    """Validates new messages. A tool result must answer a call among them or in `earlier`."""
-    answers_calls = any(message.tool_call_id for message in messages)
-    call_ids = {call.id for message in earlier for call in message.tool_calls} if answers_calls else set()
-    for index, message in enumerate(messages):
+def call_ids_of(messages: Sequence[Message]) -> set[int]:
+    """Returns the hashes of the ids of the tool calls in these messages."""
+    return {hash(call.id) for message in messages for call in message.tool_calls}
+
+
+def check_messages(messages: Sequence[Message], call_ids: set[int], first_index: int = 0) -> None:
+    """Validates new messages, and adds to `call_ids`. A tool result must answer one of those, or a call among them."""
+    for index, message in enumerate(messages, first_index):
         field = f"messages[{index}]"
         for name, role in (("tool_calls", Role.ASSISTANT), ("reasoning", Role.ASSISTANT), ("tool_call_id", Role.TOOL)):
             if getattr(message, name) and message.role is not role:
                 raise invalid(f"{field}.{name}", f"is only for ROLE_{role.name}")
-        if message.tool_call_id and message.tool_call_id not in call_ids:
+        if message.tool_call_id and hash(message.tool_call_id) not in call_ids:
             raise invalid(f"{field}.tool_call_id", f"{quoted(message.tool_call_id)} is not the id of an earlier call")
         for number, call in enumerate(message.tool_calls):
             _check_name(f"{field}.tool_calls[{number}].name", call.name)
             json_text.read_object(f"{field}.tool_calls[{number}].arguments", call.arguments or "{}")
-            call_ids.add(call.id)
+            call_ids.add(hash(call.id))
+            checkpoint()
 
 
 def results_in_order(messages: tuple[Message, ...]) -> tuple[Message, ...]:

@@ -1,20 +1,20 @@
 """Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import MAX_PAGE_BYTES
-from warmturn_server.generation.settings import Settings
-from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.settings import ContextPolicy, Settings
+from warmturn_server.generation.truncation import Prompt, reaches_further_back
 from warmturn_server.sessions import pagination
 from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository, Transcript
-from warmturn_server.sessions.session import Messages, Session, Setup, State, new_id
-from warmturn_server.sessions.store.interface import UNLIMITED, Quota, SessionKey
+from warmturn_server.sessions.repository import SessionRepository, Transcript
+from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
+from warmturn_server.sessions.store.interface import UNLIMITED, SessionKey
 from warmturn_server.text.messages import Message, Tool
 
 
@@ -72,34 +72,37 @@ class SessionManager:
     async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
         """Validates a new session, prefills its prompt, and stores it."""
         session = new_session(key, setup).extended(len(messages))
-        async with self.adding(session) as quota:
+        async with self.adding(session):
             await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
             await self._generator.check_form(setup.settings, setup.tools)
-            return await self._repository.add(await self._prefilled(session, messages), messages, quota)
+            return await self._repository.add(await self._prefilled(session, History(messages)), messages)
 
     async def fork(self, key: SessionKey, new_session_id: str, keep_message_count: int | None) -> Session:
         """Copies a session with all of its messages or the first few. The copy shares its parent's cache."""
-        found = await self._repository.read(
-            key, ALL_MESSAGES if keep_message_count is None else range(keep_message_count)
-        )
-        parent = found.session
+        stop = UNLIMITED if keep_message_count is None else max(0, keep_message_count)
+        parent, slices = await self._repository.read_slices(key, stop)
         kept = parent.cut_to(_check_kept(parent, keep_message_count))
         fork = replace(kept, key=key._replace(id=new_session_id or new_id()), uid=new_id()).stamped()
-        async with self.adding(fork) as quota:
-            return await self._repository.add(fork.with_state(parent_uid=parent.uid), found.messages, quota)
+        async with self.adding(fork), self._repository.drafting(key.tenant, fork.uid) as draft:
+            async for messages in slices:
+                await self._repository.extend(draft, messages)
+            return await self._repository.add(fork.with_state(parent_uid=parent.uid), draft)
 
     async def append(self, key: SessionKey, messages: Messages, etag: str) -> Session:
         """Adds messages and prefills them, without generating."""
         if not messages:
             raise invalid("messages", "is empty")
-        async with self.changing(key, etag, ALL_MESSAGES) as found:
-            await self._generator.check(Settings(), (), messages, found.messages, raw=found.session.setup.raw)
-            session = await self._prefilled(found.session.extended(len(messages)), found.messages + messages)
+        async with self.changing(key, etag) as found:
+            setup = found.session.setup
+            history = await self.history(found.session, setup.settings, messages)
+            await self._generator.check(Settings(), (), messages, history.messages, raw=setup.raw)
+            await self._repository.check_can_grow(found, messages)
+            session = await self._prefilled(found.session.extended(len(messages)), history.extended(messages))
             return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
         """Changes a session's setup. A new system prompt also clears its messages."""
-        async with self.changing(key, etag, range(0) if change.tools is None else ALL_MESSAGES) as found:
+        async with self.changing(key, etag) as found:
             setup = found.session.setup
             settings = setup.settings.overridden_by(change.settings, change.setting_names)
             tools = setup.tools if change.tools is None else change.tools
@@ -108,10 +111,12 @@ class SessionManager:
             ttl_seconds = setup.ttl_seconds if change.ttl_seconds is None else change.ttl_seconds
             session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds)
             if change.system_prompt is not None:
-                session = await self._prefilled(session.cut_to(0).with_setup(system_prompt=change.system_prompt), ())
-                return await self._commit_cleared(found.session, session)
+                session = session.cut_to(0).with_setup(system_prompt=change.system_prompt)
+                return await self._commit_cleared(found.session, await self._prefilled(session, History()))
             if tools != setup.tools:
-                session = await self._prefilled(session.with_state(system_length=0), found.messages)
+                session = await self._prefilled(
+                    session.with_state(system_length=0), await self.history(session, settings)
+                )
             return await self._repository.change(found.session, session.stamped())
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
@@ -125,57 +130,79 @@ class SessionManager:
         """Removes all messages after the first `keep_message_count`."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(_check_kept(found.session, keep_message_count))
-            return await self._repository.change(found.session, session.stamped())
+            session = await self._repository.change(found.session, session.stamped())
+        await self._purge(found.session)
+        return session
 
     async def delete(self, key: SessionKey, etag: str) -> None:
         """Deletes a session and this replica's caches of it."""
         async with self.changing(key, etag) as found:
             await self._repository.delete(found.session)
             self._engine.trim(found.session.uid)
+        await self._purge(found.session)
 
     @asynccontextmanager
-    async def adding(self, session: Session) -> AsyncIterator[Quota]:
-        """Leases a session that is about to be stored, and yields its quota. A failure leaves no cache behind."""
-        limits = self._generator.limits
-        quota = Quota(limits.max_sessions, limits.max_sessions_of(session.key.tenant) or UNLIMITED)
-        await self._repository.check_can_add(session.key, quota)
+    async def adding(self, session: Session) -> AsyncIterator[None]:
+        """Leases a session that is about to be stored. A failure leaves no cache behind."""
+        await self._repository.check_can_add(session.key)
         async with self._leases.hold(session.key):
             try:
-                yield quota
+                yield
             except BaseException:
                 self._engine.trim(session.uid)
                 raise
 
     @asynccontextmanager
-    async def changing(self, key: SessionKey, etag: str, messages: range = range(0)) -> AsyncIterator[Transcript]:
-        """Leases a session, reads it with the given range of messages, and checks its etag."""
+    async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
+        """Leases a session, reads it without its messages, and checks its etag."""
         async with self._leases.hold(key):
-            found = await self._repository.read(key, messages)
+            found = await self._repository.read(key)
             check_etag(found.session, etag)
             yield found
 
-    async def prefill_prompt(self, session: Session, messages: Messages) -> Prompt:
-        """Returns the tokens that the session's next prompt will probably start with."""
-        settings = session.setup.settings
-        conversation = session.conversation(messages, settings)
-        return await self._generator.prompt(conversation, settings, session.state.num_omitted, for_reply=False)
+    async def history(self, session: Session, settings: Settings, added: Messages = ()) -> History:
+        """Reads the messages that can be in the session's next prompt, however long its transcript is."""
+        model = self._generator.model
+        most = model.context_length, model.max_characters
+        start = session.state.num_omitted if settings.context_policy is ContextPolicy.DROP_OLDEST else 0
+        history = await self._repository.read_last(session, start, *most)
+        if start and history.start == start and reaches_further_back(history.messages, added, raw=session.setup.raw):
+            return await self._repository.read_last(session, 0, *most)
+        return history
 
-    async def _prefilled(self, session: Session, messages: Messages) -> Session:
+    async def prompt(
+        self, session: Session, history: History, settings: Settings, tools: tuple[Tool, ...] = (), *, for_reply: bool
+    ) -> Prompt:
+        """Returns the prompt for a reply, or else the tokens that the next prompt will probably start with."""
+        conversation = session.conversation(history.messages, settings, tools)
+        num_omitted = max(0, session.state.num_omitted - history.start)
+        prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
+        return Prompt(prompt.token_ids, history.start + prompt.num_omitted)
+
+    async def _prefilled(self, session: Session, history: History) -> Session:
         """Computes the session's prompt into its cache, and returns the session ready to commit."""
-        prompt = await self.prefill_prompt(session, messages)
-        if not messages or not session.state.system_length:
-            system = await self.prefill_prompt(session, ()) if messages else prompt
+        settings = session.setup.settings
+        prompt = await self.prompt(session, history, settings, for_reply=False)
+        if not history.messages or not session.state.system_length:
+            system = await self.prompt(session, History(), settings, for_reply=False) if history.messages else prompt
             session = session.with_state(system_length=len(system.token_ids))
         if prompt.token_ids:
             await self._generator.prefill(session.cache_plan(self._generator.shares_prefixes), prompt.token_ids)
         return session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted).stamped()
 
     async def _commit_cleared(self, previous: Session, session: Session) -> Session:
-        token_ids = (await self.prefill_prompt(session, ())).token_ids
+        token_ids = (await self.prompt(session, History(), session.setup.settings, for_reply=False)).token_ids
         session = session.with_state(system_length=len(token_ids), last_prompt_length=len(token_ids), parent_uid="")
         await self._repository.change(previous, session)
         self._engine.trim(session.uid, token_ids)
+        await self._purge(previous)
         return session
+
+    async def _purge(self, removed: Session) -> None:
+        """Frees removed messages within the call, so that the work is its tenant's."""
+        if removed.message_count:
+            with suppress(RequestError):  # the change is committed, and the sweeper will finish this
+                await self._repository.purge(removed.key.tenant)
 
 
 def new_session(key: SessionKey, setup: Setup) -> Session:

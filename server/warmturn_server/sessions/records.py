@@ -1,12 +1,13 @@
 """Encodes and decodes the JSON records that stores and exports hold."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
-from warmturn_server.sessions.session import Session, Setup, State, TurnRequest
+from warmturn_server.sessions.session import Messages, Session, Setup, State, TurnRequest
 from warmturn_server.sessions.store.interface import Row, SessionKey
 
 Value = TypeVar("Value")
@@ -20,6 +21,11 @@ def encode(value: object) -> bytes:
 def decode(data: bytes | memoryview, kind: type[Value]) -> Value:
     """Parses a record, checking the type of every field."""
     return msgspec.json.decode(data, type=kind)
+
+
+def decode_messages(messages: Sequence[bytes]) -> Messages:
+    """Parses stored messages."""
+    return decode(b"[%s]" % b",".join(messages), Messages)
 
 
 def digest(request: TurnRequest) -> str:

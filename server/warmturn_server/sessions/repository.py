@@ -1,31 +1,37 @@
 """Reads and commits sessions as values, running the store's blocking calls on threads."""
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
 from warmturn_server.errors import Reason, RequestError
+from warmturn_server.generation.limits import Limits
 from warmturn_server.sessions import records
-from warmturn_server.sessions.session import CommittedTurn, Messages, Session
+from warmturn_server.sessions.session import CommittedTurn, History, Messages, Session
 from warmturn_server.sessions.store import interface
 from warmturn_server.sessions.store.interface import (
+    SLICE_BYTES,
+    SLICE_MESSAGES,
     TIMEOUT_SECONDS,
     UNLIMITED,
+    ByteQuota,
     Change,
+    Found,
     Outcome,
     Quota,
     SessionKey,
     Store,
 )
-from warmturn_server.text.messages import Message
+from warmturn_server.text.messages import Message, weight
+from warmturn_server.util.fair_pool import FairPool
+from warmturn_server.util.workers import off_loop_if_large
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-ALL_MESSAGES = range(1 << 31)
+Slices = AsyncIterator[list[bytes]]  # of messages, as they are stored
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,31 @@ class Transcript:
 
     session: Session
     messages: Messages
-    turn: CommittedTurn | None = None
+    turn: CommittedTurn | None
+    size: int  # of the whole session, in the store
+
+
+@dataclass
+class Draft:
+    """The messages of a session that is not committed yet. All but the last slice are staged in the store."""
+
+    tenant: str
+    uid: str
+    num_staged: int = 0
+    pending: list[bytes] = field(default_factory=list)
+    has_staged: bool = False
+
+    def __len__(self) -> int:
+        return self.num_staged + len(self.pending)
 
 
 class SessionRepository:
-    """The asynchronous, typed layer over a `Store`."""
+    """The asynchronous, typed layer over a `Store`. Tenants take turns at it, and long transcripts go in slices."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, limits: Limits) -> None:
         self.store = store
-        self._threads = ThreadPoolExecutor(store.max_threads, "store")
+        self._limits = limits
+        self._threads = FairPool(store.max_threads, "store")
         self._failed_at = 0.0
 
     async def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -60,34 +82,46 @@ class SessionRepository:
                     self._failed_at = time.monotonic()
                 raise
 
-        future = asyncio.get_running_loop().run_in_executor(self._threads, unless_hopeless)
-        cancellation = None
-        while not future.done():
-            try:
-                await asyncio.wait([future])
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation:
-            future.exception()  # or it is logged as never seen
-            raise cancellation
-        return future.result()
+        return await self._threads.run(unless_hopeless, always=True)
 
     async def read(
         self, key: SessionKey, messages: range = range(0), max_bytes: int = UNLIMITED, request_id: str = ""
     ) -> Transcript:
-        """Returns a session with a range of its messages, or raises SESSION_NOT_FOUND."""
+        """Returns a session with a short range of its messages, or raises SESSION_NOT_FOUND."""
 
         def read() -> Transcript:
-            if not (found := self.store.read(key, messages, max_bytes, request_id)):
-                message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
-                raise RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
-            return Transcript(
-                records.session_from(key.tenant, found.row),
-                records.decode(b"[%s]" % b",".join(found.messages), Messages),
-                records.decode(found.turn, CommittedTurn) if found.turn else None,
-            )
+            found = self._find(key, messages, max_bytes, request_id)
+            turn = records.decode(found.turn, CommittedTurn) if found.turn else None
+            session = records.session_from(key.tenant, found.row)
+            return Transcript(session, records.decode_messages(found.messages), turn, found.row.size)
 
         return await self.run(read)
+
+    async def read_slices(self, key: SessionKey, stop: int = UNLIMITED) -> tuple[Session, Slices]:
+        """Returns a session, and the messages before `stop` that it has now. No lease is needed."""
+        found = await self.run(self._find, key, range(min(stop, SLICE_MESSAGES)), SLICE_BYTES)
+        session = records.session_from(key.tenant, found.row)
+
+        async def slices() -> Slices:
+            yield found.messages
+            async for messages in self._slices(session, range(len(found.messages), min(stop, session.message_count))):
+                yield messages
+
+        return session, slices()
+
+    async def read_last(self, session: Session, start: int, max_messages: int, max_characters: int) -> History:
+        """Returns the messages from `start` on. If they pass a limit, it returns only the last ones that pass it."""
+        kept: deque[tuple[Messages, int]] = deque()
+        positions = range(max(start, session.message_count - max_messages - 1), session.message_count)
+        num_characters = 0
+        async for stored in self._slices(session, positions):
+            messages = records.decode_messages(stored)
+            kept.append((messages, size := sum(len(message.text) for message in messages)))
+            num_characters += size
+            while num_characters - kept[0][1] > max_characters:
+                num_characters -= kept.popleft()[1]
+        messages = tuple(message for messages, _ in kept for message in messages)
+        return History(messages, session.message_count - len(messages))
 
     async def page(self, after: SessionKey, limit: int, max_bytes: int) -> list[tuple[Session, int]]:
         """Returns a tenant's sessions after a key, each with its stored size."""
@@ -98,21 +132,55 @@ class SessionRepository:
 
         return await self.run(read)
 
-    async def check_can_add(self, key: SessionKey, quota: Quota) -> None:
+    async def check_can_add(self, key: SessionKey) -> None:
         """Raises if the id is taken or the quota is full, before work is spent on a new session."""
+        quota = self._quota(key.tenant)
 
-        def check() -> None:
+        def check() -> Outcome:
             if self.store.read(key, range(0)):
                 raise _exists(key)
-            used = self.store.count(key.tenant)
-            if used.total >= quota.total or used.of_tenant >= quota.of_tenant:
-                raise _over_quota(quota, is_tenants=used.total < quota.total)
+            if (used := self.store.count(key.tenant)).total >= quota.total:
+                return Outcome.TOTAL_REACHED
+            return Outcome.TENANT_REACHED if used.of_tenant >= quota.of_tenant else Outcome.DONE
 
-        await self.run(check)
+        self._require(await self.run(check), key.tenant)
 
-    async def add(self, session: Session, messages: Sequence[Message], quota: Quota) -> Session:
+    async def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
+        """Raises if there is no room for these messages, before work is spent on them."""
+        tenant, growth = found.session.key.tenant, sum(len(message.text) for message in added)
+        quota = self._byte_quota(tenant)
+        if found.size + growth >= quota.of_session:
+            self._require(Outcome.SESSION_BYTES_REACHED, tenant)
+        if quota.of_tenant < UNLIMITED and await self.run(self.store.stored_bytes, tenant) + growth >= quota.of_tenant:
+            self._require(Outcome.TENANT_BYTES_REACHED, tenant)
+
+    @asynccontextmanager
+    async def drafting(self, tenant: str, uid: str) -> AsyncIterator[Draft]:
+        """Yields a draft for `extend` and `add`. If the block fails, what was staged is given up."""
+        draft = Draft(tenant, uid)
+        try:
+            yield draft
+        except BaseException:
+            if draft.has_staged:
+                with suppress(RequestError):  # the store gives it up by itself later
+                    await self.run(self.store.discard, uid)
+                    await self.purge(tenant)
+            raise
+
+    async def extend(self, draft: Draft, messages: Sequence[bytes]) -> None:
+        """Adds a slice of encoded messages to a draft."""
+        together = [*draft.pending, *messages]
+        if draft.pending and (len(together) > SLICE_MESSAGES or sum(map(len, together)) > SLICE_BYTES):
+            draft.has_staged = True
+            arguments = draft.tenant, draft.uid, draft.num_staged, draft.pending, self._byte_quota(draft.tenant)
+            self._require(await self.run(self.store.stage, *arguments), draft.tenant)
+            draft.num_staged, together = len(draft), list(messages)
+        draft.pending = together
+
+    async def add(self, session: Session, messages: Sequence[Message] | Draft) -> Session:
         """Commits a new session."""
-        return await self.run(self._commit, None, session, messages, quota=quota)
+        encoded = messages.pending if isinstance(messages, Draft) else await _encoded(messages)
+        return await self._commit(None, session, encoded)
 
     async def change(
         self,
@@ -122,25 +190,49 @@ class SessionRepository:
         turn: tuple[str, CommittedTurn] | None = None,
     ) -> Session:
         """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages."""
-        return await self.run(self._commit, previous, session, added, turn)
+        request_id, record = "", b""
+        if turn:
+            request_id, record = turn[0], await off_loop_if_large(64 * len(turn[1].logprobs), records.encode, turn[1])
+        return await self._commit(previous, session, await _encoded(added), request_id, record)
 
     async def delete(self, session: Session) -> None:
         """Deletes a session, unless it has changed since it was read."""
         if await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
             raise _overtaken(session.key)
 
+    async def purge(self, tenant: str | None) -> None:
+        """Frees what a tenant's large deletes and clears have left, or everyone's."""
+        while await self.run(self.store.purge, tenant):
+            pass
+
     def close(self) -> None:
         """Waits for the store calls that are running."""
-        self._threads.shutdown()
+        self._threads.close()
 
-    def _commit(
-        self,
-        previous: Session | None,
-        session: Session,
-        added: Sequence[Message],
-        turn: tuple[str, CommittedTurn] | None = None,
-        quota: Quota = Quota(),  # noqa: B008  (it is immutable)
+    def _find(self, key: SessionKey, messages: range, max_bytes: int, request_id: str = "") -> Found:
+        if not (found := self.store.read(key, messages, max_bytes, request_id)):
+            message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
+            raise RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
+        return found
+
+    async def _slices(self, session: Session, positions: range) -> Slices:
+        """Yields messages of `session`. It may grow meanwhile, but if it is cut, they are no longer its own."""
+        while positions:
+            found = await self.run(self._find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
+            if found.row.etag != session.etag:
+                current = records.session_from(session.key.tenant, found.row)
+                if (current.uid, current.state.history_id) != (session.uid, session.state.history_id):
+                    message = f"session {session.key.id} was rewound or cleared while it was being read: retry"
+                    raise RequestError(Reason.SESSION_BUSY, message, session_id=session.key.id)
+            if not found.messages:
+                raise interface.unavailable(f"it has lost messages of session {session.key.id}")
+            positions = positions[len(found.messages) :]
+            yield found.messages
+
+    async def _commit(
+        self, previous: Session | None, session: Session, added: list[bytes], request_id: str = "", turn: bytes = b""
     ) -> Session:
+        tenant = session.key.tenant
         change = Change(
             key=session.key,
             uid=session.uid,
@@ -150,17 +242,50 @@ class SessionRepository:
             setup=None if previous and previous.setup == session.setup else records.encode(session.setup),
             ttl_seconds=session.setup.ttl_seconds,
             num_kept=session.message_count - len(added),
-            messages=[records.encode(message) for message in added],
-            request_id=turn[0] if turn else "",
-            turn=records.encode(turn[1]) if turn else b"",
-            quota=quota,
+            messages=added,
+            request_id=request_id,
+            turn=turn,
+            quota=self._quota(tenant),
+            byte_quota=self._byte_quota(tenant),
         )
-        outcome = self.store.commit(change)
-        if outcome is Outcome.CONFLICT:
+        if (outcome := await self.run(self.store.commit, change)) is Outcome.CONFLICT:
             raise _overtaken(session.key) if previous else _exists(session.key)
-        if outcome is not Outcome.DONE:
-            raise _over_quota(quota, is_tenants=outcome is Outcome.TENANT_REACHED)
+        self._require(outcome, tenant)
         return session
+
+    def _quota(self, tenant: str) -> Quota:
+        return Quota(self._limits.max_sessions, self._limits.max_sessions_of(tenant) or UNLIMITED)
+
+    def _byte_quota(self, tenant: str) -> ByteQuota:
+        return ByteQuota(self._limits.max_session_size, self._limits.max_stored_bytes_of(tenant) or UNLIMITED)
+
+    def _require(self, outcome: Outcome, tenant: str) -> None:
+        """Raises the error for a write that the store refused."""
+        match outcome:
+            case Outcome.TOTAL_REACHED:
+                most = self._limits.max_sessions
+                message = f"the store holds its limit of {most} sessions (--max-sessions): delete some"
+                raise RequestError(Reason.SESSION_LIMIT, message, maximum=most)
+            case Outcome.TENANT_REACHED:
+                most = self._quota(tenant).of_tenant
+                message = f"this tenant holds its quota of {most} sessions: delete some"
+                raise RequestError(Reason.SESSION_LIMIT, message, maximum=most)
+            case Outcome.SESSION_BYTES_REACHED:
+                most = self._limits.max_session_size
+                message = f"the session would take over {most} bytes (--max-session-size): rewind it, or start another"
+                raise RequestError(Reason.SESSION_TOO_LARGE, message, maximum=most)
+            case Outcome.TENANT_BYTES_REACHED:
+                most = self._byte_quota(tenant).of_tenant
+                message = f"this tenant's sessions would take over its quota of {most} bytes: delete or clear some"
+                error = RequestError(Reason.QUOTA_EXCEEDED, message, quota="max_stored_bytes", maximum=most)
+                error.retry_seconds = 30
+                raise error
+            case Outcome.STAGING_LOST:
+                raise interface.unavailable("it gave up the messages of this new session, which came too slowly")
+
+
+async def _encoded(messages: Sequence[Message]) -> list[bytes]:
+    return await off_loop_if_large(weight(messages), lambda: [records.encode(message) for message in messages])
 
 
 def _exists(key: SessionKey) -> RequestError:
@@ -171,11 +296,3 @@ def _exists(key: SessionKey) -> RequestError:
 def _overtaken(key: SessionKey) -> RequestError:
     message = f"this request lost its lease on session {key.id} to another, and changed nothing: retry it"
     return RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
-
-
-def _over_quota(quota: Quota, *, is_tenants: bool) -> RequestError:
-    if is_tenants:
-        message = f"this tenant holds its quota of {quota.of_tenant} sessions: delete some"
-        return RequestError(Reason.SESSION_LIMIT, message, maximum=quota.of_tenant)
-    message = f"the store holds its limit of {quota.total} sessions (--max-sessions): delete some"
-    return RequestError(Reason.SESSION_LIMIT, message, maximum=quota.total)

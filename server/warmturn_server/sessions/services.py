@@ -32,10 +32,10 @@ async def open_sessions(
     generator: Generator, engine: EngineThread, store: Store, lease_seconds: float
 ) -> AsyncIterator[SessionServices]:
     """Yields the services, and renews leases and sweeps expired sessions until the block ends."""
-    repository = SessionRepository(store)
+    repository = SessionRepository(store, generator.limits)
     leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
     manager = SessionManager(generator, engine, repository, leases)
-    turns = TurnService(generator, engine, repository, leases)
+    turns = TurnService(manager, generator, engine, repository, leases)
     transfer = SessionTransfer(manager, generator, engine, repository)
     upkeep = asyncio.gather(leases.keep(), sweeper.keep())
     try:

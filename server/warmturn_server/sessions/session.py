@@ -33,6 +33,18 @@ def _now() -> datetime:
 
 
 @dataclass(frozen=True, slots=True)
+class History:
+    """The last messages of a session, from position `start` on: all that its next prompt can need."""
+
+    messages: Messages = ()
+    start: int = 0
+
+    def extended(self, added: Messages) -> "History":
+        """Returns a copy with more messages."""
+        return History(self.messages + added, self.start)
+
+
+@dataclass(frozen=True, slots=True)
 class TurnRequest:
     """What a caller sends for one turn."""
 

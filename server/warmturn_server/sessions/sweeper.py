@@ -44,7 +44,7 @@ class Sweeper:
             for uid in await self._find_orphans() if uids is None else uids:
                 self._engine.trim(uid)
             self._cursor = cursor
-            if num_expired < _BATCH:
+            if not await self._repository.run(self._store.purge, None) and num_expired < _BATCH:
                 return
 
     async def _find_orphans(self) -> list[str]:

@@ -1,7 +1,8 @@
 """Exports and imports sessions."""
 
-import asyncio
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from warmturn_server.engine.thread import EngineThread
@@ -10,14 +11,18 @@ from warmturn_server.generation import limits, validation
 from warmturn_server.generation.generator import Generator
 from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot
-from warmturn_server.sessions import export_file
+from warmturn_server.sessions import export_file, records
 from warmturn_server.sessions.export_file import ExportReader, Header
 from warmturn_server.sessions.manager import SessionManager, new_session
-from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository
-from warmturn_server.sessions.session import Messages, Session
+from warmturn_server.sessions.repository import Draft, SessionRepository, Slices
+from warmturn_server.sessions.session import Session, new_id
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Role
+from warmturn_server.text.messages import Role, weight
+from warmturn_server.util.tenant_semaphore import TenantSemaphore
+from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
+
+SendBytes = Callable[[bytes], Awaitable[None]]
 
 
 class SessionTransfer:
@@ -31,66 +36,104 @@ class SessionTransfer:
         self._repository = repository
         self._format = engine.snapshot_format
         self._max_cached_tokens = min(generator.model.context_length, engine.capacity)
+        # A reply can be larger than any request.
+        self._max_message_size = max(generator.limits.max_message_size, generator.model.max_characters)
+        # Of each tenant, at once. An export holds a slice, an import a piece and a line, and a cache is held whole.
+        self._exports, self._imports, self._caches = TenantSemaphore(32), TenantSemaphore(4), TenantSemaphore(2)
 
-    async def export(self, key: SessionKey, include_cache: bool) -> Iterator[bytes]:
-        """Returns the pieces of a session's export. With `include_cache`, it first computes what is not cached."""
-        snapshot = None
-        if include_cache:
-            async with self._sessions.changing(key, "", ALL_MESSAGES) as found:
-                if token_ids := (await self._sessions.prefill_prompt(found.session, found.messages)).token_ids:
-                    cache = found.session.cache_plan(self._generator.shares_prefixes)
-                    snapshot = await self._generator.snapshot(cache, token_ids)
-        else:
-            found = await self._repository.read(key, ALL_MESSAGES)
-        lines = await asyncio.to_thread(export_file.write_lines, found.session, found.messages)
-        pieces = await asyncio.to_thread(list, self._format.encode(snapshot)) if snapshot else []
-        step = limits.MAX_PAGE_BYTES
-        return (bytes(piece[at : at + step]) for piece in (lines, *pieces) for at in range(0, len(piece), step))
+    async def export(self, key: SessionKey, include_cache: bool, send: SendBytes) -> None:
+        """Sends a session's export in pieces. With `include_cache`, it first computes what is not cached."""
+        async with (self._caches if include_cache else self._exports).hold():
+            if include_cache:
+                session, slices, snapshot = await self._read_with_cache(key)
+            else:
+                (session, slices), snapshot = await self._repository.read_slices(key), None
+            async for lines in export_file.write_lines(session, slices):
+                await _send_in_pieces(lines, send)
+            if snapshot:
+                async for part in steps_off_loop(snapshot.size, self._format.encode(snapshot)):
+                    await _send_in_pieces(part, send)
 
     async def import_(self, key: SessionKey, chunks: AsyncIterable[bytes]) -> tuple[Session, int, CacheMiss | None]:
         """Stores an export as a new session. Returns it, how many cached tokens were taken, and why none if none."""
-        reader = ExportReader(
-            self._generator.limits.max_import_size, self._format.largest_size(self._max_cached_tokens)
-        )
-        async for chunk in chunks:
-            await asyncio.to_thread(reader.feed, chunk)
-        header, messages = await asyncio.to_thread(self._read_transcript, reader)
-        session = new_session(key._replace(id=key.id or header.id), header.setup).extended(len(messages))
+        async with (
+            self._imports.hold(),
+            self._repository.drafting(key.tenant, new_id()) as draft,
+            AsyncExitStack() as stack,
+        ):
+            # JSON may write a byte as six. The header's parts may each have come in a request of their own.
+            max_line_size = 6 * (self._max_message_size + 4 * self._generator.limits.max_grammar_size) + (1 << 20)
+            max_cache_size = self._format.largest_size(self._max_cached_tokens)
+            reader = ExportReader(self._generator.limits.max_import_size, max_line_size, max_cache_size)
+            call_ids: set[int] = set()
+            async for chunk in chunks:
+                had_cache = reader.has_cache
+                async for messages in steps_off_loop(len(chunk), self._validated(reader, chunk, call_ids, len(draft))):
+                    await self._repository.extend(draft, messages)
+                if reader.has_cache and not had_cache:
+                    await stack.enter_async_context(self._caches.hold())
+            return await self._add(key, reader, draft)
+
+    async def _read_with_cache(self, key: SessionKey) -> tuple[Session, Slices, Snapshot | None]:
+        async with self._sessions.changing(key, ""):
+            (session, slices), snapshot = await self._repository.read_slices(key), None
+            history = await self._sessions.history(session, settings := session.setup.settings)
+            if token_ids := (await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
+                snapshot = await self._generator.snapshot(
+                    session.cache_plan(self._generator.shares_prefixes), token_ids
+                )
+        return session, slices, snapshot
+
+    def _validated(self, reader: ExportReader, chunk: bytes, call_ids: set[int], count: int) -> Iterator[list[bytes]]:
+        """Yields a piece's messages as records. They need not suit this server's model or context to be kept."""
+        for messages in reader.feed(chunk):
+            if any(message.role is Role.SYSTEM for message in messages):
+                raise invalid("data", "has a system message")
+            validation.check_messages(messages, call_ids, count)
+            count += len(messages)
+            encoded = [records.encode(message) for message in messages]
+            if max(map(len, encoded)) > self._max_message_size:  # no message is larger than its record
+                self._check_size(max(message.size for message in messages))
+            yield encoded
+
+    async def _add(self, key: SessionKey, reader: ExportReader, draft: Draft) -> tuple[Session, int, CacheMiss | None]:
+        header = reader.finish()
+        setup = header.setup
+        work = setup.settings.weight + weight((), setup.tools)
+        await off_loop_if_large(work, self._check_header, header, len(draft))
+        session = new_session(key._replace(id=key.id or header.id), setup).extended(len(draft))
         session = session.with_state(created_at=header.created_at.astimezone(UTC), num_omitted=header.num_omitted)
-        cache = await asyncio.to_thread(self._read_cache, reader)
+        session = replace(session, uid=draft.uid)
+        cache = await off_loop(len(reader.cache), self._read_cache, reader)
         num_cached = 0
-        async with self._sessions.adding(session) as quota:
+        async with self._sessions.adding(session):
             if isinstance(cache, Snapshot):
                 # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
                 session = session.with_state(cache_group=session.uid)
                 num_cached = await self._load(session, cache)
-            session = await self._repository.add(session.with_state(last_prompt_length=num_cached), messages, quota)
+            session = await self._repository.add(session.with_state(last_prompt_length=num_cached), draft)
         if isinstance(cache, Snapshot):
             return session, num_cached, None if num_cached else CacheMiss.ABSENT
         return session, 0, cache
 
-    def _read_transcript(self, reader: ExportReader) -> tuple[Header, Messages]:
-        """Decodes and validates a transcript. It need not suit this server's model or context to be kept."""
-        header, lines = reader.finish()
-        messages, setup, generator = tuple(lines), header.setup, self._generator
+    def _check_header(self, header: Header, num_messages: int) -> None:
+        setup, generator = header.setup, self._generator
         limits.check_session_id("data's session id", header.id)
         limits.check_ttl(setup.ttl_seconds)
         if not (header.created_at.tzinfo and 1970 <= header.created_at.year <= datetime.now(UTC).year + 1):
             raise invalid("data", "has a created_at that is out of range, or lacks a time zone")
-        if not 0 <= header.num_omitted <= len(messages) or any(item.role is Role.SYSTEM for item in messages):
-            raise invalid("data", "has a system message, or omits more messages than it has")
+        if not 0 <= header.num_omitted <= num_messages:
+            raise invalid("data", "omits more messages than it has")
         setup.settings.validate(generator.limits, 1 << 31)
         for name in ("json_schema", "template_options"):  # clients parse them
             if text := getattr(setup.settings, name):
                 json_text.read_object(f"settings.{name}", text)
         limits.check_count("tools", len(setup.tools), "entries", limits.MAX_TOOLS)
         validation.check_tools(setup.tools, generator.limits)
-        validation.check_messages((), messages)
-        largest = max([len(setup.system_prompt.encode()), *(message.size for message in messages)])
-        limits.check_count(
-            "data", largest, "bytes in a message", generator.limits.max_message_size, "--max-message-size"
-        )
-        return header, messages
+        self._check_size(len(setup.system_prompt.encode()))
+
+    def _check_size(self, size: int) -> None:
+        limits.check_count("data", size, "bytes in a message", self._max_message_size, "--max-message-size")
 
     def _read_cache(self, reader: ExportReader) -> Snapshot | CacheMiss | None:
         if not reader.has_cache:
@@ -116,3 +159,8 @@ class SessionTransfer:
             if error.reason is not Reason.KV_BUDGET_EXCEEDED:
                 raise
             return 0
+
+
+async def _send_in_pieces(data: bytes | memoryview, send: SendBytes) -> None:
+    for start in range(0, len(data), limits.MAX_PAGE_BYTES):
+        await send(bytes(data[start : start + limits.MAX_PAGE_BYTES]))

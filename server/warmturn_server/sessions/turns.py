@@ -11,19 +11,26 @@ from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.turn_stream import TurnStream, open_stream
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.manager import check_etag
-from warmturn_server.sessions.repository import ALL_MESSAGES, SessionRepository, Transcript
+from warmturn_server.sessions.manager import SessionManager, check_etag
+from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import CommittedTurn, Session, TurnRequest
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Role
+from warmturn_server.text.messages import Role, weight
+from warmturn_server.util.workers import off_loop_if_large
 
 
 class TurnService:
     """Generates under a session's lease, and replays a turn whose request id is already committed."""
 
     def __init__(
-        self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
+        self,
+        sessions: SessionManager,
+        generator: Generator,
+        engine: EngineThread,
+        repository: SessionRepository,
+        leases: Leases,
     ) -> None:
+        self._sessions = sessions
         self._generator = generator
         self._engine = engine
         self._repository = repository
@@ -34,7 +41,7 @@ class TurnService:
         found = await self._repository.read(key, request_id=request_id)
         if not found.turn:
             async with open_stream(self._engine, send) as stream, self._leases.hold(key, request_id) as stop:
-                found = await self._repository.read(key, ALL_MESSAGES, request_id=request_id)
+                found = await self._repository.read(key, request_id=request_id)
                 if not found.turn:  # it may have committed while this request waited
                     check_etag(found.session, etag)
                     return await self._take_turn(found, request, request_id, stream, stop)
@@ -51,8 +58,10 @@ class TurnService:
     async def _take_turn(
         self, found: Transcript, request: TurnRequest, request_id: str, stream: TurnStream, stop: asyncio.Event
     ) -> Finish:
-        generator, session, earlier, raw = self._generator, found.session, found.messages, found.session.setup.raw
+        generator, session, raw = self._generator, found.session, found.session.setup.raw
         settings = session.setup.settings.overridden_by(request.settings)
+        history = await self._sessions.history(session, settings, request.messages)
+        earlier = history.messages
         await generator.check(request.settings, request.tools, request.messages, earlier, raw=raw)
         # Another model, or a server with other limits, may have stored the session's.
         await generator.check(settings, () if request.tools else session.setup.tools, raw=raw)
@@ -61,24 +70,25 @@ class TurnService:
             raise invalid("prompt", "is empty, and the session has no unanswered message: give prompt or messages")
         if request_id and settings.seed is None:
             settings = replace(settings, seed=_seed_for(session, request_id))
-        conversation = session.conversation(earlier + request.messages, settings, request.tools)
-        prompt = await generator.prompt(conversation, settings, session.state.num_omitted)
+        history, tools = history.extended(request.messages), request.tools or session.setup.tools
+        prompt = await self._sessions.prompt(session, history, settings, tools, for_reply=True)
+        await self._repository.check_can_grow(found, request.messages)
         cache = session.cache_plan(generator.shares_prefixes)
-        answer = await generator.answer(cache, prompt, settings, conversation.tools, stream, stop, continues_text=raw)
+        answer = await generator.answer(cache, prompt, settings, tools, stream, stop, continues_text=raw)
         await stream.flush(stop)
 
         added = (*request.messages, answer.message)
         changed = session.extended(len(added)).stamped()
         changed = changed.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
         finish = replace(answer.finish, etag=changed.etag)
-        turn = CommittedTurn(records.digest(request), changed.message_count - 1, answer.ids, answer.logprobs, finish)
+        turn = CommittedTurn(await _digest(request), changed.message_count - 1, answer.ids, answer.logprobs, finish)
         await self._repository.change(session, changed, added, (request_id, turn) if request_id else None)
         return finish
 
     async def _replay(self, found: Transcript, request: TurnRequest, request_id: str, send: Send) -> Finish:
         turn, key = found.turn, found.session.key
         assert turn is not None
-        if turn.request_digest != records.digest(request):
+        if turn.request_digest != await _digest(request):
             raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
         reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
         if reply.turn != turn:
@@ -87,6 +97,10 @@ class TurnService:
         for event in Answer(reply.messages[0], turn.ids, turn.logprobs, turn.finish).replay():
             await send(event)
         return replace(turn.finish, replayed=True)
+
+
+async def _digest(request: TurnRequest) -> str:
+    return await off_loop_if_large(weight(request.messages, request.tools), records.digest, request)
 
 
 def _seed_for(session: Session, request_id: str) -> int:

@@ -1,10 +1,13 @@
 """The values that a conversation is made of. Stores hold their field names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
+
+# Rendering a message takes about as long as tokenizing this many characters.
+_MESSAGE_WEIGHT = 64
 
 
 class Role(StrEnum):
@@ -65,3 +68,13 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # for the template
     raw: bool = False  # its texts are joined, with no chat template
+
+
+def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:
+    """Estimates the work of checking, rendering and tokenizing these, in characters of plain text."""
+    total = sum(len(tool.description) + len(tool.parameters) for tool in tools)
+    for message in messages:
+        total += _MESSAGE_WEIGHT + len(message.text) + len(message.reasoning)
+        if message.tool_calls:
+            total += sum(_MESSAGE_WEIGHT + len(call.arguments) for call in message.tool_calls)
+    return total

@@ -12,6 +12,7 @@ from warmturn_server.text import json_text
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.util.fair_pool import checkpoint
 
 Disguise = Callable[[re.Match[str]], str]
 WriteCalls = Callable[[Sequence[ToolCall]], list[str]]
@@ -74,6 +75,7 @@ class PromptRenderer:
 
     def _entry(self, message: Message, disguise: Disguise) -> Json:
         """Returns a message as templates expect it. They test whether keys exist, so empty ones are left out."""
+        checkpoint()
         entry: Json = {"role": message.role.value, "content": self._splitter.sub(disguise, message.text)}
         if message.reasoning:  # templates differ on its name
             entry["reasoning_content"] = entry["thinking"] = self._hide_all(message.reasoning)

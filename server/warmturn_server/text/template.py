@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ from jinja2 import ext, meta, nodes, parser, sandbox
 
 from warmturn_server.errors import Reason, RequestError, StartupError
 from warmturn_server.models.files import Json
+from warmturn_server.util.fair_pool import checkpoint
 
 _OURS = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
@@ -56,8 +58,14 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt's text, or raises TEMPLATE_REJECTED."""
         ours = dict(zip(_OURS, (messages, tools or None, for_reply, now.strftime), strict=True))
+        parts = []
         try:
-            return self._templates[-1 if tools else 0].render({"documents": None, **options, **ours})
+            for part in self._templates[-1 if tools else 0].generate({"documents": None, **options, **ours}):
+                parts.append(part)
+                checkpoint()
+        except CancelledError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
             message = f"the model's chat template refused this conversation: {error!s:.500}"
             raise RequestError(Reason.TEMPLATE_REJECTED, message) from error
+        return "".join(parts)

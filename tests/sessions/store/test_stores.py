@@ -52,7 +52,15 @@ def test_what_one_replica_commits_another_reads(replica):
     first = new(messages=[b"q", b"\0\xff"], request_id="r\0/é", turn=b"t")
     second = after(first, messages=[b"%d" % number for number in range(9000)], state=b"later")
     assert [writer.commit(first), writer.commit(second)] == [Outcome.DONE] * 2
-    row = Row("a", first.uid, "e1+", 9002, b"setup", b"later")
+    row = Row(
+        "a",
+        first.uid,
+        "e1+",
+        9002,
+        b"setup",
+        b"later",
+        sum(map(len, [b"setup", *first.messages, b"t", *second.messages])),
+    )
     assert reader.read(KEY, ALL, request_id="r\0/é") == Found(row, [*first.messages, *second.messages], b"t")
     assert reader.read(KEY, range(0), request_id="r") == Found(row, [], None)
     assert reader.read(KEY, range(1, 4)).messages == [b"\0\xff", b"0", b"1"]

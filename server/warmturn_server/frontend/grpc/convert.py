@@ -13,14 +13,16 @@ from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Send, Token
-from warmturn_server.generation.limits import MAX_ID_LENGTH, MAX_TOOLS, check_count, check_session_id, check_ttl
-from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings
+from warmturn_server.generation.limits import MAX_ID_LENGTH, MAX_TOOLS, Limits, check_count, check_session_id, check_ttl
+from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings, check_list_lengths
 from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.session import Session
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text.messages import Message, Role, Tool, ToolCall
 from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.util.fair_pool import checkpoint
+from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
 
 Response = TypeVar("Response")
 Write = Callable[[Response], Awaitable[None]]
@@ -31,7 +33,7 @@ _POLICIES = {
     generation_pb2.CONTEXT_POLICY_REFUSE: ContextPolicy.REFUSE,
     generation_pb2.CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.DROP_OLDEST,
 }
-_MANY_MESSAGES = 10_000
+_MANY = 10_000
 
 
 def read_key(tenant: str, session_id: str, *, required: bool = True) -> SessionKey:
@@ -55,19 +57,25 @@ def read_request_id(request_id: str) -> str:
     return request_id
 
 
-def read_messages(
+async def read_messages(
     messages: Collection[generation_pb2.Message], model: ChatModel, *, in_session: bool = True
 ) -> tuple[Message, ...]:
     """Reads a request's messages. `in_session` refuses system messages."""
-    if len(messages) > _MANY_MESSAGES:  # a request can hold a million empty ones
+    if len(messages) > _MANY:  # a request can hold a million empty ones
         model.check_can_fit(len(messages))
+    is_short = len(messages) < 256 and sum(len(message.tool_calls) for message in messages) < 256
+    return await off_loop_if_large(0 if is_short else SMALL_BYTES + 1, _read_messages, messages, in_session)
+
+
+def _read_messages(messages: Collection[generation_pb2.Message], in_session: bool) -> tuple[Message, ...]:
     result = []
     for index, message in enumerate(messages):
+        checkpoint()
         if message.role not in _ROLES:
             raise invalid(f"messages[{index}].role", "must be set to a known role, such as ROLE_USER")
         if in_session and message.role == generation_pb2.ROLE_SYSTEM:
             raise invalid(f"messages[{index}].role", "cannot be ROLE_SYSTEM: set the session's system_prompt instead")
-        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY_MESSAGES)
+        check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY)
         calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
         result.append(Message(_ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning))
     return tuple(result)
@@ -79,8 +87,9 @@ def read_tools(tools: Collection[generation_pb2.Tool]) -> tuple[Tool, ...]:
     return tuple(Tool(tool.name, tool.description, tool.parameters) for tool in tools)
 
 
-def read_settings(settings: generation_pb2.Settings) -> Settings:
+def read_settings(settings: generation_pb2.Settings, limits: Limits) -> Settings:
     """Reads the settings that a request sets, and leaves the others None."""
+    check_list_lengths(limits, len(settings.stop), len(settings.token_bias), len(settings.choices))
     given: dict[str, Any] = {field.name: value for field, value in settings.ListFields()}
     for name, container in (("stop", tuple), ("choices", tuple), ("token_bias", dict)):
         if name in given:
@@ -92,8 +101,9 @@ def read_settings(settings: generation_pb2.Settings) -> Settings:
     return Settings(**given)
 
 
-def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
+def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limits) -> Update:
     """Reads the changes that the update mask names. An empty mask means the fields that are set."""
+    check_count("update_mask", len(request.update_mask.paths), "paths", _MANY)
     paths = set(request.update_mask.paths)
     if not paths:
         paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
@@ -107,7 +117,7 @@ def read_update(request: session_service_pb2.UpdateSessionRequest) -> Update:
         hint = "use system_prompt, tools, ttl, settings, settings.<field> or *"
         raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
     return Update(
-        read_settings(request.settings),
+        read_settings(request.settings, limits),
         [name for name in SETTING_NAMES if paths & {"*", "settings", f"settings.{name}"}],
         request.system_prompt if paths & {"*", "system_prompt"} else None,
         read_tools(request.tools) if paths & {"*", "tools"} else None,

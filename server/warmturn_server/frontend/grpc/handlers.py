@@ -1,7 +1,7 @@
 """Wraps a service's methods as gRPC handlers that run in the call scope, and turns errors into statuses."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -12,8 +12,10 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from warmturn_server.errors import RequestError, invalid
-from warmturn_server.frontend.call_scope import CallScope, identify, new_call
+from warmturn_server.frontend.api_keys import Tenant
+from warmturn_server.frontend.call_scope import CallScope, Headers, identify, new_call
 from warmturn_server.telemetry.call import Call
+from warmturn_server.util.workers import SMALL_BYTES
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
@@ -25,6 +27,12 @@ _MAX_MESSAGE_BYTES = 1200
 def quota_exempt(method: Method) -> Method:
     """Marks an RPC that never runs the model. A tenant at its quota must still be able to look, stop and tidy up."""
     vars(method)["is_quota_exempt"] = True
+    return method
+
+
+def read_only(method: Method) -> Method:
+    """Marks a unary RPC that changes nothing, so that it can be refused for the size of its response."""
+    vars(method)["changes_nothing"] = True
     return method
 
 
@@ -45,6 +53,19 @@ def _rpc_handler(
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     parse = partial(_parse, message_factory.GetMessageClass(rpc.input_type))
     is_quota_exempt = getattr(method, "is_quota_exempt", False)
+    changes_nothing = getattr(method, "changes_nothing", False)
+
+    def read(call: Call, headers: Headers, data: bytes) -> message.Message:
+        request = parse(data)
+        identify(call, headers, getattr(request, "session_id", ""), getattr(request, "request_id", ""))
+        return request
+
+    async def read_stream(tenant: Tenant, pieces: AsyncIterable[bytes]) -> AsyncIterator[message.Message]:
+        largest = 0  # one piece is held at a time
+        async for piece in pieces:
+            scope.hold_bytes(tenant, len(piece) - largest, may_refuse=not largest)
+            largest = max(largest, len(piece), 1)
+            yield parse(piece)
 
     async def handle(data: Any, context: Any) -> Any:
         headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
@@ -53,10 +74,17 @@ def _rpc_handler(
         try:
             # BaseError is a write to a stream that the client has dropped. The call then counts as cancelled.
             with scope.open(call, headers) as tenant, suppress(grpc.aio.BaseError):
-                request = (parse(piece) async for piece in data) if rpc.client_streaming else parse(data)
-                identify(call, headers, getattr(request, "session_id", ""), getattr(request, "request_id", ""))
-                with nullcontext() if is_quota_exempt else scope.within_quotas(tenant):
-                    response = await method(request, tenant.name, *writers)
+                # A refusal by quota is logged with its ids, unless reading them would be work.
+                request = None if rpc.client_streaming or len(data) > SMALL_BYTES else read(call, headers, data)
+                with scope.admit(tenant, is_quota_exempt=is_quota_exempt):
+                    if rpc.client_streaming:
+                        response = await method(read_stream(tenant, data), tenant.name, *writers)
+                    else:
+                        scope.hold_bytes(tenant, len(data))
+                        response = await method(request or read(call, headers, data), tenant.name, *writers)
+                response = response and response.SerializeToString()
+                # It stays in memory until the client reads it. A call that has changed something cannot fail now.
+                scope.hold_bytes(tenant, len(response or b""), may_refuse=changes_nothing)
                 call.code = "OK"
                 context.set_trailing_metadata([("x-request-id", call.request_id)])
                 return response
@@ -65,7 +93,7 @@ def _rpc_handler(
 
     kinds = ["stream" if is_stream else "unary" for is_stream in (rpc.client_streaming, rpc.server_streaming)]
     wrap: Callable[..., grpc.RpcMethodHandler[Any, Any]] = getattr(grpc, "{}_{}_rpc_method_handler".format(*kinds))
-    return wrap(handle, response_serializer=lambda response: response.SerializeToString())
+    return wrap(handle)
 
 
 def to_status(error: RequestError, request_id: str) -> grpc.Status:
@@ -84,7 +112,7 @@ def to_status(error: RequestError, request_id: str) -> grpc.Status:
 async def _write(call: Call, context: Any, response: message.Message) -> None:
     if any(name in response.DESCRIPTOR.fields_by_name and response.HasField(name) for name in _CLOSING_FIELDS):
         call.code = "OK"  # a client may hang up as soon as it has this, even before the write returns
-    await context.write(response)
+    await context.write(response.SerializeToString())
 
 
 def _parse(request_class: type[message.Message], data: bytes) -> message.Message:

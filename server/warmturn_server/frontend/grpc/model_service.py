@@ -1,6 +1,5 @@
 """Implements warmturn.v1.ModelService: the calls that need no session."""
 
-import asyncio
 from collections.abc import Awaitable, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -8,18 +7,23 @@ from functools import partial
 from warmturn.v1 import model_service_pb2 as pb
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
+from warmturn_server.frontend.call_scope import CallScope
 from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.convert import Write
-from warmturn_server.frontend.grpc.handlers import quota_exempt
+from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
 from warmturn_server.generation.events import Answer, Event, Send
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_count
-from warmturn_server.generation.scoring import Pooling, Scorer, Scores, Vectors
+from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Pooling, Scorer, Scores, Vectors
 from warmturn_server.generation.settings import Settings
 from warmturn_server.startup.loading import ServedModel
-from warmturn_server.text.messages import Conversation
+from warmturn_server.text.messages import Conversation, weight
+from warmturn_server.util.fair_pool import checkpoint
+from warmturn_server.util.tenant_semaphore import TenantSemaphore
+from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelService"]
+_IDS_AT_ONCE = 4096
 _POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
     pb.Pooling.Value(f"POOLING_{kind.name}"): kind for kind in Pooling
 }
@@ -28,11 +32,12 @@ _POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
 class ModelService:
     """Has a method for each RPC. model_service.proto documents them."""
 
-    def __init__(self, model: ServedModel, generator: Generator, engine: EngineThread) -> None:
+    def __init__(self, model: ServedModel, generator: Generator, engine: EngineThread, scope: CallScope) -> None:
         self._model = model
         self._tokenizer = model.chat.tokenizer
         self._generator = generator
-        self._scorer = partial(Scorer, model.chat, engine)
+        self._engine, self._scope = engine, scope
+        self._output_bytes = TenantSemaphore(OUTPUT_BYTES_PER_TENANT)
 
     @quota_exempt
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
@@ -60,11 +65,13 @@ class ModelService:
             message=convert.write_message(answer.message),
             finish=convert.write_finish(answer.finish),
             token_ids=answer.ids,
-            logprobs=await asyncio.to_thread(convert.write_logprobs, answer.ids, answer.logprobs, self._tokenizer),
+            logprobs=await off_loop_if_large(
+                256 * len(answer.logprobs), convert.write_logprobs, answer.ids, answer.logprobs, self._tokenizer
+            ),
         )
 
     async def Complete(self, request: pb.CompleteRequest, tenant: str, write: Write[pb.CompleteResponse]) -> None:
-        settings = convert.read_settings(request.settings)
+        settings = convert.read_settings(request.settings, self._generator.limits)
         send = convert.event_sender(pb.CompleteResponse, write, self._tokenizer)
         answer = await self._generator.complete(tenant, request.text, request.token_ids, settings, send)
         await write(pb.CompleteResponse(finish=convert.write_finish(answer.finish)))
@@ -92,37 +99,53 @@ class ModelService:
             request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send
         )
 
+    @read_only
     async def Tokenize(self, request: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:
         tokenizer, given = self._tokenizer, {field.name for field, _ in request.ListFields()}
         for_messages = {"messages", "tools", "template_options"}
         if misplaced := given - for_messages if request.messages else given & for_messages:
             raise invalid(min(misplaced), "does not go with messages" if request.messages else "needs messages")
         if request.messages:
-            messages = convert.read_messages(request.messages, self._model.chat, in_session=False)
+            messages = await convert.read_messages(request.messages, self._model.chat, in_session=False)
             settings, tools = Settings(template_options=request.template_options), convert.read_tools(request.tools)
             await self._generator.check(settings, tools, messages)
             conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
-            token_ids = await asyncio.to_thread(self._model.chat.render, conversation, for_reply=True)
-        elif request.parse_control_tokens:
-            token_ids = await asyncio.to_thread(tokenizer.encode_marked_up, request.text)
+            work = settings.weight + weight(messages, tools)
+            pieces = await off_loop(work, self._model.chat.render, conversation, for_reply=True)
         else:
-            token_ids = await asyncio.to_thread(tokenizer.encode, [request.text])
-        start_ids = [] if request.messages or request.omit_start_token else tokenizer.start_ids
-        return pb.TokenizeResponse(token_ids=start_ids + token_ids)
+            pieces = [request.text]
+            if request.parse_control_tokens:
+                pieces = await off_loop_if_large(len(pieces[0]), tokenizer.split_marked_up, pieces[0])
+        response = pb.TokenizeResponse(
+            token_ids=[] if request.messages or request.omit_start_token else tokenizer.start_ids
+        )
+        async for token_ids in steps_off_loop(sum(map(len, pieces)) + len(pieces), tokenizer.encode_in_parts(pieces)):
+            response.token_ids.extend(token_ids)
+        return response
 
+    @read_only
     async def Detokenize(self, request: pb.DetokenizeRequest, tenant: str) -> pb.DetokenizeResponse:
         def decode(token_ids: Sequence[int]) -> str:
-            self._model.chat.check_ids("token_ids", token_ids)
-            size = sum(len(self._tokenizer.spell(token_id)) for token_id in token_ids)
-            most = self._generator.limits.max_message_size
-            check_count("token_ids", size, "bytes of text", most, "--max-message-size")
+            size, most = 0, self._generator.limits.max_message_size
+            for start in range(0, len(token_ids), _IDS_AT_ONCE):
+                self._model.chat.check_ids("token_ids", part := token_ids[start : start + _IDS_AT_ONCE])
+                size += sum(map(len, map(self._tokenizer.spell, part)))
+                check_count("token_ids", size, "or more bytes of text", most, "--max-message-size")
+                checkpoint()
             return self._tokenizer.decode(token_ids, include_special=request.include_special_tokens)
 
-        return pb.DetokenizeResponse(text=await asyncio.to_thread(decode, request.token_ids))
+        return pb.DetokenizeResponse(text=await off_loop(len(request.token_ids), decode, request.token_ids))
+
+    def _scorer(self, tenant: str) -> Scorer:
+        throttle = partial(self._scope.within_rate, tenant)
+        return Scorer(self._model.chat, self._engine, self._output_bytes, tenant, throttle)
 
     async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, tenant: str, send: Send) -> Answer:
-        messages = convert.read_messages(request.messages, self._model.chat, in_session=False)
-        tools, settings = convert.read_tools(request.tools), convert.read_settings(request.settings)
+        messages = await convert.read_messages(request.messages, self._model.chat, in_session=False)
+        tools, settings = (
+            convert.read_tools(request.tools),
+            convert.read_settings(request.settings, self._generator.limits),
+        )
         return await self._generator.chat(tenant, messages, tools, settings, send)
 
 

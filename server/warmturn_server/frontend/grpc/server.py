@@ -1,6 +1,9 @@
 """Builds the gRPC server: binds its port, and adds the services, health checks and reflection."""
 
+from typing import Any
+
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -26,7 +29,25 @@ _SETTINGS = {
     # Finds clients that vanished, whose turns would keep their sessions busy.
     "grpc.keepalive_time_ms": 30_000,
     "grpc.http2.max_pings_without_data": 0,
+    # Past these, gRPC cancels calls that the event loop has not seen yet. The call scope refuses them with a reason.
+    "grpc.server.max_pending_requests": 1 << 30,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 30,
+    "grpc.server_max_unrequested_time_in_server": 3600,
 }
+
+
+class _PoolWithMethods:
+    """The default descriptor pool, but it also finds a method's file, which `grpcurl describe` asks for."""
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:
+        pool = descriptor_pool.Default()
+        try:
+            return pool.FindFileContainingSymbol(symbol)
+        except KeyError:
+            return pool.FindMethodByName(symbol).containing_service.file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
 
 
 class GrpcServer:
@@ -48,7 +69,7 @@ class GrpcServer:
         self._server.add_generic_rpc_handlers([service_handler(scope, *service) for service in services.items()])
         health_pb2_grpc.add_HealthServicer_to_server(HealthService(state), self._server)
         names = [*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection(names, self._server, _PoolWithMethods())
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.errors import invalid
 from warmturn_server.frontend.grpc import convert
-from warmturn_server.frontend.grpc.handlers import quota_exempt
+from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
 from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.limits import check_session_id
+from warmturn_server.generation.limits import Limits, check_session_id
 from warmturn_server.sessions.services import SessionServices
 from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.text.messages import Message, Role
@@ -18,8 +18,8 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 class SessionService:
     """Has a method for each RPC. session_service.proto documents them."""
 
-    def __init__(self, services: SessionServices, model: ChatModel, default_ttl_seconds: float) -> None:
-        self._model = model
+    def __init__(self, services: SessionServices, model: ChatModel, limits: Limits, default_ttl_seconds: float) -> None:
+        self._model, self._limits = model, limits
         self._sessions, self._turns, self._transfer = services.manager, services.turns, services.transfer
         self._default_ttl_seconds = default_ttl_seconds
 
@@ -27,12 +27,12 @@ class SessionService:
         key = convert.read_key(tenant, request.session_id, required=False)
         setup = Setup(
             request.system_prompt,
-            convert.read_settings(request.settings),
+            convert.read_settings(request.settings, self._limits),
             convert.read_tools(request.tools),
             request.raw,
             convert.read_ttl(request.ttl) if request.HasField("ttl") else self._default_ttl_seconds,
         )
-        session = await self._sessions.create(key, setup, convert.read_messages(request.messages, self._model))
+        session = await self._sessions.create(key, setup, await convert.read_messages(request.messages, self._model))
         return pb.CreateSessionResponse(session=convert.write_session(session))
 
     async def Generate(
@@ -42,10 +42,10 @@ class SessionService:
             raise invalid("prompt", "and messages are both set: give one of them")
 
         key = convert.read_key(tenant, request.session_id)
-        messages = convert.read_messages(request.messages, self._model)
+        messages = await convert.read_messages(request.messages, self._model)
         turn = TurnRequest(
             (Message(Role.USER, request.prompt),) if request.prompt else messages,
-            convert.read_settings(request.settings),
+            convert.read_settings(request.settings, self._limits),
             convert.read_tools(request.tools),
         )
         send = convert.event_sender(pb.GenerateResponse, write, self._model.tokenizer)
@@ -61,26 +61,31 @@ class SessionService:
 
     async def UpdateSession(self, request: pb.UpdateSessionRequest, tenant: str) -> pb.UpdateSessionResponse:
         key = convert.read_key(tenant, request.session_id)
-        session = await self._sessions.update(key, convert.read_update(request), request.etag)
+        session = await self._sessions.update(key, convert.read_update(request, self._limits), request.etag)
         return pb.UpdateSessionResponse(session=convert.write_session(session))
 
     async def AppendMessages(self, request: pb.AppendMessagesRequest, tenant: str) -> pb.AppendMessagesResponse:
         key = convert.read_key(tenant, request.session_id)
-        session = await self._sessions.append(key, convert.read_messages(request.messages, self._model), request.etag)
+        session = await self._sessions.append(
+            key, await convert.read_messages(request.messages, self._model), request.etag
+        )
         return pb.AppendMessagesResponse(session=convert.write_session(session))
 
     @quota_exempt
+    @read_only
     async def ListMessages(self, request: pb.ListMessagesRequest, tenant: str) -> pb.ListMessagesResponse:
         key = convert.read_key(tenant, request.session_id)
         page, next_token = await self._sessions.list_messages(key, request.page_size, request.page_token)
         return pb.ListMessagesResponse(messages=map(convert.write_message, page), next_page_token=next_token)
 
     @quota_exempt
+    @read_only
     async def GetSession(self, request: pb.GetSessionRequest, tenant: str) -> pb.GetSessionResponse:
         session = await self._sessions.get(convert.read_key(tenant, request.session_id))
         return pb.GetSessionResponse(session=convert.write_session(session))
 
     @quota_exempt
+    @read_only
     async def ListSessions(self, request: pb.ListSessionsRequest, tenant: str) -> pb.ListSessionsResponse:
         page, next_token = await self._sessions.list_sessions(tenant, request.page_size, request.page_token)
         return pb.ListSessionsResponse(sessions=map(convert.write_session, page), next_page_token=next_token)
@@ -115,8 +120,8 @@ class SessionService:
     async def ExportSession(
         self, request: pb.ExportSessionRequest, tenant: str, write: convert.Write[pb.ExportSessionResponse]
     ) -> None:
-        for data in await self._transfer.export(convert.read_key(tenant, request.session_id), request.include_cache):
-            await write(pb.ExportSessionResponse(data=data))
+        key = convert.read_key(tenant, request.session_id)
+        await self._transfer.export(key, request.include_cache, lambda data: write(pb.ExportSessionResponse(data=data)))
 
     async def ImportSession(
         self, requests: AsyncIterator[pb.ImportSessionRequest], tenant: str

@@ -1,6 +1,8 @@
 """Opens the SQLite file, runs its transactions, and tells which of the processes that share it are alive."""
 
+import logging
 import os
+import shutil
 import sqlite3
 import uuid
 from collections.abc import Iterator
@@ -12,7 +14,12 @@ from filelock import FileLock, Timeout
 from warmturn_server.errors import StartupError
 from warmturn_server.sessions.store.interface import FORMAT_VERSION, TIMEOUT_SECONDS, full, newer_format, unavailable
 
+log = logging.getLogger(__name__)
+
 _APPLICATION_ID = int.from_bytes(b"wmtn")
+# Deleting writes to the log before it frees anything, so a file of this size keeps room for that on a full disk.
+_RESERVE_BYTES = 16 << 20
+_WAL_RESET_FIXED_IN = (3, 51, 3)
 
 
 class Database:
@@ -20,6 +27,8 @@ class Database:
 
     def __init__(self, path: Path | None) -> None:
         self.holder = uuid.uuid4().hex
+        self._reserve = path and path.with_name(f"{path.name}-reserve")
+        self._files: dict[Path, os.stat_result] = {}
         self._holders = path and path.with_name(f"{path.name}-holders")
         self._lock = self._holders and FileLock(self._holders / self.holder, thread_local=False)
         if path:
@@ -31,6 +40,10 @@ class Database:
         try:
             with self._announcing():
                 self._prepare()
+                if path:
+                    real = path.resolve()  # SQLite puts its log beside the file that a link points to
+                    self._files = {file: file.stat() for file in (real, real.with_name(f"{real.name}-wal"))}
+                    self._keep_reserve()
         except BaseException:
             self.close()
             raise
@@ -46,6 +59,21 @@ class Database:
         """Runs a write transaction. `durably` makes its commit wait for the disk."""
         with self._transaction(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}", "BEGIN IMMEDIATE"):
             yield self._connection
+        self._check_files()
+
+    def require_room(self, size: int) -> None:
+        """Raises if storing `size` more bytes would take the room that is kept for deleting."""
+        query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        # Indexes and half-empty pages take room too.
+        if not self._keep_reserve() and self._connection.execute(query).fetchone()[0] < 2 * size + (32 << 10):
+            raise full("its disk has only the room that is kept for deleting")
+
+    def use_reserve(self) -> None:
+        """Frees the room that is kept for deleting, once the disk is full."""
+        with suppress(OSError):
+            if self._reserve:
+                self._reserve.unlink()
+        self.empty_log()
 
     def empty_log(self) -> bool:
         """Truncates the write-ahead log, which still holds deleted text. Returns False if a reader prevents it."""
@@ -84,8 +112,13 @@ class Database:
         self._holders.mkdir(exist_ok=True)
         with FileLock(self._holders / "start.lock"):
             yield
-            for path in self._holders.glob("?" * len(self.holder)):
-                self.is_alive(path.name)
+            others = [path for path in self._holders.glob("?" * len(self.holder)) if self.is_alive(path.name)]
+            if others and sqlite3.sqlite_version_info < _WAL_RESET_FIXED_IN:
+                log.warning(
+                    "another server has this store open, and SQLite %s may have the WAL-reset bug, which in rare cases "
+                    "corrupts a file that several processes write: use SQLite 3.51.3 or later, or Valkey",
+                    sqlite3.sqlite_version,
+                )
             self._lock.acquire()
 
     def _check_format(self) -> bool:
@@ -106,9 +139,35 @@ class Database:
             schema = Path(__file__).with_name("schema.sql").read_text()
             marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
             self._connection.executescript(f"BEGIN; {schema} {marks} COMMIT;")
+        if not self._connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'sizes'").fetchone():
+            sizes = Path(__file__).with_name("sizes.sql").read_text()
+            self._connection.executescript(f"BEGIN IMMEDIATE; {sizes} COMMIT;")
+
+    def _keep_reserve(self) -> bool:
+        """Makes the reserve if it is missing and the disk has room, and returns whether it is there."""
+        if not self._reserve or self._reserve.exists():
+            return True
+        try:
+            disk = shutil.disk_usage(self._reserve.parent)
+            if disk.free < 1.25 * (size := min(_RESERVE_BYTES, disk.total // 4)):
+                return False
+            with self._reserve.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+        except OSError:
+            return False
+        return True
+
+    def _check_files(self) -> None:
+        """SQLite goes on writing to a file that has been removed, and all of that would be gone at a restart."""
+        for path, opened in self._files.items():
+            with suppress(OSError):
+                if os.path.samestat(path.stat(), opened):
+                    continue
+            raise unavailable("its file was removed or replaced, and the server needs a restart")
 
     @contextmanager
     def _transaction(self, *opening: str) -> Iterator[None]:
+        self._check_files()
         try:
             with self._connection:
                 for statement in opening:

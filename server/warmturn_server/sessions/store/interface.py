@@ -13,6 +13,10 @@ FORMAT_VERSION = 1
 REMOVALS_KEPT = 10_000
 TIMEOUT_SECONDS = 3
 UNLIMITED = 1 << 52
+# Long transcripts are read, written and deleted in slices of about this size, so that other calls come between.
+SLICE_MESSAGES, SLICE_BYTES = 256, 256 << 10
+# Staged messages that no one has added to for this long are taken to be left by a crash.
+STAGING_SECONDS = 600
 
 
 class SessionKey(NamedTuple):
@@ -31,6 +35,7 @@ class Row(NamedTuple):
     message_count: int
     setup: bytes  # what seldom changes, and may be large
     state: bytes
+    size: int  # the bytes of its setup, messages and turns
 
 
 class Found(NamedTuple):
@@ -48,6 +53,13 @@ class Quota(NamedTuple):
     of_tenant: int = UNLIMITED
 
 
+class ByteQuota(NamedTuple):
+    """The most bytes that a session, and all of a tenant's, may grow to. A change that does not grow one is exempt."""
+
+    of_session: int = UNLIMITED
+    of_tenant: int = UNLIMITED
+
+
 @dataclass(frozen=True)
 class Change:
     """One commit: a session's next state, and the messages that go with it."""
@@ -59,11 +71,12 @@ class Change:
     state: bytes
     setup: bytes | None = None  # None keeps it
     ttl_seconds: float = 0  # from now; 0 is forever
-    num_kept: int = 0  # of the old messages. Turns go with their replies
+    num_kept: int = 0  # of the old messages, whose turns go with them. For a new session, those that are staged
     messages: Sequence[bytes] = ()
     request_id: str = ""  # of the turn whose reply is the last of `messages`
     turn: bytes = b""
     quota: Quota = Quota()  # noqa: RUF009  (it is immutable)
+    byte_quota: ByteQuota = ByteQuota()  # noqa: RUF009
 
 
 class Outcome(StrEnum):
@@ -73,6 +86,9 @@ class Outcome(StrEnum):
     CONFLICT = auto()  # the etag differs, or another holder has the lease
     TOTAL_REACHED = auto()
     TENANT_REACHED = auto()
+    SESSION_BYTES_REACHED = auto()
+    TENANT_BYTES_REACHED = auto()
+    STAGING_LOST = auto()  # the staged messages were left for too long
 
 
 class Store(ABC):
@@ -98,6 +114,25 @@ class Store(ABC):
     @abstractmethod
     def count(self, tenant: str) -> Quota:
         """Returns how many sessions there are, in all and for this tenant."""
+
+    @abstractmethod
+    def stored_bytes(self, tenant: str) -> int:
+        """Returns the size of a tenant's sessions, with those that are staged or not yet purged."""
+
+    @abstractmethod
+    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
+        """Stores messages, from `position` on, for a new session. No one sees them until its commit."""
+
+    @abstractmethod
+    def discard(self, uid: str) -> None:
+        """Gives up staged messages, unless they have been committed."""
+
+    @abstractmethod
+    def purge(self, tenant: str | None) -> bool:
+        """Frees a slice of what a large delete, clear or discard left, and returns whether there may be more.
+
+        None is for all tenants, and also does the store's own upkeep.
+        """
 
     @abstractmethod
     def commit(self, change: Change) -> Outcome:

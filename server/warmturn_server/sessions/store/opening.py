@@ -47,12 +47,14 @@ def _wait_for(store: ValkeyStore, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            store.count("")
+            store.expire(0)  # a write that changes nothing
             return
         except StoreError as error:
-            is_starting = isinstance(error.cause, valkey.ConnectionError | valkey.TimeoutError)
-            if not is_starting or isinstance(error.cause, valkey.AuthenticationError) or time.monotonic() > deadline:
-                raise StartupError(f"cannot use the store at {store.description}: {error.cause}") from error
+            cause = error.cause
+            is_starting = isinstance(cause, valkey.ConnectionError | valkey.TimeoutError | valkey.ReadOnlyError)
+            if not is_starting or isinstance(cause, valkey.AuthenticationError) or time.monotonic() > deadline:
+                hint = " Give the primary's address." if isinstance(cause, valkey.ReadOnlyError) else ""
+                raise StartupError(f"cannot use the store at {store.description}: {cause}{hint}") from error
             log.info("waiting for the store at %s", store.description)
             time.sleep(1)
 

@@ -1,15 +1,22 @@
 """The embedded store. Processes on one machine may share it."""
 
+import functools
 import sqlite3
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from warmturn_server.errors import Reason
 from warmturn_server.sessions.store.database import Database
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
+    SLICE_BYTES,
+    SLICE_MESSAGES,
+    STAGING_SECONDS,
     UNLIMITED,
+    ByteQuota,
     Change,
     Found,
     Outcome,
@@ -17,14 +24,38 @@ from warmturn_server.sessions.store.interface import (
     Row,
     SessionKey,
     Store,
+    StoreError,
 )
 
 Item = TypeVar("Item")
+Arguments = ParamSpec("Arguments")
 
+# Staged messages, and large sessions that are being purged, are rows of this tenant, whose name no real one can have.
+# They have their uid as their id. Those that have expired are to be purged.
+_HIDDEN = "/"
 _KEY = "tenant = :tenant AND id = :id"
 _EXPIRED = """(expires_at IS NOT NULL AND expires_at <= :now AND NOT EXISTS (
     SELECT 1 FROM leases WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > :now))"""
-_ROWS = "SELECT number, id, uid, etag, message_count, setup, state FROM sessions JOIN setups USING (number)"
+_SIZE = "(SELECT bytes FROM sizes WHERE number = sessions.number)"
+_ROWS = f"SELECT number, id, uid, etag, message_count, setup, state, {_SIZE} FROM sessions JOIN setups USING (number)"
+
+
+def _works_on_a_full_disk(
+    method: Callable[Concatenate["SqliteStore", Arguments], Item],
+) -> Callable[..., Item]:
+    """Tries a write again in the room that is kept for deleting. `require_room` keeps growth out of that room."""
+
+    @functools.wraps(method)
+    def write(store: "SqliteStore", *args: Arguments.args, **kwargs: Arguments.kwargs) -> Item:
+        try:
+            return method(store, *args, **kwargs)
+        except StoreError as error:
+            if error.reason is not Reason.STORE_FULL:
+                raise
+        store._database.use_reserve()
+        return method(store, *args, **kwargs)
+
+    return write
 
 
 class SqliteStore(Store):
@@ -57,40 +88,69 @@ class SqliteStore(Store):
         with self._database.reading() as sql:
             return _count(sql, tenant)
 
+    def stored_bytes(self, tenant: str) -> int:
+        with self._database.reading() as sql:
+            return _stored_bytes(sql, tenant)
+
+    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
+        values = _at(SessionKey(_HIDDEN, uid), count=position + len(messages), seconds=STAGING_SECONDS)
+        with self._database.writing(durably=False) as sql:
+            self._database.require_room(sum(map(len, messages)))
+            if not position:
+                query = "INSERT INTO sessions VALUES (NULL, :tenant, :id, :id, '', 0, '', :now + :seconds)"
+                number = sql.execute(query, values).lastrowid
+                sql.execute("UPDATE sizes SET tenant = ? WHERE number = ?", (tenant, number))
+            if (number := _staged(sql, uid, position)) is None:
+                return Outcome.STAGING_LOST
+            sql.execute(
+                f"UPDATE sessions SET message_count = :count, expires_at = :now + :seconds WHERE {_KEY}", values
+            )
+            _add_messages(sql, number, position, messages)
+            return _within(sql, quota, number, tenant, old_size=0)
+
+    @_works_on_a_full_disk
+    def discard(self, uid: str) -> None:
+        with self._database.writing(durably=False) as sql:
+            sql.execute(f"UPDATE sessions SET expires_at = 0 WHERE {_KEY}", _at(SessionKey(_HIDDEN, uid)))
+
+    @_works_on_a_full_disk
+    def purge(self, tenant: str | None) -> bool:
+        query = f"""SELECT number FROM sessions JOIN sizes USING (number)
+            WHERE sessions.tenant = '{_HIDDEN}' AND +expires_at <= ? AND sizes.tenant = COALESCE(?, sizes.tenant)"""
+        with self._database.reading() as sql:
+            if not sql.execute(query, (time.time(), tenant)).fetchone():
+                return False
+        with self._database.writing(durably=False) as sql:
+            if found := sql.execute(query, (time.time(), tenant)).fetchone():
+                self._has_deleted = True
+                if not (_delete_slice(sql, "turn", *found) or _delete_slice(sql, "message", *found)):
+                    self._delete(sql, "number = :number", {"number": found[0]})
+        return True
+
+    @_works_on_a_full_disk
     def commit(self, change: Change) -> Outcome:
-        count, ttl = change.num_kept + len(change.messages), change.ttl_seconds
-        values = _at(change.key, uid=change.uid, etag=change.etag, count=count, state=change.state, ttl=ttl or None)
         with self._database.writing(durably=True) as sql:
             if not self._may_change(sql, change.key, change.previous_etag):
                 return Outcome.CONFLICT
+            if change.messages or not change.previous_etag:
+                self._database.require_room(sum(map(len, [*change.messages, change.turn, change.setup or b""])))
             if not change.previous_etag:
                 used = _count(sql, change.key.tenant)
                 if used.total >= change.quota.total:
                     return Outcome.TOTAL_REACHED
                 if used.of_tenant >= change.quota.of_tenant:
                     return Outcome.TENANT_REACHED
-                query = "INSERT INTO sessions VALUES (NULL, :tenant, :id, :uid, :etag, :count, :state, :now + :ttl)"
-            else:
-                changes = "etag = :etag, message_count = :count, state = :state, expires_at = :now + :ttl"
-                query = f"UPDATE sessions SET {changes} WHERE {_KEY}"
-            sql.execute(query, values)
-            (number,) = sql.execute(f"SELECT number FROM sessions WHERE {_KEY}", values).fetchone()
-            if change.setup is not None:
-                sql.execute("REPLACE INTO setups VALUES (?, ?)", (number, change.setup))
-            if sql.execute(
-                "DELETE FROM messages WHERE number = ? AND position >= ?", (number, change.num_kept)
-            ).rowcount:
-                sql.execute("DELETE FROM turns WHERE number = ? AND position >= ?", (number, change.num_kept))
-                self._has_deleted = True
-            numbered = ((number, *item) for item in enumerate(change.messages, change.num_kept))
-            sql.executemany("INSERT INTO messages VALUES (?, ?, ?)", numbered)
+                if change.num_kept and _staged(sql, change.uid, change.num_kept) is None:
+                    return Outcome.STAGING_LOST
+            number, old_size = self._write_session(sql, change)
+            _add_messages(sql, number, change.num_kept, change.messages)
             if change.request_id:
-                sql.execute(
-                    "INSERT INTO turns VALUES (?, ?, ?, ?)", (number, change.request_id, count - 1, change.turn)
-                )
+                position = change.num_kept + len(change.messages) - 1
+                sql.execute("INSERT INTO turns VALUES (?, ?, ?, ?)", (number, change.request_id, position, change.turn))
             self._release(sql, change.key)
-        return Outcome.DONE
+            return _within(sql, change.byte_quota, number, change.key.tenant, old_size)
 
+    @_works_on_a_full_disk
     def delete(self, key: SessionKey, etag: str) -> Outcome:
         with self._database.writing(durably=True) as sql:
             if not self._may_change(sql, key, etag):
@@ -99,6 +159,7 @@ class SqliteStore(Store):
             self._release(sql, key)
         return Outcome.DONE
 
+    @_works_on_a_full_disk
     def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
         values = _at(key, holder=self._database.holder, seconds=seconds, request_id=request_id)
         with self._database.writing(durably=False) as sql:
@@ -108,6 +169,7 @@ class SqliteStore(Store):
             sql.execute("REPLACE INTO leases VALUES (:tenant, :id, :holder, :now + :seconds, :request_id, 0)", values)
         return True
 
+    @_works_on_a_full_disk
     def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
         query, holder = (
             f"UPDATE leases SET ends_at = :now + :seconds WHERE {_KEY} AND holder = :holder",
@@ -116,10 +178,12 @@ class SqliteStore(Store):
         with self._database.writing(durably=False) as sql:
             return [key for key in keys if not sql.execute(query, _at(key, holder=holder, seconds=seconds)).rowcount]
 
+    @_works_on_a_full_disk
     def release(self, key: SessionKey) -> None:
         with self._database.writing(durably=False) as sql:
             self._release(sql, key)
 
+    @_works_on_a_full_disk
     def request_stop(self, key: SessionKey, request_id: str) -> bool:
         is_meant = "request_id IS NOT NULL AND :request_id IN ('', request_id)"
         with self._database.writing(durably=False) as sql:
@@ -134,9 +198,10 @@ class SqliteStore(Store):
             marked = set(sql.execute("SELECT tenant, id FROM leases WHERE is_stopping"))
             return [key for key in keys if key in marked and self._holder(sql, key)]
 
+    @_works_on_a_full_disk
     def expire(self, limit: int) -> int:
         expired, values = (
-            f"SELECT number FROM sessions WHERE {_EXPIRED} LIMIT :limit",
+            f"SELECT number FROM sessions WHERE +tenant != '{_HIDDEN}' AND {_EXPIRED} LIMIT :limit",
             {"now": time.time(), "limit": limit},
         )
         count = 0
@@ -178,11 +243,48 @@ class SqliteStore(Store):
         (stored,) = sql.execute(f"SELECT etag FROM sessions WHERE {_KEY}", _at(key)).fetchone() or ("",)
         return stored == etag and not self._is_anothers(sql, key)
 
+    def _write_session(self, sql: sqlite3.Connection, change: Change) -> tuple[int, int]:
+        """Writes a commit's row and setup, and removes the messages that go. Returns its number and its old size."""
+        count, setup, ttl = change.num_kept + len(change.messages), change.setup, change.ttl_seconds
+        values = _at(change.key, uid=change.uid, etag=change.etag, count=count, state=change.state, ttl=ttl or None)
+        query = "SELECT number, message_count, bytes FROM sessions JOIN sizes USING (number) WHERE uid = ?"
+        number, old_count, old_size = sql.execute(query, (change.uid,)).fetchone() or (None, 0, 0)
+        if number and not change.num_kept and (old_count > SLICE_MESSAGES or old_size > SLICE_BYTES):
+            # A large session is cleared by starting a new row, and leaving the old one to `purge`.
+            if setup is None:
+                (setup,) = sql.execute("SELECT setup FROM setups WHERE number = ?", (number,)).fetchone()
+            _hide(sql, number, uuid.uuid4().hex)
+            number, old_count = None, 0
+        if number is None:
+            query = "INSERT INTO sessions VALUES (NULL, :tenant, :id, :uid, :etag, :count, :state, :now + :ttl)"
+            number = sql.execute(query, values).lastrowid
+        else:
+            changes = "etag = :etag, message_count = :count, state = :state, expires_at = :now + :ttl"
+            name = "" if change.previous_etag else ", tenant = :tenant, id = :id"  # which shows staged messages
+            sql.execute(f"UPDATE sessions SET {changes}{name} WHERE uid = :uid", values)
+        if setup is not None:
+            sql.execute("REPLACE INTO setups VALUES (?, ?)", (number, setup))
+        if change.num_kept < old_count:
+            for table in ("messages", "turns"):
+                sql.execute(f"DELETE FROM {table} WHERE number = ? AND position >= ?", (number, change.num_kept))
+            self._has_deleted = True
+        assert number is not None
+        return number, old_size
+
     def _delete(self, sql: sqlite3.Connection, condition: str, values: dict[str, Any]) -> int:
-        if count := sql.execute(f"DELETE FROM sessions WHERE {condition}", values).rowcount:
+        """Deletes sessions up to the size of a slice, and leaves the rest to `purge`. Returns how many there were."""
+        query = f"SELECT number, uid, message_count * (tenant != '{_HIDDEN}'), {_SIZE} FROM sessions WHERE {condition}"
+        found, total_count, total_size = sql.execute(query, values).fetchall(), 0, 0
+        for number, uid, count, size in found:
+            total_count, total_size = total_count + count, total_size + size
+            if count and (total_count > SLICE_MESSAGES or total_size > SLICE_BYTES):
+                _hide(sql, number, uid)
+            else:
+                sql.execute("DELETE FROM sessions WHERE number = ?", (number,))
+        if found:
             sql.execute("DELETE FROM removals WHERE cursor <= (SELECT MAX(cursor) FROM removals) - ?", (REMOVALS_KEPT,))
             self._has_deleted = True
-        return count
+        return len(found)
 
 
 def _at(key: SessionKey, **more: object) -> dict[str, Any]:
@@ -190,8 +292,47 @@ def _at(key: SessionKey, **more: object) -> dict[str, Any]:
 
 
 def _count(sql: sqlite3.Connection, tenant: str) -> Quota:
-    query = "SELECT TOTAL(sessions), TOTAL(sessions * (tenant = ?)) FROM counts"
-    return Quota(*map(int, sql.execute(query, (tenant,)).fetchone()))
+    query = "SELECT TOTAL(sessions), TOTAL(sessions * (tenant = ?)) FROM counts WHERE tenant != ?"
+    return Quota(*map(int, sql.execute(query, (tenant, _HIDDEN)).fetchone()))
+
+
+def _stored_bytes(sql: sqlite3.Connection, tenant: str) -> int:
+    return int(sql.execute("SELECT TOTAL(bytes) FROM tenant_sizes WHERE tenant = ?", (tenant,)).fetchone()[0])
+
+
+def _within(sql: sqlite3.Connection, quota: ByteQuota, number: int, tenant: str, old_size: int) -> Outcome:
+    """Rolls the transaction back if it has grown a session past a quota."""
+    (size,) = sql.execute("SELECT bytes FROM sizes WHERE number = ?", (number,)).fetchone()
+    if size <= old_size or (size <= quota.of_session and _stored_bytes(sql, tenant) <= quota.of_tenant):
+        return Outcome.DONE
+    sql.rollback()
+    return Outcome.SESSION_BYTES_REACHED if size > quota.of_session else Outcome.TENANT_BYTES_REACHED
+
+
+def _staged(sql: sqlite3.Connection, uid: str, count: int) -> int | None:
+    """Returns the number of the row under which `count` messages are staged, unless they have been given up."""
+    query = f"SELECT number FROM sessions WHERE {_KEY} AND message_count = :count AND expires_at > :now"
+    found = sql.execute(query, _at(SessionKey(_HIDDEN, uid), count=count)).fetchone()
+    return int(found[0]) if found else None
+
+
+def _add_messages(sql: sqlite3.Connection, number: int, position: int, messages: Sequence[bytes]) -> None:
+    sql.executemany(
+        "INSERT INTO messages VALUES (?, ?, ?)", ((number, *item) for item in enumerate(messages, position))
+    )
+
+
+def _hide(sql: sqlite3.Connection, number: int, uid: str) -> None:
+    query = "UPDATE sessions SET tenant = ?, id = ?, uid = ?, expires_at = 0 WHERE number = ?"
+    sql.execute(query, (_HIDDEN, uid, uid, number))
+
+
+def _delete_slice(sql: sqlite3.Connection, column: str, number: int) -> bool:
+    """Deletes some of a session's messages or turns, and returns whether it had any."""
+    query = f"SELECT rowid, LENGTH({column}) FROM {column}s WHERE number = ? LIMIT ?"
+    rows = _up_to(SLICE_BYTES, sql.execute(query, (number, SLICE_MESSAGES)).fetchall(), lambda row: row[1])
+    sql.execute(f"DELETE FROM {column}s WHERE rowid IN ({','.join(str(rowid) for rowid, _ in rows)})")
+    return bool(rows)
 
 
 def _up_to(max_bytes: int, items: Iterable[Item], size_of: Callable[[Item], int]) -> list[Item]:

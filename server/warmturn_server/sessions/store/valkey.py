@@ -12,8 +12,10 @@ import valkey
 from warmturn_server.sessions.store.interface import (
     FORMAT_VERSION,
     REMOVALS_KEPT,
+    STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
+    ByteQuota,
     Change,
     Found,
     Outcome,
@@ -34,7 +36,7 @@ _DURABLE_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "maxmemory-po
 class ValkeyStore(Store):
     """A `Store` whose every operation is one call of a Lua script."""
 
-    max_threads = 8
+    max_threads = 16
 
     def __init__(self, url: str, description: str, password: str | None = None) -> None:
         self.description = description
@@ -48,8 +50,8 @@ class ValkeyStore(Store):
         )
         # When memory is full, the first is refused before it starts. Reads, and what frees memory, must go on.
         self._growing, self._writing, self._reading = (
-            self._client.register_script(f"#!lua{flags}\n{source}")
-            for flags in ("", " flags=allow-oom", " flags=no-writes")
+            self._client.register_script(f"#!lua flags=no-cluster{flags}\n{source}")
+            for flags in ("", ",allow-oom", ",no-writes")
         )
 
     def warn_of_settings(self) -> None:
@@ -72,12 +74,26 @@ class ValkeyStore(Store):
     def count(self, tenant: str) -> Quota:
         return Quota(*self._run(self._reading, "count", tenant))
 
+    def stored_bytes(self, tenant: str) -> int:
+        return int(self._run(self._reading, "stored_bytes", tenant))
+
+    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
+        arguments = tenant, uid, position, _milliseconds(STAGING_SECONDS), *quota
+        return Outcome(self._run(self._growing, "stage", *arguments, items=messages).decode())
+
+    def discard(self, uid: str) -> None:
+        self._run(self._writing, "discard", uid)
+
+    def purge(self, tenant: str | None) -> bool:
+        return tenant is None and bool(self._run(self._writing, "purge"))  # Valkey frees large values by itself
+
     def commit(self, change: Change) -> Outcome:
         script = self._growing if change.messages or not change.previous_etag else self._writing
         outcome = self._run(
             *(script, "commit", _path(change.key), change.uid, change.previous_etag, change.etag, change.state),
             *(change.setup or b"", _milliseconds(change.ttl_seconds), change.num_kept, change.request_id, change.turn),
             *change.quota,
+            *change.byte_quota,
             items=change.messages,
         )
         return Outcome(outcome.decode())
@@ -117,8 +133,13 @@ class ValkeyStore(Store):
         self._client.close()
 
     def _run(self, script: Any, operation: str, *arguments: object, items: Iterable[object] = ()) -> Any:
+        args = [operation, self._holder, len(arguments), *arguments, *items]
         try:
-            version, result = script(args=[operation, self._holder, len(arguments), *arguments, *items])
+            try:
+                version, result = script(args=args)
+            except valkey.ReadOnlyError:  # after a failover, the address may lead to the new primary
+                self._client.connection_pool.disconnect(inuse_connections=False)
+                version, result = script(args=args)
         except valkey.ValkeyError as error:
             if isinstance(error, valkey.exceptions.OutOfMemoryError) or "No space left" in str(error):
                 raise full(error) from error
@@ -136,5 +157,5 @@ def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def _row(session_id: bytes, uid: bytes, etag: bytes, message_count: int, setup: bytes, state: bytes) -> Row:
-    return Row(session_id.decode(), uid.decode(), etag.decode(), message_count, setup, state)
+def _row(session_id: bytes, uid: bytes, etag: bytes, message_count: int, setup: bytes, state: bytes, size: int) -> Row:
+    return Row(session_id.decode(), uid.decode(), etag.decode(), message_count, setup, state, size)

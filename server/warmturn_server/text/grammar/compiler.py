@@ -1,13 +1,18 @@
-"""Compiles grammars into matchers that give a token mask for each step. Compiling never runs on the engine thread."""
+"""Compiles grammars into matchers that give a token mask for each step. Neither runs on the engine thread."""
 
 import asyncio
 import hashlib
 import json
 import re
+import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future
 from contextlib import suppress
-from subprocess import PIPE
+from functools import partial
+from subprocess import PIPE, Popen, TimeoutExpired
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import llguidance
 import numpy as np
@@ -17,8 +22,14 @@ from warmturn_server.errors import RequestError, invalid
 from warmturn_server.text.grammar import trial
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant
 
-_AT_ONCE = 2
+Mask = NDArray[np.bool_]
+
+# Quick work has threads of its own, so that it never waits for a costly grammar's.
+_quick, _slow = FairPool(4, "grammar"), FairPool(4, "slow-grammar", is_background=True)
+_trials = FairPool(4, "grammar-trial", is_background=True)
+_QUICK_COMPILE_SECONDS, _QUICK_MASK_SECONDS = 0.02, 0.003
 _REMEMBERED = 4096
 _NO_MATCH = "nothing that the model can write matches it"
 _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \| .*)?", re.DOTALL)
@@ -27,20 +38,35 @@ _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?
 class Matcher:
     """Follows one reply through its grammar."""
 
-    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, num_token_ids: int) -> None:
+    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, num_token_ids: int, tenant: str) -> None:
         self._grammar = grammar
         self._num_token_ids = num_token_ids
+        self._tenant = tenant
         self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=trial.QUIET)
-        self.forbidden()  # the first mask is the slow one
+        first: Future[Mask] = Future()
+        first.set_result(self._compute_mask())  # it is the slow one
+        self._mask: Future[Mask] | None = first
+        self._mask_seconds = 0.0
+        self.is_finished = self._matcher.is_stopped()  # whether the grammar allows nothing more
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether the grammar allows nothing more."""
-        return self._matcher.is_stopped()
+    def forbidden(self) -> Future[Mask]:
+        """Returns the future mask of the tokens that may not come next. A worker thread computes it."""
+        if not self._mask:
+            pool = _quick if self._mask_seconds < _QUICK_MASK_SECONDS else _slow
+            self._mask = pool.submit(self._tenant, self._compute_mask)
+        return self._mask
 
-    def forbidden(self) -> NDArray[np.bool_]:
-        """Returns a mask of the tokens that may not come next."""
+    def advance(self, token_id: int) -> None:
+        """Moves past a token. No mask may be in the making."""
+        self._mask = None
+        if not self._matcher.consume_token(token_id):
+            raise _refusal(self._grammar, self._matcher.get_error())
+        self.is_finished = self._matcher.is_stopped()
+
+    def _compute_mask(self) -> Mask:
+        started_at = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._mask_seconds = time.thread_time() - started_at
         allowed = np.unpackbits(bits, count=self._num_token_ids, bitorder="little").view(np.bool_)
         if self._matcher.is_error():
             raise _refusal(self._grammar, self._matcher.get_error())
@@ -48,14 +74,16 @@ class Matcher:
             raise invalid(self._grammar.field, f"cannot be enforced: {_NO_MATCH}")
         return ~allowed
 
-    def advance(self, token_id: int) -> None:
-        """Moves past a token."""
-        if not self._matcher.consume_token(token_id):
-            raise _refusal(self._grammar, self._matcher.get_error())
+
+class _Verdict(NamedTuple):
+    """The outcome of a trial compile."""
+
+    error: str
+    seconds: float = 0
 
 
 class GrammarCompiler:
-    """Compiles grammars for one tokenizer, and remembers those that are safe to compile."""
+    """Compiles grammars for one tokenizer, and remembers which are safe to compile and which are not."""
 
     def __init__(self, tokenizer: Tokenizer, end_token_ids: frozenset[int], num_token_ids: int) -> None:
         """Indexes the vocabulary now, since that holds the GIL and would stall streams."""
@@ -63,45 +91,51 @@ class GrammarCompiler:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids, num_token_ids))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=end_ids or None)
         self._num_token_ids = num_token_ids
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "grammar")
-        self._trials = asyncio.Semaphore(_AT_ONCE)
-        self._passed: dict[bytes, None] = {}  # digests, least recently used first
+        self._verdicts: dict[bytes, _Verdict] = {}  # by digest, least recently used first
+        self._trial_locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     async def compile(self, grammar: Grammar) -> Matcher:
         """Checks a grammar, and returns a matcher at its start."""
-        await self.check(grammar)
-        arguments = self._tokenizer, grammar, self._num_token_ids
-        return await asyncio.get_running_loop().run_in_executor(self._threads, Matcher, *arguments)
+        pool = _quick if await self.check(grammar) < _QUICK_COMPILE_SECONDS else _slow
+        return await pool.run(partial(Matcher, self._tokenizer, grammar, self._num_token_ids, current_tenant.get()))
 
-    async def check(self, grammar: Grammar) -> None:
-        """Raises if a grammar is invalid or too costly, by compiling it in a subprocess the first time."""
+    async def check(self, grammar: Grammar) -> float:
+        """Returns the seconds that a grammar takes to compile, or raises if it is invalid or too costly.
+
+        The first time, it compiles the grammar in a subprocess to find out.
+        """
         source = grammar.source(with_tokens=False).encode()
-        digest = hashlib.sha256(source).digest()
-        if digest not in self._passed:
-            async with self._trials:
-                if digest not in self._passed:
-                    await _compile_in_subprocess(grammar, source)
-        self._passed[digest] = self._passed.pop(digest, None)
-        if len(self._passed) > _REMEMBERED:
-            del self._passed[next(iter(self._passed))]
+        digest = hashlib.sha256(current_tenant.get().encode() + b"/" + source).digest()
+        async with self._trial_locks.setdefault(digest, asyncio.Lock()):  # copies wait for the first one's verdict
+            verdict = self._verdicts.pop(digest, None) or await _trials.run(partial(_compile_in_subprocess, source))
+            self._verdicts[digest] = verdict
+        if len(self._verdicts) > _REMEMBERED:
+            del self._verdicts[next(iter(self._verdicts))]
+        if verdict.error:
+            raise _refusal(grammar, verdict.error)
+        return verdict.seconds
 
 
-async def _compile_in_subprocess(grammar: Grammar, source: bytes) -> None:
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", trial.__file__, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
-    )
-    try:
-        output, complaint = await process.communicate(source)
-    finally:
-        with suppress(ProcessLookupError):
+def _compile_in_subprocess(source: bytes) -> _Verdict:
+    """Runs trial.py, which inherits this thread's low priority."""
+    command = [sys.executable, "-P", trial.__file__]
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True) as process:
+        assert process.stdin is not None
+        try:
+            with suppress(BrokenPipeError), process.stdin as stdin:
+                process.stdin = None  # or `communicate` would flush it
+                stdin.write(source)
+            while process.returncode is None:
+                checkpoint()
+                with suppress(TimeoutExpired):
+                    output, complaint = process.communicate(timeout=0.05)
+        finally:
             process.kill()
-    if process.returncode and process.returncode < 0:
-        limits = f"its references go too deep, or it needs over {trial.CPU_SECONDS} seconds to compile"
-        raise invalid(grammar.field, f"cannot be enforced: it is too complex: {limits}")
+    if process.returncode < 0 and process.returncode != -signal.SIGKILL:  # which is not the grammar's doing
+        return _Verdict(trial.TOO_COMPLEX)
     if not output:
         raise RuntimeError(f"the grammar compiler failed: {complaint.decode(errors='replace')[-1000:]}")
-    if error := json.loads(output)["error"]:
-        raise _refusal(grammar, error)
+    return _Verdict(**json.loads(output))
 
 
 def _refusal(grammar: Grammar, error: str) -> RequestError:
@@ -129,8 +163,12 @@ class _Vocabulary:
         self._byte_ids = {data[0]: token_id for token_id, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokenizes text that the grammar forces. The tokens must spell exactly that text."""
-        token_ids = self._tokenizer.encode_continuation(data.decode())
+        """Tokenizes the start of a text that the grammar forces. The tokens must spell exactly that start.
+
+        llguidance asks again at every token and uses only the first, so the whole text would take quadratic time.
+        """
+        text = data[: max(256, 2 * self._tokenizer.longest_token)].decode(errors="ignore")
+        data, token_ids = text.encode(), self._tokenizer.encode_continuation(text)
         is_known = max(token_ids, default=0) < len(self.tokens)
         if is_known and b"".join(self.tokens[token_id] for token_id in token_ids) == data:
             return token_ids

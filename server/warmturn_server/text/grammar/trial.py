@@ -1,4 +1,4 @@
-"""A script that compiles the grammar on its standard input, and prints JSON with the error, if any.
+"""A script that compiles the grammar on its standard input, and prints JSON with the error and the time.
 
 A chain of `$ref`s can overflow llguidance's stack, and a short schema can take it hours and gigabytes. Neither could
 be stopped in a thread of the server, so each new grammar is tried in this process first.
@@ -8,11 +8,16 @@ import json
 import resource
 import sys
 import threading
+import time
 
 import llguidance
 
 CPU_SECONDS = 5
-_MEMORY_BYTES = 2 << 30
+_MEMORY_BYTES = 512 << 20
+TOO_COMPLEX = (
+    f"it is too complex: its references go too deep, or it needs over {CPU_SECONDS} seconds "
+    f"or {_MEMORY_BYTES >> 20} MiB to compile"
+)
 _STACK_BYTES = 1 << 20  # well under that of the server's threads
 QUIET = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -22,7 +27,9 @@ def _compile() -> None:
         llguidance.LLTokenizer("byte", slices=[]), sys.stdin.buffer.read().decode(), log_level=0, limits=QUIET
     )
     matcher.compute_bitmask()
-    json.dump({"error": matcher.get_error()}, sys.stdout)
+    error = matcher.get_error()  # it may quote the whole grammar before it gives the cause
+    brief = error if len(error) < 4000 else error[:2000] + error[-2000:]
+    json.dump({"error": brief, "seconds": time.thread_time()}, sys.stdout)
 
 
 if __name__ == "__main__":
