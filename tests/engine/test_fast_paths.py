@@ -9,7 +9,8 @@ from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from tests.support.server import run_server_command
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.scheduler import BatchLimits, PrefillBudget
+from warmturn_server.engine.pacing import PrefillBudget
+from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.speculation import NgramProposer
 from warmturn_server.runtime.gpu_runner import GpuOptions
 

@@ -284,7 +284,8 @@ class Engine:
             for tenant, count in zip(tenants, counts, strict=True):
                 self.stats.tokens_by_tenant[tenant] += count
         self.stats.on_run(len(batch), seconds)
-        self.scheduler.prefill_budget.observe(counts.count(1), sum(counts) - counts.count(1), seconds)
+        for pacer in (self.scheduler.prefill_budget, self.scheduler.time_share):
+            pacer.observe(counts.count(1), sum(counts) - counts.count(1), seconds)
 
     def _note_failed_run(self) -> None:
         self._num_failed_runs += 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from time import monotonic
 
+from warmturn_server.engine.pacing import PrefillBudget, TimeShare
 from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
@@ -18,10 +19,6 @@ Batch = dict[Request, ScheduledTokens]
 
 # A request waits for another to compute their common prefix only if that saves this many tokens.
 _MIN_PREFIX_TO_WAIT_FOR = 32
-# A prefill chunk beside running replies may take as long as this many decode steps.
-_DECODE_STEPS_PER_CHUNK = 5
-# Smaller chunks would spend most of their time reading the weights.
-_MIN_CHUNK = 16
 _LOGITS = Output.LOGITS  # looking an enum's member up takes longer than the rest of scheduling a token
 
 
@@ -34,6 +31,7 @@ class BatchLimits:
     max_queue: int = 1024  # requests that wait
     paces_prefill: bool = False  # makes chunks smaller beside running replies
     max_draft: int = 0  # draft tokens that one reply may have verified in a step
+    shares_time: bool = False  # see `TimeShare`
 
 
 class Scheduler:
@@ -49,6 +47,7 @@ class Scheduler:
         self._max_length = max_length
         self._stats = stats
         self.prefill_budget = PrefillBudget()
+        self.time_share = TimeShare()
         self.waiting = TenantQueues()
         self.running: dict[Request, SequenceCache] = {}  # oldest first
         # These hold a place in the batch while another request computes a common prefix of the given length.
@@ -75,6 +74,7 @@ class Scheduler:
             del self.running[request]
             if isinstance(request, GenerationRequest):
                 request.unsampled = None  # if it comes back, its last token is computed again
+                self.time_share.note_reply(request.tenant)
             self._newly_admitted.discard(request)
             self._caches.unpin(request.cache_query.key)
         elif request in self.waiting_for_prefix:
@@ -121,14 +121,40 @@ class Scheduler:
             else:
                 batch[request] = self._next_tokens(request, count)
                 num_decoding += count
+        if self._limits.shares_time and (fair := self._fair_step(batch, prompts)):
+            return fair
         if (max_draft := min(self._limits.max_draft, MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)) > 0:
             self._add_drafts(batch, max_draft)
         if prompts:
             budget = self._limits.prefill_chunk
-            budget = self.prefill_budget.chunk(budget) if num_decoding and self._limits.paces_prefill else budget
+            if self._limits.paces_prefill and (num_decoding or self._expects_a_turn(prompts)):
+                budget = self.prefill_budget.chunk(budget)
             for request, count in _split_among_tenants(prompts, budget).items():
                 batch[request] = self._next_tokens(request, count)
         return batch
+
+    def _fair_step(self, batch: Batch, prompts: Collection[Request]) -> Batch | None:
+        """Returns the same number of replies of each tenant, if one tenant's work has had more than its time."""
+        replies = Counter([request.tenant for request in batch if type(request) is GenerationRequest])
+        if not replies:
+            return None
+        fewest, prefilling = min(replies.values()), {request.tenant for request in prompts}
+        has_bystander = bool(prefilling and replies.keys() - prefilling)
+        if replies.total() == fewest * len(replies) and not has_bystander:
+            return None
+        if self.time_share.allows_full_step(fewest * len(replies)):
+            return None
+        fair: Batch = {}
+        for request in reversed(batch):  # a tenant's oldest replies are the ones that stay
+            if type(request) is GenerationRequest and replies[request.tenant] > fewest:
+                replies[request.tenant] -= 1
+            elif type(request) is GenerationRequest:
+                fair[request] = batch[request]
+        return fair
+
+    def _expects_a_turn(self, prompts: Collection[Request]) -> bool:
+        """Returns whether another tenant's next turn is likely to arrive during this chunk, and wait for it."""
+        return self.prefill_budget.is_known and self.time_share.expects_another({r.tenant for r in prompts})
 
     def _make_room_to_decode(self) -> None:
         size = self._caches.block_size
@@ -285,30 +311,3 @@ class TenantQueues:
         longest = max(self._queues.values(), key=len)
         is_longer = len(longest) > len(self._queues[newcomer.tenant])
         return longest[-1] if is_longer and longest[-1].started_at is None else newcomer
-
-
-class PrefillBudget:
-    """Sizes the prefill chunks that share a step with running replies, so that those keep flowing."""
-
-    def __init__(self) -> None:
-        self._decode_seconds = 0.0  # of a step that only decodes
-        self.token_seconds = 0.0  # of one prompt token; it grows along a prompt, with its attention
-
-    def chunk(self, limit: int) -> int:
-        """Returns how many prompt tokens the next step may take, up to `limit`."""
-        is_known = self._decode_seconds and self.token_seconds
-        affordable = int(_DECODE_STEPS_PER_CHUNK * self._decode_seconds / self.token_seconds) if is_known else 0
-        return min(limit, max(affordable, _MIN_CHUNK))
-
-    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
-        """Updates the cost estimates with a step that has run."""
-        if not num_prompt_tokens:
-            self._decode_seconds = _moving_average(self._decode_seconds, seconds)
-        elif num_prompt_tokens >= _MIN_CHUNK:
-            own = max(seconds - self._decode_seconds, seconds / 2) if num_decoding else seconds
-            self.token_seconds = _moving_average(self.token_seconds, own / num_prompt_tokens)
-
-
-def _moving_average(old: float, new: float) -> float:
-    # Capped, so that one slow step in which the thread lost its core moves it little.
-    return old + (min(new, 2 * old) - old) / 4 if old else new

@@ -24,6 +24,7 @@ from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.sessions.services import open_sessions
 from warmturn_server.sessions.store.interface import Store
 from warmturn_server.startup.loading import ServedModel
+from warmturn_server.util import heap
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     scope = CallScope(
         options.limiter, engine.stats.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
     )
+    trimming = asyncio.create_task(heap.keep_trimmed())
     try:
         async with open_sessions(generator, engine, store, options.lease_seconds) as sessions:
             operations.metrics.watch(engine.stats, lambda: sessions.sweeper.store_works)
@@ -77,6 +79,7 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             await _first_of(server.stop(options.drain_seconds), scope.drained(), hurried.wait(), engine.ended)
             await server.stop(0)
     finally:
+        trimming.cancel()
         await _stop_engine(engine, health)
 
 

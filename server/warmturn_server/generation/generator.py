@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -137,16 +138,16 @@ class Generator:
         form = await off_loop_if_large(
             settings.weight + weight((), tools), ReplyForm, model, settings, tools, prompt.token_ids
         )
-        matcher = await self._grammars.compile(form.grammar) if form.grammar else None
         if form.banned_token is not None:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})
         # A grammar counts a leading space as part of the text.
-        keeps_space = continues_text or matcher is not None
+        keeps_space = continues_text or form.grammar is not None
         detokenizer = Detokenizer(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
         room = self._context_size(settings) - len(prompt.token_ids)
-        reply = Reply(stream, settings, detokenizer, matcher, model.end_token_ids, room)
-        submitted_at = time.monotonic()
-        answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
+        async with self._grammars.matching(form.grammar) if form.grammar else nullcontext() as matcher:
+            reply = Reply(stream, settings, detokenizer, matcher, model.end_token_ids, room)
+            submitted_at = time.monotonic()
+            answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
         record_reply(answer.finish, submitted_at)
         return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
 

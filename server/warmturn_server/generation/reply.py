@@ -66,6 +66,7 @@ class Reply:
             await engine.run(request)
         finally:
             watch.cancel()
+            self._stream.request = None  # the cycle would keep the grammar's matcher until a garbage collection
         assert self._reason is not None
         ended_at, hit = time.monotonic(), request.cache_hit
         started_at = request.started_at or ended_at

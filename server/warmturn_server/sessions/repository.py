@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 from warmturn_server.errors import Reason, RequestError
@@ -64,25 +65,12 @@ class SessionRepository:
     def __init__(self, store: Store, limits: Limits) -> None:
         self.store = store
         self._limits = limits
-        self._threads = FairPool(store.max_threads, "store")
+        self._writers, self._readers = FairPool(store.max_threads, "store"), FairPool(store.max_threads, "store-read")
         self._failed_at = 0.0
 
     async def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         """Runs a store call on a thread. If cancelled, it still waits for the call, so that cleanup comes after it."""
-        asked_at = time.monotonic()
-
-        def unless_hopeless() -> Result:
-            # A queue behind a store that hangs would otherwise wait out one timeout after another.
-            if asked_at < self._failed_at and time.monotonic() - asked_at > TIMEOUT_SECONDS:
-                raise interface.unavailable("it does not answer")
-            try:
-                return work(*args, **kwargs)
-            except RequestError as error:
-                if error.reason is Reason.STORE_UNAVAILABLE:
-                    self._failed_at = time.monotonic()
-                raise
-
-        return await self._threads.run(unless_hopeless, always=True)
+        return await self._run_in(self._writers, partial(work, *args, **kwargs))
 
     async def read(
         self, key: SessionKey, messages: range = range(0), max_bytes: int = UNLIMITED, request_id: str = ""
@@ -95,11 +83,11 @@ class SessionRepository:
             session = records.session_from(key.tenant, found.row)
             return Transcript(session, records.decode_messages(found.messages), turn, found.row.size)
 
-        return await self.run(read)
+        return await self._read(read)
 
     async def read_slices(self, key: SessionKey, stop: int = UNLIMITED) -> tuple[Session, Slices]:
         """Returns a session, and the messages before `stop` that it has now. No lease is needed."""
-        found = await self.run(self._find, key, range(min(stop, SLICE_MESSAGES)), SLICE_BYTES)
+        found = await self._read(self._find, key, range(min(stop, SLICE_MESSAGES)), SLICE_BYTES)
         session = records.session_from(key.tenant, found.row)
 
         async def slices() -> Slices:
@@ -130,7 +118,7 @@ class SessionRepository:
             rows = self.store.page(after, limit, max_bytes)
             return [(records.session_from(after.tenant, row), len(row.setup) + len(row.state)) for row in rows]
 
-        return await self.run(read)
+        return await self._read(read)
 
     async def check_can_add(self, key: SessionKey) -> None:
         """Raises if the id is taken or the quota is full, before work is spent on a new session."""
@@ -143,7 +131,7 @@ class SessionRepository:
                 return Outcome.TOTAL_REACHED
             return Outcome.TENANT_REACHED if used.of_tenant >= quota.of_tenant else Outcome.DONE
 
-        self._require(await self.run(check), key.tenant)
+        self._require(await self._read(check), key.tenant)
 
     async def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
         """Raises if there is no room for these messages, before work is spent on them."""
@@ -151,7 +139,8 @@ class SessionRepository:
         quota = self._byte_quota(tenant)
         if found.size + growth >= quota.of_session:
             self._require(Outcome.SESSION_BYTES_REACHED, tenant)
-        if quota.of_tenant < UNLIMITED and await self.run(self.store.stored_bytes, tenant) + growth >= quota.of_tenant:
+        stored = await self._read(self.store.stored_bytes, tenant) if quota.of_tenant < UNLIMITED else 0
+        if stored + growth >= quota.of_tenant:
             self._require(Outcome.TENANT_BYTES_REACHED, tenant)
 
     @asynccontextmanager
@@ -207,7 +196,27 @@ class SessionRepository:
 
     def close(self) -> None:
         """Waits for the store calls that are running."""
-        self._threads.close()
+        self._writers.close()
+        self._readers.close()
+
+    async def _read(self, work: Callable[..., Result], *args: object) -> Result:
+        return await self._run_in(self._readers, partial(work, *args))
+
+    async def _run_in(self, threads: FairPool, work: Callable[[], Result]) -> Result:
+        asked_at = time.monotonic()
+
+        def unless_hopeless() -> Result:
+            # A queue behind a store that hangs would otherwise wait out one timeout after another.
+            if asked_at < self._failed_at and time.monotonic() - asked_at > TIMEOUT_SECONDS:
+                raise interface.unavailable("it does not answer")
+            try:
+                return work()
+            except RequestError as error:
+                if error.reason is Reason.STORE_UNAVAILABLE:
+                    self._failed_at = time.monotonic()
+                raise
+
+        return await threads.run(unless_hopeless, always=True)
 
     def _find(self, key: SessionKey, messages: range, max_bytes: int, request_id: str = "") -> Found:
         if not (found := self.store.read(key, messages, max_bytes, request_id)):
@@ -218,7 +227,7 @@ class SessionRepository:
     async def _slices(self, session: Session, positions: range) -> Slices:
         """Yields messages of `session`. It may grow meanwhile, but if it is cut, they are no longer its own."""
         while positions:
-            found = await self.run(self._find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
+            found = await self._read(self._find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
             if found.row.etag != session.etag:
                 current = records.session_from(session.key.tenant, found.row)
                 if (current.uid, current.state.history_id) != (session.uid, session.state.history_id):

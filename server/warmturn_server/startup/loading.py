@@ -189,7 +189,8 @@ class ModelLoader:
         except Exception as error:  # the runtime's exceptions share no narrower base
             hint = "; if memory ran out, lower --kv-memory, --max-batch or --prefill-chunk" if self._gpu else ""
             raise StartupError(f"the model loaded, but does not run: {error}{hint}") from error
-        return runner, BatchLimits(chunk, max_batch, options.max_queue, not options.prefill_chunk, options.max_draft)
+        is_paced = not options.prefill_chunk
+        return runner, BatchLimits(chunk, max_batch, options.max_queue, is_paced, options.max_draft, shares_time=True)
 
     def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
         if not self._gpu or (layout is not Layout.PAGED and not cuda_graphs):  # graphs are refused as the model loads

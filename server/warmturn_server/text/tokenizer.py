@@ -20,8 +20,8 @@ from warmturn_server.util.fair_pool import checkpoint
 _PLAIN_WORD = re.compile(r"(?:[^\W_]|[\s▁])+")
 _CACHED_WORDS = 1000
 # Tokenizing takes up to 250 bytes of memory for each byte of text and cannot be stopped, so long text goes in windows.
-_WINDOW_CHARACTERS = 16 << 10
-_LARGEST_WINDOW = 256 << 10
+_WINDOW_BYTES = 16 << 10
+_LARGEST_WINDOW = 256 << 10  # characters
 _SEAM_MARGIN = 512  # characters on both sides of a seam that both windows see
 
 
@@ -108,14 +108,14 @@ class Tokenizer:
         the whole text, since a sequence is the BPE encoding of its text if each pair of neighbours is.
         """
         text = "".join(self._aliases[piece] if index % 2 else piece for index, piece in enumerate(pieces))
-        if len(text) <= _WINDOW_CHARACTERS:
+        if len(text) <= _window_length(text, 0):
             # The batch forms release the GIL.
             yield self._with_true_ids(self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids)
             return
-        window, first, count = self._window(text, 0, _WINDOW_CHARACTERS), 0, 0
+        window, first, count = self._window(text, 0), 0, 0
         while window.end < len(text):
             seam = window.end - _SEAM_MARGIN
-            following = self._window(text, window.word_start(seam - _SEAM_MARGIN), _WINDOW_CHARACTERS)
+            following = self._window(text, window.word_start(seam - _SEAM_MARGIN))
             (last, tokens), (next_first, next_tokens) = window.tokens_at(seam), following.tokens_at(seam)
             if not tokens or tokens != next_tokens or last < first:
                 window = self._widened(text, window, first)
@@ -151,7 +151,8 @@ class Tokenizer:
     def _with_true_ids(self, token_ids: list[int]) -> list[int]:
         return list(map(self._true_ids.get, token_ids, token_ids))
 
-    def _window(self, text: str, start: int, length: int) -> "_Window":
+    def _window(self, text: str, start: int, length: int = 0) -> "_Window":
+        length = length or _window_length(text, start)
         # A line break takes the space that SentencePiece puts before a text.
         prefix = "\n" if start and self.vocabulary.drops_leading_space else ""
         (encoding,) = self._inner.encode_batch([prefix + text[start : start + length]], add_special_tokens=False)
@@ -168,6 +169,12 @@ class Tokenizer:
     def _alias(self, token: Json) -> Json:
         alias = self._aliases.get(token["content"])
         return {**token, "content": alias, "normalized": False} if alias else token
+
+
+def _window_length(text: str, start: int) -> int:
+    """Returns about how many characters from `start` on make a window's bytes."""
+    sample = text[start : start + _WINDOW_BYTES]
+    return _WINDOW_BYTES if sample.isascii() else _WINDOW_BYTES * len(sample) // len(sample.encode(errors="replace"))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Wraps a service's methods as gRPC handlers that run in the call scope, and turns errors into statuses."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+import asyncio
+import traceback
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -67,29 +69,39 @@ def _rpc_handler(
             largest = max(largest, len(piece), 1)
             yield parse(piece)
 
-    async def handle(data: Any, context: Any) -> Any:
+    async def run(call: Call, headers: Headers, data: Any, context: Any) -> bytes | None:
+        writers = [partial(_write, call, context)] if rpc.server_streaming else []
+        with scope.open(call, headers) as tenant, _cancelling_if_dropped():
+            # A refusal by quota is logged with its ids, unless reading them would be work.
+            request = None if rpc.client_streaming or len(data) > SMALL_BYTES else read(call, headers, data)
+            with scope.admit(tenant, is_quota_exempt=is_quota_exempt):
+                if rpc.client_streaming:
+                    response = await method(read_stream(tenant, data), tenant.name, *writers)
+                else:
+                    scope.hold_bytes(tenant, len(data))
+                    response = await method(request or read(call, headers, data), tenant.name, *writers)
+            serialized: bytes | None = response and response.SerializeToString()
+            # It stays in memory until the client reads it. A call that has changed something cannot fail now.
+            scope.hold_bytes(tenant, len(serialized or b""), may_refuse=changes_nothing)
+            call.code = "OK"
+            context.set_trailing_metadata([("x-request-id", call.request_id)])
+            return serialized
+
+    async def handle(data: Any, context: Any) -> bytes | None:
         headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
         call = new_call(rpc.containing_service.full_name, rpc.name, headers)
-        writers = [partial(_write, call, context)] if rpc.server_streaming else []
+        # Exceptions end up in reference cycles with their frames, which hold the request. The garbage collector
+        # counts objects and not bytes, so it would let hundreds of large requests pile up.
         try:
-            # BaseError is a write to a stream that the client has dropped. The call then counts as cancelled.
-            with scope.open(call, headers) as tenant, suppress(grpc.aio.BaseError):
-                # A refusal by quota is logged with its ids, unless reading them would be work.
-                request = None if rpc.client_streaming or len(data) > SMALL_BYTES else read(call, headers, data)
-                with scope.admit(tenant, is_quota_exempt=is_quota_exempt):
-                    if rpc.client_streaming:
-                        response = await method(read_stream(tenant, data), tenant.name, *writers)
-                    else:
-                        scope.hold_bytes(tenant, len(data))
-                        response = await method(request or read(call, headers, data), tenant.name, *writers)
-                response = response and response.SerializeToString()
-                # It stays in memory until the client reads it. A call that has changed something cannot fail now.
-                scope.hold_bytes(tenant, len(response or b""), may_refuse=changes_nothing)
-                call.code = "OK"
-                context.set_trailing_metadata([("x-request-id", call.request_id)])
-                return response
-        except RequestError as error:
+            return await run(call, headers, data, context)
+        except (RequestError, asyncio.CancelledError) as error:
+            traceback.clear_frames(error.__traceback__)
+            if not isinstance(error, RequestError):
+                raise
             await context.abort_with_status(to_status(error, call.request_id))
+        finally:
+            del data, context
+        return None
 
     kinds = ["stream" if is_stream else "unary" for is_stream in (rpc.client_streaming, rpc.server_streaming)]
     wrap: Callable[..., grpc.RpcMethodHandler[Any, Any]] = getattr(grpc, "{}_{}_rpc_method_handler".format(*kinds))
@@ -107,6 +119,15 @@ def to_status(error: RequestError, request_id: str) -> grpc.Status:
     plain = rpc_status.to_status(status)
     result: grpc.Status = plain._replace(trailing_metadata=(*plain.trailing_metadata, ("x-request-id", request_id)))
     return result
+
+
+@contextmanager
+def _cancelling_if_dropped() -> Iterator[None]:
+    """Ends a call as cancelled when a write finds its client gone. gRPC would log a failure to send any other end."""
+    try:
+        yield
+    except grpc.aio.BaseError:
+        raise asyncio.CancelledError from None
 
 
 async def _write(call: Call, context: Any, response: message.Message) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ _WAL_RESET_FIXED_IN = (3, 51, 3)
 
 
 class Database:
-    """One SQLite connection, for one thread at a time. With no path it is in memory."""
+    """A SQLite file, for one writing thread and any number that read. With no path it is in memory."""
 
     def __init__(self, path: Path | None) -> None:
         self.holder = uuid.uuid4().hex
@@ -34,9 +35,8 @@ class Database:
         if path:
             with suppress(FileExistsError):  # conversations are private
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-        self._connection = sqlite3.connect(
-            path.absolute() if path else ":memory:", TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
-        )
+        self._connection = self._reader = _connect(path)
+        self._read_lock = self._write_lock = threading.RLock()
         try:
             with self._announcing():
                 self._prepare()
@@ -44,6 +44,8 @@ class Database:
                     real = path.resolve()  # SQLite puts its log beside the file that a link points to
                     self._files = {file: file.stat() for file in (real, real.with_name(f"{real.name}-wal"))}
                     self._keep_reserve()
+                    # So that no read waits for another tenant's commit to reach the disk.
+                    self._reader, self._read_lock = _connect(path), threading.RLock()
         except BaseException:
             self.close()
             raise
@@ -51,13 +53,14 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
         """Runs a read transaction."""
-        with self._transaction("BEGIN"):
-            yield self._connection
+        with self._read_lock, self._transaction(self._reader, "BEGIN"):
+            yield self._reader
 
     @contextmanager
     def writing(self, *, durably: bool) -> Iterator[sqlite3.Connection]:
         """Runs a write transaction. `durably` makes its commit wait for the disk."""
-        with self._transaction(f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}", "BEGIN IMMEDIATE"):
+        synchronous = f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}"
+        with self._write_lock, self._transaction(self._connection, synchronous, "BEGIN IMMEDIATE"):
             yield self._connection
         self._check_files()
 
@@ -77,11 +80,12 @@ class Database:
 
     def empty_log(self) -> bool:
         """Truncates the write-ahead log, which still holds deleted text. Returns False if a reader prevents it."""
-        try:
-            with self._transaction("PRAGMA busy_timeout = 0"):
-                return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-        finally:
-            self._connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
+        with self._write_lock, self._read_lock:
+            try:
+                with self._transaction(self._connection, "PRAGMA busy_timeout = 0"):
+                    return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            finally:
+                self._connection.execute(f"PRAGMA busy_timeout = {TIMEOUT_SECONDS * 1000}")
 
     def is_alive(self, holder: str) -> bool:
         """Returns whether a lease holder's process is running. The system drops its file lock however it ends."""
@@ -95,7 +99,8 @@ class Database:
         return False
 
     def close(self) -> None:
-        """Closes the connection, and gives up this process's lock."""
+        """Closes the connections, and gives up this process's lock."""
+        self._reader.close()
         self._connection.close()
         if self._lock and self._lock.is_locked:
             with suppress(OSError):
@@ -166,13 +171,18 @@ class Database:
             raise unavailable("its file was removed or replaced, and the server needs a restart")
 
     @contextmanager
-    def _transaction(self, *opening: str) -> Iterator[None]:
+    def _transaction(self, connection: sqlite3.Connection, *opening: str) -> Iterator[None]:
         self._check_files()
         try:
-            with self._connection:
+            with connection:
                 for statement in opening:
-                    self._connection.execute(statement)
+                    connection.execute(statement)
                 yield
         except sqlite3.DatabaseError as error:
             is_full = getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
             raise (full if is_full else unavailable)(error) from error
+
+
+def _connect(path: Path | None) -> sqlite3.Connection:
+    name = path.absolute() if path else ":memory:"
+    return sqlite3.connect(name, TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)

@@ -101,7 +101,7 @@ class Store(ABC):
     """
 
     description: str  # for the log, with no password
-    max_threads: int
+    max_threads: int  # that may write at once, and as many more may call `read`, `page` and the counts
 
     @abstractmethod
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:

@@ -7,8 +7,9 @@ import re
 import signal
 import sys
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from subprocess import PIPE, Popen, TimeoutExpired
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from warmturn_server.text.grammar import trial
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant
+from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
 Mask = NDArray[np.bool_]
 
@@ -31,6 +33,8 @@ _quick, _slow = FairPool(4, "grammar"), FairPool(4, "slow-grammar", is_backgroun
 _trials = FairPool(4, "grammar-trial", is_background=True)
 _QUICK_COMPILE_SECONDS, _QUICK_MASK_SECONDS = 0.02, 0.003
 _REMEMBERED = 4096
+# A large grammar's matcher may take hundreds of times its size. Small ones are bounded by the number of calls.
+_LARGE_MATCHER_BYTES, _MATCHER_BYTES_PER_TENANT = 8 << 20, 128 << 20
 _NO_MATCH = "nothing that the model can write matches it"
 _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \| .*)?", re.DOTALL)
 
@@ -80,6 +84,7 @@ class _Verdict(NamedTuple):
 
     error: str
     seconds: float = 0
+    num_bytes: int = 0
 
 
 class GrammarCompiler:
@@ -93,14 +98,19 @@ class GrammarCompiler:
         self._num_token_ids = num_token_ids
         self._verdicts: dict[bytes, _Verdict] = {}  # by digest, least recently used first
         self._trial_locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
+        self._matcher_bytes = TenantSemaphore(_MATCHER_BYTES_PER_TENANT)
 
-    async def compile(self, grammar: Grammar) -> Matcher:
-        """Checks a grammar, and returns a matcher at its start."""
-        pool = _quick if await self.check(grammar) < _QUICK_COMPILE_SECONDS else _slow
-        return await pool.run(partial(Matcher, self._tokenizer, grammar, self._num_token_ids, current_tenant.get()))
+    @asynccontextmanager
+    async def matching(self, grammar: Grammar) -> AsyncIterator[Matcher]:
+        """Checks a grammar, and yields a matcher at its start. A large one waits until its tenant has room for it."""
+        verdict = await self.check(grammar)
+        pool = _quick if verdict.seconds < _QUICK_COMPILE_SECONDS else _slow
+        is_large = verdict.num_bytes > _LARGE_MATCHER_BYTES
+        async with self._matcher_bytes.hold(verdict.num_bytes) if is_large else nullcontext():
+            yield await pool.run(partial(Matcher, self._tokenizer, grammar, self._num_token_ids, current_tenant.get()))
 
-    async def check(self, grammar: Grammar) -> float:
-        """Returns the seconds that a grammar takes to compile, or raises if it is invalid or too costly.
+    async def check(self, grammar: Grammar) -> _Verdict:
+        """Returns what a grammar takes to compile, or raises if it is invalid or too costly.
 
         The first time, it compiles the grammar in a subprocess to find out.
         """
@@ -113,13 +123,14 @@ class GrammarCompiler:
             del self._verdicts[next(iter(self._verdicts))]
         if verdict.error:
             raise _refusal(grammar, verdict.error)
-        return verdict.seconds
+        return verdict
 
 
 def _compile_in_subprocess(source: bytes) -> _Verdict:
     """Runs trial.py, which inherits this thread's low priority."""
     command = [sys.executable, "-P", trial.__file__]
-    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True) as process:
+    # Its own group keeps Ctrl-C from it. With its own session, Linux would ignore its priority.
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, process_group=0) as process:
         assert process.stdin is not None
         try:
             with suppress(BrokenPipeError), process.stdin as stdin:

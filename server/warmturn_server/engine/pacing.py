@@ -1,0 +1,85 @@
+"""Uses the measured time of steps to keep replies flowing beside long prompts, and beside other tenants' work."""
+
+from time import monotonic
+
+# A prefill chunk beside running replies may take as long as this many decode steps.
+_DECODE_STEPS_PER_CHUNK = 5
+# Smaller chunks would spend most of their time reading the weights.
+_MIN_CHUNK = 16
+# A tenant's next turn is expected for this long after its reply.
+_CONVERSING_SECONDS = 2
+_FULL_STEPS_BETWEEN_TIMINGS = 64
+
+
+class PrefillBudget:
+    """Sizes the prefill chunks that share a step with running replies, so that those keep flowing."""
+
+    def __init__(self) -> None:
+        self._decode_seconds = 0.0  # of a step that only decodes
+        self.token_seconds = 0.0  # of one prompt token; it grows along a prompt, with its attention
+
+    @property
+    def is_known(self) -> bool:
+        """Whether both kinds of step have been timed."""
+        return bool(self._decode_seconds and self.token_seconds)
+
+    def chunk(self, limit: int) -> int:
+        """Returns how many prompt tokens the next step may take, up to `limit`."""
+        affordable = int(_DECODE_STEPS_PER_CHUNK * self._decode_seconds / self.token_seconds) if self.is_known else 0
+        return min(limit, max(affordable, _MIN_CHUNK))
+
+    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
+        """Updates the cost estimates with a step that has run."""
+        if not num_prompt_tokens:
+            self._decode_seconds = _moving_average(self._decode_seconds, seconds)
+        elif num_prompt_tokens >= _MIN_CHUNK:
+            own = max(seconds - self._decode_seconds, seconds / 2) if num_decoding else seconds
+            self.token_seconds = _moving_average(self.token_seconds, own / num_prompt_tokens)
+
+
+class TimeShare:
+    """Keeps the tenant with the fewest replies at about half of its lone speed or more, whatever others run.
+
+    A *fair step* has as many replies of each tenant as that one has, and no prompt. A *full step* has everything. What
+    full steps take beyond twice a fair step's time is a debt, which fair steps pay off. So on a device where more rows
+    cost little, nearly every step is full.
+    """
+
+    def __init__(self) -> None:
+        self._seconds_by_rows: dict[int, float] = {}  # of steps that only decode
+        self._num_fair_rows = 0  # of the step that is running; 0 if no tenant has more than another
+        self._num_full_steps = 0
+        self._debt_seconds = 0.0
+        self._replied_at: dict[str, float] = {}  # by tenant
+
+    def allows_full_step(self, num_fair_rows: int) -> bool:
+        """Decides the next step, of which a fair one would have so many rows."""
+        self._num_fair_rows = num_fair_rows
+        is_timed = num_fair_rows in self._seconds_by_rows and self._num_full_steps < _FULL_STEPS_BETWEEN_TIMINGS
+        is_full = is_timed and self._debt_seconds <= 0
+        self._num_full_steps = self._num_full_steps + 1 if is_full else 0
+        return is_full
+
+    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
+        """Updates the debt and the estimates with a step that has run."""
+        if not num_prompt_tokens:
+            self._seconds_by_rows[num_decoding] = _moving_average(self._seconds_by_rows.get(num_decoding, 0), seconds)
+        fair_seconds, self._num_fair_rows = self._seconds_by_rows.get(self._num_fair_rows), 0
+        if fair_seconds and not self._num_full_steps:
+            seconds = fair_seconds  # a fair step pays, even if it was slow
+        self._debt_seconds = max(0, self._debt_seconds + seconds - 2 * fair_seconds) if fair_seconds else 0
+
+    def note_reply(self, tenant: str) -> None:
+        """Records that a tenant's reply has just left the batch."""
+        self._replied_at[tenant] = monotonic()
+
+    def expects_another(self, tenants: set[str]) -> bool:
+        """Returns whether tenants are conversing, and these are not the only one."""
+        since = monotonic() - _CONVERSING_SECONDS
+        self._replied_at = {tenant: at for tenant, at in self._replied_at.items() if at > since}
+        return bool(self._replied_at) and len(tenants | self._replied_at.keys()) > 1
+
+
+def _moving_average(old: float, new: float) -> float:
+    # Capped, so that one slow step in which the thread lost its core moves it little.
+    return old + (min(new, 2 * old) - old) / 4 if old else new
