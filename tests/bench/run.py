@@ -6,14 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import chart, growth, host_time, memory, release, resuming, scale, smoothness, soak, speed
+from tests.bench import chart, growth, host_time, isolation, memory, release, resuming, scale, smoothness, soak, speed
 from tests.bench.contenders import NATIVE_SERVER
+from tests.bench.heavy_callers import CALLERS
 from warmturn_server.models import hub
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
 ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
-ON_REQUEST = {"release": release, "host-time": host_time, "scale": scale, "soak": soak}
+ON_REQUEST = {"release": release, "host-time": host_time, "isolation": isolation, "scale": scale, "soak": soak}
 
 if __name__ == "__main__":
     parts = FOR_EACH_MODEL | ONCE | ON_REQUEST
@@ -25,6 +26,8 @@ if __name__ == "__main__":
     parser.add_argument("--peers", nargs="+", choices=["avx2", "native"], help="Builds of llama-server.")
     workloads = [name for names in speed.WORKLOADS.values() for name in names]
     parser.add_argument("--workloads", nargs="+", choices=workloads, help="Of `speed`. Default: all.")
+    parser.add_argument("--callers", nargs="+", choices=CALLERS, help="Of `isolation`. Default: all.")
+    parser.add_argument("--store", help="Of `isolation`: the URL of an empty store. Default: SQLite.")
     parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
     options.peers, options.ratios, met = options.peers or ["avx2", *["native"] * NATIVE_SERVER.exists()], {}, True

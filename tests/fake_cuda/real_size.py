@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections import Counter
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,8 @@ class Endless:
 
 class AnyToken:
     def forbidden(self):
-        return np.zeros(served.chat.num_token_ids, bool)
+        (mask := Future()).set_result(np.zeros(served.chat.num_token_ids, bool))
+        return mask
 
     def advance(self, token_id):
         pass

@@ -1,0 +1,170 @@
+"""The heavy callers of the isolation benchmark, each a tenant. Usage: ADDRESS SECONDS NAME..."""
+
+import asyncio
+import itertools
+import json
+import sys
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+import grpc
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+from tests.support.heavy import costly_schema, credentials, long_export
+from tests.support.server import SMALL_WINDOW
+from warmturn.v1 import generation_pb2 as common
+from warmturn.v1 import model_service_pb2 as model
+from warmturn.v1 import session_service_pb2 as sessions
+
+ONE_AT_A_TIME = {"max_concurrent_requests": 1}
+CALLERS = {}
+
+
+def caller(title, **quotas):
+    def register(function):
+        CALLERS[function.__name__] = title, quotas, function
+        return function
+
+    return register
+
+
+class Tenant:
+    """Sends bytes that it serialized once and parses no reply, since it shares the server's cores."""
+
+    def __init__(self, address, name):
+        # Its own connection, as a tenant on another machine would have.
+        options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        self.channel = grpc.aio.insecure_channel(address, options + SMALL_WINDOW * name.startswith("unread"))
+        self.metadata, self.outcomes = credentials(name), Counter()
+
+    def start(self, request, timeout=None):
+        """Starts the RPC that a request, or a list of them, is for. Returns a function that starts it again."""
+        pieces = [piece.SerializeToString() for piece in (request if isinstance(request, list) else [request])]
+        kind = (request[0] if isinstance(request, list) else request).DESCRIPTOR
+        (service,) = kind.file.services_by_name.values()
+        path = f"/{service.full_name}/{kind.name.removesuffix('Request')}"
+        if isinstance(request, list):
+            return lambda: self.channel.stream_stream(path)(iter(pieces), metadata=self.metadata)
+        return partial(self.channel.unary_stream(path), pieces[0], metadata=self.metadata, timeout=timeout)
+
+    async def finish(self, call):
+        """Reads a call to its end, and waits for as long as a refusal asks."""
+        try:
+            async for _ in call:
+                pass
+            self.outcomes["OK"] += 1
+        except grpc.aio.AioRpcError as error:
+            self.outcomes[error.code().name] += 1
+            status, retry = rpc_status.from_call(error), error_details_pb2.RetryInfo()
+            if status and any(detail.Unpack(retry) for detail in status.details):
+                await asyncio.sleep(retry.retry_delay.ToTimedelta().total_seconds())
+
+    async def once(self, request):
+        await self.finish(self.start(request)())
+
+    async def repeat(self, *requests, timeout=None):
+        for start in itertools.cycle([self.start(request, timeout) for request in requests]):
+            await self.finish(start())
+
+
+def complete(max_tokens, **settings):
+    return model.CompleteRequest(text="Hi", settings=common.Settings(max_tokens=max_tokens, **settings))
+
+
+def pieces(data, session_id):
+    starts = range(0, len(data), 1 << 20)
+    return [sessions.ImportSessionRequest(session_id=session_id, data=data[at : at + (1 << 20)]) for at in starts]
+
+
+@caller("Tokenizes a million digits, with a 0.6 s deadline", **ONE_AT_A_TIME)
+async def digits(tenant):
+    await tenant.repeat(model.TokenizeRequest(text="1234567890" * 100_000), timeout=0.6)
+
+
+@caller("Sends prompts of 600,000 emoji", **ONE_AT_A_TIME)
+async def emoji(tenant):
+    await tenant.once(sessions.CreateSessionRequest(session_id="s"))
+    await tenant.repeat(sessions.GenerateRequest(session_id="s", prompt="\N{GRINNING FACE}" * 600_000))
+
+
+@caller("Forces 100,000 characters by regex, and 250 KB by choice", **ONE_AT_A_TIME)
+async def forced(tenant):
+    await tenant.repeat(complete(200, regex="1{100000}"), complete(200, choices=["lorem ipsum " * 20_000]))
+
+
+@caller("Opens 500 streams at once")
+async def streams(tenant):
+    start = tenant.start(complete(64, ignore_eos=True))
+    await asyncio.gather(*(tenant.finish(start()) for _ in range(500)))
+
+
+@caller("Opens 2,000 streams at once, with a quota of 32", max_concurrent_requests=32)
+async def burst(tenant):
+    start = tenant.start(complete(64, ignore_eos=True))
+    await asyncio.gather(*(tenant.finish(start()) for _ in range(2000)))
+
+
+@caller("Sends four copies at once of schemas with 300 `patternProperties`", max_concurrent_requests=4)
+async def schemas(tenant):
+    for salt in itertools.count():
+        await asyncio.gather(*(tenant.once(complete(8, json_schema=costly_schema(salt))) for _ in range(4)))
+
+
+@caller("Takes turns in a session of 300,000 messages, forks it and deletes the fork", **ONE_AT_A_TIME)
+async def forks(tenant):
+    await tenant.repeat(
+        sessions.GenerateRequest(session_id="long", prompt="Hi", settings=common.Settings(max_tokens=4)),
+        sessions.ForkSessionRequest(session_id="long", new_session_id="fork"),
+        sessions.DeleteSessionRequest(session_id="fork"),
+    )
+
+
+@caller("Imports 17 MiB, and deletes it", **ONE_AT_A_TIME)
+async def imports(tenant):
+    await tenant.repeat(pieces(long_export(520_000), "s"), sessions.DeleteSessionRequest(session_id="s"))
+
+
+@caller("Appends 4 MB under `drop_oldest`, up to a quota of 100 MB", max_stored_bytes=10**8, **ONE_AT_A_TIME)
+async def appends(tenant):
+    settings = common.Settings(context_policy=common.CONTEXT_POLICY_DROP_OLDEST)
+    messages = [common.Message(role=common.ROLE_USER, text=text) for text in ("lorem ipsum " * 330_000, "Hi")]
+    await tenant.once(sessions.CreateSessionRequest(session_id="s", settings=settings))
+    await tenant.repeat(sessions.AppendMessagesRequest(session_id="s", messages=messages))
+
+
+@caller("Opens 20 exports of a 40 MB session, and never reads them")
+async def unread_exports(tenant):
+    calls = [tenant.start(sessions.ExportSessionRequest(session_id="long"))() for _ in range(20)]
+    await asyncio.gather(*(call.code() for call in calls))
+
+
+@caller("Never reads a reply with `top_logprobs=20`", **ONE_AT_A_TIME)
+async def unread_reply(tenant):
+    await tenant.start(complete(8000, top_logprobs=20, ignore_eos=True))().code()
+
+
+@caller("Imports 4 MiB of newlines", **ONE_AT_A_TIME)
+async def newlines(tenant):
+    await tenant.repeat(pieces(b"warmturn-session 1" + b"\n" * (4 << 20), "s"))
+
+
+@caller("Embeds 128,000 tokens, with 5,000 a minute", tokens_per_minute=5000, **ONE_AT_A_TIME)
+async def embeds(tenant):
+    await tenant.repeat(model.EmbedRequest(texts=["1234567890" * 50] * 256))
+
+
+async def main(address, seconds, *names):
+    tenants = {name: Tenant(address, name) for name in names}
+    print("ready", flush=True)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(float(seconds)):
+            await asyncio.gather(*(CALLERS[name][2](tenant) for name, tenant in tenants.items()), asyncio.Future())
+    for tenant in tenants.values():
+        await tenant.channel.close()
+    print(json.dumps(sum((tenant.outcomes for tenant in tenants.values()), Counter())))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))
