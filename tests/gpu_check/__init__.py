@@ -6,8 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-# The check runs this checkout's code, installed or not, and so does every process that it starts.
-_paths = [str(ROOT / "server"), str(ROOT / "client"), str(ROOT)]
-sys.path[:0] = [path for path in _paths if path not in sys.path]
-os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*_paths, *filter(None, [os.environ.get("PYTHONPATH")])]))
+# The check runs this checkout's code, installed or not.
+IMPORT_PATHS = [str(ROOT / "server"), str(ROOT / "client"), str(ROOT)]
+sys.path[:0] = [path for path in IMPORT_PATHS if path not in sys.path]
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

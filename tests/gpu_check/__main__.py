@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from tests.gpu_check import ROOT, models, sessions
+from tests.gpu_check import IMPORT_PATHS, ROOT, models, sessions
 from tests.gpu_check.processes import run_module
 from tests.gpu_check.report import Report
 from tests.gpu_check.speed import Benchmark
@@ -134,6 +134,7 @@ def main():
     # The user's own server settings must not reach the servers under test.
     for variable in [name for name in os.environ if name.startswith("WARMTURN_")]:
         del os.environ[variable]
+    os.environ["PYTHONPATH"] = os.pathsep.join([*IMPORT_PATHS, *filter(None, [os.environ.get("PYTHONPATH")])])
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
     report = Report(options.report, options.minutes * 60)
