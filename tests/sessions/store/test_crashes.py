@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -14,8 +15,10 @@ import grpc
 import pytest
 
 import warmturn
+from tests.support.heavy import long_export
 from tests.support.models import letters_only
 from tests.support.programs import eventually, free_port
+from tests.support.valkey import Valkey
 from warmturn import Message
 
 
@@ -136,6 +139,55 @@ def test_a_full_disk(serve, tmp_path):
         server.process.terminate()
         assert server.process.wait(30) == 0
         assert "cannot save caches" in server.log
+
+
+def test_deleting_works_on_a_disk_that_sessions_have_filled(serve, tmp_path):
+    def fill():
+        with pytest.raises(warmturn.StoreFullError):  # noqa: PT012
+            for number in range(1000):
+                sessions.append(client.import_session(long_export(2, "x" * 10_000, 2), session_id=str(number)))
+
+    with small_disk(tmp_path / "disk") as disk:
+        server, sessions = serve("--store", f"sqlite:{disk}/sessions.db"), []
+        client = server.client
+        fill()
+        with suppress(OSError):
+            (disk / "ballast").write_bytes(bytes(4 << 20))
+        sessions[-1].clear()
+        assert len(sessions) > 5
+        while sessions:
+            sessions.pop().delete()
+        eventually(lambda: fill() or sessions)
+        server.stop()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_no_turn_is_acknowledged_into_a_file_that_is_gone(serve, tmp_path, is_replaced):
+    client = serve("--store", f"sqlite:{tmp_path}/data/sessions.db").client
+    next(turn := client.create_session().generate("Hi", **letters_only(3000)))
+    (tmp_path / "data").rename(tmp_path / "gone")
+    if is_replaced:
+        shutil.copytree(tmp_path / "gone", tmp_path / "data")
+    for call in (turn.result, client.create_session):
+        with pytest.raises(warmturn.StoreUnavailableError, match="removed or replaced"):
+            call()
+
+
+def test_a_failover_that_moves_the_address_to_another_valkey(serve, valkey_server, tmp_path):
+    """The old primary keeps its connections, as it does behind a Kubernetes Service."""
+    session = serve("--store", valkey_server.url).client.create_session(**letters_only(5))
+    session.generate("Before").result()
+    old, address = valkey_server.client, valkey_server.port
+    old.config_set("repl-diskless-sync-delay", 0)
+    with Valkey(tmp_path / "second", "--replicaof", "127.0.0.1", str(address)) as second:
+        new = second.client
+        eventually(lambda: new.info("replication")["master_link_status"] == "up")
+        new.replicaof("NO", "ONE")
+        old.config_set("port", free_port())
+        new.config_set("port", address)
+        old.replicaof("127.0.0.1", address)
+        assert session.generate("After").result().text
+        assert [message.text for message in session.messages()][::2] == ["Before", "After"]
 
 
 def test_a_valkey_that_is_full_stopped_or_frozen(serve, valkey_server):

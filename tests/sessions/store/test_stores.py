@@ -8,11 +8,14 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.programs import eventually, free_port
 from tests.support.valkey import Valkey
 from warmturn_server.errors import Reason, RequestError, StartupError
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
+    SLICE_MESSAGES,
     TIMEOUT_SECONDS,
+    ByteQuota,
     Change,
     Found,
     Outcome,
@@ -101,6 +104,77 @@ def test_pages_and_quotas_are_by_tenant(replica):
     assert store.commit(new(quota=Quota(total=301))) is Outcome.TOTAL_REACHED
     assert store.commit(new(SessionKey("t2", "b"), quota=Quota(of_tenant=1))) is Outcome.TENANT_REACHED
     assert store.commit(new(quota=Quota(302, 1))) is Outcome.DONE
+
+
+def purge(store):
+    return sum(1 for _ in iter(lambda: store.purge(None), False))
+
+
+def test_bytes_are_counted_and_only_growth_meets_their_quotas(replica):
+    store, other = replica(), SessionKey("tenant", "b")
+    store.commit(change := new(messages=[b"q" * 45, b"a" * 40], request_id="1", turn=b"t" * 10))
+    store.commit(new(other))
+    assert (store.read(KEY, ALL).row.size, store.stored_bytes("tenant"), store.stored_bytes("other")) == (100, 105, 0)
+    for quota, outcome in [
+        (ByteQuota(of_session=100), Outcome.SESSION_BYTES_REACHED),
+        (ByteQuota(of_tenant=105), Outcome.TENANT_BYTES_REACHED),
+        (ByteQuota(101, 106), Outcome.DONE),
+    ]:
+        assert store.read(KEY, ALL).row.etag == change.etag
+        grown = after(change, messages=[b"x"], byte_quota=quota)
+        assert store.commit(grown) is outcome
+    change = after(grown, num_kept=1, setup=b"s", byte_quota=ByteQuota(1, 1))
+    assert store.commit(change) is Outcome.DONE
+    assert store.stored_bytes("tenant") == 46 + 5
+    store.delete(KEY, change.etag)
+    assert store.stored_bytes("tenant") == 5
+
+
+def test_staged_messages_count_at_once_and_show_only_with_their_commit(replica):
+    store, reader, change = replica(), replica(), new(num_kept=3, messages=[b"d"])
+    assert store.stage("tenant", change.uid, 0, [b"a", b"b"], ByteQuota()) is Outcome.DONE
+    assert store.stage("tenant", change.uid, 2, [b"c"], ByteQuota(of_tenant=2)) is Outcome.TENANT_BYTES_REACHED
+    assert store.stage("tenant", change.uid, 2, [b"c"], ByteQuota(of_session=2)) is Outcome.SESSION_BYTES_REACHED
+    assert store.commit(change) is Outcome.STAGING_LOST
+    assert store.stage("tenant", change.uid, 2, [b"c"], ByteQuota()) is Outcome.DONE
+    purge(reader)
+    assert (reader.read(KEY, ALL), reader.page(SessionKey("tenant", ""), 9), reader.count("tenant")) == (
+        None,
+        [],
+        (0, 0),
+    )
+    assert reader.stored_bytes("tenant") == 3
+    assert store.commit(change) is Outcome.DONE
+    store.discard(change.uid)  # as after a commit whose answer was lost
+    purge(store)
+    assert (reader.read(KEY, ALL).messages, reader.count("tenant")) == ([b"a", b"b", b"c", b"d"], (1, 1))
+
+
+@pytest.mark.parametrize("ending", ["discarded", "crashed"])
+def test_staged_messages_that_are_given_up_are_freed(replica, monkeypatch, ending):
+    if ending == "crashed":
+        for module in ("sqlite", "valkey"):
+            monkeypatch.setattr(f"warmturn_server.sessions.store.{module}.STAGING_SECONDS", 0.2)
+    store, change = replica(), new(num_kept=1)
+    store.stage("tenant", change.uid, 0, [b"a"], ByteQuota())
+    if ending == "discarded":
+        store.discard(change.uid)
+    eventually(lambda: (purge(store), store.stored_bytes("tenant"))[1] == 0)
+    assert store.commit(change) is Outcome.STAGING_LOST
+
+
+@pytest.mark.parametrize("kind", ["delete", "clear"])
+def test_a_long_session_goes_at_once_and_sqlite_frees_it_in_slices(replica, store_url, kind):
+    store = replica()
+    store.commit(change := new(messages=[b"m"] * 10 * SLICE_MESSAGES, request_id="1", turn=b"t"))
+    if kind == "delete":
+        assert store.delete(KEY, change.etag) is Outcome.DONE
+        assert (store.read(KEY, ALL), store.count("tenant")) == (None, (0, 0))
+    else:
+        assert store.commit(after(change, num_kept=0)) is Outcome.DONE
+        assert store.read(KEY, ALL, request_id="1") == (Row("a", change.uid, "e1+", 0, b"setup", b"state", 5), [], None)
+    assert purge(store) >= 10 * store_url.startswith("sqlite")
+    assert store.stored_bytes("tenant") == (0 if kind == "delete" else 5)
 
 
 def test_a_lease_excludes_others_until_it_is_released_or_runs_out(replica):
@@ -258,3 +332,23 @@ def test_an_outside_reader_does_not_hold_the_store_up(tmp_path):
         assert time.monotonic() - started < TIMEOUT_SECONDS
     store.expire(1)
     assert (tmp_path / "sessions.db-wal").stat().st_size == 0
+
+
+def test_a_read_only_or_cluster_mode_valkey_is_refused_by_name(tmp_path):
+    for name, options, cause in [
+        ("replica", ["--replicaof", "127.0.0.1", str(free_port())], "read only replica.*Give the primary's address"),
+        ("cluster", ["--cluster-enabled", "yes", "--cluster-port", str(free_port())], "(?i)cluster"),
+    ]:
+        with Valkey(tmp_path / name, *options) as server, pytest.raises(StartupError, match=cause):
+            open_store(server.url, tmp_path)
+
+
+@pytest.mark.parametrize(("version", "is_warned"), [((3, 51, 2), True), ((3, 51, 3), False)])
+def test_sharing_a_file_is_warned_of_where_sqlite_has_the_wal_reset_bug(
+    tmp_path, monkeypatch, caplog, version, is_warned
+):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", version)
+    with closing(open_store(None, tmp_path)):
+        assert not caplog.text
+        open_store(None, tmp_path).close()
+    assert ("WAL-reset" in caplog.text) == is_warned

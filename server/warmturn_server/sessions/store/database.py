@@ -13,13 +13,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from warmturn_server.errors import StartupError
-from warmturn_server.sessions.store.interface import FORMAT_VERSION, TIMEOUT_SECONDS, full, newer_format, unavailable
+from warmturn_server.sessions.store.interface import (
+    FORMAT_VERSION,
+    TIMEOUT_SECONDS,
+    StoreError,
+    full,
+    newer_format,
+    unavailable,
+)
 
 log = logging.getLogger(__name__)
 
 _APPLICATION_ID = int.from_bytes(b"wmtn")
 # Deleting writes to the log before it frees anything, so a file of this size keeps room for that on a full disk.
 _RESERVE_BYTES = 16 << 20
+_PAGE_BYTES = 4096
 _WAL_RESET_FIXED_IN = (3, 51, 3)
 
 
@@ -29,6 +37,7 @@ class Database:
     def __init__(self, path: Path | None) -> None:
         self.holder = uuid.uuid4().hex
         self._reserve = path and path.with_name(f"{path.name}-reserve")
+        self._reserve_size = 0
         self._files: dict[Path, os.stat_result] = {}
         self._holders = path and path.with_name(f"{path.name}-holders")
         self._lock = self._holders and FileLock(self._holders / self.holder, thread_local=False)
@@ -43,7 +52,11 @@ class Database:
                 if path:
                     real = path.resolve()  # SQLite puts its log beside the file that a link points to
                     self._files = {file: file.stat() for file in (real, real.with_name(f"{real.name}-wal"))}
-                    self._keep_reserve()
+                    self._reserve_size = min(_RESERVE_BYTES, shutil.disk_usage(path.parent).total // 4)
+                    self._fill_reserve()
+                    # The reserve must have room for what the log holds and the file does not yet.
+                    if pages := self._reserve_size // 4 // _PAGE_BYTES:
+                        self._connection.execute(f"PRAGMA wal_autocheckpoint = {pages}")
                     # So that no read waits for another tenant's commit to reach the disk.
                     self._reader, self._read_lock = _connect(path), threading.RLock()
         except BaseException:
@@ -66,17 +79,30 @@ class Database:
 
     def require_room(self, size: int) -> None:
         """Raises if storing `size` more bytes would take the room that is kept for deleting."""
+        if not self._reserve_size:  # the store is in memory, or its file system reports no size
+            return
+        held, spare = self._reserve_state()
+        if held < self._reserve_size < spare:
+            self._fill_reserve()
         query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
-        # Indexes and half-empty pages take room too.
-        if not self._keep_reserve() and self._connection.execute(query).fetchone()[0] < 2 * size + (32 << 10):
+        # The bytes go to the log and then to the file, with indexes and half-empty pages.
+        if self._connection.execute(query).fetchone()[0] + max(0, spare) < 2 * size + (32 << 10):
             raise full("its disk has only the room that is kept for deleting")
 
-    def use_reserve(self) -> None:
-        """Frees the room that is kept for deleting, once the disk is full."""
-        with suppress(OSError):
+    @contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Frees the room that is kept for deleting, and takes it back before another program can."""
+        with self._write_lock:
             if self._reserve:
-                self._reserve.unlink()
-        self.empty_log()
+                with suppress(OSError):
+                    self._reserve.unlink()
+            try:
+                self.empty_log()
+                yield
+            finally:
+                with suppress(StoreError):
+                    self.empty_log()
+                self._fill_reserve()
 
     def empty_log(self) -> bool:
         """Truncates the write-ahead log, which still holds deleted text. Returns False if a reader prevents it."""
@@ -148,19 +174,19 @@ class Database:
             sizes = Path(__file__).with_name("sizes.sql").read_text()
             self._connection.executescript(f"BEGIN IMMEDIATE; {sizes} COMMIT;")
 
-    def _keep_reserve(self) -> bool:
-        """Makes the reserve if it is missing and the disk has room, and returns whether it is there."""
-        if not self._reserve or self._reserve.exists():
-            return True
+    def _reserve_state(self) -> tuple[int, int]:
+        """Returns the reserve's present size, and the free bytes beyond a whole one, which may be negative."""
+        assert self._reserve
         try:
-            disk = shutil.disk_usage(self._reserve.parent)
-            if disk.free < 1.25 * (size := min(_RESERVE_BYTES, disk.total // 4)):
-                return False
-            with self._reserve.open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, size)
-        except OSError:
-            return False
-        return True
+            held = self._reserve.stat().st_size if self._reserve.exists() else 0
+            return held, shutil.disk_usage(self._reserve.parent).free + held - self._reserve_size
+        except OSError as error:
+            raise unavailable(error.strerror) from error
+
+    def _fill_reserve(self) -> None:
+        if self._reserve:
+            with suppress(OSError, StoreError), self._reserve.open("ab") as file:
+                os.posix_fallocate(file.fileno(), 0, self._reserve_size + min(0, self._reserve_state()[1]))
 
     def _check_files(self) -> None:
         """SQLite goes on writing to a file that has been removed, and all of that would be gone at a restart."""

@@ -52,8 +52,8 @@ def _works_on_a_full_disk(
         except StoreError as error:
             if error.reason is not Reason.STORE_FULL:
                 raise
-        store._database.use_reserve()
-        return method(store, *args, **kwargs)
+        with store._database.using_reserve():
+            return method(store, *args, **kwargs)
 
     return write
 
