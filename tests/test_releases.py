@@ -7,9 +7,12 @@ import sys
 
 import pytest
 
+import warmturn
+from tests.support.heavy import connect, long_export, write_keys
 from tests.support.metrics import scrape
 from tests.support.models import letters_only
-from tests.support.programs import ROOT, free_port
+from tests.support.programs import ROOT, eventually, free_port
+from tests.support.refusals import refuses
 from tests.support.releases import RELEASES, install_release
 from tests.support.server import run_server_command
 
@@ -64,3 +67,25 @@ def test_its_store_exports_and_compiled_folder_open_whole(release, serve, tiny_m
     for session in (client.session("chat"), imported):
         assert list(session.messages()) == messages
         assert session.generate("And?").result().ids == expected.ids
+
+
+def test_what_it_stores_counts_against_byte_quotas_and_opens_past_them(release, serve, store_url, tmp_path):
+    """Both releases run on one store, as in a rolling update."""
+    old = serve("--store", store_url, env=release).client
+    large = old.import_session(data := long_export(600, "x" * 1000, num_kept=2), session_id="before")
+    keys = write_keys(tmp_path / "keys.toml", {"default": {"max_stored_bytes": 1_000_000}})
+    with connect(serve("--store", store_url, "--api-keys", keys, "--max-session-size", "100kB"), "default") as client:
+
+        def has_room():
+            return not refuses(lambda: client.create_session().delete(), warmturn.QuotaExceededError)
+
+        assert has_room()
+        assert client.session("before").export() == large.export()
+        with pytest.raises(warmturn.SessionTooLargeError):
+            client.session("before").generate("Hi").result()
+        during = old.import_session(data, session_id="during")
+        eventually(lambda: not has_room())
+        during.delete()
+        eventually(has_room)
+        client.session("before").rewind(2)
+        assert client.session("before").generate("Hi", **letters_only(2)).result().text

@@ -202,3 +202,4 @@ def test_chat_reads_piped_lines(run, server):
 
 def test_a_reply_cannot_steer_the_terminal():
     assert terminal.harmless("a\x1b]0;title\x07\r\x9b\tb\n") == "a]0;title\tb\n"
+    assert terminal.harmless("pay \u202e001\u2069 שלום") == r"pay \u202e001\u2069 שלום"

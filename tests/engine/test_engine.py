@@ -1,6 +1,7 @@
 """The engine on a real tiny model, stepped by hand."""
 
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,10 +20,10 @@ from warmturn_server.runtime.gpu_runner import GpuOptions
 
 
 class Caller:
-    def __init__(self, engine, key, prompt, max_tokens=1, tenant="", namespace=None, **sampling):
+    def __init__(self, engine, key, prompt, max_tokens=1, tenant="", namespace=None, constraint=None, **sampling):
         self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
         arguments = list(prompt), CacheQuery(key, namespace), tenant
-        sampler = Sampler(SamplingParams(**sampling))
+        sampler = Sampler(SamplingParams(**sampling), constraint)
         self.request = (
             GenerationRequest(*arguments, sampler=sampler, listener=self) if max_tokens else Request(*arguments)
         )
@@ -212,6 +213,39 @@ def test_tenants_share_the_prompt_tokens_of_a_step_and_the_queue(new_engine):
     finish(engine, *greedy, *modest)
     assert [caller.error for caller in modest] == [None, None]
     assert [caller.error.reason for caller in greedy if caller.error] == [Reason.QUEUE_FULL]
+
+
+def test_a_mask_that_is_not_ready_holds_up_only_its_own_request(new_engine):
+    engine, mask = new_engine(), Future()
+    constraint = SimpleNamespace(forbidden=lambda: mask, advance=lambda token_id: None)
+    held = Caller(engine, "held", prompt(0, 4), 3, constraint=constraint)
+    assert len(finish(engine, Caller(engine, "free", prompt(1, 4), 20)).generated) == 20
+    assert (held.generated, held.ended) == ([], False)
+    mask.set_result(np.arange(NUM_TOKENS) != 7)
+    assert finish(engine, held).generated == [7, 7, 7]
+
+
+@pytest.mark.parametrize(("row_seconds", "least_full_share"), [(1, 0.02), (0.01, 0.95)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("load", [[(4, 10**4)] * 30, [(7000, 1)]], ids=["streams", "prompt"])
+def test_a_tenant_keeps_half_its_speed_beside_anothers_load(
+    new_engine, monkeypatch, load, row_seconds, least_full_share
+):
+    """On a simulated clock, where a step takes a second and each row adds to it."""
+    engine, rows = new_engine(blocks=8192, shares_time=True, prefill_chunk=30), []
+    observe = engine.scheduler.time_share.observe
+
+    def simulated(num_decoding, num_prompt_tokens, _):
+        rows.append(num_decoding + num_prompt_tokens)
+        observe(num_decoding, num_prompt_tokens, 1 + row_seconds * rows[-1])
+
+    monkeypatch.setattr(engine.scheduler.time_share, "observe", simulated)
+    quiet = Caller(engine, "quiet", prompt(0, 4), 200, tenant="quiet")
+    for key, (length, max_tokens) in enumerate(load):
+        Caller(engine, key, prompt(key, length), max_tokens, tenant="heavy")
+    finish(engine, quiet)
+    fair_seconds = 1 + row_seconds * min(rows)
+    assert sum(1 + row_seconds * count for count in rows) < 2.2 * 200 * fair_seconds
+    assert sum(count > 30 for count in rows) >= least_full_share * len(rows)
 
 
 def test_a_block_that_cannot_be_copied_is_computed_instead(tiny_model, data_dir, monkeypatch):

@@ -29,6 +29,9 @@ def test_health_and_reflection(channel):
     assert set(database.get_services()) >= {*SERVICES, "grpc.health.v1.Health"}
     generate = descriptor_pool.DescriptorPool(database).FindServiceByName(SERVICES[0]).methods_by_name["Generate"]
     assert generate.server_streaming
+    for symbol in (generate.full_name, generate.input_type.full_name):  # as `grpcurl describe` asks
+        found = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(symbol)
+        assert found.name == "warmturn/v1/session_service.proto"
 
 
 def test_get_model(client):

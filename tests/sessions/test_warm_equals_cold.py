@@ -154,7 +154,12 @@ class Actor:
         self.system_prompt, self.messages = await self.stored()
 
     async def reimport(self, include_cache):
-        pieces = await self.parts.transfer.export(self.key, include_cache)
+        pieces = []
+
+        async def send(piece):
+            pieces.append(piece)
+
+        await self.parts.transfer.export(self.key, include_cache, send)
         await self.sessions.delete(self.key, "")
 
         async def chunks():

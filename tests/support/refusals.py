@@ -10,3 +10,11 @@ def refused_field(call, *arguments, **keywords):
     assert raised.value.code is grpc.StatusCode.INVALID_ARGUMENT
     assert str(raised.value).startswith(raised.value.metadata["field"])
     return raised.value.metadata["field"]
+
+
+def refuses(call, error):
+    try:
+        call()
+    except error:
+        return True
+    return False

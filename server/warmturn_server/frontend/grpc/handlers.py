@@ -3,7 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 _CLOSING_FIELDS = ("finish", "perplexity")  # only the last response of a stream has one
 # The message travels in trailers twice, once percent-encoded, and clients refuse trailers over 8 KiB.
 _MAX_MESSAGE_BYTES = 1200
+_DRAIN_SECONDS = 1
 
 
 def quota_exempt(method: Method) -> Method:
@@ -76,7 +77,8 @@ def _rpc_handler(
             request = None if rpc.client_streaming or len(data) > SMALL_BYTES else read(call, headers, data)
             with scope.admit(tenant, is_quota_exempt=is_quota_exempt):
                 if rpc.client_streaming:
-                    response = await method(read_stream(tenant, data), tenant.name, *writers)
+                    async with _draining_if_refused(data):
+                        response = await method(read_stream(tenant, data), tenant.name, *writers)
                 else:
                     scope.hold_bytes(tenant, len(data))
                     response = await method(request or read(call, headers, data), tenant.name, *writers)
@@ -95,7 +97,7 @@ def _rpc_handler(
         try:
             return await run(call, headers, data, context)
         except (RequestError, asyncio.CancelledError) as error:
-            traceback.clear_frames(error.__traceback__)
+            _clear_frames(error)
             if not isinstance(error, RequestError):
                 raise
             await context.abort_with_status(to_status(error, call.request_id))
@@ -128,6 +130,25 @@ def _cancelling_if_dropped() -> Iterator[None]:
         yield
     except grpc.aio.BaseError:
         raise asyncio.CancelledError from None
+
+
+@asynccontextmanager
+async def _draining_if_refused(pieces: AsyncIterable[bytes]) -> AsyncIterator[None]:
+    """Lets a client finish sending, briefly. Python's asyncio client loses a status that comes sooner (grpc#36066)."""
+    try:
+        yield
+    except RequestError:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                async for _ in pieces:
+                    pass
+        raise
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 async def _write(call: Call, context: Any, response: message.Message) -> None:

@@ -1,0 +1,69 @@
+"""What one tenant's grammar may cost the server."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support.heavy import costly_schema
+from warmturn_server.errors import RequestError
+from warmturn_server.text.grammar import compiler
+from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.util.fair_pool import current_tenant
+
+
+def grammar(kind, value):
+    built = Grammar({}, kind)
+    built.rule(getattr(built, kind)(value, kind), name="start")
+    return built
+
+
+@pytest.fixture
+def grammars(smol):
+    return compiler.GrammarCompiler(smol, frozenset([2]), len(smol.vocabulary.token_bytes))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [("regex", "1{100000}"), ("choices", ["lorem ipsum " * 20_000])], ids=["regex", "choice"]
+)
+def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, grammars, monkeypatch, kind, value):
+    tokenized, encode = [], smol.encode_continuation
+    monkeypatch.setattr(smol, "encode_continuation", lambda text: tokenized.append(len(text)) or encode(text))
+
+    async def reply():
+        token_ids = []
+        async with grammars.matching(grammar(kind, value)) as matcher:
+            for _ in range(40):
+                token_ids.append(int(matcher.forbidden().result().argmin()))
+                matcher.advance(token_ids[-1])
+        return token_ids
+
+    text = smol.decode(asyncio.run(reply()))
+    assert ("1" * 100 if kind == "regex" else value[0]).startswith(text)
+    assert len(text) >= 40
+    assert 0 < sum(tokenized) <= 41 * 512
+
+
+def test_a_costly_schema_is_tried_once_and_holds_up_no_other_tenant(grammars, monkeypatch):
+    trials, run_trial = [], compiler._compile_in_subprocess
+    monkeypatch.setattr(compiler, "_compile_in_subprocess", lambda source: trials.append(source) or run_trial(source))
+
+    async def check(tenant, schema):
+        current_tenant.set(tenant)
+        return await grammars.check(grammar("schema", json.loads(schema)))
+
+    async def main():
+        copies = [asyncio.create_task(check("a", costly_schema())) for _ in range(4)]
+        others = [asyncio.create_task(check("a", costly_schema(salt))) for salt in range(1, 5)]
+        await asyncio.create_task(check("b", '{"type": "integer"}'))
+        assert not any(task.done() for task in copies + others)
+        for task in reversed(others):
+            task.cancel()
+        await asyncio.wait(others)
+        for call in [*copies, check("a", costly_schema())]:
+            with pytest.raises(RequestError, match="too complex"):
+                await call
+
+    asyncio.run(main())
+    assert sum(b"k0_0_" in source for source in trials) == 1
+    assert len(trials) <= 3  # the cancelled ones that were still queued never ran
