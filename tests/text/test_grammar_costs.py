@@ -46,7 +46,7 @@ def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, gram
 
 def test_a_costly_schema_is_tried_once_and_holds_up_no_other_tenant(grammars, monkeypatch):
     trials, run_trial = [], compiler._compile_in_subprocess
-    monkeypatch.setattr(compiler, "_compile_in_subprocess", lambda source: trials.append(source) or run_trial(source))
+    monkeypatch.setattr(compiler, "_compile_in_subprocess", lambda *given: trials.append(given[0]) or run_trial(*given))
 
     async def check(tenant, schema):
         current_tenant.set(tenant)

@@ -47,6 +47,7 @@ class Engine:
         self._unpublished: dict[GenerationRequest, tuple[int, Logprobs | None]] = {}
         self._ended_during_run: dict[Request, Exception | None] = {}
         self._awaiting_masks: list[GenerationRequest] = []
+        self._last_run_ended_at = 0.0  # 0 if the last step ran nothing
         self._moved_caches: bool | None = None  # in this step; None until it has tried
         self._num_failed_runs = 0
         self._stopping = False
@@ -139,6 +140,7 @@ class Engine:
         if not all(scheduled.token_ids for scheduled in batch.values()):
             batch = {request: scheduled for request, scheduled in batch.items() if scheduled.token_ids}
         if not batch:
+            self._last_run_ended_at = 0
             return {}
         started_at = time.monotonic()
         try:
@@ -284,8 +286,11 @@ class Engine:
             for tenant, count in zip(tenants, counts, strict=True):
                 self.stats.tokens_by_tenant[tenant] += count
         self.stats.on_run(len(batch), seconds)
-        for pacer in (self.scheduler.prefill_budget, self.scheduler.time_share):
-            pacer.observe(counts.count(1), sum(counts) - counts.count(1), seconds)
+        rows, now = (counts.count(1), sum(counts) - counts.count(1)), time.monotonic()
+        self.scheduler.prefill_budget.observe(*rows, seconds)
+        # A reply also waits for what happens between two runs.
+        self.scheduler.time_share.observe(*rows, now - self._last_run_ended_at if self._last_run_ended_at else seconds)
+        self._last_run_ended_at = now
 
     def _note_failed_run(self) -> None:
         self._num_failed_runs += 1

@@ -9,6 +9,8 @@ _MIN_CHUNK = 16
 # A tenant's next turn is expected for this long after its reply.
 _CONVERSING_SECONDS = 2
 _FULL_STEPS_BETWEEN_TIMINGS = 64
+# In fair steps. With many tenants even those are slow, and the rest of their work must still advance.
+_LEAST_ALLOWANCE = 1.25
 
 
 class PrefillBudget:
@@ -41,20 +43,21 @@ class TimeShare:
     """Keeps the tenant with the fewest replies at about half of its lone speed or more, whatever others run.
 
     A *fair step* has as many replies of each tenant as that one has, and no prompt. A *full step* has everything. What
-    full steps take beyond twice a fair step's time is a debt, which fair steps pay off. So on a device where more rows
-    cost little, nearly every step is full.
+    full steps take beyond twice its lone step's time is a debt, which fair steps pay off. So on a device where more
+    rows cost little, nearly every step is full.
     """
 
     def __init__(self) -> None:
         self._seconds_by_rows: dict[int, float] = {}  # of steps that only decode
         self._num_fair_rows = 0  # of the step that is running; 0 if no tenant has more than another
+        self._num_lone_rows = 0
         self._num_full_steps = 0
         self._debt_seconds = 0.0
         self._replied_at: dict[str, float] = {}  # by tenant
 
-    def allows_full_step(self, num_fair_rows: int) -> bool:
-        """Decides the next step, of which a fair one would have so many rows."""
-        self._num_fair_rows = num_fair_rows
+    def allows_full_step(self, num_lone_rows: int, num_tenants: int) -> bool:
+        """Decides the next step, given the fewest replies that any of the replying tenants has."""
+        self._num_lone_rows, self._num_fair_rows = num_lone_rows, (num_fair_rows := num_lone_rows * num_tenants)
         is_timed = num_fair_rows in self._seconds_by_rows and self._num_full_steps < _FULL_STEPS_BETWEEN_TIMINGS
         is_full = is_timed and self._debt_seconds <= 0
         self._num_full_steps = self._num_full_steps + 1 if is_full else 0
@@ -65,9 +68,13 @@ class TimeShare:
         if not num_prompt_tokens:
             self._seconds_by_rows[num_decoding] = _moving_average(self._seconds_by_rows.get(num_decoding, 0), seconds)
         fair_seconds, self._num_fair_rows = self._seconds_by_rows.get(self._num_fair_rows), 0
-        if fair_seconds and not self._num_full_steps:
-            seconds = fair_seconds  # a fair step pays, even if it was slow
-        self._debt_seconds = max(0, self._debt_seconds + seconds - 2 * fair_seconds) if fair_seconds else 0
+        if not fair_seconds:
+            self._debt_seconds = 0
+            return
+        lone_seconds = self._seconds_by_rows.get(self._num_lone_rows, fair_seconds)
+        allowed = min(max(2 * lone_seconds, _LEAST_ALLOWANCE * fair_seconds), 2 * fair_seconds)
+        spent = seconds if self._num_full_steps else fair_seconds  # a fair step pays, even if it was slow
+        self._debt_seconds = max(0, self._debt_seconds + spent - allowed)
 
     def note_reply(self, tenant: str) -> None:
         """Records that a tenant's reply has just left the batch."""

@@ -142,7 +142,7 @@ class Scheduler:
         has_bystander = bool(prefilling and replies.keys() - prefilling)
         if replies.total() == fewest * len(replies) and not has_bystander:
             return None
-        if self.time_share.allows_full_step(fewest * len(replies)):
+        if self.time_share.allows_full_step(fewest, len(replies)):
             return None
         fair: Batch = {}
         for request in reversed(batch):  # a tenant's oldest replies are the ones that stay

@@ -14,6 +14,7 @@ from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.telemetry.call import Call, current_call
 from warmturn_server.util.fair_pool import current_tenant
+from warmturn_server.util.host_time import host_time
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ Headers = Mapping[str, str]
 # A drain lasts this long after the last call, for requests that were on their way and for peers to hang up.
 QUIET_SECONDS = 1
 _LARGE_BYTES = 64 << 10  # smaller messages are bounded by the number of calls
+_LOOP_SECONDS_PER_BYTE = 10e-9
 _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 
@@ -58,6 +60,7 @@ class CallScope:
             tenant = self._limiter.authenticate(headers)
             call.tenant = tenant.name
             current_tenant.set(tenant.name)
+            host_time.note_call(tenant.name)
             yield tenant
         except RequestError as error:
             call.fail(error.reason)
@@ -88,6 +91,12 @@ class CallScope:
             message = f"this tenant has {held} bytes in open calls (--max-bytes-in-flight): retry shortly"
             raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_bytes)
         _count_until_the_task_ends(self._num_bytes, tenant.name, size)
+
+    async def pace_request(self, tenant: Tenant, size: int) -> None:
+        """Charges a large message's copying and parsing, which the event loop does, and waits out the tenant's debt."""
+        if size >= _LARGE_BYTES:
+            await host_time.wait(tenant.name)
+            host_time.charge(tenant.name, size * _LOOP_SECONDS_PER_BYTE)
 
     def within_rate(self, tenant: str, num_tokens: int) -> AbstractAsyncContextManager[None]:
         """Waits until a running call's tenant may compute more tokens."""

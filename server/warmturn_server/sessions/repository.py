@@ -27,7 +27,7 @@ from warmturn_server.sessions.store.interface import (
     Store,
 )
 from warmturn_server.text.messages import Message, weight
-from warmturn_server.util.fair_pool import FairPool
+from warmturn_server.util.fair_pool import FairPool, pace_bulk_work
 from warmturn_server.util.workers import off_loop_if_large
 
 Arguments = ParamSpec("Arguments")
@@ -160,6 +160,7 @@ class SessionRepository:
         """Adds a slice of encoded messages to a draft."""
         together = [*draft.pending, *messages]
         if draft.pending and (len(together) > SLICE_MESSAGES or sum(map(len, together)) > SLICE_BYTES):
+            await pace_bulk_work()
             draft.has_staged = True
             arguments = draft.tenant, draft.uid, draft.num_staged, draft.pending, self._byte_quota(draft.tenant)
             self._require(await self.run(self.store.stage, *arguments), draft.tenant)
@@ -192,7 +193,7 @@ class SessionRepository:
     async def purge(self, tenant: str | None) -> None:
         """Frees what a tenant's large deletes and clears have left, or everyone's."""
         while await self.run(self.store.purge, tenant):
-            pass
+            await pace_bulk_work()
 
     def close(self) -> None:
         """Waits for the store calls that are running."""
@@ -237,6 +238,8 @@ class SessionRepository:
                 raise interface.unavailable(f"it has lost messages of session {session.key.id}")
             positions = positions[len(found.messages) :]
             yield found.messages
+            if positions:
+                await pace_bulk_work()
 
     async def _commit(
         self, previous: Session | None, session: Session, added: list[bytes], request_id: str = "", turn: bytes = b""

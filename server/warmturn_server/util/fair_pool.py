@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from warmturn_server.util.host_time import BULK_SECONDS, host_time
+
 Result = TypeVar("Result")
 
 # Whom the current task works for. The server's own upkeep is the empty name.
@@ -105,16 +107,23 @@ class FairPool:
 
     def _work_from(self, job: _Job | None) -> None:
         while job:
-            started_at, _running.abandoned = time.monotonic(), job.abandoned
+            started_at, cpu_before, _running.abandoned = time.monotonic(), time.thread_time(), job.abandoned
             try:
                 job.future.set_result(job.work())
             except BaseException as error:
                 job.future.set_exception(error)
+            if (cpu_seconds := time.thread_time() - cpu_before) > BULK_SECONDS:
+                host_time.charge(job.tenant, cpu_seconds)
             with self._lock:
                 now = time.monotonic()
                 self._usage[job.tenant] = self._recent_seconds(job.tenant) + now - started_at, now
                 self._num_running[job.tenant] -= 1
                 job = self._take()
+
+
+async def pace_bulk_work() -> None:
+    """Waits while the current tenant's bulk work has had its share of the host. Call it before each slice."""
+    await host_time.wait(current_tenant.get())
 
 
 def checkpoint() -> None:

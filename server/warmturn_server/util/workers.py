@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
 from typing import ParamSpec, TypeVar
 
-from warmturn_server.util.fair_pool import FairPool
+from warmturn_server.util.fair_pool import FairPool, pace_bulk_work
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,6 +22,8 @@ async def off_loop(
     size: int, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Result:
     """Runs work on `size` bytes of input in a thread, for the current tenant."""
+    if size > SMALL_BYTES:
+        await pace_bulk_work()
     return await (_small if size <= SMALL_BYTES else _large).run(partial(work, *args, **kwargs))
 
 

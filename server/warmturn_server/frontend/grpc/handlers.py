@@ -68,6 +68,7 @@ def _rpc_handler(
         async for piece in pieces:
             scope.hold_bytes(tenant, len(piece) - largest, may_refuse=not largest)
             largest = max(largest, len(piece), 1)
+            await scope.pace_request(tenant, len(piece))
             yield parse(piece)
 
     async def run(call: Call, headers: Headers, data: Any, context: Any) -> bytes | None:
@@ -81,6 +82,7 @@ def _rpc_handler(
                         response = await method(read_stream(tenant, data), tenant.name, *writers)
                 else:
                     scope.hold_bytes(tenant, len(data))
+                    await scope.pace_request(tenant, len(data))
                     response = await method(request or read(call, headers, data), tenant.name, *writers)
             serialized: bytes | None = response and response.SerializeToString()
             # It stays in memory until the client reads it. A call that has changed something cannot fail now.

@@ -38,13 +38,14 @@ class SessionService:
     async def Generate(
         self, request: pb.GenerateRequest, tenant: str, write: convert.Write[pb.GenerateResponse]
     ) -> None:
-        if request.prompt and request.messages:
+        prompt = request.prompt  # each read of a field decodes it again
+        if prompt and request.messages:
             raise invalid("prompt", "and messages are both set: give one of them")
 
         key = convert.read_key(tenant, request.session_id)
         messages = await convert.read_messages(request.messages, self._model)
         turn = TurnRequest(
-            (Message(Role.USER, request.prompt),) if request.prompt else messages,
+            (Message(Role.USER, prompt),) if prompt else messages,
             convert.read_settings(request.settings, self._limits),
             convert.read_tools(request.tools),
         )

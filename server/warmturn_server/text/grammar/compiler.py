@@ -23,7 +23,8 @@ from warmturn_server.errors import RequestError, invalid
 from warmturn_server.text.grammar import trial
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.tokenizer import Tokenizer
-from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant
+from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant, pace_bulk_work
+from warmturn_server.util.host_time import host_time
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
 Mask = NDArray[np.bool_]
@@ -32,6 +33,7 @@ Mask = NDArray[np.bool_]
 _quick, _slow = FairPool(4, "grammar"), FairPool(4, "slow-grammar", is_background=True)
 _trials = FairPool(4, "grammar-trial", is_background=True)
 _QUICK_COMPILE_SECONDS, _QUICK_MASK_SECONDS = 0.02, 0.003
+_UNPACED_TRIAL_SECONDS, _POLL_SECONDS = 0.5, 0.05
 _REMEMBERED = 4096
 # A large grammar's matcher may take hundreds of times its size. Small ones are bounded by the number of calls.
 _LARGE_MATCHER_BYTES, _MATCHER_BYTES_PER_TENANT = 8 << 20, 128 << 20
@@ -105,6 +107,8 @@ class GrammarCompiler:
         """Checks a grammar, and yields a matcher at its start. A large one waits until its tenant has room for it."""
         verdict = await self.check(grammar)
         pool = _quick if verdict.seconds < _QUICK_COMPILE_SECONDS else _slow
+        if pool is _slow:
+            await pace_bulk_work()
         is_large = verdict.num_bytes > _LARGE_MATCHER_BYTES
         async with self._matcher_bytes.hold(verdict.num_bytes) if is_large else nullcontext():
             yield await pool.run(partial(Matcher, self._tokenizer, grammar, self._num_token_ids, current_tenant.get()))
@@ -114,10 +118,11 @@ class GrammarCompiler:
 
         The first time, it compiles the grammar in a subprocess to find out.
         """
-        source = grammar.source(with_tokens=False).encode()
-        digest = hashlib.sha256(current_tenant.get().encode() + b"/" + source).digest()
+        source, tenant = grammar.source(with_tokens=False).encode(), current_tenant.get()
+        digest = hashlib.sha256(tenant.encode() + b"/" + source).digest()
         async with self._trial_locks.setdefault(digest, asyncio.Lock()):  # copies wait for the first one's verdict
-            verdict = self._verdicts.pop(digest, None) or await _trials.run(partial(_compile_in_subprocess, source))
+            run_trial = partial(_compile_in_subprocess, source, tenant)
+            verdict = self._verdicts.pop(digest, None) or await _trials.run(run_trial)
             self._verdicts[digest] = verdict
         if len(self._verdicts) > _REMEMBERED:
             del self._verdicts[next(iter(self._verdicts))]
@@ -126,8 +131,8 @@ class GrammarCompiler:
         return verdict
 
 
-def _compile_in_subprocess(source: bytes) -> _Verdict:
-    """Runs trial.py, which inherits this thread's low priority."""
+def _compile_in_subprocess(source: bytes, tenant: str) -> _Verdict:
+    """Runs trial.py, which inherits this thread's low priority. It is stopped while its tenant is out of time."""
     command = [sys.executable, "-P", trial.__file__]
     # Its own group keeps Ctrl-C from it. With its own session, Linux would ignore its priority.
     with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, process_group=0) as process:
@@ -136,10 +141,16 @@ def _compile_in_subprocess(source: bytes) -> _Verdict:
             with suppress(BrokenPipeError), process.stdin as stdin:
                 process.stdin = None  # or `communicate` would flush it
                 stdin.write(source)
-            while process.returncode is None:
+            paced_from = time.monotonic() + _UNPACED_TRIAL_SECONDS
+            while True:
                 checkpoint()
+                if time.monotonic() > paced_from:
+                    must_wait = host_time.must_wait(tenant)
+                    process.send_signal(signal.SIGSTOP if must_wait else signal.SIGCONT)
+                    host_time.charge(tenant, 0 if must_wait else _POLL_SECONDS)
                 with suppress(TimeoutExpired):
-                    output, complaint = process.communicate(timeout=0.05)
+                    output, complaint = process.communicate(timeout=_POLL_SECONDS)
+                    break
         finally:
             process.kill()
     if process.returncode < 0 and process.returncode != -signal.SIGKILL:  # which is not the grammar's doing

@@ -1,0 +1,48 @@
+"""The pacing of bulk work, on a simulated clock."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from warmturn_server.util import host_time
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(host_time, "time", clock)
+    return clock
+
+
+def work_done(clock, heavy, bystanders):
+    """Returns the CPU seconds that each heavy tenant gets in 20 seconds, if it asks for all."""
+    budget, seconds = host_time.HostTime(cores=0.25), dict.fromkeys(heavy, 0)
+    for _ in range(2000):
+        clock.now += 0.01
+        for tenant in [*heavy, *bystanders]:
+            budget.note_call(tenant)
+        for tenant in heavy:
+            if not budget.must_wait(tenant):
+                budget.charge(tenant, 0.01)
+                seconds[tenant] += 0.01
+        assert not any(map(budget.must_wait, bystanders))
+    return list(seconds.values())
+
+
+def test_heavy_tenants_share_one_budget_beside_a_light_one(clock):
+    assert work_done(clock, "a", "q") == pytest.approx([5], abs=0.2)
+    assert work_done(clock, "abcde", "q") == pytest.approx([1] * 5, abs=0.2)
+
+
+def test_no_one_waits_where_no_light_tenant_would_gain(clock):
+    assert work_done(clock, "a", "") == pytest.approx([20])
+    assert work_done(clock, "ab", "") == pytest.approx([20, 20])
+
+
+def test_a_wait_ends_when_the_light_tenant_has_left(clock):
+    budget = host_time.HostTime(cores=0.01)
+    budget.note_call("q")
+    budget.charge("a", 100)
+    assert budget.must_wait("a")
+    clock.now += 1.1
+    assert not budget.must_wait("a")
