@@ -24,6 +24,7 @@ SMALL_FAMILIES = {
     "mistral": _SMALL | {"intermediate_size": 528},  # not a whole number of quantization blocks
     "qwen2": _SMALL,
     "qwen3": _SMALL | {"head_dim": 128},
+    "granitemoehybrid": _SMALL | {"shared_intermediate_size": 512, "mamba_n_heads": 8},
     "lfm2": {"hidden_size": 256, "block_ff_dim": 768},
     "gpt2": {"n_embd": 256, "n_head": 4},
 }

@@ -14,12 +14,16 @@ from tests.support.logits import (
     runner_for,
 )
 from tests.support.models import FAMILIES, write_family
+from warmturn_server.errors import StartupError
+from warmturn_server.models.architectures import for_config
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision
+from warmturn_server.models.config import Config
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 
 TOKENS, CHUNKS = list(range(30, 130)), [60, 1, 38, 1]
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+GRANITE_3 = {"model_type": "granite", "architectures": ["GraniteForCausalLM"], "without": ["layer_types"]}
 VARIANTS = {
     "mistral without a window": ("mistral", {"sliding_window": None}),
     "mistral with a window of a whole span": ("mistral", {"sliding_window": 64, "head_dim": 32}),
@@ -28,6 +32,11 @@ VARIANTS = {
     "qwen2 with a window in all layers": ("qwen2", {**SLIDING, "max_window_layers": 0}),
     "qwen3 with layer_types": ("qwen3", {**SLIDING, "layer_types": ["sliding_attention", "full_attention"]}),
     "qwen3 with its usual head size": ("qwen3", {"without": ["head_dim"], "attention_bias": True}),
+    "granite 3": ("granitemoehybrid", GRANITE_3),
+    "granite 3 with biases": (
+        "granitemoehybrid",
+        {**GRANITE_3, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    ),
     "lfm2 with full_attn_idxs": ("lfm2", {"without": ["layer_types"], "full_attn_idxs": [0, 3], "norm_eps": 0.1}),
     "lfm2 with biases and a longer kernel": ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "rope_theta": 900.0}),
     "lfm2 untied": ("lfm2", {"tie_embedding": False, "conv_L_cache": 2}),
@@ -56,6 +65,20 @@ def test_other_configurations(tmp_path, variant):
     folder = write_family(tmp_path / "model", family, **options)
     for layout in Layout:
         assert_matches_in_every_order(runner_for(compile_model(folder, tmp_path), layout), folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"layer_types": ["mamba", "attention"]}, "Mamba layers"),
+        ({"layer_types": None}, "Mamba layers"),
+        ({"num_local_experts": 4}, "experts"),
+        ({"position_embedding_type": "nope"}, "position_embedding_type"),
+    ],
+)
+def test_the_other_granites_are_refused_by_name(change, cause):
+    with pytest.raises(StartupError, match=cause):
+        for_config(Config(FAMILIES["granitemoehybrid"] | change))
 
 
 def test_gpt2_as_first_published(families, tmp_path):

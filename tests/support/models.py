@@ -32,11 +32,24 @@ CONFIG = {
     "eos_token_id": IM_END,
 }
 _SHARED = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
+_GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.15, "residual_multiplier": 0.4, "logits_scaling": 1.5}
 FAMILIES = {
     "llama": CONFIG,
     "mistral": {**_SHARED, "model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 21},
     "qwen2": {**_SHARED, "model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": True},
     "qwen3": {**_SHARED, "model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "head_dim": 32},
+    "granitemoehybrid": {
+        **_SHARED,
+        **_GRANITE,
+        "model_type": "granitemoehybrid",
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 96,
+        "tie_word_embeddings": True,
+    },
     "lfm2": {
         **{key: _SHARED[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
         "model_type": "lfm2",

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.architectures.gpt2 import Gpt2
+from warmturn_server.models.architectures.granite import Granite, GraniteHybrid
 from warmturn_server.models.architectures.lfm2 import Lfm2
 from warmturn_server.models.architectures.llama import Llama
 from warmturn_server.models.architectures.mistral import Mistral
@@ -28,6 +29,8 @@ class Architecture(Protocol):
 
 _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
     "gpt2": Gpt2,
+    "granite": Granite,
+    "granitemoehybrid": GraniteHybrid,
     "lfm2": Lfm2,
     "llama": Llama,
     "mistral": Mistral,

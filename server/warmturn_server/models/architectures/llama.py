@@ -27,6 +27,7 @@ class Llama:
     names: ClassVar = ModuleNames()
     # What transformers assumes where config.json is silent.
     defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 2048}
+    embedding_scale = branch_scale = logit_scale = 1.0
 
     def __init__(self, config: Config) -> None:
         self.config = config = config.with_defaults({"rms_norm_eps": 1e-6, "rope_theta": 10_000, **self.defaults})
@@ -55,7 +56,7 @@ class Llama:
         names, width, epsilon, vocab_size = self.names, self.width, self._epsilon, self.shape.vocab_size
         layers.checkpoint.refuse_extra_layer(f"model.layers.{self.num_layers}.{names.mixer_norm}")
         embedding, head = layers.checkpoint.vocabulary_modules("model.embed_tokens")
-        residual = layers.embed(embedding, vocab_size, width)
+        residual = layers.scale(layers.embed(embedding, vocab_size, width), self.embedding_scale)
         x = layers.rms_norm(residual, f"model.layers.0.{names.mixer_norm}", width, epsilon)
         for index in range(self.num_layers):
             block, is_last = f"model.layers.{index}", index == self.num_layers - 1
@@ -63,10 +64,10 @@ class Llama:
             if is_last:  # the other rows have filled the cache, and are needed no further
                 x, residual = layers.wanted_rows(x), layers.wanted_rows(residual)
             x, residual = layers.add_rms_norm(x, residual, f"{block}.{names.mlp_norm}", width, epsilon)
-            x = self._mlp(layers, x, *(f"{block}.{name}" for name in names.mlp))
+            x = self.mlp(layers, x, block)
             next_norm = names.final_norm if is_last else f"model.layers.{index + 1}.{names.mixer_norm}"
             x, residual = layers.add_rms_norm(x, residual, next_norm, width, epsilon)
-        layers.output_logits(x, head, vocab_size, width)
+        layers.output_logits(x, head, vocab_size, width, self.logit_scale)
 
     def mix(self, layers: Layers, x: str, index: int) -> str:
         """Adds a block's token mixer: the part that looks at earlier tokens, which here is attention."""
@@ -76,9 +77,12 @@ class Llama:
         if norms := [f"{module}.{name}" for name in self.names.head_norms]:
             qkv = layers.normalize_heads(qkv, norms, heads, self._epsilon)
         mixed = layers.attend(qkv, index, heads, self._rotary, self._windows.get(index))
-        return layers.linear(mixed, heads.q_width, {f"{module}.{self.names.attention_output}": self.width})
+        output = {f"{module}.{self.names.attention_output}": self.width}
+        return layers.linear(mixed, heads.q_width, output, scale=self.branch_scale)
 
-    def _mlp(self, layers: Layers, x: str, gate: str, up: str, down: str) -> str:
+    def mlp(self, layers: Layers, x: str, block: str) -> str:
+        """Adds the MLP of the block with this module name."""
+        gate, up, down = (f"{block}.{name}" for name in self.names.mlp)
         mlp_width = self.mlp_width(layers, gate)
         gated = layers.gated_silu(*(layers.linear(x, self.width, {module: mlp_width}) for module in (gate, up)))
-        return layers.linear(gated, mlp_width, {down: self.width})
+        return layers.linear(gated, mlp_width, {down: self.width}, scale=self.branch_scale)

@@ -1,7 +1,7 @@
 """The layers that architectures are made of. Activations are [tokens, width]: all sequences in one row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -62,17 +62,33 @@ class Layers:
         table = self._weights.floats([self.checkpoint.tensor(f"{module}.weight", context_length, width)], self._stored)
         return self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))
 
-    def linear(self, x: str, in_width: int, modules: Mapping[str, int], *, transposed: bool = False) -> str:
-        """Adds one matmul for all `modules`, which maps names to output widths. Their outputs are side by side."""
-        read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
-        parts = [read(f"{module}.weight", width, in_width) for module, width in modules.items()]
-        return self._matmul(x, parts, self._bias(modules), self._target.precision.bits)
+    def linear(
+        self, x: str, in_width: int, modules: Mapping[str, int], *, transposed: bool = False, scale: float = 1
+    ) -> str:
+        """Adds one matmul for all `modules`, which maps names to output widths. Their outputs are side by side.
 
-    def output_logits(self, x: str, module: str, vocab_size: int, width: int) -> None:
-        """Adds the head. The graph outputs its logits, and `x` as the final hidden states."""
+        `scale` multiplies the result, at no cost: it goes into the weights.
+        """
+        read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
+        parts = [replace(read(f"{module}.weight", width, in_width), scale=scale) for module, width in modules.items()]
+        return self._matmul(x, parts, self._bias(modules, scale), self._target.precision.bits)
+
+    def linear_halves(self, x: str, in_width: int, module: str, width: int) -> list[str]:
+        """Adds a matmul for each half of a module without a bias that stacks two, each `width` wide."""
+        whole = self.checkpoint.tensor(f"{module}.weight", 2 * width, in_width)
+        return [self._matmul(x, [whole.rows(first, width)], [], self._target.precision.bits) for first in (0, width)]
+
+    def scale(self, x: str, factor: float) -> str:
+        """Multiplies by a constant. A factor of 1 adds no node."""
+        if factor == 1:
+            return x
+        return self.graph.node("Mul", [x, self._computed(f"scale.{factor}", lambda: np.array([factor]))])
+
+    def output_logits(self, x: str, module: str, vocab_size: int, width: int, scale: float = 1) -> None:
+        """Adds the head. The graph outputs its logits for `x` times `scale`, and `x` as the final hidden states."""
         head = self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
-        scores = self._matmul(x, [head], self._bias({module: vocab_size}), bits)
+        scores = self._matmul(self.scale(x, scale), [head], self._bias({module: vocab_size}), bits)
         for value, name, size in ((scores, Output.LOGITS, vocab_size), (x, Output.HIDDEN_STATES, width)):
             output = self.graph.output(name.value, np.float32, ["rows", size])
             self.graph.node("Cast", [value], [output], to=element_type(np.float32))
@@ -154,7 +170,7 @@ class Layers:
         self.graph.node(f"com.microsoft::{operator}", inputs, [normalized, "", "", total], epsilon=epsilon)
         return normalized, total
 
-    def _bias(self, modules: Mapping[str, int]) -> list[str]:
+    def _bias(self, modules: Mapping[str, int], scale: float = 1) -> list[str]:
         """Returns the modules' stacked bias, if any. It goes by the tensors, since configs often lack the flag."""
         if not any(f"{module}.bias" in self.checkpoint for module in modules):
             return []
@@ -165,7 +181,7 @@ class Layers:
                 name = f"{module}.bias"
                 present = name in self.checkpoint
                 pieces += self.checkpoint.tensor(name, width).pieces() if present else [np.zeros(width, np.float32)]
-            return np.concatenate(pieces)
+            return np.concatenate(pieces) * np.float32(scale)
 
         return [self._computed("+".join(modules) + ".bias", stack)]
 

@@ -78,7 +78,7 @@ class WeightFile:
 
 
 def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
-    return "+".join(part.name for part in parts), sum(part.shape[0] for part in parts)
+    return "+".join(part.label for part in parts), sum(part.shape[0] for part in parts)
 
 
 def _check_range(name: str, piece: NDArray[np.float32], float_type: FloatType) -> None:

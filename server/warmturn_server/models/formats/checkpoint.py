@@ -30,6 +30,13 @@ class Tensor:
     shape: tuple[int, ...]
     stored_as: str
     is_transposed: bool = False  # `shape` is then the reverse of the file's
+    first_row: int | None = None  # if it is only some rows of the file's tensor
+    scale: float = 1  # multiplies the file's values
+
+    @property
+    def label(self) -> str:
+        """A name that also tells the parts of one tensor apart."""
+        return self.name if self.first_row is None else f"{self.name}.from_{self.first_row}"
 
     @property
     def float_type(self) -> FloatType:
@@ -41,17 +48,22 @@ class Tensor:
             )
         return _FLOAT_TYPES[self.stored_as]
 
+    def rows(self, first: int, count: int) -> "Tensor":
+        """Returns some rows of a whole tensor."""
+        return replace(self, shape=(count, *self.shape[1:]), first_row=first)
+
     def pieces(self) -> Iterator[NDArray[np.float32]]:
         """Yields the tensor in fp32, a few rows at a time so that memory stays small."""
         rows = max(1, _PIECE_ELEMENTS // int(np.prod(self.shape[1:])))
+        end = (first := self.first_row or 0) + self.shape[0]
         with safe_open(self.file, framework="numpy") as file:
             view = file.get_slice(self.name)
-            for start in range(0, self.shape[0], rows):
-                span = slice(start, min(start + rows, self.shape[0]))
+            for start in range(first, end, rows):
+                span = slice(start, min(start + rows, end))
                 piece = np.ascontiguousarray(view[:, span].T if self.is_transposed else view[span], np.float32)
                 if not np.isfinite(piece).all():
                     raise StartupError(f"{self.file}: {self.name} holds NaN or infinite values")
-                yield piece
+                yield piece if self.scale == 1 else piece * np.float32(self.scale)
 
 
 class Checkpoint:

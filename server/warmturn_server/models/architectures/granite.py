@@ -1,0 +1,44 @@
+"""Granite: Llama, with constant multipliers on its embedding, attention scores, residual branches and logits."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from warmturn_server.errors import StartupError
+from warmturn_server.models.architectures.llama import Llama
+from warmturn_server.models.compiler.layers import Layers
+from warmturn_server.models.config import Config
+
+
+class Granite(Llama):
+    """The architecture for model_type granite. Its multipliers add no node to a block, so that blocks still fuse."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.embedding_scale = config.number("embedding_multiplier", 1)
+        self.branch_scale = config.number("residual_multiplier", 1)
+        # The rotation multiplies both queries and keys, and the kernels divide scores by the root of the head size.
+        gain = (config.number("attention_multiplier", 1) * self.heads.size**0.5) ** 0.5
+        self._rotary = replace(self._rotary, amplitude=self._rotary.amplitude * gain)
+        self.logit_scale = 1 / config.number("logits_scaling", 1)
+
+
+class GraniteHybrid(Granite):
+    """The architecture for model_type granitemoehybrid, in the models whose layers are all attention and dense."""
+
+    defaults: ClassVar[Mapping[str, object]] = {**Granite.defaults, "shared_intermediate_size": 1024}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        kinds = config.get("layer_types")  # without it, all layers are Mamba
+        if not isinstance(kinds, list) or any(kind not in ("attention", "full_attention") for kind in kinds):
+            raise StartupError("config.json: Granite's Mamba layers are not supported, only layer_types of attention")
+        if config.get("num_local_experts", 8) != 0:
+            raise StartupError("config.json: Granite's experts are not supported, only a num_local_experts of 0")
+        if config.get("position_embedding_type") != "rope":
+            raise StartupError("config.json: Granite is supported only with a position_embedding_type of rope")
+
+    def mlp(self, layers: Layers, x: str, block: str) -> str:
+        module, mlp_width = f"{block}.shared_mlp", self.config.count("shared_intermediate_size")
+        gated = layers.gated_silu(*layers.linear_halves(x, self.width, f"{module}.input_linear", mlp_width))
+        return layers.linear(gated, mlp_width, {f"{module}.output_linear": self.width}, scale=self.branch_scale)
