@@ -19,6 +19,7 @@ _POLL_SECONDS = 0.1
 @dataclass
 class _Lease:
     request_id: str | None
+    holder: asyncio.Task[object] | None = field(default_factory=asyncio.current_task)
     is_acquired: bool = False
     in_store: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that no retaking follows the release
     stop: asyncio.Event = field(default_factory=asyncio.Event)
@@ -41,13 +42,8 @@ class Leases:
 
         Only a turn has a `request_id`.
         """
+        await self._wait_for_local_holder(key)
         deadline = time.monotonic() + _BUSY_GRACE_SECONDS
-        try:
-            async with asyncio.timeout(_BUSY_GRACE_SECONDS):
-                while key in self._held:
-                    await self._held[key].released.wait()
-        except TimeoutError:
-            raise _busy(key) from None
         lease = self._held[key] = _Lease(request_id)
         needs_release = True
         try:
@@ -102,6 +98,17 @@ class Leases:
         """Waits until this replica holds no lease."""
         while self._held:
             await next(iter(self._held.values())).released.wait()
+
+    async def _wait_for_local_holder(self, key: SessionKey) -> None:
+        """Gives a running call a moment to end, and a cancelled one as long as it takes: its caller has seen it end."""
+        deadline = time.monotonic() + _BUSY_GRACE_SECONDS
+        while lease := self._held.get(key):
+            is_cancelled = lease.holder is not None and lease.holder.cancelling() > 0
+            if not is_cancelled and time.monotonic() >= deadline:
+                raise _busy(key)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if is_cancelled else deadline - time.monotonic()):
+                    await lease.released.wait()
 
     async def _renew(self) -> None:
         leases = {key: lease for key, lease in self._held.items() if lease.is_acquired}
