@@ -248,6 +248,21 @@ def test_a_tenant_keeps_half_its_speed_beside_anothers_load(
     assert sum(count > 30 for count in rows) >= least_full_share * len(rows)
 
 
+def test_a_short_prompt_waits_for_no_other_tenants_work_but_not_twice_in_a_row(new_engine):
+    engine = new_engine(blocks=8192, shares_time=True, prefill_chunk=30)
+    for key, length in enumerate([4] * 20 + [3000] * 3):
+        Caller(engine, key, prompt(key, length), 500, tenant=f"heavy {key % 3}")
+    for _ in range(20):
+        engine.step()
+
+    def steps_to_first_token(key):
+        caller = Caller(engine, key, prompt(100 + len(key), 25), 1, tenant="quiet")
+        return next(count for count in range(1, 200) if engine.step() and caller.generated)
+
+    assert steps_to_first_token("first") == 1
+    assert steps_to_first_token("second") > 2
+
+
 def test_a_block_that_cannot_be_copied_is_computed_instead(tiny_model, data_dir, monkeypatch):
     engine = Engine(runner_for(compile_model(tiny_model, data_dir)), BatchLimits(), NUM_TOKENS)
     first = finish(engine, Caller(engine, "a", prompt(0, 40), 5, namespace="shared"))

@@ -11,6 +11,9 @@ _CONVERSING_SECONDS = 2
 _FULL_STEPS_BETWEEN_TIMINGS = 64
 # In fair steps. With many tenants even those are slow, and the rest of their work must still advance.
 _LEAST_ALLOWANCE = 1.25
+# In lone steps. It is under 2 because a turn also waits for its prompt, and a busy host makes even lone steps slower.
+_USUAL_ALLOWANCE = 1.7
+_LONGEST_QUICK_PROMPT = 64
 
 
 class PrefillBudget:
@@ -43,8 +46,8 @@ class TimeShare:
     """Keeps the tenant with the fewest replies at about half of its lone speed or more, whatever others run.
 
     A *fair step* has as many replies of each tenant as that one has, and no prompt. A *full step* has everything. What
-    full steps take beyond twice its lone step's time is a debt, which fair steps pay off. So on a device where more
-    rows cost little, nearly every step is full.
+    full steps take beyond an allowance is a debt, which fair steps pay off. So on a device where more rows cost
+    little, nearly every step is full.
     """
 
     def __init__(self) -> None:
@@ -54,6 +57,8 @@ class TimeShare:
         self._num_full_steps = 0
         self._debt_seconds = 0.0
         self._replied_at: dict[str, float] = {}  # by tenant
+        self._num_steps = 0
+        self._repaid_at_step: dict[str, int] = {}  # by tenant: when its last quick prompt is made up for
 
     def allows_full_step(self, num_lone_rows: int, num_tenants: int) -> bool:
         """Decides the next step, given the fewest replies that any of the replying tenants has."""
@@ -63,8 +68,16 @@ class TimeShare:
         self._num_full_steps = self._num_full_steps + 1 if is_full else 0
         return is_full
 
+    def allows_quick_prompt(self, tenant: str, num_tokens: int) -> bool:
+        """Decides whether a short prompt joins the next step whole. A tenant's may average one token a step."""
+        if num_tokens > _LONGEST_QUICK_PROMPT or self._num_steps < self._repaid_at_step.get(tenant, 0):
+            return False
+        self._repaid_at_step[tenant] = self._num_steps + num_tokens
+        return True
+
     def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
         """Updates the debt and the estimates with a step that has run."""
+        self._num_steps += 1
         if not num_prompt_tokens:
             self._seconds_by_rows[num_decoding] = _moving_average(self._seconds_by_rows.get(num_decoding, 0), seconds)
         fair_seconds, self._num_fair_rows = self._seconds_by_rows.get(self._num_fair_rows), 0
@@ -72,7 +85,7 @@ class TimeShare:
             self._debt_seconds = 0
             return
         lone_seconds = self._seconds_by_rows.get(self._num_lone_rows, fair_seconds)
-        allowed = min(max(2 * lone_seconds, _LEAST_ALLOWANCE * fair_seconds), 2 * fair_seconds)
+        allowed = min(max(_USUAL_ALLOWANCE * lone_seconds, _LEAST_ALLOWANCE * fair_seconds), 2 * fair_seconds)
         spent = seconds if self._num_full_steps else fair_seconds  # a fair step pays, even if it was slow
         self._debt_seconds = max(0, self._debt_seconds + spent - allowed)
 

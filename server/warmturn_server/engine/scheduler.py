@@ -121,17 +121,29 @@ class Scheduler:
             else:
                 batch[request] = self._next_tokens(request, count)
                 num_decoding += count
+        quick = self._take_quick_prompts(batch, prompts) if self._limits.shares_time and batch else {}
         if self._limits.shares_time and (fair := self._fair_step(batch, prompts)):
-            return fair
+            return fair | quick
         if (max_draft := min(self._limits.max_draft, MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)) > 0:
             self._add_drafts(batch, max_draft)
         if prompts:
-            budget = self._limits.prefill_chunk
+            budget = self._limits.prefill_chunk - sum(len(scheduled.token_ids) for scheduled in quick.values())
             if self._limits.paces_prefill and (num_decoding or self._expects_a_turn(prompts)):
                 budget = self.prefill_budget.chunk(budget)
             for request, count in _split_among_tenants(prompts, budget).items():
                 batch[request] = self._next_tokens(request, count)
-        return batch
+        return batch | quick
+
+    def _take_quick_prompts(self, batch: Batch, prompts: dict[Request, int]) -> Batch:
+        """Takes the short prompts of tenants with no reply running out of `prompts`: they wait for no full step."""
+        quick: Batch = {}
+        replying, room = {request.tenant for request in batch} if prompts else set(), self._limits.prefill_chunk
+        for request, count in list(prompts.items()):
+            is_first = type(request) is GenerationRequest and request.tenant not in replying and count <= room
+            if is_first and self.time_share.allows_quick_prompt(request.tenant, count):
+                quick[request] = self._next_tokens(request, prompts.pop(request))
+                room -= count
+        return quick
 
     def _fair_step(self, batch: Batch, prompts: Collection[Request]) -> Batch | None:
         """Returns the same number of replies of each tenant, if one tenant's work has had more than its time."""
