@@ -111,7 +111,7 @@ def manifest(**changes):
 
 
 FAULTS = {
-    "in format 2, and this server reads up to 1": manifest(format_version=2, shape="of the future"),
+    "in format 3, and this server reads up to 2": manifest(format_version=3, shape="of the future"),
     "compiled model that lacks warmturn.json": lambda folder: (folder / "warmturn.json").unlink(),
     "warmturn.json is damaged": manifest(precision="int3"),
     "weights.bin has 5 bytes instead of": lambda folder: os.truncate(folder / "weights.bin", 5),
@@ -146,6 +146,14 @@ def test_a_folder_of_format_1_still_serves(serve, layout):
     assert len(client.score("Hello").logprobs) == 4
     with pytest.raises(NoHiddenStatesError, match="compile that again"):
         client.embed("Hello")
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+@pytest.mark.parametrize(("family", "text"), [("gpt_oss", "uffff"), ("qwen3_5", "nbfki")])
+def test_a_folder_of_format_2_still_serves(serve, layout, family, text):
+    """Never write these again either. They have windows, sinks, experts and recurrent states."""
+    client = serve("--kv-cache", layout, model=STORED / "format-2" / family).client
+    assert client.create_session(system_prompt="Be brief.").generate("Hi", **letters_only(5)).result().text == text
 
 
 def write_large_model(folder, **sizes):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from tests.engine.test_engine import Caller, finish, prompt
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
-from tests.support.server import run_server_command
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import PrefillBudget
 from warmturn_server.engine.scheduler import BatchLimits
@@ -57,9 +56,18 @@ def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, cli
     assert converse(speculating) == converse(client)
     at_the_edge = serve("--speculate", 7, model=families["gpt2"]).client.complete("a" * 1000, token_bias={97: 99})
     assert at_the_edge.result().text == "a" * 24
-    refused = run_server_command("serve", "--listen", "127.0.0.1:0", "--speculate", 4, "--model", families["lfm2"])
-    assert "--speculate needs a model without convolutions" in refused.stderr
-    assert "KV cache" not in refused.stderr  # before the model is loaded
+
+
+@pytest.mark.parametrize("layout", ["paged", "dense"])
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "gemma4"])
+def test_speculation_with_states_and_windows(families, data_dir, family, layout):
+    model, samplings = compile_model(families[family], data_dir), [FEW_TOKENS | {"temperature": 1}] * 3
+    actual, steps = replies(model, samplings, layout, max_draft=7)
+    assert actual == replies(model, samplings, layout)[0]
+    assert sum(scheduled.num_rows for batch in steps for scheduled in batch) > sum(map(len, actual))
+    always = [{"token_bias": {97: 99}}]
+    usual = replies(compile_model(families["llama"], data_dir), always, layout, max_draft=7)
+    assert len(replies(model, always, layout, max_draft=7)[1]) == len(usual[1]) < len(usual[0][0])
 
 
 def test_a_draft_follows_the_passage_that_is_being_copied():
@@ -100,11 +108,10 @@ def test_a_chunk_is_paced_only_beside_a_reply(tiny_model, data_dir):
     assert len(engine.caches.pinned["long"].token_ids) == 56 + 16
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "qwen3_5_moe", "gemma4"])
 @pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}, {"runs_prompts_apart": True, "max_batch": 3}])
 def test_the_gpu_runner_gives_the_same_tokens(families, data_dir, family, options):
     """On the CPU, which runs the same graphs and buffers as a GPU would, without capturing them."""
-    options = options | {"cuda_graphs": False} if family == "lfm2" else options
     model, hot = compile_model(families[family], data_dir), {"temperature": 9}
     samplings = [{}, *(hot | {"top_k": k, "top_p": 0.9} for k in (0, 5, 64, 65)), hot | {"min_p": 0.8}]
     samplings += [{"repeat_penalty": 2}, hot | FEW_TOKENS | {"repeat_penalty": 9, "repeat_window": 1}]

@@ -94,13 +94,16 @@ def record_steps(model, layout):
 def record_sampled_steps(model, captures):
     options = GpuOptions(261, captures)
     runner = open_runner(model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, options)
-    caches = [SequenceCache([1] * 300, [2 * index, 2 * index + 1]) for index in range(4)]
+    manager = CacheManager(runner, Tiers())
+    caches = [manager.pin(Request([1] * 400, CacheQuery(key))) for key in range(4)]
     greedy = Sampler(SamplingParams()).for_device(())
 
     def step(count, sampling=greedy, fresh=1):
         runner.run([ScheduledTokens(cache, [1] * fresh, 1, sampling=sampling) for cache in caches[:count]])
-        caches[0].token_ids.append(1)
+        for cache in caches[:count]:
+            cache.token_ids += [1] * fresh
 
+    step(4, fresh=300)
     name = "captured" if captures else "eager"
     step(4)
     with counting(f"{name} prefill"):
@@ -116,27 +119,35 @@ def record_transfers(runner, cache):
     """Kernels write nothing here, so known bytes are loaded first. Only whole blocks survive as they are."""
     runner.truncate(cache, 0)
     snapshot = Snapshot.empty_for(runner, SequenceCache([1] * 512))
-    random, state_bytes = np.random.default_rng(0), runner.state_bytes
+    random, group = np.random.default_rng(0), runner.group
     snapshot.blocks[:] = random.integers(1, 256, snapshot.blocks.shape, np.uint8)
-    snapshot.states = {at: random.integers(1, 256, state_bytes, np.uint8) for at in (320, 512) if state_bytes}
+    cache.checkpoint_positions = [300]
+    keys = sorted(group._wanted(range(513), 512, [300])) if group else []
+    snapshot.states = {key: random.integers(1, 256, runner.group_row_bytes, np.uint8) for key in keys}
     with counting("restore"):
         snapshot.write_to(runner, cache, 512)
     with counting("save"):
         (copy := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(snapshot.blocks)))
     report["snapshot_bytes"] = snapshot.size
     report["snapshot_is_exact"] = encoded(runner, copy) == encoded(runner, snapshot)
-    runner.truncate(cache, 320 if state_bytes else 300)
+    runner.truncate(cache, 300)
     (cut := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(cut.blocks)))
     per_token = runner.saved_block_bytes // runner.block_size
-    report["snapshot_holds_no_more"] = int(np.count_nonzero(cut.blocks)) == len(cut.token_ids) * per_token
+    report["snapshot_holds_no_more"] = int(np.count_nonzero(cut.blocks)) == 300 * per_token
+    if runner._ort_model.frees_window_blocks:
+        num_filled = sum(min(runner.block_size, 301 - key) for key in cut.states)
+        num_bytes = sum(map(np.count_nonzero, cut.states.values()))
+        report["snapshot_holds_no_more"] &= int(num_bytes) == num_filled * runner.group_row_bytes // runner.block_size
 
 
 def encoded(runner, snapshot):
+    snapshot.states = dict(sorted(snapshot.states.items()))
     return b"".join(SnapshotFormat.of(runner).encode(snapshot))
 
 
 def record_memory(kv_type):
-    tensor = AppendedTensor(SimpleNamespace(memory=CacheMemory(Device.CUDA), kv_type=kv_type), "keys", 3, 64)
+    model = SimpleNamespace(memory=CacheMemory(Device.CUDA), kv_type=kv_type, reader_outputs=lambda _: [])
+    tensor = AppendedTensor(model, "keys", 3, 64)
 
     def bits():
         """The stand-in's device memory can be read from the host."""
@@ -159,7 +170,7 @@ if __name__ == "__main__":
         model = open_source(folder).prepare(Target(Device.CUDA, Precision(precision)), Path(data_dir))
         record_placement(model, Layout(layout))
         record_steps(model, Layout(layout))
-        if layout == "paged" and not model.shape.state_size:
+        if layout == "paged":
             for captures in (False, True):
                 record_sampled_steps(model, captures)
         record_memory(FloatType.BF16 if precision == "bf16" else FloatType.FP16)

@@ -37,6 +37,8 @@ class GpuCheck:
         self._precisions = ["fp16"] if is_quick else [*["bf16"] * gpu.has_bf16, "fp16", "int8", "int4"]
         self._timed_precisions = [self._float_precision, *([] if is_quick else ["int8", "int4"])]
         self._families = ["llama"] if is_quick else list(models.SMALL_FAMILIES)
+        if not gpu.has_flash_attention:  # the server refuses experts there
+            self._families = [family for family in self._families if family not in models.WITH_EXPERTS]
         self._free_bytes = free_gpu_memory()
         self._shape = "tiny" if is_quick else "8B" if self._free_bytes > 38 * _GIB else "1B"
 
@@ -71,8 +73,8 @@ class GpuCheck:
             for options in ([], ["--cuda-graphs"]):
                 arguments = scratch / "vocabulary", self._data_dir, *on_gpu, *options
                 submit(" ".join(["sampling", *options]), sessions.sampling_matches_the_cpu, *arguments)
-            for family in {"llama", "lfm2"}.intersection(self._families):
-                for options in (["paged"], ["dense"], *[["paged", "--cuda-graphs"]] * (family == "llama")):
+            for family in {"llama", "lfm2", "qwen3_5", "gemma4"}.intersection(self._families):
+                for options in (["paged"], ["dense"], ["paged", "--cuda-graphs"]):
                     arguments = scratch / family, self._data_dir, *on_gpu, "--kv-cache", *options
                     submit(" ".join([f"warm equals cold, {family}", *options]), sessions.warm_equals_cold, *arguments)
 

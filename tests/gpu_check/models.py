@@ -19,6 +19,9 @@ from warmturn_server.util import progress
 
 # CUDA picks its kernels by head size and by what the widths divide by, so these have the sizes of real models.
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 4096}
+_EXPERTS = {"moe_intermediate_size": 128}
+_QWEN_3_5 = _SMALL | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_GEMMA_4 = _SMALL | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 128}
 SMALL_FAMILIES = {
     "llama": _SMALL,
     "mistral": _SMALL | {"intermediate_size": 528},  # not a whole number of quantization blocks
@@ -26,8 +29,20 @@ SMALL_FAMILIES = {
     "qwen3": _SMALL | {"head_dim": 128},
     "granitemoehybrid": _SMALL | {"shared_intermediate_size": 512, "mamba_n_heads": 8},
     "lfm2": {"hidden_size": 256, "block_ff_dim": 768},
+    "lfm2_moe": _SMALL | _EXPERTS,
+    "qwen3_moe": _SMALL | _EXPERTS | {"head_dim": 128},
+    "qwen3_5": _QWEN_3_5,
+    "qwen3_5_moe": _QWEN_3_5 | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    "gemma3": _SMALL | {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 128},
+    "gemma4": _GEMMA_4 | {"hidden_size_per_layer_input": 64},
+    "gemma4 with experts": _GEMMA_4 | _EXPERTS,
+    "gpt_oss": _SMALL | {"head_dim": 64, "intermediate_size": 256, "sliding_window": 128},
+    "phi3": _SMALL | {"partial_rotary_factor": 0.75},
+    "smollm3": _SMALL,
+    "ministral3": _SMALL | {"head_dim": 128},
     "gpt2": {"n_embd": 256, "n_head": 4},
 }
+WITH_EXPERTS = ("lfm2_moe", "qwen3_moe", "qwen3_5_moe", "gemma4 with experts", "gpt_oss")
 _LLAMA_3 = CONFIG | {"vocab_size": 128_256, "max_position_embeddings": 16_384, "rope_theta": 500_000.0}
 _LLAMA_3 |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 SHAPES = {

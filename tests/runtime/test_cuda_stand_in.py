@@ -22,6 +22,8 @@ from warmturn_server.runtime.devices import usable_memory
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4
 TINY_LOGIT_BYTES = 288 * 4
+# The stand-in cannot make the TMA descriptors that experts need from compute capability 9.0 on.
+WITH_EXPERTS = {"FAKE_CUDA_SM": "89"}
 ON_THE_GPU = ["--device", "cuda", "--skip-device-check", "--kv-memory", "8MiB"]
 
 
@@ -47,7 +49,8 @@ def assert_graphs_and_sampling_work(report, logit_bytes):
 @pytest.mark.parametrize("layout", ["paged", "dense"])
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
 def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, layout, precision):
-    for family, report in zip(families, probe(stand_in, data_dir, precision, layout, *families.values()), strict=True):
+    reports = probe(stand_in | WITH_EXPERTS, data_dir, precision, layout, *families.values())
+    for family, report in zip(families, reports, strict=True):
         assert list(report["placement"]) == ["CUDAExecutionProvider"], family
         assert ("MatMulNBits" in report["placement"]["CUDAExecutionProvider"]) == precision.startswith("int")
         decode = report["decode"]  # of two sequences
@@ -58,10 +61,25 @@ def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, la
         assert decode["on_device"] <= 2 * bias_bytes, family  # Gemm starts a single row from a copy of its bias
         assert decode["peak"] == 0, family
         assert decode["synchronizations"] <= 4, family
-        if layout == "paged" and family != "lfm2":
+        if layout == "paged":
             assert_graphs_and_sampling_work(report, TINY_LOGIT_BYTES)
         assert report["restore"]["to_device"] == report["save"]["to_host"] == report["snapshot_bytes"], family
         assert (report["snapshot_is_exact"], report["snapshot_holds_no_more"]) == (True, True), family
+
+
+def test_experts_are_refused_by_name_on_an_old_gpu(stand_in, families, tmp_path):
+    options = "serve", "--listen", "127.0.0.1:0", "--model", families["gpt_oss"], "--data-dir", tmp_path
+    result = run_server_command(*options, env=stand_in | {"FAKE_CUDA_SM": "75"})
+    assert "gpt_oss is a mixture of experts, which needs a GPU of compute capability 8.0" in result.stderr
+    assert not (tmp_path / "models").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_states_and_windows_get_a_share_of_the_free_memory(stand_in, serve, tmp_path, family):
+    options = "--skip-device-check", "--cuda-graphs", "--precision", "int4", "--kv-memory", "1%", "--prefill-chunk", 64
+    server = serve(*options, model=write_small_model(tmp_path / "model", family), env=stand_in | WITH_EXPERTS)
+    assert server.client.get_model().kv_capacity_tokens > 4096
+    assert server.client.create_session(system_prompt="Be brief. " * 60).fork().info().system_prompt
 
 
 def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, serve):

@@ -60,9 +60,7 @@ class WatchedEngine(Engine):
     """Records every logit, and audits the blocks after every step."""
 
     def __init__(self, runner, num_token_ids, tiers, seen):
-        super().__init__(
-            runner, BatchLimits(prefill_chunk=24, max_draft=0 if runner._states else 3), num_token_ids, tiers
-        )
+        super().__init__(runner, BatchLimits(prefill_chunk=24, max_draft=3), num_token_ids, tiers)
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
     def _sample(self, request, logits):
@@ -82,10 +80,11 @@ class WatchedEngine(Engine):
         )
         assert sorted(blocks.free_blocks) == [block for block, users in enumerate(blocks.ref_counts) if not users]
         assert all(len(cache.token_ids) <= 16 * len(cache.blocks) for cache in caches)
-        if states := self._runner._states:
-            assert set(states.held) <= set(caches)
-            slots = {slot for held in states.held.values() for slot in held.values()}
-            assert sorted([*slots, *states.free_slots]) == list(range(1, states.num_slots))
+        if group := self._runner.group:
+            assert set(group.held) <= set(caches)
+            holders = Counter(row for held in group.held.values() for row in held.values())
+            assert holders == Counter(dict(enumerate(group._ref_counts)))
+            assert sorted([*holders, *group.free_rows]) == list(range(1, group.num_rows))
         return is_busy
 
 
@@ -219,21 +218,27 @@ async def play(history, chat_model, engine):
     playing.result()
 
 
-# The others have Llama's kind of cache, and get fewer cases.
-KINDS_OF_CACHE = ("llama", "lfm2")
+# Each of the others has the caches of one of these, and gets fewer cases.
+KINDS_OF_CACHE = ("llama", "lfm2", "qwen3_5", "gemma4")
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *((family, "paged") for family in FAMILIES),
-        *(pytest.param(name, "dense", marks=() if name in KINDS_OF_CACHE else pytest.mark.full) for name in FAMILIES),
+        pytest.param(name, layout, marks=() if name in KINDS_OF_CACHE else pytest.mark.full)
+        for name in FAMILIES
+        for layout in ("paged", "dense")
     ],
 )
 def test_a_compiled_model(families, data_dir, family, layout):
-    share = 0.5 if family in KINDS_OF_CACHE else 0.25
-    # Room for two short conversations, which for LFM2 must also own their states.
-    kv_tokens = {"paged": 768, "dense": 1280}[layout] if family == "lfm2" else 288
+    share = 0.5 if family in KINDS_OF_CACHE[:2] else 0.25
+    # Room for two short conversations, which must also own their states.
+    has_states = compile_model(families[family], data_dir).shape.state_size
+    kv_tokens = (
+        ({"paged": 768, "dense": 1280} if family.startswith("lfm2") else {"paged": 512, "dense": 640})[layout]
+        if has_states
+        else 288
+    )
     check_warm_equals_cold(compile_model(families[family], data_dir), families[family], layout, share, kv_tokens)
 
 
@@ -264,7 +269,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     @example([{"w": ("generate", "a", 1, None)}] * 6, 0)
     def check(history, host_share):
         runner = runner_for(model, layout, kv_tokens=kv_tokens)
-        pool_bytes = runner.num_blocks * runner.saved_block_bytes
+        pool_bytes = runner.budget_bytes if runner.group else runner.num_blocks * runner.saved_block_bytes
         with tempfile.TemporaryDirectory() as disk:
             tiers = Tiers(int(host_share * pool_bytes), DiskTier(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
             engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)
@@ -280,4 +285,4 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     with mock.patch.object(transfers, "_SLICE_BYTES", 1):  # a block at a time, as a real model's would go
         check()
     actions = ["generate", "cancel", "stop", "append", "clear", "update", "recreate", "rewind", "fork", "reimport"]
-    assert all(seen[kind] >= 4 for kind in [*actions, *CacheSource, "preempted", "imported cache"]), dict(seen)
+    assert all(seen[kind] >= 4 for kind in [*actions, *CacheSource, "preempted", "imported cache"]), str(seen)

@@ -33,6 +33,21 @@ CONFIG = {
 }
 _SHARED = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
 _GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.15, "residual_multiplier": 0.4, "logits_scaling": 1.5}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+_GEMMA = {key: value for key, value in _SHARED.items() if key not in ("rope_theta", "tie_word_embeddings")}
+_GEMMA |= {"head_dim": 16, "sliding_window": 21, "max_position_embeddings": 4096, "final_logit_softcapping": 9.0}
+_GEMMA_4 = _GEMMA | {"model_type": "gemma4_text", "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_QWEN_3_5 = _SHARED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 4096,
+}
 FAMILIES = {
     "llama": CONFIG,
     "mistral": {**_SHARED, "model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 21},
@@ -60,6 +75,75 @@ FAMILIES = {
         "block_multiple_of": 32,
         "max_position_embeddings": 4096,
         "eos_token_id": IM_END,
+    },
+    "lfm2_moe": {
+        **_SHARED,
+        **_EXPERTS,
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 0.1,
+    },
+    "qwen3_moe": {**_SHARED, **_EXPERTS, "model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_5": {**_QWEN_3_5, "model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {**_QWEN_3_5, **_EXPERTS, "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48},
+    "gemma3": {
+        **_GEMMA,
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 24,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": {
+        **_GEMMA_4,
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _SLIDING_THEN_FULL,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 288,
+    },
+    "gemma4 with experts": {
+        **_GEMMA_4,
+        "layer_types": _SLIDING_THEN_FULL,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 4,
+        "moe_intermediate_size": 32,
+    },
+    "gpt_oss": {
+        **_SHARED,
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "sliding_window": 21,
+    },
+    "phi3": {
+        **_SHARED,
+        "model_type": "phi3",
+        "num_attention_heads": 2,
+        "partial_rotary_factor": 0.5,
+        "pad_token_id": 0,
+    },
+    "smollm3": {**_SHARED, "model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": 0, "bos_token_id": 1},
+    "ministral3": {
+        **_SHARED,
+        "model_type": "ministral3",
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 5000.0,
+            "factor": 128.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
     },
     "gpt2": {
         "model_type": "gpt2",
@@ -153,12 +237,36 @@ def write_family(folder, family, *, template=TEMPLATE, without=(), **overrides):
     write_text_files(folder, config, template)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     random, weights = np.random.default_rng(0), {}
-    for name, parameter in model.named_parameters():
-        shape, is_bias = tuple(parameter.shape), name.endswith("bias")
-        mean, spread = (0, shape[-1] ** -0.5) if len(shape) > 1 else (0, 0.3) if is_bias else (1, 0.1)
-        weights[name] = random.normal(mean, spread, shape).astype(np.float32)
+    buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "expert_bias"))]
+    for name, parameter in [*model.named_parameters(), *buffers]:
+        shape, is_bias = tuple(parameter.shape), name.endswith(("bias", "A_log"))
+        # Some norms store their gain less one.
+        gain = 0 if len(shape) == 1 and "norm" in name and not parameter.any() else 1
+        mean, spread = (0, 0.3) if is_bias else (0, shape[-1] ** -0.5) if len(shape) > 1 else (gain, 0.1)
+        weights[name] = _like_trained(name, config, random.normal(mean, spread, shape)).astype(np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def is_router(name):
+    return name.endswith((".gate.weight", "router.weight", "router.proj.weight"))
+
+
+def _like_trained(name, config, values):
+    """With these as drawn, a model is chaotic: rounding alone would move its logits as far as a wrong graph does."""
+    if is_router(name):  # so that the last expert chosen weighs little, and rounding may swap it
+        return 4 * values
+    if name.endswith("router.scale"):  # it is divided by the root of its length
+        return values * len(values) ** 0.5 / 2
+    if name.endswith(("experts.down_proj", "post_feedforward_layernorm_2.weight")):  # sharp routers magnify errors
+        return values / 3
+    if name.endswith("A_log"):  # a memory of many tokens
+        return values - 4
+    if name.endswith("linear_attn.norm.weight"):  # it magnifies a head whose output is nearly zero
+        return values / 16
+    if name.endswith("k_norm.weight") and config["model_type"].startswith("gemma4"):  # its scores are not divided
+        return values / 8
+    return values
 
 
 def write_text_files(folder, config, template=TEMPLATE):

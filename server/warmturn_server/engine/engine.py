@@ -214,7 +214,11 @@ class Engine:
                 return
             token_id, logprobs = self._sample(request, row)
             may_defer = self._runner.is_asynchronous and draft_id != token_id
-            if not self._add_token(request, token_id, logprobs, may_defer=may_defer) or draft_id != token_id:
+            if not self._add_token(request, token_id, logprobs, may_defer=may_defer):
+                return
+            if draft_id != token_id:
+                if draft_id is not None:
+                    self.caches.drop_draft(cache)
                 return
             cache.token_ids.append(draft_id)
             self.stats.tokens_by_tenant[request.tenant] += 1
@@ -344,13 +348,12 @@ class Engine:
         self.scheduler.remove(request)
 
     def _load(self) -> EngineLoad:
-        scheduler, tiers, num_blocks = self.scheduler, self.tiers, self._runner.num_blocks
-        used_bytes = (num_blocks - len(self.caches.blocks.free_blocks)) * self._runner.block_bytes
+        scheduler, tiers = self.scheduler, self.tiers
         return EngineLoad(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix) + len(scheduler.paused),
-            kv_used_bytes={"device": used_bytes, "host": tiers.host_bytes, "disk": tiers.disk_bytes},
-            kv_budget_bytes={"device": num_blocks * self._runner.block_bytes, **tiers.budgets},
+            kv_used_bytes={"device": self.caches.used_bytes, "host": tiers.host_bytes, "disk": tiers.disk_bytes},
+            kv_budget_bytes={"device": self._runner.budget_bytes, **tiers.budgets},
             num_evictions={"device": self.caches.num_evictions, **tiers.num_evictions},
             num_dropped_caches=self.caches.num_dropped + tiers.num_dropped,
         )

@@ -238,6 +238,7 @@ class Scheduler:
 
     def _next_tokens(self, request: Request, count: int) -> ScheduledTokens:
         cache = self.running[request]
+        count = min(count, self._caches.step_limit(cache) or count)
         start, end = len(cache.token_ids), len(cache.token_ids) + count
         num_rows = max(0, end - (len(request.token_ids) - request.num_rows_wanted))
         output = request.output if isinstance(request, ScoringRequest) else Output.LOGITS

@@ -1,7 +1,9 @@
 """Says which cache a call uses and which others it may share with, and explains a cache miss."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from warmturn_server.kv_cache.lookup import CacheHit, CacheMiss, CacheQuery, ScratchKey
 from warmturn_server.kv_cache.snapshot import Snapshot
@@ -19,12 +21,26 @@ class CachePlan:
     last_prompt_length: int = 0
     has_history: bool = False
 
-    def query(self, prompt_length: int, imported_snapshot: Snapshot | None = None) -> CacheQuery:
-        """Returns what to ask the cache manager for a prompt of this length."""
-        # Where a clear, a cancelled turn, and a reply that tokenizes differently go back to.
-        checkpoints = self.system_length, self.last_prompt_length, prompt_length
+    def query(
+        self, prompt_ids: Sequence[int], end_ids: Collection[int], imported_snapshot: Snapshot | None = None
+    ) -> CacheQuery:
+        """Returns what to ask the cache manager for a prompt, in which `end_ids` close the messages."""
+        # Where a clear goes back to, and a reply that tokenizes differently.
+        checkpoints = self.system_length, *self._turn_bounds(prompt_ids, end_ids), len(prompt_ids)
         namespace = None if self.group is None else (self.tenant, self.group)
         return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot)
+
+    def _turn_bounds(self, prompt_ids: Sequence[int], end_ids: Collection[int]) -> tuple[int, int]:
+        """Returns the ends of the last reply and of the new question.
+
+        A rewind or a cancelled turn goes back to the first, and a template that rewrites replies to the second.
+        """
+        ends = np.flatnonzero(np.isin(prompt_ids, list(end_ids)))
+        ends = ends[ends >= self.system_length].tolist()
+        *earlier, question = ends or [0]
+        has_turn = self.last_prompt_length > self.system_length
+        since = [end for end in earlier if has_turn and end >= self.last_prompt_length]
+        return (since or earlier[-1:] or [self.last_prompt_length])[0], question
 
     def miss(self, hit: CacheHit, prompt_length: int) -> CacheMiss | None:
         """Returns why less than the session's last prompt was cached, or None if all of it was."""

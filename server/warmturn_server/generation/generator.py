@@ -112,13 +112,15 @@ class Generator:
 
     async def prefill(self, cache: CachePlan, token_ids: list[int], imported_snapshot: Snapshot | None = None) -> int:
         """Computes tokens into a cache, and returns how many of them were cached already."""
-        request = Request(list(token_ids), cache.query(len(token_ids), imported_snapshot), cache.tenant)
+        query = cache.query(token_ids, self.model.end_token_ids, imported_snapshot)
+        request = Request(list(token_ids), query, cache.tenant)
         await self._engine.run(request)
         return request.cache_hit.num_tokens
 
     async def snapshot(self, cache: CachePlan, token_ids: list[int]) -> Snapshot:
         """Computes tokens into a cache, and returns a copy of it in host memory."""
-        await self._engine.run(request := SnapshotRequest(list(token_ids), cache.query(len(token_ids)), cache.tenant))
+        query = cache.query(token_ids, self.model.end_token_ids)
+        await self._engine.run(request := SnapshotRequest(list(token_ids), query, cache.tenant))
         assert request.copy is not None
         return request.copy.snapshot
 

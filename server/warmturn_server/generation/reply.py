@@ -39,6 +39,7 @@ class Reply:
         self._max_tokens = settings.max_tokens
         self._detokenizer = detokenizer
         self._matcher = matcher
+        self._message_end_ids = end_ids
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
         self._room = room
         self._parts: list[Part] = []
@@ -53,7 +54,7 @@ class Reply:
     ) -> Answer:
         """Generates, and returns the whole reply, or what there was of it when `stop` was set."""
         self._call_ids.update(array("i", prompt_ids))
-        query = cache.query(len(prompt_ids))
+        query = cache.query(prompt_ids, self._message_end_ids)
         request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
         self._stream.request = request
 

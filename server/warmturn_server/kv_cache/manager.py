@@ -10,6 +10,7 @@ from warmturn_server.kv_cache.prefix_index import STEP, PrefixIndex, common_leng
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.kv_cache.transfers import Saver
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, SequenceCache
+from warmturn_server.runtime.layer_group import Demand
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,17 @@ class CacheManager:
         self.blocks = BlockPool(runner.num_blocks)
         self.pinned: dict[Hashable, SequenceCache] = {}
         self.idle: OrderedDict[Hashable, SequenceCache] = OrderedDict()  # least recently used first
+        if runner.group:
+            runner.group.evict = self._evict_if_any
+
+    @property
+    def used_bytes(self) -> int:
+        """The part of the device's budget that caches hold."""
+        runner, group = self._runner, self._runner.group
+        num_rows = group.num_rows - 1 - len(group.free_rows) if group else 0
+        return (
+            runner.num_blocks - len(self.blocks.free_blocks)
+        ) * runner.block_bytes + num_rows * runner.group_row_bytes
 
     def best_source(self, request: CacheUser) -> tuple[SequenceCache | None, int]:
         """Returns the cache on the device that saves a request the most work, and how many tokens it gives."""
@@ -67,9 +79,7 @@ class CacheManager:
 
     def has_room(self, request: CacheUser) -> bool:
         """Returns whether a request's tokens would fit beside the pinned caches."""
-        return self._fits(
-            self._runner.blocks_for(len(request.token_ids)), self._whole_blocks(*self.best_source(request))
-        )
+        return self._fits(request, *self.best_source(request))
 
     def pin(self, request: CacheUser, *, may_stall: bool = True) -> SequenceCache | None:
         """Returns a request's cache, with its longest known prefix and blocks for the rest. None if there is no room
@@ -81,7 +91,7 @@ class CacheManager:
         (source, length), own = self.best_source(request), self.idle.get(key)
         needed = runner.blocks_for(len(request.token_ids))
         kept = self._whole_blocks(source, length)
-        if not self._fits(needed, kept):
+        if not self._fits(request, source, length):
             return None
         self.touch(key)
         if source:
@@ -104,7 +114,7 @@ class CacheManager:
             self._take_blocks(cache, source, length, needed, appends=length < len(request.token_ids))
         else:
             self._take_tensors(cache, source, length, needed)
-        while len(self.idle) + len(self.pinned) > runner.max_caches:
+        while len(self.idle) + len(self.pinned) > runner.num_blocks:
             self._evict_oldest()
         is_borrowed = source is not None and len(cache.token_ids) == length
         request.cache_hit.latest_source = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
@@ -118,8 +128,20 @@ class CacheManager:
         needed = self._runner.blocks_for(num_tokens)
         if needed - len(cache.blocks) > self.blocks.num_unpinned:
             return False
+        grown = Demand(len(cache.token_ids), needed * self.block_size, cache.checkpoint_positions)
+        if needed > len(cache.blocks) and not self._group_has_room(grown, instead_of=cache):
+            return False
         self._grow(cache, needed)
         return True
+
+    def step_limit(self, cache: SequenceCache) -> int | None:
+        """Returns the most tokens that a pinned cache may take in its next step, if there is a limit."""
+        return self._runner.group.step_limit(cache) if self._runner.group else None
+
+    def drop_draft(self, cache: SequenceCache) -> None:
+        """Makes a pinned cache able to go on after rejected draft tokens. A recurrent state goes back a step."""
+        if self._runner.group:
+            self._truncate(cache, len(cache.token_ids))
 
     def unpin(self, key: Hashable) -> None:
         """Makes a cache idle, and frees its blocks beyond the tokens that were computed."""
@@ -147,6 +169,8 @@ class CacheManager:
     def save_ahead(self) -> bool:
         """While blocks are short, saves a slice of the next cache to be evicted. Returns whether it did."""
         is_short = self._awaits_saving or len(self.blocks.free_blocks) <= self._runner.num_blocks // 16
+        if group := self._runner.group:
+            is_short |= len(group.free_rows) <= max(MAX_CHECKPOINTS, group.num_rows // 16)
         self._awaits_saving = False
         return bool(is_short and self.idle and self._saver.save_slice(next(iter(self.idle.values()))))
 
@@ -157,9 +181,23 @@ class CacheManager:
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []
 
-    def _fits(self, needed: int, kept: Sequence[int]) -> bool:
-        has_blocks = needed - self.blocks.count_pinned(kept) <= self.blocks.num_unpinned
-        return has_blocks and len(self.pinned) < self._runner.max_caches
+    def _fits(self, request: CacheUser, source: SequenceCache | None, length: int) -> bool:
+        needed = self._runner.blocks_for(len(request.token_ids))
+        has_blocks = needed - self.blocks.count_pinned(self._whole_blocks(source, length)) <= self.blocks.num_unpinned
+        checkpoints = request.cache_query.checkpoint_positions[-MAX_CHECKPOINTS:]
+        demand = Demand(length - length % self.block_size, needed * self.block_size, checkpoints)  # if a copy fails
+        return has_blocks and len(self.pinned) < self._runner.num_blocks and self._group_has_room(demand)
+
+    def _group_has_room(self, demand: Demand, instead_of: SequenceCache | None = None) -> bool:
+        """Returns whether evicting idle caches would always find the pinned ones their windows or states."""
+        if not (group := self._runner.group):
+            return True
+        others = [
+            Demand(len(cache.token_ids), len(cache.blocks) * self.block_size, cache.checkpoint_positions)
+            for cache in self.pinned.values()
+            if cache is not instead_of
+        ]
+        return group.most_rows([*others, demand]) < group.num_rows
 
     def _take_blocks(
         self, cache: SequenceCache, source: SequenceCache | None, length: int, needed: int, *, appends: bool
@@ -208,6 +246,11 @@ class CacheManager:
                 return False
             self._evict_oldest()
         return True
+
+    def _evict_if_any(self) -> bool:
+        if has_any := bool(self.idle):
+            self._evict_oldest()
+        return has_any
 
     def _evict_oldest(self) -> None:
         key, cache = next(iter(self.idle.items()))

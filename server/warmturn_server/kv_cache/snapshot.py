@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from warmturn_server.models.compiled_model import FloatType
-from warmturn_server.runtime.batch import Bytes, SequenceCache
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, SequenceCache
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.runner import Runner
 
 _NAME = b"warmturn-cache "
@@ -26,11 +27,11 @@ class ForeignSnapshotError(Exception):
 
 @dataclass(eq=False)
 class Snapshot:
-    """One sequence's tokens, KV blocks and convolution states, in host memory."""
+    """One sequence's tokens, KV blocks, and window blocks or recurrent states, in host memory."""
 
     token_ids: list[int]
     blocks: Bytes  # a row for each block, with all layers
-    states: dict[int, Bytes] = field(default_factory=dict)  # the convolutions', after so many tokens
+    states: dict[int, Bytes] = field(default_factory=dict)  # the rows of the runner's `group`, by key
 
     @property
     def size(self) -> int:
@@ -57,7 +58,7 @@ class Snapshot:
 
     def resumable(self, runner: Runner, length: int) -> int:
         """Returns the longest prefix, up to `length`, from which the model can go on."""
-        return max((at for at in self.states if at <= length), default=0) if runner.state_bytes else length
+        return runner.group.resumable(self.states, length) if runner.group else length
 
 
 @dataclass(frozen=True)
@@ -77,16 +78,19 @@ class SnapshotFormat:
     kv_type: FloatType
     state_bytes: int
     state_type: FloatType
+    group: LayerGroup | None = None  # whose rows the states are
 
     @classmethod
     def of(cls, runner: Runner) -> "SnapshotFormat":
         """Returns the format of a runner's snapshots."""
         blocks = runner.block_size, runner.saved_block_bytes, runner.kv_type
-        return cls(runner.signature, *blocks, runner.state_bytes, runner.state_type)
+        return cls(runner.signature, *blocks, runner.group_row_bytes, runner.group_type, runner.group)
 
     def largest_size(self, num_tokens: int) -> int:
-        """Returns a bound on the encoded size, which allows for a state in every 16 tokens."""
-        return 4096 + 16 * num_tokens + self._data_size(num_tokens, num_tokens // 16 + 8)
+        """Returns a bound on the encoded size."""
+        spacing = self.group.tokens_per_saved_row if self.group else None
+        num_states = 2 * MAX_CHECKPOINTS + (num_tokens // spacing if spacing else 0)
+        return 4096 + 16 * num_tokens + self._data_size(num_tokens, num_states)
 
     def encode(self, snapshot: Snapshot) -> Iterator[bytes | memoryview]:
         """Yields the snapshot's bytes in pieces, without copying its blocks."""
@@ -122,6 +126,11 @@ class SnapshotFormat:
         blocks, states = np.split(np.frombuffer(body[end:], np.uint8), [self._data_size(num_tokens, 0)])
         by_position = dict(zip(positions, states.reshape(len(positions), self.state_bytes), strict=True))
         return Snapshot(header.token_ids, blocks.reshape(-1, self.block_bytes), by_position)
+
+    def is_whole(self, snapshot: Snapshot) -> bool:
+        """Returns whether the model can go on from the snapshot's end."""
+        length = len(snapshot.token_ids)
+        return not self.group or self.group.resumable(snapshot.states, length) == length
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         """Returns whether the snapshot is free of NaN and infinity."""

@@ -12,6 +12,7 @@ from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.kv_cache.tiers import Fetched, Tiers
 from warmturn_server.runtime.batch import SequenceCache
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.window_blocks import WindowBlocks
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ _SMALLEST_TIMED_BYTES = 4 << 20
 
 
 def _blocks_in_a_slice(runner: Runner) -> int:
-    return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // runner.saved_block_bytes)
+    block_bytes = runner.saved_block_bytes + runner.group_row_bytes * isinstance(runner.group, WindowBlocks)
+    return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // block_bytes)
 
 
 class SnapshotCopy:
@@ -56,8 +58,10 @@ class Saver:
         """Returns whether a cache has tokens that no tier holds yet, and would fit in one."""
         # One that is half restored would replace a longer copy.
         is_news = cache.is_worth_saving and cache.is_restored and not cache.is_saved
-        block_bytes = self._runner.saved_block_bytes
-        return is_news and self._tiers.can_hold(-(-len(cache.token_ids) // self._runner.block_size) * block_bytes)
+        runner = self._runner
+        num_rows = len(runner.group.held.get(cache, ())) if runner.group else 0
+        size = -(-len(cache.token_ids) // runner.block_size) * runner.saved_block_bytes
+        return is_news and self._tiers.can_hold(size + num_rows * runner.group_row_bytes)
 
     def save_slice(self, cache: SequenceCache) -> bool:
         """Copies the next slice of a cache that needs saving. Returns whether there was anything to do."""

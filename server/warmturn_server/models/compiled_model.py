@@ -12,7 +12,7 @@ import numpy as np
 # Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
 REFERENCE_GRAPH = "reference.onnx"
 WEIGHTS_FILE = "weights.bin"
-# The KV budget buys one convolution state with every so many tokens.
+# The KV budget buys one state with every so many tokens, in a model whose states are only convolutions'.
 TOKENS_PER_STATE = 32
 
 
@@ -116,6 +116,15 @@ class ModelShape:
     context_length: int
     kv_size: int  # numbers in one token's keys and values, over all layers
     state_size: int = 0  # numbers in one convolution state, over all layers
+    matrix_state_size: int = 0  # the same, for gated delta nets. A model with those keeps all its states in fp32
+    window_kv_size: int = 0  # the part of `kv_size` in layers that free their old blocks
+    window: int = 0  # of those layers, in tokens
+    num_experts: int = 0
+
+    @property
+    def most_state_bytes(self) -> int:
+        """The size of one sequence's recurrent state, in fp32."""
+        return 4 * (self.state_size + self.matrix_state_size)
 
 
 @dataclass(frozen=True)
@@ -141,9 +150,11 @@ class CompiledModel:
         return self.target.kv_types(layout)[0]
 
     def bytes_per_token(self, kv_type: FloatType) -> int:
-        """Returns what one token takes of the KV budget, with its share of convolution states."""
-        state_bytes = self.shape.state_size * self.target.activations.dtype.itemsize
-        return self.shape.kv_size * kv_type.dtype.itemsize + math.ceil(state_bytes / TOKENS_PER_STATE)
+        """Returns the most that one token takes of the KV budget, with its share of recurrent states."""
+        kv_bytes = self.shape.kv_size * kv_type.dtype.itemsize
+        if self.shape.matrix_state_size:  # they are large, and get half of the budget
+            return 2 * kv_bytes
+        return kv_bytes + math.ceil(self.shape.state_size * self.target.activations.dtype.itemsize / TOKENS_PER_STATE)
 
 
 @dataclass(frozen=True)
@@ -192,4 +203,4 @@ def graph_name(layout: Layout, kv_type: FloatType) -> str:
 
 def present_name(past_name: str) -> str:
     """Returns the name of the output that continues a cache input."""
-    return past_name.replace("past_key_values", "present").replace("past_conv", "present_conv")
+    return past_name.replace("past_key_values", "present").replace("past_", "present_")

@@ -75,6 +75,25 @@ class Config:
         # The kernels take a 32-bit number.
         return dict.fromkeys(layers, min(self.count("sliding_window", _USUAL_WINDOW), 1 << 30))
 
+    def count_or_zero(self, key: str, default: int = 0) -> int:
+        """Returns a whole number that may be zero."""
+        return 0 if self.get(key, default) == 0 else self.count(key, default)
+
+    def numbers(self, key: str, length: int | None = None) -> list[float]:
+        """Returns a list of numbers that are not negative. Without a `length`, it may be absent."""
+        values = self.get(key, [])
+        is_valid = isinstance(values, list) and all(type(x) in (int, float) and 0 <= x < math.inf for x in values)
+        if not isinstance(values, list) or not is_valid or length not in (None, len(values)):
+            raise StartupError(f"config.json: {key} must be a list of {length or 'some'} numbers, not {quoted(values)}")
+        return values
+
+    def text_model(self) -> "Config":
+        """Returns the language model's settings, also from a model that wraps it with vision or audio."""
+        if "text_config" not in self:
+            return self
+        shared = {key: self.get(key) for key in ("tie_word_embeddings", "quantization_config") if key in self}
+        return Config({"model_type": self.get("model_type"), **self.section("text_config").values, **shared})
+
     def section(self, key: str) -> "Config":
         """Returns a nested object."""
         value = self.get(key, {})

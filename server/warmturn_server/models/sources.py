@@ -1,5 +1,6 @@
 """The three kinds of model that --model can name: a checkpoint, a compiled folder, and an ONNX export."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from warmturn_server.models.compiler.compile_cache import compile_cached
 from warmturn_server.models.compiler.fingerprint import fingerprint
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.onnx_import import Export
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,4 +60,10 @@ def open_source(model: str, onnx_file: str | None = None) -> Source:
         compiled, name = manifest.read(folder)
         return Source(name, folder, compiled.shape, compiled, compiled.target.device, compiled.target.precision)
     checkpoint = Checkpoint(folder)
-    return Source(name, folder, architectures.for_config(checkpoint.config).shape, checkpoint)
+    shape = architectures.for_config(checkpoint.config).shape
+    if architectures.is_wrapped(checkpoint.config):
+        log.info("%s is loaded as a text model, without its vision and audio parts", name)
+    if shape.context_length < checkpoint.config.count("max_position_embeddings", 1):
+        advice = "for all of it, set short_factor to long_factor in config.json"
+        log.warning("with longrope, the context is the original %d tokens: %s", shape.context_length, advice)
+    return Source(name, folder, shape, checkpoint)

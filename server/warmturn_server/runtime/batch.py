@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
-MAX_CHECKPOINTS = 3
+MAX_CHECKPOINTS = 4
 # Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
 MAX_ROWS_WITH_DRAFTS = 24
 
@@ -30,7 +30,7 @@ class SequenceCache:
 
     token_ids: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
-    # Up to MAX_CHECKPOINTS lengths that the sequence may be cut back to. Convolution states are kept there.
+    # Up to MAX_CHECKPOINTS lengths that the sequence may be cut back to. Windows and states are kept there.
     checkpoint_positions: Sequence[int] = ()
     # Only the cache manager uses the rest.
     key: Hashable = None

@@ -1,13 +1,17 @@
-"""Replaces MatMulNBits with our own fused CPU operator (kernels/chain.h) as a graph loads."""
+"""Replaces MatMulNBits and loops over experts with our own CPU operators (kernels/chain.h) as a graph loads."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from pathlib import Path
 
+import msgspec
 import onnx
 
 from warmturn_server.models.compiled_model import Output
+from warmturn_server.models.compiler.activations import Gate
+from warmturn_server.models.compiler.experts import Matrices, Mixture
 from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.packed_weights import Norm, QuantizedLinear, QuantizedMatrix, pack
 
@@ -28,10 +32,14 @@ class _Chain:
 def chain_matmuls(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | None:
     """Rewrites one of our quantized CPU graphs, and returns the value for its new `WEIGHTS_INPUT`."""
     graph = model.graph
-    chains = _Finder(graph).chains()
+    chains = (finder := _Finder(graph)).chains()
     if not chains:
         return None
-    packed, offsets = pack([linear for chain in chains.values() for linear in chain.linears], file)
+    loops = [node for node in graph.node if node.op_type == "Loop"]
+    mixtures = [msgspec.json.decode(node.metadata_props[0].value, type=Mixture) for node in loops]
+    linears = [linear for chain in chains.values() for linear in chain.linears]
+    linears += [linear for mixture in mixtures for linear in finder.expert_linears(mixture)]
+    packed, offsets = pack(linears, file)
     unplaced, sums = iter(offsets), {chain.sum for chain in chains.values() if chain.sum}
     for node in graph.node:
         if chain := chains.get(output := node.output[0]):
@@ -43,6 +51,9 @@ def chain_matmuls(model: onnx.ModelProto, file: Path, threads: int) -> Bytes | N
             )
         elif sums.intersection(node.output):
             del node.output[:]  # a chain gives that now
+    for node, mixture in zip(loops, mixtures, strict=True):
+        first, *_ = islice(unplaced, 2 * mixture.experts.count)
+        node.CopyFrom(_experts_node(mixture, node.output[0], first))
     graph.input.append(onnx.helper.make_tensor_value_info(WEIGHTS_INPUT, onnx.TensorProto.UINT8, [packed.size]))
     drop_unused(graph)
     return packed
@@ -53,11 +64,18 @@ def _node(chain: _Chain, output: str, offsets: Iterator[int], threads: int) -> o
     for index, linear in enumerate(chain.linears):
         first = linear.matrices[0]
         own = {"offset": next(offsets), "width": first.width, "columns": linear.columns, "bits": first.bits}
-        own |= {"is_gated": len(linear.matrices) - 1, "normalizes": int(linear.norm is not None)}
+        own |= {"gate": int(linear.gate or 0), "normalizes": int(linear.norm is not None)}
         attributes |= {f"{name}_{index}": value for name, value in own.items()}
     inputs = [chain.input, chain.residual or chain.input, WEIGHTS_INPUT]
     outputs = [output, chain.sum or f"{output}.no_sum"]
     return onnx.helper.make_node("MatMulChain", inputs, outputs, None, None, "warmturn", None, **attributes)
+
+
+def _experts_node(mixture: Mixture, output: str, offset: int) -> onnx.NodeProto:
+    attributes = {name: int(value) for name, value in asdict(mixture.experts).items()}
+    attributes |= {"offset": offset, "bits": mixture.bits or 0}
+    inputs = [mixture.x, mixture.router_logits, WEIGHTS_INPUT]
+    return onnx.helper.make_node("Experts", inputs, [output], None, None, "warmturn", None, **attributes)
 
 
 class _Finder:
@@ -77,9 +95,9 @@ class _Finder:
                 chains[output] = _Chain([QuantizedLinear([self._matrix(node)])], node.input[0])
             elif pair := self._gated_pair(node, chains):
                 gate, value = map(chains.pop, pair)
-                chains[output] = _Chain(
-                    [QuantizedLinear(gate.linears[0].matrices + value.linears[0].matrices)], gate.input
-                )
+                kind = Gate.TANH_GELU if self._makers[node.input[0]].op_type == "FastGelu" else Gate.SILU
+                matrices = gate.linears[0].matrices + value.linears[0].matrices
+                chains[output] = _Chain([QuantizedLinear(matrices, kind)], gate.input)
                 self._uses[gate.input] -= 1
         for output in list(chains):
             chain = chains[output] = self._with_norm(chains[output])
@@ -89,16 +107,32 @@ class _Finder:
                 chains[output] = _Chain(before.linears + chain.linears, before.input, *stream)
         return chains
 
+    def expert_linears(self, mixture: Mixture) -> Iterator[QuantizedLinear]:
+        """Yields the two matmuls of each expert."""
+
+        def matrix(names: Matrices, width: int, rows: range) -> QuantizedMatrix:
+            parts = self._weights[names.weight], self._weights[names.scales], self._weights.get(names.bias)
+            return QuantizedMatrix(*parts, width, mixture.bits or 0, rows)
+
+        width, inner = mixture.experts.width, mixture.experts.inner_width
+        for index in range(mixture.experts.count):
+            both = range(2 * inner * index, 2 * inner * (index + 1))
+            yield QuantizedLinear([matrix(mixture.up, width, both[half::2]) for half in (0, 1)], mixture.experts.gate)
+            yield QuantizedLinear([matrix(mixture.down, inner, range(width * index, width * (index + 1)))])
+
     def _matrix(self, node: onnx.NodeProto) -> QuantizedMatrix:
         weights, numbers = self._weights, {attribute.name: attribute.i for attribute in node.attribute}
         bias = weights[node.input[5]] if len(node.input) > 5 else None
-        return QuantizedMatrix(weights[node.input[1]], weights[node.input[2]], bias, numbers["K"], numbers["bits"])
+        sizes = numbers["K"], numbers["bits"], range(numbers["N"])
+        return QuantizedMatrix(weights[node.input[1]], weights[node.input[2]], bias, *sizes)
 
     def _gated_pair(self, node: onnx.NodeProto, chains: dict[str, _Chain]) -> tuple[str, str] | None:
-        silu = self._makers.get(node.input[0]) if node.op_type == "Mul" else None
-        if not silu or silu.op_type != "QuickGelu" or silu.attribute[0].f != 1:
+        curve = self._makers.get(node.input[0]) if node.op_type == "Mul" else None
+        if not curve or not (
+            curve.op_type == "FastGelu" or (curve.op_type == "QuickGelu" and curve.attribute[0].f == 1)
+        ):
             return None
-        gate, value = pair = silu.input[0], node.input[1]
+        gate, value = pair = curve.input[0], node.input[1]
         is_pair = all(name in chains and self._uses[name] == 1 for name in pair)
         return pair if is_pair and chains[gate].input == chains[value].input else None
 

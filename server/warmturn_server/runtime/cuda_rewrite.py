@@ -8,6 +8,7 @@ METADATA_INPUT = "attention_metadata"
 
 _QUERY_NORM, _KEY_NORM, _BIAS = 12, 13, 5  # input indices of PagedAttention and MatMulNBits
 _FUSED_TILE = 64
+_NORMALIZED_HEADS = ["Reshape", "Reshape", "Split"]
 
 
 def session_entries(graph: onnx.GraphProto) -> dict[str, str]:
@@ -55,9 +56,11 @@ def _fuse_head_norms(graph: onnx.GraphProto) -> None:
     """Replaces the Split, norms and Concat of `Layers.normalize_heads` with two inputs of the attention."""
     makers = {name: node for node in graph.node for name in node.output}
     for node in graph.node:
-        if node.op_type == "PagedAttention" and (concat := makers[node.input[0]]).op_type == "Concat":
-            query_norm, key_norm = (makers[makers[name].input[0]] for name in concat.input[:2])
-            node.input[0] = makers[concat.input[2]].input[0]
+        # Other graphs join their queries, keys and values too, but not with values straight from the projection.
+        joined = makers[node.input[0]].input if node.op_type == "PagedAttention" else []
+        if len(joined) == 3 and [makers[name].op_type for name in joined if name in makers] == _NORMALIZED_HEADS:
+            query_norm, key_norm = (makers[makers[name].input[0]] for name in joined[:2])
+            node.input[0] = makers[joined[2]].input[0]
             node.input[_QUERY_NORM], node.input[_KEY_NORM] = query_norm.input[1], key_norm.input[1]
             epsilon = onnx.helper.get_node_attr_value(query_norm, "epsilon")
             node.attribute.append(onnx.helper.make_attribute("qk_norm_epsilon", epsilon))

@@ -22,7 +22,7 @@ class DenseRunner(Runner):
     shares_blocks = False
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
-        block_bytes = ort_model.bytes_per_token * _BLOCK_SIZE
+        block_bytes = ort_model.main_bytes_per_token * _BLOCK_SIZE
         # While a cache is resized, one of its tensors exists twice.
         super().__init__(ort_model, kv_bytes, _BLOCK_SIZE, block_bytes + block_bytes // len(ort_model.cache_names))
         self._most_blocks = min(self.num_blocks, -(-ort_model.model.shape.context_length // _BLOCK_SIZE))

@@ -17,6 +17,7 @@ class DenseTensor(ABC):
         self._memory = ort_model.memory
         self._kv_type = ort_model.kv_type
         self._name = name
+        self._readers = ort_model.reader_outputs(name)
         self.heads = heads
         self._head_size = head_size
         self._head_bytes = head_size * self._kv_type.dtype.itemsize
@@ -88,6 +89,8 @@ class AppendedTensor(DenseTensor):
 
     def bind(self, binding: ort.IOBinding, positions: range) -> None:
         self._memory.bind(binding, self._buffer, self._name, present_name(self._name))
+        for output in self._readers:
+            self._memory.bind(binding, self._buffer, as_output=output)
 
     def _lengthen(self, length: int) -> None:
         """Does nothing, since each token's place does not depend on the length."""

@@ -22,9 +22,11 @@ from warmturn_server.runtime.memory import StagedInputs
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.providers import NO_GRAPH
+from warmturn_server.runtime.recurrent_states import RecurrentStates
 
 # A CUDA graph serves every length up to a power of two, from this one on.
 _SHORTEST_GRAPH_LENGTH = 512
+_WIDEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class GpuRunner(PagedRunner):
         super().__init__(ort_model, kv_bytes)
         memory, widths = ort_model.memory, self.output_widths
         self._options = options
+        is_too_wide = any(ort_model.input_shapes[name][-1] > _WIDEST_FLASH_HEAD for name in ort_model.cache_names)
+        self._runs_prompts_apart = options.runs_prompts_apart or is_too_wide
         self._stream = compute_stream(ort_model.device)
         self._max_rows = max(options.max_batch, MAX_ROWS_WITH_DRAFTS, max_rows_per_request(widths[Output.LOGITS]))
         self._outputs = {name: memory.zeros([self._max_rows, width], FloatType.FP32) for name, width in widths.items()}
@@ -58,7 +62,7 @@ class GpuRunner(PagedRunner):
         self._eager_inputs, self._eager_binding = StagedInputs(memory), self._new_binding()
         # A replay ignores new pointers, so this buffer starts as large as any decode step needs.
         widest_table = _graph_length(self.context_length) // self.block_size
-        self._graph_inputs = StagedInputs(memory, 4096 + options.max_batch * (32 + 4 * widest_table))
+        self._graph_inputs = StagedInputs(memory, 4096 + options.max_batch * (1024 + 8 * widest_table))
         self._graphs: dict[tuple[int, int], tuple[int, ort.IOBinding]] = {}  # by batch size and length
 
     def run(
@@ -80,9 +84,10 @@ class GpuRunner(PagedRunner):
         """
         self._sampler.warm_up()
         max_length = min(max_length, self.context_length)
-        num_sequences = min(self._options.max_batch, self.max_caches)
+        states = self.group if isinstance(self.group, RecurrentStates) else None
+        num_sequences = min(self._options.max_batch, (states.num_rows - 1) // 2 if states else self.num_blocks)
         num_tokens = prefill_chunk + self._options.max_batch
-        if self._states:  # their slots are few, and exist only for tokens that were run
+        if states:  # their slots are few, and exist only for tokens that were run
             num_tokens = min(num_tokens, self.capacity)
         # Prompts are shorter than the chunk only in a model with a short context. The rest of the batch decodes.
         counts: list[int] = []
@@ -90,11 +95,13 @@ class GpuRunner(PagedRunner):
             counts.append(min(max_length, max(1, left - (num_sequences - len(counts) - 1))))
         batch, spare_rows = [], self._max_rows - len(counts)
         for count in counts:
-            past = 0 if self._states else max_length - count if count > 1 else 0
+            past = 0 if states else max_length - count if count > 1 else 0
             cache = SequenceCache([0] * past, [0] * self.blocks_for(past + count))  # all in one block
             batch.append(ScheduledTokens(cache, [0] * count, num_rows := min(count, 1 + spare_rows)))
             spare_rows -= num_rows - 1
+        self._is_trial = True
         self.run(batch)
+        self._is_trial = False
         for scheduled in batch:
             self.truncate(scheduled.cache, 0)
 
@@ -102,13 +109,13 @@ class GpuRunner(PagedRunner):
         """Yields the indices of the sequences that can run together, which nearly always is all of them."""
         options = self._options
         fits = len(batch) <= options.max_batch and sum([item.num_rows for item in batch]) <= self._max_rows
-        if fits and not options.runs_prompts_apart:
+        if fits and not self._runs_prompts_apart:
             yield range(len(batch))
             return
         group: list[int] = []
         num_rows = 0
         for index, scheduled in enumerate(batch):
-            if options.runs_prompts_apart and len(scheduled.token_ids) > 1:
+            if self._runs_prompts_apart and len(scheduled.token_ids) > 1:
                 yield [index]
                 continue
             if len(group) == options.max_batch or num_rows + scheduled.num_rows > self._max_rows:
@@ -181,7 +188,7 @@ class GpuRunner(PagedRunner):
             "logit_rows": np.arange(size, dtype=np.int64),
             "cumulative_sequence_length": np.arange(size + 1, dtype=np.int32),
             "past_seqlens": np.array(past + [past[shortest]] * (size - len(batch)), np.int32),
-            "block_table": self._block_table(padded, length // self.block_size),
+            **self._block_tables(padded, length // self.block_size),
         }
         if (size, length) in self._graphs:
             self._graph_inputs.upload(inputs)

@@ -10,11 +10,6 @@ from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
 
 
-def can_capture(model: Model, layout: Layout) -> bool:
-    """Returns whether the model's decode steps can run as CUDA graphs."""
-    return layout is Layout.PAGED and not model.shape.state_size
-
-
 def load_model(
     model: Model,
     layout: Layout,
@@ -25,8 +20,8 @@ def load_model(
     is_reference: bool = False,
 ) -> OrtModel:
     """Loads a model's weights onto its device, or with `is_reference` onto the CPU for comparisons."""
-    if cuda_graphs and not can_capture(model, layout):
-        raise StartupError("--cuda-graphs needs --kv-cache paged, and a model without convolutions")
+    if cuda_graphs and layout is not Layout.PAGED:
+        raise StartupError("--cuda-graphs needs --kv-cache paged")
     try:
         return OrtModel(model, layout, kv_type, threads, cuda_graphs=cuda_graphs, is_reference=is_reference)
     except Exception as error:  # the runtime's exceptions share no narrower base

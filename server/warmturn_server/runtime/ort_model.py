@@ -18,6 +18,7 @@ from warmturn_server.models.compiled_model import (
     Layout,
     Model,
     Output,
+    present_name,
 )
 from warmturn_server.runtime import chains, cuda_rewrite, kernels
 from warmturn_server.runtime.batch import Bytes
@@ -58,6 +59,8 @@ class OrtModel:
             _widen_one_weight_at_a_time(options)
         if layout is Layout.PAGED and self.device is Device.CUDA:
             self.state_type = kv_type
+        if model.shape.matrix_state_size:
+            self.state_type = FloatType.FP32
         self.run_seconds = 0.0  # spent in ONNX Runtime, or waiting for the device
         self._packed_weights: Bytes | None = None
         source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
@@ -69,12 +72,23 @@ class OrtModel:
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
         self.memory = CacheMemory(self.device)
         self.bytes_per_token = model.bytes_per_token(kv_type)
+        self.frees_window_blocks = layout is Layout.PAGED and model.shape.window > 0
+        main_size = model.shape.kv_size - self.frees_window_blocks * model.shape.window_kv_size
+        # Of the layers that keep every token.
+        self.main_bytes_per_token = main_size * kv_type.dtype.itemsize if is_ours else self.bytes_per_token
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
+        self._reader_outputs: dict[str, list[str]] = {}
+        for item in self._session.get_outputs():
+            self._reader_outputs.setdefault(item.name.rpartition(".")[0], []).append(item.name)
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
         if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
             self.output_widths[Output.HIDDEN_STATES] = width
+
+    def reader_outputs(self, cache_name: str) -> list[str]:
+        """Returns the outputs through which later layers use an earlier one's dense cache."""
+        return self._reader_outputs.get(present_name(cache_name), [])
 
     def binding(self) -> ort.IOBinding:
         """Returns a new IOBinding, with the packed weights bound if there are any."""

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.runtime.batch import Bytes
 
 _BLOCK, _HALF, _LINE = 32, 16, 64
@@ -20,21 +21,28 @@ _PIECE_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """The initializers of one MatMulNBits node."""
+    """The initializers of one MatMulNBits node, or some of their rows."""
 
     qweight: onnx.TensorProto
     scales: onnx.TensorProto
     bias: onnx.TensorProto | None
     width: int
     bits: int
+    rows: range  # its output columns
+
+    @property
+    def num_blocks(self) -> int:
+        """The quantization blocks along its input."""
+        return -(-self.width // _BLOCK)
 
     def read(self, file: Path, first: int, count: int) -> tuple[Bytes, NDArray[np.float32], NDArray[np.float32]]:
         """Returns the weights, scales and biases of `count` output columns. Columns past the last are zero."""
-        bias = _rows(file, self.bias, np.float32, first, count) if self.bias else np.zeros(count, np.float32)
-        qweight = _rows(file, self.qweight, np.uint8, first, count)
+        span = self.rows[first : first + count], count
+        bias = _rows(file, self.bias, np.float32, 1, *span) if self.bias else np.zeros(count, np.float32)
+        qweight = _rows(file, self.qweight, np.uint8, self.num_blocks * _BLOCK * self.bits // 8, *span)
         if self.bits == 4:
             qweight = np.stack([qweight & 15, qweight >> 4], axis=-1).reshape(count, -1, _BLOCK)
-        return qweight, _rows(file, self.scales, np.float32, first, count), bias
+        return qweight, _rows(file, self.scales, np.float32, self.num_blocks, *span), bias
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,13 @@ class QuantizedLinear:
     """A linear layer, or a gated pair of them, with the norm before it if there is one."""
 
     matrices: list[QuantizedMatrix]  # one, or a gate and its value
+    gate: Gate | None = None
     norm: Norm | None = None
 
     @property
     def columns(self) -> int:
         """Its output width."""
-        return int(self.matrices[0].qweight.dims[0])
+        return len(self.matrices[0].rows)
 
     @property
     def columns_per_strip(self) -> int:
@@ -67,7 +76,7 @@ class QuantizedLinear:
         """The number of strips, and the bytes of each."""
         first = self.matrices[0]
         block_bytes = 2 * _HALF * (_BLOCK * first.bits // 8 + 2)
-        return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.qweight.dims[1] * block_bytes
+        return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.num_blocks * block_bytes
 
     @property
     def num_bytes(self) -> int:
@@ -78,13 +87,13 @@ class QuantizedLinear:
         """Reads its weights from `file`, and packs them into `out`."""
         if self.norm:
             values = out[: self._norm_bytes].view(np.float32)
-            values[:] = _rows(file, self.norm.gain, np.float32, 0, len(values))
+            values[:] = _rows(file, self.norm.gain, np.float32, 1, range(self.matrices[0].width), len(values))[:, 0]
             values[-1] = self.norm.epsilon
         self._write_strips(file, out[self._norm_bytes :].reshape(self.shape))
 
     @property
     def _norm_bytes(self) -> int:
-        return self.matrices[0].qweight.dims[1] * _BLOCK * 4 + _LINE if self.norm else 0
+        return self.matrices[0].num_blocks * _BLOCK * 4 + _LINE if self.norm else 0
 
     def _write_strips(self, file: Path, strips: Bytes) -> None:
         step = max(1, _PIECE_BYTES // strips.shape[1])
@@ -119,13 +128,15 @@ def pack(linears: Sequence[QuantizedLinear], file: Path) -> tuple[Bytes, list[in
     return packed, offsets
 
 
-def _rows(file: Path, tensor: onnx.TensorProto, dtype: type[np.generic], first: int, count: int) -> NDArray[Any]:
-    """Reads rows of a tensor. It does not map the file, which would then count as this process's memory."""
+def _rows(
+    file: Path, tensor: onnx.TensorProto, dtype: type[np.generic], width: int, wanted: range, count: int
+) -> NDArray[Any]:
+    """Reads rows of a tensor, padded to `count`. Mapping the file would count it as this process's memory."""
     place = {entry.key: entry.value for entry in tensor.external_data}
-    rows = np.zeros((count, *tensor.dims[1:]), dtype)
-    wanted = rows[: tensor.dims[0] - first]
+    rows = np.zeros((count * wanted.step, width), dtype)
+    span = rows[: wanted[-1] + 1 - wanted.start]
     with file.open("rb") as stream:
-        stream.seek(int(place["offset"]) + first * rows[:1].nbytes)
-        if stream.readinto(wanted.data) != wanted.nbytes:
+        stream.seek(int(place["offset"]) + wanted.start * rows[0].nbytes)
+        if stream.readinto(span.data) != span.nbytes:
             raise ValueError(f"{file} ends inside {tensor.name}")
-    return rows
+    return rows[:: wanted.step]

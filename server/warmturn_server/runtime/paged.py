@@ -6,12 +6,13 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.models.compiled_model import Device, Layout, Output
+from warmturn_server.models.compiled_model import Layout, Output
 from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.window_blocks import WindowBlocks
 
 
 class PagedRunner(Runner):
@@ -22,11 +23,12 @@ class PagedRunner(Runner):
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
         block_size = ort_model.model.target.block_size
-        super().__init__(ort_model, kv_bytes, block_size, ort_model.bytes_per_token * block_size)
+        super().__init__(ort_model, kv_bytes, block_size, ort_model.main_bytes_per_token * block_size)
         shapes = {name: ort_model.input_shapes[name][1:] for name in ort_model.cache_names}
         self._pools = Pools(ort_model.memory, self.num_blocks, shapes, ort_model.kv_type)
         self._bindings: dict[frozenset[Output], RowsBinding] = {}
         self._table: tuple[list[list[int]], NDArray[np.int32]] = [], np.empty((0, 0), np.int32)
+        self._is_trial = False  # the sequences are made up, and own no window blocks
 
     def shrink(self, cache: SequenceCache) -> None:
         """Does nothing, since blocks go back to a pool that stays allocated."""
@@ -57,8 +59,15 @@ class PagedRunner(Runner):
         inputs["logit_rows"] = np.array(rows or [0], np.int64)  # not every kernel takes an empty batch
         inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
         inputs["past_seqlens"] = np.array(past, np.int32)
-        inputs["block_table"] = self._block_table(batch, max([len(scheduled.cache.blocks) for scheduled in batch]))
+        inputs |= self._block_tables(batch, max([len(scheduled.cache.blocks) for scheduled in batch]))
         return inputs, spans
+
+    def _block_tables(self, batch: Sequence[ScheduledTokens], width: int) -> Inputs:
+        """Returns the table of each group of layers that has blocks."""
+        tables = {"block_table": (main := self._block_table(batch, width))}
+        if isinstance(self.group, WindowBlocks):
+            tables["window_block_table"] = np.zeros_like(main) if self._is_trial else self.group.table(batch, width)
+        return tables
 
     def _block_table(self, batch: Sequence[ScheduledTokens], width: int) -> NDArray[np.int32]:
         """Returns each sequence's blocks, padded with -1. Most steps have the same as the step before."""
@@ -77,15 +86,12 @@ class PagedRunner(Runner):
     def _read(self, cache: SequenceCache, positions: range, rows: Bytes) -> None:
         self._pools.read_into(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
         if filled := positions.stop % self.block_size:
-            for name, (tensor, part) in zip(self._pools.tensors, self._pools.parts(rows[-1:]), strict=True):
-                token_axis = 0 if self._ort_model.device is Device.CUDA else 2 if name.endswith(".key") else 1
-                np.moveaxis(part[0].reshape(*tensor.shape()[1:], -1), token_axis, 0)[filled:] = 0
+            self._pools.zero_tokens_from(filled, rows[-1])
 
     def _write(self, cache: SequenceCache, positions: range, rows: Bytes) -> None:
         self._pools.write(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
 
     def _new_binding(self) -> ort.IOBinding:
         binding = super()._new_binding()
-        for name, pool in self._pools.tensors.items():
-            self._ort_model.memory.bind(binding, pool, name)
+        self._pools.bind(binding)
         return binding

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import Device, FloatType
+from warmturn_server.models.compiled_model import Device, FloatType, present_name
 from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.cuda import Direction, copy_stream
 from warmturn_server.runtime.memory import CacheMemory
@@ -60,6 +60,17 @@ class Pools:
             start = tensor.data_ptr()
             self._stream.copy(start + target * width, start + source * width, width, Direction.ON_DEVICE)
         self._stream.wait()
+
+    def bind(self, binding: ort.IOBinding) -> None:
+        """Binds each pool. A pool of states is also the graph's output, so that it is updated in place."""
+        for name, pool in self.tensors.items():
+            self._memory.bind(binding, pool, name, None if name.endswith((".key", ".value")) else present_name(name))
+
+    def zero_tokens_from(self, first: int, row: Bytes) -> None:
+        """Clears the end of a KV block on the host, which may hold another sequence's tokens."""
+        for name, (tensor, part) in zip(self.tensors, self.parts(row[np.newaxis]), strict=True):
+            token_axis = 0 if self._memory.device is Device.CUDA else 2 if name.endswith(".key") else 1
+            np.moveaxis(part[0].reshape(*tensor.shape()[1:], -1), token_axis, 0)[first:] = 0
 
     def parts(self, rows: Bytes) -> Iterator[tuple[ort.OrtValue, Bytes]]:
         """Yields each pool with its columns of `rows`."""

@@ -8,9 +8,11 @@ import onnxruntime as ort
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Layout
-from warmturn_server.runtime import conv_states
 from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.recurrent_states import RecurrentStates
+from warmturn_server.runtime.window_blocks import WindowBlocks
 
 
 class Runner(ABC):
@@ -26,17 +28,27 @@ class Runner(ABC):
         self.context_length = ort_model.model.shape.context_length
         self.block_size = block_size
         self.block_bytes = block_bytes  # of the budget
-        self.num_blocks = kv_bytes // block_bytes
-        self.capacity = self.num_blocks * block_size  # tokens
-        has_states = ort_model.model.shape.state_size > 0
-        fewest_tokens = conv_states.SMALLEST_CAPACITY if has_states else 1
-        if self.capacity < fewest_tokens:
-            least = -(-fewest_tokens // block_size) * block_bytes
+        # The layers that keep only part of the past. No architecture has both kinds.
+        self.group: LayerGroup | None = None
+        most_blocks = kv_bytes // block_bytes
+        if ort_model.model.shape.state_size:
+            self.group, most_blocks = (
+                RecurrentStates(ort_model, kv_bytes),
+                kv_bytes // ort_model.bytes_per_token // block_size,
+            )
+        elif ort_model.frees_window_blocks:
+            self.group = WindowBlocks(ort_model, kv_bytes, block_size)
+            most_blocks = self.group.most_main_blocks
+        self.group_row_bytes = self.group.pools.row_bytes if self.group else 0
+        group_bytes = self.group.num_rows * self.group_row_bytes if self.group else 0
+        self.num_blocks = min(most_blocks, (kv_bytes - group_bytes) // block_bytes)
+        if self.num_blocks < 1:
+            least = block_bytes + group_bytes + self.group_row_bytes
             raise StartupError(f"--kv-memory of {kv_bytes} bytes is less than this model's smallest cache, of {least}")
-        self._states = conv_states.ConvStates(ort_model, self.capacity) if has_states else None
-        self.max_caches = self._states.max_caches if self._states else self.num_blocks
-        self.kv_type, self.state_type = ort_model.kv_type, ort_model.state_type
-        self.state_bytes = self._states.state_bytes if self._states else 0  # of one convolution state
+        self.capacity = self.num_blocks * block_size  # tokens
+        self.budget_bytes = self.num_blocks * block_bytes + group_bytes
+        self.kv_type = ort_model.kv_type
+        self.group_type = ort_model.state_type if ort_model.model.shape.state_size else self.kv_type
         # Saved caches can be exchanged only between runners with the same signature.
         parts = ort_model.model.fingerprint, ort_model.device, self.layout, self.kv_type, block_size
         self.signature = "/".join(map(str, parts))
@@ -52,19 +64,19 @@ class Runner(ABC):
 
     def resumable(self, cache: SequenceCache, length: int) -> int:
         """Returns the longest prefix of a cache, up to `length`, from which the model can go on."""
-        return self._states.resumable(cache, length) if self._states else length
+        return self.group.resumable(self.group.held.get(cache, ()), length) if self.group else length
 
     def truncate(self, cache: SequenceCache, length: int) -> None:
         """Drops the tokens from `length` on, and earlier ones too if the model cannot resume there."""
         del cache.token_ids[length:]
-        if self._states:
-            self._states.rewind(cache)
+        if self.group:
+            self.group.rewind(cache)
 
     def borrow(self, cache: SequenceCache, source: SequenceCache, length: int) -> None:
         """Gives an empty cache a resumable prefix of `source`. If blocks are shared, it already owns the right ones."""
         cache.token_ids = source.token_ids[:length]
-        if self._states:
-            self._states.borrow(cache, source)
+        if self.group:
+            self.group.borrow(cache, source)
 
     def copy_block(self, source: int, target: int) -> None:
         """Copies one block to another. Only a layout that shares blocks has it."""
@@ -83,15 +95,15 @@ class Runner(ABC):
             self.shrink(cache)
 
     def read(self, cache: SequenceCache, positions: range, rows: Bytes) -> dict[int, Bytes]:
-        """Copies the blocks at `positions` into `rows`, and returns the convolution states among them by position."""
+        """Copies the blocks at `positions` into `rows`, and returns the other group's rows among them by key."""
         self._read(cache, positions, rows)
-        return self._states.save(cache, positions) if self._states else {}
+        return self.group.save(cache, positions) if self.group else {}
 
     def write(self, cache: SequenceCache, positions: range, rows: Bytes, states: Mapping[int, Bytes]) -> None:
         """Copies what `read` gave into blocks that the cache owns. The caller then extends `cache.token_ids`."""
         self._write(cache, positions, rows)
-        if self._states:
-            self._states.load(cache, states, positions.stop)
+        if self.group:
+            self.group.load(cache, states, positions)
 
     @abstractmethod
     def shrink(self, cache: SequenceCache) -> None:
@@ -121,13 +133,13 @@ class Runner(ABC):
 
     def _new_binding(self) -> ort.IOBinding:
         binding = self._ort_model.binding()
-        if self._states:
-            self._states.bind(binding)
+        if self.group:
+            self.group.pools.bind(binding)
         return binding
 
     def _token_inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
         """Returns the inputs of our own graphs that do not depend on the layout."""
-        inputs = self._states.inputs(batch) if self._states else {}
+        inputs = self.group.inputs(batch) if isinstance(self.group, RecurrentStates) else {}
         inputs["input_ids"] = np.array([token for scheduled in batch for token in scheduled.token_ids], np.int64)
         if "position_ids" in self._ort_model.input_shapes:
             inputs["position_ids"] = np.array(

@@ -147,8 +147,7 @@ class SessionTransfer:
             return CacheMiss.FOREIGN
         except (CorruptSnapshotError, RequestError):
             return CacheMiss.CORRUPT
-        is_whole = not self._format.state_bytes or len(snapshot.token_ids) in snapshot.states
-        is_sound = is_whole and len(snapshot.token_ids) <= self._generator.model.context_length
+        is_sound = self._format.is_whole(snapshot) and len(snapshot.token_ids) <= self._generator.model.context_length
         return snapshot if is_sound and self._format.is_finite(snapshot) else CacheMiss.CORRUPT
 
     async def _load(self, session: Session, snapshot: Snapshot) -> int:

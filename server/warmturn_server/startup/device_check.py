@@ -24,6 +24,7 @@ from warmturn_server.runtime.devices import GpuInfo
 from warmturn_server.runtime.gpu_runner import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
+from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -179,7 +180,10 @@ class DeviceCheck:
         gc.collect()  # frees the weights of the setup before
         # Room for whole blocks, and for dense caches to double.
         tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
-        kv_bytes = 2 * tokens * model.bytes_per_token(kv_type)
+        kv_bytes = (
+            2 * tokens * model.bytes_per_token(kv_type)
+            + 4 * len(sequences) * FEWEST_STATES * model.shape.most_state_bytes
+        )
         runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, options, is_reference=is_reference)
         try:
             return _run_whole(runner, sequences) if is_reference else _run_side_by_side(runner, sequences)

@@ -13,6 +13,7 @@ from warmturn_server.runtime.cuda import free_gpu_memory
 from warmturn_server.runtime.devices import usable_memory
 from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.ort_model import OrtModel
+from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 
 log = logging.getLogger(__name__)
 
@@ -54,12 +55,14 @@ def paged_gpu_bytes(wanted: KvMemory, ort_model: OrtModel, options: GpuOptions, 
     """Returns the KV budget of the paged layout on a GPU, from what is free after a trial of the largest step."""
     if wanted.size is not None:
         return wanted.size
-    max_length = max(1, free_gpu_memory() // ort_model.bytes_per_token)
-    # Convolution states come with the budget, and the step needs some. Otherwise one block serves all its sequences.
-    tokens = 8 * (prefill_chunk + options.max_batch) if ort_model.model.shape.state_size else 256
-    trial = GpuRunner(ort_model, tokens * ort_model.bytes_per_token, replace(options, cuda_graphs=False))
-    trial.warm_up(prefill_chunk, max_length)
-    free = free_gpu_memory() + trial.num_blocks * trial.block_bytes
+    free, shape = free_gpu_memory(), ort_model.model.shape
+    # Recurrent states come with the budget, and the step needs some. Otherwise one block serves all its sequences.
+    size = (8 * (prefill_chunk + options.max_batch) if shape.state_size else 512) * ort_model.bytes_per_token
+    if shape.matrix_state_size:
+        size = max(size, min(free // 2, 4 * (options.max_batch + FEWEST_STATES) * shape.most_state_bytes))
+    trial = GpuRunner(ort_model, size, replace(options, cuda_graphs=False))
+    trial.warm_up(prefill_chunk, max(1, free // ort_model.main_bytes_per_token))
+    free = free_gpu_memory() + trial.budget_bytes
     del trial
     gc.collect()
     ort_model.memory.return_unused()

@@ -23,7 +23,7 @@ from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import open_source
 from warmturn_server.runtime.devices import default_threads
 from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
-from warmturn_server.runtime.layouts import can_capture, load_model, new_runner
+from warmturn_server.runtime.layouts import load_model, new_runner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kv_budgets, placement
 from warmturn_server.startup.device_check import Setup
@@ -90,10 +90,6 @@ class ModelLoader:
         self.reference = "the same graph" if source.export else "fp32"
 
     def _check_can_speculate(self) -> None:
-        if self._source.shape.state_size:
-            raise StartupError(
-                "--speculate needs a model without convolutions, whose state cannot undo a rejected draft token"
-            )
         if self._source.export and self._source.export.graph.is_stepwise:
             raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
 
@@ -116,7 +112,7 @@ class ModelLoader:
             *(layout, kv_type, runner.capacity, self._chat.context_length),
         )
         if self._gpu:
-            size, graphs = runner.num_blocks * runner.block_bytes / 2**30, "on" if cuda_graphs else "off"
+            size, graphs = runner.budget_bytes / 2**30, "on" if cuda_graphs else "off"
             log.info("%.1f GiB of KV cache; up to %d requests at once; CUDA graphs %s", size, limits.max_batch, graphs)
         if not self._chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
@@ -128,7 +124,7 @@ class ModelLoader:
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
         cases = [(layout, False) for layout in layouts]
-        cases += [(layout, True) for layout in layouts if self._gpu and can_capture(model, layout)]
+        cases += [(layout, True) for layout in layouts if self._gpu and layout is Layout.PAGED]
         setups = []
         for layout, cuda_graphs in cases:
             kv_type = placement.choose_kv_type(self._source, self.target, layout, None, self._gpu)
@@ -152,7 +148,7 @@ class ModelLoader:
             return bool(options.cuda_graphs)
         check, data_dir = self._device_check(model), self._options.data_dir
         try:
-            if options.cuda_graphs is None and can_capture(model, layout):
+            if options.cuda_graphs is None and layout is Layout.PAGED:
                 setup = Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs=True))
                 if check.passes_with_graphs(setup, self._gpu, data_dir):
                     return True

@@ -54,6 +54,11 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
         raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
     if gpu and precision is Precision.BF16 and not has_bf16:
         raise StartupError(f"{gpu.name} has no bf16: use --precision fp16, with the model's checkpoint")
+    if gpu and source.shape.num_experts and not gpu.has_flash_attention:
+        raise StartupError(
+            f"{source.name} is a mixture of experts, which needs a GPU of compute capability 8.0 or more, "
+            f"and {gpu.name} is older: use --device cpu"
+        )
     return Target(device, precision)
 
 

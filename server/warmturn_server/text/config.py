@@ -31,6 +31,7 @@ class TextConfig:
         else:
             template = _default_template(config.get("chat_template"))
         end_ids = _end_ids(folder / GENAI_CONFIG, read_section(folder / GENAI_CONFIG, "model"))
+        end_ids |= _end_ids(folder / "config.json", read_section(folder / "config.json", "text_config"))
         for path in (folder / "config.json", folder / "generation_config.json"):
             end_ids |= _end_ids(path, read_json(path, optional=True))
         named = _named_templates(config.get("chat_template"))

@@ -1,4 +1,4 @@
-"""MatMulChain beside numpy, on graphs as the compiler writes them. Also run under the sanitizers."""
+"""MatMulChain and Experts beside numpy, on graphs as the compiler writes them. Also run under the sanitizers."""
 
 import itertools
 import tempfile
@@ -9,17 +9,33 @@ import onnx
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
-from warmturn_server.models.compiler import quantize
+from warmturn_server.models.compiler import experts, quantize
+from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph
 from warmturn_server.models.compiler.weights import WeightFile
 from warmturn_server.runtime import chains, kernels
 
-# The input's width and the output's, then the bits, and whether it is gated.
-CASES = list(itertools.product([(32, 32), (80, 7), (200, 49), (1536, 130)], [8, 4], [False, True]))
+# The input's width and the output's, then the bits, and the gate.
+CASES = list(itertools.product([(32, 32), (80, 7), (200, 49), (1536, 130)], [8, 4], [None, Gate.SILU, Gate.TANH_GELU]))
+# The bits, and the experts. The last have several tasks each.
+MIXTURES = [
+    (8, experts.Experts(5, 1, 32, 32)),
+    (4, experts.Experts(8, 3, 64, 96, Gate.TANH_GELU, normalizes=False)),
+    (8, experts.Experts(4, 4, 96, 32, Gate.CLAMPED_SILU)),
+    (8, experts.Experts(3, 2, 512, 608)),
+]
+GATES = {
+    Gate.SILU: lambda x, value: x * (1 + np.tanh(x / 2)) / 2 * value,
+    Gate.TANH_GELU: lambda x, value: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2 * value,
+    Gate.CLAMPED_SILU: lambda x, value: GATES[Gate.SILU](1.702 * x.clip(None, 7), value.clip(-7, 7) + 1) / 1.702,
+}
 
 
 class Rewritten:
     """`_build` adds nodes after the input x, and returns the outputs by their widths."""
+
+    operators = ("MatMulChain",)
+    _gate = Gate.SILU
 
     def __init__(self, width, bits, library=kernels.LIBRARY, threads=2):
         self.width, self._bits, self._random, self._graph = width, bits, np.random.default_rng(0), Graph()
@@ -33,7 +49,7 @@ class Rewritten:
             packed = chains.chain_matmuls(model, Path(folder, WEIGHTS_FILE), threads)
         self.packed = packed.copy()  # exactly its size, for the sanitizer
         self.chain_lengths = [a.i for node in model.graph.node for a in node.attribute if a.name == "count"]
-        assert {node.op_type for node in model.graph.node} == {"MatMulChain", "Identity"}
+        assert {node.op_type for node in model.graph.node} == {*self.operators, "Identity"}
         model.opset_import.append(onnx.helper.make_opsetid("warmturn", 1))
         model.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "size"
         options = ort.SessionOptions()
@@ -48,26 +64,29 @@ class Rewritten:
         self._weights._write(name := f"weight.{len(self._weights._written)}", array.shape, array.dtype, [array])
         return self._graph.weight(self._weights._written[name])
 
-    def _matmul(self, x, width, columns):
+    def _matrix(self, width, columns):
         bits, matrix = self._bits, self._random.normal(0, width**-0.5, (columns, width)).astype(np.float32)
         matrix[1], matrix[2] = 0, matrix[2] * 1e-9
         qweight, scales = quantize.quantize(matrix, bits, FloatType.FP32)
         bias = self._random.normal(0, 1, columns).astype(np.float32)
         steps = qweight if bits == 8 else np.stack([qweight & 15, qweight >> 4], -1).reshape(columns, -1, 32)
         self._matrices.append((((steps - 2.0 ** (bits - 1)) * scales[..., None]).reshape(columns, -1), bias))
-        inputs = [x, self._weight(qweight), self._weight(scales), "", "", self._weight(bias)]
-        return self._graph.node("com.microsoft::MatMulNBits", inputs, K=width, N=columns, bits=bits)
+        return self._weight(qweight), self._weight(scales), self._weight(bias)
+
+    def _matmul(self, x, width, columns):
+        qweight, scales, bias = self._matrix(width, columns)
+        inputs = [x, qweight, scales, "", "", bias]
+        return self._graph.node("com.microsoft::MatMulNBits", inputs, K=width, N=columns, bits=self._bits)
 
     def _gated(self, x, width, columns):
-        gate, value = (self._matmul(x, width, columns) for _ in range(2))
-        return self._graph.node("Mul", [self._graph.node("com.microsoft::QuickGelu", [gate], alpha=1.0), value])
+        return self._gate.apply(self._graph, *(self._matmul(x, width, columns) for _ in range(2)))
 
     def _multiply(self, x, *matrices):
         blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
         largest = np.abs(blocks).max(axis=2, keepdims=True).clip(1e-30)
         rounded = (np.rint(blocks * (np.float32(127) / largest)) * largest / 127).reshape(len(x), -1)
         result, *value = (rounded @ matrix.T + bias for matrix, bias in matrices)
-        return result / (1 + np.exp(-result)) * value[0] if value else result
+        return GATES[self._gate](result, *value) if value else result
 
     def _checked_in_any_batch(self):
         x = np.random.default_rng(1).normal(0, 3, (41, self.width)).astype(np.float32)
@@ -80,16 +99,16 @@ class Rewritten:
 
 
 class QuantizedLinear(Rewritten):
-    def __init__(self, shape, bits, is_gated, library=kernels.LIBRARY):
-        self._columns, self._is_gated = shape[1], is_gated
+    def __init__(self, shape, bits, gate, library=kernels.LIBRARY):
+        self._columns, self._gate = shape[1], gate
         super().__init__(shape[0], bits, library)
 
     def _build(self, x):
-        return {(self._gated if self._is_gated else self._matmul)(x, self.width, self._columns): self._columns}
+        return {(self._gated if self._gate else self._matmul)(x, self.width, self._columns): self._columns}
 
     def check(self):
         x, (actual,) = self._checked_in_any_batch()
-        tolerance = 3e-2 if self._is_gated else 4e-3  # from the scales' 11 bits
+        tolerance = 3e-2 if self._gate else 4e-3  # from the scales' 11 bits
         np.testing.assert_allclose(actual, self._multiply(x, *self._matrices), atol=tolerance)
 
 
@@ -126,3 +145,34 @@ class Layer(Rewritten):
             np.testing.assert_allclose(mine, expected, atol=0.1)  # a level of an input may round the other way
             assert np.abs(mine - expected).mean() < 5e-3
         return actual[:2]
+
+
+class Mixture(Rewritten):
+    """A router and its experts. It outputs the mixture and the router's logits."""
+
+    operators = ("MatMulChain", "Experts")
+
+    def __init__(self, bits, spec, *arguments, **options):
+        self._spec, self._gate = spec, spec.gate
+        super().__init__(spec.width, bits, *arguments, **options)
+
+    def _build(self, x):
+        spec, logits = self._spec, self._matmul(x, self.width, self._spec.count)
+        up = experts.Matrices(*self._matrix(spec.width, spec.count * 2 * spec.inner_width))
+        down = experts.Matrices(*self._matrix(spec.inner_width, spec.count * spec.width))
+        mixed = experts.loop(self._graph, experts.Mixture(spec, x, logits, up, down, self._bits), FloatType.FP32)
+        return {mixed: spec.width, logits: spec.count}
+
+    def check(self):
+        (x, (actual, logits)), spec = self._checked_in_any_batch(), self._spec
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+        chosen = weights * (weights >= np.sort(weights)[:, [-spec.top_k]])
+        chosen /= (chosen if spec.normalizes else weights).sum(axis=1, keepdims=True)
+        expected = np.zeros_like(x)
+        parts = (np.split(part, spec.count) for pair in self._matrices[1:] for part in pair)
+        for weight, up, up_bias, down, down_bias in zip(chosen.T, *parts, strict=True):
+            inner = self._multiply(x, (up[0::2], up_bias[0::2]), (up[1::2], up_bias[1::2])).astype(np.float32)
+            expected += weight[:, None] * self._multiply(inner, (down, down_bias))
+        np.testing.assert_allclose(actual, expected, atol=0.15)  # a level of an input may round the other way
+        assert np.abs(actual - expected).mean() < 0.01
+        return actual

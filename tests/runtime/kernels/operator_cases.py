@@ -21,13 +21,15 @@ BLOCK = 16
 # (cached, new) tokens of each sequence: on, before and after the edges of blocks, spans and tasks.
 RAGGED = [(0, 1), (15, 1), (16, 1), (0, 16), (15, 2), (63, 1), (64, 1), (5, 0), (30, 35), (0, 70), (127, 3), (200, 1)]
 WINDOWS = [1, 2, 15, 16, 17, 63, 64, 65, 130, 1000]
-SHAPES = [*itertools.product((64, 128, 256), range(1, 9)), (16, 2), (80, 3), (96, 4), (176, 5), (32, 50)]
+SHAPES = [*itertools.product((64, 128, 256), range(1, 9)), (16, 2), (80, 3), (96, 4), (176, 5), (32, 50), (512, 4)]
 
 
 class Case:
     """A batch with scattered blocks, in pools that are full of NaN wherever nothing was stored."""
 
-    def __init__(self, head_size=64, group=3, kv_type="fp32", lengths=RAGGED, kv_heads=2, window=-1):
+    def __init__(
+        self, head_size=64, group=3, kv_type="fp32", lengths=RAGGED, kv_heads=2, window=-1, rotary=1, sinks=False
+    ):
         self.window = window
         self.random = np.random.default_rng(head_size * 100 + group)
         self.head_size, self.heads, self.kv_heads, self.lengths = head_size, group * kv_heads, kv_heads, lengths
@@ -38,7 +40,7 @@ class Case:
         self.table = np.full((len(lengths), max(counts)), -1, np.int32)
         for row, count in zip(self.table, counts, strict=True):
             row[:count] = list(itertools.islice(free, count))
-        angles = np.outer(np.arange(max(totals)), self.random.uniform(0, 1, head_size // 2))
+        angles = np.outer(np.arange(max(totals)), self.random.uniform(0, 1, int(rotary * head_size) // 2))
         self.cos, self.sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
         self.qkv = [self.random.normal(size=(n, self.heads + 2 * kv_heads, head_size)).astype("f4") for n in totals]
         self.inputs = {
@@ -53,6 +55,8 @@ class Case:
             "cos": self.cos,
             "sin": self.sin,
         }
+        if sinks:
+            self.inputs["sinks"] = self.random.normal(1, 3, self.heads).astype(np.float32)
         self.store([past for past, _ in lengths], self.inputs["keys"], self.inputs["values"])
 
     def split(self, sequence):
@@ -61,8 +65,8 @@ class Case:
         cos, sin = self.cos[: len(q), None], self.sin[: len(q), None]
 
         def rotate(x):
-            low, high = np.split(x, 2, axis=2)
-            return np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=2)
+            low, high, rest = np.split(x, [cos.shape[2], 2 * cos.shape[2]], axis=2)
+            return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=2)
 
         return rotate(q), rotate(k).astype(self.dtype), v.astype(self.dtype)
 
@@ -81,7 +85,8 @@ class Case:
             weights = np.exp(scores) * np.tri(new, past + new, past)
             if self.window > 0:
                 weights *= 1 - np.tri(new, past + new, past - self.window)
-            mixed = weights / weights.sum(axis=2, keepdims=True) @ v
+            sinks = np.exp(self.inputs["sinks"])[:, None, None] if "sinks" in self.inputs else 0
+            mixed = weights / (weights.sum(axis=2, keepdims=True) + sinks) @ v
             rows.append(mixed.swapaxes(0, 1).reshape(new, self.heads * self.head_size))
         return np.concatenate(rows)
 
@@ -137,6 +142,7 @@ BAD_INPUTS = {
     "falling starts": (_set("starts", 2, 0), "must not decrease"),
     "starts past the tokens": (_set("starts", -1, 9999), "from 0 to the number of tokens"),
     "short sin": (_cut("sin", slice(5)), "cos_cache and sin_cache"),
+    "too few sinks": (lambda x: x.update(sinks=np.zeros(2, np.float32)), "head_sink must be"),
     "small value pool": (_cut("values", slice(2)), "value_cache must be"),
     "narrow qkv": (_cut("qkv", slice(None), slice(64)), "packed query, key and value"),
     "mixed types": (lambda x: x.update(values=x["values"].astype(np.float16)), "must both be"),
@@ -169,11 +175,14 @@ if __name__ == "__main__":
             Case(head_size, group, kv_type).check(sys.argv[1])
         for window in WINDOWS:
             Case(window=window).check(sys.argv[1])
+        Case(window=17, rotary=0.25, sinks=True).check(sys.argv[1])
         for case in sampling_cases.CASES:
             sampling_cases.check(kernels.sampler(sys.argv[1]), *case)
         if kernels.has_matmul():
             for case in matmul_cases.CASES:
                 matmul_cases.QuantizedLinear(*case, sys.argv[1]).check()
+            for case in matmul_cases.MIXTURES:
+                matmul_cases.Mixture(*case, sys.argv[1]).check()
             matmul_cases.Layer(200, 8, sys.argv[1]).check()
     for name, (_, message) in BAD_INPUTS.items():
         assert message in refusal(name, sys.argv[1])

@@ -33,6 +33,12 @@ class TestOnEachVectorPath:
             Case(window=window, group=1).check()
             Case(window=window, group=4, kv_type="fp16").check()
 
+    def test_sinks_and_partial_rotary_match_numpy(self):
+        for window in (-1, 17):
+            Case(window=window, sinks=True).check()
+        Case(256, rotary=0.25).check()
+        Case(128, rotary=0.75, kv_type="bf16", sinks=True).check()
+
     def test_long_sequences_match_numpy(self):
         Case(kv_type="fp16", lengths=[(3000, 1), (700, 300)], kv_heads=3).check()
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.runtime.kernels.matmul_cases import CASES, Layer, QuantizedLinear
+from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, Layer, Mixture, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from warmturn_server.runtime import kernels
 from warmturn_server.startup.device_check import compare_logits
@@ -25,7 +25,7 @@ def test_it_matches_numpy_and_a_row_is_the_same_in_any_batch(vector_path):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("level", [0, 255])
 def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
-    linear = QuantizedLinear((32, 32), bits, False)
+    linear = QuantizedLinear((32, 32), bits, None)
     header, qweight, scales = np.split(linear.packed, [256, 256 + 128 * bits])
     header.view(np.float32)[:], qweight[:], scales.view(np.float16)[:] = np.repeat([1, 0], 32), level, 1
     weight = level % 2**bits - 2 ** (bits - 1)
@@ -55,15 +55,35 @@ def test_a_chain_ends_at_a_value_that_is_needed_elsewhere(tap, lengths):
 def test_a_number_that_is_not_finite_reaches_its_own_row_alone(vector_path, bad):
     x = np.ones((2, 80), np.float32)
     x[0, 70] = bad
-    assert np.isfinite(QuantizedLinear((80, 7), 8, False).run(x)[0]).sum(axis=1).tolist() == [0, 7]
+    assert np.isfinite(QuantizedLinear((80, 7), 8, None).run(x)[0]).sum(axis=1).tolist() == [0, 7]
     assert np.isfinite(Layer(80, 8).run(x)[0]).sum(axis=1).tolist() == [0, 50]
 
 
 def test_weights_that_are_too_short_are_refused():
-    layer = Layer(80, 8)
-    layer.packed = layer.packed[:-1]
-    with pytest.raises(Exception, match="the weights are too short"):
-        layer.run(np.ones((1, 80), np.float32))
+    for layer in Layer(80, 8), Mixture(*MIXTURES[0]):
+        layer.packed = layer.packed[:-1]
+        with pytest.raises(Exception, match="the weights are too short"):
+            layer.run(np.ones((1, layer.width), np.float32))
+
+
+@pytest.mark.parametrize("case", MIXTURES)
+def test_experts_match_numpy_with_the_same_result_on_any_path_and_threads(monkeypatch, case):
+    results = []
+    for path, threads in itertools.product(PATHS, [1, 7]):
+        monkeypatch.setenv("WARMTURN_CPU_VECTORS", path)
+        results.append(Mixture(*case, threads=threads).check())
+    np.testing.assert_array_equal(results, [results[0]] * len(results))
+
+
+def test_experts_read_only_the_chosen_weights_and_keep_a_nan_to_its_row():
+    mixture, x = Mixture(*MIXTURES[0]), np.ones((2, 32), np.float32)
+    expected, logits = mixture.run(x)
+    strip_bytes = 256 + 32 * 34  # the router has one strip, and each expert three
+    by_expert = mixture.packed[strip_bytes:].reshape(5, 3 * strip_bytes)
+    by_expert[np.arange(5) != logits[0].argmax()] = 255  # NaN
+    np.testing.assert_array_equal(mixture.run(x)[0], expected)
+    x[0, 3] = np.nan
+    np.testing.assert_array_equal(mixture.run(x)[0], [[np.nan] * 32, expected[1]])
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -1,16 +1,23 @@
 """One file per architecture, chosen by config.json's model_type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.architectures.gemma3 import Gemma3
+from warmturn_server.models.architectures.gemma4 import Gemma4, Gemma4Unified
 from warmturn_server.models.architectures.gpt2 import Gpt2
+from warmturn_server.models.architectures.gpt_oss import GptOss
 from warmturn_server.models.architectures.granite import Granite, GraniteHybrid
-from warmturn_server.models.architectures.lfm2 import Lfm2
+from warmturn_server.models.architectures.lfm2 import Lfm2, Lfm2Moe
 from warmturn_server.models.architectures.llama import Llama
-from warmturn_server.models.architectures.mistral import Mistral
+from warmturn_server.models.architectures.mistral import Ministral3, Mistral
+from warmturn_server.models.architectures.phi3 import Phi3
 from warmturn_server.models.architectures.qwen2 import Qwen2
-from warmturn_server.models.architectures.qwen3 import Qwen3
+from warmturn_server.models.architectures.qwen3 import Qwen3, Qwen3Moe
+from warmturn_server.models.architectures.qwen3_5 import Qwen35, Qwen35Moe
+from warmturn_server.models.architectures.smollm3 import SmolLm3
+from warmturn_server.models.cache_specs import CacheSpec
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.config import Config
@@ -23,29 +30,52 @@ class Architecture(Protocol):
     def shape(self) -> ModelShape:
         """The model's sizes."""
 
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        """What each layer keeps of the past."""
+
     def build(self, layers: Layers) -> None:
         """Adds the whole model to a graph."""
 
 
 _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
     "gpt2": Gpt2,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoehybrid": GraniteHybrid,
     "lfm2": Lfm2,
+    "lfm2_moe": Lfm2Moe,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
+    "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLm3,
 }
-_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
+# Models with vision or audio, whose language model runs alone.
+_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def is_wrapped(config: Config) -> bool:
+    """Returns whether config.json is that of a supported model with vision or audio."""
+    return config.get("model_type") in _WRAPPERS and "text_config" in config
 
 
 def for_config(config: Config) -> Architecture:
     """Returns the architecture that config.json names, or raises if it is not supported."""
-    model_type, classes = config.get("model_type"), config.get("architectures")
-    if not model_type:
+    classes = config.get("architectures")
+    config = config.text_model() if is_wrapped(config) else config
+    if not (model_type := config.get("model_type")):
         raise StartupError("config.json has no model_type")
-    if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
+    if not isinstance(model_type, str) or not (family := _BY_MODEL_TYPE.get(model_type.removesuffix("_text"))):
         raise StartupError(
             f"config.json: the architecture {quoted(classes or model_type)} (model_type {quoted(model_type)}) is not "
             f"supported; supported model types: {', '.join(_BY_MODEL_TYPE)}. An ONNX export of it may still run"
@@ -54,4 +84,6 @@ def for_config(config: Config) -> Architecture:
         raise StartupError(f"config.json: the architecture {quoted(classes)} is not a causal language model")
     if config.get("quantization_config"):
         raise StartupError("config.json has a quantization_config: use the model's unquantized checkpoint")
-    return _BY_MODEL_TYPE[model_type](config)
+    architecture = family(config)
+    architecture.shape  # noqa: B018  (finds the faults of config.json before any weights are downloaded)
+    return architecture

@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from warmturn_server.models.compiled_model import ModelShape
+from warmturn_server.models.cache_specs import AttentionSpec, Heads, model_shape
 from warmturn_server.models.compiler import rotary
-from warmturn_server.models.compiler.attention import Heads
 from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.config import Config
 
@@ -23,7 +22,8 @@ class Gpt2:
         num_heads, context_length = config.count("n_head", 12), config.count("n_positions", 1024)
         self._heads = Heads(num_heads, num_heads, self._width // num_heads)
         self._rotary = rotary.identity_rope(self._heads.size, context_length)
-        self.shape = ModelShape(config.count("vocab_size", 50257), context_length, 2 * self._num_layers * self._width)
+        self.cache_specs = [AttentionSpec(self._heads)] * self._num_layers
+        self.shape = model_shape(self.cache_specs, config.count("vocab_size", 50257), context_length)
 
     def build(self, layers: Layers) -> None:
         width, heads, shape = self._width, self._heads, self.shape
@@ -37,7 +37,7 @@ class Gpt2:
         for index in range(self._num_layers):
             block = f"{root}h.{index}"
             x, residual = add_norm(x, residual, f"{block}.ln_1")
-            x = layers.attend(linear(x, width, {f"{block}.attn.c_attn": 3 * heads.q_width}), index, heads, self._rotary)
+            x = layers.attend(linear(x, width, {f"{block}.attn.c_attn": 3 * heads.q_width}), index, self._rotary)
             if index == self._num_layers - 1:
                 x, residual = layers.wanted_rows(x), layers.wanted_rows(residual)
             x, residual = add_norm(linear(x, width, {f"{block}.attn.c_proj": width}), residual, f"{block}.ln_2")

@@ -1,12 +1,12 @@
 """Granite: Llama, with constant multipliers on its embedding, attention scores, residual branches and logits."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import ClassVar
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.architectures.llama import Llama
 from warmturn_server.models.compiler.layers import Layers
+from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.config import Config
 
 
@@ -17,10 +17,10 @@ class Granite(Llama):
         super().__init__(config)
         self.embedding_scale = config.number("embedding_multiplier", 1)
         self.branch_scale = config.number("residual_multiplier", 1)
-        # The rotation multiplies both queries and keys, and the kernels divide scores by the root of the head size.
-        gain = (config.number("attention_multiplier", 1) * self.heads.size**0.5) ** 0.5
-        self._rotary = replace(self._rotary, amplitude=self._rotary.amplitude * gain)
         self.logit_scale = 1 / config.number("logits_scaling", 1)
+
+    def rotary(self, index: int) -> Rotary:
+        return super().rotary(index).with_attention_scale(self.config.number("attention_multiplier", 1))
 
 
 class GraniteHybrid(Granite):
@@ -38,7 +38,7 @@ class GraniteHybrid(Granite):
         if config.get("position_embedding_type") != "rope":
             raise StartupError("config.json: Granite is supported only with a position_embedding_type of rope")
 
-    def mlp(self, layers: Layers, x: str, block: str) -> str:
-        module, mlp_width = f"{block}.shared_mlp", self.config.count("shared_intermediate_size")
-        gated = layers.gated_silu(*layers.linear_halves(x, self.width, f"{module}.input_linear", mlp_width))
+    def mlp(self, layers: Layers, x: str, index: int) -> str:
+        module, mlp_width = f"model.layers.{index}.shared_mlp", self.config.count("shared_intermediate_size")
+        gated = self.gate.apply(layers.graph, *layers.linear_halves(x, self.width, f"{module}.input_linear", mlp_width))
         return layers.linear(gated, mlp_width, {f"{module}.output_linear": self.width}, scale=self.branch_scale)

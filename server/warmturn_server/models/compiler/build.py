@@ -35,7 +35,7 @@ def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path
     ):
         weight_file = weights.WeightFile(file, advance)
         for name, variant in variants.items():
-            layers = Layers(checkpoint, weight_file, target, variant)
+            layers = Layers(checkpoint, weight_file, target, variant, architecture.cache_specs)
             architecture.build(layers)
             (folder / name).write_bytes(layers.graph.serialize())
     return CompiledModel(folder, target, architecture.shape, fingerprint)

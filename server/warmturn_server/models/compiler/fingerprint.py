@@ -11,7 +11,7 @@ from warmturn_server.models.compiled_model import Target
 from warmturn_server.util.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different files.
-COMPILER_VERSION = 2
+COMPILER_VERSION = 3
 
 
 def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:

@@ -21,7 +21,9 @@ def element_type(dtype: DTypeLike) -> int:
 class Graph:
     """An ONNX graph under construction. Each method returns the name of the value that it adds."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """The body of a loop needs a `prefix`, since it shares its names with the graph around it."""
+        self._prefix = prefix
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._outputs: list[onnx.ValueInfoProto] = []
@@ -50,11 +52,22 @@ class Graph:
 
     def integers(self, *values: int) -> str:
         """Adds a constant vector of int64."""
-        return self.weight(onnx.numpy_helper.from_array(np.array(values, np.int64), f"integers{list(values)}"))
+        return self.weight(
+            onnx.numpy_helper.from_array(np.array(values, np.int64), f"{self._prefix}integers{list(values)}")
+        )
+
+    def scalar(self, value: float, dtype: DTypeLike = np.float32) -> str:
+        """Adds a constant number."""
+        array = np.array(value, dtype)
+        return self.weight(onnx.numpy_helper.from_array(array, f"{self._prefix}{array.dtype}({value})"))
+
+    def cast(self, x: str, source: DTypeLike, target: DTypeLike) -> str:
+        """Converts between two types, unless they are the same."""
+        return x if np.dtype(source) == np.dtype(target) else self.node("Cast", [x], to=element_type(target))
 
     def fresh_name(self, hint: str) -> str:
         """Returns a name for an output of the next node."""
-        return f"{hint}.{len(self._nodes)}"
+        return f"{self._prefix}{hint}.{len(self._nodes)}"
 
     def node(self, operator: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: Any) -> str:
         """Adds `[domain::]Operator` and returns its first output."""
@@ -74,16 +87,20 @@ class Graph:
         self.node("Split", [x, self.integers(*widths)], parts, axis=1)
         return parts
 
+    def describe_last_node(self, key: str, value: str) -> None:
+        """Attaches metadata, for a rewrite as the graph loads."""
+        self._nodes[-1].metadata_props.add(key=key, value=value)
+
+    def proto(self) -> onnx.GraphProto:
+        """Returns the graph, for a model or for the body of a loop."""
+        inputs, initializers = list(self._inputs.values()), list(self._initializers.values())
+        return onnx.helper.make_graph(
+            self._nodes, "model", inputs, self._outputs, initializers, value_info=self._shapes
+        )
+
     def serialize(self) -> bytes:
         """Returns the graph as the bytes of an ONNX file."""
-        graph = onnx.helper.make_graph(
-            self._nodes,
-            "model",
-            list(self._inputs.values()),
-            self._outputs,
-            list(self._initializers.values()),
-            value_info=self._shapes,
-        )
+        graph = self.proto()
         domains = sorted({node.domain for node in self._nodes} | {""})
         opsets = [onnx.helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains]
         model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="warmturn")

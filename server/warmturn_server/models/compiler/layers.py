@@ -3,19 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, RecurrentSpec, SharedSpec, window_group
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Target
-from warmturn_server.models.compiler import attention, convolution, quantize
-from warmturn_server.models.compiler.attention import Heads
+from warmturn_server.models.compiler import attention, experts, quantize, recurrent
+from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph, element_type
 from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.compiler.weights import WeightFile
-from warmturn_server.models.formats.checkpoint import Checkpoint, Tensor
+from warmturn_server.models.formats.checkpoint import AnyTensor, Checkpoint
 
 # Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights.
 _VOCABULARY_BITS = 8
@@ -33,7 +35,11 @@ class Variant:
 class Layers:
     """Adds layers to one graph. Methods take the checkpoint's module names, without `.weight`."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: WeightFile, target: Target, variant: Variant) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: WeightFile, target: Target, variant: Variant, specs: Sequence[CacheSpec]
+    ) -> None:
+        self._specs = specs
+        self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
         self.graph = Graph()
         self.checkpoint = checkpoint
         self._weights = weights
@@ -73,10 +79,51 @@ class Layers:
         parts = [replace(read(f"{module}.weight", width, in_width), scale=scale) for module, width in modules.items()]
         return self._matmul(x, parts, self._bias(modules, scale), self._target.precision.bits)
 
+    def matmul(self, x: str, *parts: AnyTensor) -> str:
+        """Adds one matmul by these matrices, stacked."""
+        return self._matmul(x, parts, [], self._target.precision.bits)
+
+    def exact_linear(self, x: str, in_width: int, modules: Mapping[str, int]) -> str:
+        """Like `linear`, but never quantized: for routers and gates, which are small and decide much."""
+        parts = [self.checkpoint.tensor(f"{module}.weight", width, in_width) for module, width in modules.items()]
+        return self._matmul(x, parts, self._bias(modules), None)
+
+    def gated_mlp(self, x: str, width: int, modules: Sequence[str], inner: int, gate: Gate, scale: float = 1) -> str:
+        """Adds an MLP whose `modules` are its gate, its value and its output."""
+        gated = gate.apply(self.graph, *(self.linear(x, width, {module: inner}) for module in modules[:2]))
+        return self.linear(gated, inner, {modules[2]: width}, scale=scale)
+
+    def mix_experts(self, x: str, router_logits: str, spec: experts.Experts, weights: experts.ExpertWeights) -> str:
+        """Adds a mixture of experts."""
+        graph, bits, stored = self.graph, self._target.precision.bits, self._stored
+        matrices = []
+        for tensor, bias in zip_longest((weights.up, weights.down), weights.biases):
+            parts = (
+                self._weights.quantized([tensor], bits, stored) if bits else [self._weights.floats([tensor], stored)]
+            )
+            names = [graph.weight(experts.by_expert(part, spec.count)) for part in parts]
+            bias_name = graph.weight(self._weights.floats([bias], stored)) if bias else ""
+            matrices.append(experts.Matrices(*names, bias=bias_name))  # type: ignore[misc]
+        mixture = experts.Mixture(spec, x, router_logits, matrices[0], matrices[1], bits)
+        is_fp32 = self._floats is FloatType.FP32
+        mixed = experts.loop(graph, mixture, stored) if is_fp32 else experts.fused(graph, mixture)
+        return graph.declare(mixed, self._floats.dtype, [graph.fresh_name("rows"), spec.width])
+
+    def sigmoid_routing(self, logits: str, bias: str | None, count: int, top_k: int) -> str:
+        """Returns logits under which `mix_experts` chooses by sigmoid plus `bias`, and weighs by sigmoid alone."""
+        graph, floats = self.graph, self._floats.dtype
+        ranked = scores = graph.node("Sigmoid", [graph.cast(logits, floats, np.float32)])
+        if bias:
+            ranked = graph.node("Add", [scores, self._fp32_vector(bias, count)])
+        best = graph.node("TopK", [ranked, graph.integers(top_k)], [graph.fresh_name(n) for n in ("best", "places")])
+        is_chosen = graph.node("GreaterOrEqual", [ranked, graph.node("Gather", [best, graph.integers(-1)], axis=1)])
+        logs = graph.node("Log", [graph.node("Max", [scores, graph.scalar(1e-30)])])
+        return graph.cast(graph.node("Where", [is_chosen, logs, graph.scalar(-1e4)]), np.float32, floats)
+
     def linear_halves(self, x: str, in_width: int, module: str, width: int) -> list[str]:
         """Adds a matmul for each half of a module without a bias that stacks two, each `width` wide."""
         whole = self.checkpoint.tensor(f"{module}.weight", 2 * width, in_width)
-        return [self._matmul(x, [whole.rows(first, width)], [], self._target.precision.bits) for first in (0, width)]
+        return [self.matmul(x, whole.rows(first, width)) for first in (0, width)]
 
     def scale(self, x: str, factor: float) -> str:
         """Multiplies by a constant. A factor of 1 adds no node."""
@@ -84,23 +131,41 @@ class Layers:
             return x
         return self.graph.node("Mul", [x, self._computed(f"scale.{factor}", lambda: np.array([factor]))])
 
-    def output_logits(self, x: str, module: str, vocab_size: int, width: int, scale: float = 1) -> None:
-        """Adds the head. The graph outputs its logits for `x` times `scale`, and `x` as the final hidden states."""
-        head = self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
+    def scale_by_weight(self, x: str, name: str, width: int, factor: float = 1) -> str:
+        """Multiplies each row by the tensor of this full name, and by a constant."""
+        weight = replace(self.checkpoint.tensor(name, width), scale=factor)
+        return self.graph.node("Mul", [x, self._constant(self._weights.floats([weight], self._stored))])
+
+    def scale_by_position(self, x: str, name: str, factors: Callable[[], NDArray[Any]]) -> str:
+        """Multiplies each row by the factor for its position, and adds the `position_ids` input."""
+        table = self._weights.computed(name, lambda: factors()[:, np.newaxis], self._stored)
+        return self.graph.node("Mul", [x, self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))])
+
+    def output_logits(
+        self, x: str, module: str, vocab_size: int, width: int, scale: float = 1, cap: float | None = None
+    ) -> None:
+        """Adds the head. The graph outputs its logits for `x` times `scale`, and `x` as the final hidden states.
+
+        A `cap` bends the logits by tanh, so that they stay below it.
+        """
+        graph, head = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
-        scores = self._matmul(self.scale(x, scale), [head], self._bias({module: vocab_size}), bits)
+        scores = self._matmul(self.scale(x, scale / (cap or 1)), [head], self._bias({module: vocab_size}), bits)
+        if cap:
+            bent = graph.node("Tanh", [graph.cast(scores, self._floats.dtype, np.float32)])
+            scores = graph.node("Mul", [bent, graph.scalar(cap)])
         for value, name, size in ((scores, Output.LOGITS, vocab_size), (x, Output.HIDDEN_STATES, width)):
             output = self.graph.output(name.value, np.float32, ["rows", size])
             self.graph.node("Cast", [value], [output], to=element_type(np.float32))
 
-    def rms_norm(self, x: str, module: str, width: int, epsilon: float) -> str:
-        """Adds an RMS norm."""
-        gain = self._vector(f"{module}.weight", width)
+    def rms_norm(self, x: str, module: str | None, width: int, epsilon: float) -> str:
+        """Adds an RMS norm. Without a module, it has no gain."""
+        gain = self._gain(module, width) if module else self._computed(f"ones.{width}", lambda: np.ones(width))
         return self.graph.node("SimplifiedLayerNormalization", [x, gain], epsilon=epsilon, axis=-1)
 
     def add_rms_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
         """Adds `x` to the residual stream. Returns the RMS-normalized sum, and the sum."""
-        inputs = [x, residual, self._vector(f"{module}.weight", width)]
+        inputs = [x, residual, self._gain(module, width)]
         return self._add_and_normalize("SkipSimplifiedLayerNormalization", inputs, epsilon)
 
     def add_layer_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
@@ -108,48 +173,71 @@ class Layers:
         inputs = [x, residual, self._vector(f"{module}.weight", width), self._vector(f"{module}.bias", width)]
         return self._add_and_normalize("SkipLayerNormalization", inputs, epsilon)
 
-    def gated_silu(self, gate: str, up: str) -> str:
-        """Returns silu(gate) * up."""
-        return self.graph.node("Mul", [self.graph.node("com.microsoft::QuickGelu", [gate], alpha=1.0), up])
-
     def tanh_gelu(self, x: str) -> str:
         """Adds GELU in its tanh approximation."""
         return self.graph.node("com.microsoft::FastGelu", [x])
 
+    def rms_norm_each(self, x: str, module: str | None, size: int, width: int, epsilon: float) -> str:
+        """RMS-normalizes every `size` columns, such as each head, apart."""
+        return self.graph.reshape(self.rms_norm(self.graph.reshape(x, size), module, size, epsilon), width)
+
     def normalize_heads(self, qkv: str, modules: Sequence[str], heads: Heads, epsilon: float) -> str:
         """RMS-normalizes each query head with the first of `modules`, and each key head with the second."""
-        graph, widths = self.graph, (heads.q_width, heads.kv_width)
-        *parts, values = graph.split(qkv, *widths, heads.kv_width)
+        widths = heads.q_width, heads.kv_width
+        *parts, values = self.graph.split(qkv, *widths, heads.kv_width)
         normalized = [
-            graph.reshape(self.rms_norm(graph.reshape(part, heads.size), module, heads.size, epsilon), width)
+            self.rms_norm_each(part, module, heads.size, width, epsilon)
             for part, module, width in zip(parts, modules, widths, strict=True)
         ]
-        return graph.node("Concat", [*normalized, values], axis=1)
+        return self.graph.node("Concat", [*normalized, values], axis=1)
 
-    def attend(self, qkv: str, layer: int, heads: Heads, rotary: Rotary, window: int | None = None) -> str:
-        """Adds causal attention with rotary embedding over the layer's KV cache. `qkv` has all three side by side."""
-        tables = [self._computed(f"rotary.{wave.__name__}", partial(rotary.table, wave)) for wave in (np.cos, np.sin)]
-        site = attention.Site(self.graph, self._target, self._variant.kv_type, heads, layer, window, qkv, tables)
-        mixed = attention.kernel(self._target.device, self._variant.layout)(site)
-        return self.graph.declare(mixed, self._floats.dtype, ["tokens", heads.q_width])
+    def attend(self, qkv: str, layer: int, rotary: Rotary, sinks: str | None = None) -> str:
+        """Adds causal attention with rotary embedding over the layer's KV cache. `qkv` has all three side by side.
 
-    def convolve(self, x: str, layer: int, module: str, width: int, length: int) -> str:
-        """Adds a causal depthwise convolution over `length` tokens, with its state."""
-        kernel = self.checkpoint.tensor(f"{module}.weight", width, 1, length)
+        `sinks` is the full name of a tensor with a score for each head, which joins the softmax and has no value.
+        """
+        owner = own.source if isinstance(own := self._specs[layer], SharedSpec) else layer
+        spec, layout = self._specs[owner], self._variant.layout
+        assert isinstance(spec, AttentionSpec)
+        tables = [self._computed(f"{rotary.label}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)]
+        frees_blocks = layout is Layout.PAGED and owner in window_group(self._specs, rotary.context_length)
+        site = attention.Site(
+            *(self.graph, self._target, self._variant.kv_type, spec.heads, layer, owner, spec.window, frees_blocks),
+            *(qkv, tables, self._vector(sinks, spec.heads.count) if sinks else ""),
+        )
+        mixed = attention.kernel(self._target.device, layout)(site)
+        return self.graph.declare(mixed, self._floats.dtype, ["tokens", spec.heads.q_width])
+
+    def convolve(self, x: str, layer: int, module: str) -> str:
+        """Adds a causal depthwise convolution, with its state."""
+        spec = self._specs[layer]
+        assert isinstance(spec, RecurrentSpec)
+        kernel = self.checkpoint.tensor(f"{module}.weight", spec.conv_width, 1, spec.conv_length)
 
         def tap(lag: int) -> NDArray[Any]:
-            return np.concatenate(list(kernel.pieces()))[:, 0, -1 - lag]
+            return kernel.read()[:, 0, -1 - lag]
 
-        taps = [self._computed(f"{kernel.name}.{lag}", partial(tap, lag)) for lag in range(length)]
-        total = convolution.convolve(self.graph, x, layer, width, self._floats, taps)
-        bias = self._bias({module: width})
+        taps = [self._computed(f"{kernel.name}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length)]
+        stored = FloatType.FP32 if spec.matrices else self._floats
+        total = recurrent.convolve(self.graph, x, layer, spec.conv_width, self._floats, stored, taps)
+        bias = self._bias({module: spec.conv_width})
         return self.graph.node("Add", [total, *bias]) if bias else total
+
+    def gated_delta(self, inputs: Sequence[str], gate: str, layer: int, module: str, epsilon: float) -> str:
+        """Adds a gated delta net with its state, then the norm of each head, times silu(gate)."""
+        spec = self._specs[layer]
+        assert isinstance(spec, RecurrentSpec)
+        assert spec.matrices
+        rates = [self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias")]
+        mixed = recurrent.gated_delta(self.graph, inputs, rates, layer, spec.matrices)
+        gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
+        return self.graph.node("com.microsoft::GatedRMSNorm", [mixed, gain, gate], epsilon=epsilon, activation="silu")
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""
         return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
 
-    def _matmul(self, x: str, parts: Sequence[Tensor], bias: list[str], bits: int | None) -> str:
+    def _matmul(self, x: str, parts: Sequence[AnyTensor], bias: list[str], bits: int | None) -> str:
         if not bits:
             weight = self._constant(self._weights.floats(parts, self._stored))
             return self.graph.node("Gemm", [x, weight, *bias], transB=1)
@@ -184,6 +272,13 @@ class Layers:
             return np.concatenate(pieces) * np.float32(scale)
 
         return [self._computed("+".join(modules) + ".bias", stack)]
+
+    def _gain(self, module: str, width: int) -> str:
+        gain = replace(self.checkpoint.tensor(f"{module}.weight", width), offset=self.norm_offset)
+        return self._constant(self._weights.floats([gain], self._stored))
+
+    def _fp32_vector(self, name: str, width: int) -> str:
+        return self.graph.weight(self._weights.floats([self.checkpoint.tensor(name, width)], FloatType.FP32))
 
     def _vector(self, name: str, width: int) -> str:
         return self._constant(self._weights.floats([self.checkpoint.tensor(name, width)], self._stored))

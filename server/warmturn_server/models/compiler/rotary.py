@@ -1,7 +1,8 @@
 """Rotary position embedding: its frequencies, however config.json spells them."""
 
 import math
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,18 @@ class Rotary:
         if self.context_length > _LONGEST_CONTEXT:
             raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
 
+    @property
+    def label(self) -> str:
+        """A name that tells a model's rotary embeddings apart."""
+        return f"rotary.{len(self.frequencies)}.{zlib.crc32(self.frequencies.tobytes()):x}.{self.amplitude}"
+
+    def with_attention_scale(self, scale: float) -> "Rotary":
+        """Returns a rotation of whole heads that has scores multiplied by `scale`, not divided by the head size's root.
+
+        It multiplies both queries and keys, so no kernel and no node has to.
+        """
+        return replace(self, amplitude=self.amplitude * (scale * (2 * len(self.frequencies)) ** 0.5) ** 0.5)
+
     def table(self, wave: np.ufunc) -> NDArray[np.float32]:
         """Returns `wave`, which is cos or sin, of each position's angles."""
         angles = np.outer(np.arange(self.context_length, dtype=np.float32), self.frequencies)
@@ -37,20 +50,32 @@ def identity_rope(head_size: int, context_length: int) -> Rotary:
     return Rotary(np.zeros(head_size // 2, np.float32), context_length)
 
 
-def read(config: Config, head_size: int) -> Rotary:
-    """Reads the rotary embedding from config.json, with its scaling."""
-    rope = Config(
+def settings(config: Config) -> Config:
+    """Returns config.json with its rope settings at the top level, wherever it has them."""
+    return Config(
         {**config.values, **config.section("rope_parameters").values, **config.section("rope_scaling").values}
     )
-    if rope.number("partial_rotary_factor", 1) != 1:
-        raise StartupError("config.json: a partial_rotary_factor other than 1 is not supported")
+
+
+def read(config: Config, head_size: int, *, may_be_partial: bool = False) -> Rotary:
+    """Reads the rotary embedding from config.json, with its scaling."""
+    rope = settings(config)
+    kind, share = rope.get("rope_type", rope.get("type", "default")), rope.number("partial_rotary_factor", 1)
+    size = head_size if kind == "proportional" else int(head_size * share)
+    if share > 1 or size % 16 or not size or (size != head_size and not may_be_partial):
+        raise StartupError(f"config.json: a partial_rotary_factor of {share} is not supported in this model")
     context_length, theta = config.count("max_position_embeddings"), rope.number("rope_theta")
     # Rounded to fp32 where transformers rounds, since far positions magnify the last bit.
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     base: Frequencies = 1 / (theta ** exponents.astype(float)).astype(np.float32)
-    match rope.get("rope_type", rope.get("type", "default")):
+    match kind:
         case "default":
             return Rotary(base, context_length)
+        case "proportional":
+            base[int(share * size // 2) :] = 0
+            return Rotary(base / np.float32(rope.number("factor", 1)), context_length)
+        case "longrope" | "su":
+            return _longrope(base, context_length, rope)
         case "linear":
             return Rotary(base / np.float32(rope.number("factor")), context_length)
         case "llama3":
@@ -60,9 +85,20 @@ def read(config: Config, head_size: int) -> Rotary:
         case "yarn":
             return _yarn(base, theta, context_length, rope)
         case other:
-            raise StartupError(
-                f"config.json: rope type {quoted(other)} is not supported (default, linear, llama3 and yarn are)"
-            )
+            supported = "default, linear, llama3, longrope, proportional and yarn"
+            raise StartupError(f"config.json: rope type {quoted(other)} is not supported ({supported} are)")
+
+
+def _longrope(base: Frequencies, context_length: int, rope: Config) -> Rotary:
+    """Takes the short factors, and so the original context: past it the long ones would outdate every cached key."""
+    trained = rope.count("original_max_position_embeddings")
+    short, long = (rope.numbers(key, len(base)) for key in ("short_factor", "long_factor"))
+    if not all(short) or trained == 1:
+        raise StartupError("config.json: longrope needs positive factors, and an original length over 1")
+    factor = max(1, rope.number("factor", context_length / trained))
+    amplitude = rope.number("attention_factor", math.sqrt(1 + math.log(factor, trained)))
+    length = context_length if short == long else min(context_length, trained)
+    return Rotary(np.asarray(base / np.array(short, np.float32), np.float32), length, amplitude)
 
 
 def _slow_down(base: Frequencies, factor: float, kept: NDArray[np.float64]) -> Frequencies:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
 from warmturn_server.models.compiler import quantize
-from warmturn_server.models.formats.checkpoint import Tensor
+from warmturn_server.models.formats.checkpoint import AnyTensor
 from warmturn_server.util.progress import Advance
 
 _ALIGNMENT = 4096  # lets the runtime map each tensor instead of copying it
@@ -31,7 +31,7 @@ class WeightFile:
             self._write(name, array.shape, float_type.dtype, [_narrow(name, array, float_type)])
         return self._written[name]
 
-    def floats(self, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
+    def floats(self, parts: Sequence[AnyTensor], float_type: FloatType) -> onnx.TensorProto:
         """Writes `parts` as floats, stacked along their first axis."""
         name, num_rows = _stacked(parts)
         if name not in self._written:
@@ -40,7 +40,7 @@ class WeightFile:
         return self._written[name]
 
     def quantized(
-        self, parts: Sequence[Tensor], bits: int, scale_type: FloatType
+        self, parts: Sequence[AnyTensor], bits: int, scale_type: FloatType
     ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
         """Quantizes `parts`, stacked along their first axis, and returns the weights and their scales."""
         name, num_rows = _stacked(parts)
@@ -59,7 +59,7 @@ class WeightFile:
             self._write(f"{name}.scales", shape, scale_type.dtype, scales)
         return self._written[f"{name}.levels"], self._written[f"{name}.scales"]
 
-    def _read(self, parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
+    def _read(self, parts: Sequence[AnyTensor]) -> Iterator[NDArray[np.float32]]:
         for part in parts:
             for piece in part.pieces():
                 yield piece
@@ -77,7 +77,7 @@ class WeightFile:
         self._written[name] = tensor
 
 
-def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
+def _stacked(parts: Sequence[AnyTensor]) -> tuple[str, int]:
     return "+".join(part.label for part in parts), sum(part.shape[0] for part in parts)
 
 

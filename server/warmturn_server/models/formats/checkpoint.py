@@ -1,6 +1,7 @@
 """Reads a checkpoint's configuration and safetensors weights. Never runs its code or unpickles."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 _FLOAT_TYPES = {"F32": FloatType.FP32, "F16": FloatType.FP16, "BF16": FloatType.BF16}
 _HEAD = "lm_head"
+# Where models with vision or audio keep their language model.
+_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _PIECE_ELEMENTS = 1 << 18  # small enough for quantization to work in the processor's cache
 
 
@@ -32,6 +35,7 @@ class Tensor:
     is_transposed: bool = False  # `shape` is then the reverse of the file's
     first_row: int | None = None  # if it is only some rows of the file's tensor
     scale: float = 1  # multiplies the file's values
+    offset: float = 0  # is then added to them
 
     @property
     def label(self) -> str:
@@ -63,7 +67,25 @@ class Tensor:
                 piece = np.ascontiguousarray(view[:, span].T if self.is_transposed else view[span], np.float32)
                 if not np.isfinite(piece).all():
                     raise StartupError(f"{self.file}: {self.name} holds NaN or infinite values")
-                yield piece if self.scale == 1 else piece * np.float32(self.scale)
+                is_changed = self.scale != 1 or self.offset
+                yield piece * np.float32(self.scale) + np.float32(self.offset) if is_changed else piece
+
+    def read(self) -> NDArray[np.float32]:
+        """Returns the whole tensor in fp32."""
+        return np.concatenate(list(self.pieces()))
+
+
+@dataclass(frozen=True)
+class DerivedTensor:
+    """A tensor that is put together from those in the files, a few rows at a time."""
+
+    label: str
+    shape: tuple[int, ...]
+    float_type: FloatType  # of its origin
+    pieces: Callable[[], Iterator[NDArray[np.float32]]]
+
+
+AnyTensor = Tensor | DerivedTensor
 
 
 class Checkpoint:
@@ -73,7 +95,8 @@ class Checkpoint:
         self.folder = folder
         self.weight_files = _weight_files(folder)
         self.config = Config(read_json(folder / "config.json"))
-        self._tensors = {tensor.name: tensor for file in self.weight_files for tensor in _list_tensors(file)}
+        tensors = [tensor for file in self.weight_files for tensor in _list_tensors(file)]
+        self._tensors = {_WRAPPER.sub("", tensor.name): tensor for tensor in tensors}
         self._head_is_a_copy: bool | None = None
 
     def __contains__(self, name: str) -> bool:
@@ -109,8 +132,9 @@ class Checkpoint:
         stored = [module for module in (embedding, _HEAD) if f"{module}.weight" in self]
         if len(stored) == 2:
             return (_HEAD if self._has_copy_as_head(embedding) else embedding), _HEAD
-        flag = "tie_embedding" if "tie_embedding" in self.config else "tie_word_embeddings"
-        return (stored[0], stored[0]) if stored and self.config.flag(flag) is not False else (embedding, _HEAD)
+        config = self.config.text_model()
+        flag = "tie_embedding" if "tie_embedding" in config else "tie_word_embeddings"
+        return (stored[0], stored[0]) if stored and config.flag(flag) is not False else (embedding, _HEAD)
 
     def _has_copy_as_head(self, embedding: str) -> bool:
         if self._head_is_a_copy is None:

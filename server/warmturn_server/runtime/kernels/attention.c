@@ -28,12 +28,13 @@ INLINE size_t block_offset(const Attention *batch, int sequence, int kv_head, in
 }
 
 static void rotate(const Attention *batch, const float *head, size_t position, float scale, float *restrict out) {
-    int half = batch->head_size / 2;
+    int half = batch->rotary_size / 2;
     const float *cos = batch->cos + position * half, *sin = batch->sin + position * half;
     for (int i = 0; i < half; i++) {
         out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
         out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
     }
+    for (int i = 2 * half; i < batch->head_size; i++) out[i] = head[i] * scale;
 }
 
 INLINE void store_token(const Attention *batch, int sequence, int token, int kv_head, CacheType type) {
@@ -173,6 +174,7 @@ void FOR_PATH(attend, VECTOR_PATH)(void *shared, size_t task_index) {
         rows.position[row] = batch->past_lengths[task->sequence] + offset;
         rows.peak[row] = -FLT_MAX; /* finite, since a first span may lie wholly before the window */
         rows.weight_sum[row] = splat(0);
+        if (batch->sinks) rows.peak[row] = batch->sinks[head] * (float)M_LOG2E, rows.weight_sum[row][0] = 1;
         memset(rows.mixed[row], 0, head_size * sizeof(float));
         rotate(batch, qkv_head(batch, token, head), rows.position[row], scale, rows.query[row]);
         outputs[row] = batch->output + (token * batch->heads + head) * head_size;

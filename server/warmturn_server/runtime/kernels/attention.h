@@ -10,7 +10,7 @@
 enum {
     BLOCK_SIZE = 16,
     HEAD_SIZE_STEP = 16,
-    MAX_HEAD_SIZE = 256,
+    MAX_HEAD_SIZE = 512,
     TASK_ROWS = 48, /* query rows that share one pass over the cache */
 };
 
@@ -28,11 +28,13 @@ typedef struct {
     const int32_t *starts;       /* [sequences + 1]: where each sequence's tokens begin in qkv */
     const int32_t *past_lengths; /* [sequences] */
     const int32_t *block_table;  /* [sequences, table_width] */
-    const float *cos, *sin;      /* [positions, head_size / 2] */
+    const float *cos, *sin;      /* [positions, rotary_size / 2] */
+    const float *sinks;          /* [heads] or NULL: a score that joins the softmax and has no value */
     float *output;               /* [tokens, heads * head_size] */
     const Task *tasks;
     CacheType cache_type;
     int heads, kv_heads, head_size, sequences;
+    int rotary_size; /* how many of a head's first channels are rotated */
     int window; /* how many of the latest tokens a token sees, itself included */
     size_t table_width;
 } Attention;

@@ -7,12 +7,13 @@
 
 #define OPERATOR_NAME "PagedAttention"
 #define NUM_OUTPUTS 1
+#define OPTIONAL_INPUT 8
 #include "operator.h"
 
-enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, NUM_INPUTS };
-static const int INPUT_TYPES[] = {TENSOR_FP32,  TENSOR_ANY,   TENSOR_ANY,  TENSOR_INT32,
-                                  TENSOR_INT32, TENSOR_INT32, TENSOR_FP32, TENSOR_FP32};
-static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2};
+enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, SINKS, NUM_INPUTS };
+static const int INPUT_TYPES[] = {TENSOR_FP32,  TENSOR_ANY,  TENSOR_ANY,  TENSOR_INT32, TENSOR_INT32,
+                                  TENSOR_INT32, TENSOR_FP32, TENSOR_FP32, TENSOR_FP32};
+static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2, 1};
 enum { MAX_COUNT = 1 << 30 }; /* keeps row and position arithmetic inside an int */
 
 typedef struct {
@@ -42,7 +43,7 @@ static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
     REQUIRE((type == TENSOR_FP32 || type == TENSOR_FP16 || type == TENSOR_BF16) && in[VALUES].type == type,
             "the caches must both be fp32, fp16 or bf16");
     REQUIRE(head_size > 0 && head_size <= MAX_HEAD_SIZE && head_size % HEAD_SIZE_STEP == 0,
-            "the head size must be a multiple of 16, up to 256");
+            "the head size must be a multiple of 16, up to 512");
     REQUIRE(keys[1] == kernel->kv_heads && keys[3] == BLOCK_SIZE,
             "key_cache must be [blocks, kv_num_heads, head_size, 16]");
     REQUIRE(values[0] == keys[0] && values[1] == keys[1] && values[2] == BLOCK_SIZE && values[3] == head_size,
@@ -52,8 +53,9 @@ static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
     REQUIRE(in[QKV].dims[0] <= MAX_COUNT / kernel->heads && sequences <= MAX_COUNT, "the batch is too large");
     REQUIRE(in[STARTS].dims[0] == sequences + 1 && in[BLOCK_TABLE].dims[0] == sequences,
             "cumulative_sequence_length, past_seqlens and block_table disagree on the number of sequences");
-    REQUIRE(in[COS].dims[1] == head_size / 2 && in[SIN].dims[1] == head_size / 2 && in[COS].dims[0] == in[SIN].dims[0],
-            "cos_cache and sin_cache must be [positions, head_size / 2]");
+    REQUIRE(in[COS].dims[1] <= head_size / 2 && in[SIN].dims[1] == in[COS].dims[1] && in[COS].dims[0] == in[SIN].dims[0],
+            "cos_cache and sin_cache must both be [positions, up to head_size / 2]");
+    REQUIRE(!in[SINKS].data || in[SINKS].dims[0] == kernel->heads, "head_sink must be [num_heads]");
     return NULL;
 }
 
@@ -103,6 +105,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .block_table = in[BLOCK_TABLE].data,
         .cos = in[COS].data,
         .sin = in[SIN].data,
+        .sinks = in[SINKS].data,
+        .rotary_size = 2 * in[COS].dims[1],
         .cache_type = type == TENSOR_FP32 ? CACHE_FP32 : type == TENSOR_FP16 ? CACHE_FP16 : CACHE_BF16,
         .heads = kernel->heads,
         .kv_heads = kernel->kv_heads,

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 SOURCES = Path(__file__).parent
 LIBRARY_NAME = "libwarmturn_ops.so"
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-_COMMON = ["library.c", "paths.c", "attention_operator.c", "chain.c", "chain_operator.c"]
+_COMMON = ["library.c", "paths.c", "attention_operator.c", "chain.c", "chain_operator.c", "experts_operator.c"]
 _AVX512, _AVX2 = ["-mavx512f", "-mfma"], ["-mavx2", "-mfma", "-mf16c"]
 # The flags for each file and vector path.
 _PORTABLE_KERNELS: dict[tuple[str, str], list[str]] = {("attention", "portable"): [], ("sampling", "portable"): []}

@@ -50,9 +50,21 @@ void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_
     }
 }
 
-INLINE Floats silu(Floats x) {
-    Floats decay = power_of_two((Floats)((Words)x & 0x7fffffff) * -1.44269504f); /* of -|x|, which cannot overflow */
+/* x * sigmoid(slope * x), for a positive slope. */
+INLINE Floats swish(Floats x, Floats slope) {
+    Floats decay = power_of_two((Floats)((Words)x & 0x7fffffff) * (slope * -1.44269504f)); /* it cannot overflow */
     return x * (Floats)choose((Words)(x < 0), (Words)decay, (Words)splat(1)) / (1 + decay);
+}
+
+/* Compared in this order, a NaN stays. */
+INLINE Floats at_most(Floats x, float most) { return (Floats)choose((Words)(x > most), (Words)splat(most), (Words)x); }
+
+INLINE Floats apply_gate(Gate kind, Floats gate, Floats value) {
+    switch (kind) {
+    case GATE_TANH_GELU: return swish(gate, fused(gate * gate, splat(0.0713548163f), splat(1.59576912f))) * value;
+    case GATE_CLAMPED_SILU: return swish(at_most(gate, 7), splat(1.702f)) * (1 - at_most(-at_most(value, 7), 7));
+    default: return swish(gate, splat(1)) * value;
+    }
 }
 
 /* Adds one block to a vector of columns in each half of the strip. */
@@ -102,14 +114,14 @@ INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_r
             multiply_block(weights, part, blocks + index, num_blocks, count, bits, totals[part]);
     }
     for (int part = 0; part < PARTS; part++, header += LANES) {
-        size_t column = strip * (p->is_gated ? HALF : STRIP) + part * LANES;
+        size_t column = strip * (p->gate ? HALF : STRIP) + part * LANES;
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             float *out = p->output + (first_row + row) * p->columns + column;
             Floats left = fused(totals[part][row][0], load(header), load(header + STRIP));
             Floats right = fused(totals[part][row][1], load(header + HALF), load(header + STRIP + HALF));
-            store_first(out, p->columns - column, p->is_gated ? silu(left) * right : left);
-            if (!p->is_gated) store_first(out + HALF, p->columns - column - HALF, right);
+            store_first(out, p->columns - column, p->gate ? apply_gate(p->gate, left, right) : left);
+            if (!p->gate) store_first(out + HALF, p->columns - column - HALF, right);
         }
     }
 }

@@ -15,6 +15,9 @@
 enum { BLOCK = 32, STRIP = 32, STRIP_HEADER_BYTES = 2 * STRIP * sizeof(float), QUANTIZE_ROWS = 16 };
 enum { LINE = 64, INTO_L2 = 2 };
 
+/* What a gated strip makes of its 16 gates and their 16 values. models/compiler/activations.py has the formulas. */
+typedef enum { UNGATED, GATE_SILU, GATE_TANH_GELU, GATE_CLAMPED_SILU, NUM_GATES } Gate;
+
 /* One block of one row of the input. */
 typedef struct {
     int8_t values[BLOCK];
@@ -32,13 +35,25 @@ typedef struct {
     float *output; /* [rows, columns] */
     size_t rows, width, num_blocks, columns, num_strips, strips_per_task;
     int bits;
-    int is_gated; /* a strip is 16 gates and their 16 values, and gives silu(gate) * value */
+    Gate gate;
 } QuantizedLinear;
 
 static inline size_t norm_bytes(const QuantizedLinear *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
 static inline size_t block_bytes(int bits) { return BLOCK * STRIP * bits / 8 + STRIP * 2; }
 static inline size_t strip_bytes(const QuantizedLinear *p) {
     return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits);
+}
+
+static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, Gate gate) {
+    size_t per_strip = gate ? STRIP / 2 : STRIP;
+    return (QuantizedLinear){
+        .width = width,
+        .num_blocks = (width + BLOCK - 1) / BLOCK,
+        .columns = columns,
+        .num_strips = (columns + per_strip - 1) / per_strip,
+        .bits = bits,
+        .gate = gate,
+    };
 }
 
 typedef void MatMulTask(const QuantizedLinear *linear, size_t task_index);

@@ -1,9 +1,13 @@
-/* What the operators have in common. Define OPERATOR_NAME and NUM_OUTPUTS first. */
+/* What the operators have in common. Define OPERATOR_NAME and NUM_OUTPUTS first, and perhaps OPTIONAL_INPUT. */
 #pragma once
 
 #include <stdlib.h>
 
 #include "ort_api.h"
+
+#ifndef OPTIONAL_INPUT
+#define OPTIONAL_INPUT SIZE_MAX
+#endif
 
 #define REQUIRE(condition, message) \
     do { \
@@ -28,6 +32,7 @@ static OrtStatus *read_input(const OrtContext *context, size_t index, size_t ran
     OrtValue *value;
     OrtShape *shape;
     TRY(ort_input(context, index, &value));
+    if (!value) return *tensor = (Tensor){0}, NULL; /* an optional one */
     TRY(ort_data(value, &tensor->data));
     TRY(ort_shape(value, &shape));
     OrtStatus *status = describe(shape, rank, tensor);
@@ -45,6 +50,7 @@ static const char *name(const OrtOperator *self) { return (void)self, OPERATOR_N
 static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
 static size_t output_count(const OrtOperator *self) { return (void)self, NUM_OUTPUTS; }
 static int output_type(const OrtOperator *self, size_t index) { return (void)self, (void)index, TENSOR_FP32; }
+static int is_optional(const OrtOperator *self, size_t index) { return (void)self, index == OPTIONAL_INPUT; }
 /* Zero means "required" and "default memory". The runtime calls these without checking for NULL. */
 static int zero(const OrtOperator *self, size_t index) { return (void)self, (void)index, 0; }
 
@@ -53,6 +59,6 @@ static int zero(const OrtOperator *self, size_t index) { return (void)self, (voi
     { \
         .version = ORT_ABI_VERSION, .name = name, .provider = provider, .input_type = type_input, \
         .input_count = count_inputs, .output_type = output_type, .output_count = output_count, \
-        .input_optionality = zero, .output_optionality = zero, .input_memory = zero, .create = create_kernel, \
-        .compute = run_kernel, .destroy = free, \
+        .input_optionality = is_optional, .output_optionality = zero, .input_memory = zero, \
+        .create = create_kernel, .compute = run_kernel, .destroy = free, \
     }

@@ -1,13 +1,17 @@
-"""LFM2's convolution states: right after any cut, and saved where sessions return."""
+"""The states of LFM2's convolutions and Qwen3.5's delta nets: right after any cut, and saved where sessions return."""
 
 import numpy as np
 import pytest
 
+from tests.engine.test_engine import Caller, finish, prompt
 from tests.support.logits import compile_model, logits_after_chunks, reference_logits, runner_for
-from tests.support.models import letters_only, write_family
+from tests.support.models import NUM_TOKENS, TEMPLATE, letters_only, write_family
 from tests.support.server import Server
 from warmturn import Message
+from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import StartupError
+from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 150).tolist()
@@ -67,7 +71,7 @@ def test_a_step_that_was_not_accepted_leaves_the_state(runner, expected):
 
 def test_a_budget_too_small_for_the_states_is_refused(families, data_dir):
     with pytest.raises(StartupError, match="less than this model's smallest cache"):
-        runner_for(compile_model(families["lfm2"], data_dir), kv_tokens=300)
+        runner_for(compile_model(families["lfm2"], data_dir), kv_tokens=40)
 
 
 def usage(session, prompt, **settings):
@@ -113,3 +117,36 @@ def test_a_rewritten_turn_is_replayed_from_nearby(serve, tmp_path):
             shared = last.prompt_token_count - len("Let me think.")
             assert shared - 64 < reply.finish.usage.cached_token_count <= shared + 1
         last = reply.finish.usage
+
+
+def test_large_states_are_kept_only_where_a_session_may_return(families, data_dir):
+    engine = Engine(runner := runner_for(compile_model(families["qwen3_5"], data_dir)), BatchLimits(), NUM_TOKENS)
+    caller = Caller(engine, "a", prompt(0, 900), 20)
+    caller.request.cache_query = CacheQuery("a", checkpoint_positions=(7, 333, 890, 900))
+    finish(engine, caller)
+    assert sorted(runner.group.held[engine.caches.idle["a"]]) == [7, 333, 890, 900, 919]
+    assert runner.group.num_rows * runner.group_row_bytes == pytest.approx(runner.budget_bytes / 2, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("template", [TEMPLATE, REWRITING], ids=["appending", "rewriting"])
+def test_a_restart_and_a_rewind_recompute_only_the_last_turn(serve, tmp_path, family, template):
+    options = "--precision", "fp32", "--kv-dir", tmp_path / "kv", "--store", f"sqlite:{tmp_path / 'sessions.db'}"
+    server = serve(*options, model=(folder := write_family(tmp_path / "model", family, template=template)))
+    session = server.client.create_session(session_id="s", system_prompt="Be brief.")
+    for turn in range(4):
+        last = usage(session, f"Question {turn}. " * 20)
+    server.stop()
+    client = serve(*options, model=folder).client
+    session = client.session("s")
+    finished = session.generate("One more. " * 20, **letters_only(60)).result().finish
+    assert finished.cache_source == "disk"
+    assert finished.usage.cached_token_count >= last.prompt_token_count - len(">\n<assistant\nLet me think.")
+
+    session.rewind(8)
+    history = list(session.messages())
+    reply = session.generate("No.", **letters_only(9)).result()
+    counts = reply.finish.usage
+    assert counts.prompt_token_count - counts.cached_token_count <= len(">\n<user\nNo.>\n<assistant\nLet me think.")
+    cold = serve("--precision", "fp32", model=folder).client.create_session(messages=history, system_prompt="Be brief.")
+    assert reply.ids == cold.generate("No.", **letters_only(9)).result().ids

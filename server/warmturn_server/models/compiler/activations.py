@@ -1,0 +1,26 @@
+"""The activations of gated MLPs."""
+
+from enum import IntEnum
+
+from warmturn_server.models.compiler.graph import Graph
+
+CLAMP_LIMIT, CLAMPED_SLOPE = 7.0, 1.702
+
+
+class Gate(IntEnum):
+    """How an MLP combines its gate and its value. runtime/kernels/matmul.h has the same numbers."""
+
+    SILU = 1
+    TANH_GELU = 2
+    CLAMPED_SILU = 3  # gpt-oss's, which is only for fp32 here: on CUDA its experts' operator has it
+
+    def apply(self, graph: Graph, gate: str, value: str) -> str:
+        """Adds the activation of `gate`, times `value`."""
+        if self is Gate.TANH_GELU:
+            return graph.node("Mul", [graph.node("com.microsoft::FastGelu", [gate]), value])
+        slope = 1.0
+        if self is Gate.CLAMPED_SILU:
+            slope, low, high = CLAMPED_SLOPE, graph.scalar(-CLAMP_LIMIT), graph.scalar(CLAMP_LIMIT)
+            gate = graph.node("Min", [gate, high])
+            value = graph.node("Add", [graph.node("Clip", [value, low, high]), graph.scalar(1)])
+        return graph.node("Mul", [graph.node("com.microsoft::QuickGelu", [gate], alpha=slope), value])

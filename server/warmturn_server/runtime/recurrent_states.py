@@ -1,0 +1,84 @@
+"""The states of a model's recurrent layers: convolutions, and gated delta nets.
+
+A state's key is the number of tokens that it follows. A row is never overwritten, so a failed run spoils nothing, and
+caches with the same prefix share it. models/compiler/recurrent.py builds the nodes that use them.
+"""
+
+from collections.abc import Collection, Sequence
+from math import prod
+
+import numpy as np
+
+from warmturn_server.models.compiled_model import TOKENS_PER_STATE
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.layer_group import ZEROS, Demand, LayerGroup
+from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.pools import Pools
+
+_INTERVAL = 2 * TOKENS_PER_STATE
+_ROWS_OF_A_STEP = 2  # the one that it reads, and the one that it writes
+# With the row of zeros, and one for the interval in which a cache parts from those that it shares blocks with.
+FEWEST_STATES = MAX_CHECKPOINTS + _ROWS_OF_A_STEP + 2
+
+
+class RecurrentStates(LayerGroup):
+    """Convolutions' states alone are small, so they are also kept at intervals, and saved in the middle of a step."""
+
+    def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
+        """Takes its share of `kv_bytes`, or more if one sequence needs that."""
+        kinds = "past_conv.", "past_matrices."
+        shapes = {name: shape[1:] for name, shape in ort_model.input_shapes.items() if name.startswith(kinds)}
+        self._history: int = next(shape[0] for name, shape in shapes.items() if name.startswith(kinds[0]))
+        self._interval = self.tokens_per_saved_row = None if ort_model.model.shape.matrix_state_size else _INTERVAL
+        capacity = kv_bytes // ort_model.bytes_per_token
+        self._num_intervals = capacity // self._interval if self._interval else 0
+        row_bytes = sum(map(prod, shapes.values())) * ort_model.state_type.dtype.itemsize
+        share = (kv_bytes - capacity * ort_model.main_bytes_per_token) // row_bytes
+        num_rows = max(share, self._num_intervals + FEWEST_STATES)
+        super().__init__(Pools(ort_model.memory, num_rows, shapes, ort_model.state_type), num_rows)
+
+    def resumable(self, keys: Collection[int], length: int) -> int:
+        return max((at for at in keys if 0 < at <= length), default=0)
+
+    def most_rows(self, demands: Sequence[Demand]) -> int:
+        own = sum(len({*demand.checkpoint_positions} - {0}) + _ROWS_OF_A_STEP for demand in demands)
+        if not self._interval:
+            return own
+        # Caches that share blocks share the states among them too.
+        return own + min(sum(d.num_tokens // self._interval for d in demands), self._num_intervals + len(demands))
+
+    def step_limit(self, cache: SequenceCache) -> int | None:
+        start = len(cache.token_ids)
+        ahead = [at - start for at in cache.checkpoint_positions if at > start]
+        return None if self._interval else min(ahead, default=None)
+
+    def inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
+        """Returns the indices that a run reads and writes. A sequence that pads a batch writes its state again."""
+        for scheduled in batch:
+            self._release_unwanted(scheduled.cache, scheduled.positions.start)
+        history = self._history
+        read_slots, write_slots, saved_rows, windows = [], [], [], []
+        first_new_row = history * len(batch)
+        for index, scheduled in enumerate(batch):
+            held, positions = self.held.setdefault(scheduled.cache, {}), scheduled.positions
+            read_slots.append(held[positions.start] if positions.start else ZEROS)
+            count = len(positions)
+            rows = [*range(index * history, (index + 1) * history), *range(first_new_row, first_new_row + count)]
+            first_new_row += count
+            # The rows that precede each new token, and last the state after them all.
+            before = [rows[offset : offset + history] for offset in range(count + 1)]
+            windows += before[:-1]
+            possible = range(positions.start + 1, positions.stop + 1) if self._interval else [positions.stop]
+            for at in self._wanted(possible, positions.stop, scheduled.cache.checkpoint_positions):
+                held[at] = held.get(at) or self._allocate()
+                write_slots.append([held[at]])
+                saved_rows.append(before[at - positions.start])
+        lags = {f"conv_lag_rows.{lag}": [window[-lag] for window in windows] for lag in range(1, history + 1)}
+        values = {"conv_read_slots": read_slots, "conv_write_slots": write_slots, "conv_saved_rows": saved_rows, **lags}
+        inputs = {name: np.array(value, np.int64) for name, value in values.items()}
+        starts = np.cumsum([0, *(len(scheduled.token_ids) for scheduled in batch)], dtype=np.int32)
+        return inputs if self._interval else inputs | {"state_starts": starts}
+
+    def _wanted(self, keys: Collection[int], length: int, checkpoint_positions: Sequence[int]) -> set[int]:
+        marks, interval = {length, *checkpoint_positions}, self._interval
+        return {at for at in keys if 0 < at <= length and (at in marks or (interval and at % interval == 0))}
