@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -16,6 +17,7 @@ from tests.support.logits import (
     assert_reads_like_transformers,
     compile_model,
     logits_after_chunks,
+    logits_side_by_side,
     reference_logits,
     reference_model,
     reference_tokenizer,
@@ -185,3 +187,22 @@ def test_gpt2_continues_raw_text_as_transformers_does(serve):
         assert (list(reply.ids), reply.text) == (expected, tokenizer.decode(expected))
         assert reply.finish.usage.cached_token_count >= max(last_length, 5)
         text, last_length = text + prompt + reply.text, reply.finish.usage.prompt_token_count
+
+
+@pytest.mark.full
+def test_the_largest_smollm2_and_its_accuracy_in_int8(data_dir):
+    folder = hub.locate("HuggingFaceTB/SmolLM2-1.7B-Instruct").folder
+    token_ids = Tokenizer.read(folder).encode([Path(__file__).with_name("support").joinpath("prose.txt").read_text()])[
+        :384
+    ]
+    expected, chunks = reference_logits(folder, token_ids), [70, 1, 57, 1, 1, 20]
+    runner = runner_for(compile_model(folder, data_dir), kv_tokens=512)
+    np.testing.assert_allclose(
+        logits_after_chunks(runner, token_ids, chunks), expected[np.cumsum(chunks) - 1], atol=1e-3
+    )
+    for (_, position), row in logits_side_by_side(runner, [token_ids[:60], token_ids[:9]], [33, 1]).items():
+        np.testing.assert_allclose(row, expected[position], atol=1e-3)
+    runner = runner_for(compile_model(folder, data_dir, "int8"), kv_tokens=512)
+    kl = compare_logits(None, expected, logits_after_chunks(runner, token_ids, [1] * 384)).mean_kl
+    print(f"int8: mean KL {kl:.4f}")
+    assert kl < 0.01

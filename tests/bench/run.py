@@ -6,7 +6,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.bench import chart, growth, host_time, isolation, memory, release, resuming, scale, smoothness, soak, speed
+from tests.bench import (
+    chart,
+    families,
+    growth,
+    host_time,
+    isolation,
+    memory,
+    release,
+    resuming,
+    scale,
+    smoothness,
+    soak,
+    speed,
+)
 from tests.bench.contenders import NATIVE_SERVER
 from tests.bench.heavy_callers import CALLERS
 from warmturn_server.models import hub
@@ -14,7 +27,14 @@ from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
 ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
-ON_REQUEST = {"release": release, "host-time": host_time, "isolation": isolation, "scale": scale, "soak": soak}
+ON_REQUEST = {
+    "release": release,
+    "host-time": host_time,
+    "isolation": isolation,
+    "families": families,
+    "scale": scale,
+    "soak": soak,
+}
 
 if __name__ == "__main__":
     parts = FOR_EACH_MODEL | ONCE | ON_REQUEST

@@ -91,18 +91,18 @@ def test_other_configurations(tmp_path, variant):
         assert_matches_in_every_order(runner_for(compile_model(folder, tmp_path), layout), folder)
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"layer_types": ["mamba", "attention"]}, "Mamba layers"),
-        ({"layer_types": None}, "Mamba layers"),
-        ({"num_local_experts": 4}, "experts"),
-        ({"position_embedding_type": "nope"}, "position_embedding_type"),
-    ],
-)
-def test_the_other_granites_are_refused_by_name(change, cause):
-    with pytest.raises(StartupError, match=cause):
-        for_config(Config(FAMILIES["granitemoehybrid"] | change))
+@pytest.mark.parametrize("kinds", [["mamba", "attention"], None])
+def test_granite_with_mamba_layers_is_refused_by_name(kinds):
+    with pytest.raises(StartupError, match="Mamba layers"):
+        for_config(Config(FAMILIES["granitemoehybrid"] | {"layer_types": kinds}))
+
+
+def test_granite_with_experts_and_no_rope(tmp_path):
+    options = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+    folder = write_family(tmp_path / "model", "granitemoehybrid", **options, without=["position_embedding_type"])
+    reference_model(folder).save_pretrained(tmp_path / "saved")
+    for path in (folder, tmp_path / "saved"):
+        assert_matches_in_every_order(runner_for(compile_model(path, tmp_path)), folder)
 
 
 def rewrite_weights(folder, change):

@@ -9,6 +9,7 @@ from tests.engine.test_engine import Caller, finish, prompt
 from tests.support.logits import compile_model, reference_logits, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.request import Request
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.snapshot import Snapshot
@@ -67,6 +68,17 @@ def test_a_snapshot_holds_no_token_that_was_cut(model):
         snapshot.read_from(runner, cache, range(len(snapshot.blocks)))
     assert 33 in snapshots[0].states
     np.testing.assert_equal(snapshots[0].states, snapshots[1].states)
+
+
+def test_blocks_that_a_step_has_outdated_count_until_they_are_freed(model):
+    engine = Engine(runner := runner_for(model, kv_tokens=1000), BatchLimits(), NUM_TOKENS)
+    Caller(engine, "a", prompt(0, 256), 9)
+    engine.step()
+    assert len(runner.group.held[engine.caches.pinned["a"]]) == 16
+    newcomer = Request(prompt(1, 16 * (len(runner.group.free_rows) + 1)), CacheQuery("b"))
+    assert not engine.caches.has_room(newcomer)
+    engine.step()
+    assert engine.caches.has_room(newcomer)
 
 
 turns = st.tuples(st.integers(0, 2), st.integers(1, 500), st.integers(1, 40), st.lists(st.integers(0, 500), max_size=4))

@@ -282,7 +282,9 @@ def write_model_for_template(folder, name, **overrides):
     template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
     tokenizer = byte_tokenizer()
     calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.startswith("lfm2") else []
-    tokenizer.add_special_tokens(sorted({*calls, *re.findall(r"<\|\w+\|>|\[/?[A-Z_]{4,}\]", template)}))
+    tokenizer.add_special_tokens(
+        sorted({*calls, *re.findall(r"<\|\w+\|?>|<\w+(?:\||_of_turn)>|\[/?[A-Z_]{4,}\]", template)})
+    )
     tags = sorted(set(re.findall(r"</?tool_(?:call|response)>", template)))
     tokenizer.add_tokens([AddedToken(tag, special=False, normalized=False) for tag in tags])
     write_tiny_model(folder, template=template, **overrides)

@@ -74,6 +74,7 @@ def test_real_templates_match_transformers(reference, name):
     [
         *("qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3", "llama3_1", "llama3_2"),
         *("mistral", "mistral_v2", "mistral_v3", "lfm2", "lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2"),
+        *("qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "gemma3", "gemma4", "gptoss", "phi4", "phi4_mini"),
     ],
 )
 def test_every_turn_of_a_conversation_matches_transformers(tmp_path, name):

@@ -128,8 +128,7 @@ class CacheManager:
         needed = self._runner.blocks_for(num_tokens)
         if needed - len(cache.blocks) > self.blocks.num_unpinned:
             return False
-        grown = Demand(len(cache.token_ids), needed * self.block_size, cache.checkpoint_positions)
-        if needed > len(cache.blocks) and not self._group_has_room(grown, instead_of=cache):
+        if needed > len(cache.blocks) and not self._group_has_room(self._demand(cache, needed), instead_of=cache):
             return False
         self._grow(cache, needed)
         return True
@@ -192,12 +191,12 @@ class CacheManager:
         """Returns whether evicting idle caches would always find the pinned ones their windows or states."""
         if not (group := self._runner.group):
             return True
-        others = [
-            Demand(len(cache.token_ids), len(cache.blocks) * self.block_size, cache.checkpoint_positions)
-            for cache in self.pinned.values()
-            if cache is not instead_of
-        ]
+        others = [self._demand(cache, len(cache.blocks)) for cache in self.pinned.values() if cache is not instead_of]
         return group.most_rows([*others, demand]) < group.num_rows
+
+    def _demand(self, cache: SequenceCache, num_blocks: int) -> Demand:
+        num_held = len(self._runner.group.held.get(cache, ())) if self._runner.group else 0
+        return Demand(len(cache.token_ids), num_blocks * self.block_size, cache.checkpoint_positions, num_held)
 
     def _take_blocks(
         self, cache: SequenceCache, source: SequenceCache | None, length: int, needed: int, *, appends: bool

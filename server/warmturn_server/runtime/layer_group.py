@@ -22,6 +22,7 @@ class Demand(NamedTuple):
     num_computed: int
     num_tokens: int  # that it may grow to
     checkpoint_positions: Sequence[int]
+    num_held: int = 0  # rows. Those that its last step outdated are freed only as its next begins
 
 
 class LayerGroup(ABC):

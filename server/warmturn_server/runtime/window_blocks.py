@@ -45,7 +45,7 @@ class WindowBlocks(LayerGroup):
         return 0
 
     def most_rows(self, demands: Sequence[Demand]) -> int:
-        return sum(map(self._most_rows_of, demands))
+        return sum(max(demand.num_held, self._most_rows_of(demand)) for demand in demands)
 
     def step_limit(self, cache: SequenceCache) -> int:
         return _BLOCKS_PER_STEP * self._size

@@ -34,6 +34,7 @@ class Gemma3(Llama):
         super().__init__(config)
         config.require("hidden_activation", "gelu_pytorch_tanh")
         config.require("use_bidirectional_attention", False, "vision")
+        config.require("attn_logit_softcapping", None)
         self.embedding_scale = self.width**0.5
         self.logit_cap = config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None
 

@@ -74,13 +74,14 @@ def read_gated(
     experts: Experts,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     output_scale: Callable[[int], float] = lambda _: 1,
+    stacked_names: tuple[str, str] = ("gate_up_proj", "down_proj"),
 ) -> ExpertWeights:
-    """Finds experts that are stored in two stacked tensors, or each in three of its own with these names."""
+    """Finds experts that are stored in two stacked tensors, or each in three of its own with these `names`."""
     count, width, inner = experts.count, experts.width, experts.inner_width
     ups: list[list[Tensor]]
-    if f"{module}.gate_up_proj" in checkpoint:
-        up = checkpoint.tensor(f"{module}.gate_up_proj", count, 2 * inner, width)
-        down = checkpoint.tensor(f"{module}.down_proj", count, width, inner)
+    if f"{module}.{stacked_names[0]}" in checkpoint:
+        up = checkpoint.tensor(f"{module}.{stacked_names[0]}", count, 2 * inner, width)
+        down = checkpoint.tensor(f"{module}.{stacked_names[1]}", count, width, inner)
         ups, downs = [[up.rows(i, 1)] for i in range(count)], [down.rows(i, 1) for i in range(count)]
     else:
         ups = [
