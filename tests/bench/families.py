@@ -38,14 +38,14 @@ QWEN_3_5_08B = {
     "vocab_size": 248_320,
     "tie_word_embeddings": True,
 }
-# Six of Qwen3-30B-A3B's 48 layers. A whole head beside so few would hide what the experts cost.
+# Four of Qwen3-30B-A3B's 48 layers. A whole head beside so few would hide what the experts cost.
 _QWEN_3 = {
     "num_attention_heads": 32,
     "hidden_size": 2048,
-    "num_hidden_layers": 6,
+    "num_hidden_layers": 4,
     "num_key_value_heads": 4,
     "head_dim": 128,
-    "vocab_size": 19_008,
+    "vocab_size": 12_672,
 }
 SPARSE = _QWEN_3 | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 DENSE = _QWEN_3 | {"model_type": "qwen3", "intermediate_size": 8 * 768}

@@ -79,8 +79,9 @@ class OrtModel:
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
         self._reader_outputs: dict[str, list[str]] = {}
-        for item in self._session.get_outputs():
-            self._reader_outputs.setdefault(item.name.rpartition(".")[0], []).append(item.name)
+        self.output_names = {item.name for item in self._session.get_outputs()}
+        for name in self.output_names:
+            self._reader_outputs.setdefault(name.rpartition(".")[0], []).append(name)
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
         if isinstance(width := widths.get(Output.HIDDEN_STATES), int):

@@ -1,6 +1,6 @@
 """A pool is a device tensor with a row for each block or slot. A model has several, which are copied together."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import prod
 
@@ -61,10 +61,10 @@ class Pools:
             self._stream.copy(start + target * width, start + source * width, width, Direction.ON_DEVICE)
         self._stream.wait()
 
-    def bind(self, binding: ort.IOBinding) -> None:
-        """Binds each pool. A pool of states is also the graph's output, so that it is updated in place."""
+    def bind(self, binding: ort.IOBinding, outputs: Container[str] = ()) -> None:
+        """Binds each pool, also as the one of the graph's `outputs` that continues it, to be updated in place."""
         for name, pool in self.tensors.items():
-            self._memory.bind(binding, pool, name, None if name.endswith((".key", ".value")) else present_name(name))
+            self._memory.bind(binding, pool, name, present_name(name) if present_name(name) in outputs else None)
 
     def zero_tokens_from(self, first: int, row: Bytes) -> None:
         """Clears the end of a KV block on the host, which may hold another sequence's tokens."""

@@ -134,7 +134,7 @@ class Runner(ABC):
     def _new_binding(self) -> ort.IOBinding:
         binding = self._ort_model.binding()
         if self.group:
-            self.group.pools.bind(binding)
+            self.group.pools.bind(binding, self._ort_model.output_names)
         return binding
 
     def _token_inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:

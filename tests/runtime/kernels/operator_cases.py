@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from tests.runtime.kernels import matmul_cases, sampling_cases
+from tests.runtime.kernels import delta_net_cases, matmul_cases, sampling_cases
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.models.compiler.graph import Graph
 from warmturn_server.runtime import kernels
@@ -176,6 +176,8 @@ if __name__ == "__main__":
         for window in WINDOWS:
             Case(window=window).check(sys.argv[1])
         Case(window=17, rotary=0.25, sinks=True).check(sys.argv[1])
+        for shape in delta_net_cases.SHAPES:
+            delta_net_cases.Case(*shape).check(sys.argv[1])
         for case in sampling_cases.CASES:
             sampling_cases.check(kernels.sampler(sys.argv[1]), *case)
         if kernels.has_matmul():

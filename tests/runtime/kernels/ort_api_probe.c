@@ -35,7 +35,7 @@ static size_t input_count(const OrtOperator *self) { return (void)self, NUM_INPU
 static int input_type(const OrtOperator *self, size_t index) { return (void)self, index ? TENSOR_INT32 : TENSOR_ANY; }
 static const OrtOperator PROBE = OPERATOR(input_count, input_type, create, compute);
 
-EXPORT const int type_codes[] = {TENSOR_FP32, TENSOR_UINT8, TENSOR_INT32, TENSOR_FP16, TENSOR_BF16};
+EXPORT const int type_codes[] = {TENSOR_FP32, TENSOR_UINT8, TENSOR_INT32, TENSOR_FP16, TENSOR_BF16, TENSOR_INT64};
 
 EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base) {
     OrtDomain *domain;

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.runtime.kernels import sampling_cases
+from tests.runtime.kernels import delta_net_cases, sampling_cases
 from tests.runtime.kernels.operator_cases import BAD_INPUTS, SHAPES, WINDOWS, Case, refusal
 from tests.support.logits import compile_model, runner_for
 from warmturn_server.runtime import kernels
@@ -38,6 +38,10 @@ class TestOnEachVectorPath:
             Case(window=window, sinks=True).check()
         Case(256, rotary=0.25).check()
         Case(128, rotary=0.75, kv_type="bf16", sinks=True).check()
+
+    def test_the_delta_net_matches_numpy(self):
+        for shape in delta_net_cases.SHAPES:
+            delta_net_cases.Case(*shape).check()
 
     def test_long_sequences_match_numpy(self):
         Case(kv_type="fp16", lengths=[(3000, 1), (700, 300)], kv_heads=3).check()
@@ -116,6 +120,25 @@ def test_an_unknown_vector_path_is_refused(monkeypatch):
 @pytest.mark.parametrize("name", BAD_INPUTS)
 def test_bad_input_is_refused_before_any_write(name):
     assert BAD_INPUTS[name][1] in refusal(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("conv_read_slots", [0, -1, 0], "outside the pool"),
+        ("conv_write_slots", [[1], [7], [2]], "outside the pool"),
+        ("conv_write_slots", [[1]], "disagree"),
+        ("state_starts", [0, 50, 38, 41], "needs a token"),
+        ("state_starts", [0, 1, 38, 42], "number of tokens"),
+        ("gain", [1], "does not fit"),
+        ("qkv", np.ones((41, 40)), "packed query"),
+    ],
+)
+def test_the_delta_net_refuses_bad_inputs(name, value, message):
+    case = delta_net_cases.Case(*delta_net_cases.SHAPES[0])
+    case.inputs[name] = np.array(value, case.inputs[name].dtype)
+    with pytest.raises(Exception, match=message):
+        case.run()
 
 
 def test_clean_under_address_sanitizer(tmp_path):

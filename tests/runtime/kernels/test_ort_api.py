@@ -15,7 +15,7 @@ from warmturn_server.models.compiler.graph import Graph, element_type
 from warmturn_server.runtime.kernels.build import SOURCES
 
 PROBE = Path(__file__).with_name("ort_api_probe.c")
-DTYPES = [np.float32, np.uint8, np.int32, np.float16, ml_dtypes.bfloat16]
+DTYPES = [np.float32, np.uint8, np.int32, np.float16, ml_dtypes.bfloat16, np.int64]
 
 
 @pytest.fixture(scope="module")

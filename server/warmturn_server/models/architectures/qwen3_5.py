@@ -35,6 +35,8 @@ class Qwen35(Llama):
                 "config.json: linear_num_value_heads must be a multiple of linear_num_key_heads, "
                 "and linear_conv_kernel_dim 2 or more"
             )
+        if key_size % 16 or value_size % 16 or key_size > 256:
+            raise StartupError("config.json: linear heads must have sizes that are multiples of 16, and keys up to 256")
         self._num_values, self._value_width = num_values, num_values * value_size
         qkv_width = 2 * num_keys * key_size + self._value_width
         self._delta_net = RecurrentSpec(length, qkv_width, (num_values, value_size, key_size))
@@ -56,8 +58,8 @@ class Qwen35(Llama):
         qkv, gate = graph.split(layers.linear(x, self.width, widths), *widths.values())
         qkv = graph.node("com.microsoft::QuickGelu", [layers.convolve(qkv, index, f"{module}.conv1d")], alpha=1.0)
         widths = {f"{module}.in_proj_{name}": self._num_values for name in "ab"}
-        rates = graph.split(layers.exact_linear(x, self.width, widths), *widths.values())
-        mixed = layers.gated_delta([qkv, *rates], gate, index, module, self.epsilon)
+        decay, beta = graph.split(layers.exact_linear(x, self.width, widths), *widths.values())
+        mixed = layers.delta_net(qkv, decay, beta, gate, index, module, self.epsilon)
         return layers.linear(mixed, self._value_width, {f"{module}.out_proj": self.width})
 
     def _attend(self, layers: Layers, x: str, index: int) -> str:

@@ -223,15 +223,17 @@ class Layers:
         bias = self._bias({module: spec.conv_width})
         return self.graph.node("Add", [total, *bias]) if bias else total
 
-    def gated_delta(self, inputs: Sequence[str], gate: str, layer: int, module: str, epsilon: float) -> str:
+    def delta_net(self, qkv: str, decay: str, beta: str, gate: str, layer: int, module: str, epsilon: float) -> str:
         """Adds a gated delta net with its state, then the norm of each head, times silu(gate)."""
         spec = self._specs[layer]
         assert isinstance(spec, RecurrentSpec)
         assert spec.matrices
-        rates = [self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias")]
-        mixed = recurrent.gated_delta(self.graph, inputs, rates, layer, spec.matrices)
+        a_log, dt_bias = (self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias"))
         gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
-        return self.graph.node("com.microsoft::GatedRMSNorm", [mixed, gain, gate], epsilon=epsilon, activation="silu")
+        net = recurrent.DeltaNet(qkv, decay, beta, gate, a_log, dt_bias, gain, epsilon)
+        has_our_kernels = self._target.device is Device.CPU and self._variant.layout is Layout.PAGED
+        add = recurrent.delta_net_in_place if has_our_kernels else recurrent.delta_net
+        return add(self.graph, net, layer, spec.matrices)
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""

@@ -5,6 +5,7 @@ state, followed by the new tokens; runtime/recurrent_states.py says which rows t
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,28 +33,51 @@ def convolve(
     return total
 
 
-def gated_delta(graph: Graph, inputs: Sequence[str], rates: Sequence[str], layer: int, matrices: Sequence[int]) -> str:
-    """Adds a gated delta net, which gives each sequence's state only after its last token.
+class DeltaNet(NamedTuple):
+    """The values that go into one layer's gated delta net. It gives a sequence's state only after its last token."""
 
-    `inputs` are packed QKV, and each value head's decay and update rate before their activations. `rates` are the
-    decay's `A_log` and `dt_bias`.
-    """
+    qkv: str
+    decay: str  # for each value head, before its activation
+    beta: str  # the same, for the rate of the update
+    gate: str  # each head's result is normalized, and multiplied by the SiLU of this
+    a_log: str
+    dt_bias: str
+    gain: str
+    epsilon: float
+
+
+def delta_net(graph: Graph, net: DeltaNet, layer: int, matrices: Sequence[int]) -> str:
+    """Adds ONNX Runtime's operators, between a gather and a scatter of the states."""
     pool_shape: Shape = ["slots", *matrices]
     pool = graph.input(f"past_matrices.{layer}", np.float32, pool_shape)
     states = graph.node("Gather", [pool, graph.input("conv_read_slots", np.int64, ["sequences"])])
     starts = graph.input("state_starts", np.int32, ["sequences_and_one"])
-    qkv, decay, beta = inputs
     mixed, final = graph.fresh_name("mixed"), graph.fresh_name("state")
     graph.node(
         "com.microsoft::GatedDeltaNet",
-        [qkv, "", "", starts, decay, beta, states, *rates],
+        [net.qkv, "", "", starts, net.decay, net.beta, states, net.a_log, net.dt_bias],
         [mixed, final],
         gate_activation="softplus",
         beta_activation="sigmoid",
         qk_l2_norm=1,
     )
     _save(graph, pool, pool_shape, FloatType.FP32, final)
-    return graph.reshape(mixed, matrices[0] * matrices[1])
+    inputs = [graph.reshape(mixed, matrices[0] * matrices[1]), net.gain, net.gate]
+    return graph.node("com.microsoft::GatedRMSNorm", inputs, epsilon=net.epsilon, activation="silu")
+
+
+def delta_net_in_place(graph: Graph, net: DeltaNet, layer: int, matrices: Sequence[int]) -> str:
+    """Adds our own CPU operator, which works in the pool and keeps each matrix transposed."""
+    heads, value_size, key_size = matrices
+    places = [
+        graph.input(f"past_matrices.{layer}", np.float32, ["slots", heads, key_size, value_size]),
+        graph.input("state_starts", np.int32, ["sequences_and_one"]),
+        graph.input("conv_read_slots", np.int64, ["sequences"]),
+        graph.input("conv_write_slots", np.int64, ["saves", 1]),
+    ]
+    weights = net.a_log, net.dt_bias, net.gain, graph.scalar(net.epsilon)
+    mixed = graph.node("warmturn::DeltaNet", [net.qkv, net.decay, net.beta, net.gate, *places, *weights])
+    return graph.declare(mixed, np.float32, ["tokens", heads * value_size])
 
 
 def _save(graph: Graph, pool: str, shape: Shape, stored: FloatType, states: str) -> None:

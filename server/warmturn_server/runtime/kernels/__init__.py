@@ -1,4 +1,4 @@
-"""Our C library for CPUs: paged attention (attention.h), quantized matmuls (matmul.h) and a sampler (sampling.h)."""
+"""Our C library for CPUs: paged attention, quantized matmuls and experts, a gated delta net, and a sampler."""
 
 import ctypes
 from collections.abc import Callable

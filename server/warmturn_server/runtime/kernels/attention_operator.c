@@ -53,7 +53,8 @@ static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
     REQUIRE(in[QKV].dims[0] <= MAX_COUNT / kernel->heads && sequences <= MAX_COUNT, "the batch is too large");
     REQUIRE(in[STARTS].dims[0] == sequences + 1 && in[BLOCK_TABLE].dims[0] == sequences,
             "cumulative_sequence_length, past_seqlens and block_table disagree on the number of sequences");
-    REQUIRE(in[COS].dims[1] <= head_size / 2 && in[SIN].dims[1] == in[COS].dims[1] && in[COS].dims[0] == in[SIN].dims[0],
+    REQUIRE(in[COS].dims[1] <= head_size / 2 && in[SIN].dims[1] == in[COS].dims[1] &&
+                in[COS].dims[0] == in[SIN].dims[0],
             "cos_cache and sin_cache must both be [positions, up to head_size / 2]");
     REQUIRE(!in[SINKS].data || in[SINKS].dims[0] == kernel->heads, "head_sink must be [num_heads]");
     return NULL;

@@ -12,13 +12,22 @@ from tempfile import TemporaryDirectory
 SOURCES = Path(__file__).parent
 LIBRARY_NAME = "libwarmturn_ops.so"
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
-_COMMON = ["library.c", "paths.c", "attention_operator.c", "chain.c", "chain_operator.c", "experts_operator.c"]
+_COMMON = [
+    "library.c",
+    "paths.c",
+    "attention_operator.c",
+    "chain.c",
+    "chain_operator.c",
+    "experts_operator.c",
+    "delta_net_operator.c",
+]
 _AVX512, _AVX2 = ["-mavx512f", "-mfma"], ["-mavx2", "-mfma", "-mf16c"]
+_ON_EVERY_PATH = "attention", "sampling", "delta_net"
 # The flags for each file and vector path.
-_PORTABLE_KERNELS: dict[tuple[str, str], list[str]] = {("attention", "portable"): [], ("sampling", "portable"): []}
+_PORTABLE_KERNELS: dict[tuple[str, str], list[str]] = {(name, "portable"): [] for name in _ON_EVERY_PATH}
 _X86_KERNELS = {
-    **{(name, "avx2"): _AVX2 for name in ("attention", "sampling", "matmul")},
-    **{(name, "avx512"): _AVX512 for name in ("attention", "sampling")},
+    **{(name, "avx2"): _AVX2 for name in (*_ON_EVERY_PATH, "matmul")},
+    **{(name, "avx512"): _AVX512 for name in _ON_EVERY_PATH},
     ("matmul", "avx512"): [*_AVX512, "-mavx512vnni"],
 }
 

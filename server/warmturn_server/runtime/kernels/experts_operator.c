@@ -53,7 +53,7 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     return NULL;
 }
 
-/* Takes the `top_k` largest logits, and weighs them by a softmax over themselves or, unless it `normalizes`, over all. */
+/* Takes the `top_k` largest logits, and weighs them by a softmax: over themselves if it `normalizes`, or all. */
 static void route(const float *logits, size_t count, size_t top_k, int normalizes, Choice *chosen) {
     for (size_t expert = 0; expert < count; expert++) {
         size_t rank = expert < top_k ? expert : top_k;
@@ -124,7 +124,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     TRY(make_output(context, 0, rows, width, &mixture.output));
     if (rows == 0) return NULL;
 
-    size_t places = rows * mixture.top_k, most_blocks = up.num_blocks > down.num_blocks ? up.num_blocks : down.num_blocks;
+    size_t places = rows * mixture.top_k;
+    size_t most_blocks = up.num_blocks > down.num_blocks ? up.num_blocks : down.num_blocks;
     size_t place_bytes = sizeof(Choice) + most_blocks * sizeof(InputBlock) + (width + inner_width) * sizeof(float);
     mixture.linears = malloc(count * sizeof(QuantizedLinear) + (count + 1) * sizeof(size_t) + places * place_bytes);
     if (!mixture.linears) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
@@ -139,7 +140,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     for (size_t expert = 0; expert < count; expert++) starts[expert + 1] += starts[expert];
     for (size_t i = 0; i < places; i++) {
         choices[i].place += starts[choices[i].expert];
-        memcpy(outer + choices[i].place * width, (float *)in[ROWS].data + i / own[TOP_K] * width, width * sizeof(float));
+        const float *row = (float *)in[ROWS].data + i / own[TOP_K] * width;
+        memcpy(outer + choices[i].place * width, row, width * sizeof(float));
     }
 
     up.strips = (const uint8_t *)in[WEIGHTS].data + own[OFFSET], down.strips = up.strips + up_bytes;

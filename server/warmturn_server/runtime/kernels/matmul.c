@@ -50,12 +50,6 @@ void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_
     }
 }
 
-/* x * sigmoid(slope * x), for a positive slope. */
-INLINE Floats swish(Floats x, Floats slope) {
-    Floats decay = power_of_two((Floats)((Words)x & 0x7fffffff) * (slope * -1.44269504f)); /* it cannot overflow */
-    return x * (Floats)choose((Words)(x < 0), (Words)decay, (Words)splat(1)) / (1 + decay);
-}
-
 /* Compared in this order, a NaN stays. */
 INLINE Floats at_most(Floats x, float most) { return (Floats)choose((Words)(x > most), (Words)splat(most), (Words)x); }
 

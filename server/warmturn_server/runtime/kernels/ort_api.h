@@ -7,7 +7,8 @@
 
 enum { ORT_ABI_VERSION = 17 }; /* the first with ParallelFor */
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
-enum { TENSOR_ANY = 0, TENSOR_FP32 = 1, TENSOR_UINT8 = 2, TENSOR_INT32 = 6, TENSOR_FP16 = 10, TENSOR_BF16 = 16 };
+enum { TENSOR_ANY = 0, TENSOR_FP32 = 1, TENSOR_UINT8 = 2, TENSOR_INT32 = 6, TENSOR_INT64 = 7 };
+enum { TENSOR_FP16 = 10, TENSOR_BF16 = 16 };
 
 typedef struct OrtStatus OrtStatus; /* NULL is success */
 typedef struct OrtValue OrtValue;

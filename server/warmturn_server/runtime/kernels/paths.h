@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
 #include "matmul.h"
 #include "sampling.h"
 
@@ -10,6 +11,7 @@ typedef struct {
     void (*store_new_tokens)(const Attention *);
     void (*attend)(void *, size_t);
     Sampler *sample;
+    DeltaTask *delta_head;
     MatMulTask *quantize_rows, *multiply_strips; /* NULL where the runtime's own matmul is used */
 } VectorPath;
 

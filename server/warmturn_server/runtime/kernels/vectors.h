@@ -102,6 +102,12 @@ INLINE Floats power_of_two(Floats x) {
 #endif
 }
 
+/* x * sigmoid(slope * x), for a positive slope. */
+INLINE Floats swish(Floats x, Floats slope) {
+    Floats decay = power_of_two((Floats)((Words)x & 0x7fffffff) * (slope * -1.44269504f)); /* it cannot overflow */
+    return x * (Floats)choose((Words)(x < 0), (Words)decay, (Words)splat(1)) / (1 + decay);
+}
+
 INLINE size_t element_size(CacheType type) { return type == CACHE_FP32 ? 4 : 2; }
 
 INLINE Floats load_cached(const char *from, CacheType type) {
