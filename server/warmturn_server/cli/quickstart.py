@@ -15,6 +15,8 @@ from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
 
 _DEFAULT_PORT = 50051
+# The size of `serve`'s default, but it also calls tools, and has four times the context.
+_MODEL = "ibm-granite/granite-4.0-350m"
 _SAMPLE_PROMPT = "In one sentence, why is the sky blue?"
 
 
@@ -28,6 +30,7 @@ def main() -> int:
     # In a session of its own, so that Ctrl-C in the chat stops the reply and not the server.
     server = subprocess.Popen(
         [sys.executable, "-m", "warmturn_server", "serve", "--listen", address],
+        env={**os.environ, "WARMTURN_MODEL": os.environ.get("WARMTURN_MODEL") or _MODEL},
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
         start_new_session=True,
