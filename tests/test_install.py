@@ -75,6 +75,7 @@ def test_a_wheel_is_a_client_and_with_its_extra_a_server(repository, real_model,
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in both.stderr
 
 
+@pytest.mark.full
 def test_a_git_url_serves_paged_or_without_a_compiler_dense(repository, real_model, tmp_path):
     environment, requirement = Environment(tmp_path), f"warmturn[cpu] @ git+{repository.as_uri()}"
     environment.install(requirement)

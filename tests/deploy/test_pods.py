@@ -147,7 +147,7 @@ class Load:
             assert talk.result() == [text for turn, reply in enumerate(replies) for text in (str(turn), reply.text)]
 
 
-@pytest.mark.parametrize("has_tls", [False, True], ids=["plain", "mutual-tls"])
+@pytest.mark.parametrize("has_tls", [pytest.param(False, marks=pytest.mark.full), True], ids=["plain", "mutual-tls"])
 def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, has_tls):
     with ExitStack() as stack:
         deployment = Deployment(stack, tmp_path, tiny_model, has_tls)

@@ -13,12 +13,15 @@ from warmturn import Message
 
 # In nats. Rounding to fp16 costs a few thousandths, and another session's cache most of one.
 TOLERANCE = 0.05
-_TIERS = ["--kv-memory", "6MiB", "--kv-host-memory", "3MiB", "--kv-disk", "64MiB", "--no-prefix-sharing"]
+_TIER_MIB = {"--kv-memory": 6, "--kv-host-memory": 3, "--kv-disk": 64}
+# How many times as large as Llama's their caches are, so that a few sessions fill each tier.
+CACHE_SIZES = {"llama": 1, "lfm2": 1, "qwen3_5": 3, "gemma4": 3}
 
 
 def warm_equals_cold(model, data_dir, *options):
     """Resumes sessions from every tier and from a fork's parent, and compares each reply with a cold run."""
-    with serving(model, data_dir, *_TIERS, *options) as server:
+    tiers = [f"{flag}={size * CACHE_SIZES[model.name]}MiB" for flag, size in _TIER_MIB.items()]
+    with serving(model, data_dir, *tiers, "--no-prefix-sharing", *options) as server:
         client, sessions, errors = server.client, [], {}
         for number in range(20):
             text = "".join(letter * 100 for letter in random.Random(number).sample(string.ascii_letters, 6))

@@ -10,6 +10,7 @@ import pytest
 from tests.gpu_check import ROOT, models, sessions
 from tests.gpu_check.report import Report
 from tests.gpu_check.workloads import WORKLOADS
+from tests.support.server import run_server_command
 
 
 def gpu_check(env, report, *options):
@@ -53,3 +54,20 @@ def test_no_step_starts_after_the_time_limit(tmp_path):
     report = Report(tmp_path / "report.md", seconds=-1)
     assert not report.step("late", pytest.fail)
     assert "- skipped: late (0 s): out of time" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "gemma4"])
+def test_states_and_windows_come_back_from_every_tier_on_the_cpu(tmp_path, data_dir, family):
+    model = models.write_small_model(tmp_path / family, family)
+    sessions.warm_equals_cold(model, data_dir, "--device", "cpu", "--precision", "fp32", "--kv-dtype", "fp16")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", models.SMALL_FAMILIES)
+def test_each_familys_comparison_runs_to_its_verdict(stand_in, tmp_path, family):
+    """The stand-in computes nothing, so that is a mismatch. It has no TMA, which experts use from 9.0 on."""
+    options = "--model", models.write_small_model(tmp_path / family, family), "--data-dir", tmp_path
+    for precision in ("bf16", "int8"):
+        result = run_server_command("check", "--precision", precision, *options, env=stand_in | {"FAKE_CUDA_SM": "89"})
+        assert result.stdout.count("MISMATCH") == 3, result.stderr

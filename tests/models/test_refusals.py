@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support.logits import compile_model
-from tests.support.models import CONFIG, write_tiny_model
+from tests.support.models import CONFIG, write_family, write_tiny_model
 from warmturn_server.errors import StartupError
 from warmturn_server.models import hub
 from warmturn_server.models.compiled_model import Device, Precision, Target
@@ -100,6 +100,11 @@ def test_weights_beyond_fp16(tmp_path):
     tensor(NORM, np.full(64, 1e5, np.float32))(folder)
     with pytest.raises(StartupError, match="beyond the range of fp16"):
         compile_model(folder, tmp_path, "fp16", "cuda")
+
+
+def test_narrow_quantized_experts_on_cuda(tmp_path):
+    with pytest.raises(StartupError, match="multiples of 64"):
+        compile_model(write_family(tmp_path / "model", "qwen3_moe", moe_intermediate_size=32), tmp_path, "int4", "cuda")
 
 
 def test_a_model_that_is_no_folder(tiny_model):

@@ -1,5 +1,6 @@
 """The real onnxruntime-gpu wheel over a stand-in CUDA runtime. This proves placement and copies, not numbers."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -46,9 +47,25 @@ def assert_graphs_and_sampling_work(report, logit_bytes):
         assert (report[step]["graph_launches"], report[step]["launches"] > sampler_launches) == (0, True)
 
 
-@pytest.mark.parametrize("layout", ["paged", "dense"])
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
-def test_every_architecture_stays_on_the_device(stand_in, families, data_dir, layout, precision):
+@pytest.fixture(scope="module")
+def with_real_delta_nets(families, tmp_path_factory):
+    """For heads as small as the tiny models', CUDA's gated delta net takes another path, which copies its input."""
+    root = tmp_path_factory.mktemp("delta")
+    return families | {name: write_small_model(root / name, name) for name in ("qwen3_5", "qwen3_5_moe")}
+
+
+SHORT_FORM = [("bf16", "paged"), ("int4", "paged"), ("fp16", "dense")]
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        pytest.param(*case, marks=() if case in SHORT_FORM else pytest.mark.full)
+        for case in itertools.product(["fp16", "bf16", "int8", "int4"], ["paged", "dense"])
+    ],
+)
+def test_every_architecture_stays_on_the_device(stand_in, with_real_delta_nets, data_dir, layout, precision):
+    families = with_real_delta_nets
     reports = probe(stand_in | WITH_EXPERTS, data_dir, precision, layout, *families.values())
     for family, report in zip(families, reports, strict=True):
         assert list(report["placement"]) == ["CUDAExecutionProvider"], family

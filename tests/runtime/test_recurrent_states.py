@@ -129,7 +129,9 @@ def test_large_states_are_kept_only_where_a_session_may_return(families, data_di
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-@pytest.mark.parametrize("template", [TEMPLATE, REWRITING], ids=["appending", "rewriting"])
+@pytest.mark.parametrize(
+    "template", [pytest.param(TEMPLATE, marks=pytest.mark.full), REWRITING], ids=["appending", "rewriting"]
+)
 def test_a_restart_and_a_rewind_recompute_only_the_last_turn(serve, tmp_path, family, template):
     options = "--precision", "fp32", "--kv-dir", tmp_path / "kv", "--store", f"sqlite:{tmp_path / 'sessions.db'}"
     server = serve(*options, model=(folder := write_family(tmp_path / "model", family, template=template)))

@@ -225,21 +225,19 @@ KINDS_OF_CACHE = ("llama", "lfm2", "qwen3_5", "gemma4")
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        pytest.param(name, layout, marks=() if name in KINDS_OF_CACHE else pytest.mark.full)
+        pytest.param(
+            name, layout, marks=() if name in KINDS_OF_CACHE[: 4 if layout == "paged" else 2] else pytest.mark.full
+        )
         for name in FAMILIES
         for layout in ("paged", "dense")
     ],
 )
 def test_a_compiled_model(families, data_dir, family, layout):
     share = 0.5 if family in KINDS_OF_CACHE[:2] else 0.25
-    # Room for two short conversations, which must also own their states.
-    has_states = compile_model(families[family], data_dir).shape.state_size
-    kv_tokens = (
-        ({"paged": 768, "dense": 1280} if family.startswith("lfm2") else {"paged": 512, "dense": 640})[layout]
-        if has_states
-        else 288
-    )
-    check_warm_equals_cold(compile_model(families[family], data_dir), families[family], layout, share, kv_tokens)
+    model, kv_tokens = compile_model(families[family], data_dir), 288
+    if model.shape.state_size:  # room for two short conversations, which must also own their states
+        kv_tokens = {"paged": 320, "dense": 640 if model.shape.matrix_state_size else 480}[layout]
+    check_warm_equals_cold(model, families[family], layout, share, kv_tokens)
 
 
 @pytest.mark.parametrize("exporter", [pytest.param("genai", marks=pytest.mark.full), "optimum"])
@@ -270,6 +268,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     def check(history, host_share):
         runner = runner_for(model, layout, kv_tokens=kv_tokens)
         pool_bytes = runner.budget_bytes if runner.group else runner.num_blocks * runner.saved_block_bytes
+        pool_bytes *= 2 if model.shape.matrix_state_size else 1  # a snapshot is mostly its states
         with tempfile.TemporaryDirectory() as disk:
             tiers = Tiers(int(host_share * pool_bytes), DiskTier(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
             engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)

@@ -33,7 +33,7 @@ CONFIG = {
 }
 _SHARED = {key: value for key, value in CONFIG.items() if key not in ("architectures", "model_type")}
 _GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.15, "residual_multiplier": 0.4, "logits_scaling": 1.5}
-_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 _GEMMA = {key: value for key, value in _SHARED.items() if key not in ("rope_theta", "tie_word_embeddings")}
 _GEMMA |= {"head_dim": 16, "sliding_window": 21, "max_position_embeddings": 4096, "final_logit_softcapping": 9.0}
 _GEMMA_4 = _GEMMA | {"model_type": "gemma4_text", "global_head_dim": 32, "hidden_size_per_layer_input": 0}
@@ -112,13 +112,13 @@ FAMILIES = {
         "enable_moe_block": True,
         "num_experts": 8,
         "top_k_experts": 4,
-        "moe_intermediate_size": 32,
+        "moe_intermediate_size": 64,
     },
     "gpt_oss": {
         **_SHARED,
         "model_type": "gpt_oss",
         "head_dim": 16,
-        "intermediate_size": 32,
+        "intermediate_size": 64,
         "num_local_experts": 8,
         "sliding_window": 21,
     },

@@ -17,8 +17,7 @@ from warmturn_server.models.compiled_model import (
     Model,
     Precision,
 )
-from warmturn_server.models.compiler import output
-from warmturn_server.models.compiler.fingerprint import fingerprint
+from warmturn_server.models.compiler import fingerprint, output
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import open_source
 from warmturn_server.runtime.devices import default_threads
@@ -136,7 +135,7 @@ class ModelLoader:
         checkpoint, options = self._source.weights, self._options
         if not isinstance(checkpoint, Checkpoint):
             raise StartupError(f"{options.model} is in ONNX already: serve it as it is, or compile its checkpoint")
-        digest = fingerprint(checkpoint.weight_files, checkpoint.config.values, self.target, options.data_dir)
+        digest = fingerprint.of_checkpoint(checkpoint, self.target, options.data_dir)
         return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
 
     def _check_gpu(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> bool:

@@ -142,7 +142,7 @@ def test_the_delta_net_refuses_bad_inputs(name, value, message):
 
 
 def test_clean_under_address_sanitizer(tmp_path):
-    library = build(tmp_path, ["-O1", "-g", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
+    library = build(tmp_path, ["-O1", "-g1", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")

@@ -9,9 +9,8 @@ from filelock import FileLock, Timeout
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import CompiledModel, Target
-from warmturn_server.models.compiler import manifest
+from warmturn_server.models.compiler import fingerprint, manifest
 from warmturn_server.models.compiler.build import build, scratch
-from warmturn_server.models.compiler.fingerprint import fingerprint
 from warmturn_server.models.formats.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def compile_cached(checkpoint: Checkpoint, target: Target, data_dir: Path) -> CompiledModel:
     """Returns the compiled model, compiling it if need be. One process builds it, and it appears only whole."""
-    name = fingerprint(checkpoint.weight_files, checkpoint.config.values, target, data_dir)
+    name = fingerprint.of_checkpoint(checkpoint, target, data_dir)
     folder = data_dir / "models" / name
     try:
         if not _is_whole(folder):

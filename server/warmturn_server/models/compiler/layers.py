@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from warmturn_server.errors import StartupError
 from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, RecurrentSpec, SharedSpec, window_group
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Target
 from warmturn_server.models.compiler import attention, experts, quantize, recurrent
@@ -39,6 +40,7 @@ class Layers:
         self, checkpoint: Checkpoint, weights: WeightFile, target: Target, variant: Variant, specs: Sequence[CacheSpec]
     ) -> None:
         self._specs = specs
+        self._rotaries: dict[tuple[bytes, float], int] = {}  # numbered, so that layers share their tables
         self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
         self.graph = Graph()
         self.checkpoint = checkpoint
@@ -96,6 +98,8 @@ class Layers:
     def mix_experts(self, x: str, router_logits: str, spec: experts.Experts, weights: experts.ExpertWeights) -> str:
         """Adds a mixture of experts."""
         graph, bits, stored = self.graph, self._target.precision.bits, self._stored
+        if bits and self._target.device is Device.CUDA and (spec.width % 64 or spec.inner_width % 64):
+            raise StartupError("on CUDA, quantized experts need widths that are multiples of 64: use --precision bf16")
         matrices = []
         for tensor, bias in zip_longest((weights.up, weights.down), weights.biases):
             parts = (
@@ -199,7 +203,10 @@ class Layers:
         owner = own.source if isinstance(own := self._specs[layer], SharedSpec) else layer
         spec, layout = self._specs[owner], self._variant.layout
         assert isinstance(spec, AttentionSpec)
-        tables = [self._computed(f"{rotary.label}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)]
+        number = self._rotaries.setdefault((rotary.frequencies.tobytes(), rotary.amplitude), len(self._rotaries))
+        tables = [
+            self._computed(f"rotary{number or ''}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)
+        ]
         frees_blocks = layout is Layout.PAGED and owner in window_group(self._specs, rotary.context_length)
         site = attention.Site(
             *(self.graph, self._target, self._variant.kv_type, spec.heads, layer, owner, spec.window, frees_blocks),

@@ -1,7 +1,6 @@
 """Rotary position embedding: its frequencies, however config.json spells them."""
 
 import math
-import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,11 +25,6 @@ class Rotary:
     def __post_init__(self) -> None:
         if self.context_length > _LONGEST_CONTEXT:
             raise StartupError(f"config.json: max_position_embeddings may be at most {_LONGEST_CONTEXT}")
-
-    @property
-    def label(self) -> str:
-        """A name that tells a model's rotary embeddings apart."""
-        return f"rotary.{len(self.frequencies)}.{zlib.crc32(self.frequencies.tobytes()):x}.{self.amplitude}"
 
     def with_attention_scale(self, scale: float) -> "Rotary":
         """Returns a rotation of whole heads that has scores multiplied by `scale`, not divided by the head size's root.
