@@ -115,6 +115,7 @@ def test_a_lost_gpu_fails_liveness(stand_in, serve, tmp_path):
     ports, env = Ports(), stand_in | {"FAKE_CUDA_GIB": "8", "FAKE_CUDA_LOST": str(tmp_path / "lost")}
     server = serve(*ports.options, "--skip-device-check", "--kv-memory", "8MiB", env=env)
     assert len(server.client.complete("Hi", max_tokens=3, ignore_eos=True).result().ids) == 3
+    eventually(lambda: ports.state() == (True, True))  # the health port learns of the start a moment later
     (tmp_path / "lost").touch()
     for _ in range(3):
         assert ports.state() == (True, True)

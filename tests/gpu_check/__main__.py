@@ -73,7 +73,7 @@ class GpuCheck:
             for options in ([], ["--cuda-graphs"]):
                 arguments = scratch / "vocabulary", self._data_dir, *on_gpu, *options
                 submit(" ".join(["sampling", *options]), sessions.sampling_matches_the_cpu, *arguments)
-            for family in sessions.CACHE_SIZES.keys() & self._families:
+            for family in sessions.TIER_MIB.keys() & self._families:
                 for options in (["paged"], ["dense"], ["paged", "--cuda-graphs"]):
                     arguments = scratch / family, self._data_dir, *on_gpu, "--kv-cache", *options
                     submit(" ".join([f"warm equals cold, {family}", *options]), sessions.warm_equals_cold, *arguments)

@@ -13,14 +13,14 @@ from warmturn import Message
 
 # In nats. Rounding to fp16 costs a few thousandths, and another session's cache most of one.
 TOLERANCE = 0.05
-_TIER_MIB = {"--kv-memory": 6, "--kv-host-memory": 3, "--kv-disk": 64}
-# How many times as large as Llama's their caches are, so that a few sessions fill each tier.
-CACHE_SIZES = {"llama": 1, "lfm2": 1, "qwen3_5": 3, "gemma4": 3}
+# Of the device, the host and the disk: a few of that family's sessions fill each of the first two.
+TIER_MIB = {"llama": (6, 3, 64), "lfm2": (6, 3, 64), "qwen3_5": (18, 27, 192), "gemma4": (18, 9, 192)}
+_TIER_FLAGS = "--kv-memory", "--kv-host-memory", "--kv-disk"
 
 
 def warm_equals_cold(model, data_dir, *options):
     """Resumes sessions from every tier and from a fork's parent, and compares each reply with a cold run."""
-    tiers = [f"{flag}={size * CACHE_SIZES[model.name]}MiB" for flag, size in _TIER_MIB.items()]
+    tiers = [f"{flag}={size}MiB" for flag, size in zip(_TIER_FLAGS, TIER_MIB[model.name], strict=True)]
     with serving(model, data_dir, *tiers, "--no-prefix-sharing", *options) as server:
         client, sessions, errors = server.client, [], {}
         for number in range(20):
