@@ -251,6 +251,8 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     long, short, common = ("generate", "a", 90, None), ("generate", "b", 5, None), ("update", "Be brief. " * 8)
     # Two prompts this long fit at first, and then outgrow the pool.
     crowding = min(kv_tokens // 2 - 60, 200 if layout == "dense" else kv_tokens)
+    # Each pushes another off the device, whatever the timing.
+    in_turn = [{name: ("generate", name * length, 2, None)} for length in (kv_tokens // 4, 1) for name in "wxyz"]
     rarer = [("stop", ""), ("rewind", 0.5), ("reimport", True), ("cancel", "", 1), ("append", ""), ("recreate", "")]
 
     @settings(max_examples=int(share * min(settings().max_examples, 400)))
@@ -265,6 +267,8 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
         9,
     )
     @example([{"w": ("generate", "a", 1, None)}] * 6, 0)
+    @example(in_turn, 0)
+    @example(in_turn, 9)
     def check(history, host_share):
         runner = runner_for(model, layout, kv_tokens=kv_tokens)
         pool_bytes = runner.budget_bytes if runner.group else runner.num_blocks * runner.saved_block_bytes
