@@ -17,7 +17,7 @@ ZEROS = 0  # the row that no cache owns or writes
 
 
 class Demand(NamedTuple):
-    """A running cache, as far as it decides how many rows it may need."""
+    """The lengths of a running cache, from which admission bounds the window blocks or states that it may need."""
 
     num_computed: int
     num_tokens: int  # that it may grow to

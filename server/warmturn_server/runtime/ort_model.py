@@ -78,10 +78,7 @@ class OrtModel:
         self.main_bytes_per_token = main_size * kv_type.dtype.itemsize if is_ours else self.bytes_per_token
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
-        self._reader_outputs: dict[str, list[str]] = {}
         self.output_names = {item.name for item in self._session.get_outputs()}
-        for name in self.output_names:
-            self._reader_outputs.setdefault(name.rpartition(".")[0], []).append(name)
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
         if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
@@ -89,7 +86,8 @@ class OrtModel:
 
     def reader_outputs(self, cache_name: str) -> list[str]:
         """Returns the outputs through which later layers use an earlier one's dense cache."""
-        return self._reader_outputs.get(present_name(cache_name), [])
+        prefix = f"{present_name(cache_name)}."
+        return [name for name in self.output_names if name.startswith(prefix)]
 
     def binding(self) -> ort.IOBinding:
         """Returns a new IOBinding, with the packed weights bound if there are any."""

@@ -22,7 +22,10 @@ FEWEST_STATES = MAX_CHECKPOINTS + _ROWS_OF_A_STEP + 2
 
 
 class RecurrentStates(LayerGroup):
-    """Convolutions' states alone are small, so they are also kept at intervals, and saved in the middle of a step."""
+    """Holds each cache's recurrent states, and builds the indices that a run reads and writes them by.
+
+    A model with only convolutions has small states, which are also kept at intervals and saved in mid-step.
+    """
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
         """Takes its share of `kv_bytes`, or more if one sequence needs that."""

@@ -32,10 +32,8 @@ class Runner(ABC):
         self.group: LayerGroup | None = None
         most_blocks = kv_bytes // block_bytes
         if ort_model.model.shape.state_size:
-            self.group, most_blocks = (
-                RecurrentStates(ort_model, kv_bytes),
-                kv_bytes // ort_model.bytes_per_token // block_size,
-            )
+            self.group = RecurrentStates(ort_model, kv_bytes)
+            most_blocks = kv_bytes // ort_model.bytes_per_token // block_size
         elif ort_model.frees_window_blocks:
             self.group = WindowBlocks(ort_model, kv_bytes, block_size)
             most_blocks = self.group.most_main_blocks

@@ -17,7 +17,7 @@ _MAIN_BLOCKS_PER_WINDOW_BLOCK = 4
 
 
 class WindowBlocks(LayerGroup):
-    """A block's key is the position of its first token, plus one."""
+    """Holds each cache's sliding-window blocks, keyed by their first position plus one, and builds their table."""
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int, block_size: int) -> None:
         """Takes its share of `kv_bytes`: enough for any one sequence that the rest can hold."""

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.models.compiler import quantize
 from warmturn_server.models.compiler.activations import CLAMP_LIMIT, CLAMPED_SLOPE, Gate
-from warmturn_server.models.compiler.graph import Graph, element_type
+from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.models.compiler.quantize import Floats
 from warmturn_server.models.formats.checkpoint import Checkpoint, DerivedTensor, Tensor
 
 METADATA_KEY = "experts"
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -198,6 +196,6 @@ def _dequantize(body: Graph, matrices: Matrices, expert: str, bits: int, own: Ca
         codes, low_bits, shift = body.reshape(codes, 1), body.scalar(15, np.uint8), body.scalar(4, np.uint8)
         nibbles = body.node("BitwiseAnd", [codes, low_bits]), body.node("BitShift", [codes, shift], direction="RIGHT")
         codes = body.node("Concat", nibbles, axis=1)
-    blocks = body.node("Cast", [body.reshape(codes, quantize.BLOCK_SIZE)], to=element_type(np.float32))
+    blocks = body.cast(body.reshape(codes, quantize.BLOCK_SIZE), np.uint8, np.float32)
     steps = body.node("Sub", [blocks, body.scalar(quantize.zero_point(bits))])
     return body.node("Mul", [steps, body.reshape(own(matrices.scales), 1)])
