@@ -24,7 +24,7 @@ def grammars(smol):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value"), [("regex", "1{100000}"), ("choices", ["lorem ipsum " * 20_000])], ids=["regex", "choice"]
+    ("kind", "value"), [("regex", "(1{300}){300}"), ("choices", ["lorem ipsum " * 1000])], ids=["regex", "choice"]
 )
 def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, grammars, monkeypatch, kind, value):
     tokenized, encode = [], smol.encode_continuation
@@ -42,6 +42,31 @@ def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, gram
     assert ("1" * 100 if kind == "regex" else value[0]).startswith(text)
     assert len(text) >= 40
     assert 0 < sum(tokenized) <= 41 * 512
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "text"),
+    [
+        ("regex", "1{100000}", "1" * 100),
+        ("choices", ["lorem ipsum " * 20_000], "lorem ipsum " * 20),
+        ("schema", {"type": "array", "items": {"const": 1}, "minItems": 50_000}, "[" + "1, " * 20 + "1"),
+    ],
+    ids=["regex", "choice", "schema"],
+)
+def test_long_forced_text_takes_little_memory_and_is_never_tokenized(smol, grammars, monkeypatch, kind, value, text):
+    token_ids = smol.encode_continuation(text)
+    monkeypatch.setattr(smol, "encode_continuation", pytest.fail)
+
+    async def follow():
+        assert (await grammars.check(grammar(kind, value))).num_bytes < 16 << 20
+        async with grammars.matching(grammar(kind, value)) as matcher:
+            for token_id in token_ids:
+                forbidden = matcher.forbidden().result()
+                assert not forbidden[token_id]
+                assert all(smol.decode([i]) in text for i in (~forbidden).nonzero()[0].tolist())
+                matcher.advance(token_id)
+
+    asyncio.run(follow())
 
 
 def test_a_costly_schema_is_tried_once_and_holds_up_no_other_tenant(grammars, monkeypatch):

@@ -1,6 +1,7 @@
 """Writes a grammar in llguidance's dialect of Lark. Callers' values enter it only as escaped literals."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ from warmturn_server.errors import invalid
 # Free whitespace lets a model pad its answer without end. A schema's own `x-guidance` may still ask for it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MAX_LENGTH = 4 << 20
+# To give forced text its usual tokens, llguidance first walks all of it, at about 350 bytes of memory for each byte.
+# So where a rule is long or repeats something a thousand times, the model chooses among all tokens that fit.
+_LONGEST_FORCED_RULE = 16 << 10
+_MANY_REPETITIONS = re.compile(r'(?:\{|"min[A-Z]\w+": )\d{4}')
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def literal(text: str) -> str:
@@ -75,7 +81,8 @@ class Grammar:
     def source(self, *, with_tokens: bool = True) -> str:
         """Returns the grammar's text. Without `with_tokens` it names no token id, and suits any tokenizer."""
         tokens = [f"token_{i}: " + (f"<[{i}]>" if with_tokens else literal(f"<{i}>")) for i in sorted(self._tokens)]
-        return "\n".join([*self._lines, *tokens])
+        is_long = any(len(line) > _LONGEST_FORCED_RULE or _MANY_REPETITIONS.search(line) for line in self._lines)
+        return "\n".join([*self._lines, *tokens, *[_NO_FORCING] * is_long])
 
     def field_at(self, line: int) -> str:
         """Returns the request field that a line of the source came from."""
