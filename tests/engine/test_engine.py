@@ -9,6 +9,7 @@ import pytest
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
+from warmturn_server.engine.pacing import TimeShare
 from warmturn_server.engine.request import GenerationRequest, Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.engine.scheduler import BatchLimits
@@ -329,3 +330,16 @@ def test_a_gpu_computes_what_it_has_measured_to_be_slower_to_restore(tiny_model,
     assert sources(0.5, 4) == ["none", "none", "host", "host"]
     assert sources(4, 4) == ["host", "none", "none", "none"]
     assert sources(0.5, 12)[-4:] == ["host"] * 4  # it measures again
+
+
+def test_lone_steps_that_the_others_arrival_slowed_do_not_raise_the_allowance():
+    def share_of_full_steps(last_lone_seconds):
+        time_share, steps = TimeShare(), []
+        for seconds in [0.02] * 50 + [last_lone_seconds] * 10:
+            time_share.observe(1, 0, seconds)
+        for _ in range(1000):
+            steps.append(is_full := time_share.allows_full_step(1, 4))
+            time_share.observe(64 if is_full else 4, 0, 0.15 if is_full else 0.03)
+        return sum(steps) / len(steps)
+
+    assert share_of_full_steps(0.035) == share_of_full_steps(0.02) == pytest.approx(0.0625, abs=0.005)

@@ -13,6 +13,8 @@ _FULL_STEPS_BETWEEN_TIMINGS = 64
 _LEAST_ALLOWANCE = 1.25
 # In lone steps. It is under 2 because a turn also waits for its prompt, and a busy host makes even lone steps slower.
 _USUAL_ALLOWANCE = 1.7
+# A tenant's last steps alone are slowed by the arrival of the others, and would raise its allowance while they stay.
+_QUIET_RISE_PER_STEP = 1.002
 _LONGEST_QUICK_PROMPT = 64
 
 
@@ -52,6 +54,7 @@ class TimeShare:
 
     def __init__(self) -> None:
         self._seconds_by_rows: dict[int, float] = {}  # of steps that only decode
+        self._quiet_seconds_by_rows: dict[int, float] = {}  # the same, but slow to follow a busy host
         self._num_fair_rows = 0  # of the step that is running; 0 if no tenant has more than another
         self._num_lone_rows = 0
         self._num_full_steps = 0
@@ -79,12 +82,15 @@ class TimeShare:
         """Updates the debt and the estimates with a step that has run."""
         self._num_steps += 1
         if not num_prompt_tokens:
-            self._seconds_by_rows[num_decoding] = _moving_average(self._seconds_by_rows.get(num_decoding, 0), seconds)
+            usual = _moving_average(self._seconds_by_rows.get(num_decoding, 0), seconds)
+            self._seconds_by_rows[num_decoding] = usual
+            quiet = self._quiet_seconds_by_rows.get(num_decoding, usual)
+            self._quiet_seconds_by_rows[num_decoding] = min(usual, quiet * _QUIET_RISE_PER_STEP)
         fair_seconds, self._num_fair_rows = self._seconds_by_rows.get(self._num_fair_rows), 0
         if not fair_seconds:
             self._debt_seconds = 0
             return
-        lone_seconds = self._seconds_by_rows.get(self._num_lone_rows, fair_seconds)
+        lone_seconds = self._quiet_seconds_by_rows.get(self._num_lone_rows, fair_seconds)
         allowed = min(max(_USUAL_ALLOWANCE * lone_seconds, _LEAST_ALLOWANCE * fair_seconds), 2 * fair_seconds)
         spent = seconds if self._num_full_steps else fair_seconds  # a fair step pays, even if it was slow
         self._debt_seconds = max(0, self._debt_seconds + spent - allowed)
