@@ -233,7 +233,7 @@ KINDS_OF_CACHE = ("llama", "lfm2", "qwen3_5", "gemma4")
     ],
 )
 def test_a_compiled_model(families, data_dir, family, layout):
-    share = 0.5 if family in KINDS_OF_CACHE[:2] else 0.25
+    share = 0.5 if family in KINDS_OF_CACHE[:2] else 0.25 if family in KINDS_OF_CACHE else 0.05
     model, kv_tokens = compile_model(families[family], data_dir), 288
     if model.shape.state_size:  # room for two short conversations, which must also own their states
         kv_tokens = {"paged": 320, "dense": 640 if model.shape.matrix_state_size else 480}[layout]
