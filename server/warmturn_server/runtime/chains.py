@@ -12,12 +12,14 @@ import onnx
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.experts import Matrices, Mixture
+from warmturn_server.models.formats.tensors import Packing
 from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.packed_weights import Norm, QuantizedLinear, QuantizedMatrix, pack
 
 WEIGHTS_INPUT = "packed_weights"
 
 _MAX_LINEARS = 4
+_BITS = {(4, 32): 4, (8, 16): 6, (8, 32): 8}  # by the bits and the block size of MatMulNBits
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def _node(chain: _Chain, output: str, offsets: Iterator[int], threads: int) -> o
     attributes = {"count": len(chain.linears), "threads": threads}
     for index, linear in enumerate(chain.linears):
         first = linear.matrices[0]
-        own = {"offset": next(offsets), "width": first.width, "columns": linear.columns, "bits": first.bits}
+        own = {"offset": next(offsets), "width": first.width, "columns": linear.columns}
+        own |= {"bits": first.packing.bits, "has_offsets": int(first.packing.has_offsets)}
         own |= {"gate": int(linear.gate or 0), "normalizes": int(linear.norm is not None)}
         attributes |= {f"{name}_{index}": value for name, value in own.items()}
     inputs = [chain.input, chain.residual or chain.input, WEIGHTS_INPUT]
@@ -73,7 +76,9 @@ def _node(chain: _Chain, output: str, offsets: Iterator[int], threads: int) -> o
 
 def _experts_node(mixture: Mixture, output: str, offset: int) -> onnx.NodeProto:
     attributes = {name: int(value) for name, value in asdict(mixture.experts).items()}
-    attributes |= {"offset": offset, "bits": mixture.bits or 0}
+    attributes["offset"] = offset
+    for name, packing in ("up", mixture.up.packing(mixture)), ("down", mixture.down.packing(mixture)):
+        attributes |= {f"{name}_bits": packing.bits, f"{name}_has_offsets": int(packing.has_offsets)}
     inputs = [mixture.x, mixture.router_logits, WEIGHTS_INPUT]
     return onnx.helper.make_node("Experts", inputs, [output], None, None, "warmturn", None, **attributes)
 
@@ -93,6 +98,12 @@ class _Finder:
                 chains[output] = chains.pop(node.input[0])  # the runtime would copy them, from fp32 to fp32
             elif node.op_type == "MatMulNBits":
                 chains[output] = _Chain([QuantizedLinear([self._matrix(node)])], node.input[0])
+            elif node.op_type == "Gemm" and node.input[-1] in chains:  # it adds a matmul's offsets
+                chain = chains.pop(node.input[-1])
+                (matrix,), offsets = chain.linears[0].matrices, self._weights[node.input[1]]
+                matrix = replace(matrix, packing=Packing(matrix.packing.bits, has_offsets=True), offsets=offsets)
+                chains[output] = _Chain([QuantizedLinear([matrix])], chain.input)
+                self._uses[chain.input] -= 1
             elif pair := self._gated_pair(node, chains):
                 gate, value = map(chains.pop, pair)
                 kind = Gate.TANH_GELU if self._makers[node.input[0]].op_type == "FastGelu" else Gate.SILU
@@ -112,7 +123,7 @@ class _Finder:
 
         def matrix(names: Matrices, width: int, rows: range) -> QuantizedMatrix:
             parts = self._weights[names.weight], self._weights[names.scales], self._weights.get(names.bias)
-            return QuantizedMatrix(*parts, width, mixture.bits or 0, rows)
+            return QuantizedMatrix(*parts, width, names.packing(mixture), rows, self._weights.get(names.offsets))
 
         width, inner = mixture.experts.width, mixture.experts.inner_width
         for index in range(mixture.experts.count):
@@ -123,7 +134,9 @@ class _Finder:
     def _matrix(self, node: onnx.NodeProto) -> QuantizedMatrix:
         weights, numbers = self._weights, {attribute.name: attribute.i for attribute in node.attribute}
         bias = weights[node.input[5]] if len(node.input) > 5 else None
-        sizes = numbers["K"], numbers["bits"], range(numbers["N"])
+        if any(node.input[3:5]) or not (bits := _BITS.get((numbers["bits"], numbers["block_size"]))):
+            raise ValueError(f"{node.name} has zero points or a block size that the compiler does not write")
+        sizes = numbers["K"], Packing(bits), range(numbers["N"])
         return QuantizedMatrix(weights[node.input[1]], weights[node.input[2]], bias, *sizes)
 
     def _gated_pair(self, node: onnx.NodeProto, chains: dict[str, _Chain]) -> tuple[str, str] | None:
@@ -133,8 +146,10 @@ class _Finder:
         ):
             return None
         gate, value = pair = curve.input[0], node.input[1]
-        is_pair = all(name in chains and self._uses[name] == 1 for name in pair)
-        return pair if is_pair and chains[gate].input == chains[value].input else None
+        if not all(name in chains and self._uses[name] == 1 for name in pair):
+            return None
+        is_alike = chains[gate].linears[0].matrices[0].packing == chains[value].linears[0].matrices[0].packing
+        return pair if is_alike and chains[gate].input == chains[value].input else None
 
     def _with_norm(self, chain: _Chain) -> _Chain:
         node = self._makers.get(chain.input)

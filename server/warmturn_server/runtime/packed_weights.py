@@ -12,6 +12,7 @@ import onnx
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiler.activations import Gate
+from warmturn_server.models.formats.tensors import Packing
 from warmturn_server.runtime.batch import Bytes
 
 _BLOCK, _HALF, _LINE = 32, 16, 64
@@ -27,8 +28,9 @@ class QuantizedMatrix:
     scales: onnx.TensorProto
     bias: onnx.TensorProto | None
     width: int
-    bits: int
+    packing: Packing
     rows: range  # its output columns
+    offsets: onnx.TensorProto | None = None
 
     @property
     def num_blocks(self) -> int:
@@ -36,13 +38,24 @@ class QuantizedMatrix:
         return -(-self.width // _BLOCK)
 
     def read(self, file: Path, first: int, count: int) -> tuple[Bytes, NDArray[np.float32], NDArray[np.float32]]:
-        """Returns the weights, scales and biases of `count` output columns. Columns past the last are zero."""
-        span = self.rows[first : first + count], count
+        """Returns the weights, factors and biases of `count` output columns. Columns past the last are zero.
+
+        A block's factors are its scales, and then its offsets as the kernel takes them.
+        """
+        span, packing = (self.rows[first : first + count], count), self.packing
         bias = _rows(file, self.bias, np.float32, 1, *span) if self.bias else np.zeros(count, np.float32)
-        qweight = _rows(file, self.qweight, np.uint8, self.num_blocks * _BLOCK * self.bits // 8, *span)
-        if self.bits == 4:
+        qweight = _rows(file, self.qweight, np.uint8, self.num_blocks * _BLOCK * packing.stored_bits // 8, *span)
+        if packing.bits == 4:
             qweight = np.stack([qweight & 15, qweight >> 4], axis=-1).reshape(count, -1, _BLOCK)
-        return qweight, _rows(file, self.scales, np.float32, self.num_blocks, *span), bias
+        elif packing.bits == 6:
+            qweight[: len(span[0])] -= 128 - 32
+            if qweight.max() > 63:
+                raise ValueError(f"{self.qweight.name} has groups of 16, but more than 6 bits")
+        num_groups = self.num_blocks * _BLOCK // packing.group_size
+        factors = [_rows(file, self.scales, np.float32, num_groups, *span)]
+        if self.offsets:
+            factors.append(_rows(file, self.offsets, np.float32, num_groups, *span) / -(1 << (packing.bits - 1)))
+        return qweight, np.concatenate([part.reshape(count, self.num_blocks, -1) for part in factors], axis=2), bias
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,8 @@ class QuantizedLinear:
     def shape(self) -> tuple[int, int]:
         """The number of strips, and the bytes of each."""
         first = self.matrices[0]
-        block_bytes = 2 * _HALF * (_BLOCK * first.bits // 8 + 2)
+        num_factors = _BLOCK // first.packing.group_size * (1 + first.packing.has_offsets)
+        block_bytes = 2 * _HALF * (_BLOCK * first.packing.bits // 8 + 2 * num_factors)
         return -(-self.columns // self.columns_per_strip), _HEADER_BYTES + first.num_blocks * block_bytes
 
     @property
@@ -100,22 +114,27 @@ class QuantizedLinear:
         for start in range(0, len(strips), step):
             out = strips[start : start + step]
             span = start * self.columns_per_strip, len(out) * self.columns_per_strip
-            qweight, scales, bias = (
+            qweight, factors, bias = (
                 np.concatenate([part.reshape(len(out), self.columns_per_strip, -1) for part in parts], axis=1)
                 for parts in zip(*(matrix.read(file, *span) for matrix in self.matrices), strict=True)
             )
-            largest = np.abs(scales).max(axis=2, keepdims=True)
+            largest = np.abs(factors).max(axis=2, keepdims=True)
             out[:, :_HEADER_BYTES] = np.concatenate([largest, bias], axis=1)[:, :, 0].view(np.uint8)
             # As [strip, block, group of four inputs, half, column].
-            groups: NDArray[Any] = (
-                qweight.view(np.uint32).reshape(len(out), 2, _HALF, -1, _BLOCK // 4).transpose(0, 3, 4, 1, 2)
-            )
-            if self.matrices[0].bits == 4:
-                groups = groups[:, :, :, 0] | groups[:, :, :, 1] << 4
-            fractions = (scales / np.where(largest == 0, 1, largest)).astype(np.float16).transpose(0, 2, 1)
-            blocks = [np.ascontiguousarray(part).view(np.uint8) for part in (groups, fractions)]
-            blocks = [part.reshape(len(out), scales.shape[2], -1) for part in blocks]
+            groups = qweight.view(np.uint32).reshape(len(out), 2, _HALF, -1, _BLOCK // 4).transpose(0, 3, 4, 1, 2)
+            fractions = (factors / np.where(largest == 0, 1, largest)).astype(np.float16).transpose(0, 2, 1)
+            parts = (*_bit_planes(groups, self.matrices[0].packing.bits), fractions)
+            blocks = [np.ascontiguousarray(part).view(np.uint8).reshape(*groups.shape[:2], -1) for part in parts]
             out[:, _HEADER_BYTES:] = np.concatenate(blocks, axis=2).reshape(len(out), -1)
+
+
+def _bit_planes(groups: NDArray[Any], bits: int) -> list[NDArray[Any]]:
+    """Packs the weights of a strip's two halves, which are a byte each, into the parts of a block."""
+    left, right = groups[:, :, :, 0], groups[:, :, :, 1]
+    if bits != 6:
+        return [groups if bits == 8 else left | right << 4]
+    tops = left >> 4 & 0x03030303 | right >> 2 & 0x0C0C0C0C
+    return [left & 0x0F0F0F0F | right << 4 & 0xF0F0F0F0, tops[:, :, 0::2] | tops[:, :, 1::2] << 4]
 
 
 def pack(linears: Sequence[QuantizedLinear], file: Path) -> tuple[Bytes, list[int]]:

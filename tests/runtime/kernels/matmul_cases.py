@@ -8,20 +8,27 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
-from warmturn_server.models.compiler import experts, quantize
+from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device, FloatType, Layout, Precision, Target
+from warmturn_server.models.compiler import experts
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.models.compiler.layers import Layers, Variant
 from warmturn_server.models.compiler.weights import WeightFile
+from warmturn_server.models.formats.tensors import Codes, Packing, Tensor
 from warmturn_server.runtime import chains, kernels
 
 # The input's width and the output's, then the bits, and the gate.
 CASES = list(itertools.product([(32, 32), (80, 7), (200, 49), (1536, 130)], [8, 4], [None, Gate.SILU, Gate.TANH_GELU]))
+# The forms that only quantized files bring.
+PACKINGS = [Packing(4, True), Packing(6), Packing(6, True), Packing(8, True)]
+CASES += itertools.product([(32, 7), (1536, 130)], PACKINGS, [None, Gate.SILU])
 # The bits, and the experts. The last have several tasks each.
 MIXTURES = [
     (8, experts.Experts(5, 1, 32, 32)),
     (4, experts.Experts(8, 3, 64, 96, Gate.TANH_GELU, normalizes=False)),
     (8, experts.Experts(4, 4, 96, 32, Gate.CLAMPED_SILU)),
+    (Packing(4, True), experts.Experts(4, 2, 64, 96)),
+    (Packing(6), experts.Experts(4, 2, 96, 160)),
     (8, experts.Experts(3, 2, 512, 608)),
 ]
 GATES = {
@@ -31,6 +38,10 @@ GATES = {
 }
 
 
+def _rows(piece, rows):
+    return Codes(piece.codes[rows], piece.scales[rows], piece.offsets[rows])
+
+
 class Rewritten:
     """`_build` adds nodes after the input x, and returns the outputs by their widths."""
 
@@ -38,11 +49,15 @@ class Rewritten:
     _gate = Gate.SILU
 
     def __init__(self, width, bits, library=kernels.LIBRARY, threads=2):
-        self.width, self._bits, self._random, self._graph = width, bits, np.random.default_rng(0), Graph()
+        self.width, self._random, self._graph = width, np.random.default_rng(0), Graph()
+        self._packing = bits if isinstance(bits, Packing) else Packing(bits)
         self._matrices, graph = [], self._graph
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, WEIGHTS_FILE).open("wb") as file:
-                self._weights = WeightFile(file, print)
+                self._weights = WeightFile(file, int)
+                target, variant = Target(Device.CPU, Precision.INT8), Variant(Layout.PAGED, FloatType.FP32)
+                self._layers = Layers(None, self._weights, target, variant, ())
+                self._layers.graph = graph
                 for value, size in self._build(graph.input("x", np.float32, ["rows", width])).items():
                     graph.node("Identity", [value], [graph.output(f"{value}.out", np.float32, ["rows", size])])
             model = onnx.load_from_string(graph.serialize())
@@ -65,18 +80,27 @@ class Rewritten:
         return self._graph.weight(self._weights._written[name])
 
     def _matrix(self, width, columns):
-        bits, matrix = self._bits, self._random.normal(0, width**-0.5, (columns, width)).astype(np.float32)
+        packing, matrix = self._packing, self._random.normal(0, width**-0.5, (columns, width)).astype(np.float32)
         matrix[1], matrix[2] = 0, matrix[2] * 1e-9
-        qweight, scales = quantize.quantize(matrix, bits, FloatType.FP32)
+        groups = np.pad(matrix, ((0, 0), (0, -width % 32))).reshape(columns, -1, packing.group_size)
+        offsets, middle = groups.mean(axis=2) * packing.has_offsets, 2 ** (packing.bits - 1)
+        scales = np.abs(groups).max(axis=2) / middle
+        scales[0, 0] *= not packing.has_offsets  # a group of only its offset
+        steps = np.rint((groups - offsets[..., None]) / scales[..., None].clip(1e-30)).clip(-middle, middle - 1)
+        codes = Codes(steps.astype(np.int8).reshape(columns, -1), scales, offsets)
         bias = self._random.normal(0, 1, columns).astype(np.float32)
-        steps = qweight if bits == 8 else np.stack([qweight & 15, qweight >> 4], -1).reshape(columns, -1, 32)
-        self._matrices.append((((steps - 2.0 ** (bits - 1)) * scales[..., None]).reshape(columns, -1), bias))
-        return self._weight(qweight), self._weight(scales), self._weight(bias)
+        self._matrices.append((codes.floats(), bias))
+        tensor = Tensor(Path(), f"matrix.{len(self._matrices)}", matrix.shape, lambda rows: _rows(codes, rows), packing)
+        return self._weights.quantized([tensor], packing, FloatType.FP32), self._weight(bias)
 
     def _matmul(self, x, width, columns):
-        qweight, scales, bias = self._matrix(width, columns)
-        inputs = [x, qweight, scales, "", "", bias]
-        return self._graph.node("com.microsoft::MatMulNBits", inputs, K=width, N=columns, bits=self._bits)
+        weight, bias = self._matrix(width, columns)
+        return self._layers._quantized_matmul(x, width, weight, [bias])
+
+    def _experts(self, width, columns):
+        (packing, *parts), bias = self._matrix(width, columns)
+        qweight, scales, offsets = (self._graph.weight(part) if part else "" for part in parts)
+        return experts.Matrices(qweight, scales, bias, offsets, packing.bits)
 
     def _gated(self, x, width, columns):
         return self._gate.apply(self._graph, *(self._matmul(x, width, columns) for _ in range(2)))
@@ -158,9 +182,9 @@ class Mixture(Rewritten):
 
     def _build(self, x):
         spec, logits = self._spec, self._matmul(x, self.width, self._spec.count)
-        up = experts.Matrices(*self._matrix(spec.width, spec.count * 2 * spec.inner_width))
-        down = experts.Matrices(*self._matrix(spec.inner_width, spec.count * spec.width))
-        mixed = experts.loop(self._graph, experts.Mixture(spec, x, logits, up, down, self._bits), FloatType.FP32)
+        up = self._experts(spec.width, spec.count * 2 * spec.inner_width)
+        down = self._experts(spec.inner_width, spec.count * spec.width)
+        mixed = experts.loop(self._graph, experts.Mixture(spec, x, logits, up, down, 8), FloatType.FP32)
         return {mixed: spec.width, logits: spec.count}
 
     def check(self):

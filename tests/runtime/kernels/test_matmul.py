@@ -1,11 +1,13 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, Layer, Mixture, QuantizedLinear
+from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, PACKINGS, Layer, Mixture, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
-from warmturn_server.runtime import kernels
+from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.runtime import chains, kernels
 from warmturn_server.startup.device_check import compare_logits
 
 PATHS = kernels.vector_paths()[:-1]
@@ -22,7 +24,7 @@ def test_it_matches_numpy_and_a_row_is_the_same_in_any_batch(vector_path):
         QuantizedLinear(*case).check()
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 6, 4])
 @pytest.mark.parametrize("level", [0, 255])
 def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
     linear = QuantizedLinear((32, 32), bits, None)
@@ -33,12 +35,12 @@ def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
     assert actual.tolist() == [[32 * 127 * weight] * 32, [-32 * 127 * weight] * 32]
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 4, *PACKINGS])
 def test_a_layer_is_one_chain_with_the_same_result_on_any_path_and_threads(monkeypatch, bits):
     results = []
     for path, threads in itertools.product(PATHS, [1, 2, 7]):
         monkeypatch.setenv("WARMTURN_CPU_VECTORS", path)
-        layer = Layer(200, bits, threads=threads)
+        layer = Layer(200 if bits in (8, 4) else 192, bits, threads=threads)
         assert layer.chain_lengths == [4]
         results.append(np.concatenate(layer.check(), axis=1))
     np.testing.assert_array_equal(results, [results[0]] * len(results))
@@ -57,6 +59,14 @@ def test_a_number_that_is_not_finite_reaches_its_own_row_alone(vector_path, bad)
     x[0, 70] = bad
     assert np.isfinite(QuantizedLinear((80, 7), 8, None).run(x)[0]).sum(axis=1).tolist() == [0, 7]
     assert np.isfinite(Layer(80, 8).run(x)[0]).sum(axis=1).tolist() == [0, 50]
+
+
+@pytest.mark.parametrize(("more_inputs", "block_size"), [(["zero_points"], 32), (["", "groups"], 32), ([], 128)])
+def test_a_zero_point_or_a_block_size_is_never_ignored(tmp_path, more_inputs, block_size):
+    graph, inputs = Graph(), ["x", "qweight", "scales", *more_inputs]
+    graph.node("com.microsoft::MatMulNBits", inputs, K=128, N=32, bits=4, block_size=block_size)
+    with pytest.raises(ValueError, match="has zero points or a block size"):
+        chains.chain_matmuls(onnx.load_from_string(graph.serialize()), tmp_path, 1)
 
 
 def test_weights_that_are_too_short_are_refused():

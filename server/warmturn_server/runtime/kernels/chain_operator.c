@@ -12,8 +12,8 @@
 #include "operator.h"
 
 enum { ROWS, RESIDUAL, WEIGHTS, NUM_INPUTS };
-enum { OFFSET, WIDTH, COLUMNS, BITS, GATE, NORMALIZES, NUM_ATTRIBUTES };
-static const char *const ATTRIBUTES[] = {"offset", "width", "columns", "bits", "gate", "normalizes"};
+enum { OFFSET, WIDTH, COLUMNS, BITS, HAS_OFFSETS, GATE, NORMALIZES, NUM_ATTRIBUTES };
+static const char *const ATTRIBUTES[] = {"offset", "width", "columns", "bits", "has_offsets", "gate", "normalizes"};
 enum { MAX_WIDTH = 1 << 24, MAX_THREADS = 1 << 16 };
 
 typedef struct {
@@ -37,7 +37,7 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
             TRY(ort_int_attribute(node, attribute, own + i));
         }
         REQUIRE(own[OFFSET] >= 0 && own[OFFSET] % LINE == 0 && own[WIDTH] > 0 && own[WIDTH] <= MAX_WIDTH &&
-                    own[COLUMNS] > 0 && own[COLUMNS] <= MAX_WIDTH && (own[BITS] == 4 || own[BITS] == 8) &&
+                    own[COLUMNS] > 0 && own[COLUMNS] <= MAX_WIDTH && is_supported(own[BITS]) &&
                     own[GATE] >= 0 && own[GATE] < NUM_GATES,
                 "an attribute is out of range");
         REQUIRE(!index || own[WIDTH] == kernel.linears[index - 1][COLUMNS], "a matmul does not fit the one before");
@@ -48,7 +48,7 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
 }
 
 static OrtStatus *describe_linear(const int64_t *own, const Tensor *in, QuantizedLinear *p) {
-    *p = linear_of(own[WIDTH], own[COLUMNS], own[BITS], own[GATE]);
+    *p = linear_of(own[WIDTH], own[COLUMNS], own[BITS], own[HAS_OFFSETS], own[GATE]);
     p->rows = in[ROWS].dims[0];
     size_t first_strip = own[OFFSET] + (own[NORMALIZES] ? norm_bytes(p) : 0);
     REQUIRE(first_strip + p->num_strips * strip_bytes(p) <= (size_t)in[WEIGHTS].dims[0], "the weights are too short");

@@ -13,9 +13,14 @@
 #include "operator.h"
 
 enum { ROWS, LOGITS, WEIGHTS, NUM_INPUTS };
-enum { OFFSET, WIDTH, INNER_WIDTH, COUNT, TOP_K, BITS, GATE, NORMALIZES, NUM_ATTRIBUTES };
-static const char *const ATTRIBUTES[] = {"offset", "width", "inner_width", "count",
-                                         "top_k",  "bits",  "gate",        "normalizes"};
+enum {
+    OFFSET, WIDTH, INNER_WIDTH, COUNT, TOP_K, GATE, NORMALIZES,
+    UP_BITS, UP_HAS_OFFSETS, DOWN_BITS, DOWN_HAS_OFFSETS, NUM_ATTRIBUTES
+};
+static const char *const ATTRIBUTES[] = {
+    "offset", "width", "inner_width", "count", "top_k", "gate", "normalizes",
+    "up_bits", "up_has_offsets", "down_bits", "down_has_offsets",
+};
 enum { MAX_WIDTH = 1 << 16, MAX_COUNT = 1 << 12, TASK_BYTES = 256 << 10 };
 
 typedef struct {
@@ -46,7 +51,8 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     for (int i = 0; i < NUM_ATTRIBUTES; i++) TRY(ort_int_attribute(node, ATTRIBUTES[i], kernel.values + i));
     REQUIRE(own[OFFSET] >= 0 && own[OFFSET] % LINE == 0 && own[WIDTH] > 0 && own[WIDTH] <= MAX_WIDTH &&
                 own[INNER_WIDTH] > 0 && own[INNER_WIDTH] <= MAX_WIDTH && own[TOP_K] > 0 && own[TOP_K] <= own[COUNT] &&
-                own[COUNT] <= MAX_COUNT && (own[BITS] == 4 || own[BITS] == 8) && own[GATE] > 0 && own[GATE] < NUM_GATES,
+                own[COUNT] <= MAX_COUNT && is_supported(own[UP_BITS]) && is_supported(own[DOWN_BITS]) &&
+                own[GATE] > 0 && own[GATE] < NUM_GATES,
             "an attribute is out of range");
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     memcpy(*out, &kernel, sizeof kernel);
@@ -116,8 +122,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     size_t rows = in[ROWS].dims[0], width = own[WIDTH], inner_width = own[INNER_WIDTH], count = own[COUNT];
     REQUIRE(in[ROWS].dims[1] == own[WIDTH], "the input has the wrong width");
     REQUIRE(in[LOGITS].dims[0] == in[ROWS].dims[0] && in[LOGITS].dims[1] == own[COUNT], "logits must be [rows, count]");
-    QuantizedLinear up = linear_of(width, inner_width, own[BITS], own[GATE]);
-    QuantizedLinear down = linear_of(inner_width, width, own[BITS], UNGATED);
+    QuantizedLinear up = linear_of(width, inner_width, own[UP_BITS], own[UP_HAS_OFFSETS], own[GATE]);
+    QuantizedLinear down = linear_of(inner_width, width, own[DOWN_BITS], own[DOWN_HAS_OFFSETS], UNGATED);
     size_t up_bytes = up.num_strips * strip_bytes(&up), expert_bytes = up_bytes + down.num_strips * strip_bytes(&down);
     REQUIRE(own[OFFSET] + count * expert_bytes <= (size_t)in[WEIGHTS].dims[0], "the weights are too short");
     Mixture mixture = {.path = &kernel->path, .top_k = own[TOP_K], .width = width};

@@ -1,6 +1,6 @@
 /* Integer vector arithmetic for matmul.c, with AVX-512 VNNI or with AVX2.
 
-   A block's sums go through begin_sums, add_products for each four inputs, and end_sums. `start` is InputBlock's.
+   A span's sums go through begin_sums, add_products for each four inputs, and end_sums. `start` is from InputBlock.
    MATMUL_ROWS rows of two such sums, and their operands, fit in the registers. */
 #pragma once
 
@@ -67,6 +67,8 @@ INLINE Ints add_products(Ints sums, Words qweight, int32_t four, int bits) {
     __m256i inputs = _mm256_set1_epi32(four), weights = (__m256i)(qweight ^ 0x80808080);
     if (bits == 4) {
         sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)qweight, inputs));
+    } else if (bits == 6) {
+        sums += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)qweight, inputs), _mm256_set1_epi16(1));
     } else {
         __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
         sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
@@ -76,7 +78,7 @@ INLINE Ints add_products(Ints sums, Words qweight, int32_t four, int bits) {
 }
 
 INLINE Floats end_sums(Ints sums, int32_t start, int bits) {
-    if (bits == 4) sums = (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) + start;
-    return __builtin_convertvector(sums, Floats);
+    if (bits == 4) sums = (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+    return __builtin_convertvector(bits == 8 ? sums : sums + start, Floats);
 }
 #endif

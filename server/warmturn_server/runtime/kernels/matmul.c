@@ -23,16 +23,18 @@ static float add_residual(const QuantizedLinear *p, size_t row) {
 }
 
 INLINE void quantize_block(const Floats *inputs, int bits, InputBlock *block) {
-    Ints peaks = {0}, sums = {0};
+    Ints peaks = {0}, sums[2] = {0};
     /* Compared as integers, so that a NaN is the largest and reaches the output. */
     for (int v = 0; v < BLOCK_VECTORS; v++) peaks = larger_ints(peaks, (Ints)inputs[v] & 0x7fffffff);
     int32_t peak = largest_int(peaks);
     float largest;
     memcpy(&largest, &peak, sizeof largest);
     float to_int8 = largest > 0x1p-100f ? 127 / largest : 0;
-    for (int v = 0; v < BLOCK_VECTORS; v++) sums += store_int8(block->values + v * LANES, inputs[v] * to_int8);
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        sums[2 * v / BLOCK_VECTORS] += store_int8(block->values + v * LANES, inputs[v] * to_int8);
     block->scale = largest / 127;
-    block->start = -(sum_ints(sums) << (bits - 1));
+    if (num_spans(bits) == 1) sums[0] += sums[1];
+    for (int span = 0; span < num_spans(bits); span++) block->starts[span] = -(sum_ints(sums[span]) << (bits - 1));
 }
 
 void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_index) {
@@ -61,17 +63,31 @@ INLINE Floats apply_gate(Gate kind, Floats gate, Floats value) {
     }
 }
 
-/* Adds one block to a vector of columns in each half of the strip. */
-INLINE void multiply_block(const uint8_t *weights, int part, const InputBlock *inputs, size_t row_step, int count,
-                           int bits, Floats totals[][2]) {
+/* Gives one vector of weights for each half of the strip. */
+INLINE void load_group(const uint8_t *weights, int group, int bits, Words *left, Words *right) {
+    const uint8_t *own = weights + group * (bits == 8 ? 8 : 4) * HALF;
+    *left = (Words)load(own);
+    *right = bits == 8 ? (Words)load(own + 4 * HALF) : *left >> 4 & 0x0f0f0f0f;
+    if (bits != 8) *left &= 0x0f0f0f0f;
+    if (bits == 6) {
+        Words tops = (Words)load(weights + BLOCK * HALF + group / 2 * 4 * HALF);
+        *left |= (group % 2 ? tops : tops << 4) & 0x30303030;
+        *right |= (group % 2 ? tops >> 2 : tops << 2) & 0x30303030;
+    }
+}
+
+/* Adds one span of a block to a vector of columns in each half of the strip. */
+INLINE void multiply_span(const uint8_t *weights, int part, int span, const InputBlock *inputs, size_t row_step,
+                          int count, int bits, int has_offsets, Floats totals[][2]) {
     Ints sums[MATMUL_ROWS][2];
+    const int num_groups = BLOCK / 4 / num_spans(bits);
 #pragma GCC unroll 8
-    for (int row = 0; row < count; row++) sums[row][0] = sums[row][1] = begin_sums(inputs[row * row_step].start, bits);
+    for (int row = 0; row < count; row++)
+        sums[row][0] = sums[row][1] = begin_sums(inputs[row * row_step].starts[span], bits);
 #pragma GCC unroll 8
-    for (int group = 0; group < BLOCK / 4; group++) {
-        const uint8_t *qweight = weights + group * bits * HALF + part * sizeof(Words);
-        Words left = (Words)load(qweight), right = bits == 8 ? (Words)load(qweight + 4 * HALF) : left >> 4 & 0x0f0f0f0f;
-        if (bits == 4) left &= 0x0f0f0f0f;
+    for (int group = span * num_groups; group < (span + 1) * num_groups; group++) {
+        Words left, right;
+        load_group(weights + part * sizeof(Words), group, bits, &left, &right);
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             int32_t four;
@@ -80,15 +96,25 @@ INLINE void multiply_block(const uint8_t *weights, int part, const InputBlock *i
             sums[row][1] = add_products(sums[row][1], right, four, bits);
         }
     }
+    const char *scales = (const char *)weights + bits * BLOCK * STRIP / 8 + (span * STRIP + part * LANES) * 2;
 #pragma GCC unroll 2
     for (int half = 0; half < 2; half++) {
-        Floats scales = load_cached((const char *)weights + bits * 128 + (half * HALF + part * LANES) * 2, CACHE_FP16);
+        Floats own = load_cached(scales + half * HALF * 2, CACHE_FP16);
 #pragma GCC unroll 8
         for (int row = 0; row < count; row++) {
             const InputBlock *input = inputs + row * row_step;
-            Floats products = end_sums(sums[row][half], input->start, bits);
-            totals[row][half] = fused(products, scales * input->scale, totals[row][half]);
+            Floats products = end_sums(sums[row][half], input->starts[span], bits);
+            totals[row][half] = fused(products, own * input->scale, totals[row][half]);
         }
+    }
+    if (!has_offsets) return;
+    const char *offsets = scales + num_spans(bits) * STRIP * 2;
+    Floats left = load_cached(offsets, CACHE_FP16), right = load_cached(offsets + HALF * 2, CACHE_FP16);
+#pragma GCC unroll 8
+    for (int row = 0; row < count; row++) {
+        Floats sum = splat(inputs[row * row_step].starts[span] * inputs[row * row_step].scale);
+        totals[row][0] = fused(left, sum, totals[row][0]);
+        totals[row][1] = fused(right, sum, totals[row][1]);
     }
 }
 
@@ -100,12 +126,15 @@ INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_r
     const uint8_t *weights = (const uint8_t *)header + STRIP_HEADER_BYTES;
     const InputBlock *blocks = p->blocks + first_row * p->num_blocks;
     size_t num_blocks = p->num_blocks;
+    int has_offsets = p->has_offsets;
     Floats totals[PARTS][MATMUL_ROWS][2] = {0};
-    for (size_t index = 0; index < num_blocks; index++, weights += block_bytes(bits)) {
+    for (size_t index = 0; index < num_blocks; index++, weights += block_bytes(bits, has_offsets)) {
         for (size_t line = 0; line < num_lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, INTO_L2);
 #pragma GCC unroll 1
         for (int part = 0; part < PARTS; part++)
-            multiply_block(weights, part, blocks + index, num_blocks, count, bits, totals[part]);
+#pragma GCC unroll 2
+            for (int span = 0; span < num_spans(bits); span++)
+                multiply_span(weights, part, span, blocks + index, num_blocks, count, bits, has_offsets, totals[part]);
     }
     for (int part = 0; part < PARTS; part++, header += LANES) {
         size_t column = strip * (p->gate ? HALF : STRIP) + part * LANES;
@@ -121,13 +150,13 @@ INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_r
 }
 
 INLINE void multiply_strip(const QuantizedLinear *p, size_t strip, int bits) {
-    size_t num_tiles = (p->rows + MATMUL_ROWS - 1) / MATMUL_ROWS;
+    size_t num_tiles = (p->rows + MATMUL_ROWS - 1) / MATMUL_ROWS, size = block_bytes(bits, p->has_offsets);
     /* Only a strip's first tile would read memory, so the tiles share the fetching of what comes next. */
-    size_t num_lines = (block_bytes(bits) / LINE + num_tiles - 1) / num_tiles;
+    size_t num_lines = (size / LINE + num_tiles - 1) / num_tiles;
     const uint8_t *ahead = p->strips + strip * strip_bytes(p) + (num_tiles == 1 ? PREFETCH_BYTES : strip_bytes(p));
     for (size_t tile = 0, row = 0; tile < num_tiles; tile++, ahead += num_lines * p->num_blocks * LINE) {
         size_t count = (p->rows - row) / (num_tiles - tile);
-        size_t lines = tile * num_lines * LINE < block_bytes(bits) ? num_lines : 0;
+        size_t lines = tile * num_lines * LINE < size ? num_lines : 0;
         switch (count) {
         case 1: multiply_tile(p, strip, row, 1, bits, ahead, lines); break;
         case 2: multiply_tile(p, strip, row, 2, bits, ahead, lines); break;
@@ -146,6 +175,7 @@ void FOR_PATH(multiply_strips, VECTOR_PATH)(const QuantizedLinear *p, size_t tas
     size_t first = task_index * p->strips_per_task;
     for (size_t strip = first; strip < first + p->strips_per_task && strip < p->num_strips; strip++) {
         if (p->bits == 8) multiply_strip(p, strip, 8);
+        else if (p->bits == 6) multiply_strip(p, strip, 6);
         else multiply_strip(p, strip, 4);
     }
 }

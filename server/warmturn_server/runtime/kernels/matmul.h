@@ -2,8 +2,11 @@
 
    The weights are cut into strips of STRIP output columns. A strip starts with each column's largest scale and its
    bias, in fp32. Then, for each BLOCK of inputs, come the quantized weights, and the block's scales in fp16 as
-   fractions of the largest. Quantized weights are unsigned, in groups of four inputs for 16 columns. In int8 the groups
-   of the strip's two halves alternate; in int4 they are a byte's two nibbles.
+   fractions of the largest. Quantized weights are unsigned, in groups of four inputs for 16 columns. In 8 bits the
+   groups of the strip's two halves alternate; in 4 they are a byte's two nibbles. In 6, those nibbles are followed by
+   the top two bits, four to a byte, and each half of the block has its own scales.
+
+   Weights may have offsets, which follow the scales in the same form, divided by minus the zero point.
 
    A linear layer with an RMS norm before it starts with the norm's gains, padded to whole blocks, and one cache line
    that ends in epsilon. */
@@ -22,7 +25,7 @@ typedef enum { UNGATED, GATE_SILU, GATE_TANH_GELU, GATE_CLAMPED_SILU, NUM_GATES 
 typedef struct {
     int8_t values[BLOCK];
     float scale;
-    int32_t start; /* takes the weights' zero point out of the sums */
+    int32_t starts[2]; /* for each span, the sum of its values times minus the weights' zero point */
 } InputBlock;
 
 typedef struct {
@@ -34,17 +37,22 @@ typedef struct {
     const uint8_t *strips;
     float *output; /* [rows, columns] */
     size_t rows, width, num_blocks, columns, num_strips, strips_per_task;
-    int bits;
+    int bits, has_offsets;
     Gate gate;
 } QuantizedLinear;
 
 static inline size_t norm_bytes(const QuantizedLinear *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
-static inline size_t block_bytes(int bits) { return BLOCK * STRIP * bits / 8 + STRIP * 2; }
+/* A span is the part of a block that shares a scale. */
+static inline int num_spans(int bits) { return bits == 6 ? 2 : 1; }
+static inline int is_supported(int64_t bits) { return bits == 4 || bits == 6 || bits == 8; }
+static inline size_t block_bytes(int bits, int has_offsets) {
+    return BLOCK * STRIP * bits / 8 + num_spans(bits) * STRIP * 2 * (1 + has_offsets);
+}
 static inline size_t strip_bytes(const QuantizedLinear *p) {
-    return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits);
+    return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits, p->has_offsets);
 }
 
-static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, Gate gate) {
+static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, int has_offsets, Gate gate) {
     size_t per_strip = gate ? STRIP / 2 : STRIP;
     return (QuantizedLinear){
         .width = width,
@@ -52,6 +60,7 @@ static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, 
         .columns = columns,
         .num_strips = (columns + per_strip - 1) / per_strip,
         .bits = bits,
+        .has_offsets = has_offsets != 0,
         .gate = gate,
     };
 }
