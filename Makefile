@@ -11,6 +11,8 @@ INSTALL := -m pip install --quiet --constraint constraints.txt
 PINS := pyproject.toml constraints.txt
 PACKAGE := .venv/.package-$(RUNTIME)
 GPU_WHEEL := build/gpu-wheel/.installed
+LLAMA_CPP := build/llama.cpp/.installed
+LLAMA_QUANTIZE := build/llama-quantize/bin/llama-quantize
 KERNELS := server/warmturn_server/runtime/kernels
 GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
@@ -22,11 +24,11 @@ PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 run: $(PACKAGE)
 	@$(BIN)/python -m warmturn_server.cli.quickstart
 
-test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(EXPORTERS) build/tools/.installed
+test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(LLAMA_CPP) $(EXPORTERS) build/tools/.installed
 	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
 
 # The same tests with many more random cases, and the long ones.
-test-full:
+test-full: $(LLAMA_QUANTIZE)
 	$(MAKE) test ARGS="--full --timeout=3600 $(ARGS)"
 
 # Checks a GPU against the CPU and measures it. Writes build/gpu-check.md.
@@ -47,10 +49,10 @@ baseline: .venv/.group-lint
 	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
 
 # `make native-peer` first adds a llama-server compiled for this processor, which takes a while.
-native-peer: .venv/.created
-	tests/bench/build-native-peer $(BIN)/python build/native-peer
+native-peer: $(LLAMA_CPP)
+	tests/bench/build-native-peer build/llama.cpp build/native-peer
 
-bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/tools/.installed
+bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/tools/.installed $(LLAMA_CPP) $(LLAMA_QUANTIZE)
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
@@ -101,6 +103,13 @@ build/templates/.installed: .venv/.created constraints.txt
 	rm -rf $(@D)
 	$(BIN)/python $(INSTALL) --no-deps --no-compile --target $(@D) trl
 	@touch $@
+
+$(LLAMA_CPP): .venv/.created constraints.txt tests/install-llama-cpp
+	tests/install-llama-cpp $(BIN)/python $(@D)
+
+# Without micromamba, the tests that need it skip.
+$(LLAMA_QUANTIZE):
+	-micromamba create --quiet --yes --prefix build/llama-quantize --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
 
 build/tools/.installed: tests/install-tools
 	tests/install-tools $(@D)

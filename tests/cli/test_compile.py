@@ -18,7 +18,7 @@ from tests.support.models import CONFIG, letters_only, weight_shapes, write_text
 from tests.support.server import SERVER, run_server_command
 from warmturn import NoHiddenStatesError
 from warmturn_server.errors import StartupError
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 
 STORED = Path(__file__).parents[1] / "models/stored"
 # A child's peak memory starts at its parent's, so a small process starts the compile and reports on it.
@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_earlier_model(compiled, tiny_model, tmp_path):
     assert result.returncode == 1
     assert "cannot write the compiled model to" in result.stderr
     assert {path.name for path in output.iterdir()} == {path.name for path in compiled.iterdir()}
-    assert open_source(str(output)).precision == "int8"
+    assert open_source(ModelChoice(str(output)), tmp_path).precision == "int8"
 
 
 def manifest(**changes):
@@ -124,12 +124,12 @@ FAULTS = {
 def test_a_faulty_folder(compiled, tmp_path, cause):
     FAULTS[cause](shutil.copytree(compiled, tmp_path / "out"))
     with pytest.raises(StartupError, match=cause):
-        open_source(str(tmp_path / "out"))
+        open_source(ModelChoice(str(tmp_path / "out")), tmp_path)
 
 
-def test_a_folder_above_compiled_ones_names_them(compiled):
+def test_a_folder_above_compiled_ones_names_them(compiled, tmp_path):
     with pytest.raises(StartupError, match=r"holds compiled ones: out$"):
-        open_source(str(compiled.parent))
+        open_source(ModelChoice(str(compiled.parent)), tmp_path)
 
 
 def test_another_precision_than_the_folder_has_is_refused(compiled, tmp_path):

@@ -20,7 +20,7 @@ from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_gpu
@@ -167,7 +167,9 @@ if __name__ == "__main__":
     data_dir, precision, layout, *folders = sys.argv[1:]
     find_gpu()
     for folder in folders:
-        model = open_source(folder).prepare(Target(Device.CUDA, Precision(precision)), Path(data_dir))
+        model = open_source(ModelChoice(folder), Path(data_dir)).prepare(
+            Target(Device.CUDA, Precision(precision)), Path(data_dir)
+        )
         record_placement(model, Layout(layout))
         record_steps(model, Layout(layout))
         if layout == "paged":

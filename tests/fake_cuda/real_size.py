@@ -19,6 +19,7 @@ from warmturn_server.engine.request import GenerationRequest, ScoringRequest
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Device, Output
+from warmturn_server.models.sources import ModelChoice
 from warmturn_server.startup.kv_budgets import KvMemory
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 
@@ -74,7 +75,7 @@ def decode(*requests):
 
 
 if __name__ == "__main__":
-    loader = ModelLoader(ModelOptions(sys.argv[1], Path(sys.argv[1]), Device.CUDA, threads=1))
+    loader = ModelLoader(ModelOptions(ModelChoice(sys.argv[1]), Path(sys.argv[1]), Device.CUDA, threads=1))
     served = loader.load(EngineOptions(None, None, KvMemory(), sys.argv[2] == "graphs", True, 2048, None, 1024, 0))
     engine, limits = Engine(served.runner, served.batch_limits, served.chat.num_token_ids), served.batch_limits
     after_warm_up, trace = counters[LIVE], open(os.environ["FAKE_CUDA_TRACE"])  # noqa: PTH123, SIM115

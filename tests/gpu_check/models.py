@@ -1,6 +1,7 @@
 """The random-weight models that the check makes."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from warmturn_server.models.compiled_model import Device, Precision, Target
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.build import build
 from warmturn_server.models.config import Config
-from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.safetensors_files import read_checkpoint
 from warmturn_server.util import progress
 
 # CUDA picks its kernels by head size and by what the widths divide by, so these have the sizes of real models.
@@ -78,16 +79,11 @@ def write_llama(folder, config):
     return folder
 
 
-class _RepeatedLayer(Checkpoint):
+def _with_repeated_layer(folder, config):
     """Presents a one-layer checkpoint as one of many layers, all with that layer's tensors."""
-
-    def __init__(self, folder, config):
-        super().__init__(folder)
-        self.config = Config(config)
-
-    def tensor(self, name, *shape):
-        parts = name.split(".")
-        return super().tensor(".".join([*parts[:2], "0", *parts[3:]]) if parts[1] == "layers" else name, *shape)
+    checkpoint, layers = read_checkpoint(folder), range(config["num_hidden_layers"])
+    tensors = {name.replace(".0.", f".{i}."): tensor for name, tensor in checkpoint.tensors.items() for i in layers}
+    return replace(checkpoint, config=Config(config), tensors=tensors)
 
 
 @mock.patch.object(progress, "shows_bars", False)
@@ -98,14 +94,14 @@ def compile_at_full_depth(one_layer, config, precision, folder):
     every layer would take longer than the rest of the check.
     """
     folder.mkdir()
-    checkpoint = _RepeatedLayer(one_layer, config)
+    checkpoint = _with_repeated_layer(one_layer, config)
     model = build(checkpoint, Target(Device.CUDA, Precision(precision)), f"random-{precision}", folder)
     for path in folder.glob("*.onnx"):
         _unshare_layer_weights(path)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((one_layer / name).read_bytes())
     (folder / "config.json").write_text(json.dumps(config))
-    manifest.write(model, folder.name)
+    manifest.write(model, manifest.Identity(folder.name))
 
 
 def _unshare_layer_weights(path):

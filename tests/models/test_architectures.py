@@ -22,7 +22,7 @@ from warmturn_server.errors import StartupError
 from warmturn_server.models.architectures import for_config
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.config import Config
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.config import TextConfig
@@ -135,7 +135,7 @@ def test_a_model_with_vision_loads_as_text(families, tmp_path, caplog, wrapper, 
     config = {"model_type": wrapper, "architectures": ["SomeForConditionalGeneration"], "text_config": FAMILIES[family]}
     (folder / "config.json").write_text(json.dumps(config))
     with caplog.at_level("INFO"):
-        model = open_source(str(folder)).prepare(Target(Device.CPU, Precision.FP32), tmp_path)
+        model = open_source(ModelChoice(str(folder)), tmp_path).prepare(Target(Device.CPU, Precision.FP32), tmp_path)
     assert "is loaded as a text model" in caplog.text
     assert TextConfig.read(folder).end_token_ids == {IM_END}
     assert_matches_in_every_order(runner_for(model), families[family])
@@ -145,7 +145,7 @@ def test_longrope_keeps_to_the_original_context_unless_its_factors_are_equal(tmp
     for number, (long_factor, length) in enumerate([([9.0] * 8, 64), (LONG_ROPE["short_factor"], 131_072)]):
         options = {"rope_scaling": LONG_ROPE | {"long_factor": long_factor}, "original_max_position_embeddings": 64}
         folder = write_family(tmp_path / str(number), "phi3", **options)
-        assert open_source(str(folder)).shape.context_length == length
+        assert open_source(ModelChoice(str(folder)), tmp_path).shape.context_length == length
     assert caplog.text.count("set short_factor to long_factor") == 1
     assert_matches_in_every_order(runner_for(compile_model(folder, tmp_path)), folder)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import subprocess
 import time
@@ -10,7 +11,7 @@ import pytest
 
 from tests.support.logits import compile_model
 from tests.support.models import write_tiny_model
-from tests.support.server import SERVER, Server
+from tests.support.server import SERVER, Server, run_server_command
 from warmturn_server.errors import StartupError
 
 
@@ -83,3 +84,25 @@ def test_two_servers_compile_once_after_a_killed_compile(real_model, tmp_path):
     assert replies[0] == replies[1] != ""
     assert (first.log + second.log).count("Compiling") == 1
     assert not list(tmp_path.glob("models/*.partial"))
+
+
+def test_models_are_listed_and_pruned_unless_they_are_in_use_or_recent(tiny_model, tmp_path):
+    def models(*arguments):
+        result = run_server_command("models", *arguments, "--data-dir", tmp_path)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    old, recent = (compile_model(tiny_model, tmp_path, precision).folder for precision in ("int4", "fp32"))
+    (partial := tmp_path / f"models/{'0' * 32}.partial").mkdir()
+    (foreign := tmp_path / "models/mine").mkdir()
+    for folder in (old, partial):
+        os.utime(folder, (0, 0))
+    with Server(tiny_model, tmp_path) as server:
+        running = tmp_path / "models" / server.client.get_model().fingerprint
+        assert re.search(rf"tiny +cpu int8 +[\d.]+ MB +in use +{running.name}", models("list"))
+        assert f"Removed tiny ({old.name})" in models("prune", "--unused-for", "30d")
+        assert (old.exists(), partial.exists(), recent.exists()) == (False, False, True)
+        models("prune")
+        assert {path for path in (tmp_path / "models").iterdir() if path.is_dir()} == {running, foreign}
+    models("prune")
+    assert not running.exists()

@@ -16,12 +16,15 @@ import pytest
 
 from tests.support.models import write_tiny_model
 from tests.support.server import SERVER, run_server_command
+from warmturn_server.models.compiler import manifest
 
-COMMIT = "a" * 40
+COMMIT, LATER_COMMIT = "a" * 40, "b" * 40
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves the folders under `server.root` as the models of the owner `tests`."""
+    """Serves the folders under `server.root` as the models of the owner `tests`. NAME@COMMIT is another revision."""
+
+    commit = COMMIT
 
     def do_GET(self):
         parts = self.path.split("?")[0].removeprefix("/api/models").split("/")
@@ -30,11 +33,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         if not folder.exists():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        revision = parts[4] if len(parts) > 4 else "main"
+        self.commit = self.server.branches.get(revision, revision)
+        folder = folder if self.commit == COMMIT else folder.with_name(f"{folder.name}@{self.commit}")
+        if not folder.exists():
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         if "resolve" not in parts:
-            info = {"id": f"tests/{folder.name}", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": f"tests/{parts[2]}", "sha": self.commit, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, json.dumps(info).encode())
-        if (name := "/".join(parts[5:])) not in files:
+        if (name := "/".join(parts[5:])) not in files or name in self.server.failing:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         self.server.requested.add(name)
         return self.reply(200, files[name], {"ETag": f'"{digest(files[name])}"'})
@@ -43,7 +51,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=None):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **(headers or {})}.items():
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": self.commit, **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
@@ -60,6 +68,7 @@ def digest(data):
 def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.requested = tmp_path / "hub", set()
+        server.branches, server.failing = {"main": COMMIT}, set()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -83,6 +92,43 @@ def test_only_needed_files_come_and_then_no_network_is_needed(hub, serve):
         offline = serve(model="tests/tiny", env=hub.env)
         assert offline.client.get_model() == online.client.get_model()
         assert "using the cached copy" in offline.log
+
+
+def test_a_revision_is_pinned_and_a_failed_download_leaves_the_earlier_one(hub, serve, tmp_path):
+    write_tiny_model(hub.root / "tiny")
+    write_tiny_model(hub.root / f"tiny@{LATER_COMMIT}", seed=1)
+    first, offline = serve(model="tests/tiny", env=hub.env), {**hub.env, "HF_HUB_OFFLINE": "1"}
+    assert first.client.get_model().revision == COMMIT
+    assert f"tests/tiny is at commit {COMMIT}" in first.log
+
+    hub.branches, hub.failing = {"main": LATER_COMMIT, "v1": COMMIT}, {"model.safetensors"}
+    arguments = "compile", "--model", "tests/tiny", "--data-dir", tmp_path, "--output", tmp_path / "out"
+    assert "downloading it from the Hub failed" in run_server_command(*arguments, env=hub.env).stderr
+    again = serve(model="tests/tiny", env=offline)
+    assert again.client.get_model() == first.client.get_model()
+    assert f"using the cached copy of tests/tiny at {COMMIT}" in again.log
+
+    hub.failing = set()
+    for options, env, commit in [
+        ((), hub.env, LATER_COMMIT),
+        (("--revision", "v1"), hub.env, COMMIT),
+        (("--revision", "v1"), offline, COMMIT),
+    ]:
+        assert run_server_command(*arguments, *options, env=env).returncode == 0
+        assert manifest.read(tmp_path / "out")[1] == ("tests/tiny", commit)
+    assert "no branch, tag or commit 'v2'" in run_server_command(*arguments, "--revision", "v2", env=hub.env).stderr
+    (tmp_path / f"home/hub/models--tests--tiny/snapshots/{LATER_COMMIT}/model.safetensors").unlink()
+    assert "the cached copy of tests/tiny is incomplete" in run_server_command(*arguments, env=offline).stderr
+
+
+def test_only_the_chosen_gguf_file_comes_with_all_its_parts(hub, tmp_path):
+    parts = {f"Q4_K_M/model-Q4_K_M-0000{number}-of-00002.gguf" for number in (1, 2)}
+    (hub.root / "quants/Q4_K_M").mkdir(parents=True)
+    for name in (*parts, "model-Q8_0.gguf", "mmproj-Q4_K_M.gguf"):
+        (hub.root / "quants" / name).write_text(name)
+    arguments = "check", "--model", "tests/quants", "--gguf-file", "q4_k_m", "--data-dir", tmp_path
+    assert "00001-of-00002.gguf is not a GGUF file" in run_server_command(*arguments, env=hub.env).stderr
+    assert hub.requested == parts
 
 
 def test_one_export_of_several_comes_with_its_data(hub, serve, exports):
@@ -128,7 +174,7 @@ def test_a_download_that_does_not_fit_says_so_and_can_be_resumed(hub, tmp_path):
     assert result.returncode == 1
     assert "cannot store tests/tiny in" in result.stderr
     offline = run_server_command(*arguments, env={**hub.env, "HF_HUB_OFFLINE": "1"})
-    assert "the cached copy of tests/tiny is incomplete" in offline.stderr
+    assert "downloading it from the Hub failed" in offline.stderr
     assert run_server_command(*arguments, env=hub.env).returncode == 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -11,7 +12,7 @@ from tests.support.models import CONFIG, write_family, write_tiny_model
 from warmturn_server.errors import StartupError
 from warmturn_server.models import hub
 from warmturn_server.models.compiled_model import Device, Precision, Target
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -59,10 +60,15 @@ FAULTS = {
     "activation_function 'relu'": config(model_type="gpt2", activation_function="relu"),
     "scale_attn_by_inverse_layer_idx True": config(model_type="gpt2", scale_attn_by_inverse_layer_idx=True),
     "has part-1.safetensors, but neither": lambda folder: (folder / WEIGHTS).rename(folder / "part-1.safetensors"),
-    "is an adapter": lambda folder: (folder / WEIGHTS).rename(folder / "adapter_config.json"),
-    "only GGUF": lambda folder: (folder / WEIGHTS).rename(folder / "model.gguf"),
+    "adapter_config.json, but no adapter_model.safetensors": write("adapter_config.json", "{}"),
+    "LoRA tensors such as .*q_proj.lora_A": tensor("model.layers.0.q_proj.lora_A.weight", np.ones(2, np.float32)),
+    "model.gguf is not a GGUF file": lambda folder: (folder / WEIGHTS).rename(folder / "model.gguf"),
     "has no tokenizer.json": lambda folder: (folder / "tokenizer.json").rename(folder / "tokenizer.model"),
-    "quantization_config": config(quantization_config={"quant_method": "gptq"}),
+    "quantization method 'bitsandbytes'": config(quantization_config={"quant_method": "bitsandbytes"}),
+    "version 'gemv'": config(quantization_config={"quant_method": "awq", "version": "GEMV"}),
+    "format 'marlin'": config(quantization_config={"quant_method": "gptq", "checkpoint_format": "marlin"}),
+    "format 'lut-b'": config(quantization_config={"quant_method": "compressed-tensors", "format": "lut-b"}),
+    "no model.norm.weight_scale": tensor(NORM, np.ones(64, ml_dtypes.float8_e4m3fn)),
     "head size of 24": config(head_dim=24),
     "multiple of num_key_value_heads": config(num_key_value_heads=3),
     "has no hidden_size": config(hidden_size=None),
@@ -91,7 +97,7 @@ def test_a_faulty_folder(tmp_path, cause):
     folder = write_tiny_model(tmp_path / "model")
     FAULTS[cause](folder)
     with pytest.raises(StartupError, match=cause):
-        open_source(str(folder)).prepare(Target(Device.CPU, Precision.FP32), tmp_path / "data")
+        open_source(ModelChoice(str(folder)), tmp_path).prepare(Target(Device.CPU, Precision.FP32), tmp_path / "data")
     assert not [path for path in tmp_path.glob("data/models/*") if path.is_dir()]
 
 

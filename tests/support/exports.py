@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from warmturn_server.models.compiled_model import Device, Target
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 
 EXPORTERS = Path(__file__).parents[2] / "build/exporters"
 # Old Optimum expects the tracing exporter, which is no longer torch's default.
@@ -37,5 +37,5 @@ def export(exporter, checkpoint, folder, precision="fp32", device="cpu", *extra_
 
 
 def open_export(folder, data_dir, onnx_file=None):
-    source = open_source(str(folder), onnx_file)
+    source = open_source(ModelChoice(str(folder), onnx_file), data_dir)
     return source.prepare(Target(Device.CPU, source.precision), data_dir)

@@ -7,13 +7,15 @@ import numpy as np
 
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.compiler.compile_cache import compile_cached
-from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.startup.device_check import compare_logits
 
 
-def compile_model(folder, data_dir, precision="fp32", device="cpu"):
-    return compile_cached(Checkpoint(folder), Target(Device(device), Precision(precision)), data_dir)
+def compile_model(folder, data_dir, precision="fp32", device="cpu", **choice):
+    source = open_source(ModelChoice(str(folder), **choice), data_dir)
+    return compile_cached(source.weights, Target(Device(device), Precision(precision)), data_dir, source.identity)
 
 
 def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, gpu_options=None):
@@ -111,3 +113,22 @@ def assert_reads_like_transformers(client, folder, token_ids, *, embeds=True, at
     for name, (actual, expected) in pairs.items():
         np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, err_msg=name)
     return {name: float(np.abs(np.subtract(*pair)).max()) for name, pair in pairs.items()}
+
+
+def error_of_kept_weights(model, data_dir, expected_folder=None):
+    """Returns the logit error of a quantized model's compiled weights, in fp32, against its dequantized ones.
+
+    It also checks both layouts, which round activations to int8, and compares with transformers on `expected_folder`.
+    """
+    token_ids, chunks = np.random.default_rng(0).integers(0, 256, 60).tolist(), [40, 1, 7, 12]
+    expected = logits_after_chunks(runner_for(compile_model(model, data_dir)), token_ids, chunks)
+    if expected_folder:
+        np.testing.assert_allclose(expected, reference_logits(expected_folder, token_ids)[[39, 40, 47, 59]], atol=2e-4)
+    compiled = compile_model(model, data_dir, "int8")
+    exact = open_runner(compiled, Layout.DENSE, FloatType.FP32, 1 << 24, 1, is_reference=True)
+    errors = [
+        compare_logits(None, expected, logits_after_chunks(runner, token_ids, chunks)).logit_error
+        for runner in (exact, runner_for(compiled), runner_for(compiled, "dense"))
+    ]
+    assert max(errors[1:]) < 0.05, errors
+    return errors[0]

@@ -279,15 +279,15 @@ def write_text_files(folder, config, template=TEMPLATE):
 
 def write_model_for_template(folder, name, **overrides):
     """With a real template, whose markers are control tokens as they are in its own model's tokenizer."""
-    template = (REAL_TEMPLATES / f"{name}.jinja").read_text()
+    template = (name if isinstance(name, Path) else REAL_TEMPLATES / f"{name}.jinja").read_text()
     tokenizer = byte_tokenizer()
-    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.startswith("lfm2") else []
-    tokenizer.add_special_tokens(
-        sorted({*calls, *re.findall(r"<\|\w+\|?>|<\w+(?:\||_of_turn)>|\[/?[A-Z_]{4,}\]", template)})
-    )
+    calls = ["<|tool_call_start|>", "<|tool_call_end|>"] if "lfm2" in str(name).lower() else []
+    calls += ["<|tool_call|>", "<|/tool_call|>"] if "<|/tool|>" in template else []
+    markers = r'<\|[\w/"]+\|?>|<\w+(?:\||_of_turn)>|\[/?[A-Z_]{4,}\]|<\uff5c[^<>]+>'
+    tokenizer.add_special_tokens(sorted({*calls, *re.findall(markers, template)}))
     tags = sorted(set(re.findall(r"</?tool_(?:call|response)>", template)))
     tokenizer.add_tokens([AddedToken(tag, special=False, normalized=False) for tag in tags])
-    write_tiny_model(folder, template=template, **overrides)
+    write_tiny_model(folder, template=template, **{"vocab_size": max(288, tokenizer.get_vocab_size()), **overrides})
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 

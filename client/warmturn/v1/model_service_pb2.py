@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmturn.v1 import generation_pb2 as warmturn_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmturn/v1/model_service.proto\x12\x0bwarmturn.v1\x1a\x1cwarmturn/v1/generation.proto\"\x11\n\x0fGetModelRequest\"\xf6\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x1a\n\x12kv_capacity_tokens\x18\x08 \x01(\x03\x12\x12\n\nvocab_size\x18\t \x01(\x05\x12/\n\x10\x64\x65\x66\x61ult_settings\x18\n \x01(\x0b\x32\x15.warmturn.v1.Settings\"\x80\x01\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\xbc\x01\n\x0c\x43hatResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"\x84\x01\n\x0f\x43hatOnceRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\x9f\x01\n\x10\x43hatOnceResponse\x12%\n\x07message\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Message\x12#\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.Finish\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.warmturn.v1.TokenLogprobs\"[\n\x0f\x43ompleteRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\x94\x01\n\x10\x43ompleteResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"G\n\x0cScoreRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x16\n\x0einclude_logits\x18\x03 \x01(\x08\"l\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x17\n\nperplexity\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_perplexity\"j\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x07pooling\x18\x03 \x01(\x0e\x32\x14.warmturn.v1.Pooling\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x18\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\"Y\n\rEmbedResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12$\n\x07vectors\x18\x02 \x03(\x0b\x32\x13.warmturn.v1.Vector\x12\x13\n\x0btoken_count\x18\x03 \x01(\x05\"\xbb\x01\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1c\n\x14parse_control_tokens\x18\x02 \x01(\x08\x12\x18\n\x10omit_start_token\x18\x03 \x01(\x08\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\x18\n\x10template_options\x18\x06 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"F\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1e\n\x16include_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*]\n\x07Pooling\x12\x17\n\x13POOLING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPOOLING_MEAN\x10\x01\x12\x10\n\x0cPOOLING_LAST\x10\x02\x12\x15\n\x11POOLING_PER_TOKEN\x10\x03\x32\xd5\x04\n\x0cModelService\x12L\n\x08GetModel\x12\x1c.warmturn.v1.GetModelRequest\x1a\x1d.warmturn.v1.GetModelResponse\"\x03\x90\x02\x01\x12=\n\x04\x43hat\x12\x18.warmturn.v1.ChatRequest\x1a\x19.warmturn.v1.ChatResponse0\x01\x12G\n\x08\x43hatOnce\x12\x1c.warmturn.v1.ChatOnceRequest\x1a\x1d.warmturn.v1.ChatOnceResponse\x12I\n\x08\x43omplete\x12\x1c.warmturn.v1.CompleteRequest\x1a\x1d.warmturn.v1.CompleteResponse0\x01\x12@\n\x05Score\x12\x19.warmturn.v1.ScoreRequest\x1a\x1a.warmturn.v1.ScoreResponse0\x01\x12@\n\x05\x45mbed\x12\x19.warmturn.v1.EmbedRequest\x1a\x1a.warmturn.v1.EmbedResponse0\x01\x12L\n\x08Tokenize\x12\x1c.warmturn.v1.TokenizeRequest\x1a\x1d.warmturn.v1.TokenizeResponse\"\x03\x90\x02\x01\x12R\n\nDetokenize\x12\x1e.warmturn.v1.DetokenizeRequest\x1a\x1f.warmturn.v1.DetokenizeResponse\"\x03\x90\x02\x01\x42K\n\x0bwarmturn.v1B\x16ModelServiceOuterClassZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmturn/v1/model_service.proto\x12\x0bwarmturn.v1\x1a\x1cwarmturn/v1/generation.proto\"\x11\n\x0fGetModelRequest\"\x88\x02\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x1a\n\x12kv_capacity_tokens\x18\x08 \x01(\x03\x12\x12\n\nvocab_size\x18\t \x01(\x05\x12/\n\x10\x64\x65\x66\x61ult_settings\x18\n \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x10\n\x08revision\x18\x0b \x01(\t\"\x80\x01\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\xbc\x01\n\x0c\x43hatResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"\x84\x01\n\x0f\x43hatOnceRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\x9f\x01\n\x10\x43hatOnceResponse\x12%\n\x07message\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Message\x12#\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.Finish\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.warmturn.v1.TokenLogprobs\"[\n\x0f\x43ompleteRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\"\x94\x01\n\x10\x43ompleteResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x42\x07\n\x05\x65vent\"G\n\x0cScoreRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x16\n\x0einclude_logits\x18\x03 \x01(\x08\"l\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x17\n\nperplexity\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\r\n\x0b_perplexity\"j\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x07pooling\x18\x03 \x01(\x0e\x32\x14.warmturn.v1.Pooling\x12\x11\n\tnormalize\x18\x04 \x01(\x08\"\x18\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\"Y\n\rEmbedResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12$\n\x07vectors\x18\x02 \x03(\x0b\x32\x13.warmturn.v1.Vector\x12\x13\n\x0btoken_count\x18\x03 \x01(\x05\"\xbb\x01\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1c\n\x14parse_control_tokens\x18\x02 \x01(\x08\x12\x18\n\x10omit_start_token\x18\x03 \x01(\x08\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\x18\n\x10template_options\x18\x06 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"F\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1e\n\x16include_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*]\n\x07Pooling\x12\x17\n\x13POOLING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPOOLING_MEAN\x10\x01\x12\x10\n\x0cPOOLING_LAST\x10\x02\x12\x15\n\x11POOLING_PER_TOKEN\x10\x03\x32\xd5\x04\n\x0cModelService\x12L\n\x08GetModel\x12\x1c.warmturn.v1.GetModelRequest\x1a\x1d.warmturn.v1.GetModelResponse\"\x03\x90\x02\x01\x12=\n\x04\x43hat\x12\x18.warmturn.v1.ChatRequest\x1a\x19.warmturn.v1.ChatResponse0\x01\x12G\n\x08\x43hatOnce\x12\x1c.warmturn.v1.ChatOnceRequest\x1a\x1d.warmturn.v1.ChatOnceResponse\x12I\n\x08\x43omplete\x12\x1c.warmturn.v1.CompleteRequest\x1a\x1d.warmturn.v1.CompleteResponse0\x01\x12@\n\x05Score\x12\x19.warmturn.v1.ScoreRequest\x1a\x1a.warmturn.v1.ScoreResponse0\x01\x12@\n\x05\x45mbed\x12\x19.warmturn.v1.EmbedRequest\x1a\x1a.warmturn.v1.EmbedResponse0\x01\x12L\n\x08Tokenize\x12\x1c.warmturn.v1.TokenizeRequest\x1a\x1d.warmturn.v1.TokenizeResponse\"\x03\x90\x02\x01\x12R\n\nDetokenize\x12\x1e.warmturn.v1.DetokenizeRequest\x1a\x1f.warmturn.v1.DetokenizeResponse\"\x03\x90\x02\x01\x42K\n\x0bwarmturn.v1B\x16ModelServiceOuterClassZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,42 +39,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSERVICE'].methods_by_name['Tokenize']._serialized_options = b'\220\002\001'
   _globals['_MODELSERVICE'].methods_by_name['Detokenize']._loaded_options = None
   _globals['_MODELSERVICE'].methods_by_name['Detokenize']._serialized_options = b'\220\002\001'
-  _globals['_POOLING']._serialized_start=1954
-  _globals['_POOLING']._serialized_end=2047
+  _globals['_POOLING']._serialized_start=1972
+  _globals['_POOLING']._serialized_end=2065
   _globals['_GETMODELREQUEST']._serialized_start=78
   _globals['_GETMODELREQUEST']._serialized_end=95
   _globals['_GETMODELRESPONSE']._serialized_start=98
-  _globals['_GETMODELRESPONSE']._serialized_end=344
-  _globals['_CHATREQUEST']._serialized_start=347
-  _globals['_CHATREQUEST']._serialized_end=475
-  _globals['_CHATRESPONSE']._serialized_start=478
-  _globals['_CHATRESPONSE']._serialized_end=666
-  _globals['_CHATONCEREQUEST']._serialized_start=669
-  _globals['_CHATONCEREQUEST']._serialized_end=801
-  _globals['_CHATONCERESPONSE']._serialized_start=804
-  _globals['_CHATONCERESPONSE']._serialized_end=963
-  _globals['_COMPLETEREQUEST']._serialized_start=965
-  _globals['_COMPLETEREQUEST']._serialized_end=1056
-  _globals['_COMPLETERESPONSE']._serialized_start=1059
-  _globals['_COMPLETERESPONSE']._serialized_end=1207
-  _globals['_SCOREREQUEST']._serialized_start=1209
-  _globals['_SCOREREQUEST']._serialized_end=1280
-  _globals['_SCORERESPONSE']._serialized_start=1282
-  _globals['_SCORERESPONSE']._serialized_end=1390
-  _globals['_EMBEDREQUEST']._serialized_start=1392
-  _globals['_EMBEDREQUEST']._serialized_end=1498
-  _globals['_VECTOR']._serialized_start=1500
-  _globals['_VECTOR']._serialized_end=1524
-  _globals['_EMBEDRESPONSE']._serialized_start=1526
-  _globals['_EMBEDRESPONSE']._serialized_end=1615
-  _globals['_TOKENIZEREQUEST']._serialized_start=1618
-  _globals['_TOKENIZEREQUEST']._serialized_end=1805
-  _globals['_TOKENIZERESPONSE']._serialized_start=1807
-  _globals['_TOKENIZERESPONSE']._serialized_end=1844
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1846
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1916
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1918
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1952
-  _globals['_MODELSERVICE']._serialized_start=2050
-  _globals['_MODELSERVICE']._serialized_end=2647
+  _globals['_GETMODELRESPONSE']._serialized_end=362
+  _globals['_CHATREQUEST']._serialized_start=365
+  _globals['_CHATREQUEST']._serialized_end=493
+  _globals['_CHATRESPONSE']._serialized_start=496
+  _globals['_CHATRESPONSE']._serialized_end=684
+  _globals['_CHATONCEREQUEST']._serialized_start=687
+  _globals['_CHATONCEREQUEST']._serialized_end=819
+  _globals['_CHATONCERESPONSE']._serialized_start=822
+  _globals['_CHATONCERESPONSE']._serialized_end=981
+  _globals['_COMPLETEREQUEST']._serialized_start=983
+  _globals['_COMPLETEREQUEST']._serialized_end=1074
+  _globals['_COMPLETERESPONSE']._serialized_start=1077
+  _globals['_COMPLETERESPONSE']._serialized_end=1225
+  _globals['_SCOREREQUEST']._serialized_start=1227
+  _globals['_SCOREREQUEST']._serialized_end=1298
+  _globals['_SCORERESPONSE']._serialized_start=1300
+  _globals['_SCORERESPONSE']._serialized_end=1408
+  _globals['_EMBEDREQUEST']._serialized_start=1410
+  _globals['_EMBEDREQUEST']._serialized_end=1516
+  _globals['_VECTOR']._serialized_start=1518
+  _globals['_VECTOR']._serialized_end=1542
+  _globals['_EMBEDRESPONSE']._serialized_start=1544
+  _globals['_EMBEDRESPONSE']._serialized_end=1633
+  _globals['_TOKENIZEREQUEST']._serialized_start=1636
+  _globals['_TOKENIZEREQUEST']._serialized_end=1823
+  _globals['_TOKENIZERESPONSE']._serialized_start=1825
+  _globals['_TOKENIZERESPONSE']._serialized_end=1862
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1864
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1934
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1936
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1970
+  _globals['_MODELSERVICE']._serialized_start=2068
+  _globals['_MODELSERVICE']._serialized_end=2665
 # @@protoc_insertion_point(module_scope)

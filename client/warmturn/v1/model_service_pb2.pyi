@@ -76,6 +76,7 @@ class GetModelResponse(google.protobuf.message.Message):
     KV_CAPACITY_TOKENS_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     DEFAULT_SETTINGS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The Hub id, or the name of the model's folder. A compiled folder keeps its checkpoint's name."""
     context_length: builtins.int
@@ -94,6 +95,8 @@ class GetModelResponse(google.protobuf.message.Message):
     """How many tokens the KV budget holds, for all sessions together."""
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
+    revision: builtins.str
+    """The commit on the Hub that the model was downloaded at. Empty for a model that did not come from there."""
     @property
     def default_settings(self) -> warmturn.v1.generation_pb2.Settings:
         """What applies where neither session nor turn sets a value, from the model's generation_config.json."""
@@ -111,9 +114,10 @@ class GetModelResponse(google.protobuf.message.Message):
         kv_capacity_tokens: builtins.int = ...,
         vocab_size: builtins.int = ...,
         default_settings: warmturn.v1.generation_pb2.Settings | None = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_settings", b"default_settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "fingerprint", b"fingerprint", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "fingerprint", b"fingerprint", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "revision", b"revision", "vocab_size", b"vocab_size"]) -> None: ...
 
 Global___GetModelResponse: typing_extensions.TypeAlias = GetModelResponse
 

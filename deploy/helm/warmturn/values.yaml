@@ -14,6 +14,11 @@ imagePullSecrets: []
 
 # A Hub id, or a folder under /models.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+# A branch, tag or commit on the Hub. Give a commit, so that all replicas run the same weights whenever they start.
+revision: ""
+# Which of the model's GGUF files to run, and a LoRA adapter to merge.
+ggufFile: ""
+adapter: ""
 # For a gated model: the token, or a Secret that has it as `token`.
 huggingFace:
   token: ""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import shlex
 from contextlib import closing
 from pathlib import Path
@@ -10,15 +9,21 @@ from typing import Annotated
 
 import typer
 
+from warmturn_server.cli import models
 from warmturn_server.cli.options import (
+    AdapterOption,
     ChatTemplateOption,
     DataDirOption,
     DeviceChoice,
     DeviceOption,
+    GgufFileOption,
     ModelOption,
     OnnxFileOption,
     PrecisionOption,
+    RevisionOption,
     ThreadsOption,
+    data_dir_or_default,
+    model_choice,
     option,
     parse_kv_memory,
     parse_message_size,
@@ -46,9 +51,8 @@ from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(models.app, name="models")
 
 
 @app.callback()
@@ -59,7 +63,10 @@ def start() -> None:
 
 @app.command()
 def serve(
-    model: ModelOption = DEFAULT_MODEL,
+    model: ModelOption = None,
+    gguf_file: GgufFileOption = None,
+    revision: RevisionOption = None,
+    adapter: AdapterOption = None,
     onnx_file: OnnxFileOption = None,
     chat_template: ChatTemplateOption = None,
     listen: Annotated[str, option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
@@ -161,7 +168,7 @@ def serve(
     if api_keys and not credentials and not address.is_loopback:
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
     operations = Operations(stuck_after, otlp_endpoint)
-    data_dir = _data_dir(data_dir)
+    data_dir = data_dir_or_default(data_dir)
     limits = Limits(
         max_message_size=max_message_size,
         max_sessions=max_sessions,
@@ -181,7 +188,8 @@ def serve(
         operations.metrics_port(metrics_listen),
         closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
     ):
-        loader = ModelLoader(ModelOptions(model, data_dir, device.chosen, precision, threads, onnx_file, chat_template))
+        choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
+        loader = ModelLoader(ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template))
         served = loader.load(
             EngineOptions(
                 layout=kv_cache,
@@ -213,7 +221,10 @@ def compile_model(
             "--output", "-o", help="The folder to write.", envvar="WARMTURN_OUTPUT", parser=user_path, metavar="DIR"
         ),
     ],
-    model: ModelOption = DEFAULT_MODEL,
+    model: ModelOption = None,
+    gguf_file: GgufFileOption = None,
+    revision: RevisionOption = None,
+    adapter: AdapterOption = None,
     chat_template: ChatTemplateOption = None,
     device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = None,
@@ -221,7 +232,8 @@ def compile_model(
 ) -> None:
     """Writes a folder that `serve --model` loads offline. --device cuda needs no GPU here."""
     output.check_usable(folder)
-    options = ModelOptions(model, _data_dir(data_dir), device.chosen, precision, chat_template=chat_template)
+    choice = model_choice(model, None, gguf_file, revision, adapter)
+    options = ModelOptions(choice, data_dir_or_default(data_dir), device.chosen, precision, chat_template=chat_template)
     loader = ModelLoader(options, runs_here=False)
     size = loader.compile_into(folder)
     typer.echo(f"Wrote {size / 1e6:,.1f} MB, in {loader.target.precision} for {loader.target.device}. To serve it:")
@@ -230,7 +242,10 @@ def compile_model(
 
 @app.command()
 def check(
-    model: ModelOption = DEFAULT_MODEL,
+    model: ModelOption = None,
+    gguf_file: GgufFileOption = None,
+    revision: RevisionOption = None,
+    adapter: AdapterOption = None,
     onnx_file: OnnxFileOption = None,
     device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = None,
@@ -238,13 +253,10 @@ def check(
     data_dir: DataDirOption = None,
 ) -> None:
     """Compares the device's logits with fp32 on the CPU, in both KV layouts. Exits 1 on a mismatch."""
-    loader = ModelLoader(ModelOptions(model, _data_dir(data_dir), device.chosen, precision, threads, onnx_file))
+    choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
+    loader = ModelLoader(ModelOptions(choice, data_dir_or_default(data_dir), device.chosen, precision, threads))
     comparisons = loader.check()
     typer.echo(f"{loader.target.precision} on {loader.target.device}, against {loader.reference} on cpu")
     for comparison in comparisons:
         typer.echo(comparison)
     raise typer.Exit(0 if all(comparison.passed for comparison in comparisons) else 1)
-
-
-def _data_dir(chosen: Path | None) -> Path:
-    return chosen or user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"

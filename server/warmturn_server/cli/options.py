@@ -1,5 +1,6 @@
 """Helpers that declare an option with its environment variable, and the options that several commands share."""
 
+import os
 import re
 from collections.abc import Callable
 from enum import StrEnum
@@ -11,7 +12,10 @@ import typer
 from warmturn_server.generation.limits import LONGEST_SECONDS
 from warmturn_server.models.compiled_model import Device, Precision
 from warmturn_server.models.files import user_path
+from warmturn_server.models.sources import ModelChoice
 from warmturn_server.startup.kv_budgets import KvMemory
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION_PART = r"(\d{1,12}(?:\.\d+)?) *(ms|s|m|h|d|) *"
@@ -95,8 +99,29 @@ def path_option(name: str, help_text: str, metavar: str = "FILE") -> Any:
     return option(name, help_text, parser=user_path, metavar=metavar)
 
 
-ModelOption = Annotated[str, option("model", "A Hub id or a folder: a checkpoint, a compiled model or an ONNX export.")]
+def data_dir_or_default(chosen: Path | None) -> Path:
+    """Returns the value of `--data-dir`."""
+    return chosen or user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "warmturn"
+
+
+def model_choice(
+    model: str | None, onnx_file: str | None, gguf_file: str | None, revision: str | None, adapter: str | None
+) -> ModelChoice:
+    """Returns the model that the options name. An adapter without a model finds its own base."""
+    if model is None:
+        model, adapter = adapter or DEFAULT_MODEL, None
+    return ModelChoice(model, onnx_file, gguf_file, revision or None, adapter)
+
+
+ModelOption = Annotated[
+    str | None, option("model", f"A Hub id, a folder or a GGUF file. Default: the adapter's base, or {DEFAULT_MODEL}.")
+]
 OnnxFileOption = Annotated[str | None, option("onnx-file", "Which of the model's ONNX files to run.")]
+GgufFileOption = Annotated[
+    str | None, option("gguf-file", "Which of its GGUF files: a name, or a part such as Q4_K_M.")
+]
+RevisionOption = Annotated[str | None, option("revision", "A branch, tag or commit on the Hub. Default: main.")]
+AdapterOption = Annotated[str | None, option("adapter", "A PEFT LoRA adapter to merge: a Hub id or a folder.")]
 ChatTemplateOption = Annotated[Path | None, path_option("chat-template", "A Jinja file to use instead of the model's.")]
 DeviceOption = Annotated[DeviceChoice, option("device", "auto takes a working GPU, else the CPU.")]
 PrecisionOption = Annotated[

@@ -15,13 +15,14 @@ class Config:
     """The values of config.json, with errors that name the key. A null counts as absent, as in transformers."""
 
     values: Json
+    file: str = "config.json"  # as errors name it
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def with_defaults(self, defaults: Mapping[str, object]) -> "Config":
         """Returns a copy in which absent keys have these values."""
-        return Config({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}})
+        return Config({**self.values, **{key: self.get(key, value) for key, value in defaults.items()}}, self.file)
 
     def get(self, key: str, default: object = None) -> object:
         """Returns a value of any type."""
@@ -32,38 +33,38 @@ class Config:
         """Returns a positive number. Without a default, the key is required."""
         value = self.get(key, default)
         if value is None:
-            raise StartupError(f"config.json has no {key}")
+            raise StartupError(f"{self.file} has no {key}")
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise StartupError(f"config.json: {key} must be a positive number, not {quoted(value)}")
+            raise StartupError(f"{self.file}: {key} must be a positive number, not {quoted(value)}")
         return value
 
     def count(self, key: str, default: int | None = None) -> int:
         """Returns a positive whole number."""
         value = self.number(key, default)
         if value != int(value):
-            raise StartupError(f"config.json: {key} must be a whole number, not {value}")
+            raise StartupError(f"{self.file}: {key} must be a whole number, not {value}")
         return int(value)
 
     def flag(self, key: str) -> bool | None:
         """Returns a boolean, or None if the key is absent."""
         value = self.get(key)
         if value is not None and not isinstance(value, bool):
-            raise StartupError(f"config.json: {key} must be true or false, not {quoted(value)}")
+            raise StartupError(f"{self.file}: {key} must be true or false, not {quoted(value)}")
         return value
 
     def require(self, key: str, *supported: object) -> None:
         """Raises unless the key is absent or has one of the `supported` values."""
         if (value := self.get(key, supported[0])) not in supported:
-            raise StartupError(f"config.json: {key} {quoted(value)} is not supported, only {supported[0]}")
+            raise StartupError(f"{self.file}: {key} {quoted(value)} is not supported, only {supported[0]}")
 
     def layers_of_type(self, wanted: str, others: str) -> list[int]:
         """Returns the layers whose `layer_types` entry is `wanted`. Only `others` may occur besides."""
         types, count = self.get("layer_types"), self.count("num_hidden_layers")
         if not isinstance(types, list) or len(types) != count:
-            raise StartupError(f"config.json: layer_types must list {count} layers, not {quoted(types)}")
+            raise StartupError(f"{self.file}: layer_types must list {count} layers, not {quoted(types)}")
         if unknown := [kind for kind in types if kind not in (wanted, others)]:
             raise StartupError(
-                f"config.json: layer type {quoted(unknown[0])} is not supported ({wanted}, {others} are)"
+                f"{self.file}: layer type {quoted(unknown[0])} is not supported ({wanted}, {others} are)"
             )
         return [index for index, kind in enumerate(types) if kind == wanted]
 
@@ -84,7 +85,7 @@ class Config:
         values = self.get(key, [])
         is_valid = isinstance(values, list) and all(type(x) in (int, float) and 0 <= x < math.inf for x in values)
         if not isinstance(values, list) or not is_valid or length not in (None, len(values)):
-            raise StartupError(f"config.json: {key} must be a list of {length or 'some'} numbers, not {quoted(values)}")
+            raise StartupError(f"{self.file}: {key} must be a list of {length or 'some'} numbers, not {quoted(values)}")
         return values
 
     def text_model(self) -> "Config":
@@ -92,11 +93,16 @@ class Config:
         if "text_config" not in self:
             return self
         shared = {key: self.get(key) for key in ("tie_word_embeddings", "quantization_config") if key in self}
-        return Config({"model_type": self.get("model_type"), **self.section("text_config").values, **shared})
+        return Config({"model_type": self.get("model_type"), **self.section("text_config").values, **shared}, self.file)
+
+    def with_text_settings(self, changes: Mapping[str, object]) -> "Config":
+        """Returns a copy in which the language model has these settings."""
+        inner = {"text_config": {**self.section("text_config").values, **changes}} if "text_config" in self else changes
+        return Config({**self.values, **inner}, self.file)
 
     def section(self, key: str) -> "Config":
         """Returns a nested object."""
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise StartupError(f"config.json: {key} must be an object, not {quoted(value)}")
-        return Config(value)
+            raise StartupError(f"{self.file}: {key} must be an object, not {quoted(value)}")
+        return Config(value, self.file)

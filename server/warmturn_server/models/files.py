@@ -1,7 +1,10 @@
 """Reads the small files of a model folder, with errors that name the file."""
 
+import hashlib
 import json
 import os
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ Json = dict[str, Any]
 
 GENAI_CONFIG = "genai_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 # All that is ever read beside the weights.
 TEXT_FILES = (
     "config.json",
@@ -20,6 +24,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
 )
 
 
@@ -84,3 +89,39 @@ def read_section(path: Path, key: str) -> Json:
     if not isinstance(section, dict):
         raise StartupError(f"{path}: {key} must be an object")
     return section
+
+
+def read_text_files(folder: Path) -> dict[str, bytes]:
+    """Returns those of `TEXT_FILES` that a folder has."""
+    return {name: read_text(folder / name).encode() for name in TEXT_FILES if (folder / name).exists()}
+
+
+def write_files(contents: Mapping[str, bytes], folder: Path) -> None:
+    """Writes files by their paths in a folder."""
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def keep_text_files(contents: Mapping[str, bytes], data_dir: Path) -> Path:
+    """Returns a folder with these files, for a model that has none of its own. It is named by their content."""
+    digests = [(name, hashlib.sha256(content).hexdigest()) for name, content in sorted(contents.items())]
+    folder = data_dir / "text" / hashlib.sha256(repr(digests).encode()).hexdigest()[:32]
+    try:
+        if not all((folder / name).is_file() and (folder / name).read_bytes() == contents[name] for name in contents):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as partial:
+                write_files(contents, Path(partial))
+                move_files(Path(partial), folder)
+    except OSError as error:
+        raise StartupError(f"cannot write under {data_dir} (see --data-dir): {error}") from error
+    return folder
+
+
+def move_files(source: Path, folder: Path, last: str = "") -> int:
+    """Moves every file from one folder to another, each atomically, and returns their total size."""
+    total = 0
+    for path in sorted(filter(Path.is_file, source.rglob("*")), key=lambda path: path.name == last):
+        (target := folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
+        total += path.replace(target).stat().st_size
+    return total

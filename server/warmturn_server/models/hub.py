@@ -1,28 +1,22 @@
-"""Finds a model's files, downloading them from the Hugging Face Hub if need be."""
+"""Finds a model or an adapter, in a folder or on the Hugging Face Hub, and tells from its files what kind it is."""
 
-import errno
-import logging
 import os
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
-
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models import architectures
 from warmturn_server.models.compiled_model import REFERENCE_GRAPH, WEIGHTS_FILE
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.config import Config
+from warmturn_server.models.downloads import DEEPEST_FOLDER, Repository, from_hub, list_files
 from warmturn_server.models.files import TEXT_FILES, no_tokenizer, read_json, user_path
-from warmturn_server.models.formats.checkpoint import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
+from warmturn_server.models.formats.gguf.header import part_names
+from warmturn_server.models.formats.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from warmturn_server.models.formats.safetensors_files import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
 from warmturn_server.models.onnx_import import Export, choose_file, text_folder
-
-log = logging.getLogger(__name__)
-
-_PATIENCE_SECONDS = 10
-_DEEPEST_FOLDER = 3  # in which an ONNX file is looked for
 
 
 @dataclass(frozen=True)
@@ -32,108 +26,76 @@ class Location:
     folder: Path  # that of the tokenizer and the configuration
     export: Export | None = None
     is_compiled: bool = False
+    gguf: Path | None = None
+    adapter: Adapter | None = None
+    lacks_base: bool = False  # it is only an adapter
+    commit: str = ""
 
 
-def local_folder(model: str) -> Path | None:
-    """Returns the folder that `--model` names, or None if it names none."""
+def local_path(model: str) -> Path | None:
+    """Returns the folder or the GGUF file that `--model` names, or None if it names neither."""
     path = user_path(model)
-    if os.path.isfile(path):  # noqa: PTH113  (pathlib's raises for a name that is too long)
+    if os.path.isfile(path) and not _is_gguf(path.name):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         choice = f", with --onnx-file {path.name}" if path.suffix == ".onnx" else ""
-        raise StartupError(f"--model {model} is a file: give the folder that holds the model's tokenizer.json{choice}")
-    return path if model and os.path.isdir(path) else None  # noqa: PTH112
+        raise StartupError(f"{model} is a file: give the folder that holds it{choice}, or a file that ends in .gguf")
+    return path if model and os.path.exists(path) else None  # noqa: PTH110
 
 
-def locate(model: str, onnx_file: str | None = None) -> Location:
-    """Finds a model in a folder or on the Hub, and downloads the files that it needs."""
-    if folder := local_folder(model):
-        try:
-            return _identify_local(model, folder, onnx_file)
-        except OSError as error:
-            raise StartupError(f"cannot read {folder}: {error}") from error
-    try:
-        return _download(model, onnx_file)
-    except StartupError:
-        raise
-    except hub_errors.HFValidationError as error:
-        raise StartupError(f"--model {quoted(model)} is neither a folder nor a Hub id such as owner/name") from error
-    except hub_errors.GatedRepoError as error:
-        raise StartupError(f"{model} is gated: accept its terms on the Hub, then set HF_TOKEN") from error
-    except hub_errors.RepositoryNotFoundError as error:
-        raise StartupError(f"{model} is neither a folder nor a Hub model (for a private one, set HF_TOKEN)") from error
-    except Exception as error:  # the library lets its HTTP client's own exceptions through
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
-            cache = huggingface_hub.constants.HF_HUB_CACHE
-            raise StartupError(f"cannot store {model} in {cache} (see HF_HOME): {error.strerror}") from error
-        raise StartupError(f"{model} is not a folder, and downloading it from the Hub failed: {error}") from error
-
-
-def _identify_local(model: str, folder: Path, onnx_file: str | None) -> Location:
-    # A mistaken folder, such as a home directory, must not be searched to its depths.
-    is_repository = any((folder / name).exists() for name in ("config.json", "tokenizer.json", "README.md"))
-    root, names = folder.resolve(), _list_files(folder, _DEEPEST_FOLDER if is_repository or onnx_file else 0)
-    names |= {f"{path.parent.name}/{path.name}" for path in folder.glob(f"*/{manifest.FILE_NAME}")}
-    if onnx_file and onnx_file not in names:  # it may be a path from the working directory
-        typed = Path(onnx_file).parent.resolve() / Path(onnx_file).name
-        onnx_file = str(typed.relative_to(root)) if typed.is_relative_to(root) and typed.exists() else onnx_file
-    if not any(name.endswith("tokenizer.json") for name in names) and (root.parent / "tokenizer.json").exists():
-        raise StartupError(f"{model} has no tokenizer.json, but the folder above it does: use --model {root.parent}")
-    return _identify(model, folder, names, onnx_file, fetch=lambda names: None)
-
-
-def _download(model: str, onnx_file: str | None) -> Location:
-    cached = _cached_snapshot(model)
-    try:
-        info = huggingface_hub.model_info(model, timeout=_PATIENCE_SECONDS if cached else 6 * _PATIENCE_SECONDS)
-    except Exception as error:
-        if not cached:
-            raise
-        log.warning("using the cached copy of %s, since the Hub gave no answer about it: %s", model, error)
-        try:
-            return _identify(model, cached, _list_files(cached, _DEEPEST_FOLDER), onnx_file, fetch=lambda names: None)
-        except StartupError as lack:
-            raise StartupError(
-                f"the Hub gave no answer, and the cached copy of {model} is incomplete: {lack}"
-            ) from error
-    offered = {file.rfilename for file in info.siblings or ()}
-    # The revision is held from the first file on. Asking for that one by branch records it for offline starts.
-    first = min((name for name in offered if PurePosixPath(name).name in TEXT_FILES), key=len, default=None)
-    if first is None:
-        raise no_safetensors(model, sorted(offered))
-    root = Path(huggingface_hub.hf_hub_download(model, first)).parents[first.count("/")]
-
-    def fetch(names: Iterable[str]) -> None:
-        for name in names:
-            if name in offered and not (root / name).exists():
-                log.info("downloading %s of %s", name, model)
-                huggingface_hub.hf_hub_download(model, name, revision=root.name)
-
-    return _identify(model, root, offered, onnx_file, fetch)
-
-
-def _cached_snapshot(model: str) -> Path | None:
-    try:
-        return Path(huggingface_hub.snapshot_download(model, local_files_only=True, allow_patterns=[]))
-    except hub_errors.LocalEntryNotFoundError:
-        return None
-
-
-def _list_files(root: Path, deepest: int) -> set[str]:
-    patterns = ("*/" * depth + "*" for depth in range(deepest + 1))
-    paths = (path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
-    return {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
-
-
-def _identify(
-    model: str, root: Path, names: Collection[str], onnx_file: str | None, fetch: Callable[[Iterable[str]], None]
+def locate(
+    model: str, onnx_file: str | None = None, *, gguf_file: str | None = None, revision: str | None = None
 ) -> Location:
-    """Tells from its file names what kind of model `root` holds, and has `fetch` bring the files that it needs.
+    """Finds a model, and downloads the files that it needs."""
+    if onnx_file and gguf_file:
+        raise StartupError("--onnx-file and --gguf-file are both set: give one of them")
+    path = local_path(model)
+    if not path and _is_gguf(model) and (model.count("/") != 1 or user_path(model).parent.is_dir()):
+        raise StartupError(f"there is no file {model}; for one on the Hub, give --model OWNER/NAME and --gguf-file")
+    if path and path.is_file():
+        if onnx_file or gguf_file or revision:
+            raise StartupError(f"{model} is a file, so --onnx-file, --gguf-file and --revision do not apply")
+        return Location(path.parent, gguf=path)
+    if path and (typed := onnx_file or gguf_file) and not (path / typed).exists():  # from the working directory?
+        whole, root = Path(typed).parent.resolve() / Path(typed).name, path.resolve()
+        if whole.is_relative_to(root) and whole.exists():
+            onnx_file, gguf_file = (given and str(whole.relative_to(root)) for given in (onnx_file, gguf_file))
+    identify = partial(_identify, onnx_file=onnx_file, gguf_file=gguf_file)
+    return _find(model, revision, identify, searches_deep=bool(onnx_file or gguf_file))
 
-    Small files come first, so that an unsupported model is refused before its weights are downloaded.
-    """
-    has_safetensors = SINGLE_FILE in names or SHARD_INDEX in names
+
+def locate_adapter(name: str) -> Adapter:
+    """Finds an adapter, and downloads its files."""
+    adapter = _find(name, None, lambda files: Location(files.root, adapter=_fetch_adapter(files))).adapter
+    assert adapter is not None
+    return adapter
+
+
+def _find(
+    name: str, revision: str | None, identify: Callable[[Repository], Location], *, searches_deep: bool = False
+) -> Location:
+    if not (folder := local_path(name)):
+        return from_hub(name, revision, lambda files: replace(identify(files), commit=files.commit))
+    if revision:
+        raise StartupError(f"--revision applies only to a Hub id, and {name} is a folder")
+    try:
+        # A mistaken folder, such as a home directory, must not be searched to its depths.
+        is_repository = any((folder / own).exists() for own in ("config.json", "tokenizer.json", "README.md"))
+        names = list_files(folder, DEEPEST_FOLDER if is_repository or searches_deep else 0)
+        names |= {f"{path.parent.name}/{path.name}" for path in folder.glob(f"*/{manifest.FILE_NAME}")}
+        is_whole = any(own.endswith(("tokenizer.json", ADAPTER_CONFIG)) or _is_gguf(own) for own in names)
+        if not is_whole and ((above := folder.resolve().parent) / "tokenizer.json").exists():
+            raise StartupError(f"{name} has no tokenizer.json, but the folder above it does: use --model {above}")
+        return identify(Repository(name, folder, names))
+    except OSError as error:
+        raise StartupError(f"cannot read {folder}: {error}") from error
+
+
+def _identify(files: Repository, onnx_file: str | None, gguf_file: str | None) -> Location:
+    """Small files come first, so that an unsupported model is refused before its weights are downloaded."""
+    model, root, names, fetch = files.name, files.root, files.names, files.fetch
+    has_safetensors, is_chosen = SINGLE_FILE in names or SHARD_INDEX in names, bool(onnx_file or gguf_file)
     if manifest.FILE_NAME in names and not has_safetensors:
-        if onnx_file:
-            raise StartupError(f"--onnx-file does not apply: {model} is a compiled model")
+        if is_chosen:
+            raise StartupError(f"--{'onnx' if onnx_file else 'gguf'}-file does not apply: {model} is a compiled model")
         fetch(sorted(names))
         return Location(root, is_compiled=True)
 
@@ -142,19 +104,23 @@ def _identify(
             raise no_tokenizer(model)
         fetch(str(subfolder / name) for name in TEXT_FILES)
 
-    if has_safetensors and not onnx_file:
+    adapter = _fetch_adapter(files) if ADAPTER_CONFIG in names and not is_chosen else None
+    if has_safetensors and not is_chosen:
         fetch(["config.json"])
         architectures.for_config(Config(read_json(root / "config.json")))
         fetch_text_files(PurePosixPath())
         fetch([SHARD_INDEX])
         shards = shard_names(root / SHARD_INDEX) if SHARD_INDEX in names else []
         fetch([name for name in shards if name in names] or [SINGLE_FILE])  # an index may have outlived its shards
-        return Location(root)
+        return Location(root, adapter=adapter)
+    if adapter:
+        return Location(root, adapter=adapter, lacks_base=True)
 
-    if not onnx_file:
-        _refuse_misplaced_compile(model, names)
-    if (graph := choose_file(model, names, onnx_file)) is None:
-        raise no_safetensors(model, sorted(names))
+    if not is_chosen:
+        _refuse_misplaced_compile(files)
+    if gguf_file or (graph := choose_file(model, names, onnx_file)) is None:
+        fetch(parts := part_names(_choose_gguf(files, gguf_file)))
+        return Location(root, gguf=root / parts[0])
     fetch_text_files(subfolder := text_folder(graph, names))
     fetch([graph])
     found = Export(root / graph, root / subfolder)
@@ -163,8 +129,39 @@ def _identify(
     return Location(root / subfolder, found)
 
 
-def _refuse_misplaced_compile(model: str, names: Collection[str]) -> None:
+def _fetch_adapter(files: Repository) -> Adapter:
+    if ADAPTER_CONFIG not in files.names:
+        raise StartupError(f"{files.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
+    files.fetch([ADAPTER_CONFIG])
+    adapter = Adapter(files.root)
+    if ADAPTER_WEIGHTS not in files.names:
+        raise StartupError(f"{files.name} has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}; pickles are never loaded")
+    files.fetch([*TEXT_FILES, ADAPTER_WEIGHTS])
+    return adapter
+
+
+def _choose_gguf(files: Repository, wanted: str | None) -> str:
+    """Returns the file with this path, or else the only one whose name has it in it, such as Q4_K_M."""
+    if wanted and wanted in files.names and _is_gguf(wanted):
+        return wanted
+    # A projector is a model's vision part.
+    models = sorted({part_names(name)[0] for name in files.names if _is_gguf(name) and "mmproj" not in name.lower()})
+    if not models and not wanted:
+        raise no_safetensors(files.name, sorted(files.names))
+    matches = [name for name in models if (wanted or "").lower() in name.lower()]
+    if len(matches) != 1:
+        problem = f"no GGUF file like {quoted(wanted)}" if not matches else "several GGUF files"
+        raise StartupError(f"{files.name} has {problem}; --gguf-file can choose from: {', '.join(matches or models)}")
+    return matches[0]
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _refuse_misplaced_compile(files: Repository) -> None:
     """Raises for a broken or nested compiled folder, whose graphs would pass for exports."""
+    model, names = files.name, files.names
     if {REFERENCE_GRAPH, WEIGHTS_FILE} <= set(names):
         raise StartupError(f"{model} is a compiled model that lacks {manifest.FILE_NAME}: copy or compile it again")
     if inner := sorted(str(path.parent) for path in map(PurePosixPath, names) if path.name == manifest.FILE_NAME):

@@ -1,31 +1,58 @@
-"""The three kinds of model that --model can name: a checkpoint, a compiled folder, and an ONNX export."""
+"""Opens what --model names: a checkpoint in any format, perhaps with an adapter; a compiled folder; or an export."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from warmturn_server.errors import StartupError
 from warmturn_server.models import architectures, hub
 from warmturn_server.models.compiled_model import Device, ExportedModel, Model, ModelShape, Precision, Target
 from warmturn_server.models.compiler import manifest
-from warmturn_server.models.compiler.compile_cache import compile_cached
+from warmturn_server.models.compiler.compile_cache import compile_cached, mark_in_use
 from warmturn_server.models.compiler.fingerprint import fingerprint
+from warmturn_server.models.compiler.manifest import Identity
+from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, keep_text_files, read_json, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.gguf.checkpoint import read_gguf
+from warmturn_server.models.formats.lora import Adapter
+from warmturn_server.models.formats.safetensors_files import read_checkpoint
 from warmturn_server.models.onnx_import import Export
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class ModelChoice:
+    """The options that say which model to open."""
+
+    model: str
+    onnx_file: str | None = None
+    gguf_file: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
 class Source:
     """A model that has been found but not yet compiled or loaded."""
 
-    name: str
+    identity: Identity
     folder: Path  # that of the tokenizer and the configuration
     shape: ModelShape
     weights: Checkpoint | Export | Model
     # What the files have settled already, if they have.
     device: Device | None = None
     precision: Precision | None = None
+
+    @property
+    def name(self) -> str:
+        """The Hub id, or the name of the folder or file."""
+        return self.identity.name
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it is a checkpoint with quantized weights."""
+        return isinstance(self.weights, Checkpoint) and bool(self.weights.quantization)
 
     @property
     def is_bf16(self) -> bool:
@@ -41,7 +68,9 @@ class Source:
         """Returns the model for the runtime to load, compiling a checkpoint unless that is cached."""
         match self.weights:
             case Checkpoint() as checkpoint:
-                return compile_cached(checkpoint, target, data_dir)
+                compiled = compile_cached(checkpoint, target, data_dir, self.identity)
+                mark_in_use(compiled.folder)
+                return compiled
             case Export() as export:
                 files = [export.graph.path, *(export.graph.path.parent / name for name in sorted(export.data_files))]
                 return ExportedModel(export.graph, target, self.shape, fingerprint(files, "export", target, data_dir))
@@ -49,21 +78,61 @@ class Source:
                 return model
 
 
-def open_source(model: str, onnx_file: str | None = None) -> Source:
-    """Finds the model that `--model` names, and reads its shape."""
-    location = hub.locate(model, onnx_file)
-    folder, local = location.folder, hub.local_folder(model)
-    name = local.resolve().name if local else model
+def open_source(choice: ModelChoice, data_dir: Path) -> Source:
+    """Finds a model, and reads its shape."""
+    adapter = hub.locate_adapter(choice.adapter) if choice.adapter else None
+    location = hub.locate(choice.model, choice.onnx_file, gguf_file=choice.gguf_file, revision=choice.revision)
+    folder, local = location.folder, hub.local_path(choice.model)
+    name = choice.model if not local else local.name if location.gguf == local else local.resolve().name
+    identity = Identity(name, location.commit)
+    if location.commit:
+        log.info("%s is at commit %s", name, location.commit)
+    if adapter and (location.export or location.is_compiled):
+        raise StartupError(f"--adapter needs a checkpoint or a GGUF file, and {choice.model} is in ONNX already")
     if export := location.export:
-        return Source(name, folder, export.shape, export, Device.CPU if export.is_for_cpu else None, export.precision)
+        device = Device.CPU if export.is_for_cpu else None
+        return Source(identity, folder, export.shape, export, device, export.precision)
     if location.is_compiled:
-        compiled, name = manifest.read(folder)
-        return Source(name, folder, compiled.shape, compiled, compiled.target.device, compiled.target.precision)
-    checkpoint = Checkpoint(folder)
+        compiled, identity = manifest.read(folder)
+        identity = identity._replace(revision=location.commit or identity.revision)
+        return Source(identity, folder, compiled.shape, compiled, compiled.target.device, compiled.target.precision)
+    checkpoint = _read_weights(location, data_dir)
+    if adapter and not (location.adapter and location.adapter.folder.samefile(adapter.folder)):
+        checkpoint = _with_adapter(checkpoint, adapter, data_dir)
+    if checkpoint.quantization:
+        log.info("%s has weights that are quantized as %s", name, checkpoint.quantization)
     shape = architectures.for_config(checkpoint.config).shape
     if architectures.is_wrapped(checkpoint.config):
         log.info("%s is loaded as a text model, without its vision and audio parts", name)
     if shape.context_length < checkpoint.config.count("max_position_embeddings", 1):
         advice = "for all of it, set short_factor to long_factor in config.json"
         log.warning("with longrope, the context is the original %d tokens: %s", shape.context_length, advice)
-    return Source(name, folder, shape, checkpoint)
+    return Source(identity, checkpoint.folder, shape, checkpoint)
+
+
+def _read_weights(location: hub.Location, data_dir: Path) -> Checkpoint:
+    if location.gguf:
+        return read_gguf(location.gguf, data_dir)
+    if not (adapter := location.adapter):
+        return read_checkpoint(location.folder)
+    if not location.lacks_base:
+        return _with_adapter(read_checkpoint(location.folder), adapter, data_dir)
+    name, revision = adapter.base
+    try:
+        base = hub.locate(name, revision=revision)
+        if base.lacks_base or base.export or base.is_compiled:
+            raise StartupError(f"{name} is not a checkpoint")
+    except StartupError as error:
+        raise StartupError(f"cannot use the adapter's base model, so give --model and --adapter: {error}") from error
+    log.info("the adapter's base model is %s%s", name, base.commit and f", at commit {base.commit}")
+    return _with_adapter(_read_weights(base, data_dir), adapter, data_dir)
+
+
+def _with_adapter(base: Checkpoint, adapter: Adapter, data_dir: Path) -> Checkpoint:
+    """Merges an adapter. A tokenizer or a template that was saved with it replaces the base model's."""
+    log.info("merging the adapter in %s", adapter.folder)
+    merged, own = adapter.merge_into(base), read_text_files(adapter.folder)
+    files = read_text_files(base.folder)
+    if TEMPLATE_FILE in own or read_json(adapter.folder / "tokenizer_config.json", optional=True).get("chat_template"):
+        files = {name: content for name, content in files.items() if name not in (TEMPLATE_FILE, TOOL_TEMPLATE_FILE)}
+    return replace(merged, folder=keep_text_files(files | own, data_dir)) if own else merged

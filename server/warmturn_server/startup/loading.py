@@ -18,8 +18,10 @@ from warmturn_server.models.compiled_model import (
     Precision,
 )
 from warmturn_server.models.compiler import fingerprint, output
+from warmturn_server.models.compiler.manifest import Identity
+from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.models.sources import open_source
+from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.devices import default_threads
 from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.layouts import load_model, new_runner
@@ -35,12 +37,11 @@ log = logging.getLogger(__name__)
 class ModelOptions:
     """Which model to load, and how. None leaves a choice to the server."""
 
-    model: str
+    choice: ModelChoice
     data_dir: Path
     device: Device | None = None
     precision: Precision | None = None
     threads: int | None = None
-    onnx_file: str | None = None
     chat_template: Path | None = None
 
 
@@ -63,7 +64,7 @@ class EngineOptions:
 class ServedModel:
     """A loaded model, with its tokenizer, template and runner."""
 
-    name: str
+    identity: Identity
     chat: ChatModel
     compiled: Model
     layout: Layout
@@ -80,7 +81,7 @@ class ModelLoader:
         self._options = options
         self._threads = options.threads or default_threads()
         self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
-        self._source = source = open_source(options.model, options.onnx_file)
+        self._source = source = open_source(options.choice, options.data_dir)
         self._chat = ChatModel(source.folder, source.shape, options.chat_template)
         if options.device is None:
             self._gpu = placement.choose_gpu(source, options.precision)
@@ -115,7 +116,7 @@ class ModelLoader:
             log.info("%.1f GiB of KV cache; up to %d requests at once; CUDA graphs %s", size, limits.max_batch, graphs)
         if not self._chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
-        return ServedModel(self._source.name, self._chat, model, layout, kv_type, runner, limits)
+        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits)
 
     def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
@@ -134,9 +135,16 @@ class ModelLoader:
         """Writes the compiled model to a folder, and returns its size in bytes."""
         checkpoint, options = self._source.weights, self._options
         if not isinstance(checkpoint, Checkpoint):
-            raise StartupError(f"{options.model} is in ONNX already: serve it as it is, or compile its checkpoint")
+            raise StartupError(
+                f"{options.choice.model} is in ONNX already: serve it as it is, or compile its checkpoint"
+            )
         digest = fingerprint.of_checkpoint(checkpoint, self.target, options.data_dir)
-        return output.write(checkpoint, self.target, digest, self._source.name, self._chat.template_source, folder)
+        files = read_text_files(checkpoint.folder)
+        if options.chat_template:
+            files.pop(TOOL_TEMPLATE_FILE, None)
+        if self._chat.template_source:
+            files[TEMPLATE_FILE] = self._chat.template_source.encode()
+        return output.write(checkpoint, self.target, digest, self._source.identity, files, folder)
 
     def _check_gpu(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> bool:
         """Runs the first-run check if there is a GPU, and returns whether to use CUDA graphs."""

@@ -46,7 +46,7 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
     has_bf16 = gpu is None or gpu.has_bf16
     if source.precision:
         precision = source.precision
-    elif precision is None and device is Device.CPU:
+    elif precision is None and (device is Device.CPU or source.is_quantized):
         precision = Precision.INT8
     elif precision is None:
         precision = Precision.BF16 if source.is_bf16 and has_bf16 else Precision.FP16

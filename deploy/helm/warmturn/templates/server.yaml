@@ -50,6 +50,11 @@ spec:
           args:
             - serve
             - {{ printf "--model=%s" .Values.model | quote }}
+            {{- range $flag, $value := dict "revision" .Values.revision "gguf-file" .Values.ggufFile "adapter" .Values.adapter }}
+            {{- if $value }}
+            - {{ printf "--%s=%s" $flag $value | quote }}
+            {{- end }}
+            {{- end }}
             - --device={{ .Values.profile }}
             - "--listen={{ $server.host }}:{{ $server.ports.grpc }}"
             - "--health-listen={{ $server.host }}:{{ $server.ports.health }}"

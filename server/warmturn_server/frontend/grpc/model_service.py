@@ -43,7 +43,8 @@ class ModelService:
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
         model = self._model
         return pb.GetModelResponse(
-            name=model.name,
+            name=model.identity.name,
+            revision=model.identity.revision,
             context_length=model.chat.context_length,
             device=model.compiled.target.device,
             precision=model.compiled.target.precision,

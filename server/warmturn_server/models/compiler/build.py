@@ -33,7 +33,7 @@ def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path
         (folder / WEIGHTS_FILE).open("wb") as file,
         byte_progress(f"Compiling for {target.device}, {target.precision}", total) as advance,
     ):
-        weight_file = weights.WeightFile(file, advance)
+        weight_file = weights.WeightFile(file, lambda count: advance(count * total // max(1, checkpoint.num_weights)))
         for name, variant in variants.items():
             layers = Layers(checkpoint, weight_file, target, variant, architecture.cache_specs)
             architecture.build(layers)

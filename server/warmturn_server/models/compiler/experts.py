@@ -1,6 +1,6 @@
 """A mixture of experts: its weights, ONNX Runtime's operator on CUDA, and a loop over the chosen experts on a CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -12,8 +12,8 @@ from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.models.compiler import quantize
 from warmturn_server.models.compiler.activations import CLAMP_LIMIT, CLAMPED_SLOPE, Gate
 from warmturn_server.models.compiler.graph import Graph
-from warmturn_server.models.compiler.quantize import Floats
-from warmturn_server.models.formats.checkpoint import Checkpoint, DerivedTensor, Tensor
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.tensors import Packing, Tensor, concatenate
 
 METADATA_KEY = "experts"
 
@@ -40,8 +40,8 @@ class Experts:
 class ExpertWeights:
     """The matrices of all experts, one above the other. In `up`, gate rows and value rows alternate."""
 
-    up: DerivedTensor
-    down: DerivedTensor
+    up: Tensor
+    down: Tensor
     biases: tuple[Tensor, ...] = ()  # for both, or neither
 
 
@@ -52,6 +52,12 @@ class Matrices:
     weight: str
     scales: str = ""
     bias: str = ""
+    offsets: str = ""
+    bits: int = 0  # if they are not the mixture's
+
+    def packing(self, mixture: "Mixture") -> Packing:
+        """Returns the form of quantized matrices."""
+        return Packing(self.bits or mixture.bits or 0, bool(self.offsets))
 
 
 @dataclass(frozen=True)
@@ -76,50 +82,29 @@ def read_gated(
 ) -> ExpertWeights:
     """Finds experts that are stored in two stacked tensors, or each in three of its own with these `names`."""
     count, width, inner = experts.count, experts.width, experts.inner_width
-    ups: list[list[Tensor]]
     if f"{module}.{stacked_names[0]}" in checkpoint:
-        up = checkpoint.tensor(f"{module}.{stacked_names[0]}", count, 2 * inner, width)
-        down = checkpoint.tensor(f"{module}.{stacked_names[1]}", count, width, inner)
-        ups, downs = [[up.rows(i, 1)] for i in range(count)], [down.rows(i, 1) for i in range(count)]
+        ups = [checkpoint.tensor(f"{module}.{stacked_names[0]}", count, 2 * inner, width)]
+        downs = [checkpoint.tensor(f"{module}.{stacked_names[1]}", count, width, inner)]
     else:
         ups = [
-            [checkpoint.tensor(f"{module}.{i}.{name}.weight", inner, width) for name in names[:2]] for i in range(count)
+            checkpoint.tensor(f"{module}.{i}.{name}.weight", inner, width) for i in range(count) for name in names[:2]
         ]
         downs = [checkpoint.tensor(f"{module}.{i}.{names[2]}.weight", width, inner) for i in range(count)]
-
-    def up_rows(index: int) -> Floats:
-        halves = np.concatenate([part.read() for part in ups[index]]).reshape(2, inner, width)
-        return halves.swapaxes(0, 1).reshape(-1, width)
-
-    def down_rows(index: int) -> Floats:
-        return downs[index].read().reshape(width, inner) * np.float32(output_scale(index))
-
-    return _stack(module, experts, downs[0].float_type, up_rows, down_rows)
+    alternating = np.arange(count * 2 * inner).reshape(count, 2, inner).swapaxes(1, 2).ravel()
+    scales = np.array([output_scale(index) for index in range(count)], np.float32).repeat(width)
+    up, down = concatenate(ups, f"{module}.up"), concatenate(downs, f"{module}.down")
+    return ExpertWeights(up.take(alternating), down.scaled(scales))
 
 
 def read_transposed(checkpoint: Checkpoint, module: str, experts: Experts) -> ExpertWeights:
     """Finds experts as gpt-oss stores them: stacked, with inputs before outputs, interleaved, and with biases."""
     count, width, inner = experts.count, experts.width, experts.inner_width
-    up = checkpoint.tensor(f"{module}.gate_up_proj", count, width, 2 * inner)
-    down = checkpoint.tensor(f"{module}.down_proj", count, inner, width)
-    biases = tuple(checkpoint.tensor(f"{tensor.name}_bias", count, tensor.shape[2]) for tensor in (up, down))
-    rows = (lambda index: up.rows(index, 1).read()[0].T), (lambda index: down.rows(index, 1).read()[0].T)
-    stacked = _stack(module, experts, up.float_type, *rows)
-    return ExpertWeights(stacked.up, stacked.down, biases)
-
-
-def _stack(
-    module: str, experts: Experts, float_type: FloatType, up: Callable[[int], Floats], down: Callable[[int], Floats]
-) -> ExpertWeights:
-    def stacked(name: str, matrix: Callable[[int], Floats], rows: int, width: int) -> DerivedTensor:
-        def pieces() -> Iterator[Floats]:
-            for index in range(experts.count):  # in small pieces, so that quantization works in the processor's cache
-                yield from np.array_split(np.ascontiguousarray(matrix(index)), -(-rows // 128))
-
-        return DerivedTensor(f"{module}.{name}", (experts.count * rows, width), float_type, pieces)
-
-    width, inner = experts.width, experts.inner_width
-    return ExpertWeights(stacked("up", up, 2 * inner, width), stacked("down", down, width, inner))
+    shapes = {f"{module}.gate_up_proj": (width, 2 * inner), f"{module}.down_proj": (inner, width)}
+    up, down = (
+        concatenate([checkpoint.tensor(name, count, *shape).transposed()], name) for name, shape in shapes.items()
+    )
+    biases = tuple(checkpoint.tensor(f"{name}_bias", count, shape[1]) for name, shape in shapes.items())
+    return ExpertWeights(up, down, biases)
 
 
 def by_expert(tensor: onnx.TensorProto, count: int) -> onnx.TensorProto:
@@ -174,7 +159,8 @@ def loop(graph: Graph, mixture: Mixture, stored: FloatType) -> str:
         def own(name: str) -> str:
             return body.cast(body.node("Gather", [name, expert]), stored.dtype, np.float32)
 
-        matrix = _dequantize(body, matrices, expert, mixture.bits, own) if mixture.bits else own(matrices.weight)
+        packing = matrices.packing(mixture)
+        matrix = _dequantize(body, matrices, expert, packing, own) if mixture.bits else own(matrices.weight)
         bias = [own(matrices.bias)] if matrices.bias else []
         return body.node("Gemm", [x, body.reshape(matrix, width), *bias], transB=1)
 
@@ -190,12 +176,13 @@ def loop(graph: Graph, mixture: Mixture, stored: FloatType) -> str:
     return mixed
 
 
-def _dequantize(body: Graph, matrices: Matrices, expert: str, bits: int, own: Callable[[str], str]) -> str:
-    codes = body.node("Gather", [matrices.weight, expert])
+def _dequantize(body: Graph, matrices: Matrices, expert: str, packing: Packing, own: Callable[[str], str]) -> str:
+    codes, bits = body.node("Gather", [matrices.weight, expert]), packing.stored_bits
     if bits == 4:
         codes, low_bits, shift = body.reshape(codes, 1), body.scalar(15, np.uint8), body.scalar(4, np.uint8)
         nibbles = body.node("BitwiseAnd", [codes, low_bits]), body.node("BitShift", [codes, shift], direction="RIGHT")
         codes = body.node("Concat", nibbles, axis=1)
-    blocks = body.cast(body.reshape(codes, quantize.BLOCK_SIZE), np.uint8, np.float32)
+    blocks = body.cast(body.reshape(codes, packing.group_size), np.uint8, np.float32)
     steps = body.node("Sub", [blocks, body.scalar(quantize.zero_point(bits))])
-    return body.node("Mul", [steps, body.reshape(own(matrices.scales), 1)])
+    scaled = body.node("Mul", [steps, body.reshape(own(matrices.scales), 1)])
+    return body.node("Add", [scaled, body.reshape(own(matrices.offsets), 1)]) if matrices.offsets else scaled

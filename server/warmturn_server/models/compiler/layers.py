@@ -1,9 +1,9 @@
 """The layers that architectures are made of. Activations are [tokens, width]: all sequences in one row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from warmturn_server.models.compiler import attention, experts, quantize, recurr
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph, element_type
 from warmturn_server.models.compiler.rotary import Rotary
-from warmturn_server.models.compiler.weights import WeightFile
-from warmturn_server.models.formats.checkpoint import AnyTensor, Checkpoint
+from warmturn_server.models.compiler.weights import QuantizedWeight, WeightFile, packing_for
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.tensors import Packing, Tensor
 
 # Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights.
 _VOCABULARY_BITS = 8
@@ -56,13 +57,22 @@ class Layers:
         ids = graph.input("input_ids", np.int64, ["tokens"])
         if not self._target.precision.bits:
             return self._look_up(self._weights.floats([table], self._stored), ids)
-        qweight, scales = (
-            self._look_up(part, ids) for part in self._weights.quantized([table], _VOCABULARY_BITS, self._stored)
-        )
-        zero = self._computed("zero_level", lambda: np.array([quantize.zero_point(_VOCABULARY_BITS)]))
-        scales = graph.node("Unsqueeze", [scales, graph.integers(2)])
+        if table.packing and table.packing.input_order:
+            raise StartupError(
+                f"{table.file}: the embedding {module} is quantized in activation order, which is not supported"
+            )
+        weight = self._weights.quantized([table], packing_for(table, _VOCABULARY_BITS), self._stored)
+        codes, bits = self._look_up(weight.qweight, ids), weight.packing.stored_bits
+        zero = self._computed(f"zero_level.{bits}", lambda: np.array([quantize.zero_point(bits)]))
+
+        def by_group(values: onnx.TensorProto) -> str:
+            return graph.node("Unsqueeze", [self._look_up(values, ids), graph.integers(2)])
+
+        steps = graph.node("Sub", [self._nibbles(codes, weight.scales.dims[1]) if bits == 4 else codes, zero])
+        groups = graph.node("Mul", [steps, by_group(weight.scales)])
+        groups = graph.node("Add", [groups, by_group(weight.offsets)]) if weight.offsets else groups
         padded_width = quantize.num_blocks(width) * quantize.BLOCK_SIZE
-        rows = graph.reshape(graph.node("Mul", [graph.node("Sub", [qweight, zero]), scales]), padded_width)
+        rows = graph.reshape(groups, padded_width)
         return rows if padded_width == width else graph.split(rows, width, padded_width - width)[0]
 
     def embed_positions(self, module: str, context_length: int, width: int) -> str:
@@ -78,10 +88,10 @@ class Layers:
         `scale` multiplies the result, at no cost: it goes into the weights.
         """
         read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
-        parts = [replace(read(f"{module}.weight", width, in_width), scale=scale) for module, width in modules.items()]
+        parts = [read(f"{module}.weight", width, in_width).scaled(scale) for module, width in modules.items()]
         return self._matmul(x, parts, self._bias(modules, scale), self._target.precision.bits)
 
-    def matmul(self, x: str, *parts: AnyTensor) -> str:
+    def matmul(self, x: str, *parts: Tensor) -> str:
         """Adds one matmul by these matrices, stacked."""
         return self._matmul(x, parts, [], self._target.precision.bits)
 
@@ -102,12 +112,17 @@ class Layers:
             raise StartupError("on CUDA, quantized experts need widths that are multiples of 64: use --precision bf16")
         matrices = []
         for tensor, bias in zip_longest((weights.up, weights.down), weights.biases):
-            parts = (
-                self._weights.quantized([tensor], bits, stored) if bits else [self._weights.floats([tensor], stored)]
-            )
-            names = [graph.weight(experts.by_expert(part, spec.count)) for part in parts]
             bias_name = graph.weight(self._weights.floats([bias], stored)) if bias else ""
-            matrices.append(experts.Matrices(*names, bias=bias_name))  # type: ignore[misc]
+            if not bits:
+                floats = experts.by_expert(self._weights.floats([tensor], stored), spec.count)
+                matrices.append(experts.Matrices(graph.weight(floats), bias=bias_name))
+                continue
+            packing = packing_for(tensor, bits)
+            if self._target.device is Device.CUDA or packing.input_order:  # QMoE has one width, and no offsets
+                packing = Packing(bits)
+            _, *parts = self._weights.quantized([tensor], packing, stored)
+            qweight, scales, offsets = (graph.weight(experts.by_expert(p, spec.count)) if p else "" for p in parts)
+            matrices.append(experts.Matrices(qweight, scales, bias_name, offsets, packing.bits))
         mixture = experts.Mixture(spec, x, router_logits, matrices[0], matrices[1], bits)
         is_fp32 = self._floats is FloatType.FP32
         mixed = experts.loop(graph, mixture, stored) if is_fp32 else experts.fused(graph, mixture)
@@ -137,7 +152,7 @@ class Layers:
 
     def scale_by_weight(self, x: str, name: str, width: int, factor: float = 1) -> str:
         """Multiplies each row by the tensor of this full name, and by a constant."""
-        weight = replace(self.checkpoint.tensor(name, width), scale=factor)
+        weight = self.checkpoint.tensor(name, width).scaled(factor)
         return self.graph.node("Mul", [x, self._constant(self._weights.floats([weight], self._stored))])
 
     def scale_by_position(self, x: str, name: str, factors: Callable[[], NDArray[Any]]) -> str:
@@ -224,7 +239,7 @@ class Layers:
         def tap(lag: int) -> NDArray[Any]:
             return kernel.read()[:, 0, -1 - lag]
 
-        taps = [self._computed(f"{kernel.name}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length)]
+        taps = [self._computed(f"{kernel.label}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length)]
         stored = FloatType.FP32 if spec.matrices else self._floats
         total = recurrent.convolve(self.graph, x, layer, spec.conv_width, self._floats, stored, taps)
         bias = self._bias({module: spec.conv_width})
@@ -246,21 +261,50 @@ class Layers:
         """Keeps the rows whose logits were asked for."""
         return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
 
-    def _matmul(self, x: str, parts: Sequence[AnyTensor], bias: list[str], bits: int | None) -> str:
+    def _matmul(self, x: str, parts: Sequence[Tensor], bias: list[str], bits: int | None) -> str:
         if not bits:
             weight = self._constant(self._weights.floats(parts, self._stored))
             return self.graph.node("Gemm", [x, weight, *bias], transB=1)
-        qweight, scales = self._weights.quantized(parts, bits, self._stored)
+        runs = [(packing, list(run)) for packing, run in groupby(parts, partial(packing_for, bits=bits))]
+        weights = [self._weights.quantized(run, packing, self._stored) for packing, run in runs]
+        multiply = partial(self._quantized_matmul, x, parts[0].shape[1])
+        if len(weights) == 1:
+            return multiply(weights[0], bias)
+        joined = self.graph.node("Concat", [multiply(weight, []) for weight in weights], axis=1)
+        return self.graph.node("Add", [joined, *bias]) if bias else joined
+
+    def _quantized_matmul(self, x: str, width: int, weight: QuantizedWeight, bias: list[str]) -> str:
+        graph, packing = self.graph, weight.packing
+        if packing.input_order:
+            order = onnx.numpy_helper.from_array(
+                np.frombuffer(packing.input_order, np.int32), graph.fresh_name("order")
+            )
+            x = graph.node("Gather", [x, graph.weight(order)], axis=1)
         multiplies_in_int8 = self._target.device is Device.CPU and not self._variant.is_reference
-        return self.graph.node(
+        product = graph.node(
             "com.microsoft::MatMulNBits",
-            [x, self.graph.weight(qweight), self._constant(scales), *(["", "", *bias] if bias else [])],
-            K=parts[0].shape[1],
-            N=qweight.dims[0],
-            bits=bits,
-            block_size=quantize.BLOCK_SIZE,
+            [x, graph.weight(weight.qweight), self._constant(weight.scales), *(["", "", *bias] if bias else [])],
+            K=width,
+            N=weight.qweight.dims[0],
+            bits=packing.stored_bits,
+            block_size=packing.group_size,
             accuracy_level=4 if multiplies_in_int8 else 0,
         )
+        if not weight.offsets:
+            return product
+        # The operator's own float zero points are 100 times slower on a CPU, and 8 bits have none. So the offsets
+        # multiply the sums of the inputs' groups. runtime/chains.py folds these nodes into our kernel.
+        size = packing.group_size
+        ones = self._computed(f"ones.1x{size}", lambda: np.ones((1, size)))
+        sums = graph.reshape(graph.node("Gemm", [graph.reshape(x, size), ones], transB=1), width // size)
+        return graph.node("Gemm", [sums, self._constant(weight.offsets), product], transB=1)
+
+    def _nibbles(self, pairs: str, num_groups: int) -> str:
+        """Unpacks bytes that are given as floats into [rows, groups, 32]. CUDA has no bit operators."""
+        graph, pairs = self.graph, self.graph.reshape(pairs, 1)
+        high = graph.node("Floor", [self.scale(pairs, 1 / 16)])
+        both = graph.node("Concat", [graph.node("Sub", [pairs, self.scale(high, 16)]), high], axis=1)
+        return graph.node("Reshape", [both, graph.integers(-1, num_groups, quantize.BLOCK_SIZE)])
 
     def _add_and_normalize(self, operator: str, inputs: Sequence[str], epsilon: float) -> tuple[str, str]:
         normalized, total = self.graph.fresh_name("normalized"), self.graph.fresh_name("residual")
@@ -277,13 +321,13 @@ class Layers:
             for module, width in modules.items():
                 name = f"{module}.bias"
                 present = name in self.checkpoint
-                pieces += self.checkpoint.tensor(name, width).pieces() if present else [np.zeros(width, np.float32)]
+                pieces.append(self.checkpoint.tensor(name, width).read() if present else np.zeros(width, np.float32))
             return np.concatenate(pieces) * np.float32(scale)
 
         return [self._computed("+".join(modules) + ".bias", stack)]
 
     def _gain(self, module: str, width: int) -> str:
-        gain = replace(self.checkpoint.tensor(f"{module}.weight", width), offset=self.norm_offset)
+        gain = self.checkpoint.tensor(f"{module}.weight", width).mapped(lambda stored: stored + self.norm_offset)
         return self._constant(self._weights.floats([gain], self._stored))
 
     def _fp32_vector(self, name: str, width: int) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.compiled_model import CompiledModel, Device, ModelShape, Precision, Target
@@ -16,19 +17,26 @@ FORMAT_VERSION = 2
 _BINARY_SUFFIXES = (".onnx", ".bin")
 
 
-def write(model: CompiledModel, name: str) -> None:
+class Identity(NamedTuple):
+    """What a model is called, and the commit that it was downloaded at if it came from the Hub."""
+
+    name: str
+    revision: str = ""
+
+
+def write(model: CompiledModel, identity: Identity) -> None:
     """Writes the manifest and flushes the whole folder to disk. Call it last."""
     files = sorted(path for path in model.folder.iterdir() if path.suffix in _BINARY_SUFFIXES)
     manifest = {
         "format_version": FORMAT_VERSION,
-        "name": name,
+        **identity._asdict(),
         **asdict(model.target),
         "fingerprint": model.fingerprint,
         "shape": asdict(model.shape),
         "file_sizes": {path.name: path.stat().st_size for path in files},
     }
     (model.folder / FILE_NAME).write_text(json.dumps(manifest, indent=2) + "\n")
-    for path in model.folder.iterdir():
+    for path in filter(Path.is_file, model.folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
@@ -41,8 +49,8 @@ def is_in(folder: Path) -> bool:
         return False
 
 
-def read(folder: Path) -> tuple[CompiledModel, str]:
-    """Checks a compiled folder against its manifest, and returns the model and its name."""
+def read(folder: Path) -> tuple[CompiledModel, Identity]:
+    """Checks a compiled folder against its manifest, and returns the model and what it was compiled from."""
     path = folder / FILE_NAME
     manifest = read_json(path)
     try:
@@ -58,6 +66,7 @@ def read(folder: Path) -> tuple[CompiledModel, str]:
                 raise StartupError(
                     f"{folder / name} has {size} bytes instead of {expected}: copy or compile the model again"
                 )
-        return CompiledModel(folder, target, shape, str(manifest["fingerprint"])), str(manifest["name"])
+        identity = Identity(str(manifest["name"]), str(manifest.get("revision", "")))
+        return CompiledModel(folder, target, shape, str(manifest["fingerprint"])), identity
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise StartupError(f"{path} is damaged ({quoted(error)}): compile the model again") from error

@@ -2,8 +2,7 @@
 
 import fcntl
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType, Layout, Target, graph_name
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.build import build, scratch
-from warmturn_server.models.files import TEMPLATE_FILE, TEXT_FILES
+from warmturn_server.models.files import TEXT_FILES, move_files, write_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
 
 # Inside the folder, which may be a mount point that nothing can be renamed onto.
@@ -30,22 +29,23 @@ def check_usable(folder: Path) -> None:
 
 
 def write(
-    checkpoint: Checkpoint, target: Target, fingerprint: str, name: str, template: str | None, folder: Path
+    checkpoint: Checkpoint,
+    target: Target,
+    fingerprint: str,
+    identity: manifest.Identity,
+    text_files: Mapping[str, bytes],
+    folder: Path,
 ) -> int:
     """Compiles into `folder`, and returns the bytes written. An earlier model there stays whole until then."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder), scratch(folder / _STAGING) as staging:
             model = build(checkpoint, target, fingerprint, staging)
-            for source in filter(Path.exists, map(checkpoint.folder.joinpath, TEXT_FILES)):
-                shutil.copyfile(source, staging / source.name)
-            if template:
-                (staging / TEMPLATE_FILE).write_text(template, "utf-8")
-            manifest.write(model, name)
-            files = sorted(staging.iterdir(), key=lambda path: path.name == manifest.FILE_NAME)  # it goes last
+            write_files(text_files, staging)
+            manifest.write(model, identity)
             for stale in (manifest.FILE_NAME, *_OPTIONAL_FILES):
                 (folder / stale).unlink(missing_ok=True)
-            return sum(path.replace(folder / path.name).stat().st_size for path in files)
+            return move_files(staging, folder, last=manifest.FILE_NAME)
     except OSError as error:
         raise StartupError(f"cannot write the compiled model to {folder}: {error}") from error
 

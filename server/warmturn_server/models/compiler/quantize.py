@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import FloatType
-
-Floats = NDArray[np.float32]
+from warmturn_server.models.formats.tensors import Floats
 
 # Blocks of 64 are faster, but nearly double the KL divergence from fp32.
 BLOCK_SIZE = 32
@@ -32,10 +31,14 @@ def quantize(rows: Floats, bits: int, scale_type: FloatType) -> tuple[NDArray[np
     scales = scales.astype(scale_type.dtype)
     zero = zero_point(bits)
     steps = _divide(blocks, scales.astype(np.float32)[:, None])
-    qweight = (np.rint(steps).clip(-zero, zero - 1) + zero).astype(np.uint8)
-    if bits == 4:
-        qweight = qweight[:, 0::2] | qweight[:, 1::2] << 4
+    qweight = pack(np.rint(steps).clip(-zero, zero - 1).astype(np.int8), bits)
     return qweight.reshape(len(rows), -1, qweight.shape[1]), scales.reshape(len(rows), -1)
+
+
+def pack(codes: NDArray[np.int8], bits: int) -> NDArray[np.uint8]:
+    """Returns rows of signed codes as bytes around `zero_point`. In 4 bits, the low nibble comes first."""
+    qweight = codes.view(np.uint8) + np.uint8(zero_point(bits))
+    return qweight[:, 0::2] | qweight[:, 1::2] << np.uint8(4) if bits == 4 else qweight
 
 
 def _best_int4_scales(blocks: Floats) -> Floats:

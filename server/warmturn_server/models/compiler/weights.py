@@ -1,7 +1,7 @@
 """The external-data file that all of a model's graphs share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,16 +10,31 @@ from numpy.typing import NDArray
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
 from warmturn_server.models.compiler import quantize
-from warmturn_server.models.formats.checkpoint import AnyTensor
+from warmturn_server.models.formats.tensors import Packing, Tensor
 from warmturn_server.util.progress import Advance
 
 _ALIGNMENT = 4096  # lets the runtime map each tensor instead of copying it
+
+
+class QuantizedWeight(NamedTuple):
+    """The initializers of a quantized matrix."""
+
+    packing: Packing
+    qweight: onnx.TensorProto  # [rows, groups, bytes of a group]
+    scales: onnx.TensorProto  # [rows, groups]
+    offsets: onnx.TensorProto | None
+
+
+def packing_for(tensor: Tensor, bits: int) -> Packing:
+    """Returns a tensor's own packing, unless it has none or `bits` asks for a narrower one."""
+    return tensor.packing if tensor.packing and tensor.packing.bits <= bits else Packing(bits)
 
 
 class WeightFile:
     """Writes each named weight once, piece by piece, however many graphs ask for it."""
 
     def __init__(self, file: BinaryIO, on_read: Advance) -> None:
+        """`on_read` is given counts of weights."""
         self._file = file
         self._on_read = on_read
         self._written: dict[str, onnx.TensorProto] = {}
@@ -31,7 +46,7 @@ class WeightFile:
             self._write(name, array.shape, float_type.dtype, [_narrow(name, array, float_type)])
         return self._written[name]
 
-    def floats(self, parts: Sequence[AnyTensor], float_type: FloatType) -> onnx.TensorProto:
+    def floats(self, parts: Sequence[Tensor], float_type: FloatType) -> onnx.TensorProto:
         """Writes `parts` as floats, stacked along their first axis."""
         name, num_rows = _stacked(parts)
         if name not in self._written:
@@ -39,31 +54,44 @@ class WeightFile:
             self._write(name, (num_rows, *parts[0].shape[1:]), float_type.dtype, pieces)
         return self._written[name]
 
-    def quantized(
-        self, parts: Sequence[AnyTensor], bits: int, scale_type: FloatType
-    ) -> tuple[onnx.TensorProto, onnx.TensorProto]:
-        """Quantizes `parts`, stacked along their first axis, and returns the weights and their scales."""
+    def quantized(self, parts: Sequence[Tensor], packing: Packing, scale_type: FloatType) -> QuantizedWeight:
+        """Writes `parts`, stacked. Those that have this packing keep their codes, and the others are quantized."""
         name, num_rows = _stacked(parts)
         scales: list[NDArray[Any]] = []
+        offsets: list[NDArray[Any]] = []
 
-        def qweight() -> Iterator[NDArray[np.uint8]]:
-            for piece in self._read(parts):
+        def qweight(part: Tensor) -> Iterator[NDArray[np.uint8]]:
+            if part.packing == packing:
+                for codes in part.code_pieces():
+                    scales.append(_narrow(name, codes.scales, scale_type))
+                    offsets.extend([_narrow(name, codes.offsets, scale_type)] if packing.has_offsets else [])
+                    yield quantize.pack(codes.codes, packing.stored_bits)
+                    self._on_read(codes.codes.size)
+                return
+            for piece in self._read([part]):
                 _check_range(name, piece, scale_type)
-                piece_qweight, piece_scales = quantize.quantize(piece, bits, scale_type)
+                piece_qweight, piece_scales = quantize.quantize(piece, packing.bits, scale_type)
                 scales.append(piece_scales)
                 yield piece_qweight
 
         if f"{name}.levels" not in self._written:
-            shape = (num_rows, quantize.num_blocks(parts[0].shape[1]))
-            self._write(f"{name}.levels", (*shape, quantize.BLOCK_SIZE * bits // 8), np.dtype(np.uint8), qweight())
+            shape = num_rows, -(-parts[0].shape[1] // packing.group_size)
+            pieces = (piece for part in parts for piece in qweight(part))
+            group_bytes = packing.group_size * packing.stored_bits // 8
+            self._write(f"{name}.levels", (*shape, group_bytes), np.dtype(np.uint8), pieces)
             self._write(f"{name}.scales", shape, scale_type.dtype, scales)
-        return self._written[f"{name}.levels"], self._written[f"{name}.scales"]
+            if packing.has_offsets:
+                self._write(f"{name}.offsets", shape, scale_type.dtype, offsets)
+        written = self._written
+        return QuantizedWeight(
+            packing, written[f"{name}.levels"], written[f"{name}.scales"], written.get(f"{name}.offsets")
+        )
 
-    def _read(self, parts: Sequence[AnyTensor]) -> Iterator[NDArray[np.float32]]:
+    def _read(self, parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
         for part in parts:
             for piece in part.pieces():
                 yield piece
-                self._on_read(piece.size * part.float_type.dtype.itemsize)
+                self._on_read(piece.size)
 
     def _write(self, name: str, shape: Sequence[int], dtype: np.dtype[Any], pieces: Iterable[NDArray[Any]]) -> None:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
@@ -77,7 +105,7 @@ class WeightFile:
         self._written[name] = tensor
 
 
-def _stacked(parts: Sequence[AnyTensor]) -> tuple[str, int]:
+def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
     return "+".join(part.label for part in parts), sum(part.shape[0] for part in parts)
 
 

@@ -1,0 +1,110 @@
+"""Gives the files of a folder or of a Hugging Face Hub repository, downloading only those that are asked for."""
+
+import errno
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
+
+from warmturn_server.errors import StartupError, quoted
+
+log = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
+
+DEEPEST_FOLDER = 3  # in which a GGUF or ONNX file is looked for
+_PATIENCE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Repository:
+    """The files that a model or an adapter offers. They are under `root` once `fetch` has been given their names."""
+
+    name: str  # as the user gave it
+    root: Path
+    names: Collection[str]
+    fetch: Callable[[Iterable[str]], None] = lambda _: None
+    commit: str = ""
+
+
+def list_files(root: Path, deepest: int) -> set[str]:
+    """Returns the paths in a folder and its subfolders down to a depth, without hidden ones."""
+    patterns = ("*/" * depth + "*" for depth in range(deepest + 1))
+    paths = (path.relative_to(root) for pattern in patterns for path in root.glob(pattern))
+    return {path.as_posix() for path in paths if not any(part.startswith(".") for part in path.parts)}
+
+
+def from_hub(name: str, revision: str | None, take: Callable[[Repository], Found]) -> Found:
+    """Has `take` fetch what it needs of a repository at one commit. If the Hub is silent, it gets the cached copy."""
+    try:
+        return _download(name, revision, take)
+    except StartupError:
+        raise
+    except hub_errors.HFValidationError as error:
+        raise StartupError(f"{quoted(name)} is neither a folder nor a Hub id such as owner/name") from error
+    except hub_errors.GatedRepoError as error:
+        raise StartupError(f"{name} is gated: accept its terms on the Hub, then set HF_TOKEN") from error
+    except hub_errors.RepositoryNotFoundError as error:
+        raise StartupError(f"{name} is neither a folder nor a Hub model (for a private one, set HF_TOKEN)") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no branch, tag or commit {quoted(revision)}") from error
+    except Exception as error:  # the library lets its HTTP client's own exceptions through
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            cache = huggingface_hub.constants.HF_HUB_CACHE
+            raise StartupError(f"cannot store {name} in {cache} (see HF_HOME): {error.strerror}") from error
+        raise StartupError(f"{name} is not a folder, and downloading it from the Hub failed: {error}") from error
+
+
+def _download(name: str, revision: str | None, take: Callable[[Repository], Found]) -> Found:
+    if revision and (revision.startswith("/") or ".." in revision):  # it becomes a path in the cache
+        raise StartupError(f"{quoted(revision)} is not a branch, a tag or a commit")
+    cached = _cached_snapshot(name, revision)
+    try:
+        info = huggingface_hub.model_info(name, revision=revision, timeout=_PATIENCE_SECONDS * (1 if cached else 6))
+    except Exception as error:
+        if not cached:
+            raise
+        log.warning("using the cached copy of %s at %s, since the Hub gave no answer: %s", name, cached.name, error)
+        try:
+            return take(Repository(name, cached, list_files(cached, DEEPEST_FOLDER), commit=cached.name))
+        except StartupError as lack:
+            problem = f"the Hub gave no answer, and the cached copy of {name} is incomplete: {lack}"
+            raise StartupError(problem) from error
+    storage = Path(huggingface_hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    commit, offered = str(info.sha), {file.rfilename for file in info.siblings or ()}
+    root = storage / "snapshots" / commit
+
+    def fetch(files: Iterable[str]) -> None:
+        for file in files:
+            if file in offered and not (root / file).exists():
+                log.info("downloading %s of %s", file, name)
+                huggingface_hub.hf_hub_download(name, file, revision=commit)
+
+    found = take(Repository(name, root, offered, fetch, commit))
+    # Only now does the branch move in the cache, so that a failed download leaves the earlier copy in use.
+    if revision != commit and cached != root:
+        _write_ref(storage / "refs" / (revision or "main"), commit)
+    return found
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+        )
+    except hub_errors.LocalEntryNotFoundError:
+        return None
+
+
+def _write_ref(path: Path, commit: str) -> None:
+    with suppress(OSError):  # a read-only cache that has all the files still serves
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (partial := path.with_name(f".{path.name}.{os.getpid()}")).write_text(commit)
+        partial.replace(path)

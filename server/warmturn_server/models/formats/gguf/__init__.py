@@ -1,0 +1,1 @@
+"""Reads GGUF files: their header, their quantized blocks, their tokenizer, and each family's names for things."""

@@ -1,0 +1,35 @@
+"""Opens a GGUF file as a checkpoint."""
+
+import json
+import logging
+from collections import Counter
+from functools import partial
+from math import prod
+from pathlib import Path
+
+from warmturn_server.models.config import Config
+from warmturn_server.models.files import keep_text_files
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.gguf import blocks, header, layout, settings
+from warmturn_server.models.formats.gguf.text_files import text_files
+
+log = logging.getLogger(__name__)
+
+
+def read_gguf(path: Path, data_dir: Path) -> Checkpoint:
+    """Opens a file, or a split one by any of its parts. Its tokenizer and settings are unpacked under `data_dir`."""
+    paths = [path.with_name(name) for name in header.part_names(path.name)]
+    values, stored = header.read_files(paths)
+    metadata = Config(values, str(paths[0]))
+    config = settings.read_config(metadata, stored)
+    tensors = layout.restore({name: blocks.open_tensor(tensor) for name, tensor in stored.items()}, config)
+    contents = {"config.json": config.values, **text_files(metadata)}
+    folder = keep_text_files({name: json.dumps(content).encode() for name, content in contents.items()}, data_dir)
+    counts: Counter[str] = Counter()
+    for tensor in stored.values():
+        counts[tensor.kind.name] += prod(tensor.shape)
+    quantized = [kind for kind, _ in counts.most_common() if kind not in blocks.FLOAT_TYPES]
+    if unpacked := [kind for kind in quantized if kind not in blocks.TYPES]:
+        log.warning("%s: weights in %s are unpacked and quantized again, which takes more memory", path, unpacked[0])
+    openers = {name: partial(tensors.__getitem__, name) for name in tensors}
+    return Checkpoint(folder, config, openers, paths, counts.total(), "F16" not in counts, ", ".join(quantized))

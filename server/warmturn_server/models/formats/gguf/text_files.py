@@ -1,0 +1,162 @@
+"""Writes a GGUF file's tokenizer, templates and sampling defaults as the files that transformers would have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gguf.constants import TokenType
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.config import Config
+from warmturn_server.models.files import Json
+
+_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = f"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+_NFC = {"type": "NFC"}
+
+
+def _splitting(word: str, most_digits: int, *, marks: str = "", after_punctuation: str = "") -> list[Json]:
+    punctuation = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n{after_punctuation}]*"
+    pattern = rf"{word}|\p{{N}}{{1,{most_digits}}}|{punctuation}|\s*[\r\n]+|\s+(?!\S)|\s+"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [split, _BYTES | {"use_regex": False}]
+
+
+# A file has only the name of its splitting rule. With each: the normalizer, and whether whole words skip the merges.
+_RULES: dict[str, tuple[list[Json], Json | None, bool]] = {
+    "gpt-2": ([_BYTES], None, False),
+    **dict.fromkeys(
+        ("smollm", "starcoder", "refact"), ([{"type": "Digits", "individual_digits": True}, _BYTES], None, False)
+    ),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "smaug-bpe", "lfm2"), (_splitting(_WORD, 3), None, True)),
+    "dbrx": (_splitting(_WORD, 3), None, False),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_splitting(_WORD, 1), _NFC, False)),
+    "qwen35": (_splitting(rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+", 1, marks=r"\p{M}"), _NFC, False),
+    **dict.fromkeys(("tekken", "pixtral"), (_splitting(_CASED_WORD, 1, after_punctuation="/"), None, True)),
+    "gpt-4o": (_splitting(f"{_CASED_WORD}{_CONTRACTION}?", 3, after_punctuation="/"), None, True),
+}
+_ADDS_BOS = ("llama-bpe", "llama3", "llama-v3", "lfm2", "tekken", "pixtral")  # where the file does not say
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_TEMPLATE = "tokenizer.chat_template"
+
+
+def text_files(metadata: Config) -> dict[str, Json]:
+    """Returns the contents of tokenizer.json, tokenizer_config.json and generation_config.json."""
+    tokens = _strings(metadata, "tokenizer.ggml.tokens")
+    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens))
+    # Padding up to the embedding's size is left out, so that it is never sampled.
+    tokens = tokens[: max((i + 1 for i, kind in enumerate(types) if kind != TokenType.UNUSED), default=1)]
+    ids = {name: metadata.get(f"tokenizer.ggml.{name}_token_id") for name in (*_NAMED_TOKENS, "eot", "eom")}
+    known = {name: value for name, value in ids.items() if isinstance(value, int) and 0 <= value < len(tokens)}
+    templates = {
+        key.removeprefix(_TEMPLATE).lstrip(".") or "default": value
+        for key, value in metadata.values.items()
+        if f"{key}.".startswith(f"{_TEMPLATE}.")
+    }
+    # Six digits undo the rounding to fp32.
+    sampling = {
+        ours: float(f"{value:.6g}")
+        for theirs, ours in _SAMPLING.items()
+        if isinstance(value := metadata.get(f"general.sampling.{theirs}"), int | float)
+    }
+    return {
+        "tokenizer.json": _tokenizer(metadata, tokens, types, known.get("bos")),
+        "tokenizer_config.json": {
+            "chat_template": templates or None,
+            **{ours: tokens[known[theirs]] for theirs, ours in _NAMED_TOKENS.items() if theirs in known},
+        },
+        "generation_config.json": {
+            "eos_token_id": [known[name] for name in ("eos", "eot", "eom") if name in known],
+            **({"do_sample": True, **sampling} if sampling else {}),
+        },
+    }
+
+
+def _tokenizer(metadata: Config, tokens: list[str], types: Sequence[float], bos_id: int | None) -> Json:
+    kind, rule = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    vocabulary: dict[str, int] = {}
+    for token_id, token in enumerate(tokens):  # every id needs an entry, even a repeated token's
+        vocabulary[f"[REPEATED{token_id}]" if token in vocabulary else token] = token_id
+    if kind == "gpt2":
+        if not isinstance(rule, str) or rule not in _RULES:
+            raise StartupError(
+                f"{metadata.file}: the tokenizer's splitting rule {quoted(rule)} is not supported, "
+                f"only {', '.join(_RULES)}"
+            )
+        steps, normalizer, ignores_merges = _RULES[rule]
+        parts = {"normalizer": normalizer, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        parts |= {"decoder": _BYTES, "model": {"ignore_merges": ignores_merges}}
+    elif kind in ("llama", "gemma4"):
+        parts = _sentencepiece(adds_space=metadata.flag("tokenizer.ggml.add_space_prefix") is not False)
+    else:
+        raise StartupError(f"{metadata.file}: the tokenizer model {quoted(kind)} is not supported")
+    if kind == "llama":
+        merges = _merges_by_score(metadata, tokens, types)
+    else:
+        listed = _strings(metadata, "tokenizer.ggml.merges") if "tokenizer.ggml.merges" in metadata else []
+        merges = [merge.split(" ", 1) for merge in listed]
+    # Phi-3's tokens swallow the whitespace after them, which the file cannot say.
+    strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
+    added = [
+        {"id": token_id, "content": token, "special": types[token_id] != TokenType.USER_DEFINED}
+        | {"rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>")}
+        | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        for token, token_id in vocabulary.items()
+        if token and types[token_id] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    ]
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", kind != "gpt2" or rule in _ADDS_BOS)
+    return {
+        **parts,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, **(parts["model"] or {})},
+        "added_tokens": added,
+        "post_processor": _starting_with(bos_id) if adds_bos and bos_id is not None else None,
+    }
+
+
+def _sentencepiece(*, adds_space: bool) -> Json:
+    def replace(old: str, new: str) -> Json:
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    normalizers = [{"type": "Prepend", "prepend": "▁"}] * adds_space + [replace(" ", "▁")]
+    decoders = [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * adds_space
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"byte_fallback": True},
+    }
+
+
+def _merges_by_score(metadata: Config, tokens: list[str], types: Sequence[float]) -> list[list[str]]:
+    """SentencePiece joins any two neighbours that spell a token, the one with the highest score first."""
+    scores = metadata.get("tokenizer.ggml.scores")
+    if not isinstance(scores, list) or len(scores) < len(tokens) or not isinstance(scores[0], float):
+        raise StartupError(f"{metadata.file}: tokenizer.ggml.scores must have a number for each token")
+    normal = {token: scores[i] for i, token in enumerate(tokens) if types[i] == TokenType.NORMAL and len(token) < 256}
+    return [
+        [token[:cut], token[cut:]]
+        for token in sorted(normal, key=normal.__getitem__, reverse=True)
+        for cut in range(1, len(token))
+        if token[:cut] in normal and token[cut:] in normal
+    ]
+
+
+def _starting_with(token_id: int) -> Json:
+    start, text = {"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    special = {"start": {"id": "start", "ids": [token_id], "tokens": ["start"]}}
+    return {"type": "TemplateProcessing", "single": [start, text], "pair": [start, text], "special_tokens": special}
+
+
+def _strings(metadata: Config, key: str) -> list[Any]:
+    if not isinstance(values := metadata.get(key), list) or not values or not isinstance(values[0], str):
+        raise StartupError(f"{metadata.file} has no list of strings as {key}")
+    return values

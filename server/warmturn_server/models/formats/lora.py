@@ -1,0 +1,119 @@
+"""Merges a PEFT LoRA adapter into a checkpoint's weights, as they are read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.config import Config
+from warmturn_server.models.files import read_json
+from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.quantized import plain_tensor
+from warmturn_server.models.formats.safetensors_files import read_arrays
+from warmturn_server.models.formats.tensors import FileArray, Floats, Indices, Piece, Tensor
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_UNUSED = re.compile(r"vision|visual|audio|multi_modal|\.original_module\.")
+_EMBEDDINGS, _HEAD = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight"), "lm_head.weight"
+_UNSUPPORTED = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
+    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+# The others also change the base model's weights.
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Adapter:
+    """A folder that PEFT's `save_pretrained` wrote. Its settings are checked before its weights are needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._settings = settings = Config(read_json(folder / ADAPTER_CONFIG), str(folder / ADAPTER_CONFIG))
+        settings.require("peft_type", "LORA")
+        settings.require("init_lora_weights", *_PLAIN_INITIALIZATIONS)
+        if key := next((key for key in _UNSUPPORTED if settings.get(key)), None):
+            raise StartupError(f"{settings.file}: an adapter with {key} is not supported")
+
+    @property
+    def base(self) -> tuple[str, str | None]:
+        """The model that it was trained on, and its revision if that is given."""
+        name, revision = self._settings.get("base_model_name_or_path"), self._settings.get("revision")
+        if not name or not isinstance(name, str):
+            raise StartupError(f"{self._settings.file} names no base model: give --model and --adapter")
+        return name, revision if isinstance(revision, str) else None
+
+    def merge_into(self, base: Checkpoint) -> Checkpoint:
+        """Returns the checkpoint with the adapter's changes."""
+        tensors, config = dict(base.tensors), base.config
+        arrays = read_arrays([self.folder / ADAPTER_WEIGHTS])
+        arrays = {name.replace(".modules_to_save.", "."): own for name, own in arrays.items() if not _UNUSED.search(name)}
+        if not arrays:
+            raise StartupError(f"{self.folder / ADAPTER_WEIGHTS} has no tensors for the language model")
+        embedding = next((name for name in _EMBEDDINGS if name in tensors), "")
+        stays_tied = self._settings.get("ensure_weight_tying") and not any(n.startswith("lm_head.") for n in arrays)
+        if embedding and _HEAD not in tensors and not stays_tied:  # PEFT changes one of a tied pair alone
+            tensors[_HEAD] = lambda: replace(base.tensors[embedding](), label=_HEAD)
+
+        def in_base(name: str, array: FileArray) -> str:
+            if not (found := next((n for n in (name, name.removeprefix("transformer.")) if n in tensors), None)):
+                raise StartupError(f"{array.file} has {array.name}, but the base model has no {name}")
+            return found
+
+        modules: dict[str, dict[str, FileArray]] = defaultdict(dict)
+        for name, array in arrays.items():
+            if part := _PART.fullmatch(name):
+                modules[in_base(f"{part[1]}.weight", array)][part[2]] = array
+                continue
+            tensors[name := in_base(name, array)] = partial(plain_tensor, array)  # it was trained whole
+            if name == embedding:  # with tokens added, perhaps
+                config = config.with_text_settings({"vocab_size": array.shape[0]})
+        for name, parts in modules.items():
+            is_transposed = config.get("model_type") == "gpt2" and name not in (_HEAD, embedding)
+            tensors[name] = partial(self._merged, tensors[name], parts, is_transposed)
+        files = [*base.weight_files, self.folder / ADAPTER_WEIGHTS, self.folder / ADAPTER_CONFIG]
+        return replace(base, config=config, tensors=tensors, weight_files=files)
+
+    def _merged(self, open_base: Callable[[], Tensor], parts: dict[str, FileArray], is_transposed: bool) -> Tensor:
+        base, first = open_base().transposed() if is_transposed else open_base(), next(iter(parts.values()))
+        module = first.name.removeprefix("base_model.model.").partition(".lora_")[0]
+        is_embedding = ".lora_embedding_" in first.name or "embed" in module
+        if not parts.keys() >= {"A", "B"} or (is_embedding and "magnitude_vector" in parts):
+            raise StartupError(f"{first.file}: {module} needs both lora_A and lora_B, and an embedding no DoRA")
+        a, b = plain_tensor(parts["A"]), plain_tensor(parts["B"])
+        left, right = (a.transposed(), b.transposed()) if is_embedding and len(a.shape + b.shape) == 4 else (b, a)
+        rank, magnitude = right.shape[0], parts.get("magnitude_vector")
+        fits = (left.shape, right.shape) == ((base.num_rows, rank), (rank, base.shape[-1]))
+        if not fits or (magnitude and magnitude.shape != base.shape[:1]):
+            raise StartupError(f"{first.file}: {module} does not fit the base model's weight of shape {base.shape}")
+        scale = self._alpha(module) / (rank**0.5 if self._settings.flag("use_rslora") else rank)
+
+        def fetch(rows: Indices) -> Piece:
+            merged = base.float_rows(rows) + np.float32(scale) * left.float_rows(rows) @ _whole(right)
+            if magnitude:  # DoRA sets each row's length
+                merged *= (magnitude[rows].astype(np.float32) / np.linalg.norm(merged, axis=1))[:, None]
+            return merged
+
+        merged = Tensor(first.file, base.label, base.shape, fetch)
+        return merged.transposed() if is_transposed else merged
+
+    def _alpha(self, module: str) -> float:
+        patterns = self._settings.section("alpha_pattern")
+        try:
+            key = next((key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+        except re.error as error:
+            raise StartupError(
+                f"{self._settings.file}: alpha_pattern has the bad key {quoted(error.pattern)}"
+            ) from error
+        return patterns.number(key) if key else self._settings.number("lora_alpha", 8)
+
+
+@lru_cache(4)
+def _whole(tensor: Tensor) -> Floats:
+    return tensor.read()
