@@ -101,12 +101,12 @@ def warmturn_server(checkpoint, scratch, threads, *options, env=None):
 
 
 @contextmanager
-def llama_server(weights, threads, flash_attention, *, is_native):
+def llama_server(weights, threads, flash_attention, num_slots, *, is_native):
     peer = LlamaServer(port := free_port())
-    command = [sys.executable, "-m", "tests.bench.llama_peer", weights, port, threads, flash_attention]
+    command = [sys.executable, "-m", "tests.bench.llama_peer", weights, port, threads, num_slots, flash_attention]
     if is_native:
         command = [NATIVE_SERVER, "--model", weights, "--host", "127.0.0.1", "--port", port, "--threads", threads]
-        command += ["--parallel", 8, "--ctx-size", 8 * 4096, "--flash-attn", flash_attention]
+        command += ["--parallel", num_slots, "--ctx-size", num_slots * 4096, "--flash-attn", flash_attention]
     with (log_path := weights.with_name(f"llama-{port}.log")).open("w") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
     try:

@@ -9,6 +9,7 @@ from warmturn_server.text.tokenizer import Tokenizer
 
 SHORT, LONG, EIGHT = "Decode, short context", "Decode, 2,048 of context", "Decode, 8 streams at 1,024"
 PREFILL_512, PREFILL_2048, TURNS, INT4 = "Prefill of 512", "Prefill of 2,048", "Turns, 32 sessions", "Decode, int4"
+K_QUANT = "Decode, Q4_K_M"
 # The target, and the floor.
 GOALS = {
     SHORT: (1.25, 1.15),
@@ -18,6 +19,7 @@ GOALS = {
     PREFILL_2048: (1.3, 1.05),
     TURNS: (2, 2),
     INT4: (1.1, 1.1),
+    K_QUANT: (1.2, 1.2),
 }
 
 
@@ -36,6 +38,9 @@ class Workloads:
 
     def int4(self, contender, number):
         return {INT4: self.short(contender, number)[SHORT]}
+
+    def k_quant(self, contender, number):
+        return {K_QUANT: _checked(contender.complete(self.prompt(16, number), 48), 48).decode_rate}
 
     def medium(self, contender, number):
         return {PREFILL_512: 512 / _checked(contender.complete(self.prompt(512, number), 1), 1).first}

@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.bench import (
     chart,
     families,
+    gguf_speed,
     growth,
     host_time,
     isolation,
@@ -32,6 +33,7 @@ ON_REQUEST = {
     "host-time": host_time,
     "isolation": isolation,
     "families": families,
+    "gguf": gguf_speed,
     "scale": scale,
     "soak": soak,
 }

@@ -62,6 +62,16 @@ def report(samples):
     return ratios
 
 
+def add_llama_servers(stack, weights, options, num_slots=8):
+    return {
+        f"{build}, flash {mode}": stack.enter_context(
+            contenders.llama_server(weights, options.threads, mode, num_slots, is_native=build == "native")
+        )
+        for build in options.peers
+        for mode in ("on", "off")
+    }
+
+
 def open_field(stack, checkpoint, scratch, options, precision, kind):
     weights = scratch / f"{checkpoint.name}-{kind}.gguf"
     write_gguf(checkpoint, weights, kind)
@@ -70,10 +80,7 @@ def open_field(stack, checkpoint, scratch, options, precision, kind):
             contenders.warmturn_server(checkpoint, scratch, options.threads, "--precision", precision)
         )
     }
-    for build in options.peers:
-        for mode in ("on", "off"):
-            peer = contenders.llama_server(weights, options.threads, mode, is_native=build == "native")
-            field[f"{build}, flash {mode}"] = stack.enter_context(peer)
+    field |= add_llama_servers(stack, weights, options)
     if precision == "int4":
         field["genai"] = stack.enter_context(
             contenders.genai(checkpoint, scratch / f"{checkpoint.name}-genai", options.threads)
