@@ -165,6 +165,8 @@ def _finish(finish: generation_pb2.Finish) -> Finish:
         omitted_message_count=finish.omitted_message_count,
         cache_source=_SOURCES.get(finish.cache_source, CacheSource.UNSPECIFIED),
         cache_miss=_miss(finish.cache_miss),
+        unenforced_keywords=tuple(finish.unenforced_keywords),
+        cut_tool_call=finish.cut_tool_call,
     )
 
 

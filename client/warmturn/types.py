@@ -36,6 +36,7 @@ class Settings(TypedDict, total=False):
     separate_reasoning: bool | None
     template_options: Json | str | None
     context_policy: Literal["refuse", "drop_oldest"] | None
+    strict_schema: bool | None
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,8 @@ class Finish:
     omitted_message_count: int = 0
     cache_source: CacheSource = CacheSource.UNSPECIFIED
     cache_miss: CacheMiss | None = None
+    unenforced_keywords: tuple[str, ...] = ()
+    cut_tool_call: str = ""  # the end of the text, if the reply was cut short inside a call
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -228,3 +231,4 @@ class ModelInfo:
     kv_capacity_tokens: int
     vocab_size: int
     default_settings: Settings
+    revision: str = ""  # the commit, if it came from the Hub

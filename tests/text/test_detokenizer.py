@@ -69,3 +69,13 @@ def test_stops_do_not_depend_on_how_the_text_is_split(stops, parts):
             expected = text[: end - max(completed)]
             break
     assert "".join(filtered(stops, parts)) == expected
+
+
+def test_a_stop_string_may_be_a_special_token(smol):
+    stream = Detokenizer(smol, ["<|im_end|>", "ab"])
+    assert [stream.push(token_id) for token_id in smol.encode(["a", "<|im_start|>", "", "<|im_end|>"])] == [
+        [],
+        [],
+        ["a"],
+    ]
+    assert stream.stopped

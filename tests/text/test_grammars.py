@@ -64,7 +64,7 @@ def chain(length):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}, "strict_schema": True}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"$ref": "#"}}, "nothing that the model can write"),

@@ -16,9 +16,13 @@ SCHEMA = {"type": "object", "properties": {"town": {"type": "string"}, "days": {
 TOOL = Tool("weather", "Says <b>é</b>", json.dumps(SCHEMA))
 CALL = ToolCall("weather", '{"town":"Århus","days":2}', "a")
 FORMATS = {
-    "QwenFormat": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"],
-    "Llama3Format": ["llama3_1", "llama3_2"],
-    "Lfm2Format": ["lfm2", "lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2"],
+    "Hermes": ["qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_thinking_2507"],
+    "Llama 3": ["llama3_1", "llama3_2"],
+    "LFM2": ["lfm2", "lfm2_v2", "lfm2_2_5", "lfm2_2_5_v2"],
+    "Qwen3-Coder": ["qwen3_coder", "qwen3_5_think"],
+    "Gemma 4": ["gemma4"],
+    "Mistral": ["mistral_large_4"],
+    "Harmony": ["gptoss"],
 }
 SUPPORTED = [name for names in FORMATS.values() for name in names]
 
@@ -39,8 +43,8 @@ def spelled(model, ids):
 def test_a_tool_exchange_matches_transformers(tmp_path, name):
     folder = write_model_for_template(tmp_path / "model", name)
     model, reference = chat_model(folder), reference_tokenizer(folder)
-    assert name in FORMATS[type(model.tool_support.format).__name__]
-    call = {"type": "function", "function": {"name": "weather", "arguments": json.loads(CALL.arguments)}}
+    assert name in FORMATS[model.tool_support.format.name]
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": json.loads(CALL.arguments)}}
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
     if name == "lfm2":  # it leaves calls to the content
         calling = {
@@ -51,7 +55,7 @@ def test_a_tool_exchange_matches_transformers(tmp_path, name):
         (Message(Role.SYSTEM, "Be brief."), {"role": "system", "content": "Be brief."}),
         (Message(Role.USER, "Rain?"), {"role": "user", "content": "Rain?"}),
         (Message(Role.ASSISTANT, "", (CALL,)), calling),
-        (Message(Role.TOOL, '"Dry"', tool_call_id="a"), {"role": "tool", "content": '"Dry"'}),
+        (Message(Role.TOOL, '"Dry"', tool_call_id="a"), {"role": "tool", "content": '"Dry"', "tool_call_id": "a"}),
         (Message(Role.ASSISTANT, "No."), {"role": "assistant", "content": "No."}),
         (Message(Role.USER, "Sure?"), {"role": "user", "content": "Sure?"}),
     ]
@@ -60,7 +64,8 @@ def test_a_tool_exchange_matches_transformers(tmp_path, name):
     ]
     for length in (2, 4, 6):
         ours, theirs = zip(*exchange[:length], strict=True)
-        expected = reference.apply_chat_template(list(theirs), tools=tools, add_generation_prompt=True)["input_ids"]
+        options = {"tools": tools, "date_string": f"{datetime.now():%d %b %Y}", "add_generation_prompt": True}
+        expected = reference.apply_chat_template(list(theirs), **options)["input_ids"]
         assert prompt(model, *ours) == expected
 
 
@@ -84,8 +89,7 @@ def test_no_part_of_an_exchange_can_write_a_control_token(tmp_path, name):
     [
         ("smollm2", "ignores tools"),
         ("llama3", "ignores tools"),
-        ("qwen3_coder", "format"),
-        ("mistral_large_4", "format"),
+        ("glm4moe", "format that the server does not know"),
     ],
 )
 def test_other_templates_are_refused_with_the_cause(tmp_path, name, cause):
@@ -102,10 +106,15 @@ def test_results_follow_the_order_of_their_calls(tmp_path):
     assert 0 < text.find("FIRST") < text.find("SECOND")
 
 
-def test_a_template_named_tool_use_serves_where_there_are_tools(tmp_path):
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_a_template_named_tool_use_serves_where_there_are_tools(tmp_path, is_saved_again):
     with_tools = (REAL_TEMPLATES / "qwen2_5.jinja").read_text()
     named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": with_tools}]
-    model = chat_model(write_tiny_model(tmp_path / "model", template=named))
+    folder = write_tiny_model(tmp_path / "model", template=named)
+    if is_saved_again:
+        reference_tokenizer(folder).save_pretrained(folder)
+        assert (folder / "additional_chat_templates/tool_use.jinja").exists()
+    model = chat_model(folder)
     assert model.tool_support.format
     assert "You are Qwen" in spelled(model, prompt(model, Message(Role.USER, "Hi")))
     assert "You are Qwen" not in spelled(model, prompt(model, Message(Role.USER, "Hi"), tools=()))

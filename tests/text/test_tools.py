@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import warmturn
-from tests.support.models import END_THINK, THINK, write_model_for_template
+from tests.support.models import END_THINK, THINK, letters_only, write_model_for_template
 from tests.support.refusals import refused_field
 from tests.support.scripted import write_scripted_model
 from tests.support.server import Server
@@ -35,7 +35,12 @@ CALLS = {
     "qwen3": ["<tool_call>", '\n{"name": "weather", "arguments": {"town": "År', 'hus"}}\n', "</tool_call>"],
     "llama3_1": ['{"name": "weather", ', '"parameters": {"town": "År', 'hus"}}'],
     "lfm2": LFM2_CALL,
-    "lfm2_2_5": LFM2_CALL,
+    "qwen3_coder": [
+        "<tool_call>",
+        "\n<function=weather>\n<parameter=town>\nÅr",
+        "hus\n</parameter>\n</function>\n",
+        "</tool_call>",
+    ],
 }
 
 
@@ -44,7 +49,7 @@ def model(request, tmp_path_factory, data_dir):
     folder, call = tmp_path_factory.mktemp("scripted") / "model", CALLS[request.param]
     scripts = {
         "call": call,
-        "broken": [piece.replace('hus"', "hus") for piece in call],
+        "broken": [piece.replace('hus"', "hus").replace("</function>", "") for piece in call],
         "answer": ["It is", " dry."],
         "thought": ["<think>", "\nLook it", " up.\n", "</think>", "\n\nNo", " rain."],
     }
@@ -118,7 +123,7 @@ def test_the_asyncio_client_gets_the_same_events(model):
     assert (call.arguments, reply.reasoning, reply.text) == ({"town": "Århus"}, "Look it up.", "No rain.")
 
 
-@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "lfm2_v2"])
+@pytest.fixture(scope="module", params=["qwen3", "llama3_1", "lfm2_v2", "qwen3_coder"])
 def babbler(request, tmp_path_factory, data_dir):
     """A random model, which calls a tool only because it must."""
     folder = write_model_for_template(tmp_path_factory.mktemp("random") / "model", request.param)
@@ -149,6 +154,14 @@ def test_with_a_schema_and_tools_the_reply_is_one_or_the_other(babbler):
     assert {reply.text for reply in replies} == {"", '{"name": "x"}', '"<tool_call>"', '"<|tool_call_start|>"'}
 
 
+def test_a_forced_call_that_is_cut_is_marked(babbler):
+    session = babbler.create_session(tools=TOOLS, tool_choice="weather", max_tokens=9)
+    reply = session.generate("Hi", request_id="r").result()
+    assert (reply.finish.reason, reply.tool_calls) == (FinishReason.MAX_TOKENS, ())
+    assert reply.finish.cut_tool_call == reply.text != ""
+    assert session.generate("Hi", request_id="r").result().finish.cut_tool_call == reply.text
+
+
 def test_a_model_may_reason_before_a_constrained_reply(babbler):
     eager = {"token_bias": {THINK: 20, END_THINK: 2}, "temperature": 1, "seed": 1}
     reply = babbler.chat_once(QUESTION, regex="\n[0-9]{3}", separate_reasoning=True, **eager)
@@ -168,7 +181,7 @@ def test_bad_tools_and_results_are_named(babbler):
     for parameters in ("{", "[]", {"type": "string"}):
         assert refused(Tool("f", "", parameters)) == "tools[0].parameters"
     unique = Tool("f", "", {"properties": {"a": {"uniqueItems": True}}})
-    assert refused(WEATHER, unique, tool_choice="required") == "tools[1].parameters"
+    assert refused(WEATHER, unique, tool_choice="required", strict_schema=True) == "tools[1].parameters"
     assert refused(*(Tool(f"f{n}") for n in range(129))) == refused(WEATHER, raw=True) == "tools"
     assert refused(WEATHER, tool_choice="wether") == "settings.tool_choice"
     assert refused({"name": "f"}) == "tools[0]"
@@ -198,3 +211,40 @@ def test_a_retried_turn_gives_its_call_the_same_id_and_a_later_turn_another(mode
     twin = session.fork()
     first, again, later = (handle.generate("Hi").result().tool_calls[0].id for handle in (session, twin, session))
     assert first == again != later
+
+
+def test_a_session_with_tools_goes_on_without_them_on_a_model_that_has_none(babbler, client):
+    session = client.import_session(babbler.create_session(tools=TOOLS).export())
+    with pytest.raises(warmturn.ToolsUnsupportedError, match=r"the session has tools.*tool_choice"):
+        session.generate("Hi").result()
+    assert session.generate("Hi", tool_choice="none", **letters_only(3)).result().text.isalpha()
+
+
+HARMONY = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant to=functions.weather"]
+OWN_TAGS = {
+    "mistral_large_4": ["[THINK]", "Hm.", "[/THINK]", "[TOOL_CALLS]", "weather", "[ARGS]", '{"town": "Århus"}'],
+    "gemma4": [
+        *("<|channel>", "thought\nHm.\n", "<channel|>", "<|tool_call>", 'call:weather{town:<|"|>Århus', '<|"|>', "}"),
+        *("<tool_call|>", "<|tool_response>", "Never said."),
+    ],
+    "gptoss": [*HARMONY, '<|channel|>commentary json<|message|>{"town": "Århus"}', "<|call|>", "Never said."],
+}
+
+
+@pytest.mark.parametrize("name", OWN_TAGS)
+def test_families_with_their_own_tags_reason_call_and_stop_for_the_result(serve, tmp_path, name):
+    biases = write_scripted_model(tmp_path / "model", name, {"call": OWN_TAGS[name]})
+    client = serve("--precision", "fp32", model=tmp_path / "model").client
+    session = client.create_session(tools=TOOLS, token_bias=biases["call"])
+    reply = session.generate("Rain?").result()
+    assert (reply.reasoning, reply.text, reply.finish.reason) == ("Hm.", "", FinishReason.TOOL_CALLS)
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"town": "Århus"})]
+    second = session.generate(messages=[reply.tool_calls[0].result("dry")], choices=["No."], separate_reasoning=False)
+    assert second.result().text == "No."
+    assert second.finish.usage.cached_token_count >= reply.finish.usage.prompt_token_count - 10
+
+
+def test_a_span_that_the_template_opens_has_both_tags(serve, tmp_path):
+    biases = write_scripted_model(tmp_path / "model", "deepseek_r1_distill", {"reply": ["Hm.", "</think>", "Four."]})
+    client = serve("--precision", "fp32", model=tmp_path / "model").client
+    assert client.chat_once(QUESTION, token_bias=biases["reply"]).text == "<think>\nHm.</think>Four."

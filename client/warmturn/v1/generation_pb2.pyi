@@ -331,6 +331,7 @@ class Settings(google.protobuf.message.Message):
     SEPARATE_REASONING_FIELD_NUMBER: builtins.int
     TEMPLATE_OPTIONS_FIELD_NUMBER: builtins.int
     CONTEXT_POLICY_FIELD_NUMBER: builtins.int
+    STRICT_SCHEMA_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 or more. 0 always takes the likeliest token."""
     top_k: builtins.int
@@ -362,13 +363,17 @@ class Settings(google.protobuf.message.Message):
     forces at least one call, and a tool's name exactly one call of that tool.
     """
     separate_reasoning: builtins.bool
-    """Sends `<think>` spans as reasoning events instead of as text."""
+    """Sends reasoning, such as `<think>` spans, as reasoning events instead of as text."""
     template_options: builtins.str
     """Variables for the chat template, as a JSON object such as `{"enable_thinking": false}`.
     One that the template never reads is refused.
     """
     context_policy: Global___ContextPolicy.ValueType
     """The default is to refuse."""
+    strict_schema: builtins.bool
+    """For `json_schema` and the tools of a forced call. Objects get no properties but those that they list, unless they
+    set `additionalProperties`, and a keyword that cannot be enforced is refused instead of left out.
+    """
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ends the reply before the first of these strings to be completed. None may be empty.
@@ -405,9 +410,10 @@ class Settings(google.protobuf.message.Message):
         separate_reasoning: builtins.bool | None = ...,
         template_options: builtins.str | None = ...,
         context_policy: Global___ContextPolicy.ValueType | None = ...,
+        strict_schema: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_policy", b"_context_policy"]) -> typing.Literal["context_policy"] | None: ...
     @typing.overload
@@ -428,6 +434,8 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_separate_reasoning", b"_separate_reasoning"]) -> typing.Literal["separate_reasoning"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_strict_schema", b"_strict_schema"]) -> typing.Literal["strict_schema"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
     @typing.overload
@@ -621,6 +629,8 @@ class Finish(google.protobuf.message.Message):
     OMITTED_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
     CACHE_SOURCE_FIELD_NUMBER: builtins.int
     CACHE_MISS_FIELD_NUMBER: builtins.int
+    UNENFORCED_KEYWORDS_FIELD_NUMBER: builtins.int
+    CUT_TOOL_CALL_FIELD_NUMBER: builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     seed: builtins.int
@@ -635,6 +645,8 @@ class Finish(google.protobuf.message.Message):
     """Where `Usage.cached_token_count` came from."""
     cache_miss: Global___CacheMiss.ValueType
     """Set if nothing was cached, or less than the session's previous prompt."""
+    cut_tool_call: builtins.str
+    """Set if the reply was cut short inside a tool call: the end of its text, which is that call's beginning."""
     @property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -642,6 +654,12 @@ class Finish(google.protobuf.message.Message):
     @property
     def timings(self) -> Global___Timings:
         """Durations."""
+
+    @property
+    def unenforced_keywords(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The schema keywords that could not be enforced and were left out, each as the request's field and a JSON Pointer,
+        such as `settings.json_schema#/properties/tags/uniqueItems`. At most 100 are listed.
+        """
 
     def __init__(
         self,
@@ -655,8 +673,10 @@ class Finish(google.protobuf.message.Message):
         omitted_message_count: builtins.int = ...,
         cache_source: Global___CacheSource.ValueType = ...,
         cache_miss: Global___CacheMiss.ValueType = ...,
+        unenforced_keywords: collections.abc.Iterable[builtins.str] | None = ...,
+        cut_tool_call: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "cut_tool_call", b"cut_tool_call", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]) -> None: ...
 
 Global___Finish: typing_extensions.TypeAlias = Finish

@@ -9,12 +9,12 @@ from warmturn_server.generation.settings import model_defaults
 from warmturn_server.generation.validation import results_in_order
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.config import TextConfig
+from warmturn_server.text.markup import detect_reasoning
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.text.prompt import PromptRenderer
-from warmturn_server.text.reply import THINK
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
-from warmturn_server.text.tools import detection
+from warmturn_server.text.tools import detection, response_template
 
 
 class ChatModel:
@@ -26,19 +26,23 @@ class ChatModel:
         self.context_length = shape.context_length
         self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
         self.defaults = model_defaults(folder)
-        named_end = self.tokenizer.control_ids.get(config.special_tokens.get("eos_token", ""))
-        self.end_token_ids = config.end_token_ids | ({named_end} if named_end is not None else set())
-        self.template_source = config.chat_template
-        self.can_reason = THINK in self.tokenizer.control_ids or "think>" in (config.chat_template or "")
+        self.template_source, controls = config.chat_template, self.tokenizer.control_ids
+        own = response_template.reasoning_format(config.response_template)
+        known = detect_reasoning(config.chat_template or "", controls)
+        # A known format that the checkpoint's own agrees with has more to it than the two tags.
+        self.reasoning = own if own and not (known and known.opening == own.opening) else known
         self.tool_support = detection.ToolSupport(problem="this model has no chat template")
         self._renderer = None
         self._option_names: Collection[str] = ()
+        ends = [config.special_tokens.get("eos_token"), *response_template.end_tags(config.response_template)]
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
-            support = detection.detect(PromptRenderer(template, self.tokenizer), self.tokenizer.control_ids)
-            write_calls = support.format.write if support.format and not support.writes_calls else None
-            self._renderer = PromptRenderer(template, self.tokenizer, write_calls)
-            self.tool_support, self._option_names = support, template.option_names
+            probe = detection.TemplateProbe(template, self.tokenizer, config.response_template)
+            self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect)
+            self.tool_support, self._option_names = probe.tool_support, template.option_names
+            # Fine-tunes of base models often list only the base model's end token.
+            ends += probe.reply_closing(), *(probe.tool_support.format.end_tokens if probe.tool_support.format else ())
+        self.end_token_ids = config.end_token_ids | {controls[text] for text in ends if text in controls}
 
     def require_template(self) -> PromptRenderer:
         """Returns the prompt renderer, or raises if the model has no chat template."""
@@ -51,16 +55,22 @@ class ChatModel:
         return self._renderer
 
     def check_supported(
-        self, tools: Sequence[Tool], messages: Sequence[Message], options: Collection[str], *, raw: bool
+        self,
+        tools: Sequence[Tool],
+        messages: Sequence[Message],
+        options: Collection[str],
+        *,
+        raw: bool,
+        may_call: bool = True,
     ) -> None:
-        """Refuses what the prompt would silently leave out."""
+        """Refuses what the prompt would silently leave out. Tools need no format unless the model `may_call` them."""
         has_calls = any(message.tool_calls for message in messages)
         for field, is_given in (("tools", tools), ("messages", has_calls), ("settings.template_options", options)):
             if is_given and raw:
                 raise invalid(field, "needs the chat template, which plain text does not use")
         if not raw:
             self.require_template()
-        if tools or has_calls:
+        if (tools and may_call) or has_calls:
             self.tool_support.require()
         if unknown := [name for name in options if name not in self._option_names]:
             known = ", ".join(sorted(self._option_names)) or "none"

@@ -53,6 +53,8 @@ class Finish:
     replayed: bool = False
     cache_source: CacheSource = CacheSource.NONE
     cache_miss: CacheMiss | None = None
+    unenforced_keywords: tuple[str, ...] = ()
+    cut_tool_call: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,7 +63,9 @@ class Generator:
             validation.check_tools(tools, self.limits)
             answers_calls = any(message.tool_call_id for message in messages)
             validation.check_messages(messages, validation.call_ids_of(earlier if answers_calls else ()))
-            self.model.check_supported(tools, messages, settings.options, raw=raw)
+            self.model.check_supported(
+                tools, messages, settings.options, raw=raw, may_call=settings.tool_choice != "none"
+            )
 
         await off_loop_if_large(settings.weight + weight(messages, tools), check)
 
@@ -137,8 +139,9 @@ class Generator:
     ) -> Answer:
         """Generates a reply into `stream`, and returns the whole of it. Setting `stop` ends it early."""
         model, settings = self.model, self.model.defaults.overridden_by(settings)
+        work = settings.weight + weight((), tools)
         form = await off_loop_if_large(
-            settings.weight + weight((), tools), ReplyForm, model, settings, tools, prompt.token_ids
+            work, ReplyForm, model, settings, tools, prompt.token_ids, is_chat=not continues_text
         )
         if form.banned_token is not None:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})
@@ -151,7 +154,8 @@ class Generator:
             submitted_at = time.monotonic()
             answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
         record_reply(answer.finish, submitted_at)
-        return replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
+        finish = replace(answer.finish, omitted_message_count=prompt.num_omitted, unenforced_keywords=form.unenforced)
+        return replace(answer, finish=finish)
 
     def _context_size(self, settings: Settings) -> int:
         """Returns the longest prompt and reply. A conversation that may drop turns also fits the KV budget."""

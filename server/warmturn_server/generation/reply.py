@@ -20,6 +20,8 @@ from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.messages import Message, Role, ToolCall
 from warmturn_server.text.reply import Part, Reasoning
 
+_NATURAL_ENDS = FinishReason.END_OF_TURN, FinishReason.STOP
+
 
 class Reply:
     """Listens to one generation request. The engine thread calls the methods of `TokenListener`."""
@@ -89,6 +91,7 @@ class Reply:
             seed=self._sampler.params.seed,
             cache_source=hit.source or CacheSource.NONE,
             cache_miss=cache.miss(hit, len(prompt_ids)) if hit.source else None,
+            cut_tool_call="" if self._reason in _NATURAL_ENDS else self._detokenizer.unfinished_call,
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
 

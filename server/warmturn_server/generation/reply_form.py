@@ -8,12 +8,15 @@ from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.settings import TOOL_MODES, Settings
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
-from warmturn_server.text.grammar.lark import Grammar, literal
+from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.text.grammar.schema import Schema
+from warmturn_server.text.markup import THINK
 from warmturn_server.text.messages import Tool
-from warmturn_server.text.reply import END_THINK, GAP_AFTER_REASONING, THINK, ReplyParser
-from warmturn_server.text.tools.syntax import WHOLE_OBJECT_KEYWORDS
+from warmturn_server.text.reply import ReplyParser
+from warmturn_server.text.tools import forcing
 
-_TAIL_TOKENS = 16  # enough for a tag, spelled byte by byte, and the whitespace after it
+_TAIL_TOKENS = 32  # enough for a tag, spelled byte by byte, and the whitespace after it
+_MAX_UNENFORCED = 100
 
 
 class _Reasoning(Enum):
@@ -28,7 +31,13 @@ class ReplyForm:
     """The form of one reply, given its settings, its tools and the end of its prompt."""
 
     def __init__(
-        self, model: ChatModel, settings: Settings, tools: Sequence[Tool], prompt_ids: Sequence[int] = ()
+        self,
+        model: ChatModel,
+        settings: Settings,
+        tools: Sequence[Tool],
+        prompt_ids: Sequence[int] = (),
+        *,
+        is_chat: bool = True,
     ) -> None:
         self._model = model
         self._settings = settings
@@ -38,12 +47,20 @@ class ReplyForm:
         self._tools = {i: tool for i, tool in enumerate(tools) if choice in ("auto", "required", tool.name)}
         if self._forces_call and not self._tools:
             raise invalid("settings.tool_choice", f"is {quoted(choice)}, but no such tool is declared")
-        self._format = model.tool_support.require() if tools else None
-        tail = model.tokenizer.decode(prompt_ids[-_TAIL_TOKENS:], include_special=True).rstrip()
-        self._reasoning = _Reasoning.OPEN if tail.endswith(THINK) else _Reasoning.MAY_START
-        if tail.endswith(END_THINK) or not (self._reasoning is _Reasoning.OPEN or model.can_reason):
+        self._format = model.tool_support.require() if self._tools else model.tool_support.format if tools else None
+        self._tags = tags = (is_chat and model.reasoning) or THINK
+        # Other tags than <think> are special tokens, which no reader wants and which could not go back into a prompt.
+        wish = settings.separate_reasoning
+        self._separates = tags.opening != THINK.opening if wish is None else wish
+        tail = model.tokenizer.decode(prompt_ids[-_TAIL_TOKENS:], include_special=True)
+        self._reasoning = _Reasoning.OPEN if tail.rstrip().endswith(tags.opening) else _Reasoning.MAY_START
+        if tail.rstrip().endswith(tags.closing) or not (self._reasoning is _Reasoning.OPEN or model.reasoning):
             self._reasoning = _Reasoning.CLOSED
+        self._given_schemas = {tool.name: json_text.parse(tool.schema) for tool in self._tools.values()}
+        self._schemas: list[Schema] = []
         self.grammar = self._grammar()
+        shows_opening = is_chat and self._reasoning is _Reasoning.OPEN and not self._separates and not self.grammar
+        self._opened_with = tail[tail.rfind(tags.opening) :] if shows_opening else ""
         if self.grammar and settings.ignore_eos:
             raise invalid("settings.ignore_eos", f"cannot go with {self.grammar.field}, which ends the reply")
 
@@ -52,12 +69,19 @@ class ReplyForm:
         """The token that opens a tool call, if there are tools but none may be called."""
         return self._model.tokenizer.control_ids.get(self._format.opening) if self._format and not self._tools else None
 
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        """The schema keywords that the grammar leaves out."""
+        return tuple(dict.fromkeys(item for schema in self._schemas for item in schema.unenforced))[:_MAX_UNENFORCED]
+
     def parser(self) -> ReplyParser:
         """Returns a new parser for the reply."""
         return ReplyParser(
             self._format if self._tools else None,
-            {tool.name for tool in self._tools.values()},
-            separates_reasoning=bool(self._settings.separate_reasoning),
+            self._given_schemas,
+            self._tags,
+            separates_reasoning=self._separates,
+            prefix=self._opened_with,
             starts_in_reasoning=self._reasoning is _Reasoning.OPEN,
             is_constrained=self.grammar is not None,
         )
@@ -68,35 +92,37 @@ class ReplyForm:
             return None
         field = f"settings.{'tool_choice' if self._forces_call else constraint}"
         grammar = Grammar(self._model.tokenizer.control_ids, field)
-        options = [] if self._forces_call else [self._answer_rule(grammar, field)]
+        options = []
+        if not self._forces_call:
+            options.append(f"{grammar.markup(self._tags.answer_prefix)} {self._answer_rule(grammar, field)}")
         if self._format and self._tools:
-            calls = []
-            for index, tool in self._tools.items():
-                calls.append(self._format.call_rule(grammar, tool.name, _arguments(tool), f"tools[{index}].parameters"))
-            call = grammar.rule(" | ".join(calls))
-            options.append(self._format.calls_rule(grammar, call, several=self._allows_several))
+            # A function would refuse arguments that its schema does not list.
+            schemas = {
+                tool.name: self._schema(
+                    {"type": "object", **self._given_schemas[tool.name]}, f"tools[{index}].parameters", closes_top=True
+                )
+                for index, tool in self._tools.items()
+            }
+            options.append(forcing.calls_rule(grammar, self._format, schemas, several=self._allows_several))
         grammar.rule(f"{self._reasoning_rule(grammar)} ({' | '.join(options)})", name="start")
         return grammar
 
+    def _schema(self, given: Json, field: str, *, closes_top: bool = False) -> Schema:
+        self._schemas.append(Schema(given, field, is_strict=bool(self._settings.strict_schema), closes_top=closes_top))
+        return self._schemas[-1]
+
     def _answer_rule(self, grammar: Grammar, field: str) -> str:
         if self._settings.json_schema:
-            return grammar.schema(json_text.read_object(field, self._settings.json_schema), field)
+            return grammar.schema(
+                self._schema(json_text.read_object(field, self._settings.json_schema), field).json, field
+            )
         if self._settings.regex:
             return grammar.regex(self._settings.regex, field)
         return grammar.choices(self._settings.choices or (), field)
 
     def _reasoning_rule(self, grammar: Grammar) -> str:
         """Allows reasoning before the answer only if it is separated, since it would spoil the answer's form."""
-        if not self._settings.separate_reasoning or self._reasoning is _Reasoning.CLOSED:
+        if not self._separates or self._reasoning is _Reasoning.CLOSED:
             return ""
-        rest = f"{grammar.text_through(END_THINK)} {literal(GAP_AFTER_REASONING)}"
-        return rest if self._reasoning is _Reasoning.OPEN else f"({grammar.marker(THINK)} {rest})?"
-
-
-def _arguments(tool: Tool) -> Json:
-    """Returns a tool's schema. A plain list of properties allows no others, as the function would refuse them."""
-    schema = {"type": "object", **json_text.parse(tool.schema)}
-    properties, required = schema.get("properties"), schema.get("required", [])
-    is_plain = isinstance(properties, dict) and isinstance(required, list) and not WHOLE_OBJECT_KEYWORDS & schema.keys()
-    is_complete = is_plain and all(isinstance(name, str) and name in schema["properties"] for name in required)
-    return {"additionalProperties": False, **schema} if is_complete else schema
+        rest = f"{grammar.text_through(self._tags.closing)} {grammar.markup(self._tags.gap)}"
+        return rest if self._reasoning is _Reasoning.OPEN else f"({grammar.markup(self._tags.opening)} {rest})?"

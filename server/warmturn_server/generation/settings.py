@@ -69,6 +69,7 @@ class Settings:
     separate_reasoning: bool | None = None
     template_options: str | None = None
     context_policy: ContextPolicy | None = None
+    strict_schema: bool | None = None
 
     @property
     def constraint(self) -> str | None:

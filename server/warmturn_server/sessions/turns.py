@@ -64,6 +64,8 @@ class TurnService:
         earlier = history.messages
         await generator.check(request.settings, request.tools, request.messages, earlier, raw=raw)
         # Another model, or a server with other limits, may have stored the session's.
+        if session.setup.tools and not request.tools and settings.tool_choice != "none":
+            generator.model.tool_support.require('the session has tools, so remove those or set tool_choice to "none"')
         await generator.check(settings, () if request.tools else session.setup.tools, raw=raw)
         is_answered = not earlier or earlier[-1].role is Role.ASSISTANT
         if not request.messages and is_answered and not raw:  # raw text can always be continued

@@ -1,10 +1,18 @@
 """Reads a model folder's special tokens and chat template."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.models.files import GENAI_CONFIG, TEMPLATE_FILE, Json, read_json, read_section, read_text
+from warmturn_server.models.files import (
+    GENAI_CONFIG,
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+    Json,
+    read_json,
+    read_section,
+    read_text,
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class TextConfig:
     chat_template: str | None
     end_token_ids: frozenset[int]
     tool_template: str | None = None  # replaces the chat template where there are tools
+    response_template: Json = field(default_factory=dict)  # describes how replies are written
 
     @classmethod
     def read(cls, folder: Path, template_file: Path | None = None) -> "TextConfig":
@@ -36,7 +45,12 @@ class TextConfig:
             end_ids |= _end_ids(path, read_json(path, optional=True))
         named = _named_templates(config.get("chat_template"))
         tool_template = named.get("tool_use") if named.get("default") == template else None
-        return cls(special_tokens, template, end_ids, tool_template if isinstance(tool_template, str) else None)
+        if not template_file and (folder / TOOL_TEMPLATE_FILE).exists():
+            tool_template = _read_template(folder / TOOL_TEMPLATE_FILE)
+        responses = own if isinstance(own := config.get("response_template"), dict) else {}
+        return cls(
+            special_tokens, template, end_ids, tool_template if isinstance(tool_template, str) else None, responses
+        )
 
 
 def _read_template(path: Path) -> str:

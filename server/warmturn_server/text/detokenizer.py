@@ -53,14 +53,25 @@ class Detokenizer:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)
         self._has_stops = bool(stops)
+        # A special token has no text in which to find its spelling.
+        spelled = (tokenizer.control_ids.get(stop) for stop in stops)
+        self._stop_ids = {i for i in spelled if i is not None and not self._token_bytes[i]}
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has been found."""
         return self._filter.stopped
 
+    @property
+    def unfinished_call(self) -> str:
+        """The end of the text, if that is a tool call's beginning. It is known after `flush`."""
+        return self._parser.unfinished_call
+
     def push(self, token_id: int) -> list[Part]:
         """Takes a token, and returns the parts of the reply that it completes."""
+        if token_id in self._stop_ids:
+            parts, self._filter.stopped = self.flush(), True
+            return parts
         data = self._tags.get(token_id) or self._token_bytes[token_id]
         if data and self._may_drop_space:
             data, self._may_drop_space = data.removeprefix(b" "), False

@@ -2,20 +2,22 @@
 
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from warmturn_server.errors import RequestError
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
+from warmturn_server.text.dialect import Dialect, ToolsPlace, declaration
+from warmturn_server.text.markup import Markup
+from warmturn_server.text.messages import Conversation, Message, Role, ToolCall
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
 
 Disguise = Callable[[re.Match[str]], str]
-WriteCalls = Callable[[Sequence[ToolCall]], list[str]]
 
 
 class PromptRenderer:
@@ -24,10 +26,9 @@ class PromptRenderer:
     Control tokens spelled out in a message are hidden from the template, and put back as text afterwards.
     """
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, write_calls: WriteCalls | None = None) -> None:
-        """`write_calls` serves a template that expects a message's tool calls in its content."""
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, dialect: Dialect | None = None) -> None:
         self._template = template
-        self._write_calls = write_calls
+        self._dialect = dialect or Dialect()
         self._tokenizer = tokenizer
         self._splitter = re.compile(f"({tokenizer.control_pattern.pattern})")
         self._spellings = {str(token_id): text for text, token_id in tokenizer.control_ids.items()}
@@ -37,33 +38,48 @@ class PromptRenderer:
 
     def render(self, conversation: Conversation, *, for_reply: bool) -> list[str]:
         """Returns the prompt as pieces. `for_reply` adds the template's opening of an assistant message."""
-        try:
-            return self._render(conversation, for_reply)
-        except RequestError:
-            # Some templates refuse an empty reply, and one such turn would end the session. They get a placeholder.
-            padded = tuple(
-                replace(item, text=f"{self._marker}x")
-                if item.role is Role.ASSISTANT and not (item.text.strip() or item.tool_calls)
-                else item
-                for item in conversation.messages
-            )
-            if padded == conversation.messages:
-                raise
-            return self._render(replace(conversation, messages=padded), for_reply)
+        refusals = []
+        for messages, is_simplified in self._attempts(conversation):
+            try:
+                return self._render(replace(conversation, messages=messages), for_reply, is_simplified)
+            except RequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[-1]
 
-    def _render(self, conversation: Conversation, for_reply: bool) -> list[str]:
-        messages = conversation.messages
-        tools, options = self._hide_all([_declaration(tool) for tool in conversation.tools]), conversation.options
+    def _attempts(self, conversation: Conversation) -> Iterator[tuple[tuple[Message, ...], bool]]:
+        """Yields the messages to try, and whether to simplify the tools' schemas."""
+        yield (messages := tuple(self._dialect.adapt(conversation.messages, conversation.tools))), False
+        # Some templates refuse an empty reply, and one such turn would end the session. They get a placeholder.
+        padded = tuple(
+            replace(item, text=f"{self._marker}x")
+            if item.role is Role.ASSISTANT and not (item.text.strip() or item.tool_calls)
+            else item
+            for item in messages
+        )
+        if padded != messages:
+            yield padded, False
+        if conversation.tools:
+            yield padded, True
+
+    def _render(self, conversation: Conversation, for_reply: bool, is_simplified: bool) -> list[str]:
+        messages, place = conversation.messages, self._dialect.tools_place if conversation.tools else None
+        tools = self._hide_all([declaration(tool, is_simplified=is_simplified) for tool in conversation.tools])
+        options, functions = self._hide_all(dict(conversation.options)), [tool["function"] for tool in tools]
+        if place is ToolsPlace.XML_TOOLS_VARIABLE:
+            options["xml_tools"] = functions
+        elif self._dialect.tools_place is ToolsPlace.FUNCTIONS_VARIABLE:
+            options["functions"] = json_text.write(functions)
+        names = {call.id: call.name for message in messages for call in message.tool_calls}
 
         def split(disguise_in_replies: Disguise) -> list[str]:
             disguised = [
-                self._entry(message, disguise_in_replies if message.role is Role.ASSISTANT else self._hide)
+                self._entry(message, disguise_in_replies if message.role is Role.ASSISTANT else self._hide, names)
                 for message in messages
             ]
+            if place is ToolsPlace.SYSTEM_KEY:
+                disguised[0]["tools"] = json_text.write(functions)
             return self._splitter.split(
-                self._template.render(
-                    disguised, tools, self._hide_all(dict(options)), for_reply=for_reply, now=conversation.now
-                )
+                self._template.render(disguised, tools, options, for_reply=for_reply, now=conversation.now)
             )
 
         pieces = None
@@ -73,7 +89,7 @@ class PromptRenderer:
             pieces = self._demote_fenced(split(lambda token: token[0]), split(self._fence))
         return [self._hidden.sub(self._reveal, piece) for piece in pieces or split(self._hide)]
 
-    def _entry(self, message: Message, disguise: Disguise) -> Json:
+    def _entry(self, message: Message, disguise: Disguise, names: Mapping[str, str]) -> Json:
         """Returns a message as templates expect it. They test whether keys exist, so empty ones are left out."""
         checkpoint()
         entry: Json = {"role": message.role.value, "content": self._splitter.sub(disguise, message.text)}
@@ -81,9 +97,14 @@ class PromptRenderer:
             entry["reasoning_content"] = entry["thinking"] = self._hide_all(message.reasoning)
         if message.tool_call_id:
             entry["tool_call_id"] = self._hide_all(message.tool_call_id)
-        if message.tool_calls and self._write_calls:
-            for index, piece in enumerate(self._write_calls(message.tool_calls)):
-                entry["content"] += piece if index % 2 else self._hide_all(piece)
+        if message.tool_call_id in names:
+            entry["name"] = names[message.tool_call_id]
+        if message.tool_calls and (call_format := self._dialect.calls_in_content):
+            for is_markup, run in groupby(
+                call_format.write(message.tool_calls), lambda piece: isinstance(piece, Markup)
+            ):
+                text = "".join(run)
+                entry["content"] += text if is_markup else self._hide_all(text)
         elif message.tool_calls:
             entry["tool_calls"] = self._hide_all([_invocation(call) for call in message.tool_calls])
         return entry
@@ -118,11 +139,6 @@ class PromptRenderer:
             else:
                 pieces += [[plain[index]], [plain[index + 1]]]
         return ["".join(parts) for parts in pieces]
-
-
-def _declaration(tool: Tool) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": json_text.parse(tool.schema)}
-    return {"type": "function", "function": function}
 
 
 def _invocation(call: ToolCall) -> Json:

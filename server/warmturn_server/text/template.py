@@ -31,14 +31,15 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. Filters such as `map` give it iterators."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=list, **options)
 
 
 class ChatTemplate:
     """A compiled template. `tool_source` is a second one, for conversations with tools."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        self.source = source + (tool_source or "")
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
         )
@@ -58,9 +59,11 @@ class ChatTemplate:
     ) -> str:
         """Returns the prompt's text, or raises TEMPLATE_REJECTED."""
         ours = dict(zip(_OURS, (messages, tools or None, for_reply, now.strftime), strict=True))
+        # Templates that do not call `strftime_now` have a date from their release, or none.
+        defaults = {"documents": None, "date_string": f"{now:%d %b %Y}", "datetime": f"{now:%d %b %Y}"}
         parts = []
         try:
-            for part in self._templates[-1 if tools else 0].generate({"documents": None, **options, **ours}):
+            for part in self._templates[-1 if tools else 0].generate({**defaults, **options, **ours}):
                 parts.append(part)
                 checkpoint()
         except CancelledError:

@@ -82,9 +82,9 @@ class Tokenizer:
     def read(cls, folder: Path) -> "Tokenizer":
         """Loads a folder's tokenizer.json."""
         path = folder / "tokenizer.json"
-        definition = read_json(path)
+        definition, config = read_json(path), read_json(folder / "tokenizer_config.json", optional=True)
         try:
-            return cls(definition)
+            return cls(_with_listed_tokens(definition, config.get("added_tokens_decoder") or {}))
         except StartupError:
             raise
         except Exception as error:  # the library raises nothing narrower
@@ -169,6 +169,20 @@ class Tokenizer:
     def _alias(self, token: Json) -> Json:
         alias = self._aliases.get(token["content"])
         return {**token, "content": alias, "normalized": False} if alias else token
+
+
+def _with_listed_tokens(definition: Json, listed: Json) -> Json:
+    """Adds the tokens that only tokenizer_config.json has, in the order of their ids, as transformers does."""
+    known = {token["content"] for token in definition.get("added_tokens", [])}
+    if not (missing := [listed[key] for key in sorted(listed, key=int) if listed[key]["content"] not in known]):
+        return definition
+    tokenizer, flags = (
+        tokenizers.Tokenizer.from_str(json.dumps(definition)),
+        ("lstrip", "rstrip", "normalized", "special"),
+    )
+    for token in missing:
+        tokenizer.add_tokens([tokenizers.AddedToken(token["content"], **{k: token[k] for k in flags if k in token})])
+    return dict(json.loads(tokenizer.to_str()))
 
 
 def _window_length(text: str, start: int) -> int:

@@ -211,6 +211,8 @@ def write_finish(finish: Finish) -> generation_pb2.Finish:
         omitted_message_count=finish.omitted_message_count,
         cache_source=generation_pb2.CacheSource.Value(f"CACHE_SOURCE_{finish.cache_source.name}"),
         cache_miss=write_miss(finish.cache_miss),
+        unenforced_keywords=finish.unenforced_keywords,
+        cut_tool_call=finish.cut_tool_call,
     )
     result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))
     result.timings.prefill.FromTimedelta(timedelta(seconds=finish.prefill_seconds))

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from warmturn_server.errors import RequestError, invalid
 from warmturn_server.text.grammar import trial
 from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.text.grammar.numbers import NumberLimit
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant, pace_bulk_work
 from warmturn_server.util.host_time import host_time
@@ -44,9 +45,9 @@ _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?
 class Matcher:
     """Follows one reply through its grammar."""
 
-    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, num_token_ids: int, tenant: str) -> None:
+    def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, numbers: NumberLimit, tenant: str) -> None:
         self._grammar = grammar
-        self._num_token_ids = num_token_ids
+        self._numbers, self._latest_bytes = numbers, b""
         self._tenant = tenant
         self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=trial.QUIET)
         first: Future[Mask] = Future()
@@ -65,6 +66,8 @@ class Matcher:
     def advance(self, token_id: int) -> None:
         """Moves past a token. No mask may be in the making."""
         self._mask = None
+        if self._grammar.has_schema:
+            self._latest_bytes = self._numbers.latest_bytes(self._latest_bytes, token_id)
         if not self._matcher.consume_token(token_id):
             raise _refusal(self._grammar, self._matcher.get_error())
         self.is_finished = self._matcher.is_stopped()
@@ -73,12 +76,12 @@ class Matcher:
         started_at = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._mask_seconds = time.thread_time() - started_at
-        allowed = np.unpackbits(bits, count=self._num_token_ids, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=self._numbers.num_token_ids, bitorder="little").view(np.bool_)
         if self._matcher.is_error():
             raise _refusal(self._grammar, self._matcher.get_error())
         if not allowed.any():
             raise invalid(self._grammar.field, f"cannot be enforced: {_NO_MATCH}")
-        return ~allowed
+        return ~self._numbers.narrow(allowed, self._latest_bytes)
 
 
 class _Verdict(NamedTuple):
@@ -97,7 +100,7 @@ class GrammarCompiler:
         end_ids = sorted(token_id for token_id in end_token_ids if 0 <= token_id < num_token_ids)
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids, num_token_ids))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=end_ids or None)
-        self._num_token_ids = num_token_ids
+        self._numbers = NumberLimit(tokenizer.vocabulary.token_bytes[:num_token_ids])
         self._verdicts: dict[bytes, _Verdict] = {}  # by digest, least recently used first
         self._trial_locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._matcher_bytes = TenantSemaphore(_MATCHER_BYTES_PER_TENANT)
@@ -111,7 +114,7 @@ class GrammarCompiler:
             await pace_bulk_work()
         is_large = verdict.num_bytes > _LARGE_MATCHER_BYTES
         async with self._matcher_bytes.hold(verdict.num_bytes) if is_large else nullcontext():
-            yield await pool.run(partial(Matcher, self._tokenizer, grammar, self._num_token_ids, current_tenant.get()))
+            yield await pool.run(partial(Matcher, self._tokenizer, grammar, self._numbers, current_tenant.get()))
 
     async def check(self, grammar: Grammar) -> _Verdict:
         """Returns what a grammar takes to compile, or raises if it is invalid or too costly.

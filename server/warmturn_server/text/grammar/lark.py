@@ -8,9 +8,11 @@ from typing import Any
 import llguidance
 
 from warmturn_server.errors import invalid
+from warmturn_server.text.markup import TAG
 
 # Free whitespace lets a model pad its answer without end. A schema's own `x-guidance` may still ask for it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANYTHING = "/(?s:.*)/"
 _MAX_LENGTH = 4 << 20
 # To give forced text its usual tokens, llguidance first walks all of it, at about 350 bytes of memory for each byte.
 # So where a rule is long or repeats something a thousand times, the model chooses among all tokens that fit.
@@ -33,50 +35,75 @@ class Grammar:
         self._fields: list[str] = []  # of the request, for each line
         self._length = 0
         self._tokens: set[int] = set()
+        self._num_reserved = 0
+        self.has_schema = False
         self.field = field  # the one to blame where no line is
 
     def rule(self, body: str, *, field: str = "", name: str = "rule") -> str:
         """Adds a rule. A `name` in capitals makes it one lexeme, and errors in it are blamed on `field`."""
+        return self.named_rule(name if name == "start" else f"{name}_{len(self._lines)}", body, field)
+
+    def reserve_name(self) -> str:
+        """Returns a name for `named_rule`, for a rule that is used before it is complete."""
+        self._num_reserved += 1
+        return f"reserved_{self._num_reserved}"
+
+    def named_rule(self, name: str, body: str, field: str = "") -> str:
+        """Adds a rule under exactly this name."""
         self._length += len(body)
         if self._length > _MAX_LENGTH:
             raise invalid(field or self.field, "is too large to enforce")
-        name = name if name == "start" else f"{name}_{len(self._lines)}"
         self._lines.append(f"{name}: {body}")
         self._fields.append(field or self.field)
         return name
 
     def schema(self, schema: Mapping[str, Any], field: str) -> str:
         """Adds a rule for JSON that fits a schema."""
-        style = schema.get("x-guidance", {})
+        self.has_schema, style = True, schema.get("x-guidance", {})
         styled = {**schema, "x-guidance": {**_JSON_STYLE, **style} if isinstance(style, dict) else style}
         return self.rule(f"%json {json.dumps(styled)}", field=field)
 
     def regex(self, pattern: str, field: str) -> str:
         """Adds a rule for text that matches a regular expression."""
+        return self.rule(self.regex_term(pattern), field=field, name="REGEX")
+
+    def regex_term(self, pattern: str) -> str:
+        """Returns a regular expression as a terminal."""
         # \d and \w are ASCII, as in JSON Schema, JavaScript, Go and Java.
-        return self.rule(f"/{llguidance.regex_to_lark(pattern, 'dw')}/", field=field, name="REGEX")
+        return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
 
     def choices(self, texts: Sequence[str], field: str) -> str:
         """Adds a rule for exactly one of `texts`."""
         return self.rule(" | ".join(map(literal, texts)), field=field, name="CHOICE")
 
-    def marker(self, text: str) -> str:
-        """Returns an expression for the control token with this spelling, or for the text if there is none."""
-        if text not in self._control_ids:
-            return literal(text)
-        self._tokens.add(self._control_ids[text])
-        return f"token_{self._control_ids[text]}"
+    def markup(self, text: str, prefix: str = "") -> str:
+        """Returns an expression for fixed text, in which tags stand for their control tokens. A `prefix` is plain."""
+        plain, rest = self.split_at_token(text)
+        start = literal(prefix + plain) if prefix or plain else ""
+        if not (tag := TAG.match(rest)):
+            return start
+        self._tokens.add(self._control_ids[tag[0]])
+        return f"{start} token_{self._control_ids[tag[0]]} {self.markup(rest[tag.end() :])}"
+
+    def split_at_token(self, text: str) -> tuple[str, str]:
+        """Splits fixed text before its first control token."""
+        start = next((tag.start() for tag in TAG.finditer(text) if tag[0] in self._control_ids), len(text))
+        return text[:start], text[start:]
 
     def text_through(self, end: str) -> str:
         """Returns an expression for any text up to and including the first `end`."""
-        anything = "/(?s:.*)/"
-        if end in self._control_ids:
-            return (
-                f"{self.rule(f'{anything} & ~({anything} {literal(end)} {anything})', name='TEXT')} {self.marker(end)}"
-            )
-        name = self.rule(f"{anything} {literal(end)}")
+        has_no_end = f" & ~({ANYTHING} {literal(end)} {ANYTHING})"
+        return self.ended(ANYTHING + has_no_end * (end in self._control_ids), end)
+
+    def ended(self, terminal: str, end: str, field: str = "") -> str:
+        """Returns an expression for a terminal and then fixed text, whose first occurrence ends it."""
+        plain, rest = self.split_at_token(end)
+        if not plain:
+            return f"{self.rule(terminal, field=field, name='TEXT')} {self.markup(rest)}"
+        # In one lexeme, since the lexer would take the end's first characters as more of the terminal.
+        name = self.rule(f"({terminal}) {literal(plain)}", field=field)
         self._lines[-1] = self._lines[-1].replace(":", "[lazy]:", 1)
-        return name
+        return f"{name} {self.markup(rest)}"
 
     def source(self, *, with_tokens: bool = True) -> str:
         """Returns the grammar's text. Without `with_tokens` it names no token id, and suits any tokenizer."""

@@ -1,26 +1,26 @@
-"""Detects a chat template's tool-call format by rendering a sample exchange with it."""
+"""Finds a chat template's tool-call format, and its other habits, by rendering sample conversations with it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from warmturn_server.errors import Reason, RequestError
+from warmturn_server.models.files import Json
+from warmturn_server.text.dialect import Dialect, SystemPlace, ToolsPlace
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.prompt import PromptRenderer
-from warmturn_server.text.tools.json_formats import Llama3Format, QwenFormat
-from warmturn_server.text.tools.lfm2_format import Lfm2Format
-from warmturn_server.text.tools.syntax import CallFormat
+from warmturn_server.text.template import ChatTemplate
+from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.text.tools import response_template
+from warmturn_server.text.tools.call_format import DEEPSEEK, FORMATS, PHI_4, CallFormat
 
-_FORMATS = (QwenFormat(), Lfm2Format(), Llama3Format())
-_TOOL = Tool("probe_tool", "A probe.", '{"type": "object", "properties": {"probe_key": {"type": "string"}}}')
-_CALL = ToolCall(_TOOL.name, '{"probe_key": "probe_value"}')
-_QUESTION = Message(Role.USER, "probe_question")
-_EXCHANGE = (
-    _QUESTION,
-    Message(Role.ASSISTANT, "", (ToolCall(_CALL.name, _CALL.arguments, "probe0001"),)),
-    Message(Role.TOOL, "probe_result", tool_call_id="probe0001"),
-)
+_PROPERTY = '{"type": "string", "description": "A text."}'
+_SCHEMA = f'{{"type": "object", "properties": {{"probe_key": {_PROPERTY}, "probe_lock": {_PROPERTY}}}}}'
+_TOOL = Tool("probe_tool", "A probe.", _SCHEMA)
+_CALL = ToolCall(_TOOL.name, '{"probe_key": "probe_value", "probe_lock": "probe_other"}')
+_QUESTION, _ANSWER = Message(Role.USER, "probe_question"), Message(Role.ASSISTANT, "probe_answer")
+_FIRST_RULE, _LATER_RULE = Message(Role.SYSTEM, "probe_first_rule"), Message(Role.SYSTEM, "probe_later_rule")
 
 
 @dataclass(frozen=True)
@@ -28,42 +28,107 @@ class ToolSupport:
     """The format of a template's tool calls, or why it has none."""
 
     format: CallFormat | None = None
-    writes_calls: bool = False  # or else they must be put in the message's content
-    problem: str = ""  # why there is no format
+    problem: str = ""
 
-    def require(self) -> CallFormat:
+    def require(self, remedy: str = "leave tools out") -> CallFormat:
         """Returns the format, or raises TOOLS_UNSUPPORTED."""
         if self.format is None:
-            message = f"{self.problem}: leave tools out, or start the server with another model or --chat-template"
+            message = f"{self.problem}: {remedy}, or start the server with another model or --chat-template"
             raise RequestError(Reason.TOOLS_UNSUPPORTED, message)
         return self.format
 
 
-def detect(renderer: PromptRenderer, control_tokens: Collection[str]) -> ToolSupport:
-    """Renders a tool, a call and its result, and returns the format that the template wrote them in."""
+class TemplateProbe:
+    """Learns what a template needs. `dialect` and `tool_support` have the results."""
 
-    def render(messages: tuple[Message, ...]) -> str:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, own_format: Json) -> None:
+        """`own_format` is the checkpoint's `response_template`, or empty."""
+        self._template, self._tokenizer, self._own_format = template, tokenizer, own_format
+        self.dialect = Dialect()
+        self.dialect = Dialect(self._system_place())
+        plain, self.tool_support = self.dialect, self._tool_support()
+        if not self.tool_support.format:
+            self.dialect = plain
+
+    def reply_closing(self) -> str | None:
+        """Returns the control token that the template puts right after a last reply."""
+        rest = self._render([_QUESTION, _ANSWER], tools=()).partition(_ANSWER.text)[2]
+        token = self._tokenizer.control_pattern.match(rest.lstrip())
+        return token[0] if token else None
+
+    def _system_place(self) -> SystemPlace:
+        def loses(*messages: Message) -> bool:
+            """A template that raises instead has named the cause."""
+            text = self._render(messages, tools=())
+            return _QUESTION.text in text and any(m.text not in text for m in messages if m.role is Role.SYSTEM)
+
+        if loses(_FIRST_RULE, _QUESTION):
+            return SystemPlace.NOWHERE
+        later = _QUESTION, _ANSWER, _LATER_RULE, _QUESTION
+        loses_one = loses(_FIRST_RULE, *later) or loses(*later) or loses(_FIRST_RULE, _LATER_RULE, _QUESTION)
+        return SystemPlace.FIRST if loses_one else SystemPlace.ANYWHERE
+
+    def _tool_support(self) -> ToolSupport:
+        for place in ToolsPlace:
+            needs_text = place is ToolsPlace.SYSTEM_TEXT
+            if needs_text and DEEPSEEK.opening not in self._template.source:
+                return ToolSupport(problem="this model's chat template ignores tools")
+            self.dialect = replace(self.dialect, tools_place=place, calls_in_content=DEEPSEEK if needs_text else None)
+            if _TOOL.name in (prompt := self._render([_QUESTION])):
+                break
+        if not self._exchange():
+            self.dialect = replace(self.dialect, has_short_call_ids=True)
+        exchange = self._exchange()
+        if "probe_result" not in exchange:
+            return ToolSupport(problem="this model's chat template cannot show a tool's result")
+        if "probe_value" not in exchange:  # it leaves calls to a message's content
+            call_format = next(self._formats_named_in(prompt), None)
+            self.dialect = replace(self.dialect, calls_in_content=call_format)
+        else:
+            call_format = next((own for own in self._candidates(exchange) if _holds_call(own, exchange)), None)
+        if not call_format:
+            return ToolSupport(problem="this model writes tool calls in a format that the server does not know")
+        if "probe_value" not in self._exchange(text="probe_text"):  # it drops the calls of a message with text
+            self.dialect = replace(self.dialect, calls_in_content=call_format)
+        self.dialect = replace(
+            self.dialect,
+            has_one_call_a_message=self._exchange(num_calls=2).count("probe_value") < 2,
+            refuses_text_with_reasoning=not self._exchange(text="probe_text", reasoning="probe_thought"),
+        )
+        return ToolSupport(call_format)
+
+    def _candidates(self, exchange: str) -> Iterator[CallFormat]:
+        """The checkpoint's own description decides. A built-in format that agrees with it reads more variations."""
+        own = [f for f in response_template.call_formats(self._own_format, exchange, _CALL) if _holds_call(f, exchange)]
+        yield from (known for known in FORMATS if not own or known.opening == own[0].opening)
+        yield from own
+
+    def _formats_named_in(self, prompt: str) -> Iterator[CallFormat]:
+        controls: Collection[str] = self._tokenizer.control_ids
+        if self.dialect.tools_place is ToolsPlace.SYSTEM_KEY:
+            yield PHI_4
+        yield from (own for own in FORMATS if own.opening and own.opening in prompt and own is not PHI_4)
+        yield from (own for own in FORMATS if own.closing and own.opening in controls)
+
+    def _exchange(self, num_calls: int = 1, text: str = "", reasoning: str = "") -> str:
+        """Returns what the template writes after the question, for calls and their results."""
+        calls = tuple(replace(_CALL, id=f"probe_call_{index}") for index in range(num_calls))
+        results = (Message(Role.TOOL, "probe_result", tool_call_id=call.id) for call in calls)
+        calling = Message(Role.ASSISTANT, text, calls, reasoning=reasoning)
+        return self._render([_QUESTION, calling, *results]).rpartition(_QUESTION.text)[2]
+
+    def _render(self, messages: Sequence[Message], tools: tuple[Tool, ...] = (_TOOL,)) -> str:
+        renderer = PromptRenderer(self._template, self._tokenizer, self.dialect)
         with suppress(RequestError):
-            return "".join(renderer.render(Conversation(messages, datetime.now(UTC), (_TOOL,)), for_reply=False))
+            return "".join(renderer.render(Conversation(tuple(messages), datetime.now(UTC), tools), for_reply=False))
         return ""
-
-    prompt, exchange = render((_QUESTION,)), render(_EXCHANGE)
-    if _TOOL.name not in prompt:
-        return ToolSupport(problem="this model's chat template ignores tools")
-    writes_calls = "probe_value" in exchange
-    for call_format in _FORMATS if "probe_result" in exchange else ():
-        if writes_calls:
-            if _holds_call(call_format, exchange.rpartition(_QUESTION.text)[2]):
-                return ToolSupport(call_format, writes_calls=True)
-        elif call_format.closing and (call_format.opening in prompt or call_format.opening in control_tokens):
-            return ToolSupport(call_format)
-    return ToolSupport(problem="this model writes tool calls in another format than those of Qwen, Llama 3 and LFM2")
 
 
 def _holds_call(call_format: CallFormat, text: str) -> bool:
-    if not call_format.closing:  # bare JSON counts only as a whole message, and not within some other format
-        return f"\n{call_format.write([_CALL])[0]}<|" in text
-    start, end = text.find(call_format.opening), text.find(call_format.closing)
-    with suppress(ValueError):
-        return 0 <= start < end and call_format.parse(text[start:end]) == [_CALL]
+    if not call_format.opening:  # bare JSON counts only as a whole message, and not within some other format
+        return f"\n{''.join(call_format.write([_CALL]))}<|" in text
+    for opening in call_format.openings:
+        with suppress(ValueError):
+            if opening in text and call_format.parse(text[text.find(opening) :], {_TOOL.name: {}})[0] == [_CALL]:
+                return True
     return False
