@@ -37,6 +37,8 @@ def write_for_converter(folder, name):
 
     family, changes = _VARIANTS.get(name, (name, _CHANGES.get(name, {})))
     sizes = {"max_position_embeddings": 4096, "intermediate_size": 96} if family != "gpt2" else {}
+    if family == "gemma4":  # a matrix is quantized only if its rows are whole blocks
+        sizes["hidden_size_per_layer_input"] = 32
     write_family(folder, family, **sizes | changes)
     # As transformers saves it: with every setting, and with the tensors' published names.
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)

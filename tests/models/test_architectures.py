@@ -97,11 +97,16 @@ def test_granite_with_mamba_layers_is_refused_by_name(kinds):
         for_config(Config(FAMILIES["granitemoehybrid"] | {"layer_types": kinds}))
 
 
+def saved_by_transformers(folder, target):
+    reference_model(folder).save_pretrained(target)
+    shutil.copy(folder / "tokenizer.json", target)
+    return target
+
+
 def test_granite_with_experts_and_no_rope(tmp_path):
     options = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
     folder = write_family(tmp_path / "model", "granitemoehybrid", **options, without=["position_embedding_type"])
-    reference_model(folder).save_pretrained(tmp_path / "saved")
-    for path in (folder, tmp_path / "saved"):
+    for path in (folder, saved_by_transformers(folder, tmp_path / "saved")):
         assert_matches_in_every_order(runner_for(compile_model(path, tmp_path)), folder)
 
 
@@ -112,8 +117,8 @@ def rewrite_weights(folder, change):
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "lfm2_moe", "gemma4 with experts", "gemma3"])
 def test_a_folder_as_transformers_saves_it(families, tmp_path, family):
     """That has other keys in config.json, and for some families a tensor for each expert."""
-    reference_model(families[family]).save_pretrained(tmp_path / "saved")
-    assert_matches_in_every_order(runner_for(compile_model(tmp_path / "saved", tmp_path)), families[family])
+    saved = saved_by_transformers(families[family], tmp_path / "saved")
+    assert_matches_in_every_order(runner_for(compile_model(saved, tmp_path)), families[family])
 
 
 @pytest.mark.parametrize(

@@ -169,8 +169,8 @@ def tokenizer_of(path):
 )
 def test_real_vocabularies_give_the_ids_that_were_recorded_from_their_originals(name):
     path = llama_cpp.LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = tokenizer_of(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    tokenizer, separator = tokenizer_of(path), "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) == len(lines) > 40
     for text, line in zip(texts, lines, strict=True):

@@ -139,26 +139,18 @@ def forced_replies(model, tools, count, **settings):
         detokenizer, parts, text = Detokenizer(model.tokenizer, (), form.parser(), keeps_leading_space=True), [], []
         async with grammars.matching(form.grammar) as matcher:
             while not matcher.is_finished:
+                assert len(text) < 20_000, model.tokenizer.decode(text[:500])
+                # No random walk would spell a closing tag that is plain text.
+                may_close = closing and matcher._matcher.validate_tokens(closing) == len(closing)
                 odds = weights * ~matcher.forbidden().result()
-                matcher.advance(token_id := dice.choices(range(len(odds)), odds)[0])
-                text.append(token_id)
-                if token_id not in model.end_token_ids:
-                    parts += detokenizer.push(token_id)
-                if (
-                    b"\n</parameter>\n" not in (tail := model.tokenizer.decode(text[-60:]).encode())
-                    and b"<parameter=" not in tail[-30:]
-                ):
-                    # No random walk would spell a closing tag that is plain text.
-                    for byte in (
-                        closing
-                        if dice.random() < 0.2 and matcher._matcher.validate_tokens(list(closing)) == len(closing)
-                        else b""
-                    ):
-                        matcher.advance(byte)
-                        parts += detokenizer.push(byte)
+                for token_id in closing if may_close and dice.random() < 0.2 else dice.choices(range(len(odds)), odds):
+                    matcher.advance(token_id)
+                    text.append(token_id)
+                    if token_id not in model.end_token_ids:
+                        parts += detokenizer.push(token_id)
         return [*parts, *detokenizer.flush()]
 
-    closing = getattr(model.tool_support.format.arguments, "after_value", "").encode()
+    closing = list(getattr(model.tool_support.format.arguments, "after_value", "").encode())
     return [asyncio.run(reply(random.Random(seed))) for seed in range(count)], form.unenforced
 
 
