@@ -46,7 +46,8 @@ def encode(template, conversation, tokenizer=BYTES, now=None):
 
 def reference_ids(reference, template, conversation):
     messages = [{"role": role, "content": text} for role, text in conversation]
-    return reference.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)["input_ids"]
+    options = {"add_generation_prompt": True, "date_string": f"{datetime.now():%d %b %Y}"}  # as the server gives it
+    return reference.apply_chat_template(messages, chat_template=template, **options)["input_ids"]
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,9 @@ def read(case, pieces):
     is_open = case.get("generation_prompt", "").rstrip().endswith(reasoning.opening)
     parser = ReplyParser(call_format, schemas, reasoning, separates_reasoning=True, starts_in_reasoning=is_open)
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", final=True)
-    calls = [{"name": part.name, "arguments": json.loads(part.arguments)} for part in parts if isinstance(part, ToolCall)]
+    calls = [
+        {"name": part.name, "arguments": json.loads(part.arguments)} for part in parts if isinstance(part, ToolCall)
+    ]
     content = "".join(part for part in parts if isinstance(part, str))
     if "truncated" in case["tags"]:  # a cut call stays in our text, where `finish.cut_tool_call` marks it
         content = content.removesuffix(parser.unfinished_call)

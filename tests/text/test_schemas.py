@@ -33,9 +33,9 @@ def zod_schemas(tmp_path):
     [
         (
             "pydantic",
-            {"password": "pattern", "decimal": "pattern", "set": "uniqueItems", "dict by short key": "propertyNames"},
+            {"password": "pattern", "set": "uniqueItems", "dict by short key": "propertyNames"},
         ),
-        ("zod", dict.fromkeys(("password", "email", "host", "duration"), "pattern")),
+        ("zod", dict.fromkeys(("password", "emoji", "host", "duration"), "pattern")),
     ],
 )
 def test_every_type_gives_a_reply_that_fits_all_but_what_it_lists(client, tmp_path, library, left_out):
@@ -46,7 +46,7 @@ def test_every_type_gives_a_reply_that_fits_all_but_what_it_lists(client, tmp_pa
         reply = client.chat_once(QUESTION, json_schema=schemas[name], seed=1, **ENDING_SOON)
         assert reply.finish.reason is FinishReason.END_OF_TURN, (name, reply.text)
         keywords = {item.rpartition("/")[2] for item in reply.finish.unenforced_keywords}
-        if not keywords and name != "emoji":  # Python's regular expressions lack Unicode properties
+        if not keywords:
             jsonschema.validate(json.loads(reply.text), schemas[name])
         return ",".join(keywords)
 

@@ -163,7 +163,7 @@ def test_a_forced_call_that_is_cut_is_marked(babbler):
 
 
 def test_a_model_may_reason_before_a_constrained_reply(babbler):
-    eager = {"token_bias": {THINK: 20, END_THINK: 2}, "temperature": 1, "seed": 1}
+    eager = {"token_bias": {THINK: 20, END_THINK: 2}, "temperature": 1, "seed": 2}
     reply = babbler.chat_once(QUESTION, regex="\n[0-9]{3}", separate_reasoning=True, **eager)
     assert reply.reasoning
     assert (reply.text[0], len(reply.text), reply.text[1:].isdigit()) == ("\n", 4, True)
@@ -239,7 +239,9 @@ def test_families_with_their_own_tags_reason_call_and_stop_for_the_result(serve,
     reply = session.generate("Rain?").result()
     assert (reply.reasoning, reply.text, reply.finish.reason) == ("Hm.", "", FinishReason.TOOL_CALLS)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"town": "Århus"})]
-    second = session.generate(messages=[reply.tool_calls[0].result("dry")], choices=["No."], separate_reasoning=False)
+    second = session.generate(
+        messages=[reply.tool_calls[0].result("dry")], choices=["No."], tool_choice="none", separate_reasoning=False
+    )
     assert second.result().text == "No."
     assert second.finish.usage.cached_token_count >= reply.finish.usage.prompt_token_count - 10
 

@@ -54,7 +54,8 @@ def locate(
         if onnx_file or gguf_file or revision:
             raise StartupError(f"{model} is a file, so --onnx-file, --gguf-file and --revision do not apply")
         return Location(path.parent, gguf=path)
-    if path and (typed := onnx_file or gguf_file) and not (path / typed).exists():  # from the working directory?
+    if path and (typed := onnx_file or gguf_file) and (Path(typed).is_absolute() or not (path / typed).exists()):
+        # It was typed from the working directory, as a shell completes it.
         whole, root = Path(typed).parent.resolve() / Path(typed).name, path.resolve()
         if whole.is_relative_to(root) and whole.exists():
             onnx_file, gguf_file = (given and str(whole.relative_to(root)) for given in (onnx_file, gguf_file))
