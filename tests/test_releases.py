@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -15,6 +16,9 @@ from tests.support.programs import ROOT, eventually, free_port
 from tests.support.refusals import refuses
 from tests.support.releases import RELEASES, install_release
 from tests.support.server import run_server_command
+from warmturn import Message
+from warmturn_server.sessions.store.interface import Listing
+from warmturn_server.sessions.store.opening import open_store
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -60,6 +64,10 @@ def test_its_store_exports_and_compiled_folder_open_whole(release, serve, tiny_m
 
     client = serve("--store", store_url, model=folder).client
     assert client.session("chat").info() == info
+    assert [(item.id, item.create_time) for item in client.session("chat").transcript()] == [("0", None), ("1", None)]
+    assert client.session("chat").watch("first").result().text == first.text
+    resumed = client.session("chat").watch("first", skip_token_count=2)
+    assert (refuses(resumed.result, warmturn.ReplyRestartedError), resumed.result().text) == (True, first.text)
     replay = client.session("chat").generate("Hi", request_id="first", top_logprobs=2).result()
     assert (replay.finish.replayed, replay.ids, replay.logprobs) == (True, first.ids, first.logprobs)
     imported = client.import_session(export, session_id="copy")
@@ -89,3 +97,71 @@ def test_what_it_stores_counts_against_byte_quotas_and_opens_past_them(release, 
         eventually(has_room)
         client.session("before").rewind(2)
         assert client.session("before").generate("Hi", **letters_only(2)).result().text
+
+
+@pytest.mark.parametrize("novelty", ["label", "detach"])
+def test_it_shares_a_store_until_that_has_what_it_would_lose(release, serve, store_url, novelty):
+    def newest_first():
+        return [info.id for info in new.list_sessions(newest_first=True)]
+
+    old = serve("--store", store_url, env=release).client
+    for name in "abc":
+        old.create_session(session_id=name, **letters_only(3))
+    new = serve("--store", store_url).client
+    assert newest_first() == list("cba")
+    for client in (new, old, new):
+        client.session("b").generate("Hi").result()
+    old.session("c").delete()
+    old.create_session(session_id="d")
+    old.session("a").generate("Hi").result()
+    eventually(lambda: newest_first() == list("adb"))
+    assert list(old.session("b").messages()) == list(new.session("b").messages())
+    assert old.import_session(new.session("b").export(), session_id="c").info().message_count == 6
+
+    if novelty == "label":
+        new.session("b").update(labels={"user": "1"})
+    else:
+        new.session("b").generate("Hi", detach=True).result()
+    before = new.session("b").info()
+    for call in (old.session("b").generate("Lost?").result, old.session("b").fork, old.session("b").clear):
+        with pytest.raises(warmturn.StoreUnavailableError, match=r"format 2.*upgrade warmturn"):
+            call()
+    with pytest.raises(RuntimeError, match=r"format 2.*upgrade warmturn"):
+        serve("--store", store_url, env=release)
+    assert new.session("b").info() == before
+    eventually(lambda: newest_first() == list("bcad"))
+
+
+# Opens a store, and dies at once after a number of SQLite's steps or of calls to Valkey.
+KILLED_MIGRATION = """
+import itertools, os, pathlib, sqlite3, sys, valkey
+from warmturn_server.sessions.store.opening import open_store
+steps, connect, execute = itertools.count(), sqlite3.connect, valkey.Valkey.execute_command
+def step(*_):
+    if next(steps) == int(sys.argv[2]):
+        os.kill(os.getpid(), 9)
+def watched(*arguments, **options):
+    (connection := connect(*arguments, **options)).set_progress_handler(step, 500)
+    return connection
+sqlite3.connect, valkey.Valkey.execute_command = watched, lambda *a, **k: step() or execute(*a, **k)
+open_store(sys.argv[1], pathlib.Path())
+"""
+
+
+def test_the_migration_of_its_store_survives_kills(release, serve, store_url):
+    old = serve("--store", store_url, env=release)
+    names = [old.client.create_session(messages=[Message("user", str(number))]).id for number in range(300)]
+    old.stop()
+    num_kills, stride = 0, 8 if store_url.startswith("sqlite") else 2
+    while code := subprocess.run(
+        [sys.executable, "-c", KILLED_MIGRATION, store_url, str(5 + stride * num_kills)]
+    ).returncode:
+        assert code == -9
+        num_kills += 1
+    assert num_kills >= 2
+    client = serve("--store", store_url).client
+    assert [info.id for info in client.list_sessions(newest_first=True)] == names[::-1]
+    assert [next(client.session(name).messages()).text for name in names] == list(map(str, range(300)))
+    with closing(open_store(store_url, ROOT)) as store:
+        sizes = [row.size for _, row in store.page(Listing("default"), "", 999).rows]
+        assert (min(sizes) > 0, store.stored_bytes("default")) == (True, sum(sizes))

@@ -17,6 +17,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 DEFAULT_RETRY_SECONDS = 30.0
 
 _THIS_MACHINE = re.compile(r"(localhost|127\.[\d.]+|0\.0\.0\.0|\[::1?\])(:\d+)?", re.IGNORECASE)
+_WEB_ADDRESS = re.compile(r"\s*(https?|grpcs?)://(?:[^/]*@)?([^/]*)", re.IGNORECASE)
 _HEADER_VALUE = re.compile(r"[!-~]{1,128}")
 _API_KEY = re.compile(r"[!-~]*")
 _FOREVER_SECONDS = 1e9
@@ -34,6 +35,9 @@ class Link:
         if not _API_KEY.fullmatch(key):
             raise invalid_field("api_key", "must be ASCII with no spaces")
         self.metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        if url := _WEB_ADDRESS.match(address):
+            tls_hint = ", with TLS turned on" if url[1].lower() == "https" else ""
+            raise invalid_field("address", f"is HOST:PORT and not a URL: use {url[2]}{tls_hint}")
         self._address = address
         self._tls = Tls() if tls is True else tls or None
         self.timeout = timeout

@@ -4,15 +4,15 @@ import itertools
 import json
 import secrets
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf import field_mask_pb2
 
 from warmturn.errors import invalid_field
-from warmturn.types import Json, Message, Settings, Tool, ToolCall, Ttl
+from warmturn.types import AnyMessage, Json, Labels, Message, PydanticModel, Schema, Settings, Tool, ToolCall, Ttl
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import model_service_pb2 as model_pb
 from warmturn.v1 import session_service_pb2 as pb
@@ -22,6 +22,14 @@ Item = TypeVar("Item")
 Text = str | Iterable[int]  # or its token ids
 
 _IMPORT_PIECE_BYTES = 1 << 18
+_MESSAGE_KEYS = (
+    "role",
+    "content",
+    "tool_calls",
+    "tool_call_id",
+    "reasoning_content",
+    "name",
+)  # no template shows a name
 
 
 def new_id() -> str:
@@ -42,10 +50,11 @@ def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Bui
 def create(
     session_id: str,
     system_prompt: str,
-    messages: Iterable[Message],
+    messages: Iterable[AnyMessage],
     tools: Iterable[Tool],
     raw: bool,
     ttl: Ttl | None,
+    labels: Labels | None,
     settings: Settings,
 ) -> pb.CreateSessionRequest:
     return build(
@@ -55,6 +64,7 @@ def create(
         messages=_messages(messages),
         tools=_tools(tools),
         raw=raw,
+        labels=labels,
         ttl=_ttl(ttl),
         settings=_settings(settings),
     )
@@ -63,11 +73,12 @@ def create(
 def generate(
     session_id: str,
     prompt: str,
-    messages: Iterable[Message],
+    messages: Iterable[AnyMessage],
     tools: Iterable[Tool],
     request_id: str,
     etag: str,
     settings: Settings,
+    **others: object,
 ) -> pb.GenerateRequest:
     return build(
         pb.GenerateRequest,
@@ -78,6 +89,7 @@ def generate(
         request_id=request_id or new_id(),
         etag=etag,
         settings=_settings(settings),
+        **others,
     )
 
 
@@ -86,10 +98,12 @@ def update(
     system_prompt: str | None,
     tools: Iterable[Tool] | None,
     ttl: Ttl | None,
+    labels: Mapping[str, str | None] | None,
+    keep_history: bool,
     etag: str,
     settings: Settings,
 ) -> pb.UpdateSessionRequest:
-    paths = [f"settings.{name}" for name in settings]
+    paths = [f"settings.{name}" for name in settings] + [f"labels.{key}" for key in labels or ()]
     others = {"system_prompt": system_prompt, "tools": tools, "ttl": ttl}
     paths += [name for name, value in others.items() if value is not None]
     return build(
@@ -99,12 +113,29 @@ def update(
         settings=_settings(settings),
         tools=_tools(tools or ()),
         ttl=_ttl(ttl),
+        labels={key: value for key, value in (labels or {}).items() if value is not None},
+        keep_history=keep_history,
         update_mask=field_mask_pb2.FieldMask(paths=paths),
         etag=etag,
     )
 
 
-def append(session_id: str, messages: Iterable[Message], etag: str) -> pb.AppendMessagesRequest:
+def list_sessions(
+    labels: Labels | None, newest_first: bool, omit_system_prompts: bool, page_size: int
+) -> pb.ListSessionsRequest:
+    order = pb.SESSION_ORDER_LAST_UPDATED if newest_first else None
+    return build(
+        pb.ListSessionsRequest, labels=labels, order=order, omit_system_prompts=omit_system_prompts, page_size=page_size
+    )
+
+
+def watch(session_id: str, request_id: str, skip_token_count: int) -> pb.WatchTurnRequest:
+    if not request_id:  # after a broken stream, the running turn might be another
+        raise invalid_field("request_id", "is required: `info().running_turn` has the running turn's")
+    return build(pb.WatchTurnRequest, session_id=session_id, request_id=request_id, skip_token_count=skip_token_count)
+
+
+def append(session_id: str, messages: Iterable[AnyMessage], etag: str) -> pb.AppendMessagesRequest:
     return build(pb.AppendMessagesRequest, session_id=session_id, messages=_messages(messages), etag=etag)
 
 
@@ -138,7 +169,9 @@ def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessi
     return itertools.chain([first], rest), session_id
 
 
-def chat(kind: Callable[..., Built], messages: Iterable[Message], tools: Iterable[Tool], settings: Settings) -> Built:
+def chat(
+    kind: Callable[..., Built], messages: Iterable[AnyMessage], tools: Iterable[Tool], settings: Settings
+) -> Built:
     return build(kind, messages=_messages(messages), tools=_tools(tools), settings=_seeded(settings))
 
 
@@ -146,8 +179,9 @@ def complete(prompt: Text, settings: Settings) -> model_pb.CompleteRequest:
     return build(model_pb.CompleteRequest, **_text(prompt), settings=_seeded(settings))
 
 
-def score(text: Text, include_logits: bool = False) -> model_pb.ScoreRequest:
-    return build(model_pb.ScoreRequest, **_text(text), include_logits=include_logits)
+def score(text: Text, context: Text, include_logits: bool = False) -> model_pb.ScoreRequest:
+    first = {"context" if isinstance(context, str | bytes) else "context_token_ids": context}
+    return build(model_pb.ScoreRequest, **_text(text), **first, include_logits=include_logits)
 
 
 def embed(text: Text, pooling: str, normalize: bool) -> model_pb.EmbedRequest:
@@ -170,7 +204,7 @@ def tokenize(text: str, parse_control_tokens: bool, omit_start_token: bool) -> m
 
 
 def tokenize_chat(
-    messages: Iterable[Message], tools: Iterable[Tool], options: Json | str | None
+    messages: Iterable[AnyMessage], tools: Iterable[Tool], options: Json | str | None
 ) -> model_pb.TokenizeRequest:
     return build(
         model_pb.TokenizeRequest,
@@ -194,8 +228,10 @@ def _listed(field: str, texts: Iterable[str]) -> Iterable[str]:
     return texts
 
 
-def _json(field: str, value: Json | str | None) -> str | None:
+def _json(field: str, value: Schema | None) -> str | None:
     try:
+        if hasattr(value, "model_json_schema"):
+            value = cast(PydanticModel, value).model_json_schema()
         return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=dict)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid_field(field, f"cannot be written as JSON: {error}") from error
@@ -257,7 +293,10 @@ def _calls(field: str, calls: Iterable[ToolCall]) -> list[generation_pb2.ToolCal
     ]
 
 
-def _messages(messages: Iterable[Message]) -> list[generation_pb2.Message]:
+def _messages(messages: Iterable[AnyMessage]) -> list[generation_pb2.Message]:
+    items = (
+        _from_dict(f"messages[{at}]", item) if isinstance(item, Mapping) else item for at, item in enumerate(messages)
+    )
     return [
         build(
             generation_pb2.Message,
@@ -268,5 +307,24 @@ def _messages(messages: Iterable[Message]) -> list[generation_pb2.Message]:
             tool_call_id=message.tool_call_id,
             reasoning=message.reasoning,
         )
-        for prefix, message in _each("messages", messages, Message, "Message(role, text)")
+        for prefix, message in _each("messages", items, Message, "Message(role, text) or a dict")
     ]
+
+
+def _from_dict(field: str, given: Json) -> Message:
+    """Reads a message in the form of OpenAI's API."""
+    if unknown := [key for key, value in given.items() if value and key not in _MESSAGE_KEYS]:
+        raise invalid_field(field, f"has {unknown[0]!r}, and may only have {', '.join(_MESSAGE_KEYS)}")
+    content = given.get("content") or ""
+    try:
+        if isinstance(content, list | tuple):
+            content = "".join(part["text"] for part in content)
+    except (KeyError, TypeError):
+        raise invalid_field(f"{field}.content", "must be a string, or a list of text parts") from None
+    try:
+        functions = [(call["function"], call.get("id", "")) for call in given.get("tool_calls") or ()]
+        calls = [ToolCall(function["name"], function.get("arguments", {}), own) for function, own in functions]
+    except (KeyError, TypeError, AttributeError):
+        raise invalid_field(f"{field}.tool_calls", "must each have a function, with a name and arguments") from None
+    role: Any = "system" if given.get("role") == "developer" else given.get("role")
+    return Message(role, content, calls, given.get("tool_call_id") or "", given.get("reasoning_content") or "")

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC
+from itertools import zip_longest
 from typing import Any, cast
 
 import grpc
@@ -24,10 +25,12 @@ from warmturn.types import (
     Reasoning,
     Reply,
     Role,
+    RunningTurn,
     Score,
     ScoredToken,
     SessionInfo,
     Settings,
+    StoredMessage,
     Timings,
     Token,
     TokenLogprobs,
@@ -79,6 +82,8 @@ def score(responses: Sequence[model_service_pb2.ScoreResponse]) -> Score:
         tuple(token_id for response in responses for token_id in response.token_ids),
         tuple(logprob for response in responses for logprob in response.logprobs),
         responses[-1].perplexity if responses[-1].HasField("perplexity") else None,
+        tuple(is_greedy for response in responses for is_greedy in response.greedy),
+        responses[-1].cached_token_count,
     )
 
 
@@ -112,7 +117,29 @@ def session_info(session: session_service_pb2.Session) -> SessionInfo:
         ),
         ttl=session.ttl.ToTimedelta() if session.HasField("ttl") else None,
         expire_time=session.expire_time.ToDatetime(UTC) if session.HasField("expire_time") else None,
+        labels=dict(session.labels),
+        preview=session.preview,
+        running_turn=_running_turn(session.running_turn) if session.HasField("running_turn") else None,
     )
+
+
+def _running_turn(turn: session_service_pb2.RunningTurn) -> RunningTurn:
+    return RunningTurn(
+        turn.request_id, tuple(map(message, turn.messages)), turn.keep_message_count, turn.continue_reply
+    )
+
+
+def stored_messages(page: session_service_pb2.ListMessagesResponse) -> Iterator[StoredMessage]:
+    # An older server sends no infos.
+    for item, info in zip_longest(page.messages, page.message_infos):
+        known = info or session_service_pb2.MessageInfo()
+        yield StoredMessage(
+            message(item),
+            known.id,
+            known.create_time.ToDatetime(UTC) if known.HasField("create_time") else None,
+            _FINISH_REASONS.get(known.finish_reason, FinishReason.UNSPECIFIED) if known.finish_reason else None,
+            _usage(known.usage) if known.HasField("usage") else None,
+        )
 
 
 def model_info(model: model_service_pb2.GetModelResponse) -> ModelInfo:
@@ -153,11 +180,15 @@ def _settings(settings: generation_pb2.Settings) -> Settings:
     return cast(Settings, {name: readers[name](value) if name in readers else value for name, value in given.items()})
 
 
+def _usage(usage: generation_pb2.Usage) -> Usage:
+    return Usage(usage.prompt_token_count, usage.cached_token_count, usage.generated_token_count)
+
+
 def _finish(finish: generation_pb2.Finish) -> Finish:
-    usage, timings = finish.usage, finish.timings
+    timings = finish.timings
     return Finish(
         reason=_FINISH_REASONS.get(finish.reason, FinishReason.UNSPECIFIED),
-        usage=Usage(usage.prompt_token_count, usage.cached_token_count, usage.generated_token_count),
+        usage=_usage(finish.usage),
         timings=Timings(*(part.ToNanoseconds() / 1e9 for part in (timings.queue, timings.prefill, timings.decode))),
         seed=finish.seed,
         etag=finish.etag,

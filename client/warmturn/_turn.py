@@ -44,10 +44,17 @@ class _Repeat:
 
 
 class TurnState:
-    """`start` makes an attempt, given gRPC's call options."""
+    """`start` makes an attempt, given gRPC's call options. `skip_none` has later ones start at the first token."""
 
-    def __init__(self, start: Callable[..., Any], attempts: Attempts, request_id: str = "") -> None:
+    def __init__(
+        self,
+        start: Callable[..., Any],
+        attempts: Attempts,
+        request_id: str = "",
+        skip_none: Callable[[], None] | None = None,
+    ) -> None:
         self._start = start
+        self._skip_none = skip_none
         self._attempts = attempts
         self._events: list[Event] = []
         self._unread: deque[Event] = deque()
@@ -72,7 +79,10 @@ class TurnState:
         return tuple(event for event in self._events if isinstance(event, ToolCall))
 
     def cancel(self) -> None:
-        """Drops the reply. Unless the server had already finished it, the session stays as it was."""
+        """Drops the reply. Unless the server had already finished it, the session stays as it was.
+
+        A detached turn goes on: `Session.cancel_turn` stops that.
+        """
         self._cancelled = True
         self._call.cancel()
 
@@ -99,6 +109,14 @@ class TurnState:
 
     def _delay_after(self, error: errors.WarmturnError) -> float:
         if isinstance(error, errors.ReplyRestartedError):
+            if error.metadata:  # it is the server's, and has ended the call
+                is_misled = self._is_watched or self._skip_none is not None
+                if self._skip_none:
+                    self._skip_none()
+                self._skip_none, self._is_watched = None, False
+                if not is_misled:
+                    return 0
+                self._try_again()
             raise error
         return 0 if self._cancelled else self._attempts.delay_after(error)
 

@@ -1,7 +1,7 @@
 """The asyncio client, method for method like the blocking one in `client.py`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
@@ -13,9 +13,11 @@ from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Lin
 from warmturn._requests import Text, build
 from warmturn._turn import TurnState
 from warmturn.types import (
+    AnyMessage,
     Event,
     ImportReport,
     Json,
+    Labels,
     Message,
     ModelInfo,
     Pooling,
@@ -24,6 +26,7 @@ from warmturn.types import (
     ScoredToken,
     SessionInfo,
     Settings,
+    StoredMessage,
     Tls,
     Token,
     Tool,
@@ -79,14 +82,15 @@ class AsyncClient:
         *,
         session_id: str = "",
         system_prompt: str = "",
-        messages: Iterable[Message] = (),
+        messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
         raw: bool = False,
         ttl: Ttl | None = None,
+        labels: Labels | None = None,
         **settings: Unpack[Settings],
     ) -> "AsyncSession":
         """A `raw` session uses no chat template: the model continues its joined texts."""
-        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, settings)
+        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, labels, settings)
         return await self._add(
             self._sessions.CreateSession, request, AsyncSession(self, request.session_id), not session_id
         )
@@ -105,14 +109,28 @@ class AsyncClient:
         """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
         return AsyncSession(self, session_id, routing_key)
 
-    async def list_sessions(self, *, page_size: int = 0) -> AsyncIterator[SessionInfo]:
-        async for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):
+    async def list_sessions(
+        self,
+        *,
+        labels: Labels | None = None,
+        newest_first: bool = False,
+        omit_system_prompts: bool = False,
+        page_size: int = 0,
+    ) -> AsyncIterator[SessionInfo]:
+        """The sessions that have all of `labels`, by id or by their last change."""
+        request = _requests.list_sessions(labels, newest_first, omit_system_prompts, page_size)
+        async for page in self._pages(self._sessions.ListSessions, request):
             for session in page.sessions:
                 yield _responses.session_info(session)
 
+    async def delete_sessions(self, labels: Labels) -> int:
+        """Deletes the sessions that have all of `labels`, busy or not. Returns how many."""
+        request = build(pb.DeleteSessionsRequest, labels=labels)
+        return int((await self._call(self._sessions.DeleteSessions, request)).deleted_count)
+
     def chat(
         self,
-        messages: Iterable[Message],
+        messages: Iterable[AnyMessage],
         *,
         tools: Iterable[Tool] = (),
         timeout: float | None = None,
@@ -123,7 +141,7 @@ class AsyncClient:
         return AsyncTurn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     async def chat_once(
-        self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
+        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
     ) -> Reply:
         request = _requests.chat(model_service_pb2.ChatOnceRequest, messages, tools, settings)
         return _responses.reply(await self._call(self._model.ChatOnce, request))
@@ -134,12 +152,15 @@ class AsyncClient:
             partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
         )
 
-    async def score(self, text: Text) -> Score:
-        return _responses.score([part async for part in self._stream(self._model.Score, _requests.score(text))])
+    async def score(self, text: Text, *, context: Text = "") -> Score:
+        """A `context` comes first and is not scored, so calls that share one compute it once."""
+        return _responses.score(
+            [part async for part in self._stream(self._model.Score, _requests.score(text, context))]
+        )
 
-    async def logits(self, text: Text) -> AsyncIterator[ScoredToken]:
+    async def logits(self, text: Text, *, context: Text = "") -> AsyncIterator[ScoredToken]:
         """The server computes them as they are read."""
-        async for response in self._stream(self._model.Score, _requests.score(text, include_logits=True)):
+        async for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
             for token in _responses.scored_tokens(response):
                 yield token
 
@@ -163,7 +184,7 @@ class AsyncClient:
         return list((await self._call(self._model.Tokenize, request)).token_ids)
 
     async def tokenize_chat(
-        self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
+        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
     ) -> list[int]:
         """The prompt that `chat` would build."""
         request = _requests.tokenize_chat(messages, tools, template_options)
@@ -227,20 +248,55 @@ class AsyncSession:
         self,
         prompt: str = "",
         *,
-        messages: Iterable[Message] = (),
+        messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
+        context: str = "",
+        keep_message_count: int | None = None,
+        continue_reply: bool = False,
+        detach: bool = False,
         request_id: str = "",
         etag: str = "",
         timeout: float | None = None,
         **settings: Unpack[Settings],
     ) -> "AsyncTurn":
-        """Starts a turn. Its errors are raised as it is read."""
-        request = _requests.generate(self.id, prompt, messages, tools, request_id, etag, settings)
+        """Starts a turn. Its errors are raised as it is read.
+
+        `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
+        the assistant's last message. With `detach`, the turn runs on by itself once its first event has been read.
+        """
+        request = _requests.generate(
+            self.id,
+            prompt,
+            messages,
+            tools,
+            request_id,
+            etag,
+            settings,
+            context=context,
+            keep_message_count=keep_message_count,
+            continue_reply=continue_reply,
+            detach=detach,
+        )
         return AsyncTurn(
             partial(self._stub.Generate, request),
             self._client._link.attempts(self._routing_key, timeout),
             request.request_id,
         )
+
+    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> "AsyncTurn":
+        """Follows a detached turn, or replays a finished one. The result has only what follows the skipped tokens."""
+        request = _requests.watch(self.id, request_id, skip_token_count)
+        return AsyncTurn(
+            partial(self._stub.WatchTurn, request),
+            self._client._link.attempts(self._routing_key, timeout),
+            request_id,
+            partial(request.ClearField, "skip_token_count") if skip_token_count else None,
+        )
+
+    async def warm(self) -> None:
+        """Has the server start on the session's cache, as when its user begins to type. Returns at once."""
+        request = build(pb.WarmSessionRequest, session_id=self.id)
+        await self._client._call(self._stub.WarmSession, request, self._client._link.attempts(self._routing_key))
 
     async def info(self) -> SessionInfo:
         return await self._info_from(
@@ -253,7 +309,14 @@ class AsyncSession:
             for message in page.messages:
                 yield _responses.message(message)
 
-    async def append(self, *messages: Message, etag: str = "") -> SessionInfo:
+    async def transcript(self, *, page_size: int = 0) -> AsyncIterator[StoredMessage]:
+        """The messages with their ids and times, and each reply's finish reason and token counts."""
+        request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
+        async for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
+            for stored in _responses.stored_messages(page):
+                yield stored
+
+    async def append(self, *messages: AnyMessage, etag: str = "") -> SessionInfo:
         return await self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
 
     async def update(
@@ -262,19 +325,22 @@ class AsyncSession:
         system_prompt: str | None = None,
         tools: Iterable[Tool] | None = None,
         ttl: Ttl | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        keep_history: bool = False,
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
-        """Setting the system prompt clears the history. A setting given as None is removed."""
+        """A system prompt clears the history, without `keep_history`. A setting or label given as None is removed."""
         return await self._info_from(
-            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, ttl, etag, settings)
+            self._stub.UpdateSession,
+            _requests.update(self.id, system_prompt, tools, ttl, labels, keep_history, etag, settings),
         )
 
     async def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         return await self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
     async def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
-        """To regenerate a reply, rewind past it and call `generate` with no prompt."""
+        """Removes the later messages. To replace them, `generate` takes the same count."""
         return await self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
 
     async def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "AsyncSession":

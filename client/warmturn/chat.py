@@ -1,9 +1,12 @@
 """The terminal chat."""
 
+import json
 import re
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import cast
 
 from prompt_toolkit import HTML, PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -11,14 +14,16 @@ from rich.console import Console
 
 from warmturn import errors, terminal
 from warmturn.client import Session, Turn
-from warmturn.types import Message, Settings
+from warmturn.types import Settings
 
 _RECAP_MESSAGES = 4
+_TEXT_SETTINGS = ("stop", "regex", "tool_choice")  # so that 42 stays text
 _COMMANDS = {
     "/retry": "answer your last message again",
     "/undo": "take back your last message, and its reply",
     "/clear": "forget the conversation, and keep the system prompt; /clear all drops that too",
     "/system": "show the system prompt; /system TEXT sets it, and forgets the conversation",
+    "/set": "show this chat's settings; /set temperature 0.7 changes one, and /set temperature unsets it",
     "/help": "show this",
     "/quit": "leave (so does Ctrl-D)",
 }
@@ -30,6 +35,7 @@ class Chat:
     def __init__(self, session: Session, settings: Settings) -> None:
         self._session = session
         self._settings = settings
+        self._last_good_settings: Settings | None = None  # until a turn has tried what /set changed
         self._console = Console(markup=False, highlight=False, emoji=False)
 
     def note(self, text: str, style: str = "dim") -> None:
@@ -51,8 +57,13 @@ class Chat:
                 self.note("Stopped.")
             except errors.StoreUnavailableError as error:
                 self.note(f"error: {error}", "red")
-            except (errors.UnavailableError, errors.SessionNotFoundError, errors.InvalidFieldError):
-                raise  # every later turn would fail in the same way
+            except errors.InvalidFieldError as error:
+                if self._last_good_settings is None:
+                    raise  # every later turn would fail in the same way
+                self._settings, self._last_good_settings = self._last_good_settings, None
+                self.note(f"error: {error}. The settings are as they were before /set.", "red")
+            except (errors.UnavailableError, errors.SessionNotFoundError):
+                raise
             except errors.WarmturnError as error:
                 self.note(f"error: {error}", "red")
 
@@ -68,12 +79,30 @@ class Chat:
             case "/system", text:
                 self._session.update(system_prompt=text)
                 self.note("System prompt set, and the conversation cleared.")
+            case "/set", "":
+                given = [f"{name} {json.dumps(value)}" for name, value in self._settings.items() if value is not None]
+                self.note("\n".join(given) or "No settings: the session's and the model's apply.")
+            case "/set", text:
+                self._set(*text.split(maxsplit=1))
             case _:
                 if command != "/help":
                     self.note(f"Unknown command: {command} {argument}", "red")
                 for name, meaning in _COMMANDS.items():
                     self.note(f"{name:8} {meaning}")
                 self.note("Start a message with // to send one that starts with /.")
+
+    def _set(self, name: str, text: str = "") -> None:
+        if (name := name.lower().replace("-", "_")) not in Settings.__annotations__:
+            self.note(f"There is no setting {name}. These are: {', '.join(Settings.__annotations__)}.", "red")
+            return
+        value: object = text or None
+        if name not in _TEXT_SETTINGS or text.startswith(('"', '["')):
+            with suppress(ValueError):
+                value = json.loads(text)
+        if self._last_good_settings is None:
+            self._last_good_settings = self._settings
+        self._settings = cast(Settings, {**self._settings, name: value})
+        self.note(f"{name} is {json.dumps(value) if text else 'unset'}.")
 
     def _recap(self) -> None:
         if count := self._session.info().message_count:
@@ -87,19 +116,11 @@ class Chat:
         if question is None:
             self.note("You have sent no message yet.")
         elif is_retry:
-            self._retry(self._session.rewind(question + 1, etag=etag).etag, messages[question + 1 :])
+            if self._answer("", question + 1, etag) == messages[-1].text and len(messages) > question + 1:
+                self.note("That is the same reply. For others, chat with a --temperature above 0 and no --seed.\n")
         else:
             self._session.rewind(question, etag=etag)
             self.note("Took back your last message.")
-
-    def _retry(self, etag: str, old_reply: list[Message]) -> None:
-        try:
-            text = self._answer("")
-        finally:
-            if old_reply and self._session.info().etag == etag:  # no new reply took its place
-                self._session.append(*old_reply, etag=etag)
-        if old_reply and text == old_reply[-1].text:
-            self.note("That is the same reply. For others, chat with a --temperature above 0 and no --seed.\n")
 
     def _stream(self, turn: Turn) -> None:
         while True:
@@ -110,18 +131,21 @@ class Chat:
             except errors.ReplyRestartedError:
                 self.note("\nThe connection broke, and the reply starts over.")
 
-    def _answer(self, prompt: str) -> str | None:
-        before = self._session.info().message_count
+    def _answer(self, prompt: str, keep_message_count: int | None = None, etag: str = "") -> str | None:
+        before = self._session.info().etag
         try:
-            with self._session.generate(prompt, **self._settings) as turn:
+            with self._session.generate(
+                prompt, keep_message_count=keep_message_count, etag=etag, **self._settings
+            ) as turn:
                 try:
                     self._stream(turn)
                 finally:
                     terminal.write("\n")
                 self.note(terminal.summary(turn.result().finish) + "\n")
+                self._last_good_settings = None
                 return turn.text
         except KeyboardInterrupt:
-            if self._session.info().message_count == before:
+            if self._session.info().etag == before:
                 self.note("Stopped. The conversation is as it was before.\n")
             else:  # the server was ahead of the terminal
                 self.note("Stopped, but the server had finished: the whole reply is in the conversation.\n")

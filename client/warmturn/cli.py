@@ -5,7 +5,9 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from datetime import timedelta
+from importlib.metadata import version
 from typing import Annotated, cast
 
 import typer
@@ -33,12 +35,41 @@ TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest toke
 TopP = Annotated[float | None, typer.Option(help="Sample from the fewest tokens with this much probability.")]
 MinP = Annotated[float | None, typer.Option(help="Skip tokens under this fraction of the likeliest.")]
 RepeatPenalty = Annotated[float | None, typer.Option(help="Above 1 discourages repetition.")]
+PresencePenalty = Annotated[float | None, typer.Option(help="Above 0 discourages tokens that the reply has had.")]
+FrequencyPenalty = Annotated[float | None, typer.Option(help="The same, for each time that it has had them.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The longest reply. Default: 1,024.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End the reply before this text. Repeatable.")]
 ContextPolicy = Annotated[
     str | None, typer.Option(metavar="refuse|drop-oldest", help="What to do when the conversation fills the context.")
 ]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"warmturn {version('warmturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def start(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("model")
+def show_model(
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Describes the server's model."""
+    with connect(address) as client:
+        facts = asdict(client.get_model())
+        lines = (f"{name.replace('_', ' '):20}{value}" for name, value in facts.items() if value != "")
+        terminal.write((json.dumps(facts) if as_json else "\n".join(lines)) + "\n")
 
 
 @app.command()
@@ -53,6 +84,8 @@ def chat(
     top_p: TopP = None,
     min_p: MinP = None,
     repeat_penalty: RepeatPenalty = None,
+    presence_penalty: PresencePenalty = None,
+    frequency_penalty: FrequencyPenalty = None,
     seed: Seed = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,
@@ -81,6 +114,8 @@ def generate(
     top_p: TopP = None,
     min_p: MinP = None,
     repeat_penalty: RepeatPenalty = None,
+    presence_penalty: PresencePenalty = None,
+    frequency_penalty: FrequencyPenalty = None,
     seed: Seed = None,
     max_tokens: MaxTokens = None,
     stop: Stop = None,

@@ -1,7 +1,7 @@
 """The blocking client. `aio.py` is its asyncio twin."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
@@ -13,9 +13,11 @@ from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Lin
 from warmturn._requests import Text, build
 from warmturn._turn import TurnState
 from warmturn.types import (
+    AnyMessage,
     Event,
     ImportReport,
     Json,
+    Labels,
     Message,
     ModelInfo,
     Pooling,
@@ -24,6 +26,7 @@ from warmturn.types import (
     ScoredToken,
     SessionInfo,
     Settings,
+    StoredMessage,
     Tls,
     Token,
     Tool,
@@ -79,14 +82,15 @@ class Client:
         *,
         session_id: str = "",
         system_prompt: str = "",
-        messages: Iterable[Message] = (),
+        messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
         raw: bool = False,
         ttl: Ttl | None = None,
+        labels: Labels | None = None,
         **settings: Unpack[Settings],
     ) -> "Session":
         """A `raw` session uses no chat template: the model continues its joined texts."""
-        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, settings)
+        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, labels, settings)
         return self._add(self._sessions.CreateSession, request, Session(self, request.session_id), not session_id)
 
     def import_session(self, data: bytes, *, session_id: str = "") -> "Session":
@@ -101,13 +105,27 @@ class Client:
         """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
         return Session(self, session_id, routing_key)
 
-    def list_sessions(self, *, page_size: int = 0) -> Iterator[SessionInfo]:
-        for page in self._pages(self._sessions.ListSessions, build(pb.ListSessionsRequest, page_size=page_size)):
+    def list_sessions(
+        self,
+        *,
+        labels: Labels | None = None,
+        newest_first: bool = False,
+        omit_system_prompts: bool = False,
+        page_size: int = 0,
+    ) -> Iterator[SessionInfo]:
+        """The sessions that have all of `labels`, by id or by their last change."""
+        request = _requests.list_sessions(labels, newest_first, omit_system_prompts, page_size)
+        for page in self._pages(self._sessions.ListSessions, request):
             yield from map(_responses.session_info, page.sessions)
+
+    def delete_sessions(self, labels: Labels) -> int:
+        """Deletes the sessions that have all of `labels`, busy or not. Returns how many."""
+        request = build(pb.DeleteSessionsRequest, labels=labels)
+        return int((self._call(self._sessions.DeleteSessions, request)).deleted_count)
 
     def chat(
         self,
-        messages: Iterable[Message],
+        messages: Iterable[AnyMessage],
         *,
         tools: Iterable[Tool] = (),
         timeout: float | None = None,
@@ -118,7 +136,7 @@ class Client:
         return Turn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     def chat_once(
-        self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
+        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
     ) -> Reply:
         request = _requests.chat(model_service_pb2.ChatOnceRequest, messages, tools, settings)
         return _responses.reply(self._call(self._model.ChatOnce, request))
@@ -129,12 +147,13 @@ class Client:
             partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
         )
 
-    def score(self, text: Text) -> Score:
-        return _responses.score(list(self._stream(self._model.Score, _requests.score(text))))
+    def score(self, text: Text, *, context: Text = "") -> Score:
+        """A `context` comes first and is not scored, so calls that share one compute it once."""
+        return _responses.score(list(self._stream(self._model.Score, _requests.score(text, context))))
 
-    def logits(self, text: Text) -> Iterator[ScoredToken]:
+    def logits(self, text: Text, *, context: Text = "") -> Iterator[ScoredToken]:
         """The server computes them as they are read."""
-        for response in self._stream(self._model.Score, _requests.score(text, include_logits=True)):
+        for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
             yield from _responses.scored_tokens(response)
 
     def embed(self, text: Text, *, pooling: Pooling = "mean", normalize: bool = False) -> list[float]:
@@ -155,7 +174,7 @@ class Client:
         return list((self._call(self._model.Tokenize, request)).token_ids)
 
     def tokenize_chat(
-        self, messages: Iterable[Message], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
+        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
     ) -> list[int]:
         """The prompt that `chat` would build."""
         request = _requests.tokenize_chat(messages, tools, template_options)
@@ -218,20 +237,55 @@ class Session:
         self,
         prompt: str = "",
         *,
-        messages: Iterable[Message] = (),
+        messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
+        context: str = "",
+        keep_message_count: int | None = None,
+        continue_reply: bool = False,
+        detach: bool = False,
         request_id: str = "",
         etag: str = "",
         timeout: float | None = None,
         **settings: Unpack[Settings],
     ) -> "Turn":
-        """Starts a turn. Its errors are raised as it is read."""
-        request = _requests.generate(self.id, prompt, messages, tools, request_id, etag, settings)
+        """Starts a turn. Its errors are raised as it is read.
+
+        `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
+        the assistant's last message. With `detach`, the turn runs on by itself once its first event has been read.
+        """
+        request = _requests.generate(
+            self.id,
+            prompt,
+            messages,
+            tools,
+            request_id,
+            etag,
+            settings,
+            context=context,
+            keep_message_count=keep_message_count,
+            continue_reply=continue_reply,
+            detach=detach,
+        )
         return Turn(
             partial(self._stub.Generate, request),
             self._client._link.attempts(self._routing_key, timeout),
             request.request_id,
         )
+
+    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> "Turn":
+        """Follows a detached turn, or replays a finished one. The result has only what follows the skipped tokens."""
+        request = _requests.watch(self.id, request_id, skip_token_count)
+        return Turn(
+            partial(self._stub.WatchTurn, request),
+            self._client._link.attempts(self._routing_key, timeout),
+            request_id,
+            partial(request.ClearField, "skip_token_count") if skip_token_count else None,
+        )
+
+    def warm(self) -> None:
+        """Has the server start on the session's cache, as when its user begins to type. Returns at once."""
+        request = build(pb.WarmSessionRequest, session_id=self.id)
+        self._client._call(self._stub.WarmSession, request, self._client._link.attempts(self._routing_key))
 
     def info(self) -> SessionInfo:
         return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True)
@@ -241,7 +295,13 @@ class Session:
         for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             yield from map(_responses.message, page.messages)
 
-    def append(self, *messages: Message, etag: str = "") -> SessionInfo:
+    def transcript(self, *, page_size: int = 0) -> Iterator[StoredMessage]:
+        """The messages with their ids and times, and each reply's finish reason and token counts."""
+        request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
+        for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
+            yield from _responses.stored_messages(page)
+
+    def append(self, *messages: AnyMessage, etag: str = "") -> SessionInfo:
         return self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
 
     def update(
@@ -250,19 +310,22 @@ class Session:
         system_prompt: str | None = None,
         tools: Iterable[Tool] | None = None,
         ttl: Ttl | None = None,
+        labels: Mapping[str, str | None] | None = None,
+        keep_history: bool = False,
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
-        """Setting the system prompt clears the history. A setting given as None is removed."""
+        """A system prompt clears the history, without `keep_history`. A setting or label given as None is removed."""
         return self._info_from(
-            self._stub.UpdateSession, _requests.update(self.id, system_prompt, tools, ttl, etag, settings)
+            self._stub.UpdateSession,
+            _requests.update(self.id, system_prompt, tools, ttl, labels, keep_history, etag, settings),
         )
 
     def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         return self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
     def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
-        """To regenerate a reply, rewind past it and call `generate` with no prompt."""
+        """Removes the later messages. To replace them, `generate` takes the same count."""
         return self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
 
     def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "Session":

@@ -60,6 +60,12 @@ class SessionNotFoundError(WarmturnError):
     reason = "SESSION_NOT_FOUND"
 
 
+class TurnNotFoundError(WarmturnError):
+    """The session has no such turn, running or committed."""
+
+    reason = "TURN_NOT_FOUND"
+
+
 class SessionExistsError(WarmturnError):
     reason = "SESSION_EXISTS"
 
@@ -134,6 +140,8 @@ class StoreFullError(WarmturnError):
 
 class ReplyRestartedError(WarmturnError):
     """A stream broke, and its retry differs from what was read. Reading on gives the new reply from its start."""
+
+    reason = "REPLY_RESTARTED"
 
 
 class DeadlineExceededError(WarmturnError):

@@ -22,15 +22,32 @@ SessionId = Annotated[str, typer.Argument(metavar="ID")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print a line of JSON for each session.")]
 
 
+Label = Annotated[
+    list[str] | None,
+    typer.Option("--label", "-l", metavar="KEY=VALUE", help="Only sessions with this label. Repeatable."),
+]
+
+
 @app.command("list")
-def list_sessions(as_json: AsJson = False, address: Address = DEFAULT_ADDRESS) -> None:
-    """Lists sessions in the order of their ids."""
+def list_sessions(
+    labels: Label = None,
+    newest_first: Annotated[bool, typer.Option("--newest-first", help="Default: in the order of their ids.")] = False,
+    as_json: AsJson = False,
+    address: Address = DEFAULT_ADDRESS,
+) -> None:
+    """Lists sessions, with their labels and the start of their first questions."""
     with connect(address) as client:
-        for index, info in enumerate(client.list_sessions()):
+        listed = client.list_sessions(
+            labels=_labels(labels), newest_first=newest_first, omit_system_prompts=not as_json
+        )
+        for index, info in enumerate(listed):
             if not index and not as_json:
-                terminal.write(_row("ID", "MESSAGES", "UPDATED", "EXPIRES"))
+                terminal.write(_row("ID", "MESSAGES", "UPDATED", "EXPIRES", "LABELS", "PREVIEW"))
             times = _time(info.update_time), _time(info.expire_time)
-            terminal.write(_json(info) if as_json else _row(info.id, str(info.message_count), *times))
+            shown = ",".join(map("=".join, sorted(info.labels.items()))) or "-"
+            terminal.write(
+                _json(info) if as_json else _row(info.id, str(info.message_count), *times, shown, info.preview)
+            )
 
 
 @app.command()
@@ -95,13 +112,18 @@ def import_session(
 
 @app.command()
 def delete(
-    session_ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    session_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...")] = None,
+    labels: Label = None,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """Deletes sessions, with their caches."""
+    """Deletes sessions, with their caches: by id, or all that have the given labels."""
+    if bool(session_ids) == bool(labels):
+        raise typer.BadParameter("give either ids or --label")
     problems = []
     with connect(address) as client:
-        for session_id in session_ids:
+        if labels:
+            terminal.write(f"{client.delete_sessions(_labels(labels))} deleted\n")
+        for session_id in session_ids or ():
             try:
                 client.session(session_id).delete()
             except (errors.SessionNotFoundError, errors.SessionBusyError, errors.InvalidFieldError) as error:
@@ -110,8 +132,17 @@ def delete(
         fail("\nerror: ".join(problems))
 
 
-def _row(session_id: str, count: str, updated: str, expires: str) -> str:
-    return f"{session_id:32}  {count:>8}  {updated:20}  {expires}\n"
+def _labels(given: list[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for key, equals, value in (item.partition("=") for item in given or ()):
+        if not equals or labels.setdefault(key, value) != value:
+            fail(f"--label takes KEY=VALUE, with one value for each key, and {key!r} has {'two' if equals else 'none'}")
+    return labels
+
+
+def _row(session_id: str, count: str, updated: str, expires: str, labels: str, preview: str) -> str:
+    labels, preview = (" ".join(text.split()) for text in (labels, preview))
+    return f"{session_id:32}  {count:>8}  {updated:20}  {expires:20}  {labels:24}  {preview}".rstrip() + "\n"
 
 
 def _time(time: datetime | None) -> str:

@@ -6,12 +6,22 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import StrEnum
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 Role = Literal["system", "user", "assistant", "tool"]
 Pooling = Literal["mean", "last"]
 Json = Mapping[str, Any]
 Ttl = timedelta | float  # or seconds; 0 is forever
+Labels = Mapping[str, str]
+
+
+class PydanticModel(Protocol):
+    """A pydantic model's class."""
+
+    def model_json_schema(self) -> dict[str, Any]: ...
+
+
+Schema = Json | str | PydanticModel
 
 
 class Settings(TypedDict, total=False):
@@ -28,7 +38,7 @@ class Settings(TypedDict, total=False):
     repeat_window: int | None
     token_bias: Mapping[int, float] | None
     ignore_eos: bool | None
-    json_schema: Json | str | None
+    json_schema: Schema | None
     regex: str | None
     choices: Sequence[str] | None
     top_logprobs: int | None
@@ -37,6 +47,8 @@ class Settings(TypedDict, total=False):
     template_options: Json | str | None
     context_policy: Literal["refuse", "drop_oldest"] | None
     strict_schema: bool | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class Tls:
 class Tool:
     name: str
     description: str = ""
-    parameters: Json | str | None = None  # a JSON Schema for the object of arguments
+    parameters: Schema | None = None  # a JSON Schema for the object of arguments
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,9 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     reasoning: str = ""
+
+
+AnyMessage = Message | Json  # or {"role": ..., "content": ...}, as in OpenAI's API
 
 
 @dataclass(frozen=True)
@@ -186,8 +201,10 @@ class Reply:
 @dataclass(frozen=True)
 class Score:
     token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]  # of each token after the first
-    perplexity: float | None  # None for a single token
+    logprobs: tuple[float, ...]  # of each token. Without a context, the first has none
+    perplexity: float | None  # None if there are no `logprobs`
+    greedy: tuple[bool, ...] = ()  # for each of `logprobs`, whether its token was the likeliest
+    cached_token_count: int = field(default=0, compare=False)  # of the context
 
 
 @dataclass(frozen=True)
@@ -195,6 +212,25 @@ class ScoredToken:
     id: int
     logprob: float | None  # None for the first token
     logits: "array[float]"  # for the token that follows
+
+
+@dataclass(frozen=True)
+class StoredMessage:
+    message: Message
+    id: str
+    create_time: datetime | None  # None if an older release stored it
+    finish_reason: FinishReason | None = None  # of a reply that the model generated
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class RunningTurn:
+    """A detached turn that is not committed yet."""
+
+    request_id: str
+    messages: tuple[Message, ...]
+    keep_message_count: int  # of the session's, before those
+    continue_reply: bool
 
 
 @dataclass(frozen=True)
@@ -211,6 +247,9 @@ class SessionInfo:
     tools: tuple[Tool, ...] = ()
     ttl: timedelta | None = None
     expire_time: datetime | None = None
+    labels: Labels = field(default_factory=dict)
+    preview: str = ""
+    running_turn: RunningTurn | None = None  # only from `Session.info`
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ class Reason(Enum):
     UNAUTHENTICATED = auto()
     QUOTA_EXCEEDED = auto()
     SESSION_TOO_LARGE = auto()
+    TURN_NOT_FOUND = auto()
+    REPLY_RESTARTED = auto()
 
     @property
     def code(self) -> str:
@@ -57,6 +59,8 @@ _CODES = {
     Reason.UNAUTHENTICATED: "UNAUTHENTICATED",
     Reason.QUOTA_EXCEEDED: "RESOURCE_EXHAUSTED",
     Reason.SESSION_TOO_LARGE: "OUT_OF_RANGE",
+    Reason.TURN_NOT_FOUND: "NOT_FOUND",
+    Reason.REPLY_RESTARTED: "ABORTED",
 }
 _RETRY_SECONDS = {
     Reason.QUEUE_FULL: 1,

@@ -6,10 +6,12 @@ import math
 import socket
 import threading
 
+import pydantic
 import pytest
 
 import warmturn
-from tests.support.models import letters_only
+from tests.support.models import letters_only, write_model_for_template
+from tests.support.refusals import refused_field
 from warmturn import Message
 from warmturn.v1 import generation_pb2
 
@@ -128,3 +130,37 @@ def test_every_way_to_leave_an_asyncio_turn_frees_the_session(client, shared_ser
             assert (await session.clear()).message_count == 0
 
     asyncio.run(use())
+
+
+def test_dictionaries_and_pydantic_models_stand_for_messages_and_schemas(serve, tmp_path):
+    class Answer(pydantic.BaseModel):
+        is_dry: bool
+
+    client = serve(model=write_model_for_template(tmp_path / "model", "qwen3")).client
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"is_dry": true}'}}
+    given = [
+        {"role": "user", "content": [{"type": "text", "text": "Ra"}, {"type": "text", "text": "in?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call], "refusal": None},
+        {"role": "tool", "tool_call_id": "c", "content": "Dry"},
+    ]
+    session = client.create_session(messages=given, tools=[warmturn.Tool("f", "", Answer)])
+    own = warmturn.ToolCall("f", {"is_dry": True}, "c")
+    assert list(session.messages()) == [
+        warmturn.Message("user", "Rain?"),
+        warmturn.Message("assistant", "", (own,)),
+        own.result("Dry"),
+    ]
+    assert session.info().tools[0].parameters == Answer.model_json_schema()
+    reply = client.chat_once(
+        [{"role": "developer", "content": "JSON"}, given[0]], json_schema=Answer, strict_schema=True
+    )
+    assert Answer.model_validate_json(reply.text).model_fields_set == {"is_dry"}
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {}}]}
+    for wrong, field in [({"role": "user", "text": "Hi"}, ""), ({"content": "Hi"}, ".role"), (image, ".content")]:
+        assert refused_field(client.chat_once, [wrong]) == f"messages[0]{field}"
+
+
+@pytest.mark.parametrize("address", ["http://localhost:50051", "HTTPS://user:secret@localhost:50051/v1"])
+def test_a_url_gets_the_fix(address):
+    with pytest.raises(warmturn.InvalidFieldError, match=r"not a URL: use localhost:50051($|, with TLS)"):
+        warmturn.Client(address)

@@ -203,3 +203,20 @@ def test_chat_reads_piped_lines(run, server):
 def test_a_reply_cannot_steer_the_terminal():
     assert terminal.harmless("a\x1b]0;title\x07\r\x9b\tb\n") == "a]0;title\tb\n"
     assert terminal.harmless("pay \u202e001\u2069 שלום") == r"pay \u202e001\u2069 שלום"
+
+
+def test_the_support_bot_example(server):
+    example = Path(__file__).parents[2] / "client/examples/support_bot.py"
+    output = subprocess.check_output([sys.executable, example, server.address], text=True)
+    expected = [
+        r"Answer: .*\b3 days.*",
+        r"Edited: (.*\b5 years.*)",
+        r"Reloaded, user: How many years is the warranty on a frame\?",
+        r"Reloaded, assistant: \1",
+        r"Reloaded, user: Within how many days can I return a bicycle\?",
+        r"Reloaded, assistant: .*\b30 days.*",
+        r"Stopped: cancelled",
+        r"Chats: \['Write a very long story[^']*', 'How many years[^']*'\]",
+        r"Deleted: 2 and left \[\]\n",
+    ]
+    assert re.fullmatch("\n".join(expected), output, re.DOTALL), output

@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from tests.support.models import letters_only
+from tests.support.server import run_server_command
 from warmturn import Message
 
 WARMTURN = str(Path(sys.executable).with_name("warmturn"))
@@ -67,3 +69,32 @@ def test_bench_reports_its_turns_and_leaves_no_session(run, client):
         *options, "--prompt-words", "30000", code=1
     )
     assert not list(client.list_sessions())
+
+
+def test_labels_and_previews_in_the_list(run, client):
+    client.create_session(session_id="a", labels={"user": "x=1"}, messages=[Message("user", "Two\nlines")])
+    client.create_session(session_id="b")
+    assert [line.split()[0] for line in run("sessions", "list", "--newest-first").splitlines()] == [b"ID", b"b", b"a"]
+    _, row = run("sessions", "list", "-l", "user=x=1").splitlines()
+    assert row.split()[4:] == [b"user=x=1", b"Two", b"lines"]
+    assert b"KEY=VALUE" in run("sessions", "delete", "--label", "user", code=1)
+    assert b"either ids or --label" in run("sessions", "delete", code=2)
+    assert run("sessions", "delete", "--label", "user=x=1") == b"1 deleted\n"
+
+
+def test_set_changes_a_chats_settings_and_a_bad_one_is_taken_back(run, client):
+    session = client.create_session(session_id="a", **letters_only(9))
+    lines = "/set max-tokens 3\nA\n/set top_p 7\nB\n/set heat 1\n/set\n/set max_tokens\nC\n/set regex 42\nD\n"
+    output = run("chat", "--session", "a", stdin=lines.encode()).decode()
+    assert all(text in output for text in ("settings.top_p must be", "no setting heat", "\nmax_tokens 3\n"))
+    texts = [message.text for message in session.messages()]
+    assert (texts[::2], [len(texts[1]), len(texts[3]), texts[5]]) == (["A", "C", "D"], [3, 9, "42"])
+
+
+def test_version_help_and_model(run):
+    assert run("--version").decode() == f"warmturn {version('warmturn')}\n"
+    assert run_server_command("--version").stdout == f"warmturn-server {version('warmturn')}\n"
+    assert run("sessions", "list", "-h") == run("sessions", "list", "--help")
+    assert "--model" in run_server_command("serve", "-h").stdout
+    assert (json.loads(run("model", "--json"))["precision"], b"context length" in run("model")) == ("fp32", True)
+    assert b"use localhost:1\n" in run("model", "--address", "http://localhost:1", code=1)

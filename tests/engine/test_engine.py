@@ -343,3 +343,22 @@ def test_lone_steps_that_the_others_arrival_slowed_do_not_raise_the_allowance():
         return sum(steps) / len(steps)
 
     assert share_of_full_steps(0.035) == share_of_full_steps(0.02) == pytest.approx(0.0625, abs=0.005)
+
+
+def test_background_work_gets_only_what_other_requests_leave(new_engine):
+    engine, ends = new_engine(blocks=32, prefill_chunk=16, max_batch=2), []
+    engine.submit(warming := Request(prompt(0, 300), CacheQuery("warm"), is_background=True), ends.append)
+    engine.step()
+    cache, beside = engine.scheduler.running[warming], Caller(engine, "beside", prompt(1, 64))
+    finish(engine, beside)
+    assert len(cache.token_ids) == 16
+    for callers in ([("a", 16), ("b", 16)], [("large", 400)]):  # which need its place, and then its blocks
+        engine.step()
+        assert warming in engine.scheduler.running
+        others = [Caller(engine, key, prompt(2, length), 9) for key, length in callers]
+        engine.step()
+        assert set(engine.scheduler.running) == {other.request for other in others}
+        finish(engine, *others)
+    while engine.step():
+        pass
+    assert (ends, engine.caches.idle["warm"].token_ids) == ([None], prompt(0, 300))

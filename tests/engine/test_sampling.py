@@ -105,3 +105,11 @@ def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p):
     drawn = draws(logits, 30, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     assert expected[drawn].all()
     assert (np.abs(ends[drawn] - expected[drawn] / 2 - numbers) <= expected[drawn] / 2 + 1e-5).all()
+
+
+def test_presence_and_frequency_penalties_count_only_the_replys_own_tokens():
+    logits, prompt = floats(3, 1.9, 0), [0, 0, 0]
+    assert draws(logits, 5, prompt, presence_penalty=1) == [0] * 5
+    assert draws(logits, 5, prompt, presence_penalty=2) == [0, 1, 0, 0, 0]
+    assert draws(logits, 7, prompt, frequency_penalty=0.9) == [0, 0, 1, 0, 1, 0, 1]
+    assert Sampler(SamplingParams(frequency_penalty=1)).for_device(prompt) is None

@@ -65,6 +65,31 @@ def test_score_and_embed_match_transformers_over_several_windows(client, tiny_mo
     assert_reads_like_transformers(client, tiny_model, np.random.default_rng(0).integers(0, 256, 2100).tolist())
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_score_skips_a_cached_context_and_says_which_tokens_were_greedy(serve, families, family):
+    client, context = serve("--precision", "fp32", model=families[family]).client, "Once upon a time. " * 20
+    greedy = client.complete(context[::-1], max_tokens=4, ignore_eos=True).result().ids
+    assert client.score([*greedy[:3], greedy[3] ^ 1], context=list(context[::-1].encode())).greedy == (True,) * 3 + (
+        False,
+    )
+    for number, text in enumerate(["Yes", "N", "Maybe so"]):
+        whole, part = client.score(context + text), client.score(text, context=context)
+        assert (part.token_ids, part.greedy) == (whole.token_ids[-len(text) :], whole.greedy[-len(text) :])
+        assert part.logprobs == pytest.approx(whole.logprobs[-len(text) :], abs=1e-4)
+        assert part.perplexity == pytest.approx(np.exp(-np.mean(part.logprobs)), rel=1e-4)
+        assert part.cached_token_count == (len(context) - 1 if number else 0)
+    tail, own = list(client.logits(context + "No"))[-2:], list(client.logits("No", context=context))
+    np.testing.assert_allclose([token.logits for token in own], [token.logits for token in tail], atol=1e-4)
+    assert refused_field(client.score, "No", context=[10**6]) == "context_token_ids"
+
+
+def test_penalties_reach_the_sampler(client):
+    assert len(set(client.chat_once(HISTORY, **letters_only(60, frequency_penalty=2)).text)) > len(
+        set(client.chat_once(HISTORY, **letters_only(60)).text)
+    )
+    assert refused_field(client.chat_once, HISTORY, presence_penalty=2.1) == "settings.presence_penalty"
+
+
 @pytest.mark.parametrize(
     ("family", "layout"),
     [("lfm2", "paged"), ("gpt2", "dense")]

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -51,6 +52,10 @@ actions = st.one_of(
     st.tuples(st.just("rewind"), st.floats(0, 1)),
     st.tuples(st.just("fork"), st.sampled_from("wxyz"), st.none() | st.floats(0, 1)),
     st.tuples(st.just("reimport"), st.booleans()),
+    st.tuples(st.sampled_from(["with_context", "detach", "keep_history", "purge"]), texts),
+    st.tuples(st.just("edit"), texts, st.floats(0, 1)),
+    st.tuples(st.just("go_on"), st.none() | texts),
+    st.tuples(st.just("warm"), st.booleans()),
 )
 # The sessions of a round act at the same time.
 histories = st.lists(st.dictionaries(st.sampled_from("wxyz"), actions, min_size=2), min_size=4, max_size=12)
@@ -113,11 +118,11 @@ class Actor:
         assert await self.stored() == (self.system_prompt, self.messages)
 
     async def stored(self):
-        messages, _ = await self.sessions.list_messages(self.key, 1000, "")
+        messages, _ = await self.parts.catalog.list_messages(self.key, 1000, "")
         return (await self.sessions.get(self.key)).setup.system_prompt, messages
 
-    async def generate(self, text, max_tokens, stop, cancel_after=None, on_token=None):
-        question, tokens = Message(Role.USER, text), []
+    async def generate(self, text, max_tokens, stop, cancel_after=None, on_token=None, service=None, **request):
+        given, tokens = request.pop("messages", (Message(Role.USER, text),)), []
         options = Settings(**letters_only(max_tokens, temperature=1, seed=max_tokens, stop=stop and (stop,)))
 
         async def send(token):
@@ -127,11 +132,48 @@ class Actor:
             if on_token:
                 await on_token()
 
-        finish = await self.parts.turns.generate(self.key, TurnRequest((question,), options), "", "", send)
-        prompt = self.render([*self.messages, question])
+        request = TurnRequest(given, options, **request)
+        finish = await (service or self.parts.turns).generate(self.key, request, "", "", send)
+        messages = [*self.messages[: request.keep_message_count], *given]
+        start = messages.pop().text if request.continue_reply else ""
+        shown = [*messages[:-1], Message(Role.USER, f"{request.context}\n\n{text}")] if request.context else messages
+        prompt = [*self.render(shown), *start.encode()]
         assert any(fed == prompt for fed, _ in self.engine.logits)
         self.engine.seen[finish.cache_source] += 1
-        self.messages += [question, Message(Role.ASSISTANT, "".join(token.text for token in tokens))]
+        self.messages = [*messages, Message(Role.ASSISTANT, start + "".join(token.text for token in tokens))]
+
+    async def with_context(self, context):
+        await self.generate("Why?", 6, None, context=context)
+
+    async def detach(self, text):
+        await self.generate(text, 7, None, service=self.parts.detached)
+
+    async def edit(self, text, share):
+        await self.generate(text, 8, None, keep_message_count=round(share * len(self.messages)))
+
+    async def go_on(self, start):
+        is_answered = self.messages and self.messages[-1].role is Role.ASSISTANT
+        given = (
+            () if start is None and is_answered else (Message(Role.USER, "So?"), Message(Role.ASSISTANT, start or ""))
+        )
+        await self.generate("", 9, None, messages=given, continue_reply=True)
+
+    async def warm(self, waits):
+        await self.sessions.warm(self.key)
+        if waits and (task := self.sessions._leases.yielding.get(self.key)):
+            await task
+
+    async def keep_history(self, system_prompt):
+        await self.sessions.update(self.key, Update(Settings(), [], system_prompt, keep_history=True), "")
+        self.system_prompt = system_prompt
+
+    async def purge(self, system_prompt):
+        """Deletes the session by label, while it is being warmed."""
+        await self.sessions.update(self.key, Update(Settings(), [], labels={"id": self.key.id}), "")
+        await self.sessions.warm(self.key)
+        assert await self.parts.catalog.delete_labelled(self.key.tenant, {"id": self.key.id}) == 1
+        await self.sessions.create(self.key, Setup(system_prompt), ())
+        self.system_prompt, self.messages = system_prompt, []
 
     async def stop(self, text):
         await self.generate(text, 40, None, on_token=lambda: self.parts.turns.cancel(self.key, ""))
@@ -202,7 +244,8 @@ async def play(history, chat_model, engine):
     thread = EngineThread(engine)
 
     async def rounds():
-        async with open_sessions(Generator(chat_model, thread, Limits()), thread, SqliteStore(None), 60) as parts:
+        generator = Generator(chat_model, thread, Limits())
+        async with open_sessions(generator, thread, SqliteStore(None), 60, lambda *_: nullcontext()) as parts:
             actors = {}
             actors |= {name: Actor(parts, engine, SessionKey("tenant", name), actors) for name in "wxyz"}
             for actor in actors.values():
@@ -254,6 +297,15 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     # Each pushes another off the device, whatever the timing.
     in_turn = [{name: ("generate", name * length, 2, None)} for length in (kv_tokens // 4, 1) for name in "wxyz"]
     rarer = [("stop", ""), ("rewind", 0.5), ("reimport", True), ("cancel", "", 1), ("append", ""), ("recreate", "")]
+    newer = [
+        ("with_context", "ab"),
+        ("go_on", None),
+        ("edit", "a", 0.5),
+        ("keep_history", "b"),
+        ("warm", True),
+        ("detach", ""),
+        ("purge", ""),
+    ]
 
     @settings(max_examples=int(share * min(settings().max_examples, 400)))
     @given(histories, st.sampled_from([0, 0.5, 9]))
@@ -266,6 +318,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
         * 4,
         9,
     )
+    @example([dict.fromkeys("wxyz", action) for action in newer], 0.5)
     @example([{"w": ("generate", "a", 1, None)}] * 6, 0)
     @example(in_turn, 0)
     @example(in_turn, 9)
@@ -288,4 +341,5 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     with mock.patch.object(transfers, "_SLICE_BYTES", 1):  # a block at a time, as a real model's would go
         check()
     actions = ["generate", "cancel", "stop", "append", "clear", "update", "recreate", "rewind", "fork", "reimport"]
+    actions += [name for name, *_ in newer]
     assert all(seen[kind] >= 4 for kind in [*actions, *CacheSource, "preempted", "imported cache"]), str(seen)

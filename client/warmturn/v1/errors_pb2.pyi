@@ -68,6 +68,12 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
     ERROR_REASON_SESSION_TOO_LARGE: _ErrorReason.ValueType  # 19
     """OUT_OF_RANGE. The session would take more than `--max-session-size` in the store. Metadata: `maximum`, in bytes."""
+    ERROR_REASON_TURN_NOT_FOUND: _ErrorReason.ValueType  # 20
+    """NOT_FOUND. The session has no such turn, running or committed. Metadata: `session_id`."""
+    ERROR_REASON_REPLY_RESTARTED: _ErrorReason.ValueType  # 21
+    """ABORTED. Another replica took the turn over and wrote other text than was sent: discard it, and watch the turn
+    from 0. Metadata: `session_id`.
+    """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. A failed call changes nothing, unless it failed for a lost connection, a deadline or
@@ -124,4 +130,10 @@ ERROR_REASON_QUOTA_EXCEEDED: ErrorReason.ValueType  # 18
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Metadata: the name of the tenant's `quota`, and its `maximum`."""
 ERROR_REASON_SESSION_TOO_LARGE: ErrorReason.ValueType  # 19
 """OUT_OF_RANGE. The session would take more than `--max-session-size` in the store. Metadata: `maximum`, in bytes."""
+ERROR_REASON_TURN_NOT_FOUND: ErrorReason.ValueType  # 20
+"""NOT_FOUND. The session has no such turn, running or committed. Metadata: `session_id`."""
+ERROR_REASON_REPLY_RESTARTED: ErrorReason.ValueType  # 21
+"""ABORTED. Another replica took the turn over and wrote other text than was sent: discard it, and watch the turn
+from 0. Metadata: `session_id`.
+"""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

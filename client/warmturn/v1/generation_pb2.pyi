@@ -332,6 +332,8 @@ class Settings(google.protobuf.message.Message):
     TEMPLATE_OPTIONS_FIELD_NUMBER: builtins.int
     CONTEXT_POLICY_FIELD_NUMBER: builtins.int
     STRICT_SCHEMA_FIELD_NUMBER: builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 or more. 0 always takes the likeliest token."""
     top_k: builtins.int
@@ -374,6 +376,10 @@ class Settings(google.protobuf.message.Message):
     """For `json_schema` and the tools of a forced call. Objects get no properties but those that they list, unless they
     set `additionalProperties`, and a keyword that cannot be enforced is refused instead of left out.
     """
+    presence_penalty: builtins.float
+    """From -2 to 2. Subtracted from the logit of each token that this turn has already generated."""
+    frequency_penalty: builtins.float
+    """From -2 to 2. The same, once for each time that it was generated."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ends the reply before the first of these strings to be completed. None may be empty.
@@ -411,11 +417,15 @@ class Settings(google.protobuf.message.Message):
         template_options: builtins.str | None = ...,
         context_policy: Global___ContextPolicy.ValueType | None = ...,
         strict_schema: builtins.bool | None = ...,
+        presence_penalty: builtins.float | None = ...,
+        frequency_penalty: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_policy", b"_context_policy"]) -> typing.Literal["context_policy"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ignore_eos", b"_ignore_eos"]) -> typing.Literal["ignore_eos"] | None: ...
     @typing.overload
@@ -424,6 +434,8 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
     @typing.overload

@@ -340,13 +340,23 @@ class ScoreRequest(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     INCLUDE_LOGITS_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    CONTEXT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Gets the tokenizer's own start token, if it has one. Text that spells a control token stays text."""
     include_logits: builtins.bool
     """Also sends every logit. The server computes only a little ahead of the reader."""
+    context: builtins.str
+    """Text that comes first and is not scored, so it can come from the prefix cache. It is tokenized by itself, and takes
+    the start token. Then every token of `text` or `token_ids` is scored, the first too.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Used as they are."""
+
+    @property
+    def context_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Instead of `context`."""
 
     def __init__(
         self,
@@ -354,8 +364,10 @@ class ScoreRequest(google.protobuf.message.Message):
         text: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         include_logits: builtins.bool = ...,
+        context: builtins.str = ...,
+        context_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["include_logits", b"include_logits", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "context_token_ids", b"context_token_ids", "include_logits", b"include_logits", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
 
 Global___ScoreRequest: typing_extensions.TypeAlias = ScoreRequest
 
@@ -369,19 +381,27 @@ class ScoreResponse(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     LOGITS_FIELD_NUMBER: builtins.int
     PERPLEXITY_FIELD_NUMBER: builtins.int
+    GREEDY_FIELD_NUMBER: builtins.int
+    CACHED_TOKEN_COUNT_FIELD_NUMBER: builtins.int
     logits: builtins.bytes
     """For each of this response's `token_ids`, the row of logits that follows it: little-endian 32-bit
     floats, one for each row of the model's head. That can be a few more than `vocab_size`.
     """
     perplexity: builtins.float
-    """In the last response, unless there was only one token: exp of minus the mean of `logprobs`."""
+    """In the last response, unless `logprobs` is empty: exp of minus the mean of `logprobs`."""
+    cached_token_count: builtins.int
+    """In the last response: how many tokens of the context were cached."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Joined, all the tokens that were scored."""
 
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """Joined, the natural log-probability of each token after the first, given those before it."""
+        """Joined, the natural log-probability of each token given those before it. Without a context, the first has none."""
+
+    @property
+    def greedy(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """For each of `logprobs`, whether its token was the likeliest."""
 
     def __init__(
         self,
@@ -390,9 +410,11 @@ class ScoreResponse(google.protobuf.message.Message):
         logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         logits: builtins.bytes = ...,
         perplexity: builtins.float | None = ...,
+        greedy: collections.abc.Iterable[builtins.bool] | None = ...,
+        cached_token_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_perplexity", b"_perplexity", "perplexity", b"perplexity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_perplexity", b"_perplexity", "logits", b"logits", "logprobs", b"logprobs", "perplexity", b"perplexity", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_perplexity", b"_perplexity", "cached_token_count", b"cached_token_count", "greedy", b"greedy", "logits", b"logits", "logprobs", b"logprobs", "perplexity", b"perplexity", "token_ids", b"token_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_perplexity", b"_perplexity"]) -> typing.Literal["perplexity"] | None: ...
 
 Global___ScoreResponse: typing_extensions.TypeAlias = ScoreResponse

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.field_mask_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import sys
@@ -22,11 +23,51 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _SessionOrder:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SessionOrderEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SessionOrder.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SESSION_ORDER_UNSPECIFIED: _SessionOrder.ValueType  # 0
+    """The same as `SESSION_ORDER_ID`."""
+    SESSION_ORDER_ID: _SessionOrder.ValueType  # 1
+    """By id, ascending."""
+    SESSION_ORDER_LAST_UPDATED: _SessionOrder.ValueType  # 2
+    """By `update_time`, newest first. A session that changes while the pages are read moves to the front, unseen."""
+
+class SessionOrder(_SessionOrder, metaclass=_SessionOrderEnumTypeWrapper):
+    """The order of a list of sessions."""
+
+SESSION_ORDER_UNSPECIFIED: SessionOrder.ValueType  # 0
+"""The same as `SESSION_ORDER_ID`."""
+SESSION_ORDER_ID: SessionOrder.ValueType  # 1
+"""By id, ascending."""
+SESSION_ORDER_LAST_UPDATED: SessionOrder.ValueType  # 2
+"""By `update_time`, newest first. A session that changes while the pages are read moves to the front, unseen."""
+Global___SessionOrder: typing_extensions.TypeAlias = SessionOrder
+
 @typing.final
 class Session(google.protobuf.message.Message):
     """A conversation's state. Its messages come from `ListMessages`, so this does not grow with them."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     ID_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
@@ -40,6 +81,9 @@ class Session(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     TTL_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    PREVIEW_FIELD_NUMBER: builtins.int
+    RUNNING_TURN_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique among the caller's sessions."""
     etag: builtins.str
@@ -52,6 +96,8 @@ class Session(google.protobuf.message.Message):
     """What a load balancer should hash to keep the session near its cache: its `id`, or for a fork its parent's key."""
     raw: builtins.bool
     """As in `CreateSessionRequest`. It never changes."""
+    preview: builtins.str
+    """The start of the first user message, for a list of chats. A session from an older release gets it with a turn."""
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Only the fields that were set on the session."""
@@ -76,6 +122,14 @@ class Session(google.protobuf.message.Message):
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """`update_time` and `ttl` added. Unset if it never expires."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """As in `CreateSessionRequest`."""
+
+    @property
+    def running_turn(self) -> Global___RunningTurn:
+        """Set by `GetSession` while a detached turn runs."""
+
     def __init__(
         self,
         *,
@@ -91,17 +145,68 @@ class Session(google.protobuf.message.Message):
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        preview: builtins.str = ...,
+        running_turn: Global___RunningTurn | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "settings", b"settings", "ttl", b"ttl", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "expire_time", b"expire_time", "id", b"id", "message_count", b"message_count", "raw", b"raw", "routing_key", b"routing_key", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_time", b"update_time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "running_turn", b"running_turn", "settings", b"settings", "ttl", b"ttl", "update_time", b"update_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "message_count", b"message_count", "preview", b"preview", "raw", b"raw", "routing_key", b"routing_key", "running_turn", b"running_turn", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_time", b"update_time"]) -> None: ...
 
 Global___Session: typing_extensions.TypeAlias = Session
+
+@typing.final
+class RunningTurn(google.protobuf.message.Message):
+    """A detached turn that is not committed yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    MESSAGES_FIELD_NUMBER: builtins.int
+    KEEP_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    CONTINUE_REPLY_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """For `WatchTurn` and `CancelTurn`."""
+    keep_message_count: builtins.int
+    """How many of the session's messages come before those."""
+    continue_reply: builtins.bool
+    """As in `GenerateRequest`."""
+    @property
+    def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
+        """Its new messages."""
+
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
+        keep_message_count: builtins.int = ...,
+        continue_reply: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["continue_reply", b"continue_reply", "keep_message_count", b"keep_message_count", "messages", b"messages", "request_id", b"request_id"]) -> None: ...
+
+Global___RunningTurn: typing_extensions.TypeAlias = RunningTurn
 
 @typing.final
 class CreateSessionRequest(google.protobuf.message.Message):
     """Every field is optional."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     SESSION_ID_FIELD_NUMBER: builtins.int
     SYSTEM_PROMPT_FIELD_NUMBER: builtins.int
@@ -110,6 +215,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     RAW_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     TTL_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Up to 128 ASCII letters, digits and `-_.:@`, not starting with a dot. Empty lets the server choose."""
     system_prompt: builtins.str
@@ -137,6 +243,12 @@ class CreateSessionRequest(google.protobuf.message.Message):
         Unset takes the server's `--default-ttl`.
         """
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """To find it by. Up to 32, of any text: a key has 1 to 128 characters, and a value up to 1,024.
+        Forks and exports have them too.
+        """
+
     def __init__(
         self,
         *,
@@ -147,9 +259,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         raw: builtins.bool = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
 
 Global___CreateSessionRequest: typing_extensions.TypeAlias = CreateSessionRequest
 
@@ -189,17 +302,37 @@ class GenerateRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     ETAG_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
+    CONTEXT_FIELD_NUMBER: builtins.int
+    KEEP_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
+    CONTINUE_REPLY_FIELD_NUMBER: builtins.int
+    DETACH_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     prompt: builtins.str
     """Short for one message with `ROLE_USER`."""
     request_id: builtins.str
     """Makes retries safe; up to 128 characters. If a turn with this id is committed, its reply is sent
-    again in few events, `etag` is not checked, and nothing changes. Reusing an id for other messages,
-    settings or tools is INVALID_ARGUMENT. An id is forgotten when its reply is cleared or rewound.
+    again in few events, `etag` is not checked, and nothing changes. Reusing an id for another
+    request is INVALID_ARGUMENT. An id is forgotten when its reply is cleared or rewound.
     """
     etag: builtins.str
     """If not empty, must equal `Session.etag`."""
+    context: builtins.str
+    """Text that the model sees in this turn only, such as retrieved documents. It goes at the start of the last user
+    message, with a blank line after it, and never into the history.
+    """
+    keep_message_count: builtins.int
+    """Replaces all messages after this many of the oldest, in the turn's own commit: if it fails, they stay.
+    With a prompt this edits a question, and without one it regenerates an answer.
+    """
+    continue_reply: builtins.bool
+    """Goes on with the last message, which must be the assistant's: a stored one, or the last of `messages`.
+    The events have only what is new, and the commit adds that to the message.
+    """
+    detach: builtins.bool
+    """The turn runs to its end whoever listens, and another replica finishes it if this one dies. That is certain once
+    any event has come. Only `CancelTurn` stops it. Without a `request_id`, the server chooses one.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """The new messages."""
@@ -222,11 +355,74 @@ class GenerateRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         etag: builtins.str = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
+        context: builtins.str = ...,
+        keep_message_count: builtins.int | None = ...,
+        continue_reply: builtins.bool = ...,
+        detach: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["etag", b"etag", "messages", b"messages", "prompt", b"prompt", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "keep_message_count", b"keep_message_count", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "context", b"context", "continue_reply", b"continue_reply", "detach", b"detach", "etag", b"etag", "keep_message_count", b"keep_message_count", "messages", b"messages", "prompt", b"prompt", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_message_count", b"_keep_message_count"]) -> typing.Literal["keep_message_count"] | None: ...
 
 Global___GenerateRequest: typing_extensions.TypeAlias = GenerateRequest
+
+@typing.final
+class WatchTurnRequest(google.protobuf.message.Message):
+    """Which turn to watch."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    SKIP_TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    request_id: builtins.str
+    """Empty means the detached turn that is running."""
+    skip_token_count: builtins.int
+    """How many `Token.ids` have been seen already. The events start after the token event that had the last of them,
+    so discard any reasoning, tool call or text that came after that event.
+    """
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        request_id: builtins.str = ...,
+        skip_token_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "session_id", b"session_id", "skip_token_count", b"skip_token_count"]) -> None: ...
+
+Global___WatchTurnRequest: typing_extensions.TypeAlias = WatchTurnRequest
+
+@typing.final
+class WarmSessionRequest(google.protobuf.message.Message):
+    """Which session to warm."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["session_id", b"session_id"]) -> None: ...
+
+Global___WarmSessionRequest: typing_extensions.TypeAlias = WarmSessionRequest
+
+@typing.final
+class WarmSessionResponse(google.protobuf.message.Message):
+    """The result of `WarmSession`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___WarmSessionResponse: typing_extensions.TypeAlias = WarmSessionResponse
 
 @typing.final
 class GenerateResponse(google.protobuf.message.Message):
@@ -321,6 +517,22 @@ class UpdateSessionRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
     SYSTEM_PROMPT_FIELD_NUMBER: builtins.int
@@ -328,20 +540,26 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     ETAG_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     TTL_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    KEEP_HISTORY_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     system_prompt: builtins.str
-    """Setting it, even to its present value, clears the history. The call returns once it is in the KV cache."""
+    """Setting it, even to its present value, clears the history unless `keep_history` is set.
+    The call returns once it is in the KV cache.
+    """
     etag: builtins.str
     """If not empty, must equal `Session.etag`."""
+    keep_history: builtins.bool
+    """Changes `system_prompt` in place. The history is computed again behind it."""
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Changing settings keeps the history and its cache."""
 
     @property
     def update_mask(self) -> google.protobuf.field_mask_pb2.FieldMask:
-        """The fields to replace: `system_prompt`, `tools`, `ttl`, `settings`, single ones such as `settings.top_k`, or `*`,
-        which takes in `ttl` only if that is set.
+        """The fields to replace: `system_prompt`, `tools`, `ttl`, `labels`, `settings`, single ones such as `settings.top_k`
+        and `labels.title`, or `*`, which takes in `ttl` and `labels` only if they are set.
         A field that is named here and unset above is removed. Empty means the fields that are set above.
         """
 
@@ -353,6 +571,10 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     def ttl(self) -> google.protobuf.duration_pb2.Duration:
         """Counts from this call. Zero, or its removal, keeps the session forever."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Replace all of the session's, unless `update_mask` names single ones."""
+
     def __init__(
         self,
         *,
@@ -363,9 +585,11 @@ class UpdateSessionRequest(google.protobuf.message.Message):
         etag: builtins.str = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        keep_history: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "settings", b"settings", "system_prompt", b"system_prompt", "ttl", b"ttl", "update_mask", b"update_mask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_mask", b"update_mask"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "keep_history", b"keep_history", "labels", b"labels", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_mask", b"update_mask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_system_prompt", b"_system_prompt"]) -> typing.Literal["system_prompt"] | None: ...
 
 Global___UpdateSessionRequest: typing_extensions.TypeAlias = UpdateSessionRequest
@@ -474,21 +698,62 @@ class ListMessagesResponse(google.protobuf.message.Message):
 
     MESSAGES_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MESSAGE_INFOS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """Oldest first."""
 
+    @property
+    def message_infos(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___MessageInfo]:
+        """One for each of `messages`, in the same order."""
+
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         next_page_token: builtins.str = ...,
+        message_infos: collections.abc.Iterable[Global___MessageInfo] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message_infos", b"message_infos", "messages", b"messages", "next_page_token", b"next_page_token"]) -> None: ...
 
 Global___ListMessagesResponse: typing_extensions.TypeAlias = ListMessagesResponse
+
+@typing.final
+class MessageInfo(google.protobuf.message.Message):
+    """What the server knows about a stored message. Forks and exports keep it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
+    FINISH_REASON_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Unique in its session. A reply that is continued keeps its id, and one that is regenerated does not."""
+    finish_reason: warmturn.v1.generation_pb2.FinishReason.ValueType
+    """For a reply that the model generated: why it ended."""
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was stored. Unset if an older release stored it."""
+
+    @property
+    def usage(self) -> warmturn.v1.generation_pb2.Usage:
+        """For such a reply. If it was continued, `generated_token_count` covers all of it, and the rest its last turn."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        finish_reason: warmturn.v1.generation_pb2.FinishReason.ValueType = ...,
+        usage: warmturn.v1.generation_pb2.Usage | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "finish_reason", b"finish_reason", "id", b"id", "usage", b"usage"]) -> None: ...
+
+Global___MessageInfo: typing_extensions.TypeAlias = MessageInfo
 
 @typing.final
 class GetSessionRequest(google.protobuf.message.Message):
@@ -535,19 +800,49 @@ class ListSessionsRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    ORDER_FIELD_NUMBER: builtins.int
+    OMIT_SYSTEM_PROMPTS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """0 means 100, and more than 1,000 means 1,000. A page also ends before it passes 1 MiB."""
     page_token: builtins.str
     """Empty for the first page."""
+    order: Global___SessionOrder.ValueType
+    """The default is by id."""
+    omit_system_prompts: builtins.bool
+    """Leaves `Session.system_prompt` empty."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Only sessions that have all of these."""
+
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        order: Global___SessionOrder.ValueType = ...,
+        omit_system_prompts: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "omit_system_prompts", b"omit_system_prompts", "order", b"order", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 Global___ListSessionsRequest: typing_extensions.TypeAlias = ListSessionsRequest
 
@@ -563,7 +858,7 @@ class ListSessionsResponse(google.protobuf.message.Message):
     """Empty on the last page."""
     @property
     def sessions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Session]:
-        """In the order of their ids."""
+        """In the order that was asked for."""
 
     def __init__(
         self,
@@ -608,6 +903,60 @@ class DeleteSessionResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___DeleteSessionResponse: typing_extensions.TypeAlias = DeleteSessionResponse
+
+@typing.final
+class DeleteSessionsRequest(google.protobuf.message.Message):
+    """Which sessions to remove."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LABELS_FIELD_NUMBER: builtins.int
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """At least one. A session goes if it has all of these."""
+
+    def __init__(
+        self,
+        *,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels"]) -> None: ...
+
+Global___DeleteSessionsRequest: typing_extensions.TypeAlias = DeleteSessionsRequest
+
+@typing.final
+class DeleteSessionsResponse(google.protobuf.message.Message):
+    """The result of `DeleteSessions`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DELETED_COUNT_FIELD_NUMBER: builtins.int
+    deleted_count: builtins.int
+    """How many this call removed."""
+    def __init__(
+        self,
+        *,
+        deleted_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deleted_count", b"deleted_count"]) -> None: ...
+
+Global___DeleteSessionsResponse: typing_extensions.TypeAlias = DeleteSessionsResponse
 
 @typing.final
 class CancelTurnRequest(google.protobuf.message.Message):

@@ -49,6 +49,16 @@ class SessionServiceStub(object):
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.WatchTurn = channel.unary_stream(
+                '/warmturn.v1.SessionService/WatchTurn',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.WatchTurnRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.WarmSession = channel.unary_unary(
+                '/warmturn.v1.SessionService/WarmSession',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.WarmSessionRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.WarmSessionResponse.FromString,
+                _registered_method=True)
         self.ClearSession = channel.unary_unary(
                 '/warmturn.v1.SessionService/ClearSession',
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.ClearSessionRequest.SerializeToString,
@@ -83,6 +93,11 @@ class SessionServiceStub(object):
                 '/warmturn.v1.SessionService/DeleteSession',
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.FromString,
+                _registered_method=True)
+        self.DeleteSessions = channel.unary_unary(
+                '/warmturn.v1.SessionService/DeleteSessions',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsResponse.FromString,
                 _registered_method=True)
         self.CancelTurn = channel.unary_unary(
                 '/warmturn.v1.SessionService/CancelTurn',
@@ -134,6 +149,28 @@ class SessionServiceServicer(object):
         which happened: it discards the tokens that it got, and retries with the same `request_id`.
 
         The session is busy until the client has room for every token, so read the stream or cancel it.
+        A turn with `detach` is different: it goes on without the call.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchTurn(self, request, context):
+        """Streams the events of a turn, on any replica: live for a detached one, and otherwise once it is committed.
+        Any number of calls may watch, and ending one changes nothing. A detached turn that failed gives its error.
+
+        `ERROR_REASON_REPLY_RESTARTED` means that the events so far no longer hold: discard them and watch from 0.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WarmSession(self, request, context):
+        """Starts bringing a session's cache onto this replica's device, or computing it, and returns at once. The work yields
+        to every other request, and the session is not busy meanwhile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,7 +184,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateSession(self, request, context):
-        """Changes the settings, the tools or the system prompt.
+        """Changes the settings, the tools, the labels, the ttl or the system prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -175,7 +212,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListSessions(self, request, context):
-        """Lists sessions in the order of their ids.
+        """Lists sessions: all of them, or those with given labels.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +220,14 @@ class SessionServiceServicer(object):
 
     def DeleteSession(self, request, context):
         """Removes a session and its caches. Other replicas drop theirs within seconds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteSessions(self, request, context):
+        """Removes every session with given labels, as `DeleteSession` does, even a busy one: its turn gets NOT_FOUND.
+        If the call fails midway, some are gone, and it can be repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -204,7 +249,7 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RewindSession(self, request, context):
-        """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt.
+        """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -236,6 +281,16 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=warmturn_dot_v1_dot_session__service__pb2.GenerateRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.SerializeToString,
+            ),
+            'WatchTurn': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchTurn,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.WatchTurnRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.SerializeToString,
+            ),
+            'WarmSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmSession,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.WarmSessionRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.WarmSessionResponse.SerializeToString,
             ),
             'ClearSession': grpc.unary_unary_rpc_method_handler(
                     servicer.ClearSession,
@@ -271,6 +326,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.DeleteSession,
                     request_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.SerializeToString,
+            ),
+            'DeleteSessions': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteSessions,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsResponse.SerializeToString,
             ),
             'CancelTurn': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelTurn,
@@ -357,6 +417,60 @@ class SessionService(object):
             '/warmturn.v1.SessionService/Generate',
             warmturn_dot_v1_dot_session__service__pb2.GenerateRequest.SerializeToString,
             warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchTurn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmturn.v1.SessionService/WatchTurn',
+            warmturn_dot_v1_dot_session__service__pb2.WatchTurnRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/WarmSession',
+            warmturn_dot_v1_dot_session__service__pb2.WarmSessionRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.WarmSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -546,6 +660,33 @@ class SessionService(object):
             '/warmturn.v1.SessionService/DeleteSession',
             warmturn_dot_v1_dot_session__service__pb2.DeleteSessionRequest.SerializeToString,
             warmturn_dot_v1_dot_session__service__pb2.DeleteSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteSessions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/DeleteSessions',
+            warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.DeleteSessionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

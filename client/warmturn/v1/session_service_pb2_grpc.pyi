@@ -57,6 +57,38 @@ _SessionServiceGenerateType = typing_extensions.TypeVar(
     ],
 )
 
+_SessionServiceWatchTurnType = typing_extensions.TypeVar(
+    '_SessionServiceWatchTurnType',
+    grpc.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.WatchTurnRequest,
+        warmturn.v1.session_service_pb2.GenerateResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.WatchTurnRequest,
+        warmturn.v1.session_service_pb2.GenerateResponse,
+    ],
+    default=grpc.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.WatchTurnRequest,
+        warmturn.v1.session_service_pb2.GenerateResponse,
+    ],
+)
+
+_SessionServiceWarmSessionType = typing_extensions.TypeVar(
+    '_SessionServiceWarmSessionType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.WarmSessionRequest,
+        warmturn.v1.session_service_pb2.WarmSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.WarmSessionRequest,
+        warmturn.v1.session_service_pb2.WarmSessionResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.WarmSessionRequest,
+        warmturn.v1.session_service_pb2.WarmSessionResponse,
+    ],
+)
+
 _SessionServiceClearSessionType = typing_extensions.TypeVar(
     '_SessionServiceClearSessionType',
     grpc.UnaryUnaryMultiCallable[
@@ -169,6 +201,22 @@ _SessionServiceDeleteSessionType = typing_extensions.TypeVar(
     ],
 )
 
+_SessionServiceDeleteSessionsType = typing_extensions.TypeVar(
+    '_SessionServiceDeleteSessionsType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+        warmturn.v1.session_service_pb2.DeleteSessionsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+        warmturn.v1.session_service_pb2.DeleteSessionsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+        warmturn.v1.session_service_pb2.DeleteSessionsResponse,
+    ],
+)
+
 _SessionServiceCancelTurnType = typing_extensions.TypeVar(
     '_SessionServiceCancelTurnType',
     grpc.UnaryUnaryMultiCallable[
@@ -249,7 +297,7 @@ _SessionServiceImportSessionType = typing_extensions.TypeVar(
     ],
 )
 
-class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType, _SessionServiceCancelTurnType, _SessionServiceForkSessionType, _SessionServiceRewindSessionType, _SessionServiceExportSessionType, _SessionServiceImportSessionType]):
+class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceWatchTurnType, _SessionServiceWarmSessionType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType, _SessionServiceDeleteSessionsType, _SessionServiceCancelTurnType, _SessionServiceForkSessionType, _SessionServiceRewindSessionType, _SessionServiceExportSessionType, _SessionServiceImportSessionType]):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
@@ -266,6 +314,14 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.UnaryStreamMultiCallable[
             warmturn.v1.session_service_pb2.GenerateRequest,
             warmturn.v1.session_service_pb2.GenerateResponse,
+        ],
+        grpc.UnaryStreamMultiCallable[
+            warmturn.v1.session_service_pb2.WatchTurnRequest,
+            warmturn.v1.session_service_pb2.GenerateResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.WarmSessionRequest,
+            warmturn.v1.session_service_pb2.WarmSessionResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.ClearSessionRequest,
@@ -294,6 +350,10 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.DeleteSessionRequest,
             warmturn.v1.session_service_pb2.DeleteSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+            warmturn.v1.session_service_pb2.DeleteSessionsResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.CancelTurnRequest,
@@ -327,6 +387,14 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
             warmturn.v1.session_service_pb2.GenerateRequest,
             warmturn.v1.session_service_pb2.GenerateResponse,
         ],
+        grpc.aio.UnaryStreamMultiCallable[
+            warmturn.v1.session_service_pb2.WatchTurnRequest,
+            warmturn.v1.session_service_pb2.GenerateResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.WarmSessionRequest,
+            warmturn.v1.session_service_pb2.WarmSessionResponse,
+        ],
         grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.ClearSessionRequest,
             warmturn.v1.session_service_pb2.ClearSessionResponse,
@@ -354,6 +422,10 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.DeleteSessionRequest,
             warmturn.v1.session_service_pb2.DeleteSessionResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+            warmturn.v1.session_service_pb2.DeleteSessionsResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.CancelTurnRequest,
@@ -388,13 +460,29 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     which happened: it discards the tokens that it got, and retries with the same `request_id`.
 
     The session is busy until the client has room for every token, so read the stream or cancel it.
+    A turn with `detach` is different: it goes on without the call.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+
+    WatchTurn: _SessionServiceWatchTurnType
+    """Streams the events of a turn, on any replica: live for a detached one, and otherwise once it is committed.
+    Any number of calls may watch, and ending one changes nothing. A detached turn that failed gives its error.
+
+    `ERROR_REASON_REPLY_RESTARTED` means that the events so far no longer hold: discard them and watch from 0.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    """
+
+    WarmSession: _SessionServiceWarmSessionType
+    """Starts bringing a session's cache onto this replica's device, or computing it, and returns at once. The work yields
+    to every other request, and the session is not busy meanwhile.
     """
 
     ClearSession: _SessionServiceClearSessionType
     """Forgets the messages. The settings stay, and so do the system prompt and its cache unless asked."""
 
     UpdateSession: _SessionServiceUpdateSessionType
-    """Changes the settings, the tools or the system prompt."""
+    """Changes the settings, the tools, the labels, the ttl or the system prompt."""
 
     AppendMessages: _SessionServiceAppendMessagesType
     """Adds messages without generating, and returns once they are in the KV cache."""
@@ -406,10 +494,15 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Returns one session."""
 
     ListSessions: _SessionServiceListSessionsType
-    """Lists sessions in the order of their ids."""
+    """Lists sessions: all of them, or those with given labels."""
 
     DeleteSession: _SessionServiceDeleteSessionType
     """Removes a session and its caches. Other replicas drop theirs within seconds."""
+
+    DeleteSessions: _SessionServiceDeleteSessionsType
+    """Removes every session with given labels, as `DeleteSession` does, even a busy one: its turn gets NOT_FOUND.
+    If the call fails midway, some are gone, and it can be repeated.
+    """
 
     CancelTurn: _SessionServiceCancelTurnType
     """The stop button. Ends the session's running turn on whichever replica has it, and returns once that is
@@ -420,7 +513,7 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Copies a session as last committed, without its request ids. The two share their cache up to where they part."""
 
     RewindSession: _SessionServiceRewindSessionType
-    """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt."""
+    """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`."""
 
     ExportSession: _SessionServiceExportSessionType
     """Streams a session as a versioned and checksummed file, without its request ids."""
@@ -436,6 +529,14 @@ SessionServiceAsyncStub: typing_extensions.TypeAlias = SessionServiceStub[
     grpc.aio.UnaryStreamMultiCallable[
         warmturn.v1.session_service_pb2.GenerateRequest,
         warmturn.v1.session_service_pb2.GenerateResponse,
+    ],
+    grpc.aio.UnaryStreamMultiCallable[
+        warmturn.v1.session_service_pb2.WatchTurnRequest,
+        warmturn.v1.session_service_pb2.GenerateResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.WarmSessionRequest,
+        warmturn.v1.session_service_pb2.WarmSessionResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.session_service_pb2.ClearSessionRequest,
@@ -464,6 +565,10 @@ SessionServiceAsyncStub: typing_extensions.TypeAlias = SessionServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.session_service_pb2.DeleteSessionRequest,
         warmturn.v1.session_service_pb2.DeleteSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+        warmturn.v1.session_service_pb2.DeleteSessionsResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.session_service_pb2.CancelTurnRequest,
@@ -516,6 +621,32 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         which happened: it discards the tokens that it got, and retries with the same `request_id`.
 
         The session is busy until the client has room for every token, so read the stream or cancel it.
+        A turn with `detach` is different: it goes on without the call.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @abc.abstractmethod
+    def WatchTurn(
+        self,
+        request: warmturn.v1.session_service_pb2.WatchTurnRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[warmturn.v1.session_service_pb2.GenerateResponse], collections.abc.AsyncIterator[warmturn.v1.session_service_pb2.GenerateResponse]]:
+        """Streams the events of a turn, on any replica: live for a detached one, and otherwise once it is committed.
+        Any number of calls may watch, and ending one changes nothing. A detached turn that failed gives its error.
+
+        `ERROR_REASON_REPLY_RESTARTED` means that the events so far no longer hold: discard them and watch from 0.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+
+    @abc.abstractmethod
+    def WarmSession(
+        self,
+        request: warmturn.v1.session_service_pb2.WarmSessionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.WarmSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.WarmSessionResponse]]:
+        """Starts bringing a session's cache onto this replica's device, or computing it, and returns at once. The work yields
+        to every other request, and the session is not busy meanwhile.
         """
 
     @abc.abstractmethod
@@ -532,7 +663,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.UpdateSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.UpdateSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.UpdateSessionResponse]]:
-        """Changes the settings, the tools or the system prompt."""
+        """Changes the settings, the tools, the labels, the ttl or the system prompt."""
 
     @abc.abstractmethod
     def AppendMessages(
@@ -564,7 +695,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.ListSessionsRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.ListSessionsResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.ListSessionsResponse]]:
-        """Lists sessions in the order of their ids."""
+        """Lists sessions: all of them, or those with given labels."""
 
     @abc.abstractmethod
     def DeleteSession(
@@ -573,6 +704,16 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.DeleteSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.DeleteSessionResponse]]:
         """Removes a session and its caches. Other replicas drop theirs within seconds."""
+
+    @abc.abstractmethod
+    def DeleteSessions(
+        self,
+        request: warmturn.v1.session_service_pb2.DeleteSessionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.DeleteSessionsResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.DeleteSessionsResponse]]:
+        """Removes every session with given labels, as `DeleteSession` does, even a busy one: its turn gets NOT_FOUND.
+        If the call fails midway, some are gone, and it can be repeated.
+        """
 
     @abc.abstractmethod
     def CancelTurn(
@@ -598,7 +739,7 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.RewindSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.RewindSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.RewindSessionResponse]]:
-        """Removes the latest messages. To regenerate a reply, remove it and call `Generate` with no prompt."""
+        """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`."""
 
     @abc.abstractmethod
     def ExportSession(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shlex
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -51,12 +52,28 @@ from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.add_typer(models.app, name="models")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"warmturn-server {version('warmturn')}")
+        raise typer.Exit
+
+
 @app.callback()
-def start() -> None:
+def start(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Serves a language model as stateful chat sessions over gRPC."""
     start_logging(LogFormat.TEXT)
 

@@ -24,6 +24,7 @@ class Request:
     token_ids: list[int]  # the prompt, then what was generated
     cache_query: CacheQuery
     tenant: str = ""  # tenants get equal shares of the batch
+    is_background: bool = False  # it runs only on what other requests leave
     cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
     submitted_at: float = field(default_factory=time.monotonic, init=False)
     started_at: float | None = field(default=None, init=False)  # when it first joined the batch

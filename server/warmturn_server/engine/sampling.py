@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class SamplingParams:
     token_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     top_logprobs: int | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
 
 
 class Constraint(Protocol):
@@ -62,7 +65,8 @@ class Sampler:
         self._biased = np.array(list(params.token_bias), np.intp)
         self._biases = np.array(list(params.token_bias.values()), np.float64)
         self._window = PenaltyWindow(params.repeat_window) if params.repeat_penalty != 1 else None
-        self._is_plain = not (constraint or params.token_bias or self._window)
+        self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
+        self._is_plain = not (constraint or params.token_bias or self._window) and self._counts is None
         self._is_greedy = params.temperature < _GREEDY_BELOW
         self._inv_temperature = 1 if self._is_greedy else max(1 / params.temperature, 1e-30)
         self._randoms = itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed)
@@ -71,7 +75,8 @@ class Sampler:
     def for_device(self, history: Sequence[int]) -> RowSampling | None:
         """Returns what the device needs to sample this request's tokens, or None if the host needs their logits."""
         self._row.history = history
-        return None if self.constraint or self.params.top_logprobs is not None else self._row
+        needs_logits = self.constraint or self.params.top_logprobs is not None or self._counts is not None
+        return None if needs_logits else self._row
 
     def advance(self) -> None:
         """Moves past a token that the device has sampled."""
@@ -88,6 +93,8 @@ class Sampler:
             self._adjust(logits, history)
         token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
         self.advance()
+        if self._counts is not None:
+            self._counts[token_id] += 1
         if self.constraint:
             self.constraint.advance(token_id)
         return token_id
@@ -120,6 +127,9 @@ class Sampler:
         if self._window:
             self._window.advance(history)
             penalize(logits, self._window.ids, self.params.repeat_penalty)
+        if counts := self._counts:
+            ids, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
+            logits[ids] -= self.params.presence_penalty + self.params.frequency_penalty * times
         if self.constraint:
             np.putmask(logits, self.constraint.forbidden().result(), -np.inf)
 

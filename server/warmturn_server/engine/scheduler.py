@@ -49,6 +49,7 @@ class Scheduler:
         self.prefill_budget = PrefillBudget()
         self.time_share = TimeShare()
         self.waiting = TenantQueues()
+        self.background = TenantQueues()  # admitted only while nothing else waits
         self.running: dict[Request, SequenceCache] = {}  # oldest first
         # These hold a place in the batch while another request computes a common prefix of the given length.
         self.waiting_for_prefix: dict[Request, tuple[Request, int]] = {}
@@ -59,7 +60,7 @@ class Scheduler:
         """Queues a request. If that overfills the queue, returns the one to refuse: this one, or another tenant's."""
         self._admit_waiting()
         self._caches.touch(request.cache_query.key)
-        self.waiting.add(request)
+        self._queue_of(request).add(request)
         # With no queue there is nowhere to wait while idle caches are saved in slices.
         self._admit_waiting(may_stall=not self._limits.max_queue)
         if request not in self.waiting or len(self.waiting) <= self._limits.max_queue:
@@ -79,8 +80,8 @@ class Scheduler:
             self._caches.unpin(request.cache_query.key)
         elif request in self.waiting_for_prefix:
             del self.waiting_for_prefix[request]
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        elif request in (queue := self._queue_of(request)):
+            queue.remove(request)
 
     def pause(self, request: Request) -> None:
         """Sets a request aside until `resume`."""
@@ -101,6 +102,7 @@ class Scheduler:
         self._make_room_to_decode()
         self._requeue_prefix_waiters()
         self._admit_waiting()
+        self._admit_background()
         for request in list(self._newly_admitted):
             if (cache := self.running[request]).is_restored:
                 self._record_cache_hit(request, len(cache.token_ids))
@@ -121,6 +123,8 @@ class Scheduler:
             else:
                 batch[request] = self._next_tokens(request, count)
                 num_decoding += count
+        if foreground := {request: count for request, count in prompts.items() if not request.is_background}:
+            prompts = foreground
         quick = self._take_quick_prompts(batch, prompts) if self._limits.shares_time and batch else {}
         if self._limits.shares_time and (fair := self._fair_step(batch, prompts)):
             return fair | quick
@@ -177,9 +181,21 @@ class Scheduler:
                 self._preempt(_choose_to_preempt(self.running))
 
     def _preempt(self, request: Request) -> None:
-        self._stats.num_preemptions += request in self.running
+        self._stats.num_preemptions += request in self.running and not request.is_background
         self.remove(request)
-        self.waiting.add(request, first=True)
+        self._queue_of(request).add(request, first=True)
+
+    def _queue_of(self, request: Request) -> "TenantQueues":
+        return self.background if request.is_background else self.waiting
+
+    def _admit_background(self) -> None:
+        """Admits a background request, if none is running. Two would only delay each other."""
+        if not self.background or self.waiting or self.waiting_for_prefix:
+            return
+        if len(self.running) < self._limits.max_batch and not any(request.is_background for request in self.running):
+            request = self.background.next_up({})
+            if self._start(request, may_stall=False):
+                self.background.remove(request)
 
     def _admit_waiting(self, *, may_stall: bool = False) -> None:
         """Admits requests while there is room, and preempts for a tenant that has less than its share."""
@@ -189,9 +205,10 @@ class Scheduler:
             request, is_full = self.waiting.next_up(places), len(placed) >= self._limits.max_batch
             if not is_full and self._admit(request, may_stall=may_stall):
                 self.waiting.remove(request)
-            elif places[request.tenant] + 1 < max(places.values(), default=0) and (
-                is_full or not self._caches.has_room(request)
-            ):
+            elif (
+                places[request.tenant] + 1 < max(places.values(), default=0)
+                or any(other.is_background for other in placed)
+            ) and (is_full or not self._caches.has_room(request)):
                 self._preempt(_choose_to_preempt(placed))
             else:
                 return
@@ -200,6 +217,9 @@ class Scheduler:
         if awaited := self._find_prefix_in_progress(request):
             self.waiting_for_prefix[request] = awaited
             return True
+        return self._start(request, may_stall=may_stall)
+
+    def _start(self, request: Request, *, may_stall: bool) -> bool:
         cache = self._caches.pin(request, may_stall=may_stall or not self.running)
         if cache is None:
             return False
@@ -216,7 +236,8 @@ class Scheduler:
         best: tuple[Request, int] | None = None
         wanted = request.cacheable_ids
         for other, cache in self.running.items():
-            if cache.prefix_namespace == query.prefix_namespace and len(cache.token_ids) < len(other.token_ids) - 1:
+            is_prefilling = len(cache.token_ids) < len(other.token_ids) - 1 and not other.is_background
+            if is_prefilling and cache.prefix_namespace == query.prefix_namespace:
                 shared = common_length(other.token_ids, wanted)
                 if shared > max(len(cache.token_ids), best[1] if best else 0):
                     best = other, shared
@@ -256,9 +277,9 @@ class Scheduler:
 
 
 def _choose_to_preempt(requests: Collection[Request]) -> Request:
-    """Returns the youngest request of the tenant that has the most."""
+    """Returns a background request, or else the youngest of the tenant that has the most."""
     places = Counter(request.tenant for request in requests)
-    return max(reversed(list(requests)), key=lambda request: places[request.tenant])
+    return max(reversed(list(requests)), key=lambda request: (request.is_background, places[request.tenant]))
 
 
 def _split_among_tenants(pending: dict[Request, int], budget: int) -> dict[Request, int]:

@@ -12,6 +12,7 @@ from typing import Any
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
+from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.telemetry.call import Call, current_call
 from warmturn_server.util.fair_pool import current_tenant
 from warmturn_server.util.host_time import host_time
@@ -50,6 +51,12 @@ class CallScope:
     @contextmanager
     def open(self, call: Call, headers: Headers) -> Iterator[Tenant]:
         """Authenticates a call, and records how it ends. Every failure leaves the block as a `RequestError`."""
+        with self._recording(call, headers):
+            _act_as(call, tenant := self._limiter.authenticate(headers))
+            yield tenant
+
+    @contextmanager
+    def _recording(self, call: Call, headers: Headers) -> Iterator[None]:
         task = asyncio.current_task()
         assert task is not None
         # The task outlives this block, until the response and the status are sent.
@@ -57,11 +64,7 @@ class CallScope:
         task.add_done_callback(self._tasks.discard)
         current_call.set(call)
         try:
-            tenant = self._limiter.authenticate(headers)
-            call.tenant = tenant.name
-            current_tenant.set(tenant.name)
-            host_time.note_call(tenant.name)
-            yield tenant
+            yield
         except RequestError as error:
             call.fail(error.reason)
             raise
@@ -81,7 +84,19 @@ class CallScope:
             message = f"this tenant has {self._max_calls} calls open, which fill the queue (--max-queue): retry shortly"
             raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_calls)
         _count_until_the_task_ends(self._num_calls, key, 1)
-        return nullcontext() if is_quota_exempt else self._limiter.working(tenant, self._tokens_by_tenant)
+        if is_quota_exempt:
+            return nullcontext()
+        return self._limiter.working(tenant, self._tokens_by_tenant, current_call.get() or object())
+
+    @contextmanager
+    def detached(self, key: SessionKey, request_id: str) -> Iterator[None]:
+        """Runs a detached turn like a call of its own. It was admitted with its Generate, so no quota refuses it."""
+        call = Call("warmturn.v1.SessionService", "DetachedTurn", _loggable(request_id), session_id=key.id)
+        tenant, place = self._limiter.tenant(key.tenant), current_call.get() or call
+        with self._recording(call, {}), self._limiter.occupying(tenant, self._tokens_by_tenant, place):
+            _act_as(call, tenant)
+            yield
+            call.code = "OK"
 
     def hold_bytes(self, tenant: Tenant, size: int, *, may_refuse: bool = True) -> None:
         """Counts a large request or response against its tenant until the call's response has been sent."""
@@ -122,6 +137,12 @@ def identify(call: Call, headers: Headers, session_id: str, request_id: str) -> 
     call.session_id = _loggable(session_id)
     if "x-request-id" not in headers:
         call.request_id = _loggable(request_id) or call.request_id
+
+
+def _act_as(call: Call, tenant: Tenant) -> None:
+    call.tenant = tenant.name
+    current_tenant.set(tenant.name)
+    host_time.note_call(tenant.name)
 
 
 def _count_until_the_task_ends(counts: Counter[Any], key: object, amount: int) -> None:

@@ -66,7 +66,7 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     )
     trimming = asyncio.create_task(heap.keep_trimmed())
     try:
-        async with open_sessions(generator, engine, store, options.lease_seconds) as sessions:
+        async with open_sessions(generator, engine, store, options.lease_seconds, scope.detached) as sessions:
             operations.metrics.watch(engine.stats, lambda: sessions.sweeper.store_works)
             session_service = SessionService(sessions, model.chat, options.limits, options.default_ttl_seconds)
             await server.start(scope, session_service, ModelService(model, generator, engine, scope), health)
@@ -76,7 +76,9 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             await _first_of(stopping.wait(), engine.ended, sessions.upkeep)
             log.info("stopping")
             health.is_draining = True
-            await _first_of(server.stop(options.drain_seconds), scope.drained(), hurried.wait(), engine.ended)
+            detached = _first_of(sessions.detached.drain(), asyncio.sleep(options.drain_seconds))
+            ended = asyncio.gather(server.stop(options.drain_seconds), detached)
+            await _first_of(ended, scope.drained(), hurried.wait(), engine.ended)
             await server.stop(0)
     finally:
         trimming.cancel()

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ class TenantLimiter:
 
     def __init__(self, keys_file: Path | None) -> None:
         self._keys = Watched("API keys", [keys_file], partial(parse_keys, keys_file)) if keys_file else None
-        self._open_calls: Counter[str] = Counter()
+        self._open_calls: defaultdict[str, Counter[object]] = defaultdict(Counter)  # by tenant and place
         self._tokens_in_flight: Counter[str] = Counter()
         self._allowances: dict[str, _Allowance] = {}
 
@@ -49,20 +49,31 @@ class TenantLimiter:
         """Returns a tenant with its present quotas."""
         return (self._keys.get().by_name.get(name) if self._keys else None) or Tenant(name)
 
-    @contextmanager
-    def working(self, tenant: Tenant, tokens_by_tenant: Mapping[str, int]) -> Iterator[None]:
-        """Counts a call against its tenant's concurrency quota, and charges its computed tokens at the end."""
-        name, most = tenant.name, tenant.max_concurrent_requests
-        if most and self._open_calls[name] >= most:
+    def working(
+        self, tenant: Tenant, tokens_by_tenant: Mapping[str, int], place: object
+    ) -> AbstractContextManager[None]:
+        """Refuses a call if its tenant is at a quota, and otherwise returns its `occupying`."""
+        if (most := tenant.max_concurrent_requests) and len(self._open_calls[tenant.name]) >= most:
             message = f"this tenant has its quota of {most} requests open: retry when one has ended"
             raise RequestError(Reason.QUOTA_EXCEEDED, message, quota="max_concurrent_requests", maximum=most)
-        self._check_tokens(tenant, tokens_by_tenant.get(name, 0))
-        self._open_calls[name] += 1
+        self._check_tokens(tenant, tokens_by_tenant.get(tenant.name, 0))
+        return self.occupying(tenant, tokens_by_tenant, place)
+
+    @contextmanager
+    def occupying(self, tenant: Tenant, tokens_by_tenant: Mapping[str, int], place: object) -> Iterator[None]:
+        """Counts work against its tenant's concurrency quota, and charges its computed tokens at the end.
+
+        A detached turn and the call that started it have the same `place`, and count once.
+        """
+        places = self._open_calls[tenant.name]
+        places[place] += 1
         try:
             yield
         finally:
-            self._open_calls[name] -= 1
-            self._charge(tenant, tokens_by_tenant.get(name, 0))
+            places[place] -= 1
+            if not places[place]:
+                del places[place]
+            self._charge(tenant, tokens_by_tenant.get(tenant.name, 0))
 
     @asynccontextmanager
     async def computing(self, name: str, tokens_by_tenant: Mapping[str, int], num_tokens: int) -> AsyncIterator[None]:

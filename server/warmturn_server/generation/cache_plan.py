@@ -1,7 +1,7 @@
 """Says which cache a call uses and which others it may share with, and explains a cache miss."""
 
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,15 +20,23 @@ class CachePlan:
     system_length: int = 0  # in tokens
     last_prompt_length: int = 0
     has_history: bool = False
+    lasting_length: int | None = None  # if the next prompt will have only this much of this one
 
     def query(
         self, prompt_ids: Sequence[int], end_ids: Collection[int], imported_snapshot: Snapshot | None = None
     ) -> CacheQuery:
         """Returns what to ask the cache manager for a prompt, in which `end_ids` close the messages."""
         # Where a clear goes back to, and a reply that tokenizes differently.
-        checkpoints = self.system_length, *self._turn_bounds(prompt_ids, end_ids), len(prompt_ids)
+        reply_end, question_end = self._turn_bounds(prompt_ids, end_ids)
+        checkpoints = self.system_length, self.lasting_length or reply_end, question_end, len(prompt_ids)
         namespace = None if self.group is None else (self.tenant, self.group)
         return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot)
+
+    def lasting_within(self, shared_ids: Sequence[int], end_ids: Collection[int]) -> "CachePlan":
+        """Returns the plan for a prompt of which only `shared_ids` will be in the next, and of those whole messages."""
+        ends = np.flatnonzero(np.isin(shared_ids, list(end_ids)))
+        last_end = int(ends[-1]) if ends.size else len(shared_ids)
+        return replace(self, lasting_length=max(last_end, min(self.system_length, len(shared_ids))))
 
     def _turn_bounds(self, prompt_ids: Sequence[int], end_ids: Collection[int]) -> tuple[int, int]:
         """Returns the ends of the last reply and of the new question.

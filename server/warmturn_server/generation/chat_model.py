@@ -9,7 +9,7 @@ from warmturn_server.generation.settings import model_defaults
 from warmturn_server.generation.validation import results_in_order
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.config import TextConfig
-from warmturn_server.text.markup import detect_reasoning
+from warmturn_server.text.markup import THINK, detect_reasoning
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.template import ChatTemplate
@@ -117,6 +117,22 @@ class ChatModel:
         self.check_ids(field, ids)
         return ids
 
+    def ids_after_context(
+        self, text: str, token_ids: Sequence[int], context: str, context_ids: Sequence[int]
+    ) -> tuple[list[int], int]:
+        """Returns the validated tokens of a context and what follows it, and how many are the context's."""
+        ids = self.input_ids(text, token_ids)
+        if not (context or context_ids):
+            return ids, 0
+        if context and context_ids:
+            raise invalid("context", "and context_token_ids are both set: give one of them")
+        self.check_ids("context_token_ids", context_ids[: self.context_length])
+        first = self.input_ids(context, context_ids, field="context")
+        if not (ids := ids[len(self.tokenizer.start_ids) :] if text else ids):
+            raise invalid("text", "has no tokens")
+        self._check_length(len(first) + len(ids), "", "the text with its context", needs_reply=False)
+        return first + ids, len(first)
+
     def check_ids(self, field: str, token_ids: Sequence[int]) -> None:
         """Raises if a token id is outside the vocabulary."""
         for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
@@ -138,7 +154,27 @@ class ChatModel:
         if conversation.raw:
             return ["".join(message.text for message in conversation.messages)]
         ordered = replace(conversation, messages=results_in_order(conversation.messages))
-        return self.require_template().render(ordered, for_reply=for_reply)
+        renderer = self.require_template()
+        if not conversation.continues_reply:
+            return renderer.render(ordered, for_reply=for_reply)
+        if (thought := self.unfinished_reasoning(ordered.messages[-1])) is None:
+            return renderer.render_open(ordered)
+        # A template would close the reasoning, or drop it.
+        pieces = renderer.render(replace(ordered, messages=ordered.messages[:-1]), for_reply=True)
+        opening = (self.reasoning or THINK).opening
+        if not "".join(pieces[-3:]).rstrip().endswith(opening):
+            first, *rest = self.tokenizer.split_marked_up(opening + "\n" * (opening == THINK.opening))
+            pieces = [*pieces[:-1], pieces[-1] + first, *rest]
+        return [*pieces[:-1], pieces[-1] + thought]
+
+    def unfinished_reasoning(self, reply: Message) -> str | None:
+        """Returns a reply's reasoning if the reply ends inside that, whether it is separated or in the text."""
+        if not self.reasoning or not reply.text:
+            return (self.reasoning and reply.reasoning) or None
+        for tags in (self.reasoning, THINK):
+            if reply.text.lstrip().startswith(tags.opening) and tags.closing not in reply.text:
+                return reply.text.partition(tags.opening)[2].removeprefix("\n")
+        return None
 
     def _tokenize(self, pieces: Sequence[str], field: str = "", needs_reply: bool = True) -> list[int]:
         try:

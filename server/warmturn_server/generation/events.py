@@ -1,6 +1,6 @@
 """The events that a reply streams, and the whole answer at its end."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
@@ -37,6 +37,34 @@ Send = Callable[[Event], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
+class Step:
+    """All that one token adds to a reply. A reply that is stopped may end with a step that has no token."""
+
+    ids: tuple[int, ...]
+    text: str = ""
+    logprobs: tuple[Logprobs, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> "Step":
+        """Joins a token's events, of which the first has its id."""
+        first = events[0]
+        assert isinstance(first, Token)
+        if len(events) == 1:
+            return cls(first.ids, first.text, first.logprobs)
+        text, reasoning = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Token, Reasoning))
+        return cls(first.ids, text, first.logprobs, reasoning, tuple(e for e in events if isinstance(e, ToolCall)))
+
+    def events(self) -> Iterator[Event]:
+        """Yields its events with the token's last, so that a reader who has counted that token has them all."""
+        if self.reasoning:
+            yield Reasoning(self.reasoning)
+        yield from self.tool_calls
+        yield Token(self.text, self.ids, self.logprobs)
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     """A reply's last event: why it ended, its token counts and its timings. Stores hold these field names."""
 
@@ -65,6 +93,7 @@ class Answer:
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]
     finish: Finish
+    steps: Sequence[Step] = ()
 
     def replay(self) -> Iterator[Event]:
         """Yields events that add up to this reply, for a retry of a committed turn."""

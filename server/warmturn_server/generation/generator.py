@@ -19,7 +19,7 @@ from warmturn_server.generation.reply import Reply
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import Prompt
-from warmturn_server.generation.turn_stream import TurnStream, open_stream
+from warmturn_server.generation.turn_stream import EventSink, open_stream
 from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.telemetry.call import record_reply
 from warmturn_server.text.detokenizer import Detokenizer
@@ -43,7 +43,7 @@ class Generator:
         self._grammars = GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
         self.shares_prefixes = shares_prefixes
 
-    def _scratch_cache(self, tenant: str) -> CachePlan:
+    def scratch_cache(self, tenant: str) -> CachePlan:
         """Plans the cache of a call without a session. It stays for a while, for others with the same prefix."""
         return CachePlan(tenant, "" if self.shares_prefixes else None)
 
@@ -85,7 +85,7 @@ class Generator:
         conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
         prompt = await self.prompt(conversation, settings)
         async with open_stream(self._engine, send) as stream:
-            return await self.answer(self._scratch_cache(tenant), prompt, settings, tools, stream)
+            return await self.answer(self.scratch_cache(tenant), prompt, settings, tools, stream)
 
     async def complete(
         self, tenant: str, text: str, token_ids: Sequence[int], settings: Settings, send: Send
@@ -98,7 +98,7 @@ class Generator:
             await off_loop(len(text) + len(token_ids) // 16, self.model.input_ids, text, token_ids, needs_reply=True)
         )
         async with open_stream(self._engine, send) as stream:
-            return await self.answer(self._scratch_cache(tenant), prompt, settings, (), stream, continues_text=True)
+            return await self.answer(self.scratch_cache(tenant), prompt, settings, (), stream, continues_text=True)
 
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
@@ -119,6 +119,11 @@ class Generator:
         await self._engine.run(request)
         return request.cache_hit.num_tokens
 
+    async def warm(self, cache: CachePlan, token_ids: list[int]) -> None:
+        """Computes tokens into a cache, in the time that other requests leave."""
+        query = cache.query(token_ids, self.model.end_token_ids)
+        await self._engine.run(Request(list(token_ids), query, cache.tenant, is_background=True))
+
     async def snapshot(self, cache: CachePlan, token_ids: list[int]) -> Snapshot:
         """Computes tokens into a cache, and returns a copy of it in host memory."""
         query = cache.query(token_ids, self.model.end_token_ids)
@@ -132,21 +137,25 @@ class Generator:
         prompt: Prompt,
         settings: Settings,
         tools: Sequence[Tool],
-        stream: TurnStream,
+        stream: EventSink,
         stop: asyncio.Event | None = None,
         *,
         continues_text: bool = False,
+        continued: Message | None = None,
     ) -> Answer:
-        """Generates a reply into `stream`, and returns the whole of it. Setting `stop` ends it early."""
+        """Generates a reply into `stream`, and returns the whole of it. Setting `stop` ends it early.
+
+        If the prompt ends inside a `continued` reply, the result has only what is new.
+        """
         model, settings = self.model, self.model.defaults.overridden_by(settings)
         work = settings.weight + weight((), tools)
         form = await off_loop_if_large(
-            work, ReplyForm, model, settings, tools, prompt.token_ids, is_chat=not continues_text
+            work, ReplyForm, model, settings, tools, prompt.token_ids, is_chat=not continues_text, continued=continued
         )
         if form.banned_token is not None:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})
         # A grammar counts a leading space as part of the text.
-        keeps_space = continues_text or form.grammar is not None
+        keeps_space = continues_text or form.grammar is not None or bool(continued and continued.size)
         detokenizer = Detokenizer(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
         room = self._context_size(settings) - len(prompt.token_ids)
         async with self._grammars.matching(form.grammar) if form.grammar else nullcontext() as matcher:

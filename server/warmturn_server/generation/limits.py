@@ -1,7 +1,7 @@
 """The limits on what a request may hold, and their checks."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from warmturn_server.errors import invalid, quoted
@@ -9,6 +9,7 @@ from warmturn_server.errors import invalid, quoted
 MAX_ID_LENGTH = 128
 LONGEST_SECONDS = 100 * 365 * 86400  # of a ttl, or of any duration in an option
 MAX_TOOLS = 128
+MAX_LABELS, MAX_LABEL_KEY_LENGTH, MAX_LABEL_VALUE_LENGTH = 32, 128, 1024
 MAX_TOP_LOGPROBS = 20
 MAX_EMBED_TEXTS = 2048
 DEFAULT_PAGE_SIZE = 100
@@ -56,3 +57,13 @@ def check_ttl(seconds: float) -> float:
     if not 0 <= seconds <= LONGEST_SECONDS:
         raise invalid("ttl", f"must be from 0, which is forever, to 100 years, not {seconds:g} seconds")
     return seconds
+
+
+def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Returns a copy of labels, once their number and lengths are checked."""
+    check_count("labels", len(labels), "entries", MAX_LABELS)
+    for key, value in labels.items():
+        if not 0 < len(key) <= MAX_LABEL_KEY_LENGTH:
+            raise invalid("labels", f"must have keys of 1 to {MAX_LABEL_KEY_LENGTH} characters, not {quoted(key)}")
+        check_count("labels", len(value), f"characters in the value of {quoted(key)}", MAX_LABEL_VALUE_LENGTH)
+    return dict(labels)

@@ -11,14 +11,14 @@ from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.engine.sampling import Logprobs, Sampler
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.cache_plan import CachePlan
-from warmturn_server.generation.events import Answer, Finish, FinishReason, Token
+from warmturn_server.generation.events import Answer, Event, Finish, FinishReason, Step, Token
 from warmturn_server.generation.settings import Settings
-from warmturn_server.generation.turn_stream import TurnStream
+from warmturn_server.generation.turn_stream import EventSink
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.text.detokenizer import Detokenizer
 from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.messages import Message, Role, ToolCall
-from warmturn_server.text.reply import Part, Reasoning
+from warmturn_server.text.reply import Part
 
 _NATURAL_ENDS = FinishReason.END_OF_TURN, FinishReason.STOP
 
@@ -28,7 +28,7 @@ class Reply:
 
     def __init__(
         self,
-        stream: TurnStream,
+        stream: EventSink,
         settings: Settings,
         detokenizer: Detokenizer,
         matcher: Matcher | None,
@@ -44,7 +44,7 @@ class Reply:
         self._message_end_ids = end_ids
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
         self._room = room
-        self._parts: list[Part] = []
+        self._steps: list[Step] = []
         self._ids: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._call_ids = hashlib.sha256(str(self._sampler.params.seed).encode())
@@ -75,9 +75,9 @@ class Reply:
         started_at = request.started_at or ended_at
         message = Message(
             Role.ASSISTANT,
-            "".join(part for part in self._parts if isinstance(part, str)),
-            tuple(part for part in self._parts if isinstance(part, ToolCall)),
-            reasoning="".join(part.text for part in self._parts if isinstance(part, Reasoning)),
+            "".join([step.text for step in self._steps]),
+            tuple(call for step in self._steps for call in step.tool_calls),
+            reasoning="".join([step.reasoning for step in self._steps]),
         )
         waits_for_tools = message.tool_calls and self._reason is FinishReason.END_OF_TURN
         finish = Finish(
@@ -93,7 +93,7 @@ class Reply:
             cache_miss=cache.miss(hit, len(prompt_ids)) if hit.source else None,
             cut_tool_call="" if self._reason in _NATURAL_ENDS else self._detokenizer.unfinished_call,
         )
-        return Answer(message, tuple(self._ids), tuple(self._logprobs), finish)
+        return Answer(message, tuple(self._ids), tuple(self._logprobs), finish, self._steps)
 
     def is_last(self, token_id: int) -> bool:
         return self._reason_to_end(token_id) is not None
@@ -134,9 +134,10 @@ class Reply:
         text = ""
         while parts and isinstance(first := parts[0], str):
             text += first
-            self._parts.append(parts.pop(0))
-        self._stream.put(Token(text, ids, logprobs))
+            del parts[0]
+        events: list[Event] = [Token(text, ids, logprobs)]
         for part in parts:
             named = replace(part, id=self._next_call_id()) if isinstance(part, ToolCall) else part
-            self._parts.append(named)
-            self._stream.put(Token(named, ()) if isinstance(named, str) else named)
+            events.append(Token(named, ()) if isinstance(named, str) else named)
+        self._steps.append(Step.of(events))
+        self._stream.put(events)

@@ -11,7 +11,7 @@ from warmturn_server.text import json_text
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.schema import Schema
 from warmturn_server.text.markup import THINK
-from warmturn_server.text.messages import Tool
+from warmturn_server.text.messages import Message, Tool
 from warmturn_server.text.reply import ReplyParser
 from warmturn_server.text.tools import forcing
 
@@ -38,7 +38,9 @@ class ReplyForm:
         prompt_ids: Sequence[int] = (),
         *,
         is_chat: bool = True,
+        continued: Message | None = None,
     ) -> None:
+        """`continued` is the reply's beginning, with which the prompt ends."""
         self._model = model
         self._settings = settings
         choice = settings.tool_choice or "auto"
@@ -56,11 +58,17 @@ class ReplyForm:
         self._reasoning = _Reasoning.OPEN if tail.rstrip().endswith(tags.opening) else _Reasoning.MAY_START
         if tail.rstrip().endswith(tags.closing) or not (self._reasoning is _Reasoning.OPEN or model.reasoning):
             self._reasoning = _Reasoning.CLOSED
+        if continued:
+            self._reasoning = _Reasoning.CLOSED
+            if model.unfinished_reasoning(continued) is not None:
+                self._reasoning, self._separates = _Reasoning.OPEN, not continued.text
         self._given_schemas = {tool.name: json_text.parse(tool.schema) for tool in self._tools.values()}
         self._schemas: list[Schema] = []
         self.grammar = self._grammar()
         shows_opening = is_chat and self._reasoning is _Reasoning.OPEN and not self._separates and not self.grammar
-        self._opened_with = tail[tail.rfind(tags.opening) :] if shows_opening else ""
+        self._opened_with = tail[tail.rfind(tags.opening) :] if shows_opening and not continued else ""
+        if self.grammar and continued:
+            raise invalid("continue_reply", f"cannot go with {self.grammar.field}, which applies to a whole reply")
         if self.grammar and settings.ignore_eos:
             raise invalid("settings.ignore_eos", f"cannot go with {self.grammar.field}, which ends the reply")
 

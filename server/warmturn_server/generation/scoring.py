@@ -14,6 +14,7 @@ from warmturn_server.engine.request import Request, ScoringRequest
 from warmturn_server.engine.sampling import log_normalizer
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
+from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
 from warmturn_server.kv_cache.lookup import CacheQuery
@@ -24,6 +25,7 @@ from warmturn_server.util.workers import SMALL_BYTES, off_loop, steps_off_loop
 
 # Waits until the tenant's rate allows it to compute so many tokens.
 Throttle = Callable[[int], AbstractAsyncContextManager[None]]
+Text = tuple[str, Sequence[int]]  # either it or its token ids
 
 OUTPUT_BYTES_PER_TENANT = 64 << 20  # of logits and hidden states that are being computed or sent
 _TEXTS_AT_ONCE = 16
@@ -39,12 +41,14 @@ class Pooling(Enum):
 
 @dataclass(frozen=True)
 class Scores:
-    """The scores of a run of consecutive tokens. Only a text's last run has the perplexity."""
+    """The scores of a run of consecutive tokens. Only a text's last run has the perplexity and the cache's share."""
 
     token_ids: Sequence[int]
-    logprobs: Sequence[float]  # of those tokens, but for a text's first
+    logprobs: Sequence[float]  # of those tokens, but for a first that nothing precedes
+    greedy: Sequence[bool]  # for each of `logprobs`
     logits: Rows | None
     perplexity: float | None
+    cached_token_count: int
 
 
 @dataclass(frozen=True)
@@ -66,32 +70,46 @@ class Scorer:
         self._model = model
         self._engine = engine
         self._widths = engine.output_widths
+        self._num_cached = 0
         # The next window starts once the last is sent, so a slow reader holds no more than one. The graph computes
         # logits even for rows whose hidden states are wanted.
         self._window = max_rows_per_request(self._widths[Output.LOGITS])
 
     async def score(
-        self, text: str, token_ids: Sequence[int], include_logits: bool, send: Callable[[Scores], Awaitable[None]]
+        self,
+        given: Text,
+        context: Text,
+        cache: CachePlan,
+        include_logits: bool,
+        send: Callable[[Scores], Awaitable[None]],
     ) -> None:
-        """Sends each token's log-probability given those before it, and its logits if asked."""
-        ids = await off_loop(len(text) + len(token_ids) // 16, self._model.input_ids, text, token_ids)
-        logprobs: list[float] = []  # of ids[1:]
+        """Sends each token's log-probability given the context and those before it, and its logits if asked."""
+        work = sum(len(text) + len(token_ids) // 16 for text, token_ids in (given, context))
+        ids, num_skipped = await off_loop(work, self._model.ids_after_context, *given, *context)
+        first_row = max(0, num_skipped - 1)
+        logprobs: list[float] = []  # of the tokens after `first_row`
+        greedy: list[bool] = []
 
-        def measure(start: int, logits: Rows) -> list[float]:
-            pairs = zip(logits, ids[start + 1 : start + 1 + len(logits)], strict=False)
-            return [float(row[following]) - log_normalizer(row) for row, following in pairs]
+        def measure(start: int, logits: Rows) -> None:
+            for row, following in zip(logits, ids[start + 1 : start + 1 + len(logits)], strict=False):
+                logprobs.append(float(row[following]) - log_normalizer(row))
+                greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)
 
         async def consume(start: int, logits: Rows) -> None:
-            logprobs.extend(await off_loop(logits.size // 64, measure, start, logits))
+            await off_loop(logits.size // 64, measure, start, logits)
             step = _rows_per_response(logits) if include_logits else len(logits)
-            for offset in range(0, len(logits), step):
+            for offset in range(max(0, num_skipped - start), len(logits), step):
                 rows = logits[offset : offset + step]
                 first, end = start + offset, start + offset + len(rows)
+                own = slice(max(first - 1 - first_row, 0), end - 1 - first_row)
                 perplexity = _perplexity(logprobs) if end == len(ids) and logprobs else None
-                own = logprobs[max(first - 1, 0) : end - 1]
-                await send(Scores(ids[first:end], own, rows if include_logits else None, perplexity))
+                num_cached = self._num_cached if end == len(ids) else 0
+                shown = rows if include_logits else None
+                await send(Scores(ids[first:end], logprobs[own], greedy[own], shown, perplexity, num_cached))
 
-        await self._read(ids, Output.LOGITS, 0, consume)
+        namespace = cache.query(ids, ()).prefix_namespace if num_skipped else None
+        query = CacheQuery(prefix_namespace=namespace, checkpoint_positions=(first_row,) if namespace else ())
+        await self._read(ids, Output.LOGITS, first_row, consume, query)
 
     async def embed(
         self,
@@ -154,14 +172,20 @@ class Scorer:
         return (total / (len(token_ids) - start)).astype(np.float32)
 
     async def _read(
-        self, token_ids: Sequence[int], output: Output, first: int, consume: Callable[[int, Rows], Awaitable[None]]
+        self,
+        token_ids: Sequence[int],
+        output: Output,
+        first: int,
+        consume: Callable[[int, Rows], Awaitable[None]],
+        query: CacheQuery | None = None,
     ) -> None:
         """Passes the rows from `first` on to `consume` in windows, between which the cache may be evicted."""
         self._engine.check_fits(len(token_ids))
-        query, chunk, width = CacheQuery(), self._engine.limits.prefill_chunk, self._widths[output]
+        query, chunk, width = query or CacheQuery(), self._engine.limits.prefill_chunk, self._widths[output]
         num_computed = 0
         try:
-            while first - num_computed > chunk:  # in chunks, so that the tenant's rate can hold it back
+            # In chunks, so that the tenant's rate can hold it back. A cached prefix is found only by the whole of it.
+            while first - num_computed > chunk and query.prefix_namespace is None:
                 async with self._throttle(chunk):
                     num_computed += chunk
                     await self._engine.run(Request(list(token_ids[:num_computed]), query, self._tenant))
@@ -171,14 +195,18 @@ class Scorer:
                     rows = np.empty((end - start, width), np.float32)
                     async with self._throttle(end - num_computed):
                         ids, num_computed = list(token_ids[:end]), end
-                        await self._engine.run(ScoringRequest(ids, query, self._tenant, output=output, rows=rows))
+                        request = ScoringRequest(ids, query, self._tenant, output=output, rows=rows)
+                        await self._engine.run(request)
+                    if start == first:
+                        self._num_cached = request.cache_hit.num_tokens
                     if not np.isfinite(rows.max()):
                         message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
                         raise RequestError(Reason.INTERNAL, message)
                     await consume(start, rows)
-                    del rows
+                    del rows, request
         finally:
-            self._engine.trim(query.key)
+            if query.prefix_namespace is None:
+                self._engine.trim(query.key)
 
 
 def _rows_per_response(rows: Rows) -> int:

@@ -19,6 +19,7 @@ _CONSTRAINTS = ("json_schema", "regex", "choices")
 _Rule = tuple[Callable[[float], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
 _COUNT: _Rule = (lambda value: 0 <= value < 1 << 31, "0 or more, within 31 bits")
+_PENALTY: _Rule = (lambda value: -2 <= value <= 2, "from -2 to 2")
 _RULES: dict[str, _Rule] = {
     "temperature": _NOT_NEGATIVE,
     "top_k": _COUNT,
@@ -27,6 +28,8 @@ _RULES: dict[str, _Rule] = {
     "max_tokens": (lambda value: 1 <= value < 1 << 31, "1 or more, within 31 bits"),
     "repeat_penalty": (lambda value: value > 0, "above 0"),
     "repeat_window": _COUNT,
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
     "seed": (lambda value: 0 <= value < 1 << 64, "0 or more, within 64 bits"),
     "top_logprobs": (lambda value: 0 <= value <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
 }
@@ -70,6 +73,8 @@ class Settings:
     template_options: str | None = None
     context_policy: ContextPolicy | None = None
     strict_schema: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
     @property
     def constraint(self) -> str | None:

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import zip_longest
+from typing import Protocol
 
 from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.engine.sampling import Logprobs
@@ -14,6 +15,15 @@ from warmturn_server.generation.events import Event, Send, Token
 
 _MAX_TOKENS_PER_EVENT = 64
 _MAX_UNSENT_EVENTS = 256
+
+
+class EventSink(Protocol):
+    """Takes a reply's events from the engine thread."""
+
+    request: GenerationRequest | None  # the one whose events these are
+
+    def put(self, events: Sequence[Event]) -> None:
+        """Takes the events of one token."""
 
 
 class TurnStream:
@@ -28,11 +38,11 @@ class TurnStream:
         self._has_events = asyncio.Event()
         self._all_sent = asyncio.Event()
         self._is_wake_due = self._has_begun = self._is_sending = self._is_paused = False
-        self.request: GenerationRequest | None = None  # the one whose events these are
+        self.request: GenerationRequest | None = None
 
-    def put(self, event: Event) -> None:
-        """Queues an event. Call it on the engine thread."""
-        self._events.append(event)
+    def put(self, events: Sequence[Event]) -> None:
+        """Queues the events of one token. Call it on the engine thread."""
+        self._events += events
         if not self._is_wake_due:
             self._is_wake_due = True
             (self._engine.call_paced if self._has_begun else self._engine.call_soon)(self._wake)
@@ -68,7 +78,7 @@ class TurnStream:
             events = [self._events.popleft() for _ in range(len(self._events))]
             # While the server and the reader keep up, each token has its own event.
             is_crowded |= self._engine.is_behind
-            for event in _merged(events) if is_crowded or len(events) > _MAX_TOKENS_PER_EVENT else events:
+            for event in merged(events) if is_crowded or len(events) > _MAX_TOKENS_PER_EVENT else events:
                 if event is None:
                     self._all_sent.set()
                     return
@@ -79,7 +89,7 @@ class TurnStream:
                 self._engine.resume(self.request)
 
 
-def _merged(events: list[Event | None]) -> Iterator[Event | None]:
+def merged(events: Sequence[Event | None]) -> Iterator[Event | None]:
     """Joins neighbouring token events. Sending costs about the same for one token as for many."""
     text, ids, logprobs = "", list[int](), list[Logprobs]()
     for event, following in zip_longest(events, events[1:]):

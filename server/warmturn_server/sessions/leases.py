@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -19,6 +19,7 @@ _POLL_SECONDS = 0.1
 @dataclass
 class _Lease:
     request_id: str | None
+    detach: bool
     holder: asyncio.Task[object] | None = field(default_factory=asyncio.current_task)
     is_acquired: bool = False
     in_store: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that no retaking follows the release
@@ -35,20 +36,26 @@ class Leases:
         self._seconds = seconds
         self._held: dict[SessionKey, _Lease] = {}
         self._has_any = asyncio.Event()
+        self.yielding: dict[SessionKey, asyncio.Task[None]] = {}  # see `run_until_needed`
 
     @asynccontextmanager
-    async def hold(self, key: SessionKey, request_id: str | None = None) -> AsyncIterator[asyncio.Event]:
+    async def hold(
+        self, key: SessionKey, request_id: str | None = None, *, detach: bool = False
+    ) -> AsyncIterator[asyncio.Event]:
         """Leases a session, or raises if it is busy. Yields an event that is set when the turn should stop.
 
         Only a turn has a `request_id`.
         """
         await self._wait_for_local_holder(key)
         deadline = time.monotonic() + _BUSY_GRACE_SECONDS
-        lease = self._held[key] = _Lease(request_id)
+        lease = self._held[key] = _Lease(request_id, detach)
         needs_release = True
         try:
+            if task := self.yielding.get(key):
+                task.cancel()
+                await asyncio.wait([task])
             try:
-                while not await self._repository.run(self._store.acquire, key, self._seconds, request_id):
+                while not await self._repository.run(self._store.acquire, key, self._seconds, request_id, detach):
                     if time.monotonic() > deadline:
                         raise _busy(key)
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -67,6 +74,16 @@ class Leases:
                             await self._repository.run(self._store.release, key)
             finally:
                 self._held.pop(key).released.set()
+
+    def run_until_needed(self, key: SessionKey, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Starts work on a session's cache without a lease, unless the cache is in use. The next `hold` cancels it."""
+        if key not in self._held and key not in self.yielding:
+            task = self.yielding[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda _: self.yielding.pop(key))
+
+    def is_held(self, key: SessionKey) -> bool:
+        """Returns whether a request on this replica has the session, or is taking it."""
+        return key in self._held
 
     async def stop_turn(self, key: SessionKey, request_id: str) -> bool:
         """Stops a running turn on any replica, and waits until it has ended. Returns whether there was one."""
@@ -115,7 +132,7 @@ class Leases:
         for key in await self._repository.run(self._store.renew, list(leases), self._seconds):
             async with (lease := leases[key]).in_store:  # it ran out while the store was away, or just ended
                 if lease.is_acquired:
-                    await self._repository.run(self._store.acquire, key, self._seconds, lease.request_id)
+                    await self._repository.run(self._store.acquire, key, self._seconds, lease.request_id, lease.detach)
 
     async def _pass_on_stops(self) -> None:
         if leases := {key: lease for key, lease in self._held.items() if lease.is_acquired}:

@@ -1,21 +1,23 @@
 """Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
-from warmturn_server.generation.limits import MAX_PAGE_BYTES
+from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import Prompt, reaches_further_back
-from warmturn_server.sessions import pagination
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
 from warmturn_server.sessions.store.interface import UNLIMITED, SessionKey
-from warmturn_server.text.messages import Message, Tool
+from warmturn_server.sessions.sweeper import Sweeper
+from warmturn_server.text.messages import Tool
+
+_MAX_WARMING_PER_TENANT = 16
 
 
 @dataclass(frozen=True)
@@ -27,47 +29,34 @@ class Update:
     system_prompt: str | None = None
     tools: tuple[Tool, ...] | None = None
     ttl_seconds: float | None = None
+    keep_history: bool = False
+    labels: Mapping[str, str | None] = field(default_factory=dict)  # here None removes one
+    replaces_labels: bool = False
 
 
 class SessionManager:
-    """Every session operation but turns and transfers.
+    """Every session operation but turns, listings and transfers.
 
     An empty `etag` asks for no check, and an empty id for a new session lets the server choose.
     """
 
     def __init__(
-        self, generator: Generator, engine: EngineThread, repository: SessionRepository, leases: Leases
+        self,
+        generator: Generator,
+        engine: EngineThread,
+        repository: SessionRepository,
+        leases: Leases,
+        sweeper: Sweeper,
     ) -> None:
         self._generator = generator
         self._engine = engine
         self._repository = repository
         self._leases = leases
+        self._sweeper = sweeper
 
     async def get(self, key: SessionKey) -> Session:
         """Returns a session without its messages."""
         return (await self._repository.read(key)).session
-
-    async def list_sessions(self, tenant: str, page_size: int, page_token: str) -> tuple[list[Session], str]:
-        """Returns a page of a tenant's sessions, and the token for the next page."""
-        last_id, limit = (
-            pagination.read_token("sessions", page_token) if page_token else "",
-            pagination.limit(page_size),
-        )
-        found = await self._repository.page(SessionKey(tenant, last_id), limit + 1, MAX_PAGE_BYTES)
-        page = [session for session, _ in pagination.take_page(found, limit, lambda item: item[1])]
-        has_more = len(page) < len(found) or sum(size for _, size in found) > MAX_PAGE_BYTES
-        return page, pagination.write_token("sessions", page[-1].key.id) if has_more else ""
-
-    async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
-        """Returns a page of a session's messages, and the token for the next page."""
-        history_id, start = pagination.read_position(page_token) if page_token else (None, 0)
-        limit = pagination.limit(page_size)
-        found = await self._repository.read(key, range(start, start + limit), MAX_PAGE_BYTES)
-        if history_id not in (None, current := found.session.state.history_id):
-            raise pagination.bad_token()
-        page = pagination.take_page(found.messages, limit, lambda item: item.size)
-        end = start + len(page)
-        return page, pagination.write_token(current, str(end)) if end < found.session.message_count else ""
 
     async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
         """Validates a new session, prefills its prompt, and stores it."""
@@ -81,7 +70,7 @@ class SessionManager:
         """Copies a session with all of its messages or the first few. The copy shares its parent's cache."""
         stop = UNLIMITED if keep_message_count is None else max(0, keep_message_count)
         parent, slices = await self._repository.read_slices(key, stop)
-        kept = parent.cut_to(_check_kept(parent, keep_message_count))
+        kept = parent.cut_to(check_kept(parent, keep_message_count))
         fork = replace(kept, key=key._replace(id=new_session_id or new_id()), uid=new_id()).stamped()
         async with self.adding(fork), self._repository.drafting(key.tenant, fork.uid) as draft:
             async for messages in slices:
@@ -101,7 +90,7 @@ class SessionManager:
             return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
-        """Changes a session's setup. A new system prompt also clears its messages."""
+        """Changes a session's setup. A new system prompt also clears its messages, without `keep_history`."""
         async with self.changing(key, etag) as found:
             setup = found.session.setup
             settings = setup.settings.overridden_by(change.settings, change.setting_names)
@@ -109,14 +98,18 @@ class SessionManager:
             await self._generator.check(settings, tools, raw=setup.raw)
             await self._generator.check_form(settings, tools)
             ttl_seconds = setup.ttl_seconds if change.ttl_seconds is None else change.ttl_seconds
-            session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds)
+            labels = {**({} if change.replaces_labels else setup.labels or {}), **change.labels}
+            kept = check_labels({name: value for name, value in labels.items() if value is not None}) or None
+            session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds, labels=kept)
             if change.system_prompt is not None:
-                session = session.cut_to(0).with_setup(system_prompt=change.system_prompt)
-                return await self._commit_cleared(found.session, await self._prefilled(session, History()))
-            if tools != setup.tools:
-                session = await self._prefilled(
-                    session.with_state(system_length=0), await self.history(session, settings)
-                )
+                session = session.with_setup(system_prompt=change.system_prompt)
+                if not change.keep_history:
+                    return await self._commit_cleared(
+                        found.session, await self._prefilled(session.cut_to(0), History())
+                    )
+            if (tools, session.setup.system_prompt) != (setup.tools, setup.system_prompt):
+                history = await self.history(session, settings)
+                session = await self._prefilled(session.with_state(system_length=0), history)
             return await self._repository.change(found.session, session.stamped())
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
@@ -129,7 +122,7 @@ class SessionManager:
     async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
         """Removes all messages after the first `keep_message_count`."""
         async with self.changing(key, etag) as found:
-            session = found.session.cut_to(_check_kept(found.session, keep_message_count))
+            session = found.session.cut_to(check_kept(found.session, keep_message_count))
             session = await self._repository.change(found.session, session.stamped())
         await self._purge(found.session)
         return session
@@ -140,6 +133,20 @@ class SessionManager:
             await self._repository.delete(found.session)
             self._engine.trim(found.session.uid)
         await self._purge(found.session)
+
+    async def warm(self, key: SessionKey) -> None:
+        """Starts on a session's cache in the background. Beyond a few at once for a tenant, it does nothing."""
+        session = await self.get(key)
+
+        async def warm() -> None:
+            # The turn will meet the same error, and has a caller to tell.
+            with suppress(RequestError), self._sweeper.using_cache(session.uid):
+                history = await self.history(session, settings := session.setup.settings)
+                if token_ids := (await self.prompt(session, history, settings, for_reply=False)).token_ids:
+                    await self._generator.warm(session.cache_plan(self._generator.shares_prefixes), token_ids)
+
+        if sum(other.tenant == key.tenant for other in self._leases.yielding) < _MAX_WARMING_PER_TENANT:
+            self._leases.run_until_needed(key, warm)
 
     @asynccontextmanager
     async def adding(self, session: Session) -> AsyncIterator[None]:
@@ -158,7 +165,8 @@ class SessionManager:
         async with self._leases.hold(key):
             found = await self._repository.read(key)
             check_etag(found.session, etag)
-            yield found
+            with self._sweeper.using_cache(found.session.uid):
+                yield found
 
     async def history(self, session: Session, settings: Settings, added: Messages = ()) -> History:
         """Reads the messages that can be in the session's next prompt, however long its transcript is."""
@@ -171,17 +179,24 @@ class SessionManager:
         return history
 
     async def prompt(
-        self, session: Session, history: History, settings: Settings, tools: tuple[Tool, ...] = (), *, for_reply: bool
+        self,
+        session: Session,
+        history: History,
+        settings: Settings,
+        tools: tuple[Tool, ...] = (),
+        *,
+        for_reply: bool,
+        continues_reply: bool = False,
     ) -> Prompt:
         """Returns the prompt for a reply, or else the tokens that the next prompt will probably start with."""
-        conversation = session.conversation(history.messages, settings, tools)
+        conversation = replace(session.conversation(history.messages, settings, tools), continues_reply=continues_reply)
         num_omitted = max(0, session.state.num_omitted - history.start)
         prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
         return Prompt(prompt.token_ids, history.start + prompt.num_omitted)
 
     async def _prefilled(self, session: Session, history: History) -> Session:
         """Computes the session's prompt into its cache, and returns the session ready to commit."""
-        settings = session.setup.settings
+        settings, session = session.setup.settings, session.previewing(history)
         prompt = await self.prompt(session, history, settings, for_reply=False)
         if not history.messages or not session.state.system_length:
             system = await self.prompt(session, History(), settings, for_reply=False) if history.messages else prompt
@@ -218,7 +233,8 @@ def check_etag(session: Session, etag: str) -> None:
         raise RequestError(Reason.STALE_ETAG, message, session_id=session.key.id, etag=session.etag)
 
 
-def _check_kept(session: Session, count: int | None) -> int:
+def check_kept(session: Session, count: int | None) -> int:
+    """Returns a `keep_message_count`, once its range is checked. None is all messages."""
     if count is not None and not 0 <= count <= session.message_count:
         raise invalid("keep_message_count", f"must be from 0 to the session's {session.message_count}, not {count}")
     return session.message_count if count is None else count

@@ -1,7 +1,7 @@
 """Encodes and decodes the JSON records that stores and exports hold."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +31,11 @@ def decode_messages(messages: Sequence[bytes]) -> Messages:
 def digest(request: TurnRequest) -> str:
     """Returns a hash of a turn's request, to tell a retry from another use of its request id."""
     return hashlib.sha256(encode(request)).hexdigest()[:32]
+
+
+def label_digests(labels: Mapping[str, str] | None) -> list[str]:
+    """Returns what a store indexes for each label. It has a fixed size, and none of the caller's text."""
+    return [hashlib.sha256(msgspec.json.encode(label)).hexdigest()[:32] for label in (labels or {}).items()]
 
 
 def session_from(tenant: str, row: Row) -> Session:

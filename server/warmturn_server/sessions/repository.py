@@ -4,14 +4,14 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.limits import Limits
 from warmturn_server.sessions import records
-from warmturn_server.sessions.session import CommittedTurn, History, Messages, Session
+from warmturn_server.sessions.session import CommittedTurn, History, Messages, Session, new_message_info
 from warmturn_server.sessions.store import interface
 from warmturn_server.sessions.store.interface import (
     SLICE_BYTES,
@@ -21,7 +21,9 @@ from warmturn_server.sessions.store.interface import (
     ByteQuota,
     Change,
     Found,
+    Listing,
     Outcome,
+    Page,
     Quota,
     SessionKey,
     Store,
@@ -72,22 +74,26 @@ class SessionRepository:
         """Runs a store call on a thread. If cancelled, it still waits for the call, so that cleanup comes after it."""
         return await self._run_in(self._writers, partial(work, *args, **kwargs))
 
+    async def run_read(self, work: Callable[..., Result], *args: object) -> Result:
+        """Like `run`, for a call that only reads. It waits for no write."""
+        return await self._run_in(self._readers, partial(work, *args))
+
     async def read(
         self, key: SessionKey, messages: range = range(0), max_bytes: int = UNLIMITED, request_id: str = ""
     ) -> Transcript:
         """Returns a session with a short range of its messages, or raises SESSION_NOT_FOUND."""
 
         def read() -> Transcript:
-            found = self._find(key, messages, max_bytes, request_id)
+            found = self.find(key, messages, max_bytes, request_id)
             turn = records.decode(found.turn, CommittedTurn) if found.turn else None
             session = records.session_from(key.tenant, found.row)
             return Transcript(session, records.decode_messages(found.messages), turn, found.row.size)
 
-        return await self._read(read)
+        return await self.run_read(read)
 
     async def read_slices(self, key: SessionKey, stop: int = UNLIMITED) -> tuple[Session, Slices]:
         """Returns a session, and the messages before `stop` that it has now. No lease is needed."""
-        found = await self._read(self._find, key, range(min(stop, SLICE_MESSAGES)), SLICE_BYTES)
+        found = await self.run_read(self.find, key, range(min(stop, SLICE_MESSAGES)), SLICE_BYTES)
         session = records.session_from(key.tenant, found.row)
 
         async def slices() -> Slices:
@@ -111,14 +117,14 @@ class SessionRepository:
         messages = tuple(message for messages, _ in kept for message in messages)
         return History(messages, session.message_count - len(messages))
 
-    async def page(self, after: SessionKey, limit: int, max_bytes: int) -> list[tuple[Session, int]]:
-        """Returns a tenant's sessions after a key, each with its stored size."""
+    async def page(self, listing: Listing, after: str, limit: int, max_bytes: int) -> tuple[Page, list[Session]]:
+        """Returns part of a listing, and its rows decoded."""
 
-        def read() -> list[tuple[Session, int]]:
-            rows = self.store.page(after, limit, max_bytes)
-            return [(records.session_from(after.tenant, row), len(row.setup) + len(row.state)) for row in rows]
+        def read() -> tuple[Page, list[Session]]:
+            page = self.store.page(listing, after, limit, max_bytes)
+            return page, [records.session_from(listing.tenant, row) for _, row in page.rows]
 
-        return await self._read(read)
+        return await self.run_read(read)
 
     async def check_can_add(self, key: SessionKey) -> None:
         """Raises if the id is taken or the quota is full, before work is spent on a new session."""
@@ -131,7 +137,7 @@ class SessionRepository:
                 return Outcome.TOTAL_REACHED
             return Outcome.TENANT_REACHED if used.of_tenant >= quota.of_tenant else Outcome.DONE
 
-        self._require(await self._read(check), key.tenant)
+        self._require(await self.run_read(check), key.tenant)
 
     async def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
         """Raises if there is no room for these messages, before work is spent on them."""
@@ -139,7 +145,7 @@ class SessionRepository:
         quota = self._byte_quota(tenant)
         if found.size + growth >= quota.of_session:
             self._require(Outcome.SESSION_BYTES_REACHED, tenant)
-        stored = await self._read(self.store.stored_bytes, tenant) if quota.of_tenant < UNLIMITED else 0
+        stored = await self.run_read(self.store.stored_bytes, tenant) if quota.of_tenant < UNLIMITED else 0
         if stored + growth >= quota.of_tenant:
             self._require(Outcome.TENANT_BYTES_REACHED, tenant)
 
@@ -182,13 +188,22 @@ class SessionRepository:
         """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages."""
         request_id, record = "", b""
         if turn:
-            request_id, record = turn[0], await off_loop_if_large(64 * len(turn[1].logprobs), records.encode, turn[1])
+            request_id, record = (
+                turn[0],
+                await off_loop_if_large(64 * len(turn[1].logprobs) + len(turn[1].ids), records.encode, turn[1]),
+            )
         return await self._commit(previous, session, await _encoded(added), request_id, record)
 
     async def delete(self, session: Session) -> None:
         """Deletes a session, unless it has changed since it was read."""
         if await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
-            raise _overtaken(session.key)
+            raise await self.why_overtaken(session.key)
+
+    async def why_overtaken(self, key: SessionKey) -> RequestError:
+        """Returns the error for a change that the store refused under its lease, or raises if the session is gone."""
+        await self.read(key)
+        message = f"this request lost its lease on session {key.id} to another, and changed nothing: retry it"
+        return RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
 
     async def purge(self, tenant: str | None) -> None:
         """Frees what a tenant's large deletes and clears have left, or everyone's."""
@@ -199,9 +214,6 @@ class SessionRepository:
         """Waits for the store calls that are running."""
         self._writers.close()
         self._readers.close()
-
-    async def _read(self, work: Callable[..., Result], *args: object) -> Result:
-        return await self._run_in(self._readers, partial(work, *args))
 
     async def _run_in(self, threads: FairPool, work: Callable[[], Result]) -> Result:
         asked_at = time.monotonic()
@@ -219,7 +231,8 @@ class SessionRepository:
 
         return await threads.run(unless_hopeless, always=True)
 
-    def _find(self, key: SessionKey, messages: range, max_bytes: int, request_id: str = "") -> Found:
+    def find(self, key: SessionKey, messages: range, max_bytes: int, request_id: str = "") -> Found:
+        """Reads from the store on the calling thread, or raises SESSION_NOT_FOUND."""
         if not (found := self.store.read(key, messages, max_bytes, request_id)):
             message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
             raise RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
@@ -228,7 +241,7 @@ class SessionRepository:
     async def _slices(self, session: Session, positions: range) -> Slices:
         """Yields messages of `session`. It may grow meanwhile, but if it is cut, they are no longer its own."""
         while positions:
-            found = await self._read(self._find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
+            found = await self.run_read(self.find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
             if found.row.etag != session.etag:
                 current = records.session_from(session.key.tenant, found.row)
                 if (current.uid, current.state.history_id) != (session.uid, session.state.history_id):
@@ -259,9 +272,10 @@ class SessionRepository:
             turn=turn,
             quota=self._quota(tenant),
             byte_quota=self._byte_quota(tenant),
+            labels=records.label_digests(session.setup.labels),
         )
         if (outcome := await self.run(self.store.commit, change)) is Outcome.CONFLICT:
-            raise _overtaken(session.key) if previous else _exists(session.key)
+            raise await self.why_overtaken(session.key) if previous else _exists(session.key)
         self._require(outcome, tenant)
         return session
 
@@ -297,14 +311,12 @@ class SessionRepository:
 
 
 async def _encoded(messages: Sequence[Message]) -> list[bytes]:
-    return await off_loop_if_large(weight(messages), lambda: [records.encode(message) for message in messages])
+    def encode() -> list[bytes]:
+        return [records.encode(item if item.info else replace(item, info=new_message_info())) for item in messages]
+
+    return await off_loop_if_large(weight(messages), encode)
 
 
 def _exists(key: SessionKey) -> RequestError:
     message = f"session {key.id} already exists: use it, delete it, or choose another session_id"
     return RequestError(Reason.SESSION_EXISTS, message, session_id=key.id)
-
-
-def _overtaken(key: SessionKey) -> RequestError:
-    message = f"this request lost its lease on session {key.id} to another, and changed nothing: retry it"
-    return RequestError(Reason.SESSION_BUSY, message, session_id=key.id)

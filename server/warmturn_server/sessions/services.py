@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.generator import Generator
+from warmturn_server.sessions.catalog import SessionCatalog
+from warmturn_server.sessions.detached import DetachedTurns, RunScope
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager
 from warmturn_server.sessions.repository import SessionRepository
@@ -21,26 +23,32 @@ class SessionServices:
     """What a frontend needs in order to serve sessions."""
 
     manager: SessionManager
+    catalog: SessionCatalog
     turns: TurnService
+    detached: DetachedTurns
     transfer: SessionTransfer
     sweeper: Sweeper
-    upkeep: asyncio.Future[tuple[None, None]]  # ends only on a bug
+    upkeep: asyncio.Future[tuple[None, None, None, None]]  # ends only on a bug
 
 
 @asynccontextmanager
 async def open_sessions(
-    generator: Generator, engine: EngineThread, store: Store, lease_seconds: float
+    generator: Generator, engine: EngineThread, store: Store, lease_seconds: float, run_scope: RunScope
 ) -> AsyncIterator[SessionServices]:
-    """Yields the services, and renews leases and sweeps expired sessions until the block ends."""
+    """Yields the services, and runs their background tasks until the block ends."""
     repository = SessionRepository(store, generator.limits)
     leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
-    manager = SessionManager(generator, engine, repository, leases)
-    turns = TurnService(manager, generator, engine, repository, leases)
+    manager = SessionManager(generator, engine, repository, leases, sweeper)
+    turns = TurnService(manager, generator, engine, repository, leases, sweeper)
     transfer = SessionTransfer(manager, generator, engine, repository)
-    upkeep = asyncio.gather(leases.keep(), sweeper.keep())
+    detached = DetachedTurns(turns, repository, leases, sweeper, run_scope)
+    upkeep = asyncio.gather(leases.keep(), sweeper.keep(), detached.keep(), detached.writer.keep())
     try:
-        yield SessionServices(manager, turns, transfer, sweeper, upkeep)
+        yield SessionServices(manager, SessionCatalog(repository, sweeper), turns, detached, transfer, sweeper, upkeep)
     finally:
+        detached.hand_over()
+        for task in leases.yielding.values():
+            task.cancel()
         # Aborted calls unwind after the server has stopped. Their leases would hold up other replicas.
         with suppress(TimeoutError):
             await asyncio.wait_for(leases.all_released(), TIMEOUT_SECONDS)

@@ -1,19 +1,22 @@
 """A session and its committed turns, as immutable values. Their field names are those of the stored records."""
 
 import secrets
+import time
 import uuid
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.generation.cache_plan import CachePlan
-from warmturn_server.generation.events import Finish
+from warmturn_server.generation.events import Answer, Finish, Step
 from warmturn_server.generation.settings import Settings
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Conversation, Message, Role, Tool
+from warmturn_server.text.messages import Conversation, Message, MessageInfo, Role, Tool, ToolCall
 
 DEFAULT_TENANT = "default"
+_PREVIEW_LENGTH = 80
 
 Messages = tuple[Message, ...]
 
@@ -26,6 +29,11 @@ def new_etag() -> str:
 def new_id() -> str:
     """Returns a random id."""
     return uuid.uuid4().hex
+
+
+def new_message_info() -> MessageInfo:
+    """Returns a random id and the time, for a message that is about to be stored."""
+    return MessageInfo(secrets.token_hex(8), time.time_ns() // 1_000_000)
 
 
 def _now() -> datetime:
@@ -51,6 +59,45 @@ class TurnRequest:
     messages: Messages
     settings: Settings
     tools: tuple[Tool, ...] = ()
+    context: str = ""
+    keep_message_count: int | None = None
+    continue_reply: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrites:
+    """How often a replica that took a detached turn over wrote other text, and how many tokens none of them changed."""
+
+    count: int = 0
+    num_unchanged: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The parts of a `RequestError`."""
+
+    reason: str
+    message: str
+    metadata: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What is stored about a detached turn until its commit, beside its request and its steps."""
+
+    request_digest: str
+    etag: str  # of the session that it started on
+    num_runs: int = 1
+    rewrites: Rewrites = Rewrites()
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RunningTurn:
+    """A detached turn as `GetSession` shows it."""
+
+    request_id: str
+    request: TurnRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +109,44 @@ class CommittedTurn:
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]
     finish: Finish
+    # What each step added to the reply, so that a watcher can resume at any token. Older releases stored none of it.
+    text_lengths: tuple[int, ...] = ()
+    reasoning_lengths: tuple[int, ...] = ()  # empty if there is no reasoning
+    call_steps: tuple[int, ...] = ()  # the step of each tool call
+    rewrites: Rewrites = Rewrites()
+
+    @classmethod
+    def of(cls, answer: Answer, request_digest: str, position: int, rewrites: Rewrites) -> "CommittedTurn":
+        """Returns the record of an answer."""
+        steps = answer.steps
+        return cls(
+            *(request_digest, position, answer.ids, answer.logprobs, answer.finish),
+            tuple([len(step.text) for step in steps]) or (0,),
+            tuple([len(step.reasoning) for step in steps]) if answer.message.reasoning else (),
+            tuple([index for index, step in enumerate(steps) for _ in step.tool_calls]),
+            rewrites,
+        )
+
+    def answer(self, stored: Message) -> Answer:
+        """Returns the answer that ends a stored reply. That has more, if the turn continued it."""
+        if self.text_lengths:
+            text = stored.text[len(stored.text) - sum(self.text_lengths) :]
+            reasoning = stored.reasoning[len(stored.reasoning) - sum(self.reasoning_lengths) :]
+            stored = replace(stored, text=text, reasoning=reasoning)
+        return Answer(stored, self.ids, self.logprobs, self.finish)
+
+    def steps(self, stored: Message) -> Iterator[Step]:
+        """Yields the steps that the turn added to a stored reply."""
+        message, text_at, reasoning_at = self.answer(stored).message, 0, 0
+        calls: dict[int, tuple[ToolCall, ...]] = {}
+        for index, call in zip(self.call_steps, message.tool_calls, strict=True):
+            calls[index] = (*calls.get(index, ()), call)
+        for index, length in enumerate(self.text_lengths):
+            text = message.text[text_at : (text_at := text_at + length)]
+            length = self.reasoning_lengths[index] if self.reasoning_lengths else 0
+            reasoning = message.reasoning[reasoning_at : (reasoning_at := reasoning_at + length)]
+            own = slice(index, index + 1)
+            yield Step(self.ids[own], text, self.logprobs[own], reasoning, calls.get(index, ()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +158,7 @@ class Setup:
     tools: tuple[Tool, ...] = ()
     raw: bool = False  # its texts are joined, with no chat template
     ttl_seconds: float = 0  # from its last change; 0 is forever
+    labels: Mapping[str, str] | None = None  # never empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +175,8 @@ class State:
     last_prompt_length: int = 0
     parent_uid: str = ""  # of a fork, which can start from its parent's saved cache
     cache_group: str = ""  # if set, it shares prefixes only within this group
+    preview: str = ""
+    preview_position: int = 0  # of the message that it is from
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,8 +227,16 @@ class Session:
         return replace(self, message_count=num_messages).with_state(
             history_id=new_etag(),
             num_omitted=state.num_omitted if state.num_omitted < num_messages else 0,
+            preview=state.preview if state.preview_position < num_messages else "",
             last_prompt_length=state.last_prompt_length if 0 < num_messages == self.message_count else 0,
         )
+
+    def previewing(self, history: History) -> "Session":
+        """Returns a copy that has a preview, if it had none and `history` has a user message."""
+        for position, message in enumerate(() if self.state.preview else history.messages, history.start):
+            if message.role is Role.USER and message.text:
+                return self.with_state(preview=message.text[:_PREVIEW_LENGTH], preview_position=position)
+        return self
 
     def stamped(self) -> "Session":
         """Returns a copy with a new etag and update time, ready to commit."""

@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
@@ -21,7 +24,29 @@ class Sweeper:
         self._store = repository.store
         self._engine = engine
         self._cursor: int | None = None
+        self._in_use: Counter[str] = Counter()
+        self._gone_while_in_use: set[str] = set()
         self.store_works = True
+
+    @contextmanager
+    def using_cache(self, uid: str) -> Iterator[None]:
+        """Marks a session's cache as in use, so that it is dropped afterwards if the session is deleted meanwhile."""
+        self._in_use[uid] += 1
+        try:
+            yield
+        finally:
+            self._in_use[uid] -= 1
+            if not self._in_use[uid]:
+                del self._in_use[uid]
+                if uid in self._gone_while_in_use:
+                    self._gone_while_in_use.remove(uid)
+                    self._engine.trim(uid)
+
+    def drop_cache(self, uid: str) -> None:
+        """Drops a deleted session's caches, in every tier."""
+        self._engine.trim(uid)
+        if uid in self._in_use:
+            self._gone_while_in_use.add(uid)
 
     async def keep(self) -> None:
         """Sweeps until cancelled."""
@@ -42,7 +67,7 @@ class Sweeper:
             num_expired = await self._repository.run(self._store.expire, _BATCH)
             cursor, uids = await self._repository.run(self._store.removed_since, self._cursor)
             for uid in await self._find_orphans() if uids is None else uids:
-                self._engine.trim(uid)
+                self.drop_cache(uid)
             self._cursor = cursor
             if not await self._repository.run(self._store.purge, None) and num_expired < _BATCH:
                 return

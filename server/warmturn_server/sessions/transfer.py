@@ -15,12 +15,12 @@ from warmturn_server.sessions import export_file, records
 from warmturn_server.sessions.export_file import ExportReader, Header
 from warmturn_server.sessions.manager import SessionManager, new_session
 from warmturn_server.sessions.repository import Draft, SessionRepository, Slices
-from warmturn_server.sessions.session import Session, new_id
+from warmturn_server.sessions.session import History, Session, new_id
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Role, weight
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
-from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
+from warmturn_server.util.workers import SMALL_BYTES, off_loop, off_loop_if_large, steps_off_loop
 
 SendBytes = Callable[[bytes], Awaitable[None]]
 
@@ -66,13 +66,16 @@ class SessionTransfer:
             max_cache_size = self._format.largest_size(self._max_cached_tokens)
             reader = ExportReader(self._generator.limits.max_import_size, max_line_size, max_cache_size)
             call_ids: set[int] = set()
+            first = History()  # for the preview
             async for chunk in chunks:
                 had_cache = reader.has_cache
                 async for messages in steps_off_loop(len(chunk), self._validated(reader, chunk, call_ids, len(draft))):
+                    if not draft and sum(map(len, messages[:4])) <= SMALL_BYTES:
+                        first = History(records.decode_messages(messages[:4]))
                     await self._repository.extend(draft, messages)
                 if reader.has_cache and not had_cache:
                     await stack.enter_async_context(self._caches.hold())
-            return await self._add(key, reader, draft)
+            return await self._add(key, reader, draft, first)
 
     async def _read_with_cache(self, key: SessionKey) -> tuple[Session, Slices, Snapshot | None]:
         async with self._sessions.changing(key, ""):
@@ -96,14 +99,16 @@ class SessionTransfer:
                 self._check_size(max(message.size for message in messages))
             yield encoded
 
-    async def _add(self, key: SessionKey, reader: ExportReader, draft: Draft) -> tuple[Session, int, CacheMiss | None]:
+    async def _add(
+        self, key: SessionKey, reader: ExportReader, draft: Draft, first: History
+    ) -> tuple[Session, int, CacheMiss | None]:
         header = reader.finish()
         setup = header.setup
         work = setup.settings.weight + weight((), setup.tools)
         await off_loop_if_large(work, self._check_header, header, len(draft))
         session = new_session(key._replace(id=key.id or header.id), setup).extended(len(draft))
         session = session.with_state(created_at=header.created_at.astimezone(UTC), num_omitted=header.num_omitted)
-        session = replace(session, uid=draft.uid)
+        session = replace(session.previewing(first), uid=draft.uid)
         cache = await off_loop(len(reader.cache), self._read_cache, reader)
         num_cached = 0
         async with self._sessions.adding(session):
@@ -120,6 +125,7 @@ class SessionTransfer:
         setup, generator = header.setup, self._generator
         limits.check_session_id("data's session id", header.id)
         limits.check_ttl(setup.ttl_seconds)
+        limits.check_labels(setup.labels or {})
         if not (header.created_at.tzinfo and 1970 <= header.created_at.year <= datetime.now(UTC).year + 1):
             raise invalid("data", "has a created_at that is out of range, or lacks a time zone")
         if not 0 <= header.num_omitted <= num_messages:

@@ -2,21 +2,50 @@
 
 import asyncio
 import hashlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
+from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Finish, Send
 from warmturn_server.generation.generator import Generator
-from warmturn_server.generation.turn_stream import TurnStream, open_stream
+from warmturn_server.generation.settings import Settings
+from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.turn_stream import EventSink, open_stream
+from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.manager import SessionManager, check_etag
+from warmturn_server.sessions.manager import SessionManager, check_etag, check_kept
 from warmturn_server.sessions.repository import SessionRepository, Transcript
-from warmturn_server.sessions.session import CommittedTurn, Session, TurnRequest
+from warmturn_server.sessions.session import (
+    CommittedTurn,
+    History,
+    Messages,
+    Rewrites,
+    Session,
+    TurnRequest,
+    new_message_info,
+)
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Role, weight
+from warmturn_server.sessions.sweeper import Sweeper
+from warmturn_server.text.messages import Message, Role, Tool, weight
 from warmturn_server.util.workers import off_loop_if_large
+
+
+@dataclass(frozen=True)
+class PreparedTurn:
+    """A valid turn with its prompt."""
+
+    previous: Session  # as it is stored
+    session: Session  # without the messages that the turn replaces
+    request: TurnRequest
+    request_id: str
+    settings: Settings
+    tools: tuple[Tool, ...]
+    prompt: Prompt
+    cache: CachePlan
+    continued: Message | None
 
 
 class TurnService:
@@ -29,12 +58,14 @@ class TurnService:
         engine: EngineThread,
         repository: SessionRepository,
         leases: Leases,
+        sweeper: Sweeper,
     ) -> None:
         self._sessions = sessions
         self._generator = generator
         self._engine = engine
         self._repository = repository
         self._leases = leases
+        self._sweeper = sweeper
 
     async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
         """Sends the reply's events, commits the turn, and returns how it finished."""
@@ -44,7 +75,11 @@ class TurnService:
                 found = await self._repository.read(key, request_id=request_id)
                 if not found.turn:  # it may have committed while this request waited
                     check_etag(found.session, etag)
-                    return await self._take_turn(found, request, request_id, stream, stop)
+                    with self._sweeper.using_cache(found.session.uid):
+                        turn = await self.prepare(found, request, request_id)
+                        answer = await self.answer(turn, stream, stop)
+                        await stream.flush(stop)
+                        return await self.commit(turn, answer, Rewrites())
         return await self._replay(found, request, request_id, send)
 
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
@@ -55,54 +90,125 @@ class TurnService:
         after = (await self._repository.read(key)).session
         return after, after.etag != before.etag
 
-    async def _take_turn(
-        self, found: Transcript, request: TurnRequest, request_id: str, stream: TurnStream, stop: asyncio.Event
-    ) -> Finish:
-        generator, session, raw = self._generator, found.session, found.session.setup.raw
+    async def prepare(self, found: Transcript, request: TurnRequest, request_id: str) -> PreparedTurn:
+        """Validates a turn on a leased session, and renders its prompt."""
+        session, raw = found.session, found.session.setup.raw
+        if (num_kept := check_kept(session, request.keep_message_count)) < session.message_count:
+            session = session.cut_to(num_kept)
         settings = session.setup.settings.overridden_by(request.settings)
         history = await self._sessions.history(session, settings, request.messages)
-        earlier = history.messages
+        await self._check(session, request, settings, history.messages)
+        if request_id and settings.seed is None:
+            settings = replace(settings, seed=_seed_for(session, request_id))
+        history, tools = history.extended(request.messages), request.tools or session.setup.tools
+        render = partial(
+            self._sessions.prompt,
+            settings=settings,
+            tools=tools,
+            for_reply=True,
+            continues_reply=request.continue_reply,
+        )
+        cache = session.cache_plan(self._generator.shares_prefixes)
+        prompt = await render(session, _with_context(history, request.context, raw=raw))
+        if request.context:
+            plain = await render(session.with_state(num_omitted=prompt.num_omitted), history)
+            shared = prompt.token_ids[: common_length(prompt.token_ids, plain.token_ids)]
+            cache = cache.lasting_within(shared, self._generator.model.end_token_ids)
+        if num_kept == found.session.message_count:  # or else only the commit knows whether it grows
+            await self._repository.check_can_grow(found, request.messages)
+        continued = history.messages[-1] if request.continue_reply else None
+        session = session.previewing(history)
+        return PreparedTurn(found.session, session, request, request_id, settings, tools, prompt, cache, continued)
+
+    async def answer(self, turn: PreparedTurn, sink: EventSink, stop: asyncio.Event) -> Answer:
+        """Generates a turn's reply."""
+        arguments = turn.cache, turn.prompt, turn.settings, turn.tools, sink, stop
+        raw = turn.session.setup.raw
+        return await self._generator.answer(*arguments, continues_text=raw, continued=None if raw else turn.continued)
+
+    async def commit(self, turn: PreparedTurn, answer: Answer, rewrites: Rewrites) -> Finish:
+        """Stores a turn's messages and reply, and returns how it finished."""
+        session, given = turn.session, turn.request.messages
+        if turn.continued:  # the reply takes its place
+            session, given = session if given else session.cut_to(session.message_count - 1), given[:-1]
+        added = (*given, _stored_reply(answer, turn.continued))
+        length = len(turn.prompt.token_ids) if turn.cache.lasting_length is None else turn.cache.lasting_length
+        changed = session.extended(len(added)).stamped()
+        changed = changed.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
+        answer = replace(answer, finish=replace(answer.finish, etag=changed.etag))
+        record = CommittedTurn.of(answer, await digest(turn.request), changed.message_count - 1, rewrites)
+        await self._repository.change(
+            turn.previous, changed, added, (turn.request_id, record) if turn.request_id else None
+        )
+        return answer.finish
+
+    async def stored_reply(self, found: Transcript, request_id: str) -> Message:
+        """Returns the message that a committed turn wrote."""
+        turn, key = found.turn, found.session.key
+        assert turn is not None
+        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
+        if reply.turn != turn:
+            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
+            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
+        return reply.messages[0]
+
+    async def _check(self, session: Session, request: TurnRequest, settings: Settings, earlier: Messages) -> None:
+        generator, raw = self._generator, session.setup.raw
         await generator.check(request.settings, request.tools, request.messages, earlier, raw=raw)
         # Another model, or a server with other limits, may have stored the session's.
         if session.setup.tools and not request.tools and settings.tool_choice != "none":
             generator.model.tool_support.require('the session has tools, so remove those or set tool_choice to "none"')
         await generator.check(settings, () if request.tools else session.setup.tools, raw=raw)
-        is_answered = not earlier or earlier[-1].role is Role.ASSISTANT
-        if not request.messages and is_answered and not raw:  # raw text can always be continued
+        last = next(reversed(request.messages or earlier), None)
+        if request.continue_reply:
+            if not last or last.role is not Role.ASSISTANT or last.tool_calls:
+                raise invalid("continue_reply", "needs the last message to be the assistant's, with no tool calls")
+        elif not request.messages and (not last or last.role is Role.ASSISTANT) and not raw:  # raw text can go on
             raise invalid("prompt", "is empty, and the session has no unanswered message: give prompt or messages")
-        if request_id and settings.seed is None:
-            settings = replace(settings, seed=_seed_for(session, request_id))
-        history, tools = history.extended(request.messages), request.tools or session.setup.tools
-        prompt = await self._sessions.prompt(session, history, settings, tools, for_reply=True)
-        await self._repository.check_can_grow(found, request.messages)
-        cache = session.cache_plan(generator.shares_prefixes)
-        answer = await generator.answer(cache, prompt, settings, tools, stream, stop, continues_text=raw)
-        await stream.flush(stop)
-
-        added = (*request.messages, answer.message)
-        changed = session.extended(len(added)).stamped()
-        changed = changed.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
-        finish = replace(answer.finish, etag=changed.etag)
-        turn = CommittedTurn(await _digest(request), changed.message_count - 1, answer.ids, answer.logprobs, finish)
-        await self._repository.change(session, changed, added, (request_id, turn) if request_id else None)
-        return finish
 
     async def _replay(self, found: Transcript, request: TurnRequest, request_id: str, send: Send) -> Finish:
-        turn, key = found.turn, found.session.key
-        assert turn is not None
-        if turn.request_digest != await _digest(request):
-            raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
-        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
-        if reply.turn != turn:
-            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
-            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
-        for event in Answer(reply.messages[0], turn.ids, turn.logprobs, turn.finish).replay():
+        assert found.turn is not None
+        check_same_request(request_id, found.turn.request_digest, await digest(request))
+        for event in found.turn.answer(await self.stored_reply(found, request_id)).replay():
             await send(event)
-        return replace(turn.finish, replayed=True)
+        return replace(found.turn.finish, replayed=True)
 
 
-async def _digest(request: TurnRequest) -> str:
-    return await off_loop_if_large(weight(request.messages, request.tools), records.digest, request)
+async def digest(request: TurnRequest) -> str:
+    """Returns the hash that tells a retry from another use of its request id."""
+    work = weight(request.messages, request.tools) + len(request.context)
+    return await off_loop_if_large(work, records.digest, request)
+
+
+def check_same_request(request_id: str, stored_digest: str, given_digest: str) -> None:
+    """Raises if a request id is used again for something else."""
+    if stored_digest != given_digest:
+        raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
+
+
+def _with_context(history: History, context: str, *, raw: bool) -> History:
+    """Puts text at the start of the last user message. Many templates would refuse it as a message of its own."""
+    if not context:
+        return history
+    messages = history.messages
+    index = next((index for index in reversed(range(len(messages))) if messages[index].role is Role.USER), None)
+    if index is None:
+        raise invalid("context", "goes before the last user message, and there is none")
+    question = replace(messages[index], text=context + ("" if raw else "\n\n") + messages[index].text)
+    return History((*messages[:index], question, *messages[index + 1 :]), history.start)
+
+
+def _stored_reply(answer: Answer, continued: Message | None) -> Message:
+    start, finish = continued or Message(Role.ASSISTANT, ""), answer.finish
+    info = start.info or new_message_info()
+    num_generated = finish.generated_token_count + (info.usage[2] if info.usage else 0)
+    usage = finish.prompt_token_count, finish.cached_token_count, min(num_generated, (1 << 31) - 1)
+    return replace(
+        answer.message,
+        text=start.text + answer.message.text,
+        reasoning=start.reasoning + answer.message.reasoning,
+        info=replace(info, finish_reason=finish.reason.value, usage=usage),
+    )
 
 
 def _seed_for(session: Session, request_id: str) -> int:

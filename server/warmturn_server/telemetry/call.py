@@ -29,7 +29,7 @@ class ReplyStats(Protocol):
     def decode_seconds(self) -> float: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """What is known of a call so far. It never holds a prompt, a reply or a key."""
 

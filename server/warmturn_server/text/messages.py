@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 # Rendering a message takes about as long as tokenizing this many characters.
 _MESSAGE_WEIGHT = 64
@@ -42,6 +44,20 @@ class ToolCall:
     id: str = ""
 
 
+_TokenCount = Annotated[int, Meta(ge=0, lt=1 << 31)]
+
+
+@dataclass(frozen=True, slots=True)
+class MessageInfo:
+    """What a session knows about a stored message. The model never sees it. The bounds are checked on import."""
+
+    id: Annotated[str, Meta(max_length=128)]
+    created_ms: Annotated[int, Meta(ge=0, lt=1 << 47)] = 0  # since 1970; 0 is unknown
+    # Of a reply that the model generated.
+    finish_reason: Annotated[str, Meta(max_length=32)] = ""
+    usage: tuple[_TokenCount, _TokenCount, _TokenCount] | None = None  # prompt, cached and generated tokens
+
+
 @dataclass(frozen=True, slots=True)
 class Message:
     """One message of a conversation."""
@@ -51,6 +67,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     reasoning: str = ""
+    info: MessageInfo | None = field(default=None, compare=False)
 
     @property
     def size(self) -> int:
@@ -68,6 +85,7 @@ class Conversation:
     tools: tuple[Tool, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)  # for the template
     raw: bool = False  # its texts are joined, with no chat template
+    continues_reply: bool = False  # its last message is the assistant's, and is left open
 
 
 def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from warmturn_server.errors import RequestError
+from warmturn_server.errors import Reason, RequestError
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
 from warmturn_server.text.dialect import Dialect, ToolsPlace, declaration
@@ -33,7 +33,7 @@ class PromptRenderer:
         self._splitter = re.compile(f"({tokenizer.control_pattern.pattern})")
         self._spellings = {str(token_id): text for text, token_id in tokenizer.control_ids.items()}
         # Letters and digits pass through any filter that a template may apply.
-        self._marker, self._open, self._close = (f"x{secrets.token_hex(12)}" for _ in range(3))
+        self._marker, self._open, self._close, self._end = (f"x{secrets.token_hex(12)}" for _ in range(4))
         self._hidden = re.compile(rf"{self._marker}(\d*)x")
 
     def render(self, conversation: Conversation, *, for_reply: bool) -> list[str]:
@@ -45,6 +45,16 @@ class PromptRenderer:
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[-1]
+
+    def render_open(self, conversation: Conversation) -> list[str]:
+        """Returns the prompt up to the end of the last message's text, so that the model goes on with that."""
+        *earlier, last = conversation.messages
+        marked = replace(conversation, messages=(*earlier, replace(last, text=last.text + self._end)))
+        pieces = self.render(marked, for_reply=False)
+        for index, piece in enumerate(pieces):
+            if self._end in piece:
+                return [*pieces[:index], piece.partition(self._end)[0]]
+        raise RequestError(Reason.TEMPLATE_REJECTED, "the chat template leaves out the reply that is to be continued")
 
     def _attempts(self, conversation: Conversation) -> Iterator[tuple[tuple[Message, ...], bool]]:
         """Yields the messages to try, and whether to simplify the tools' schemas."""

@@ -47,7 +47,11 @@ def test_kills_under_load_lose_no_turn_and_double_none(serve, store_url, request
     finished, cuts = [{} for _ in range(6)], []
 
     def talk(number):
-        """Even talkers retry. Odd ones give a broken turn up, which may then be whole or absent."""
+        """Even talkers retry. Odd ones give a broken turn up, which may then be whole or absent.
+
+        Two detach their turns, and two give them context.
+        """
+        kind = [{}, {"detach": True}, {"context": "x", "detach": False}][number // 2]
         with warmturn.Client(server.address, retry_seconds=120) as client:
             session = client.create_session(**letters_only(12, temperature=1))
             client.retry_seconds = 0 if number % 2 else 120
@@ -56,7 +60,7 @@ def test_kills_under_load_lose_no_turn_and_double_none(serve, store_url, request
                 try:
                     if turn % 25 == 24:
                         sessions.append((session := client.create_session(**letters_only(12, temperature=1))).id)
-                    finished[number][str(turn)] = session.generate(str(turn)).result().text
+                    finished[number][str(turn)] = session.generate(str(turn), **kind).result().text
                 except warmturn.WarmturnError as error:
                     if not number % 2:
                         raise
@@ -85,6 +89,9 @@ def test_kills_under_load_lose_no_turn_and_double_none(serve, store_url, request
             ending.set()
 
     assert len(cuts) >= kills
+    eventually(
+        lambda: not any(server.client.session(name).info().running_turn for own in talks for name in own.result())
+    )
     for number, talked in enumerate(talks):
         messages = [message for name in talked.result() for message in server.client.session(name).messages()]
         assert [message.role for message in messages] == ["user", "assistant"] * (len(messages) // 2)

@@ -13,11 +13,15 @@ from tests.support.valkey import Valkey
 from warmturn_server.errors import Reason, RequestError, StartupError
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
+    SCAN_LIMIT,
     SLICE_MESSAGES,
     TIMEOUT_SECONDS,
     ByteQuota,
     Change,
+    DetachedTurn,
     Found,
+    Listing,
+    LogEntry,
     Outcome,
     Quota,
     Row,
@@ -26,6 +30,7 @@ from warmturn_server.sessions.store.interface import (
 from warmturn_server.sessions.store.opening import open_store
 
 KEY, ALL = SessionKey("tenant", "a"), range(1 << 31)
+STATE, LATER = (b'{"updated_at":"2026-01-01T00:00:00%sZ"}' % fraction for fraction in (b"", b".5"))
 
 
 @pytest.fixture
@@ -35,7 +40,7 @@ def replica(store_url, tmp_path):
 
 
 def new(key=KEY, **more):
-    return Change(key, f"uid of {key}", "", "e1", b"state", b"setup", **more)
+    return Change(key, f"uid of {key}", "", "e1", STATE, b"setup", **more)
 
 
 def after(change, **more):
@@ -49,11 +54,15 @@ def after(change, **more):
     return replace(change, **{**following, "num_kept": change.num_kept + len(change.messages), **more})
 
 
+def listed(store, listing, after="", limit=1000, **more):
+    return [row.id for _, row in store.page(listing, after, limit, **more).rows]
+
+
 def test_what_one_replica_commits_another_reads(replica):
     writer, reader = replica(), replica()
     assert reader.read(KEY, ALL) is None
     first = new(messages=[b"q", b"\0\xff"], request_id="r\0/é", turn=b"t")
-    second = after(first, messages=[b"%d" % number for number in range(9000)], state=b"later")
+    second = after(first, messages=[b"%d" % number for number in range(9000)], state=LATER)
     assert [writer.commit(first), writer.commit(second)] == [Outcome.DONE] * 2
     row = Row(
         "a",
@@ -61,7 +70,7 @@ def test_what_one_replica_commits_another_reads(replica):
         "e1+",
         9002,
         b"setup",
-        b"later",
+        LATER,
         sum(map(len, [b"setup", *first.messages, b"t", *second.messages])),
     )
     assert reader.read(KEY, ALL, request_id="r\0/é") == Found(row, [*first.messages, *second.messages], b"t")
@@ -97,13 +106,57 @@ def test_pages_and_quotas_are_by_tenant(replica):
     store, ids = replica(), sorted(f"{prefix}{number}" for prefix in "aZ_" for number in range(100))
     for key in [*(SessionKey("t", name) for name in reversed(ids)), SessionKey("t2", "a")]:
         store.commit(new(key))
-    assert [row.id for row in store.page(SessionKey("t", ""), 1000)] == ids
-    assert [row.id for row in store.page(SessionKey("t", ids[4]), 2)] == ids[5:7]
-    assert len(store.page(SessionKey("t", ""), 1000, max_bytes=25)) == 3
+    assert listed(store, Listing("t")) == ids
+    assert listed(store, Listing("t"), ids[4], 2) == ids[5:7]
+    assert len(listed(store, Listing("t"), max_bytes=5 * len(STATE + b"setup") // 2)) == 3
     assert (store.count("t"), store.count("none")) == ((301, 300), (301, 0))
     assert store.commit(new(quota=Quota(total=301))) is Outcome.TOTAL_REACHED
     assert store.commit(new(SessionKey("t2", "b"), quota=Quota(of_tenant=1))) is Outcome.TENANT_REACHED
     assert store.commit(new(quota=Quota(302, 1))) is Outcome.DONE
+
+
+def test_a_listing_walks_its_rarest_label_and_no_further_than_a_slice(replica):
+    store = replica()
+    for number in range(SCAN_LIMIT + 2):
+        store.commit(new(SessionKey("t", f"a{number:04}"), labels=["common"]))
+    store.commit(change := new(SessionKey("t", "z"), labels=["common", "rare"]))
+    store.commit(replace(new(SessionKey("t", "b"), labels=["rare", "common"]), state=LATER))
+    assert listed(store, Listing("t", ["common", "rare"])) == ["b", "z"]
+    assert listed(store, Listing("t", ["common", "rare"], newest_first=True)) == ["b", "z"]
+    page = store.page(Listing("t", ["common"]), "", 10**6)
+    assert (len(page.rows), len(listed(store, Listing("t", ["common"]), page.resume_after))) == (SCAN_LIMIT, 4)
+    store.commit(change := after(change, state=LATER, messages=[b"m"] * (SLICE_MESSAGES + 1)))
+    store.commit(after(change, num_kept=0))  # which gives a large session a new row
+    for labels in ([], ["rare"]):
+        assert listed(store, Listing("t", labels, newest_first=True), limit=2) == ["z", "b"]
+
+
+def test_a_detached_turn_keeps_its_session_until_a_commit_and_obeys_only_its_last_run(replica):
+    first, second = replica(), replica()
+    first.commit(change := new())
+    assert first.acquire(KEY, 60, "r", True)
+    assert first.start_turn(KEY, "stale", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.CONFLICT
+    assert first.start_turn(KEY, "e1", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.DONE
+    assert first.log_turns([LogEntry(KEY, "1", b"p1", 0, [b"a", b"b", b"c"]), LogEntry(KEY, "0", b"")]) == [True, False]
+    assert (second.read_turn(KEY, range(1, 9), False), second.abandoned_turns(9)) == (
+        (("r", b"", b"p1", [b"b", b"c"]), "r"),
+        [],
+    )
+    first.release(KEY)
+    assert (second.abandoned_turns(9), second.request_stop(KEY, "x"), second.request_stop(KEY, "r")) == (
+        [(KEY, "r")],
+        False,
+        True,
+    )
+    assert [second.acquire(KEY, 60, *turn) for turn in [(), ("r",), ("x", True), ("r", True)]] == [False] * 3 + [True]
+    assert (second.start_turn(KEY, "e1", "2", DetachedTurn("r", b"", b"p2")), second.stopping([KEY])) == (
+        Outcome.DONE,
+        [KEY],
+    )
+    assert second.log_turns([LogEntry(KEY, run, b"p3", 1, [run.encode()]) for run in "21"]) == [True, False]
+    assert first.read_turn(KEY, ALL, True)[0] == ("r", b"request", b"p3", [b"a", b"2"])
+    second.commit(after(change))
+    assert (first.read_turn(KEY, ALL, True), first.abandoned_turns(9), first.stopping([KEY])) == ((None, None), [], [])
 
 
 def purge(store):
@@ -138,7 +191,7 @@ def test_staged_messages_count_at_once_and_show_only_with_their_commit(replica):
     assert store.commit(change) is Outcome.STAGING_LOST
     assert store.stage("tenant", change.uid, 2, [b"c"], ByteQuota()) is Outcome.DONE
     purge(reader)
-    assert (reader.read(KEY, ALL), reader.page(SessionKey("tenant", ""), 9), reader.count("tenant")) == (
+    assert (reader.read(KEY, ALL), listed(reader, Listing("tenant")), reader.count("tenant")) == (
         None,
         [],
         (0, 0),
@@ -172,7 +225,7 @@ def test_a_long_session_goes_at_once_and_sqlite_frees_it_in_slices(replica, stor
         assert (store.read(KEY, ALL), store.count("tenant")) == (None, (0, 0))
     else:
         assert store.commit(after(change, num_kept=0)) is Outcome.DONE
-        assert store.read(KEY, ALL, request_id="1") == (Row("a", change.uid, "e1+", 0, b"setup", b"state", 5), [], None)
+        assert store.read(KEY, ALL, request_id="1") == (Row("a", change.uid, "e1+", 0, b"setup", STATE, 5), [], None)
     assert purge(store) >= 10 * store_url.startswith("sqlite")
     assert store.stored_bytes("tenant") == (0 if kind == "delete" else 5)
 
@@ -242,7 +295,7 @@ def test_a_session_expires_unless_it_is_leased_or_changed(replica):
     store.commit(after(changes["b"], ttl_seconds=0))
     cursor, _ = store.removed_since(None)
     time.sleep(0.55)
-    assert [row.id for row in store.page(SessionKey("t", ""), 9)] == ["a", "b"]
+    assert listed(store, Listing("t")) == ["a", "b"]
     assert store.acquire(changes["c"].key, 60)
     assert store.read(changes["c"].key, ALL) is store.read(changes["d"].key, ALL) is None
     assert (store.expire(1), store.expire(9), store.count("t").total) == (1, 0, 2)
@@ -275,7 +328,7 @@ def test_a_replica_that_fell_far_behind_is_told_so(replica):
 def test_a_newer_or_foreign_database_is_refused_untouched(tmp_path):
     open_store(None, tmp_path).close()
     path = tmp_path / "sessions.db"
-    for statement, cause in [("user_version = 2", "format 2.*upgrade"), ("application_id = 7", "another program")]:
+    for statement, cause in [("user_version = 3", "format 3.*upgrade"), ("application_id = 7", "another program")]:
         with closing(sqlite3.connect(path)) as connection:
             connection.execute(f"PRAGMA {statement}")
         before = path.read_bytes()
@@ -289,10 +342,10 @@ def test_a_newer_or_foreign_database_is_refused_untouched(tmp_path):
 
 def test_a_newer_valkey_store_is_refused_untouched(valkey_server, tmp_path):
     running = open_store(valkey_server.url, tmp_path)
-    valkey_server.client.set("warmturn:format", 2)
-    with pytest.raises(StartupError, match=r"format 2.*upgrade"):
+    valkey_server.client.set("warmturn:format", 3)
+    with pytest.raises(StartupError, match=r"format 3.*upgrade"):
         open_store(valkey_server.url, tmp_path)
-    with pytest.raises(RequestError, match="format 2") as raised:
+    with pytest.raises(RequestError, match="format 3") as raised:
         running.commit(new())
     assert raised.value.reason is Reason.STORE_UNAVAILABLE
     assert valkey_server.client.keys() == [b"warmturn:format"]

@@ -12,14 +12,22 @@ from warmturn.v1 import generation_pb2, session_service_pb2
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.events import Event, Finish, Send, Token
-from warmturn_server.generation.limits import MAX_ID_LENGTH, MAX_TOOLS, Limits, check_count, check_session_id, check_ttl
+from warmturn_server.generation.events import Event, Finish, FinishReason, Send, Token
+from warmturn_server.generation.limits import (
+    MAX_ID_LENGTH,
+    MAX_TOOLS,
+    Limits,
+    check_count,
+    check_labels,
+    check_session_id,
+    check_ttl,
+)
 from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings, check_list_lengths
 from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
-from warmturn_server.sessions.session import Session
+from warmturn_server.sessions.session import RunningTurn, Session
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Message, Role, Tool, ToolCall
+from warmturn_server.text.messages import Message, MessageInfo, Role, Tool, ToolCall
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
@@ -32,6 +40,9 @@ _POLICIES = {
     generation_pb2.CONTEXT_POLICY_UNSPECIFIED: ContextPolicy.REFUSE,
     generation_pb2.CONTEXT_POLICY_REFUSE: ContextPolicy.REFUSE,
     generation_pb2.CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.DROP_OLDEST,
+}
+_FINISH_REASONS = {
+    reason.value: generation_pb2.FinishReason.Value(f"FINISH_REASON_{reason.name}") for reason in FinishReason
 }
 _MANY = 10_000
 
@@ -107,14 +118,26 @@ def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limit
     paths = set(request.update_mask.paths)
     if not paths:
         paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
-        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools", "ttl"}
+        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools", "ttl", "labels"}
     if not paths:
         raise invalid(
-            "update_mask", "is empty, and no settings, tools, ttl or system_prompt are set: nothing to update"
+            "update_mask", "is empty, and no settings, tools, ttl, labels or system_prompt are set: nothing to update"
         )
-    known = {"*", "system_prompt", "tools", "ttl", "settings", *(f"settings.{name}" for name in SETTING_NAMES)}
+    labels = check_labels(request.labels)
+    label_paths = {path: path.removeprefix("labels.") for path in paths if path.startswith("labels.")}
+    replaces_labels = "labels" in paths or ("*" in paths and bool(labels))
+    known = {
+        "*",
+        "system_prompt",
+        "tools",
+        "ttl",
+        "labels",
+        *label_paths,
+        "settings",
+        *(f"settings.{name}" for name in SETTING_NAMES),
+    }
     if unknown := paths - known:
-        hint = "use system_prompt, tools, ttl, settings, settings.<field> or *"
+        hint = "use system_prompt, tools, ttl, labels, labels.<key>, settings, settings.<field> or *"
         raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
     return Update(
         read_settings(request.settings, limits),
@@ -122,6 +145,9 @@ def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limit
         request.system_prompt if paths & {"*", "system_prompt"} else None,
         read_tools(request.tools) if paths & {"*", "tools"} else None,
         read_ttl(request.ttl) if "ttl" in paths or ("*" in paths and request.HasField("ttl")) else None,
+        request.keep_history,
+        labels if replaces_labels else {key: labels.get(key) for key in label_paths.values()},
+        replaces_labels,
     )
 
 
@@ -141,6 +167,19 @@ def write_message(message: Message) -> generation_pb2.Message:
         tool_call_id=message.tool_call_id,
         reasoning=message.reasoning,
     )
+
+
+def write_message_info(info: MessageInfo) -> session_service_pb2.MessageInfo:
+    """Returns what is known about a stored message as protobuf."""
+    result = session_service_pb2.MessageInfo(
+        id=info.id, finish_reason=_FINISH_REASONS.get(info.finish_reason, generation_pb2.FINISH_REASON_UNSPECIFIED)
+    )
+    if info.created_ms:
+        result.create_time.FromMilliseconds(info.created_ms)
+    if info.usage:
+        usage = result.usage
+        usage.prompt_token_count, usage.cached_token_count, usage.generated_token_count = info.usage
+    return result
 
 
 def write_logprobs(
@@ -170,7 +209,7 @@ def event_sender(response: Callable[..., Response], write: Write[Response], toke
     return send
 
 
-def write_session(session: Session) -> session_service_pb2.Session:
+def write_session(session: Session, turn: RunningTurn | None = None) -> session_service_pb2.Session:
     """Returns a session as protobuf, without its messages."""
     setup, state = session.setup, session.state
     result = session_service_pb2.Session(
@@ -182,7 +221,16 @@ def write_session(session: Session) -> session_service_pb2.Session:
         routing_key=state.routing_key,
         raw=setup.raw,
         tools=[generation_pb2.Tool(**asdict(tool)) for tool in setup.tools],
+        labels=setup.labels,
+        preview=state.preview,
     )
+    if turn:
+        request, shown = turn.request, result.running_turn
+        shown.request_id, shown.continue_reply = turn.request_id, request.continue_reply
+        shown.keep_message_count = (
+            session.message_count if request.keep_message_count is None else request.keep_message_count
+        )
+        shown.messages.extend(map(write_message, request.messages))
     result.create_time.FromDatetime(state.created_at)
     result.update_time.FromDatetime(state.updated_at)
     if setup.ttl_seconds:
@@ -199,7 +247,7 @@ def write_miss(miss: CacheMiss | None) -> generation_pb2.CacheMiss.ValueType:
 def write_finish(finish: Finish) -> generation_pb2.Finish:
     """Returns a reply's last event as protobuf."""
     result = generation_pb2.Finish(
-        reason=generation_pb2.FinishReason.Value(f"FINISH_REASON_{finish.reason.name}"),
+        reason=_FINISH_REASONS[finish.reason],
         usage=generation_pb2.Usage(
             prompt_token_count=finish.prompt_token_count,
             cached_token_count=finish.cached_token_count,

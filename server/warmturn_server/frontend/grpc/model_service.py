@@ -82,11 +82,18 @@ class ModelService:
             logits = b"" if scores.logits is None else scores.logits.astype("<f4", copy=False).tobytes()
             return write(
                 pb.ScoreResponse(
-                    token_ids=scores.token_ids, logprobs=scores.logprobs, logits=logits, perplexity=scores.perplexity
+                    token_ids=scores.token_ids,
+                    logprobs=scores.logprobs,
+                    greedy=scores.greedy,
+                    logits=logits,
+                    perplexity=scores.perplexity,
+                    cached_token_count=scores.cached_token_count,
                 )
             )
 
-        await self._scorer(tenant).score(request.text, request.token_ids, request.include_logits, send)
+        given, context = (request.text, request.token_ids), (request.context, request.context_token_ids)
+        cache = self._generator.scratch_cache(tenant)
+        await self._scorer(tenant).score(given, context, cache, request.include_logits, send)
 
     async def Embed(self, request: pb.EmbedRequest, tenant: str, write: Write[pb.EmbedResponse]) -> None:
         if request.pooling not in _POOLINGS:

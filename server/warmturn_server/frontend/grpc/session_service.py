@@ -7,7 +7,7 @@ from warmturn_server.errors import invalid
 from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
 from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.limits import Limits, check_session_id
+from warmturn_server.generation.limits import Limits, check_labels, check_session_id
 from warmturn_server.sessions.services import SessionServices
 from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.text.messages import Message, Role
@@ -21,6 +21,7 @@ class SessionService:
     def __init__(self, services: SessionServices, model: ChatModel, limits: Limits, default_ttl_seconds: float) -> None:
         self._model, self._limits = model, limits
         self._sessions, self._turns, self._transfer = services.manager, services.turns, services.transfer
+        self._catalog, self._detached = services.catalog, services.detached
         self._default_ttl_seconds = default_ttl_seconds
 
     async def CreateSession(self, request: pb.CreateSessionRequest, tenant: str) -> pb.CreateSessionResponse:
@@ -31,6 +32,7 @@ class SessionService:
             convert.read_tools(request.tools),
             request.raw,
             convert.read_ttl(request.ttl) if request.HasField("ttl") else self._default_ttl_seconds,
+            check_labels(request.labels) or None,
         )
         session = await self._sessions.create(key, setup, await convert.read_messages(request.messages, self._model))
         return pb.CreateSessionResponse(session=convert.write_session(session))
@@ -48,11 +50,28 @@ class SessionService:
             (Message(Role.USER, prompt),) if prompt else messages,
             convert.read_settings(request.settings, self._limits),
             convert.read_tools(request.tools),
+            request.context,
+            request.keep_message_count if request.HasField("keep_message_count") else None,
+            request.continue_reply,
         )
         send = convert.event_sender(pb.GenerateResponse, write, self._model.tokenizer)
         request_id = convert.read_request_id(request.request_id)
-        finish = await self._turns.generate(key, turn, request_id, request.etag, send)
+        turns = self._detached if request.detach else self._turns
+        finish = await turns.generate(key, turn, request_id, request.etag, send)
         await write(pb.GenerateResponse(finish=convert.write_finish(finish)))
+
+    @quota_exempt
+    async def WatchTurn(
+        self, request: pb.WatchTurnRequest, tenant: str, write: convert.Write[pb.GenerateResponse]
+    ) -> None:
+        key, request_id = convert.read_key(tenant, request.session_id), convert.read_request_id(request.request_id)
+        send = convert.event_sender(pb.GenerateResponse, write, self._model.tokenizer)
+        finish = await self._detached.watcher.watch(key, request_id, request.skip_token_count, send)
+        await write(pb.GenerateResponse(finish=convert.write_finish(finish)))
+
+    async def WarmSession(self, request: pb.WarmSessionRequest, tenant: str) -> pb.WarmSessionResponse:
+        await self._sessions.warm(convert.read_key(tenant, request.session_id))
+        return pb.WarmSessionResponse()
 
     @quota_exempt
     async def ClearSession(self, request: pb.ClearSessionRequest, tenant: str) -> pb.ClearSessionResponse:
@@ -76,25 +95,41 @@ class SessionService:
     @read_only
     async def ListMessages(self, request: pb.ListMessagesRequest, tenant: str) -> pb.ListMessagesResponse:
         key = convert.read_key(tenant, request.session_id)
-        page, next_token = await self._sessions.list_messages(key, request.page_size, request.page_token)
-        return pb.ListMessagesResponse(messages=map(convert.write_message, page), next_page_token=next_token)
+        page, next_token = await self._catalog.list_messages(key, request.page_size, request.page_token)
+        return pb.ListMessagesResponse(
+            messages=map(convert.write_message, page),
+            message_infos=[convert.write_message_info(message.info) for message in page if message.info],
+            next_page_token=next_token,
+        )
 
     @quota_exempt
     @read_only
     async def GetSession(self, request: pb.GetSessionRequest, tenant: str) -> pb.GetSessionResponse:
-        session = await self._sessions.get(convert.read_key(tenant, request.session_id))
-        return pb.GetSessionResponse(session=convert.write_session(session))
+        session, turn = await self._detached.session_with_turn(convert.read_key(tenant, request.session_id))
+        return pb.GetSessionResponse(session=convert.write_session(session, turn))
 
     @quota_exempt
     @read_only
     async def ListSessions(self, request: pb.ListSessionsRequest, tenant: str) -> pb.ListSessionsResponse:
-        page, next_token = await self._sessions.list_sessions(tenant, request.page_size, request.page_token)
+        if request.order not in pb.SessionOrder.values():
+            raise invalid("order", f"is {request.order}, which this server does not know")
+        labels, newest_first = check_labels(request.labels), request.order == pb.SESSION_ORDER_LAST_UPDATED
+        page, next_token = await self._catalog.list_sessions(
+            tenant, labels, newest_first, request.page_size, request.page_token
+        )
+        if request.omit_system_prompts:
+            page = [session.with_setup(system_prompt="") for session in page]
         return pb.ListSessionsResponse(sessions=map(convert.write_session, page), next_page_token=next_token)
 
     @quota_exempt
     async def DeleteSession(self, request: pb.DeleteSessionRequest, tenant: str) -> pb.DeleteSessionResponse:
         await self._sessions.delete(convert.read_key(tenant, request.session_id), request.etag)
         return pb.DeleteSessionResponse()
+
+    @quota_exempt
+    async def DeleteSessions(self, request: pb.DeleteSessionsRequest, tenant: str) -> pb.DeleteSessionsResponse:
+        count = await self._catalog.delete_labelled(tenant, check_labels(request.labels))
+        return pb.DeleteSessionsResponse(deleted_count=count)
 
     @quota_exempt
     async def CancelTurn(self, request: pb.CancelTurnRequest, tenant: str) -> pb.CancelTurnResponse:

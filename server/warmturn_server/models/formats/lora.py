@@ -53,7 +53,9 @@ class Adapter:
         """Returns the checkpoint with the adapter's changes."""
         tensors, config = dict(base.tensors), base.config
         arrays = read_arrays([self.folder / ADAPTER_WEIGHTS])
-        arrays = {name.replace(".modules_to_save.", "."): own for name, own in arrays.items() if not _UNUSED.search(name)}
+        arrays = {
+            name.replace(".modules_to_save.", "."): own for name, own in arrays.items() if not _UNUSED.search(name)
+        }
         if not arrays:
             raise StartupError(f"{self.folder / ADAPTER_WEIGHTS} has no tensors for the language model")
         embedding = next((name for name in _EMBEDDINGS if name in tensors), "")

@@ -29,13 +29,14 @@ _APPLICATION_ID = int.from_bytes(b"wmtn")
 _RESERVE_BYTES = 16 << 20
 _PAGE_BYTES = 4096
 _WAL_RESET_FIXED_IN = (3, 51, 3)
+_HOLDER_MARK = "x"  # the holders of releases that know only format 1 are all hex digits
 
 
 class Database:
     """A SQLite file, for one writing thread and any number that read. With no path it is in memory."""
 
     def __init__(self, path: Path | None) -> None:
-        self.holder = uuid.uuid4().hex
+        self.holder = _HOLDER_MARK + uuid.uuid4().hex[1:]
         self._reserve = path and path.with_name(f"{path.name}-reserve")
         self._reserve_size = 0
         self._files: dict[Path, os.stat_result] = {}
@@ -76,6 +77,18 @@ class Database:
         with self._write_lock, self._transaction(self._connection, synchronous, "BEGIN IMMEDIATE"):
             yield self._connection
         self._check_files()
+
+    def shut_out_older_releases(self) -> None:
+        """Moves the store to format 2, within a write transaction.
+
+        They check the format only as they start, but every change that they make begins with a lease.
+        """
+        if self._connection.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
+            self._connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self._connection.execute(
+                f"""CREATE TRIGGER older_release BEFORE INSERT ON leases WHEN new.holder NOT LIKE '{_HOLDER_MARK}%'
+                BEGIN SELECT RAISE(ABORT, 'it has format 2, and this release reads format 1: upgrade warmturn'); END"""
+            )
 
     def require_room(self, size: int) -> None:
         """Raises if storing `size` more bytes would take the room that is kept for deleting."""
@@ -158,7 +171,7 @@ class Database:
         application, version, num_tables = self._connection.execute(query).fetchone()
         if num_tables and application != _APPLICATION_ID:
             raise StartupError("it is another program's database")
-        if num_tables and version != FORMAT_VERSION:
+        if num_tables and not 1 <= version <= FORMAT_VERSION:
             raise StartupError(newer_format(version))
         return not num_tables
 
@@ -168,11 +181,14 @@ class Database:
             self._connection.execute(f"PRAGMA {pragma}")
         if is_new:
             schema = Path(__file__).with_name("schema.sql").read_text()
-            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = 1;"
             self._connection.executescript(f"BEGIN; {schema} {marks} COMMIT;")
-        if not self._connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'sizes'").fetchone():
-            sizes = Path(__file__).with_name("sizes.sql").read_text()
-            self._connection.executescript(f"BEGIN IMMEDIATE; {sizes} COMMIT;")
+        for table, script in (("sizes", "sizes.sql"), ("labels", "listings.sql")):
+            if not self._connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
+                if not is_new:
+                    log.info("migrating the session store: adding its %s", table)
+                additions = Path(__file__).with_name(script).read_text()
+                self._connection.executescript(f"BEGIN IMMEDIATE; {additions} COMMIT;")
 
     def _reserve_state(self) -> tuple[int, int]:
         """Returns the reserve's present size, and the free bytes beyond a whole one, which may be negative."""

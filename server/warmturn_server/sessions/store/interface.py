@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from warmturn_server.errors import Reason, RequestError
 
-# Of the tables or keys, and of the records in them.
-FORMAT_VERSION = 1
+# Of the tables or keys, and of the records in them. A store stays in format 1, which older replicas can share, until it
+# gets its first label or detached turn. They would lose those, so format 2 shuts them out.
+FORMAT_VERSION = 2
 REMOVALS_KEPT = 10_000
 TIMEOUT_SECONDS = 3
 UNLIMITED = 1 << 52
 # Long transcripts are read, written and deleted in slices of about this size, so that other calls come between.
 SLICE_MESSAGES, SLICE_BYTES = 256, 256 << 10
+SCAN_LIMIT = 1024
 # Staged messages that no one has added to for this long are taken to be left by a crash.
 STAGING_SECONDS = 600
 
@@ -27,7 +29,7 @@ class SessionKey(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A stored session without its messages. The store does not look inside `setup` or `state`."""
+    """A stored session without its messages. Of `setup` and `state`, the store reads only `state`'s `updated_at`."""
 
     id: str
     uid: str  # unlike the id, never used again
@@ -44,6 +46,41 @@ class Found(NamedTuple):
     row: Row
     messages: list[bytes]
     turn: bytes | None
+
+
+class Listing(NamedTuple):
+    """Which of a tenant's sessions to list, and in what order."""
+
+    tenant: str
+    labels: Sequence[str] = ()  # hex digests. A session must have them all
+    newest_first: bool = False  # or else by id
+
+
+class Page(NamedTuple):
+    """Part of a listing. A position is a session's id, or in a listing by time its `updated_at`, a space and its id."""
+
+    rows: list[tuple[str, Row]]  # with their positions
+    resume_after: str  # the last position that was looked at, or empty at the listing's end
+
+
+class DetachedTurn(NamedTuple):
+    """A turn that is stored before it runs, so that any replica can finish it. A session has at most one."""
+
+    request_id: str
+    request: bytes  # empty once it has failed
+    progress: bytes
+    steps: Sequence[bytes] = ()
+
+
+class LogEntry(NamedTuple):
+    """Replaces a detached turn's progress, and its steps from `start` on."""
+
+    key: SessionKey
+    run_id: str
+    progress: bytes
+    start: int = 0
+    steps: Sequence[bytes] = ()
+    has_failed: bool = False  # which drops its request, and frees the session
 
 
 class Quota(NamedTuple):
@@ -77,6 +114,7 @@ class Change:
     turn: bytes = b""
     quota: Quota = Quota()  # noqa: RUF009  (it is immutable)
     byte_quota: ByteQuota = ByteQuota()  # noqa: RUF009
+    labels: Sequence[str] = ()  # all of the session's, as in `Listing`
 
 
 class Outcome(StrEnum):
@@ -97,7 +135,8 @@ class Store(ABC):
     An instance is one lease holder. It may take over its own leases, so it must keep its own callers apart.
 
     An expired session is absent, unless it is leased. A successful commit or delete also ends the lease in the same
-    transaction, so that a replica that dies right afterwards does not keep the next request out.
+    transaction, so that a replica that dies right afterwards does not keep the next request out. It ends the
+    session's detached turn too.
     """
 
     description: str  # for the log, with no password
@@ -108,8 +147,8 @@ class Store(ABC):
         """Returns a session, if it exists, with a range of messages that ends once `max_bytes` is passed."""
 
     @abstractmethod
-    def page(self, after: SessionKey, limit: int, max_bytes: int = UNLIMITED) -> list[Row]:
-        """Returns a tenant's sessions after a key, in order of id, ending once `max_bytes` is passed."""
+    def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
+        """Returns the sessions after a position, ending once `max_bytes` is passed or `SCAN_LIMIT` were looked at."""
 
     @abstractmethod
     def count(self, tenant: str) -> Quota:
@@ -143,8 +182,31 @@ class Store(ABC):
         """Deletes a session if its etag is current."""
 
     @abstractmethod
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
-        """Takes a session's lease, unless another holder has it. Only a turn has a `request_id`, maybe empty."""
+    def remove(self, tenant: str, rows: Sequence[Row]) -> list[str]:
+        """Deletes sessions whatever their etags and leases, and asks their turns to stop. Returns their uids."""
+
+    @abstractmethod
+    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
+        """Takes a session's lease, unless another holder has it. Only a turn has a `request_id`, maybe empty.
+
+        While the session has a detached turn, only that turn gets the lease.
+        """
+
+    @abstractmethod
+    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
+        """Stores a detached turn durably, as `run_id`'s to log. Without a `request`, it takes the stored turn over."""
+
+    @abstractmethod
+    def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
+        """Applies each entry whose run still owns its turn, and returns which those were."""
+
+    @abstractmethod
+    def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
+        """Returns a session's detached turn with a range of its steps, and the request id on the session's lease."""
+
+    @abstractmethod
+    def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
+        """Returns the keys and request ids of some detached turns whose sessions no one has leased."""
 
     @abstractmethod
     def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
@@ -199,4 +261,4 @@ def full(cause: object) -> StoreError:
 
 def newer_format(version: object) -> str:
     """Describes a store that a later release wrote."""
-    return f"it has format {version}, and this release reads format {FORMAT_VERSION}: upgrade warmturn"
+    return f"it has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade warmturn"

@@ -48,6 +48,10 @@ def _wait_for(store: ValkeyStore, seconds: float) -> None:
     while True:
         try:
             store.expire(0)  # a write that changes nothing
+            if store.purge(None):
+                log.info("migrating the session store: indexing what an older release has written")
+                while store.purge(None):
+                    pass
             return
         except StoreError as error:
             cause = error.cause

@@ -5,6 +5,7 @@ import sqlite3
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -12,14 +13,19 @@ from warmturn_server.errors import Reason
 from warmturn_server.sessions.store.database import Database
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
+    SCAN_LIMIT,
     SLICE_BYTES,
     SLICE_MESSAGES,
     STAGING_SECONDS,
     UNLIMITED,
     ByteQuota,
     Change,
+    DetachedTurn,
     Found,
+    Listing,
+    LogEntry,
     Outcome,
+    Page,
     Quota,
     Row,
     SessionKey,
@@ -38,6 +44,8 @@ _EXPIRED = """(expires_at IS NOT NULL AND expires_at <= :now AND NOT EXISTS (
     SELECT 1 FROM leases WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > :now))"""
 _SIZE = "(SELECT bytes FROM sizes WHERE number = sessions.number)"
 _ROWS = f"SELECT number, id, uid, etag, message_count, setup, state, {_SIZE} FROM sessions JOIN setups USING (number)"
+_NUMBER = f"(SELECT number FROM sessions WHERE {_KEY})"
+_RUNNING = "detached INDEXED BY running CROSS JOIN sessions USING (number) WHERE run_id IS NOT NULL"
 
 
 def _works_on_a_full_disk(
@@ -78,11 +86,19 @@ class SqliteStore(Store):
             turn = sql.execute(query, (row[0], request_id)).fetchone()
             return Found(Row(*row[1:]), _up_to(max_bytes, texts, len), turn and turn[0])
 
-    def page(self, after: SessionKey, limit: int, max_bytes: int = UNLIMITED) -> list[Row]:
-        query = f"{_ROWS} WHERE tenant = :tenant AND id > :id AND NOT {_EXPIRED} ORDER BY id LIMIT :limit"
-        with self._database.reading() as sql:
-            rows = (Row(*row[1:]) for row in sql.execute(query, _at(after, limit=limit)))
-            return _up_to(max_bytes, rows, lambda row: len(row.setup) + len(row.state))
+    def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
+        rows: list[tuple[str, Row]] = []
+        with self._database.reading() as sql, closing(_candidates(sql, listing, after)) as candidates:
+            for count, (position, number) in enumerate(candidates, 1):
+                values = {"number": number, "now": time.time()}
+                if number and (
+                    row := sql.execute(f"{_ROWS} WHERE number = :number AND NOT {_EXPIRED}", values).fetchone()
+                ):
+                    rows.append((position, found := Row(*row[1:])))
+                    max_bytes -= len(found.setup) + len(found.state)
+                if len(rows) == limit or max_bytes < 0 or count == SCAN_LIMIT:
+                    return Page(rows, position)
+        return Page(rows, "")
 
     def count(self, tenant: str) -> Quota:
         with self._database.reading() as sql:
@@ -147,6 +163,8 @@ class SqliteStore(Store):
             if change.request_id:
                 position = change.num_kept + len(change.messages) - 1
                 sql.execute("INSERT INTO turns VALUES (?, ?, ?, ?)", (number, change.request_id, position, change.turn))
+            sql.execute("DELETE FROM detached WHERE number = ?", (number,))
+            self._write_labels(sql, number, change.labels)
             self._release(sql, change.key)
             return _within(sql, change.byte_quota, number, change.key.tenant, old_size)
 
@@ -160,14 +178,68 @@ class SqliteStore(Store):
         return Outcome.DONE
 
     @_works_on_a_full_disk
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
+    def remove(self, tenant: str, rows: Sequence[Row]) -> list[str]:
+        removed = []
+        with self._database.writing(durably=True) as sql:
+            for row in rows:
+                if self._delete(sql, f"{_KEY} AND uid = :uid", values := _at(SessionKey(tenant, row.id), uid=row.uid)):
+                    sql.execute(f"UPDATE leases SET is_stopping = 1 WHERE {_KEY} AND request_id IS NOT NULL", values)
+                    removed.append(row.uid)
+        return removed
+
+    @_works_on_a_full_disk
+    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
         values = _at(key, holder=self._database.holder, seconds=seconds, request_id=request_id)
         with self._database.writing(durably=False) as sql:
-            if self._is_anothers(sql, key):
+            query = f"SELECT request_id FROM detached WHERE number = {_NUMBER} AND run_id IS NOT NULL"
+            running = sql.execute(query, values).fetchone()
+            if self._is_anothers(sql, key) or (running and not (detach and running[0] == request_id)):
                 return False
             self._delete(sql, f"{_KEY} AND expires_at <= :now", values)
             sql.execute("REPLACE INTO leases VALUES (:tenant, :id, :holder, :now + :seconds, :request_id, 0)", values)
         return True
+
+    @_works_on_a_full_disk
+    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
+        values = _at(key, run_id=run_id, **turn._asdict())
+        with self._database.writing(durably=True) as sql:
+            if not self._may_change(sql, key, etag):
+                return Outcome.CONFLICT
+            if not turn.request:
+                query = f"""UPDATE detached SET run_id = :run_id, progress = :progress
+                    WHERE number = {_NUMBER} AND request_id = :request_id AND run_id IS NOT NULL"""
+                return Outcome.DONE if sql.execute(query, values).rowcount else Outcome.CONFLICT
+            self._database.require_room(len(turn.request))
+            self._database.shut_out_older_releases()
+            sql.execute(f"DELETE FROM detached WHERE number = {_NUMBER}", values)
+            sql.execute(f"INSERT INTO detached VALUES ({_NUMBER}, :request_id, :run_id, 0, :progress)", values)
+            sql.execute(f"INSERT INTO detached_requests VALUES ({_NUMBER}, :request)", values)
+        return Outcome.DONE
+
+    @_works_on_a_full_disk
+    def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
+        with self._database.writing(durably=False) as sql:
+            return [_log(sql, entry) for entry in entries]
+
+    def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
+        values = _at(key, start=steps.start, stop=steps.stop, with_request=with_request)
+        with self._database.reading() as sql:
+            lease = self._holder(sql, key) and sql.execute(f"SELECT request_id FROM leases WHERE {_KEY}", values)
+            leased_to = lease.fetchone()[0] if lease else None
+            query = f"""SELECT request_id, COALESCE(CASE WHEN :with_request THEN request END, x''), progress
+                FROM detached LEFT JOIN detached_requests USING (number) WHERE number = {_NUMBER}"""
+            if not (row := sql.execute(query, values).fetchone()):
+                return None, leased_to
+            query = f"""SELECT step FROM steps
+                WHERE number = {_NUMBER} AND position >= :start AND position < :stop ORDER BY position"""
+            return DetachedTurn(*row)._replace(steps=[step for (step,) in sql.execute(query, values)]), leased_to
+
+    def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
+        query = f"""SELECT tenant, id, request_id, (SELECT holder FROM leases
+            WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > ?) FROM {_RUNNING}"""
+        with self._database.reading() as sql:
+            rows, is_alive = sql.execute(query, (time.time(),)).fetchall(), functools.cache(self._database.is_alive)
+        return [(SessionKey(*row[:2]), row[2]) for row in rows if not (row[3] and is_alive(row[3]))][:limit]
 
     @_works_on_a_full_disk
     def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
@@ -187,16 +259,20 @@ class SqliteStore(Store):
     def request_stop(self, key: SessionKey, request_id: str) -> bool:
         is_meant = "request_id IS NOT NULL AND :request_id IN ('', request_id)"
         with self._database.writing(durably=False) as sql:
-            query, values = (
-                f"UPDATE leases SET is_stopping = 1 WHERE {_KEY} AND {is_meant}",
-                _at(key, request_id=request_id),
+            values = _at(key, request_id=request_id)
+            query = (
+                f"UPDATE detached SET is_stopping = 1 WHERE number = {_NUMBER} AND run_id IS NOT NULL AND {is_meant}"
             )
+            if sql.execute(query, values).rowcount:  # it may be between two replicas
+                return True
+            query = f"UPDATE leases SET is_stopping = 1 WHERE {_KEY} AND {is_meant}"
             return self._holder(sql, key) is not None and sql.execute(query, values).rowcount > 0
 
     def stopping(self, keys: Collection[SessionKey]) -> list[SessionKey]:
         with self._database.reading() as sql:
             marked = set(sql.execute("SELECT tenant, id FROM leases WHERE is_stopping"))
-            return [key for key in keys if key in marked and self._holder(sql, key)]
+            detached = set(sql.execute(f"SELECT tenant, id FROM {_RUNNING} AND is_stopping = 1"))
+            return [key for key in keys if key in detached or (key in marked and self._holder(sql, key))]
 
     @_works_on_a_full_disk
     def expire(self, limit: int) -> int:
@@ -271,6 +347,13 @@ class SqliteStore(Store):
         assert number is not None
         return number, old_size
 
+    def _write_labels(self, sql: sqlite3.Connection, number: int, labels: Sequence[str]) -> None:
+        sql.execute("DELETE FROM labels WHERE number = ?", (number,))
+        if labels:
+            self._database.shut_out_older_releases()
+            query = "INSERT INTO labels SELECT tenant, ?, id, recency, number FROM sessions WHERE number = ?"
+            sql.executemany(query, ((label, number) for label in labels))
+
     def _delete(self, sql: sqlite3.Connection, condition: str, values: dict[str, Any]) -> int:
         """Deletes sessions up to the size of a slice, and leaves the rest to `purge`. Returns how many there were."""
         query = f"SELECT number, uid, message_count * (tenant != '{_HIDDEN}'), {_SIZE} FROM sessions WHERE {condition}"
@@ -325,6 +408,37 @@ def _add_messages(sql: sqlite3.Connection, number: int, position: int, messages:
 def _hide(sql: sqlite3.Connection, number: int, uid: str) -> None:
     query = "UPDATE sessions SET tenant = ?, id = ?, uid = ?, expires_at = 0 WHERE number = ?"
     sql.execute(query, (_HIDDEN, uid, uid, number))
+    for table in ("labels", "detached"):
+        sql.execute(f"DELETE FROM {table} WHERE number = ?", (number,))
+
+
+def _candidates(sql: sqlite3.Connection, listing: Listing, after: str) -> sqlite3.Cursor:
+    """Walks the index of a listing's rarest label. Gives each position, with its session's number if that matches."""
+
+    def frequency(label: str) -> int:
+        query = "SELECT COUNT(*) FROM (SELECT 1 FROM labels WHERE tenant = ? AND label = ? LIMIT ?)"
+        return int(sql.execute(query, (listing.tenant, label, SCAN_LIMIT)).fetchone()[0])
+
+    labels = sorted(listing.labels, key=frequency) if len(listing.labels) > 1 else listing.labels
+    column, beyond, direction = ("recency", "<", "DESC") if listing.newest_first else ("id", ">", "")
+    has = "EXISTS (SELECT 1 FROM labels WHERE (tenant, label, id) = (own.tenant, ?, own.id))"
+    query = f"""SELECT {column}, CASE WHEN {" AND ".join([has] * len(labels[1:])) or 1} THEN number END
+        FROM {"labels" if labels else "sessions"} AS own WHERE {"label = ? AND" if labels else ""} tenant = ?
+        {f"AND {column} {beyond} ?" if after else ""} ORDER BY {column} {direction}"""
+    return sql.execute(query, (*labels[1:], *labels[:1], listing.tenant, *([after] if after else [])))
+
+
+def _log(sql: sqlite3.Connection, entry: LogEntry) -> bool:
+    query = f"SELECT number FROM detached WHERE number = {_NUMBER} AND run_id = :run_id"
+    if not (found := sql.execute(query, _at(entry.key, run_id=entry.run_id)).fetchone()):
+        return False
+    (number,), run_id = found, None if entry.has_failed else entry.run_id
+    sql.execute("UPDATE detached SET run_id = ?, progress = ? WHERE number = ?", (run_id, entry.progress, number))
+    sql.execute("DELETE FROM steps WHERE number = ? AND position >= ?", (number, entry.start))
+    sql.executemany("INSERT INTO steps VALUES (?, ?, ?)", ((number, *at) for at in enumerate(entry.steps, entry.start)))
+    if entry.has_failed:
+        sql.execute("DELETE FROM detached_requests WHERE number = ?", (number,))
+    return True
 
 
 def _delete_slice(sql: sqlite3.Connection, column: str, number: int) -> bool:

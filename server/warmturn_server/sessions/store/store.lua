@@ -7,6 +7,11 @@
 --   turns:UID, replies:UID   by request id: a hash of turns, and a sorted set of their replies' positions
 --   lease:PATH               hash that expires: holder, request_id, is_stopping
 --   ids:TENANT, uids         sorted set of ids; set of all uids
+--   recent:TENANT            sorted set of positions: "updated_at id"
+--   ids:TENANT/LABEL, recent:TENANT/LABEL   the same, for the sessions that have a label
+--   listed                   hash: "tenant/position/labels" by uid, to take a session out of those sets again
+--   detached:PATH            hash: request_id, request, run_id, progress, is_stopping. No request or run_id: it failed
+--   steps:PATH, running      list of that turn's steps; set of the paths whose detached turns have not ended
 --   expiry                   sorted set of paths, by time in milliseconds
 --   staged                   sorted set of the uids whose messages wait for a commit, by when they are given up
 --   sizes, bytes             hashes: "bytes/etag/tenant" by uid, and the total by tenant
@@ -80,12 +85,64 @@ local function measure(uid, start)
   return total
 end
 
--- Counts a session's bytes if a release without byte quotas was the last to write it.
-local function recount(path)
-  local uid, etag = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag'))
-  if etag ~= select(2, size_of(uid)) then
-    set_size(uid, path:match('(.-)/'), etag, call('HSTRLEN', 'session:' .. path, 'setup') + measure(uid, 0))
+local function listed_as(uid)
+  return (call('HGET', 'listed', uid) or ''):match('(.-)/(.-)/(.*)')
+end
+
+local function unlist(uid)
+  local tenant, position, labels = listed_as(uid)
+  if not tenant then return end
+  call('ZREM', 'recent:' .. tenant, position)
+  for label in labels:gmatch('%S+') do
+    call('ZREM', 'recent:' .. tenant .. '/' .. label, position)
+    call('ZREM', 'ids:' .. tenant .. '/' .. label, position:match(' (.*)'))
   end
+  call('HDEL', 'listed', uid)
+end
+
+-- Without its Z, a time that has no fraction of a second sorts before those that have one.
+local function position_of(id, state)
+  return cjson.decode(state).updated_at:match('[^Z]*') .. ' ' .. id
+end
+
+local function list(uid, tenant, id, state, labels)
+  local position = position_of(id, state)
+  unlist(uid)
+  call('HSET', 'listed', uid, tenant .. '/' .. position .. '/' .. labels)
+  call('ZADD', 'recent:' .. tenant, 0, position)
+  for label in labels:gmatch('%S+') do
+    call('ZADD', 'recent:' .. tenant .. '/' .. label, 0, position)
+    call('ZADD', 'ids:' .. tenant .. '/' .. label, 0, id)
+  end
+end
+
+-- Moves the store to format 2, and has `purge` look once more for what older releases have written.
+local function shut_out_older_releases()
+  if call('GET', 'format') == FORMAT_VERSION then return end
+  call('SET', 'format', FORMAT_VERSION)
+  call('DEL', 'recount')
+  call('HSET', 'recount', 'keys', 0)
+end
+
+local function end_detached(path)
+  call('UNLINK', 'detached:' .. path, PREFIX .. 'steps:' .. path)
+  call('SREM', 'running', path)
+end
+
+-- Lists a session and counts its bytes, if an older release was the last to write it. Then it has no labels.
+local function recount(path)
+  local uid, etag, state = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag', 'state'))
+  local tenant, id = path:match('(.-)/(.*)')
+  if select(2, listed_as(uid)) ~= position_of(id, state) then list(uid, tenant, id, state, '') end
+  if etag ~= select(2, size_of(uid)) then
+    set_size(uid, tenant, etag, call('HSTRLEN', 'session:' .. path, 'setup') + measure(uid, 0))
+  end
+end
+
+local function recount_slice(cursor)
+  local following, keys = unpack(redis.call('SCAN', cursor, 'MATCH', PREFIX .. 'session:*', 'COUNT', 100))
+  for _, key in ipairs(keys) do recount(key:sub(#PREFIX + #'session:' + 1)) end
+  return following
 end
 
 local function refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
@@ -119,6 +176,8 @@ local function remove(path)
   if not uid then return end
   call('DEL', 'session:' .. path)
   drop_messages(uid)
+  end_detached(path)
+  unlist(uid)
   forget_size(uid)
   call('SREM', 'uids', uid)
   call('RPUSH', 'removals', uid)
@@ -149,21 +208,37 @@ function operations.read(_, path, start, stop, max_bytes, request_id)
   return { found, messages, call('HGET', 'turns:' .. found[2], request_id) }
 end
 
-function operations.page(_, tenant, after, limit, max_bytes)
-  local rows, room = {}, tonumber(max_bytes)
+local function has_labels(tenant, id, labels)
+  for _, label in ipairs(labels) do
+    if not call('ZSCORE', 'ids:' .. tenant .. '/' .. label, id) then return false end
+  end
+  return true
+end
+
+-- Walks the index of the rarest label.
+function operations.page(labels, tenant, order, after, limit, max_bytes)
+  local rows, room, index, num_seen = {}, tonumber(max_bytes), order .. ':' .. tenant, 0
+  for number, label in ipairs(labels) do
+    local other = order .. ':' .. tenant .. '/' .. label
+    if number == 1 or call('ZCARD', other) < call('ZCARD', index) then index = other end
+  end
+  local command, first, last = 'ZRANGEBYLEX', '-', '+'
+  if order == 'recent' then command, first, last = 'ZREVRANGEBYLEX', '+', '-' end
   repeat
-    local ids = call('ZRANGEBYLEX', 'ids:' .. tenant, '(' .. after, '+', 'LIMIT', 0, 128)
-    for _, id in ipairs(ids) do
-      local found = row(tenant .. '/' .. id)
-      if found then
-        table.insert(rows, found)
+    local positions = call(command, index, after == '' and first or '(' .. after, last, 'LIMIT', 0, 128)
+    for _, position in ipairs(positions) do
+      local id = position:match('[^ ]*$')
+      local found = has_labels(tenant, id, labels) and row(tenant .. '/' .. id)
+      -- An older release leaves the position behind when it deletes a session, whose id may then be used again.
+      if found and (order == 'ids' or select(2, listed_as(found[2])) == position) then
+        table.insert(rows, { position, found })
         room = room - #found[5] - #found[6]
-        if room < 0 or #rows == tonumber(limit) then return rows end
       end
-      after = id
+      after, num_seen = position, num_seen + 1
+      if room < 0 or #rows == tonumber(limit) or num_seen == SCAN_LIMIT then return { rows, after } end
     end
-  until #ids == 0
-  return rows
+  until #positions == 0
+  return { rows, '' }
 end
 
 function operations.count(_, tenant)
@@ -192,23 +267,33 @@ function operations.discard(_, uid)
   end
 end
 
+-- A session that an older release has only changed leaves no other sign.
+function operations.patrol(_, cursor)
+  return call('GET', 'format') == '1' and recount_slice(cursor) or 0
+end
+
 function operations.purge()
   for _, uid in ipairs(call('ZRANGEBYSCORE', 'staged', '-inf', now(), 'LIMIT', 0, 100)) do
     operations.discard(nil, uid)
   end
-  -- The counts differ if a release without byte quotas has created or deleted sessions. A pass then mends the sizes.
+  -- The counts differ if an older release has created or deleted sessions. A pass then mends sizes and listings.
   local keys_at, sizes_at = unpack(call('HMGET', 'recount', 'keys', 'sizes'))
-  if not keys_at and call('HLEN', 'sizes') == call('SCARD', 'uids') + call('ZCARD', 'staged') then return 0 end
+  local count = call('SCARD', 'uids')
+  if not keys_at and call('HLEN', 'listed') == count and call('HLEN', 'sizes') == count + call('ZCARD', 'staged') then
+    return 0
+  end
   if not sizes_at then
-    local cursor, keys = unpack(redis.call('SCAN', keys_at or 0, 'MATCH', PREFIX .. 'session:*', 'COUNT', 100))
-    for _, key in ipairs(keys) do recount(key:sub(#PREFIX + #'session:' + 1)) end
+    local cursor = recount_slice(keys_at or 0)
     call('HSET', 'recount', 'keys', cursor)
     if cursor ~= '0' then return 1 end
   end
   local cursor, entries = unpack(call('HSCAN', 'sizes', sizes_at or 0, 'COUNT', 100))
   for index = 1, #entries, 2 do
     local uid = entries[index]
-    if call('SISMEMBER', 'uids', uid) == 0 and not call('ZSCORE', 'staged', uid) then forget_size(uid) end
+    if call('SISMEMBER', 'uids', uid) == 0 and not call('ZSCORE', 'staged', uid) then
+      unlist(uid)
+      forget_size(uid)
+    end
   end
   if cursor == '0' then
     call('DEL', 'recount')
@@ -219,7 +304,7 @@ function operations.purge()
 end
 
 function operations.commit(messages, path, uid, previous_etag, etag, state, setup, ttl, num_kept, request_id, turn,
-                           most, most_of_tenant, most_bytes, most_bytes_of_tenant)
+                           most, most_of_tenant, most_bytes, most_bytes_of_tenant, labels)
   local tenant, id = path:match('(.-)/(.*)')
   local count, old_setup = call('LLEN', 'messages:' .. uid), call('HSTRLEN', 'session:' .. path, 'setup')
   num_kept = tonumber(num_kept)
@@ -237,11 +322,14 @@ function operations.commit(messages, path, uid, previous_etag, etag, state, setu
   local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
   if refused then return refused end
   if previous_etag == '' then
-    call('SETNX', 'format', FORMAT_VERSION)
+    call('SETNX', 'format', 1)
     call('SADD', 'uids', uid)
     call('ZADD', 'ids:' .. tenant, 0, id)
     call('ZREM', 'staged', uid)
   end
+  if labels ~= '' then shut_out_older_releases() end
+  list(uid, tenant, id, state, labels)
+  end_detached(path)
   set_size(uid, tenant, etag, size_of(uid) + growth)
   call('HSET', 'session:' .. path, 'uid', uid, 'etag', etag, 'state', state)
   if setup ~= '' then call('HSET', 'session:' .. path, 'setup', setup) end
@@ -263,8 +351,73 @@ function operations.delete(_, path, etag)
   return 'done'
 end
 
-function operations.acquire(_, path, milliseconds, request_id)
-  if is_anothers(path) then return 0 end
+function operations.remove(paths_and_uids)
+  local removed = {}
+  for index = 1, #paths_and_uids, 2 do
+    local path, uid = paths_and_uids[index], paths_and_uids[index + 1]
+    if call('HGET', 'session:' .. path, 'uid') == uid then
+      remove(path)
+      operations.request_stop(nil, path, '')
+      table.insert(removed, uid)
+    end
+  end
+  return removed
+end
+
+local function running_request_id(path)
+  return call('SISMEMBER', 'running', path) == 1 and call('HGET', 'detached:' .. path, 'request_id')
+end
+
+function operations.start_turn(_, path, etag, run_id, request_id, request, progress)
+  if not may_change(path, etag) or (request == '' and running_request_id(path) ~= request_id) then return 'conflict' end
+  if request ~= '' then
+    shut_out_older_releases()
+    end_detached(path)
+    call('HSET', 'detached:' .. path, 'request_id', request_id, 'request', request)
+    call('SADD', 'running', path)
+  end
+  call('HSET', 'detached:' .. path, 'run_id', run_id, 'progress', progress)
+  return 'done'
+end
+
+function operations.log_turns(items)
+  local applied, at = {}, 1
+  while at <= #items do
+    local path, run_id, progress, start, has_failed, count = unpack(items, at, at + 5)
+    local is_owner = call('HGET', 'detached:' .. path, 'run_id') == run_id
+    if is_owner then
+      call('HSET', 'detached:' .. path, 'progress', progress)
+      if start == '0' then call('UNLINK', 'steps:' .. path) else call('LTRIM', 'steps:' .. path, 0, start - 1) end
+      if count ~= '0' then call('RPUSH', 'steps:' .. path, unpack(items, at + 6, at + 5 + count)) end
+      if has_failed == '1' then
+        call('HDEL', 'detached:' .. path, 'request', 'run_id', 'is_stopping')
+        call('SREM', 'running', path)
+      end
+    end
+    table.insert(applied, is_owner and 1 or 0)
+    at = at + 6 + count
+  end
+  return applied
+end
+
+function operations.read_turn(_, path, start, stop, with_request)
+  local request_id, progress = unpack(call('HMGET', 'detached:' .. path, 'request_id', 'progress'))
+  local request = with_request == '1' and call('HGET', 'detached:' .. path, 'request') or ''
+  local steps = start == stop and {} or call('LRANGE', 'steps:' .. path, start, string.format('%d', stop - 1))
+  return { request_id and { request_id, request, progress, steps }, call('HGET', 'lease:' .. path, 'request_id') }
+end
+
+function operations.abandoned_turns(_, limit)
+  local found = {}
+  for _, path in ipairs(call('SRANDMEMBER', 'running', SCAN_LIMIT)) do
+    if #found < tonumber(limit) and not is_leased(path) then table.insert(found, { path, running_request_id(path) }) end
+  end
+  return found
+end
+
+function operations.acquire(_, path, milliseconds, request_id, detach)
+  local running = running_request_id(path)
+  if is_anothers(path) or (running and not (detach == '1' and running == request_id)) then return 0 end
   if is_overdue(path) then remove(path) end
   call('DEL', 'lease:' .. path)
   call('HSET', 'lease:' .. path, 'holder', holder)
@@ -285,15 +438,18 @@ function operations.release(_, path)
 end
 
 function operations.request_stop(_, path, request_id)
-  local running = call('HGET', 'lease:' .. path, 'request_id')
+  local detached = running_request_id(path) -- it may be between two replicas
+  local running = detached or call('HGET', 'lease:' .. path, 'request_id')
   if not running or (request_id ~= '' and request_id ~= running) then return 0 end
-  call('HSET', 'lease:' .. path, 'is_stopping', 1)
+  call('HSET', (detached and 'detached:' or 'lease:') .. path, 'is_stopping', 1)
   return 1
 end
 
 function operations.stopping(paths)
   local marks = {}
-  for index, path in ipairs(paths) do marks[index] = call('HEXISTS', 'lease:' .. path, 'is_stopping') end
+  for index, path in ipairs(paths) do
+    marks[index] = call('HEXISTS', 'lease:' .. path, 'is_stopping') + call('HEXISTS', 'detached:' .. path, 'is_stopping')
+  end
   return marks
 end
 
@@ -331,9 +487,9 @@ end
 -- A reply is the store's format and the operation's result. The format is checked on every call,
 -- because a newer replica may upgrade the store under this one.
 local version = call('GET', 'format')
-if version and version ~= FORMAT_VERSION then return { version, false } end
+if version and version ~= '1' and version ~= FORMAT_VERSION then return { version, false } end
 
 -- ARGV[3] counts the single arguments. The rest is a list, which may be too long to unpack.
-local last_single, list = 3 + ARGV[3], {}
-for index = last_single + 1, #ARGV do table.insert(list, ARGV[index]) end
-return { FORMAT_VERSION, operations[ARGV[1]](list, unpack(ARGV, 4, last_single)) or false }
+local last_single, items = 3 + ARGV[3], {}
+for index = last_single + 1, #ARGV do table.insert(items, ARGV[index]) end
+return { FORMAT_VERSION, operations[ARGV[1]](items, unpack(ARGV, 4, last_single)) or false }

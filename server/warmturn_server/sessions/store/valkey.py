@@ -12,13 +12,18 @@ import valkey
 from warmturn_server.sessions.store.interface import (
     FORMAT_VERSION,
     REMOVALS_KEPT,
+    SCAN_LIMIT,
     STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
     ByteQuota,
     Change,
+    DetachedTurn,
     Found,
+    Listing,
+    LogEntry,
     Outcome,
+    Page,
     Quota,
     Row,
     SessionKey,
@@ -41,11 +46,13 @@ class ValkeyStore(Store):
     def __init__(self, url: str, description: str, password: str | None = None) -> None:
         self.description = description
         self._holder = uuid.uuid4().hex
+        self._patrol_cursor = 0
         self._client: Any = valkey.Valkey.from_url(
             url, password=password, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
         )
         source = (
             f"local PREFIX, FORMAT_VERSION, REMOVALS_KEPT = 'warmturn:', '{FORMAT_VERSION}', {REMOVALS_KEPT}\n"
+            + f"local SCAN_LIMIT = {SCAN_LIMIT}\n"
             + Path(__file__).with_name("store.lua").read_text()
         )
         # When memory is full, the first is refused before it starts. Reads, and what frees memory, must go on.
@@ -68,8 +75,10 @@ class ValkeyStore(Store):
         found = self._run(self._reading, "read", _path(key), messages.start, messages.stop, max_bytes, request_id)
         return Found(_row(*found[0]), *found[1:]) if found else None
 
-    def page(self, after: SessionKey, limit: int, max_bytes: int = UNLIMITED) -> list[Row]:
-        return [_row(*row) for row in self._run(self._reading, "page", *after, limit, max_bytes)]
+    def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
+        arguments = listing.tenant, "recent" if listing.newest_first else "ids", after, limit, max_bytes
+        rows, resume_after = self._run(self._reading, "page", *arguments, items=listing.labels)
+        return Page([(position.decode(), _row(*row)) for position, row in rows], resume_after.decode())
 
     def count(self, tenant: str) -> Quota:
         return Quota(*self._run(self._reading, "count", tenant))
@@ -85,7 +94,10 @@ class ValkeyStore(Store):
         self._run(self._writing, "discard", uid)
 
     def purge(self, tenant: str | None) -> bool:
-        return tenant is None and bool(self._run(self._writing, "purge"))  # Valkey frees large values by itself
+        if tenant is not None:  # Valkey frees large values by itself
+            return False
+        self._patrol_cursor = self._run(self._writing, "patrol", self._patrol_cursor)
+        return bool(self._run(self._writing, "purge"))
 
     def commit(self, change: Change) -> Outcome:
         script = self._growing if change.messages or not change.previous_etag else self._writing
@@ -94,6 +106,7 @@ class ValkeyStore(Store):
             *(change.setup or b"", _milliseconds(change.ttl_seconds), change.num_kept, change.request_id, change.turn),
             *change.quota,
             *change.byte_quota,
+            " ".join(change.labels),
             items=change.messages,
         )
         return Outcome(outcome.decode())
@@ -101,9 +114,36 @@ class ValkeyStore(Store):
     def delete(self, key: SessionKey, etag: str) -> Outcome:
         return Outcome(self._run(self._writing, "delete", _path(key), etag).decode())
 
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None) -> bool:
-        turn = () if request_id is None else (request_id,)
+    def remove(self, tenant: str, rows: Sequence[Row]) -> list[str]:
+        named = (part for row in rows for part in (_path(SessionKey(tenant, row.id)), row.uid))
+        return [uid.decode() for uid in self._run(self._writing, "remove", items=named)]
+
+    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
+        turn = () if request_id is None else (request_id, int(detach))
         return bool(self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), *turn))
+
+    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
+        script, arguments = (
+            self._growing if turn.request else self._writing,
+            (turn.request_id, turn.request, turn.progress),
+        )
+        return Outcome(self._run(script, "start_turn", _path(key), etag, run_id, *arguments).decode())
+
+    def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
+        items = (
+            item
+            for key, run_id, progress, start, steps, has_failed in entries
+            for item in (_path(key), run_id, progress, start, int(has_failed), len(steps), *steps)
+        )
+        return list(map(bool, self._run(self._writing, "log_turns", items=items)))
+
+    def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
+        turn, leased_to = self._run(self._reading, "read_turn", _path(key), steps.start, steps.stop, int(with_request))
+        return turn and DetachedTurn(turn[0].decode(), *turn[1:]), None if leased_to is None else leased_to.decode()
+
+    def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
+        found = self._run(self._reading, "abandoned_turns", limit)
+        return [(SessionKey(*path.decode().split("/")), request_id.decode()) for path, request_id in found]
 
     def renew(self, keys: Collection[SessionKey], seconds: float) -> list[SessionKey]:
         kept = self._run(self._writing, "renew", _milliseconds(seconds), items=map(_path, keys))
