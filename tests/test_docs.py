@@ -16,6 +16,13 @@ ROOT = Path(__file__).parents[1]
 # What each page's examples print, in order. The model's own words are held only where they are certain.
 PRINTED = {
     "README.md": [r".*\bblue\b.*"],
+    "chat-products.md": [
+        r"Rivers \| Name a river\.\n\w{16} 20[^\n]* user None\n\w{16} 20[^\n]* assistant max_tokens\n1\n",
+        r".*\bSpokes.*\nWhat is the shop called\?\n",
+        r"\['What is the capital of France\?', 'The capital of France is Paris\.'\]\n three, four.*",
+        r"Tell a story\.\n200 2\n",
+        r"device\n",
+    ],
     "clients.md": [r"[^\n]*Ada.*\n \w+ Usage\(prompt_token_count=\d+, .*\)\n.+", r".*\b(Nile|Amazon|River)\b.*"],
     "generation.md": [
         r"\{'city': '.+', 'is_capital': (True|False)\}\n(Yes|No)\n\d{4}\n",

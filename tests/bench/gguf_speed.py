@@ -1,10 +1,9 @@
 """Decoding from one Q4_K_M file, beside llama.cpp with that same file."""
 
-import statistics
 from contextlib import ExitStack
 
 from tests.bench import contenders
-from tests.bench.rows import GOALS, K_QUANT, PREFILL_512, Workloads
+from tests.bench.rows import GOALS, K_QUANT, Workloads
 from tests.bench.speed import OURS, add_llama_servers, race, report
 from tests.support import llama_cpp
 from tests.support.programs import ROOT

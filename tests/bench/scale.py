@@ -21,10 +21,13 @@ SYSTEM = "You answer questions about a garden, briefly and kindly."
 async def fill(address, count):
     async with warmturn.AsyncClient(address) as client:
 
-        async def create(share):
-            return [(await client.create_session(system_prompt=SYSTEM)).id for _ in range(share)]
+        async def create(numbers):
+            """Each user has 10 sessions, which lie spread over the store."""
+            labels = ({"user": str(number % (count // 10)), "app": "garden"} for number in numbers)
+            return [(await client.create_session(system_prompt=SYSTEM, labels=own)).id for own in labels]
 
-        return [name for names in await asyncio.gather(*(create(count // 20) for _ in range(20))) for name in names]
+        shares = await asyncio.gather(*(create(range(first, count, 20)) for first in range(20)))
+        return [name for names in shares for name in names]
 
 
 def timed(call, *arguments, **keywords):
@@ -52,6 +55,10 @@ def measure_store(checkpoint, scratch, threads, kind):
                 session.delete()
                 seconds["get"][size].append(timed(server.client.session(random.choice(ids[size])).info)[0])
                 seconds["list a page"][size].append(timed(next, server.client.list_sessions())[0])
+                labels = {"app": "garden", "user": str(random.randrange(size // 10))}
+                elapsed, own = timed(list, server.client.list_sessions(labels=labels, newest_first=True))
+                assert len(own) == 10
+                seconds["list a user's 10"][size].append(elapsed)
     print(f"\n{kind}: {LARGE} sessions add {added_mb[LARGE]:.0f} MB to the server (limit {MOST_MB})\n")
     print(f"| Median ms | At {SMALL} | At {LARGE} | Ratio (limit {MOST_SLOWDOWN}) |\n|---|---|---|---|")
     met = added_mb[LARGE] < MOST_MB

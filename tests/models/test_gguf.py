@@ -279,7 +279,9 @@ def test_a_cut_or_damaged_file_loads_or_gets_a_clear_error(converted, tmp_path, 
 @pytest.mark.parametrize("layout", ["paged", pytest.param("dense", marks=pytest.mark.full)])
 def test_every_packing_stays_on_the_device(converted, stand_in, data_dir, tmp_path, layout):
     kinds = {"attn_v": Kind.Q5_0, "ffn_down": Kind.Q5_1, "attn_output": Kind.Q8_0, "ffn_up": Kind.Q4_0}
-    mixed = rewrite(converted / "wide.gguf", tmp_path / "mixed.gguf", lambda name: kinds.get(name.split(".")[-2], Kind.Q4_1))
+    mixed = rewrite(
+        converted / "wide.gguf", tmp_path / "mixed.gguf", lambda name: kinds.get(name.split(".")[-2], Kind.Q4_1)
+    )
     shuffled, _ = write_pair(tmp_path, *PACKINGS["gptq in activation order"])
     experts = rewrite(converted / "qwen3_moe.gguf", tmp_path / "experts.gguf", lambda _: Kind.Q4_1)
     for report in probe(stand_in | WITH_EXPERTS, data_dir, "int8", layout, mixed, shuffled, experts):

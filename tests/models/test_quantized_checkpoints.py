@@ -21,11 +21,7 @@ KEPT = 1e-4
 
 def write_pair(folder, quantize, settings, family=None):
     """`quantize` turns a matrix into its dequantized values and the arrays to store. Returns both folders."""
-    plain = (
-        write_family(folder / "plain", family, **SIZES)
-        if family
-        else write_tiny_model(folder / "plain", **SIZES)
-    )
+    plain = write_family(folder / "plain", family, **SIZES) if family else write_tiny_model(folder / "plain", **SIZES)
     weights, stored = load_file(plain / "model.safetensors"), {}
     for name, values in weights.items():
         parts = {"weight": values}
@@ -59,7 +55,9 @@ def on_the_int8_grid(values):
 
 
 def assert_loses_only_what_int8_does(quantized, plain, data_dir):
-    assert error_of_kept_weights(quantized, data_dir, plain) == pytest.approx(error_of_kept_weights(plain, data_dir), abs=KEPT)
+    assert error_of_kept_weights(quantized, data_dir, plain) == pytest.approx(
+        error_of_kept_weights(plain, data_dir), abs=KEPT
+    )
 
 
 def asymmetric(values, bits, groups):
