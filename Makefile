@@ -25,7 +25,7 @@ run: $(PACKAGE)
 	@$(BIN)/python -m warmturn_server.cli.quickstart
 
 test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(LLAMA_CPP) $(EXPORTERS) build/tools/.installed
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 # The same tests with many more random cases, and the long ones.
 test-full: $(LLAMA_QUANTIZE)

@@ -8,6 +8,7 @@ for variable in [name for name in os.environ if name.startswith("WARMTURN_")]:
     del os.environ[variable]
 if "PYTEST_XDIST_WORKER" in os.environ:  # the runtimes' threads spin, and would starve the other worker
     os.environ |= {"WARMTURN_THREADS": "1", "OMP_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of servers would compile all its modules
 _data_home = tempfile.TemporaryDirectory()
 os.environ["XDG_DATA_HOME"] = _data_home.name
 
@@ -39,7 +40,20 @@ def pytest_configure(config):
     settings.load_profile("full" if config.getoption("--full") else "quick")
 
 
+# Files with a few long tests. If one started last, the other worker would wait for it.
+LONGEST = (
+    "test_install",
+    "test_real_model",
+    "test_cuda_stand_in",
+    "test_warm_equals_cold",
+    "test_fuzzing",
+    "test_agent_loop",
+    "test_releases",
+)
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]

@@ -40,7 +40,7 @@ CONVERSATIONS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["paged", "dense"])
+@pytest.fixture(scope="module", params=["paged", pytest.param("dense", marks=pytest.mark.full)])
 def fp32(request, real_model, data_dir):
     with Server(
         real_model, data_dir, "--precision", "fp32", "--kv-cache", request.param, "--prefill-chunk", 24
@@ -136,7 +136,7 @@ def test_scoring_never_holds_all_logits(serve, real_model, data_dir, length):
     assert extra < 300e6
 
 
-@pytest.fixture(scope="module", params=["prose", "code"])
+@pytest.fixture(scope="module", params=["prose", pytest.param("code", marks=pytest.mark.full)])
 def sample(request, real_model):
     """The ids of a text, and transformers' logits for them."""
     prose = Path(__file__).with_name("support") / "prose.txt"

@@ -99,7 +99,7 @@ def test_what_it_stores_counts_against_byte_quotas_and_opens_past_them(release, 
         assert client.session("before").generate("Hi", **letters_only(2)).result().text
 
 
-@pytest.mark.parametrize("novelty", ["label", "detach"])
+@pytest.mark.parametrize("novelty", ["label", pytest.param("detach", marks=pytest.mark.full)])
 def test_it_shares_a_store_until_that_has_what_it_would_lose(release, serve, store_url, novelty):
     def newest_first():
         return [info.id for info in new.list_sessions(newest_first=True)]

@@ -28,7 +28,8 @@ def instructions(target):
     return stages[target]
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_the_steps_install_a_server(target, tiny_model, tmp_path):
     def moved(text):
         return re.sub(r"(?<![\w/])/(src|opt|data)\b", lambda match: f"{tmp_path}{match[0]}", text)

@@ -67,7 +67,9 @@ def server(tiny_model, data_dir, tmp_path_factory):
 @pytest.fixture(scope="module")
 def tenants(server):
     clients = {name: warmturn.Client(server.address, api_key=key) for name, key in KEYS.items()}
-    clients["ann"].create_session(session_id="anns", system_prompt=SECRET).generate(SECRET, request_id="r").result()
+    clients["ann"].create_session(session_id="anns", system_prompt=SECRET, labels={"plan": SECRET}).generate(
+        SECRET, request_id="r"
+    ).result()
     yield clients
     for client in clients.values():
         client.close()
@@ -77,6 +79,7 @@ def call(server, method, metadata, session_id="anns"):
     """A request that is valid for its owner, and about Ann's session or text wherever it can be."""
     values = {"session_id": session_id, "keep_message_count": 0, "request_id": "r", "text": SECRET, "texts": [SECRET]}
     values |= {"messages": [{"role": "ROLE_USER", "text": "Hi"}], "settings": {"max_tokens": 1}}
+    values |= {"labels": {"plan": SECRET}}
     if method.name.startswith("Chat"):
         values["messages"].insert(0, {"role": "ROLE_SYSTEM", "text": SECRET})
     names = set(method.input_type.fields_by_name) - ({"messages"} if method.name == "Tokenize" else set())

@@ -40,7 +40,7 @@ def test_it_says_why_there_is_no_gpu(stand_in, tmp_path):
     assert "FAILED: no GPU can be used: CUDA finds no usable GPU" in report
 
 
-@pytest.mark.parametrize("layout", ["paged", "dense"])
+@pytest.mark.parametrize("layout", ["paged", pytest.param("dense", marks=pytest.mark.full)])
 def test_its_session_checks_pass_on_the_cpu(tmp_path, data_dir, layout):
     model = models.write_small_model(tmp_path / "llama", "llama")
     options = "--device", "cpu", "--precision", "fp32", "--kv-cache", layout

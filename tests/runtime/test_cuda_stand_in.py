@@ -111,6 +111,7 @@ def test_an_export_keeps_its_caches_on_the_device(stand_in, exports, data_dir, s
     assert "leaves these of the export's operators to the CPU: Cast, Gather" in server.log
 
 
+@pytest.mark.full
 def test_an_export_that_concatenates_does_so_on_the_device(stand_in, exports, data_dir):
     (report,) = probe(stand_in, data_dir, "fp32", "dense", exports("optimum"))
     assert "MatMul" not in report["placement"]["CPUExecutionProvider"]
@@ -130,6 +131,7 @@ def test_an_export_that_only_cuda_can_run_is_served_with_a_warning(stand_in, exp
     assert "this bf16 export was built for a GPU" in result.stderr
 
 
+@pytest.mark.full
 def test_an_export_for_the_cpu_stays_there(stand_in, exports, serve):
     assert "--device auto chose cpu: llama was built for it" in serve(model=exports("genai"), env=stand_in).log
 

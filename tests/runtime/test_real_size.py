@@ -13,7 +13,7 @@ from tests.gpu_check import models
 CONFIG = models.SHAPES["8B"]
 ROW_BYTES = CONFIG["vocab_size"] * 4
 MIB, GIB = 1 << 20, 1 << 30
-USUAL = [("75", "fp16"), ("89", "int8"), ("90", "int4")]
+USUAL = [("75", "fp16"), ("90", "int4")]
 SETUPS = [
     pytest.param((sm, precision), id=f"sm{sm}-{precision}", marks=[] if (sm, precision) in USUAL else pytest.mark.full)
     for sm in ("75", "89", "90")

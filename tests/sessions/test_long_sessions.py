@@ -99,7 +99,7 @@ def test_a_session_that_appends_took_past_64_mib_is_exported_and_imported(serve)
     data = session.export()
     assert len(data) > 64 << 20
     copy = client.import_session(data, session_id="copy").export()
-    assert hash(data[data.index(b'\n{"role') : -72]) == hash(copy[copy.index(b'\n{"role') : -72])  # no diff of 90 MB
+    assert hash(data[data.index(b'\n{"info') : -72]) == hash(copy[copy.index(b'\n{"info') : -72])  # no diff of 90 MB
 
 
 def test_an_export_never_mixes_two_histories(serve):

@@ -269,7 +269,7 @@ KINDS_OF_CACHE = ("llama", "lfm2", "qwen3_5", "gemma4")
     ("family", "layout"),
     [
         pytest.param(
-            name, layout, marks=() if name in KINDS_OF_CACHE[: 4 if layout == "paged" else 2] else pytest.mark.full
+            name, layout, marks=() if name in KINDS_OF_CACHE[: 4 if layout == "paged" else 1] else pytest.mark.full
         )
         for name in FAMILIES
         for layout in ("paged", "dense")

@@ -141,6 +141,7 @@ def test_the_delta_net_refuses_bad_inputs(name, value, message):
         case.run()
 
 
+@pytest.mark.full
 def test_clean_under_address_sanitizer(tmp_path):
     library = build(tmp_path, ["-O1", "-g1", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
     runtimes = [
