@@ -31,5 +31,5 @@ def measure(_checkpoint, scratch, options):
         print(f"\n{FILE.name}, in tokens a second: median (range) of {options.rounds} rounds\n")
         print(f"| Row | warmturn | Fastest peer | Which | Ratio | Target | Other peers |\n{'|---' * 7}|")
         ratios = report(race(work.k_quant, field, options.rounds, drops_slow=False))
-        report(race(work.medium, field, options.rounds))
+        report(race(work.medium, field, min(options.rounds, 3)))
     return ratios[K_QUANT] >= GOALS[K_QUANT][1]
