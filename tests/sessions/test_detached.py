@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -196,6 +198,18 @@ def test_a_turn_that_fails_tells_its_watchers_and_frees_the_session(serve, store
     assert (session.info().running_turn, session.info().message_count) == (None, 0)
     assert session.generate("Hi", detach=True, request_id="r", max_tokens=3).result().text
     assert len(session.watch("r").result().ids) == 3
+
+
+def test_a_turn_that_outlived_ten_replicas_is_given_up(serve, tmp_path):
+    server = serve("--store", url := f"sqlite:{tmp_path}/sessions.db")
+    next(server.client.create_session(session_id="s", **ENDLESS).generate("Hi", detach=True, request_id="r"))
+    server.kill()
+    with closing(sqlite3.connect(tmp_path / "sessions.db")) as sql, sql:
+        sql.execute("UPDATE detached SET progress = CAST(json_set(CAST(progress AS TEXT), '$.num_runs', 10) AS BLOB)")
+    session = serve("--store", url).client.session("s")
+    with pytest.raises(warmturn.WarmturnError, match="cut off 10 times"):
+        session.watch("r").result()
+    assert session.generate("Again", max_tokens=2).result().text
 
 
 def test_a_turn_waits_out_a_store_outage(serve, valkey_server):

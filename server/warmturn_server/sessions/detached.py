@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.events import Finish, Send, Step
@@ -12,7 +12,7 @@ from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import check_etag
 from warmturn_server.sessions.repository import SessionRepository, Transcript
-from warmturn_server.sessions.session import Failure, Progress, RunningTurn, Session, TurnRequest, new_id
+from warmturn_server.sessions.session import CommittedTurn, Failure, Progress, RunningTurn, Session, TurnRequest, new_id
 from warmturn_server.sessions.store.interface import SLICE_MESSAGES, DetachedTurn, LogEntry, Outcome, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.sessions.turn_log import WRITE_SECONDS, TurnLog, TurnLogWriter
@@ -33,6 +33,15 @@ _MAX_RUNS = 10  # a turn that kills its replica must not go on to kill them all 
 _PASSING = Reason.STORE_UNAVAILABLE, Reason.SESSION_BUSY
 
 
+@dataclass(frozen=True)
+class _NewTurn:
+    """A turn that is not stored yet."""
+
+    request: TurnRequest
+    etag: str
+    started: asyncio.Future[None]  # tells its caller when it is stored or refused
+
+
 class DetachedTurns:
     """Each run is a task that owns the lease, the engine's request and the commit. Calls only watch it."""
 
@@ -51,7 +60,7 @@ class DetachedTurns:
         request_id, own_digest = request_id or new_id(), await digest(request)
         if not (is_retry := await self._exists(key, request_id, own_digest)):
             started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self._spawn(key, request_id, (request, etag, started))
+            self._spawn(key, request_id, _NewTurn(request, etag, started))
             try:
                 await started
             except RequestError as error:  # a retry may have overtaken this call
@@ -96,19 +105,15 @@ class DetachedTurns:
     async def _exists(self, key: SessionKey, request_id: str, own_digest: str) -> bool:
         turn, _ = await self._repository.run_read(self._store.read_turn, key, range(0), False)
         progress = records.decode(turn.progress, Progress) if turn and turn.request_id == request_id else None
-        known = (
-            progress
-            if progress and not progress.failure
-            else (await self._repository.read(key, request_id=request_id)).turn
-        )
+        known: Progress | CommittedTurn | None = progress
+        if not progress or progress.failure:
+            known = (await self._repository.read(key, request_id=request_id)).turn
         if known:
             check_same_request(request_id, known.request_digest, own_digest)
         return known is not None
 
-    def _spawn(
-        self, key: SessionKey, request_id: str, new: tuple[TurnRequest, str, asyncio.Future[None]] | None
-    ) -> None:
-        """Starts a run: of a `new` turn, whose future tells when it is stored or refused, or else of the stored one."""
+    def _spawn(self, key: SessionKey, request_id: str, new: _NewTurn | None) -> None:
+        """Starts a run of a `new` turn, or else of the stored one."""
 
         async def run() -> None:
             try:
@@ -116,43 +121,34 @@ class DetachedTurns:
                     async with self._leases.hold(key, request_id, detach=True) as stop:
                         found = await self._repository.read(key, request_id=request_id)
                         with self._sweeper.using_cache(found.session.uid):
-                            await (
-                                self._start(found, request_id, *new, stop)
-                                if new
-                                else self._resume(found, request_id, stop)
-                            )
+                            if new:
+                                await self._start(found, request_id, new, stop)
+                            else:
+                                await self._resume(found, request_id, stop)
             except RequestError as error:
-                if new and not new[2].done():
-                    new[2].set_exception(error)
+                if new and not new.started.done():
+                    new.started.set_exception(error)
             finally:
                 if new:
-                    new[2].cancel()
+                    new.started.cancel()
 
         self._tasks.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._tasks.discard)
 
-    async def _start(
-        self,
-        found: Transcript,
-        request_id: str,
-        request: TurnRequest,
-        etag: str,
-        started: asyncio.Future[None],
-        stop: asyncio.Event,
-    ) -> None:
-        key = found.session.key
+    async def _start(self, found: Transcript, request_id: str, new: _NewTurn, stop: asyncio.Event) -> None:
+        key, request = found.session.key, new.request
         running, _ = await self._repository.run_read(self._store.read_turn, key, range(0), False)
         if found.turn or (running and not records.decode(running.progress, Progress).failure):
             raise RequestError(Reason.SESSION_BUSY, f"session {key.id} has this turn already: retry", session_id=key.id)
-        check_etag(found.session, etag)
+        check_etag(found.session, new.etag)
         turn = await self._turns.prepare(found, request, request_id)
         work = weight(request.messages, request.tools) + len(request.context)
         record = await off_loop_if_large(work, records.encode, request)
         turn_log = TurnLog(key, request_id, Progress(await digest(request), found.session.etag), [])
         await self._claim(turn_log, record)
         with self.writer.writing(turn_log):
-            if not started.done():  # its caller may have left
-                started.set_result(None)
+            if not new.started.done():  # its caller may have left
+                new.started.set_result(None)
             async with self._recording_failure(turn_log):
                 await self._finish(turn, turn_log, stop)
 
@@ -160,7 +156,7 @@ class DetachedTurns:
         key = found.session.key
         stored, _ = await self._repository.run_read(self._store.read_turn, key, range(0), True)
         if not (stored and stored.request and stored.request_id == request_id):  # it ended meanwhile
-            return None
+            return
         progress = records.decode(stored.progress, Progress)
         turn_log = TurnLog(key, request_id, replace(progress, num_runs=progress.num_runs + 1), [])
         await self._claim(turn_log, b"")
@@ -175,7 +171,8 @@ class DetachedTurns:
                 turn = await self._turns.prepare(found, request, request_id)
                 while True:  # the turn was accepted, so it waits for room
                     try:
-                        return await self._finish(turn, turn_log, stop)
+                        await self._finish(turn, turn_log, stop)
+                        return
                     except RequestError as error:
                         if error.reason is not Reason.QUEUE_FULL:
                             raise

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.sessions.store.stored_sessions import HISTORY, MESSAGES, SETTINGS, SETUP, TURN
+from tests.sessions.store.stored_sessions import DETACHED, HISTORY, LABELS, MESSAGES, SETTINGS, SETUP, TURN
 from tests.support.models import REAL_TEMPLATES
 
 FORMATS = sorted(Path(__file__).with_name("stored").iterdir())
@@ -25,14 +25,18 @@ def folder(request):
     return request.param
 
 
-def test_a_store_and_its_exports(serve, folder, store_url, request, tmp_path):
+def load(folder, store_url, request, tmp_path):
     if store_url.startswith("sqlite"):
         shutil.copy(folder / "sessions.db", tmp_path)
     else:
         for line in (folder / "valkey.jsonl").read_text().splitlines():
             request.getfixturevalue("valkey_server").client.execute_command(*json.loads(line))
+
+
+def test_a_store_and_its_exports(serve, folder, store_url, request, tmp_path):
+    load(folder, store_url, request, tmp_path)
     client = serve("--store", store_url, "--chat-template", REAL_TEMPLATES / "qwen3.jinja").client
-    listed = [(info.id, info.routing_key, info.raw) for info in client.list_sessions()]
+    listed = [(info.id, info.routing_key, info.raw) for info in client.list_sessions() if info.id != "cut"]
     assert listed == [("chat", "chat", False), ("fork", "chat", False), ("raw", "raw", True)]
     reply = client.session("chat").generate(**TURN).result()
     assert (reply.finish.replayed, reply.ids, len(reply.logprobs)) == (True, (97,) * 3, 3)
@@ -42,8 +46,17 @@ def test_a_store_and_its_exports(serve, folder, store_url, request, tmp_path):
     assert_is_whole(client.import_session((folder / "chat.export").read_bytes(), session_id="copy"))
 
 
-def test_an_export_with_its_cache(serve, folder):
+def test_labels_and_a_detached_turn(serve, store_url, request, tmp_path):
+    load(FORMATS[1], store_url, request, tmp_path)
+    client = serve("--store", store_url, "--chat-template", REAL_TEMPLATES / "qwen3.jinja").client
+    assert [info.id for info in client.list_sessions(labels=LABELS)] == ["chat", "fork"]
+    assert client.import_session((FORMATS[1] / "chat.export").read_bytes(), session_id="copy").info().labels == LABELS
+    assert client.session("cut").generate(**DETACHED).result().text == "a" * 400
+    assert client.session("cut").info().message_count == 2
+
+
+def test_an_export_with_its_cache(serve):
     client = serve("--kv-cache", "paged", model=MODEL).client
-    raw = client.import_session((folder / "raw.export").read_bytes())
+    raw = client.import_session((FORMATS[0] / "raw.export").read_bytes())
     assert raw.imported.cached_token_count == len("Once upon a time")
     assert raw.generate(max_tokens=5).result().ids == client.complete("Once upon a time", max_tokens=5).result().ids

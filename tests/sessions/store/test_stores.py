@@ -304,6 +304,18 @@ def test_a_session_expires_unless_it_is_leased_or_changed(replica):
     assert store.commit(after(changes["a"], ttl_seconds=60)) is Outcome.DONE
 
 
+def test_a_session_does_not_expire_while_its_detached_turn_is_between_replicas(replica):
+    first, second = replica(), replica()
+    first.commit(new(ttl_seconds=0.3))
+    first.start_turn(KEY, "e1", "1", DetachedTurn("r", b"request", b"p"))
+    time.sleep(0.35)
+    assert (second.expire(9), listed(second, Listing(KEY.tenant))) == (0, [KEY.id])
+    assert second.acquire(KEY, 60, "r", True)
+    assert second.log_turns([LogEntry(KEY, "1", b"p", has_failed=True)]) == [True]
+    second.release(KEY)
+    assert second.expire(9) == 1
+
+
 def test_a_deleted_session_leaves_nothing_to_its_successor(replica):
     store = replica()
     store.commit(new(messages=[b"m"], request_id="r", turn=b"t", ttl_seconds=60))

@@ -134,9 +134,9 @@ class Store(ABC):
 
     An instance is one lease holder. It may take over its own leases, so it must keep its own callers apart.
 
-    An expired session is absent, unless it is leased. A successful commit or delete also ends the lease in the same
-    transaction, so that a replica that dies right afterwards does not keep the next request out. It ends the
-    session's detached turn too.
+    An expired session is absent, unless it is leased or has a detached turn to finish. A successful commit or delete
+    also ends the lease in the same transaction, so that a replica that dies right afterwards does not keep the next
+    request out. It ends the session's detached turn too.
     """
 
     description: str  # for the log, with no password

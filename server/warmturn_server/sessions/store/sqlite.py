@@ -41,7 +41,8 @@ Arguments = ParamSpec("Arguments")
 _HIDDEN = "/"
 _KEY = "tenant = :tenant AND id = :id"
 _EXPIRED = """(expires_at IS NOT NULL AND expires_at <= :now AND NOT EXISTS (
-    SELECT 1 FROM leases WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > :now))"""
+    SELECT 1 FROM leases WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > :now
+) AND NOT EXISTS (SELECT 1 FROM detached WHERE number = sessions.number AND run_id IS NOT NULL))"""
 _SIZE = "(SELECT bytes FROM sizes WHERE number = sessions.number)"
 _ROWS = f"SELECT number, id, uid, etag, message_count, setup, state, {_SIZE} FROM sessions JOIN setups USING (number)"
 _NUMBER = f"(SELECT number FROM sessions WHERE {_KEY})"
@@ -195,7 +196,8 @@ class SqliteStore(Store):
             running = sql.execute(query, values).fetchone()
             if self._is_anothers(sql, key) or (running and not (detach and running[0] == request_id)):
                 return False
-            self._delete(sql, f"{_KEY} AND expires_at <= :now", values)
+            if not running:
+                self._delete(sql, f"{_KEY} AND expires_at <= :now", values)
             sql.execute("REPLACE INTO leases VALUES (:tenant, :id, :holder, :now + :seconds, :request_id, 0)", values)
         return True
 

@@ -39,6 +39,10 @@ local function is_leased(path)
   return call('EXISTS', 'lease:' .. path) == 1
 end
 
+local function is_in_use(path)
+  return is_leased(path) or call('SISMEMBER', 'running', path) == 1
+end
+
 local function is_anothers(path)
   local other = call('HGET', 'lease:' .. path, 'holder')
   return other and other ~= holder
@@ -164,7 +168,7 @@ end
 
 local function row(path)
   local uid, etag, setup, state = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag', 'setup', 'state'))
-  if uid and (not is_overdue(path) or is_leased(path)) then
+  if uid and (not is_overdue(path) or is_in_use(path)) then
     return { path:match('/(.*)'), uid, etag, call('LLEN', 'messages:' .. uid), setup, state, (size_of(uid)) }
   end
 end
@@ -418,7 +422,7 @@ end
 function operations.acquire(_, path, milliseconds, request_id, detach)
   local running = running_request_id(path)
   if is_anothers(path) or (running and not (detach == '1' and running == request_id)) then return 0 end
-  if is_overdue(path) then remove(path) end
+  if is_overdue(path) and not running then remove(path) end
   call('DEL', 'lease:' .. path)
   call('HSET', 'lease:' .. path, 'holder', holder)
   if request_id then call('HSET', 'lease:' .. path, 'request_id', request_id) end
@@ -454,12 +458,12 @@ function operations.stopping(paths)
 end
 
 function operations.expire(_, limit)
-  local count, num_leased = 0, 0
+  local count, num_in_use = 0, 0
   repeat
-    local paths = call('ZRANGEBYSCORE', 'expiry', '-inf', now(), 'LIMIT', num_leased, limit - count)
+    local paths = call('ZRANGEBYSCORE', 'expiry', '-inf', now(), 'LIMIT', num_in_use, limit - count)
     for _, path in ipairs(paths) do
-      if is_leased(path) then
-        num_leased = num_leased + 1
+      if is_in_use(path) then
+        num_in_use = num_in_use + 1
       else
         remove(path)
         count = count + 1
