@@ -49,6 +49,8 @@ class Settings(TypedDict, total=False):
     strict_schema: bool | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    single_tool_call: bool | None
+    omit_cut_tool_call: bool | None
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_UNSPECIFIED: _Role.ValueType  # 0
     """Refused."""
     ROLE_SYSTEM: _Role.ValueType  # 1
-    """For calls without a session. A session has a `system_prompt` instead."""
+    """For calls without a session. A session has a `system_prompt` instead, but lists those that came over HTTP."""
     ROLE_USER: _Role.ValueType  # 2
     """The person or program that asks."""
     ROLE_ASSISTANT: _Role.ValueType  # 3
@@ -43,7 +43,7 @@ class Role(_Role, metaclass=_RoleEnumTypeWrapper):
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """Refused."""
 ROLE_SYSTEM: Role.ValueType  # 1
-"""For calls without a session. A session has a `system_prompt` instead."""
+"""For calls without a session. A session has a `system_prompt` instead, but lists those that came over HTTP."""
 ROLE_USER: Role.ValueType  # 2
 """The person or program that asks."""
 ROLE_ASSISTANT: Role.ValueType  # 3
@@ -334,6 +334,8 @@ class Settings(google.protobuf.message.Message):
     STRICT_SCHEMA_FIELD_NUMBER: builtins.int
     PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
+    SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
+    OMIT_CUT_TOOL_CALL_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 or more. 0 always takes the likeliest token."""
     top_k: builtins.int
@@ -380,6 +382,10 @@ class Settings(google.protobuf.message.Message):
     """From -2 to 2. Subtracted from the logit of each token that this turn has already generated."""
     frequency_penalty: builtins.float
     """From -2 to 2. The same, once for each time that it was generated."""
+    single_tool_call: builtins.bool
+    """Ends the reply at its first tool call."""
+    omit_cut_tool_call: builtins.bool
+    """Leaves `Finish.cut_tool_call` out of the reply's text, and so out of the history."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ends the reply before the first of these strings to be completed. None may be empty.
@@ -419,9 +425,11 @@ class Settings(google.protobuf.message.Message):
         strict_schema: builtins.bool | None = ...,
         presence_penalty: builtins.float | None = ...,
         frequency_penalty: builtins.float | None = ...,
+        single_tool_call: builtins.bool | None = ...,
+        omit_cut_tool_call: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_policy", b"_context_policy"]) -> typing.Literal["context_policy"] | None: ...
     @typing.overload
@@ -435,6 +443,8 @@ class Settings(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_omit_cut_tool_call", b"_omit_cut_tool_call"]) -> typing.Literal["omit_cut_tool_call"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
@@ -446,6 +456,8 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_separate_reasoning", b"_separate_reasoning"]) -> typing.Literal["separate_reasoning"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_single_tool_call", b"_single_tool_call"]) -> typing.Literal["single_tool_call"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_strict_schema", b"_strict_schema"]) -> typing.Literal["strict_schema"] | None: ...
     @typing.overload

@@ -38,7 +38,7 @@ class Reply:
         """`settings` include the model's defaults. `room` is what the context has left, in tokens."""
         self._stream = stream
         self._sampler = Sampler(settings.sampling(), matcher)
-        self._max_tokens = settings.max_tokens
+        self._settings = settings
         self._detokenizer = detokenizer
         self._matcher = matcher
         self._message_end_ids = end_ids
@@ -91,7 +91,7 @@ class Reply:
             seed=self._sampler.params.seed,
             cache_source=hit.source or CacheSource.NONE,
             cache_miss=cache.miss(hit, len(prompt_ids)) if hit.source else None,
-            cut_tool_call="" if self._reason in _NATURAL_ENDS else self._detokenizer.unfinished_call,
+            cut_tool_call=self._cut_call,
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish, self._steps)
 
@@ -108,6 +108,8 @@ class Reply:
             parts += self._detokenizer.flush()
         if self._detokenizer.stopped:
             self._reason = FinishReason.STOP
+        if self._settings.single_tool_call and (call := next((p for p in parts if isinstance(p, ToolCall)), None)):
+            parts, self._reason = parts[: parts.index(call) + 1], FinishReason.END_OF_TURN
         self._publish(parts, (token_id,), (logprobs,) if logprobs else ())
         return self._reason is None
 
@@ -116,10 +118,14 @@ class Reply:
         if parts := self._detokenizer.flush():
             self._publish(parts)
 
+    @property
+    def _cut_call(self) -> str:
+        return "" if self._reason in _NATURAL_ENDS else self._detokenizer.unfinished_call
+
     def _reason_to_end(self, token_id: int) -> FinishReason | None:
         if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
             return FinishReason.END_OF_TURN
-        if (count := len(self._ids) + 1) == self._max_tokens:
+        if (count := len(self._ids) + 1) == self._settings.max_tokens:
             return FinishReason.MAX_TOKENS
         return FinishReason.CONTEXT_FULL if count >= self._room else None
 
@@ -131,6 +137,8 @@ class Reply:
     def _publish(self, parts: list[Part], ids: tuple[int, ...] = (), logprobs: tuple[Logprobs, ...] = ()) -> None:
         """Queues a token event with any leading text, and then an event for each other part."""
         self._logprobs += logprobs
+        if self._reason and self._settings.omit_cut_tool_call and self._cut_call:
+            parts = _without_ending(parts, self._cut_call)
         text = ""
         while parts and isinstance(first := parts[0], str):
             text += first
@@ -141,3 +149,12 @@ class Reply:
             events.append(Token(named, ()) if isinstance(named, str) else named)
         self._steps.append(Step.of(events))
         self._stream.put(events)
+
+
+def _without_ending(parts: list[Part], ending: str) -> list[Part]:
+    """Removes `ending`, and the whitespace before it, from the text that closes `parts`."""
+    kept, text = list(parts), ""
+    while kept and isinstance(last := kept[-1], str):
+        text = last + text
+        del kept[-1]
+    return [*kept, text] if (text := text.removesuffix(ending).rstrip()) else kept

@@ -45,7 +45,7 @@ class ReplyForm:
         self._settings = settings
         choice = settings.tool_choice or "auto"
         self._forces_call = choice not in ("auto", "none")
-        self._allows_several = choice in TOOL_MODES
+        self._allows_several = choice in TOOL_MODES and not settings.single_tool_call
         self._tools = {i: tool for i, tool in enumerate(tools) if choice in ("auto", "required", tool.name)}
         if self._forces_call and not self._tools:
             raise invalid("settings.tool_choice", f"is {quoted(choice)}, but no such tool is declared")

@@ -75,6 +75,8 @@ class Settings:
     strict_schema: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    single_tool_call: bool | None = None
+    omit_cut_tool_call: bool | None = None
 
     @property
     def constraint(self) -> str | None:
