@@ -2,7 +2,8 @@ import functools
 import os
 import tempfile
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+os.environ |= {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 # A developer's own configuration must not reach the servers under test.
 for variable in [name for name in os.environ if name.startswith("WARMTURN_")]:
     del os.environ[variable]
@@ -21,7 +22,7 @@ from tests.fake_cuda.build import stand_in_environment  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.programs import MISSING_PROGRAM  # noqa: E402
-from tests.support.server import Server  # noqa: E402
+from tests.support.server import HTTP, Server  # noqa: E402
 from tests.support.valkey import Valkey  # noqa: E402
 from warmturn.v1.session_service_pb2_grpc import SessionServiceStub  # noqa: E402
 from warmturn_server.models import hub  # noqa: E402
@@ -48,6 +49,7 @@ LONGEST = (
     "test_warm_equals_cold",
     "test_fuzzing",
     "test_agent_loop",
+    "test_tools_that_connect",
     "test_releases",
 )
 
@@ -123,7 +125,7 @@ def stand_in(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_server(tiny_model, data_dir):
     """It shares no prefixes, so that a new session is a cold reference."""
-    with Server(tiny_model, data_dir, "--precision", "fp32", "--no-prefix-sharing") as server:
+    with Server(tiny_model, data_dir, "--precision", "fp32", "--no-prefix-sharing", *HTTP) as server:
         yield server
     assert "Traceback" not in server.log
 

@@ -1,6 +1,7 @@
 """The package as users get it, installed outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pexpect
 import psutil
 import pytest
 
+from tests.support.openai_api import connect
 from tests.support.server import Server
 
 ROOT = Path(__file__).parents[1]
@@ -102,6 +104,7 @@ def test_make_run_in_a_fresh_clone(repository, real_model, shared_server, data_d
 
     chat = pexpect.spawn("make run", cwd=tmp_path, env=env, encoding="utf-8", timeout=120)
     chat.expect("you>")
+    assert connect(re.search(r"API is at (\S+)", chat.before)[1]).models.list().data
     started = psutil.Process(chat.pid).children(recursive=True)
     chat.send("Write a very long story that starts with the words once upon a time.\r")
     chat.expect("Once upon")

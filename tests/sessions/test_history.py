@@ -146,7 +146,7 @@ def test_a_file_that_a_program_wrote_is_checked_like_a_request(client):
         *(sealed({"setup": {"settings": {name: 2**70}}}) for name in ("top_k", "seed", "max_tokens")),
         *(sealed({"setup": {"settings": {name: "{"}}}) for name in ("json_schema", "template_options", "top_p")),
         sealed({"setup": {"settings": {"token_bias": {"-1": 1}}}}),
-        sealed({}, {"role": "system", "text": ""}),
+        sealed({}, {"role": "narrator", "text": ""}),
         sealed({}, {"role": "user", "text": "\ud800"}),
         sealed({}, call | {"tool_calls": [{"name": "f", "arguments": "["}]}),
         sealed({}, []),

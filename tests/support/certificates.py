@@ -1,5 +1,7 @@
 """A throwaway authority, and files as a Kubernetes TLS Secret has them."""
 
+import ssl
+
 import trustme
 
 from warmturn import Tls
@@ -22,3 +24,11 @@ class Authority:
     def client(self, server_name="localhost", *, mutual=True):
         files = self.files("client")
         return Tls(files["ca.crt"], *((files["tls.crt"], files["tls.key"]) if mutual else (None, None)), server_name)
+
+    def context(self, folder, *, mutual=True):
+        """The same for an HTTP client, which reads its certificate from files."""
+        self.write(folder, "client")
+        context = ssl.create_default_context(cafile=folder / "ca.crt")
+        if mutual:
+            context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+        return context

@@ -11,6 +11,7 @@ from pathlib import Path
 import warmturn
 
 SERVER = [sys.executable, "-m", "warmturn_server"]
+HTTP = "--http-listen", "127.0.0.1:0"
 # Channel options under which a client that stops reading soon blocks the server's writes.
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
@@ -52,6 +53,7 @@ class Server:
                 raise RuntimeError(f"the server did not start:\n{self.log}")
             time.sleep(0.02)
         self.address = match[1]
+        self.base_url = (found := re.search(r"API is at ([^\s\"]+)", self.log)) and found[1]
         self.client = warmturn.Client(self.address, timeout=300, retry_seconds=0)
         return self
 

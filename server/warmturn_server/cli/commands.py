@@ -36,10 +36,11 @@ from warmturn_server.cli.options import (
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.frontend import server
 from warmturn_server.frontend.address import Address
-from warmturn_server.frontend.grpc import tls
 from warmturn_server.frontend.grpc.health_service import health_port
+from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
+from warmturn_server.frontend.tls import watch_certificate
 from warmturn_server.generation.limits import Limits
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.models.compiled_model import FloatType, Layout
@@ -87,7 +88,13 @@ def serve(
     onnx_file: OnnxFileOption = None,
     chat_template: ChatTemplateOption = None,
     listen: Annotated[str, option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
-    allow_unauthenticated: Annotated[bool, option("allow-unauthenticated", "Permit --listen beyond loopback.")] = False,
+    http_listen: Annotated[str | None, option("http-listen", "HOST:PORT for OpenAI's API. Default: off.")] = None,
+    http_origins: Annotated[
+        str, option("http-origins", "Web pages that may call it, with commas between.", metavar="URLS")
+    ] = "",
+    allow_unauthenticated: Annotated[
+        bool, option("allow-unauthenticated", "Permit listening beyond loopback.")
+    ] = False,
     api_keys: Annotated[Path | None, path_option("api-keys", "A TOML file of tenants, with keys and quotas.")] = None,
     tls_cert: Annotated[Path | None, path_option("tls-cert", "A PEM certificate chain. Turns TLS on.")] = None,
     tls_key: Annotated[Path | None, path_option("tls-key", "Its private key.")] = None,
@@ -137,6 +144,9 @@ def serve(
         float, time_option("lease", "How long a dead replica keeps a session busy. Default: 10s.", parse_wait)
     ] = 10,
     default_ttl: Annotated[float, time_option("default-ttl", "For new sessions with no ttl. Default: forever.")] = 0,
+    response_ttl: Annotated[
+        float, time_option("response-ttl", "For a chain of stored responses; 0 is forever. Default: 30d.")
+    ] = 30 * 86400,
     prefill_chunk: Annotated[
         int | None,
         option(
@@ -159,7 +169,7 @@ def serve(
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
-        int, size_option("max-message-size", "Of one gRPC request. Default: 4MiB.", parse_message_size)
+        int, size_option("max-message-size", "Of one request. Default: 4MiB.", parse_message_size)
     ] = Limits.max_message_size,
     max_stop_strings: Annotated[int, option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
     max_stop_length: Annotated[int, option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
@@ -179,10 +189,15 @@ def serve(
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     start_logging(log_format)
-    address = Address.parse(listen, allow_unauthenticated=bool(allow_unauthenticated or api_keys or tls_client_ca))
+    may_be_public = bool(allow_unauthenticated or api_keys or tls_client_ca)
+    address, http_address = Address.parse(listen, allow_unauthenticated=may_be_public), None
     address.require_free()
-    limiter, credentials = TenantLimiter(api_keys), tls.server_credentials(tls_cert, tls_key, tls_client_ca)
-    if api_keys and not credentials and not address.is_loopback:
+    if http_listen:
+        http_address = Address.parse(http_listen, allow_unauthenticated=may_be_public, flag="--http-listen")
+        http_address.require_free()
+    browsers = BrowserPolicy.parse(http_origins, has_keys=bool(api_keys), is_local_only=not may_be_public)
+    limiter, tls = TenantLimiter(api_keys), watch_certificate(tls_cert, tls_key, tls_client_ca)
+    if api_keys and not tls and not (address.is_loopback and (http_address or address).is_loopback):
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
     operations = Operations(stuck_after, otlp_endpoint)
     data_dir = data_dir_or_default(data_dir)
@@ -225,7 +240,17 @@ def serve(
             loader.target.device, device_bytes, saved_as, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
         )
         options = server.ServerOptions(
-            address, credentials, limiter, limits, lease, default_ttl, drain, not no_prefix_sharing
+            address=address,
+            http_address=http_address,
+            browsers=browsers,
+            tls=tls,
+            limiter=limiter,
+            limits=limits,
+            lease_seconds=lease,
+            default_ttl_seconds=default_ttl,
+            response_ttl_seconds=response_ttl,
+            drain_seconds=drain,
+            shares_prefixes=not no_prefix_sharing,
         )
         asyncio.run(server.serve(served, sessions, tiers, operations, options))
 

@@ -14,7 +14,7 @@ from warmturn._command import unwind_on_signals
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
 
-_DEFAULT_PORT = 50051
+_DEFAULT_PORT, _DEFAULT_HTTP_PORT = 50051, 8000
 # The size of `serve`'s default, but it also calls tools, and has four times the context.
 _MODEL = "ibm-granite/granite-4.0-350m"
 _SAMPLE_PROMPT = "In one sentence, why is the sky blue?"
@@ -23,13 +23,14 @@ _SAMPLE_PROMPT = "In one sentence, why is the sky blue?"
 def main() -> int:
     """Opens a chat on a terminal, or else prints one reply. Returns the exit status."""
     try:
-        address = _free_address()
+        address = _free_address("listen", _DEFAULT_PORT)
+        http_address = _free_address("http-listen", _DEFAULT_HTTP_PORT)
     except StartupError as error:
         sys.exit(f"error: {error}")
     unwind_on_signals()
     # In a session of its own, so that Ctrl-C in the chat stops the reply and not the server.
     server = subprocess.Popen(
-        [sys.executable, "-m", "warmturn_server", "serve", "--listen", address],
+        [sys.executable, "-m", "warmturn_server", "serve", "--listen", address, "--http-listen", http_address],
         env={**os.environ, "WARMTURN_MODEL": os.environ.get("WARMTURN_MODEL") or _MODEL},
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
@@ -71,12 +72,13 @@ def _alone_in_the_foreground() -> Iterator[None]:
                 os.tcsetpgrp(terminal, group)
 
 
-def _free_address() -> str:
+def _free_address(option: str, port: int) -> str:
     """Returns an address that nothing listens on, so that the chat cannot open on someone else's server."""
-    if chosen := os.environ.get("WARMTURN_LISTEN"):
-        return str(Address.parse(chosen, allow_unauthenticated=True).require_free())  # the server checks the flag
+    if chosen := os.environ.get("WARMTURN_" + option.upper().replace("-", "_")):
+        # The server checks whether it may listen there.
+        return str(Address.parse(chosen, allow_unauthenticated=True, flag=f"--{option}").require_free())
     try:
-        return str(Address("127.0.0.1", _DEFAULT_PORT).require_free())
+        return str(Address("127.0.0.1", port).require_free())
     except StartupError:
         return str(Address("127.0.0.1", 0).require_free())
 

@@ -26,7 +26,7 @@ class Address:
         address = cls("127.0.0.1" if not colon or host.lower() == "localhost" else host or "[::]", int(port))
         if not address.is_loopback and not allow_unauthenticated:
             raise StartupError(
-                f"--listen {address} is reachable from other machines, where anyone could read and change every "
+                f"{flag} {address} is reachable from other machines, where anyone could read and change every "
                 "session: give --api-keys or --tls-client-ca, or add --allow-unauthenticated if the network is trusted"
             )
         return address

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import secrets
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
@@ -137,6 +138,17 @@ def identify(call: Call, headers: Headers, session_id: str, request_id: str) -> 
     call.session_id = _loggable(session_id)
     if "x-request-id" not in headers:
         call.request_id = _loggable(request_id) or call.request_id
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Frees the request that a failed call's frames hold.
+
+    They are in a reference cycle with the exception. The garbage collector counts objects and not bytes, so it would
+    let hundreds of large requests pile up.
+    """
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _act_as(call: Call, tenant: Tenant) -> None:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.frontend.address import Address
+from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.call_scope import CallScope
-from warmturn_server.frontend.grpc.model_service import ModelService
-from warmturn_server.frontend.grpc.server import Credentials, GrpcServer
-from warmturn_server.frontend.grpc.session_service import SessionService
+from warmturn_server.frontend.grpc.server import GrpcServer
 from warmturn_server.frontend.health import POLL_SECONDS, Health
+from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
+from warmturn_server.frontend.tls import Certificate
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
 from warmturn_server.kv_cache.tiers import Tiers
@@ -25,6 +26,7 @@ from warmturn_server.sessions.services import open_sessions
 from warmturn_server.sessions.store.interface import Store
 from warmturn_server.startup.loading import ServedModel
 from warmturn_server.util import heap
+from warmturn_server.util.watched import Watched
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +38,30 @@ class ServerOptions:
     """The options of `serve` that matter once the model is loaded."""
 
     address: Address
-    credentials: Credentials | None
+    http_address: Address | None
+    browsers: BrowserPolicy
+    tls: Watched[Certificate] | None
     limiter: TenantLimiter
     limits: Limits
     lease_seconds: float
     default_ttl_seconds: float
+    response_ttl_seconds: float
     drain_seconds: float
     shares_prefixes: bool
 
 
 async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Operations, options: ServerOptions) -> None:
     """Serves until SIGINT or SIGTERM, and then drains. A second signal cuts the drain and the saving short."""
-    server = GrpcServer(options.address, options.credentials, options.limits.max_message_size)
+    server = GrpcServer(options.address, options.tls, options.limits.max_message_size)
+    http = None
+    if options.http_address:
+        from warmturn_server.frontend.http.server import HttpServer  # its libraries take a while to import
+
+        http = HttpServer(options.http_address, options.tls, options.browsers)
+
+    async def stop_ports(grace_seconds: float) -> None:
+        await asyncio.gather(server.stop(grace_seconds), *([http.stop(grace_seconds)] if http else []))
+
     health, stopping, hurried = operations.health, asyncio.Event(), asyncio.Event()
 
     def on_signal() -> None:
@@ -68,8 +82,12 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     try:
         async with open_sessions(generator, engine, store, options.lease_seconds, scope.detached) as sessions:
             operations.metrics.watch(engine.stats, lambda: sessions.sweeper.store_works)
-            session_service = SessionService(sessions, model.chat, options.limits, options.default_ttl_seconds)
-            await server.start(scope, session_service, ModelService(model, generator, engine, scope), health)
+            ttls = options.default_ttl_seconds, options.response_ttl_seconds
+            backend = Backend(model, engine, generator, sessions, scope, *ttls)
+            await server.start(backend, health)
+            if http:
+                http.start(backend)
+                log.info("OpenAI's API is at %s", http.base_url)
             health.start(engine)
             log.info("sessions are stored in %s", store.description)
             log.info("listening on %s", server.address)
@@ -77,9 +95,9 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             log.info("stopping")
             health.is_draining = True
             detached = _first_of(sessions.detached.drain(), asyncio.sleep(options.drain_seconds))
-            ended = asyncio.gather(server.stop(options.drain_seconds), detached)
+            ended = asyncio.gather(stop_ports(options.drain_seconds), detached)
             await _first_of(ended, scope.drained(), hurried.wait(), engine.ended)
-            await server.stop(0)
+            await stop_ports(0)
     finally:
         trimming.cancel()
         await _stop_engine(engine, health)

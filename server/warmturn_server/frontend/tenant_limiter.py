@@ -39,7 +39,7 @@ class TenantLimiter:
             return Tenant(DEFAULT_TENANT)
         scheme, _, key = headers.get("authorization", "").strip().partition(" ")
         if scheme.lower() != "bearer":
-            message = "this server needs an API key, as the metadata `authorization: Bearer KEY`"
+            message = "this server needs an API key, in the header `authorization: Bearer KEY`"
             raise RequestError(Reason.UNAUTHENTICATED, message)
         if tenant := self._keys.get().tenant_of(key.strip()):
             return tenant

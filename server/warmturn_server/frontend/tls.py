@@ -2,55 +2,54 @@
 
 import os
 import ssl
+from dataclasses import dataclass
 from pathlib import Path
-
-import grpc
 
 from warmturn_server.errors import StartupError
 from warmturn_server.util.watched import Watched
 
 
-def server_credentials(cert: Path | None, key: Path | None, client_ca: Path | None) -> grpc.ServerCredentials | None:
-    """Returns the credentials for the main port, or None for plaintext."""
+@dataclass(frozen=True)
+class Certificate:
+    """The validated TLS files: as PEM for gRPC, and as a context for HTTP."""
+
+    chain: bytes
+    private_key: bytes
+    client_ca: bytes | None
+    context: ssl.SSLContext
+
+
+def watch_certificate(cert: Path | None, key: Path | None, client_ca: Path | None) -> Watched[Certificate] | None:
+    """Returns the server's certificate, or None for plaintext."""
     if not (cert or key or client_ca):
         return None
     if not (cert and key):
         raise StartupError("TLS needs both --tls-cert and --tls-key")
 
-    def parse(*contents: bytes) -> grpc.ServerCertificateConfiguration:
+    def parse(*contents: bytes) -> Certificate:
         chain, private_key, *authorities = (content.removeprefix(b"\xef\xbb\xbf") for content in contents)
-        _check_pair(chain, private_key, f"{cert} and {key}")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        _load_pair(context, chain, private_key, f"{cert} and {key}")
         for authority in authorities:
-            _check_authority(authority, str(client_ca))
-        return grpc.ssl_server_certificate_configuration([(private_key, chain)], *authorities)
+            _require_clients_of(context, authority, str(client_ca))
+        return Certificate(chain, private_key, next(iter(authorities), None), context)
 
-    watched = Watched("TLS files", [cert, key, *([client_ca] if client_ca else [])], parse)
-    in_use = watched.get()
-
-    def if_changed() -> grpc.ServerCertificateConfiguration | None:
-        """gRPC asks before each handshake."""
-        nonlocal in_use
-        previous, in_use = in_use, watched.get()
-        return None if in_use is previous else in_use
-
-    return grpc.dynamic_ssl_server_credentials(in_use, if_changed, client_ca is not None)  # type: ignore[arg-type]
+    return Watched("TLS files", [cert, key, *([client_ca] if client_ca else [])], parse)
 
 
-def _check_pair(chain: bytes, private_key: bytes, names: str) -> None:
-    """Validates a certificate and its key, since gRPC would only say that the port cannot be bound."""
+def _load_pair(context: ssl.SSLContext, chain: bytes, private_key: bytes, names: str) -> None:
     with os.fdopen(os.memfd_create("tls"), "wb") as file:
         file.write(chain + b"\n" + private_key)
         file.flush()
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                f"/proc/self/fd/{file.fileno()}", password=lambda: b""
-            )
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=lambda: b"")
         except OSError as error:
             raise StartupError(f"{names} must be a PEM certificate and its unencrypted key: {error}") from error
 
 
-def _check_authority(authority: bytes, name: str) -> None:
+def _require_clients_of(context: ssl.SSLContext, authority: bytes, name: str) -> None:
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+        context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
     except (OSError, ValueError) as error:
         raise StartupError(f"{name} must hold PEM certificates: {error}") from error
+    context.verify_mode = ssl.CERT_REQUIRED

@@ -33,13 +33,13 @@ class ChatModel:
         self.reasoning = own if own and not (known and known.opening == own.opening) else known
         self.tool_support = detection.ToolSupport(problem="this model has no chat template")
         self._renderer = None
-        self._option_names: Collection[str] = ()
+        self.option_names: Collection[str] = ()
         ends = [config.special_tokens.get("eos_token"), *response_template.end_tags(config.response_template)]
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
             probe = detection.TemplateProbe(template, self.tokenizer, config.response_template)
             self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect)
-            self.tool_support, self._option_names = probe.tool_support, template.option_names
+            self.tool_support, self.option_names = probe.tool_support, template.option_names
             # Fine-tunes of base models often list only the base model's end token.
             ends += probe.reply_closing(), *(probe.tool_support.format.end_tokens if probe.tool_support.format else ())
         self.end_token_ids = config.end_token_ids | {controls[text] for text in ends if text in controls}
@@ -72,8 +72,8 @@ class ChatModel:
             self.require_template()
         if (tools and may_call) or has_calls:
             self.tool_support.require()
-        if unknown := [name for name in options if name not in self._option_names]:
-            known = ", ".join(sorted(self._option_names)) or "none"
+        if unknown := [name for name in options if name not in self.option_names]:
+            known = ", ".join(sorted(self.option_names)) or "none"
             problem = f"has {quoted(unknown[0])}, which is not an option of this model's chat template; it has {known}"
             raise invalid("settings.template_options", problem)
 

@@ -36,6 +36,10 @@ Event = Token | Reasoning | ToolCall
 Send = Callable[[Event], Awaitable[None]]
 
 
+async def discard(event: Event) -> None:
+    """Drops an event, for a call that returns only the whole answer."""
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """All that one token adds to a reply. A reply that is stopped may end with a step that has no token."""

@@ -75,30 +75,34 @@ class Generator:
         if form.grammar:
             await self._grammars.check(form.grammar)
 
-    async def chat(
-        self, tenant: str, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings, send: Send
-    ) -> Answer:
-        """Answers a conversation that has no session."""
+    async def chat_prompt(self, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings) -> Prompt:
+        """Validates and renders a conversation that has no session."""
         await self.check(settings, tools, messages)
         if not messages or messages[-1].role is Role.ASSISTANT:
             raise invalid("messages", "must end with a message for the model to answer")
-        conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
-        prompt = await self.prompt(conversation, settings)
-        async with open_stream(self._engine, send) as stream:
-            return await self.answer(self.scratch_cache(tenant), prompt, settings, tools, stream)
+        return await self.prompt(Conversation(messages, datetime.now(UTC), tools, settings.options), settings)
 
-    async def complete(
-        self, tenant: str, text: str, token_ids: Sequence[int], settings: Settings, send: Send
-    ) -> Answer:
-        """Continues plain text or token ids."""
+    async def text_prompt(self, text: str, token_ids: Sequence[int], settings: Settings) -> Prompt:
+        """Validates and tokenizes plain text or token ids that are to be continued."""
         await self.check(settings, raw=True)
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
-        prompt = Prompt(
-            await off_loop(len(text) + len(token_ids) // 16, self.model.input_ids, text, token_ids, needs_reply=True)
-        )
+        work = len(text) + len(token_ids) // 16
+        return Prompt(await off_loop(work, self.model.input_ids, text, token_ids, needs_reply=True))
+
+    async def stream(
+        self,
+        cache: CachePlan,
+        prompt: Prompt,
+        settings: Settings,
+        tools: Sequence[Tool],
+        send: Send,
+        *,
+        continues_text: bool = False,
+    ) -> Answer:
+        """Sends the events of a reply that is not stored, and returns the whole of it."""
         async with open_stream(self._engine, send) as stream:
-            return await self.answer(self.scratch_cache(tenant), prompt, settings, (), stream, continues_text=True)
+            return await self.answer(cache, prompt, settings, tools, stream, continues_text=continues_text)
 
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True

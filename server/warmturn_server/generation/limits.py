@@ -45,9 +45,14 @@ def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "")
         raise invalid(field, f"has {count} {unit}, and the server's limit is {maximum}" + (flag and f" ({flag})"))
 
 
+def is_session_id(text: str) -> bool:
+    """Returns whether a session could have this id."""
+    return bool(_SESSION_ID.fullmatch(text))
+
+
 def check_session_id(field: str, session_id: str) -> None:
     """Raises unless the id is safe in a header, a log line and a file name."""
-    if not _SESSION_ID.fullmatch(session_id):
+    if not is_session_id(session_id):
         rule = f"up to {MAX_ID_LENGTH} ASCII letters, digits and -_.:@, not starting with a dot"
         raise invalid(field, f"must be {rule}, not {quoted(session_id)}")
 

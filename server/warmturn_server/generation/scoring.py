@@ -11,7 +11,7 @@ from enum import Enum, auto
 import numpy as np
 
 from warmturn_server.engine.request import Request, ScoringRequest
-from warmturn_server.engine.sampling import log_normalizer
+from warmturn_server.engine.sampling import Logprobs, logprobs_of
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
 from warmturn_server.generation.cache_plan import CachePlan
@@ -44,7 +44,7 @@ class Scores:
     """The scores of a run of consecutive tokens. Only a text's last run has the perplexity and the cache's share."""
 
     token_ids: Sequence[int]
-    logprobs: Sequence[float]  # of those tokens, but for a first that nothing precedes
+    logprobs: Sequence[Logprobs]  # of those tokens, but for a first that nothing precedes
     greedy: Sequence[bool]  # for each of `logprobs`
     logits: Rows | None
     perplexity: float | None
@@ -82,17 +82,18 @@ class Scorer:
         cache: CachePlan,
         include_logits: bool,
         send: Callable[[Scores], Awaitable[None]],
+        num_top: int = 0,
     ) -> None:
         """Sends each token's log-probability given the context and those before it, and its logits if asked."""
         work = sum(len(text) + len(token_ids) // 16 for text, token_ids in (given, context))
         ids, num_skipped = await off_loop(work, self._model.ids_after_context, *given, *context)
         first_row = max(0, num_skipped - 1)
-        logprobs: list[float] = []  # of the tokens after `first_row`
+        logprobs: list[Logprobs] = []  # of the tokens after `first_row`
         greedy: list[bool] = []
 
         def measure(start: int, logits: Rows) -> None:
             for row, following in zip(logits, ids[start + 1 : start + 1 + len(logits)], strict=False):
-                logprobs.append(float(row[following]) - log_normalizer(row))
+                logprobs.append(logprobs_of(row, following, num_top, self._model.num_token_ids))
                 greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)
 
         async def consume(start: int, logits: Rows) -> None:
@@ -213,6 +214,6 @@ def _rows_per_response(rows: Rows) -> int:
     return max(1, MAX_PAGE_BYTES // rows[0].nbytes)
 
 
-def _perplexity(logprobs: Sequence[float]) -> float:
+def _perplexity(logprobs: Sequence[Logprobs]) -> float:
     with np.errstate(over="ignore"):
-        return float(np.exp(-math.fsum(logprobs) / len(logprobs)))
+        return float(np.exp(-math.fsum(step.chosen for step in logprobs) / len(logprobs)))

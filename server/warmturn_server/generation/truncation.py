@@ -30,6 +30,7 @@ def fit(
     last turn always stays, even if it is over the limit.
     """
     system = tuple(takewhile(lambda message: message.role is Role.SYSTEM, conversation.messages))
+    system = system[: conversation.num_pinned]
     history = conversation.messages[len(system) :]
     starts = _turn_starts(history, raw=conversation.raw)
     starts = starts[bisect.bisect_right(starts, num_omitted) - 1 :]

@@ -18,7 +18,6 @@ from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.sessions.turn_log import WRITE_SECONDS, TurnLog, TurnLogWriter
 from warmturn_server.sessions.turns import PreparedTurn, TurnService, check_same_request, digest
 from warmturn_server.sessions.watching import TurnWatcher
-from warmturn_server.text.messages import weight
 from warmturn_server.util.workers import off_loop_if_large
 
 log = logging.getLogger(__name__)
@@ -56,17 +55,22 @@ class DetachedTurns:
         self.watcher = TurnWatcher(turns, repository, self.writer.logs)
 
     async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
-        """Starts a turn unless its request id is running or committed, and watches it."""
-        request_id, own_digest = request_id or new_id(), await digest(request)
-        if not (is_retry := await self._exists(key, request_id, own_digest)):
-            started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self._spawn(key, request_id, _NewTurn(request, etag, started))
-            try:
-                await started
-            except RequestError as error:  # a retry may have overtaken this call
-                if error.reason is not Reason.SESSION_BUSY or not await self._exists(key, request_id, own_digest):
-                    raise
-        return await self.watcher.watch(key, request_id, 0, send, is_live=not is_retry)
+        """Starts a turn, and watches it."""
+        is_new = await self.start(key, request, request_id := request_id or new_id(), etag)
+        return await self.watcher.watch(key, request_id, 0, send, is_live=is_new)
+
+    async def start(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str) -> bool:
+        """Stores and starts a turn. Returns False instead if its request id is running or committed."""
+        if await self._exists(key, request_id, own_digest := await digest(request)):
+            return False
+        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._spawn(key, request_id, _NewTurn(request, etag, started))
+        try:
+            await started
+        except RequestError as error:  # a retry may have overtaken this call
+            if error.reason is not Reason.SESSION_BUSY or not await self._exists(key, request_id, own_digest):
+                raise
+        return True
 
     async def session_with_turn(self, key: SessionKey) -> tuple[Session, RunningTurn | None]:
         """Returns a session, and the detached turn that is running in it."""
@@ -142,14 +146,13 @@ class DetachedTurns:
             raise RequestError(Reason.SESSION_BUSY, f"session {key.id} has this turn already: retry", session_id=key.id)
         check_etag(found.session, new.etag)
         turn = await self._turns.prepare(found, request, request_id)
-        work = weight(request.messages, request.tools) + len(request.context)
-        record = await off_loop_if_large(work, records.encode, request)
+        record = await off_loop_if_large(request.weight, records.encode, request)
         turn_log = TurnLog(key, request_id, Progress(await digest(request), found.session.etag), [])
         await self._claim(turn_log, record)
         with self.writer.writing(turn_log):
             if not new.started.done():  # its caller may have left
                 new.started.set_result(None)
-            async with self._recording_failure(turn_log):
+            async with self._recording_failure(turn_log, request):
                 await self._finish(turn, turn_log, stop)
 
     async def _resume(self, found: Transcript, request_id: str, stop: asyncio.Event) -> None:
@@ -163,11 +166,11 @@ class DetachedTurns:
         log.info("taking over a detached turn of session %s", key.id)
         while steps := await self._repository.run_read(self._read_steps, key, len(turn_log.logged)):
             turn_log.logged += steps
+        request = await off_loop_if_large(len(stored.request), records.decode, stored.request, TurnRequest)
         with self.writer.writing(turn_log):
-            async with self._recording_failure(turn_log):
+            async with self._recording_failure(turn_log, request):
                 if progress.num_runs >= _MAX_RUNS:
                     raise RequestError(Reason.INTERNAL, f"the turn was cut off {_MAX_RUNS} times, and is given up")
-                request = await off_loop_if_large(len(stored.request), records.decode, stored.request, TurnRequest)
                 turn = await self._turns.prepare(found, request, request_id)
                 while True:  # the turn was accepted, so it waits for room
                     try:
@@ -207,7 +210,7 @@ class DetachedTurns:
         await self._turns.commit(turn, answer, turn_log.final_rewrites())
 
     @asynccontextmanager
-    async def _recording_failure(self, turn_log: TurnLog) -> AsyncIterator[None]:
+    async def _recording_failure(self, turn_log: TurnLog, request: TurnRequest) -> AsyncIterator[None]:
         """Stores an error for the turn's watchers, which also frees the session."""
         try:
             yield
@@ -215,7 +218,8 @@ class DetachedTurns:
             known = error if isinstance(error, RequestError) else None
             cause = known or RequestError(Reason.INTERNAL, "the turn failed; the server's log has the details")
             if cause.reason not in _PASSING:
-                progress = replace(turn_log.progress, failure=Failure(cause.reason.name, str(cause), cause.metadata))
+                failure = Failure(cause.reason.name, str(cause), cause.metadata, request.note)
+                progress = replace(turn_log.progress, failure=failure)
                 entry = LogEntry(turn_log.key, turn_log.run_id, records.encode(progress), has_failed=True)
                 await self._repository.run(self._store.log_turns, [entry])
             raise

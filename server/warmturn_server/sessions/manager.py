@@ -15,9 +15,10 @@ from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
 from warmturn_server.sessions.store.interface import UNLIMITED, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
-from warmturn_server.text.messages import Tool
+from warmturn_server.text.messages import Message, Tool
 
 _MAX_WARMING_PER_TENANT = 16
+_MAX_MOVED_MESSAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -58,26 +59,32 @@ class SessionManager:
         """Returns a session without its messages."""
         return (await self._repository.read(key)).session
 
-    async def create(self, key: SessionKey, setup: Setup, messages: Messages) -> Session:
+    async def create(self, key: SessionKey, setup: Setup, messages: Messages, *, prefills: bool = True) -> Session:
         """Validates a new session, prefills its prompt, and stores it."""
         session = new_session(key, setup).extended(len(messages))
         async with self.adding(session):
             await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
             await self._generator.check_form(setup.settings, setup.tools)
-            return await self._repository.add(await self._prefilled(session, History(messages)), messages)
+            session = session.previewing(history := History(messages))
+            return await self._repository.add(
+                await self._prefilled(session, history) if prefills else session, messages
+            )
 
-    async def fork(self, key: SessionKey, new_session_id: str, keep_message_count: int | None) -> Session:
+    async def fork(
+        self, key: SessionKey, new_session_id: str, keep_message_count: int | None, *, ttl_seconds: float | None = None
+    ) -> Session:
         """Copies a session with all of its messages or the first few. The copy shares its parent's cache."""
         stop = UNLIMITED if keep_message_count is None else max(0, keep_message_count)
         parent, slices = await self._repository.read_slices(key, stop)
         kept = parent.cut_to(check_kept(parent, keep_message_count))
         fork = replace(kept, key=key._replace(id=new_session_id or new_id()), uid=new_id()).stamped()
+        fork = fork if ttl_seconds is None else fork.with_setup(ttl_seconds=ttl_seconds)
         async with self.adding(fork), self._repository.drafting(key.tenant, fork.uid) as draft:
             async for messages in slices:
                 await self._repository.extend(draft, messages)
             return await self._repository.add(fork.with_state(parent_uid=parent.uid), draft)
 
-    async def append(self, key: SessionKey, messages: Messages, etag: str) -> Session:
+    async def append(self, key: SessionKey, messages: Messages, etag: str, *, prefills: bool = True) -> Session:
         """Adds messages and prefills them, without generating."""
         if not messages:
             raise invalid("messages", "is empty")
@@ -86,7 +93,8 @@ class SessionManager:
             history = await self.history(found.session, setup.settings, messages)
             await self._generator.check(Settings(), (), messages, history.messages, raw=setup.raw)
             await self._repository.check_can_grow(found, messages)
-            session = await self._prefilled(found.session.extended(len(messages)), history.extended(messages))
+            session = found.session.extended(len(messages)).previewing(history := history.extended(messages))
+            session = await self._prefilled(session, history) if prefills else session.stamped()
             return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
@@ -126,6 +134,23 @@ class SessionManager:
             session = await self._repository.change(found.session, session.stamped())
         await self._purge(found.session)
         return session
+
+    async def replace_message(self, key: SessionKey, position: int, new: Message | None, etag: str) -> Session:
+        """Changes or removes one of the last messages. The turns from there on can no longer be replayed."""
+        async with self.changing(key, etag) as found:
+            limit = self._generator.limits.max_message_size
+            tail = await self._repository.read(key, range(position, position + _MAX_MOVED_MESSAGES + 1), limit)
+            if position + len(tail.messages) < found.session.message_count:
+                raise invalid(
+                    "item_id", f"is followed by over {_MAX_MOVED_MESSAGES} messages or {limit} bytes, too many to move"
+                )
+            old, *later = tail.messages
+            lost_calls = {call.id for call in old.tool_calls if not new or call not in new.tool_calls}
+            if any(message.tool_call_id in lost_calls for message in later if message.tool_call_id):
+                raise invalid("item_id", "is a call whose output follows: delete that first")
+            added = (new, *later) if new else tuple(later)
+            session = found.session.cut_to(position).extended(len(added)).previewing(History(added, position))
+            return await self._repository.change(found.session, session.stamped(), added)
 
     async def delete(self, key: SessionKey, etag: str) -> None:
         """Deletes a session and this replica's caches of it."""

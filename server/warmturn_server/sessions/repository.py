@@ -190,7 +190,9 @@ class SessionRepository:
         if turn:
             request_id, record = (
                 turn[0],
-                await off_loop_if_large(64 * len(turn[1].logprobs) + len(turn[1].ids), records.encode, turn[1]),
+                await off_loop_if_large(
+                    64 * len(turn[1].logprobs) + len(turn[1].ids) + len(turn[1].note), records.encode, turn[1]
+                ),
             )
         return await self._commit(previous, session, await _encoded(added), request_id, record)
 

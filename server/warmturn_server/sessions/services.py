@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.generator import Generator
 from warmturn_server.sessions.catalog import SessionCatalog
+from warmturn_server.sessions.chains import Chains
 from warmturn_server.sessions.detached import DetachedTurns, RunScope
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager
@@ -16,6 +17,7 @@ from warmturn_server.sessions.store.interface import TIMEOUT_SECONDS, Store
 from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.sessions.transfer import SessionTransfer
 from warmturn_server.sessions.turns import TurnService
+from warmturn_server.sessions.walker import TranscriptWalker
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class SessionServices:
     catalog: SessionCatalog
     turns: TurnService
     detached: DetachedTurns
+    chains: Chains
+    walker: TranscriptWalker
     transfer: SessionTransfer
     sweeper: Sweeper
     upkeep: asyncio.Future[tuple[None, None, None, None]]  # ends only on a bug
@@ -44,7 +48,10 @@ async def open_sessions(
     detached = DetachedTurns(turns, repository, leases, sweeper, run_scope)
     upkeep = asyncio.gather(leases.keep(), sweeper.keep(), detached.keep(), detached.writer.keep())
     try:
-        yield SessionServices(manager, SessionCatalog(repository, sweeper), turns, detached, transfer, sweeper, upkeep)
+        catalog, chains = SessionCatalog(repository, sweeper), Chains(manager, turns, repository)
+        yield SessionServices(
+            manager, catalog, turns, detached, chains, TranscriptWalker(repository), transfer, sweeper, upkeep
+        )
     finally:
         detached.hand_over()
         for task in leases.yielding.values():

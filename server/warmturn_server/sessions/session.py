@@ -13,7 +13,7 @@ from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Finish, Step
 from warmturn_server.generation.settings import Settings
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Conversation, Message, MessageInfo, Role, Tool, ToolCall
+from warmturn_server.text.messages import Conversation, Message, MessageInfo, Role, Tool, ToolCall, weight
 
 DEFAULT_TENANT = "default"
 _PREVIEW_LENGTH = 80
@@ -62,6 +62,14 @@ class TurnRequest:
     context: str = ""
     keep_message_count: int | None = None
     continue_reply: bool = False
+    instructions: str = ""  # follow the system prompt, in this turn only
+    reply_id: str = ""  # empty for a random one
+    note: str = ""  # a frontend's own record, which is kept with the turn
+
+    @property
+    def weight(self) -> int:
+        """Estimates the work of encoding it, in characters."""
+        return weight(self.messages, self.tools) + len(self.context) + len(self.instructions) + len(self.note)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +87,7 @@ class Failure:
     reason: str
     message: str
     metadata: Mapping[str, str]
+    note: str = ""  # of the request, which is dropped
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +123,10 @@ class CommittedTurn:
     reasoning_lengths: tuple[int, ...] = ()  # empty if there is no reasoning
     call_steps: tuple[int, ...] = ()  # the step of each tool call
     rewrites: Rewrites = Rewrites()
+    note: str = ""  # of the request
 
     @classmethod
-    def of(cls, answer: Answer, request_digest: str, position: int, rewrites: Rewrites) -> "CommittedTurn":
+    def of(cls, answer: Answer, request_digest: str, position: int, rewrites: Rewrites, note: str) -> "CommittedTurn":
         """Returns the record of an answer."""
         steps = answer.steps
         return cls(
@@ -125,6 +135,7 @@ class CommittedTurn:
             tuple([len(step.reasoning) for step in steps]) if answer.message.reasoning else (),
             tuple([index for index, step in enumerate(steps) for _ in step.tool_calls]),
             rewrites,
+            note,
         )
 
     def answer(self, stored: Message) -> Answer:
@@ -194,7 +205,8 @@ class Session:
         """Returns what the template renders: the system prompt, `messages`, and the turn's or session's tools."""
         setup = self.setup
         system = (Message(Role.SYSTEM, setup.system_prompt),) if setup.system_prompt else ()
-        return Conversation(system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw)
+        shown = system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw
+        return Conversation(*shown, num_pinned=len(system))
 
     def cache_plan(self, shares_prefixes: bool) -> CachePlan:
         """Describes the session's cache. Without `shares_prefixes`, it shares tokens only with its forks."""

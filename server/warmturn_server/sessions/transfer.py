@@ -18,7 +18,7 @@ from warmturn_server.sessions.repository import Draft, SessionRepository, Slices
 from warmturn_server.sessions.session import History, Session, new_id
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Role, weight
+from warmturn_server.text.messages import weight
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 from warmturn_server.util.workers import SMALL_BYTES, off_loop, off_loop_if_large, steps_off_loop
 
@@ -90,8 +90,6 @@ class SessionTransfer:
     def _validated(self, reader: ExportReader, chunk: bytes, call_ids: set[int], count: int) -> Iterator[list[bytes]]:
         """Yields a piece's messages as records. They need not suit this server's model or context to be kept."""
         for messages in reader.feed(chunk):
-            if any(message.role is Role.SYSTEM for message in messages):
-                raise invalid("data", "has a system message")
             validation.check_messages(messages, call_ids, count)
             count += len(messages)
             encoded = [records.encode(message) for message in messages]

@@ -13,6 +13,7 @@ from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import Prompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
+from warmturn_server.kv_cache.lookup import ScratchKey
 from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
@@ -29,7 +30,7 @@ from warmturn_server.sessions.session import (
 )
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
-from warmturn_server.text.messages import Message, Role, Tool, weight
+from warmturn_server.text.messages import Message, Role, Tool
 from warmturn_server.util.workers import off_loop_if_large
 
 
@@ -82,6 +83,13 @@ class TurnService:
                         return await self.commit(turn, answer, Rewrites())
         return await self._replay(found, request, request_id, send)
 
+    async def generate_unstored(self, session: Session, request: TurnRequest, send: Send) -> Finish:
+        """Answers as a turn would, but changes neither the session nor its cache, and so needs no lease."""
+        turn = await self._render(session, session, request, "")
+        cache = replace(turn.cache, key=ScratchKey(), parent_key=session.uid)
+        async with open_stream(self._engine, send) as stream:
+            return (await self.answer(replace(turn, cache=cache), stream, asyncio.Event())).finish
+
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
         """Stops a running turn. Returns the session afterwards, and whether a partial reply was committed."""
         before = (await self._repository.read(key)).session
@@ -92,9 +100,51 @@ class TurnService:
 
     async def prepare(self, found: Transcript, request: TurnRequest, request_id: str) -> PreparedTurn:
         """Validates a turn on a leased session, and renders its prompt."""
-        session, raw = found.session, found.session.setup.raw
+        session = found.session
         if (num_kept := check_kept(session, request.keep_message_count)) < session.message_count:
             session = session.cut_to(num_kept)
+        turn = await self._render(found.session, session, request, request_id)
+        if num_kept == found.session.message_count:  # or else only the commit knows whether it grows
+            await self._repository.check_can_grow(found, request.messages)
+        return turn
+
+    async def answer(self, turn: PreparedTurn, sink: EventSink, stop: asyncio.Event) -> Answer:
+        """Generates a turn's reply."""
+        arguments = turn.cache, turn.prompt, turn.settings, turn.tools, sink, stop
+        raw = turn.session.setup.raw
+        return await self._generator.answer(*arguments, continues_text=raw, continued=None if raw else turn.continued)
+
+    async def commit(self, turn: PreparedTurn, answer: Answer, rewrites: Rewrites) -> Finish:
+        """Stores a turn's messages and reply, and returns how it finished."""
+        session, given = turn.session, turn.request.messages
+        if turn.continued:  # the reply takes its place
+            session, given = session if given else session.cut_to(session.message_count - 1), given[:-1]
+        added = (*given, _stored_reply(answer, turn.continued, turn.request.reply_id))
+        length = len(turn.prompt.token_ids) if turn.cache.lasting_length is None else turn.cache.lasting_length
+        changed = session.extended(len(added)).stamped()
+        changed = changed.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
+        answer = replace(answer, finish=replace(answer.finish, etag=changed.etag))
+        record = CommittedTurn.of(
+            answer, await digest(turn.request), changed.message_count - 1, rewrites, turn.request.note
+        )
+        await self._repository.change(
+            turn.previous, changed, added, (turn.request_id, record) if turn.request_id else None
+        )
+        return answer.finish
+
+    async def stored_reply(self, key: SessionKey, turn: CommittedTurn, request_id: str) -> Message:
+        """Returns the message that a committed turn wrote."""
+        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
+        if reply.turn != turn:
+            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
+            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
+        return reply.messages[0]
+
+    async def _render(self, previous: Session, session: Session, request: TurnRequest, request_id: str) -> PreparedTurn:
+        raw, system_prompt = (
+            session.setup.raw,
+            "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions))),
+        )
         settings = session.setup.settings.overridden_by(request.settings)
         history = await self._sessions.history(session, settings, request.messages)
         await self._check(session, request, settings, history.messages)
@@ -109,48 +159,15 @@ class TurnService:
             continues_reply=request.continue_reply,
         )
         cache = session.cache_plan(self._generator.shares_prefixes)
-        prompt = await render(session, _with_context(history, request.context, raw=raw))
+        instructed = session.with_setup(system_prompt=system_prompt)
+        prompt = await render(instructed, _with_context(history, request.context, raw=raw))
         if request.context:
-            plain = await render(session.with_state(num_omitted=prompt.num_omitted), history)
+            plain = await render(instructed.with_state(num_omitted=prompt.num_omitted), history)
             shared = prompt.token_ids[: common_length(prompt.token_ids, plain.token_ids)]
             cache = cache.lasting_within(shared, self._generator.model.end_token_ids)
-        if num_kept == found.session.message_count:  # or else only the commit knows whether it grows
-            await self._repository.check_can_grow(found, request.messages)
         continued = history.messages[-1] if request.continue_reply else None
         session = session.previewing(history)
-        return PreparedTurn(found.session, session, request, request_id, settings, tools, prompt, cache, continued)
-
-    async def answer(self, turn: PreparedTurn, sink: EventSink, stop: asyncio.Event) -> Answer:
-        """Generates a turn's reply."""
-        arguments = turn.cache, turn.prompt, turn.settings, turn.tools, sink, stop
-        raw = turn.session.setup.raw
-        return await self._generator.answer(*arguments, continues_text=raw, continued=None if raw else turn.continued)
-
-    async def commit(self, turn: PreparedTurn, answer: Answer, rewrites: Rewrites) -> Finish:
-        """Stores a turn's messages and reply, and returns how it finished."""
-        session, given = turn.session, turn.request.messages
-        if turn.continued:  # the reply takes its place
-            session, given = session if given else session.cut_to(session.message_count - 1), given[:-1]
-        added = (*given, _stored_reply(answer, turn.continued))
-        length = len(turn.prompt.token_ids) if turn.cache.lasting_length is None else turn.cache.lasting_length
-        changed = session.extended(len(added)).stamped()
-        changed = changed.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
-        answer = replace(answer, finish=replace(answer.finish, etag=changed.etag))
-        record = CommittedTurn.of(answer, await digest(turn.request), changed.message_count - 1, rewrites)
-        await self._repository.change(
-            turn.previous, changed, added, (turn.request_id, record) if turn.request_id else None
-        )
-        return answer.finish
-
-    async def stored_reply(self, found: Transcript, request_id: str) -> Message:
-        """Returns the message that a committed turn wrote."""
-        turn, key = found.turn, found.session.key
-        assert turn is not None
-        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
-        if reply.turn != turn:
-            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
-            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
-        return reply.messages[0]
+        return PreparedTurn(previous, session, request, request_id, settings, tools, prompt, cache, continued)
 
     async def _check(self, session: Session, request: TurnRequest, settings: Settings, earlier: Messages) -> None:
         generator, raw = self._generator, session.setup.raw
@@ -169,15 +186,14 @@ class TurnService:
     async def _replay(self, found: Transcript, request: TurnRequest, request_id: str, send: Send) -> Finish:
         assert found.turn is not None
         check_same_request(request_id, found.turn.request_digest, await digest(request))
-        for event in found.turn.answer(await self.stored_reply(found, request_id)).replay():
+        for event in found.turn.answer(await self.stored_reply(found.session.key, found.turn, request_id)).replay():
             await send(event)
         return replace(found.turn.finish, replayed=True)
 
 
 async def digest(request: TurnRequest) -> str:
     """Returns the hash that tells a retry from another use of its request id."""
-    work = weight(request.messages, request.tools) + len(request.context)
-    return await off_loop_if_large(work, records.digest, request)
+    return await off_loop_if_large(request.weight, records.digest, request)
 
 
 def check_same_request(request_id: str, stored_digest: str, given_digest: str) -> None:
@@ -198,7 +214,7 @@ def _with_context(history: History, context: str, *, raw: bool) -> History:
     return History((*messages[:index], question, *messages[index + 1 :]), history.start)
 
 
-def _stored_reply(answer: Answer, continued: Message | None) -> Message:
+def _stored_reply(answer: Answer, continued: Message | None, reply_id: str) -> Message:
     start, finish = continued or Message(Role.ASSISTANT, ""), answer.finish
     info = start.info or new_message_info()
     num_generated = finish.generated_token_count + (info.usage[2] if info.usage else 0)
@@ -207,7 +223,7 @@ def _stored_reply(answer: Answer, continued: Message | None) -> Message:
         answer.message,
         text=start.text + answer.message.text,
         reasoning=start.reasoning + answer.message.reasoning,
-        info=replace(info, finish_reason=finish.reason.value, usage=usage),
+        info=replace(info, id=reply_id or info.id, finish_reason=finish.reason.value, usage=usage),
     )
 
 

@@ -26,6 +26,7 @@ class _Reader:
     key: SessionKey
     send: Send
     position: int
+    merges_tokens: bool
     num_rewrites: int = 0  # that it is known to be past. Of one that skips tokens, nothing is known
 
     def check(self, rewrites: Rewrites) -> None:
@@ -42,7 +43,8 @@ class _Reader:
         """Sends the next steps."""
         remaining = iter(steps)
         while some := list(islice(remaining, _STEPS_AT_ONCE)):
-            for event in filter(None, merged([event for step in some for event in step.events()])):
+            events = [event for step in some for event in step.events()]
+            for event in filter(None, merged(events)) if self.merges_tokens else events:
                 await self.send(event)
             self.position += len(some)
 
@@ -54,15 +56,23 @@ class TurnWatcher:
         self._turns, self._repository, self._logs = turns, repository, logs
 
     async def watch(
-        self, key: SessionKey, request_id: str, num_skipped: int, send: Send, *, is_live: bool = False
+        self,
+        key: SessionKey,
+        request_id: str,
+        num_skipped: int,
+        send: Send,
+        *,
+        is_live: bool = False,
+        merges_tokens: bool = True,
     ) -> Finish:
         """Sends a turn's events after its first tokens, and returns how it finished.
 
-        The result counts as replayed, unless the turn was running or the caller says that it `is_live`.
+        The result counts as replayed, unless the turn was running or the caller says that it `is_live`. Without
+        `merges_tokens` each step ends with a token event of its own, so every watcher gets the same events.
         """
         if num_skipped < 0:
             raise invalid("skip_token_count", f"must be 0 or more, not {num_skipped}")
-        reader = _Reader(key, send, num_skipped)
+        reader = _Reader(key, send, num_skipped, merges_tokens)
         while True:
             if (log := self._logs.get(key)) and request_id in ("", log.request_id) and not log.is_disowned:
                 request_id, is_live = log.request_id, True
@@ -101,7 +111,7 @@ class TurnWatcher:
         reader.check(turn.rewrites)
         if reader.position > max(len(turn.ids), len(turn.text_lengths)):
             raise invalid("skip_token_count", f"is {reader.position}, but the turn has {len(turn.ids)} tokens")
-        reply = await self._turns.stored_reply(found, request_id)
+        reply = await self._turns.stored_reply(found.session.key, turn, request_id)
         if turn.text_lengths:
             await reader.take(islice(turn.steps(reply), reader.position, None))
         elif reader.position:

@@ -40,8 +40,8 @@ class Call:
     session_id: str = ""
     code: str = "CANCELLED"  # stays so unless the call succeeds or fails by itself
     reason: str = ""
-    finish: ReplyStats | None = None
-    submitted_at: float = 0  # when its reply was submitted to the engine
+    protocol: str = "grpc"
+    replies: list[tuple[ReplyStats, float]] = field(default_factory=list)  # each with when it went to the engine
     started_at: float = field(default_factory=time.monotonic)
 
     def fail(self, reason: Reason) -> None:
@@ -49,10 +49,16 @@ class Call:
         self.code, self.reason = reason.code, reason.name
 
     def figures(self) -> dict[str, str | int]:
-        """Returns the reply's token counts and cache outcome, for logs and traces."""
-        names = ("prompt_token_count", "cached_token_count", "generated_token_count", "cache_source", "cache_miss")
-        values = {name: getattr(self.finish, name) for name in names} if self.finish else {}
-        return {name: value for name, value in values.items() if value is not None}
+        """Returns its replies' token counts and the first one's cache outcome, for logs and traces."""
+        if not self.replies:
+            return {}
+        names, (first, _) = ("prompt_token_count", "cached_token_count", "generated_token_count"), self.replies[0]
+        counts = {name: sum(getattr(finish, name) for finish, _ in self.replies) for name in names}
+        return {
+            **counts,
+            "cache_source": first.cache_source,
+            **({"cache_miss": first.cache_miss} if first.cache_miss else {}),
+        }
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
@@ -61,4 +67,4 @@ current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 def record_reply(finish: ReplyStats, submitted_at: float) -> None:
     """Adds a finished reply to the record of the current call, if there is one."""
     if call := current_call.get():
-        call.finish, call.submitted_at = finish, submitted_at
+        call.replies.append((finish, submitted_at))

@@ -9,7 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmturn_server.telemetry.call import Call
+from warmturn_server.telemetry.call import Call, ReplyStats
 from warmturn_server.telemetry.engine_stats import EngineStats
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
@@ -93,16 +93,16 @@ class Metrics:
         self._calls.labels(call.method, call.code).inc()
         if call.reason:
             self._errors.labels(call.reason).inc()
-        if not (finish := call.finish):
-            return
+        for finish, submitted_at in call.replies:
+            self._observe_reply(call, finish, submitted_at)
+
+    def _observe_reply(self, call: Call, finish: ReplyStats, submitted_at: float) -> None:
         self._replies.labels(finish.cache_source, finish.cache_miss or "none").inc()
         for kind in ("prompt", "cached", "generated"):
             self._tokens.labels(call.tenant, kind).inc(getattr(finish, f"{kind}_token_count"))
         self._queue.observe(finish.queue_seconds)
         if finish.generated_token_count:
-            self._first_token.observe(
-                call.submitted_at - call.started_at + finish.queue_seconds + finish.prefill_seconds
-            )
+            self._first_token.observe(submitted_at - call.started_at + finish.queue_seconds + finish.prefill_seconds)
         if finish.generated_token_count > 1:
             self._per_token.observe(finish.decode_seconds / (finish.generated_token_count - 1))
 

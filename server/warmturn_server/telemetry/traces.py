@@ -32,7 +32,7 @@ class Traces:
             return int((moment + offset) * 1e9)
 
         own = {"request_id": call.request_id, "tenant": call.tenant, "session_id": call.session_id, **call.figures()}
-        attributes = {"rpc.system": "grpc", "rpc.service": call.service, "rpc.method": call.method}
+        attributes = {"rpc.system": call.protocol, "rpc.service": call.service, "rpc.method": call.method}
         span = self._tracer.start_span(
             f"{call.service}/{call.method}",
             propagate.extract(headers),
@@ -42,9 +42,9 @@ class Traces:
         )
         if call.code in _SERVER_FAULTS:
             span.set_status(trace.StatusCode.ERROR, call.reason)
-        moment = call.submitted_at
-        for phase in ("queue", "prefill", "decode") if call.finish else ():
-            child = self._tracer.start_span(phase, trace.set_span_in_context(span), start_time=nanoseconds(moment))
-            moment += getattr(call.finish, f"{phase}_seconds")
-            child.end(nanoseconds(moment))
+        for finish, moment in call.replies:
+            for phase in ("queue", "prefill", "decode"):
+                child = self._tracer.start_span(phase, trace.set_span_in_context(span), start_time=nanoseconds(moment))
+                moment += getattr(finish, f"{phase}_seconds")
+                child.end(nanoseconds(moment))
         span.end()

@@ -56,6 +56,7 @@ class MessageInfo:
     # Of a reply that the model generated.
     finish_reason: Annotated[str, Meta(max_length=32)] = ""
     usage: tuple[_TokenCount, _TokenCount, _TokenCount] | None = None  # prompt, cached and generated tokens
+    is_developer: bool = False  # OpenAI's other name for the system role, which its API lists back
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,7 @@ class Conversation:
     options: Mapping[str, Any] = field(default_factory=dict)  # for the template
     raw: bool = False  # its texts are joined, with no chat template
     continues_reply: bool = False  # its last message is the assistant's, and is left open
+    num_pinned: int | None = None  # first messages that are never dropped. Default: the leading system messages
 
 
 def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:

@@ -1,7 +1,6 @@
 """Wraps a service's methods as gRPC handlers that run in the call scope, and turns errors into statuses."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
@@ -15,7 +14,7 @@ from grpc_status import rpc_status
 
 from warmturn_server.errors import RequestError, invalid
 from warmturn_server.frontend.api_keys import Tenant
-from warmturn_server.frontend.call_scope import CallScope, Headers, identify, new_call
+from warmturn_server.frontend.call_scope import CallScope, Headers, clear_frames, identify, new_call
 from warmturn_server.telemetry.call import Call
 from warmturn_server.util.workers import SMALL_BYTES
 
@@ -94,12 +93,10 @@ def _rpc_handler(
     async def handle(data: Any, context: Any) -> bytes | None:
         headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
         call = new_call(rpc.containing_service.full_name, rpc.name, headers)
-        # Exceptions end up in reference cycles with their frames, which hold the request. The garbage collector
-        # counts objects and not bytes, so it would let hundreds of large requests pile up.
         try:
             return await run(call, headers, data, context)
         except (RequestError, asyncio.CancelledError) as error:
-            _clear_frames(error)
+            clear_frames(error)
             if not isinstance(error, RequestError):
                 raise
             await context.abort_with_status(to_status(error, call.request_id))
@@ -145,12 +142,6 @@ async def _draining_if_refused(pieces: AsyncIterable[bytes]) -> AsyncIterator[No
                 async for _ in pieces:
                     pass
         raise
-
-
-def _clear_frames(error: BaseException | None) -> None:
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
 
 
 async def _write(call: Call, context: Any, response: message.Message) -> None:

@@ -2,24 +2,19 @@
 
 from collections.abc import Awaitable, Sequence
 from datetime import UTC, datetime
-from functools import partial
 
 from warmturn.v1 import model_service_pb2 as pb
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
-from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.convert import Write
 from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
-from warmturn_server.generation.events import Answer, Event, Send
-from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.events import Answer, Send, discard
 from warmturn_server.generation.limits import check_count
-from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Pooling, Scorer, Scores, Vectors
+from warmturn_server.generation.scoring import Pooling, Scores, Vectors
 from warmturn_server.generation.settings import Settings
-from warmturn_server.startup.loading import ServedModel
 from warmturn_server.text.messages import Conversation, weight
 from warmturn_server.util.fair_pool import checkpoint
-from warmturn_server.util.tenant_semaphore import TenantSemaphore
 from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelService"]
@@ -32,12 +27,9 @@ _POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
 class ModelService:
     """Has a method for each RPC. model_service.proto documents them."""
 
-    def __init__(self, model: ServedModel, generator: Generator, engine: EngineThread, scope: CallScope) -> None:
-        self._model = model
-        self._tokenizer = model.chat.tokenizer
-        self._generator = generator
-        self._engine, self._scope = engine, scope
-        self._output_bytes = TenantSemaphore(OUTPUT_BYTES_PER_TENANT)
+    def __init__(self, backend: Backend) -> None:
+        self._model, self._generator, self._scorer = backend.model, backend.generator, backend.scorer
+        self._tokenizer = backend.model.chat.tokenizer
 
     @quota_exempt
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
@@ -61,7 +53,7 @@ class ModelService:
         await write(pb.ChatResponse(finish=convert.write_finish(answer.finish)))
 
     async def ChatOnce(self, request: pb.ChatOnceRequest, tenant: str) -> pb.ChatOnceResponse:
-        answer = await self._chat(request, tenant, _discard)
+        answer = await self._chat(request, tenant, discard)
         return pb.ChatOnceResponse(
             message=convert.write_message(answer.message),
             finish=convert.write_finish(answer.finish),
@@ -74,7 +66,9 @@ class ModelService:
     async def Complete(self, request: pb.CompleteRequest, tenant: str, write: Write[pb.CompleteResponse]) -> None:
         settings = convert.read_settings(request.settings, self._generator.limits)
         send = convert.event_sender(pb.CompleteResponse, write, self._tokenizer)
-        answer = await self._generator.complete(tenant, request.text, request.token_ids, settings, send)
+        prompt = await self._generator.text_prompt(request.text, request.token_ids, settings)
+        cache = self._generator.scratch_cache(tenant)
+        answer = await self._generator.stream(cache, prompt, settings, (), send, continues_text=True)
         await write(pb.CompleteResponse(finish=convert.write_finish(answer.finish)))
 
     async def Score(self, request: pb.ScoreRequest, tenant: str, write: Write[pb.ScoreResponse]) -> None:
@@ -83,7 +77,7 @@ class ModelService:
             return write(
                 pb.ScoreResponse(
                     token_ids=scores.token_ids,
-                    logprobs=scores.logprobs,
+                    logprobs=[step.chosen for step in scores.logprobs],
                     greedy=scores.greedy,
                     logits=logits,
                     perplexity=scores.perplexity,
@@ -144,18 +138,11 @@ class ModelService:
 
         return pb.DetokenizeResponse(text=await off_loop(len(request.token_ids), decode, request.token_ids))
 
-    def _scorer(self, tenant: str) -> Scorer:
-        throttle = partial(self._scope.within_rate, tenant)
-        return Scorer(self._model.chat, self._engine, self._output_bytes, tenant, throttle)
-
     async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, tenant: str, send: Send) -> Answer:
         messages = await convert.read_messages(request.messages, self._model.chat, in_session=False)
         tools, settings = (
             convert.read_tools(request.tools),
             convert.read_settings(request.settings, self._generator.limits),
         )
-        return await self._generator.chat(tenant, messages, tools, settings, send)
-
-
-async def _discard(event: Event) -> None:
-    """Drops an event, for a call that returns only the whole answer."""
+        prompt = await self._generator.chat_prompt(messages, tools, settings)
+        return await self._generator.stream(self._generator.scratch_cache(tenant), prompt, settings, tools, send)

@@ -10,15 +10,15 @@ from grpc_reflection.v1alpha import reflection
 from warmturn.v1 import errors_pb2  # noqa: F401  (lets reflection describe ErrorReason)
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
-from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.grpc import model_service, session_service
 from warmturn_server.frontend.grpc.handlers import service_handler
 from warmturn_server.frontend.grpc.health_service import SERVICE_NAMES, HealthService
 from warmturn_server.frontend.grpc.model_service import ModelService
 from warmturn_server.frontend.grpc.session_service import SessionService
 from warmturn_server.frontend.health import Health
-
-Credentials = grpc.ServerCredentials
+from warmturn_server.frontend.tls import Certificate
+from warmturn_server.util.watched import Watched
 
 _SETTINGS = {
     # Otherwise a second server on the port would silently take half the connections.
@@ -53,20 +53,25 @@ class _PoolWithMethods:
 class GrpcServer:
     """The main port. It is bound at once, and answers from `start` on."""
 
-    def __init__(self, address: Address, credentials: Credentials | None, max_message_size: int) -> None:
+    def __init__(self, address: Address, tls: Watched[Certificate] | None, max_message_size: int) -> None:
         settings = {**_SETTINGS, "grpc.max_receive_message_length": max_message_size}
         self._server = server = grpc.aio.server(options=list(settings.items()))
         wanted = str(address)
         try:
-            port = server.add_secure_port(wanted, credentials) if credentials else server.add_insecure_port(wanted)
+            port = server.add_secure_port(wanted, _credentials(tls)) if tls else server.add_insecure_port(wanted)
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {wanted}: the port is in use") from error
         self.address = Address(address.host, port)
 
-    async def start(self, scope: CallScope, sessions: SessionService, model: ModelService, state: Health) -> None:
+    async def start(self, backend: Backend, state: Health) -> None:
         """Starts taking calls."""
-        services = {session_service.DESCRIPTOR: sessions, model_service.DESCRIPTOR: model}
-        self._server.add_generic_rpc_handlers([service_handler(scope, *service) for service in services.items()])
+        services = {
+            session_service.DESCRIPTOR: SessionService(backend),
+            model_service.DESCRIPTOR: ModelService(backend),
+        }
+        self._server.add_generic_rpc_handlers(
+            [service_handler(backend.scope, *service) for service in services.items()]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(HealthService(state), self._server)
         names = [*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server, _PoolWithMethods())
@@ -79,3 +84,18 @@ class GrpcServer:
         unanswered, or when gRPC loses a call that arrives just as the stop begins. `CallScope.drained` does not.
         """
         await self._server.stop(grace_seconds)
+
+
+def _credentials(tls: Watched[Certificate]) -> grpc.ServerCredentials:
+    in_use = tls.get()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(in_use.private_key, in_use.chain)], in_use.client_ca)
+
+    def if_changed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake."""
+        nonlocal in_use
+        previous, in_use = in_use, tls.get()
+        return None if in_use is previous else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), if_changed, bool(in_use.client_ca))  # type: ignore[arg-type]

@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator
 
 from warmturn.v1 import session_service_pb2 as pb
 from warmturn_server.errors import invalid
+from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
-from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.limits import Limits, check_labels, check_session_id
-from warmturn_server.sessions.services import SessionServices
+from warmturn_server.generation.limits import check_labels, check_session_id
 from warmturn_server.sessions.session import Setup, TurnRequest
 from warmturn_server.text.messages import Message, Role
 
@@ -18,11 +17,11 @@ DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SessionService"]
 class SessionService:
     """Has a method for each RPC. session_service.proto documents them."""
 
-    def __init__(self, services: SessionServices, model: ChatModel, limits: Limits, default_ttl_seconds: float) -> None:
-        self._model, self._limits = model, limits
+    def __init__(self, backend: Backend) -> None:
+        self._model, self._limits, services = backend.model.chat, backend.generator.limits, backend.sessions
         self._sessions, self._turns, self._transfer = services.manager, services.turns, services.transfer
         self._catalog, self._detached = services.catalog, services.detached
-        self._default_ttl_seconds = default_ttl_seconds
+        self._default_ttl_seconds = backend.default_ttl_seconds
 
     async def CreateSession(self, request: pb.CreateSessionRequest, tenant: str) -> pb.CreateSessionResponse:
         key = convert.read_key(tenant, request.session_id, required=False)

@@ -205,6 +205,13 @@ class Store(ABC):
         """Returns a session's detached turn with a range of its steps, and the request id on the session's lease."""
 
     @abstractmethod
+    def drop_turn(self, key: SessionKey, request_id: str) -> int:
+        """Durably deletes the record of a committed or failed turn, but not its messages.
+
+        Returns how many of the session's messages lead up to the end of the last turn that still has a record.
+        """
+
+    @abstractmethod
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         """Returns the keys and request ids of some detached turns whose sessions no one has leased."""
 

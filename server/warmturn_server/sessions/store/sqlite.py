@@ -236,6 +236,16 @@ class SqliteStore(Store):
                 WHERE number = {_NUMBER} AND position >= :start AND position < :stop ORDER BY position"""
             return DetachedTurn(*row)._replace(steps=[step for (step,) in sql.execute(query, values)]), leased_to
 
+    @_works_on_a_full_disk
+    def drop_turn(self, key: SessionKey, request_id: str) -> int:
+        values, is_meant = _at(key, request_id=request_id), f"number = {_NUMBER} AND request_id = :request_id"
+        with self._database.writing(durably=True) as sql:
+            sql.execute(f"DELETE FROM turns WHERE {is_meant}", values)
+            sql.execute(f"DELETE FROM detached WHERE {is_meant} AND run_id IS NULL", values)
+            self._has_deleted = True
+            query = f"SELECT COALESCE(MAX(position) + 1, 0) FROM turns WHERE number = {_NUMBER}"
+            return int(sql.execute(query, values).fetchone()[0])
+
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         query = f"""SELECT tenant, id, request_id, (SELECT holder FROM leases
             WHERE (leases.tenant, leases.id) = (sessions.tenant, sessions.id) AND ends_at > ?) FROM {_RUNNING}"""

@@ -411,6 +411,19 @@ function operations.read_turn(_, path, start, stop, with_request)
   return { request_id and { request_id, request, progress, steps }, call('HGET', 'lease:' .. path, 'request_id') }
 end
 
+function operations.drop_turn(_, path, request_id)
+  local uid, etag = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag'))
+  if not uid then return 0 end
+  if call('HGET', 'detached:' .. path, 'request_id') == request_id and not running_request_id(path) then
+    end_detached(path)
+  end
+  recount(path)
+  set_size(uid, path:match('[^/]*'), etag, size_of(uid) - call('HSTRLEN', 'turns:' .. uid, request_id))
+  call('HDEL', 'turns:' .. uid, request_id)
+  call('ZREM', 'replies:' .. uid, request_id)
+  return (call('ZRANGE', 'replies:' .. uid, -1, -1, 'WITHSCORES')[2] or -1) + 1
+end
+
 function operations.abandoned_turns(_, limit)
   local found = {}
   for _, path in ipairs(call('SRANDMEMBER', 'running', SCAN_LIMIT)) do

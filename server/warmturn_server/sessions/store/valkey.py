@@ -141,6 +141,9 @@ class ValkeyStore(Store):
         turn, leased_to = self._run(self._reading, "read_turn", _path(key), steps.start, steps.stop, int(with_request))
         return turn and DetachedTurn(turn[0].decode(), *turn[1:]), None if leased_to is None else leased_to.decode()
 
+    def drop_turn(self, key: SessionKey, request_id: str) -> int:
+        return int(self._run(self._writing, "drop_turn", _path(key), request_id))
+
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         found = self._run(self._reading, "abandoned_turns", limit)
         return [(SessionKey(*path.decode().split("/")), request_id.decode()) for path, request_id in found]

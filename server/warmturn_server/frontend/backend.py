@@ -1,0 +1,30 @@
+"""What both frontends translate their calls to."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from warmturn_server.engine.thread import EngineThread
+from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Scorer
+from warmturn_server.sessions.services import SessionServices
+from warmturn_server.startup.loading import ServedModel
+from warmturn_server.util.tenant_semaphore import TenantSemaphore
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The services of a running server. gRPC and HTTP share them, and so every quota and bound."""
+
+    model: ServedModel
+    engine: EngineThread
+    generator: Generator
+    sessions: SessionServices
+    scope: CallScope
+    default_ttl_seconds: float
+    response_ttl_seconds: float
+    _output_bytes: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(OUTPUT_BYTES_PER_TENANT))
+
+    def scorer(self, tenant: str) -> Scorer:
+        """Returns a scorer for one call."""
+        return Scorer(self.model.chat, self.engine, self._output_bytes, tenant, partial(self.scope.within_rate, tenant))

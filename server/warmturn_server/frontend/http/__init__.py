@@ -1,0 +1,1 @@
+"""OpenAI's API over HTTP, translated to the same services as gRPC."""

@@ -1,0 +1,120 @@
+"""What the two completion routes share: several replies to one request, their log-probabilities and their usage."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from warmturn_server.engine.sampling import Logprobs
+from warmturn_server.frontend.http.exchange import Exchange
+from warmturn_server.generation.cache_plan import CachePlan
+from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.events import Finish, FinishReason
+from warmturn_server.generation.settings import Settings
+from warmturn_server.models.files import Json
+
+Result = TypeVar("Result")
+
+MAX_CHOICES = 128
+NumChoices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+BYTES_PER_LOGPROB = 80  # roughly, as JSON
+CUT_SHORT = FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL
+_AT_ONCE = 16  # so that one call neither fills the queue nor runs far past its tenant's rate
+_LEAST_LOGPROB = -9999.0  # as OpenAI writes an impossible token, since JSON has no infinity
+
+
+class StreamOptions(Struct):
+    """The options of a streamed completion."""
+
+    include_usage: bool | None = None
+
+
+class Choices:
+    """Runs a request's choices together. The scheduler computes a prompt that they share once."""
+
+    def __init__(self, http: Exchange, id_prefix: str, kind: str) -> None:
+        self._http, model = http, http.backend.model
+        self.head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model.identity.name,
+            "system_fingerprint": model.compiled.fingerprint,
+        }
+
+    def cache(self) -> CachePlan:
+        """Plans one choice's cache. Even without prefix sharing, the choices of a request share with each other."""
+        return CachePlan(
+            self._http.tenant, "" if self._http.backend.generator.shares_prefixes else str(self.head["id"])
+        )
+
+    async def run(self, count: int, choice: Callable[[int], Awaitable[Result]]) -> list[Result]:
+        """Returns the result for each index. The first failure cancels the others."""
+        if count == 1:
+            return [await choice(0)]
+        places = asyncio.Semaphore(min(_AT_ONCE, self._http.backend.engine.limits.max_batch))
+
+        async def run(index: int) -> Result:
+            async with places, self._http.backend.scope.within_rate(self._http.tenant, 0):
+                return await choice(index)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(run(index)) for index in range(count)]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def end_stream(self, options: StreamOptions | None, usage: Json) -> None:
+        """Sends the usage if it was asked for, and the stream's end."""
+        if options and options.include_usage:
+            await self._http.send_events({**self.head, "choices": [], "usage": usage})
+        await self._http.send_events(are_last=True)
+
+
+def for_choice(settings: Settings, index: int) -> Settings:
+    """Gives each choice a seed of its own, if the request has one."""
+    return settings if settings.seed is None else replace(settings, seed=(settings.seed + index) % (1 << 64))
+
+
+def usage_of(num_prompt_tokens: int, by_prompt: Iterable[Sequence[Finish]], num_reasoning_tokens: int = 0) -> Json:
+    """Returns a completion's usage. A prompt counts once, and as cached only as far as it was for all its choices."""
+    groups = [group for group in by_prompt if group]
+    num_generated = sum(finish.generated_token_count for group in groups for finish in group)
+    return {
+        "prompt_tokens": num_prompt_tokens,
+        "completion_tokens": num_generated,
+        "total_tokens": num_prompt_tokens + num_generated,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(min(own.cached_token_count for own in group) for group in groups)
+        },
+        "completion_tokens_details": {"reasoning_tokens": num_reasoning_tokens},
+    }
+
+
+def finite(logprob: float) -> float:
+    """Returns a log-probability that JSON can hold."""
+    return max(logprob, _LEAST_LOGPROB)
+
+
+def write_logprobs(ids: Sequence[int], logprobs: Sequence[Logprobs], model: ChatModel) -> list[Json]:
+    """Returns log-probabilities as Chat Completions and Responses have them: without the token that ends the turn."""
+
+    def candidate(token_id: int, logprob: float) -> Json:
+        data = model.tokenizer.spell(token_id)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+
+    return [
+        {**candidate(token_id, step.chosen), "top_logprobs": [candidate(*other) for other in step.top]}
+        for token_id, step in zip(ids, logprobs, strict=False)
+        if token_id not in model.end_token_ids
+    ]
+
+
+def logprobs_size(logprobs: Sequence[Logprobs]) -> int:
+    """Estimates their bytes as JSON."""
+    return BYTES_PER_LOGPROB * len(logprobs) * (1 + len(logprobs[-1].top)) if logprobs else 0

@@ -1,0 +1,124 @@
+"""/v1/conversations. A conversation is a session, and its metadata are the session's labels."""
+
+from functools import partial
+
+from msgspec import Struct
+
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.frontend.http import fields, items
+from warmturn_server.frontend.http.errors import bad_value, not_found
+from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.generation.limits import check_count, check_labels, is_session_id
+from warmturn_server.generation.settings import Settings
+from warmturn_server.models.files import Json
+from warmturn_server.sessions.manager import Update
+from warmturn_server.sessions.session import Messages, Session, Setup, new_id
+from warmturn_server.sessions.store.interface import SessionKey
+
+_MAX_ITEMS = 10_000
+
+
+class _Request(Struct):
+    items: list[Json] = []
+    metadata: dict[str, str] = {}
+
+
+class _Update(Struct):
+    metadata: dict[str, str] = {}
+
+
+async def find(http: Exchange, conversation_id: str, param: str = "") -> Session:
+    """Returns the caller's session of that id."""
+    http.identify(conversation_id)
+    try:
+        if is_session_id(conversation_id):
+            return await http.backend.sessions.manager.get(SessionKey(http.tenant, conversation_id))
+    except RequestError as error:
+        if error.reason is not Reason.SESSION_NOT_FOUND:
+            raise
+    raise not_found("conversation", conversation_id, param)
+
+
+async def create(http: Exchange) -> None:
+    """Stores a new session. Nothing is computed yet, since the next response's instructions and tools come first."""
+    messages, labels = await http.read(_read)
+    setup = Setup(ttl_seconds=http.backend.default_ttl_seconds, labels=labels or None)
+    http.identify((key := SessionKey(http.tenant, f"conv_{new_id()}")).id)
+    await _send(http, await http.backend.sessions.manager.create(key, setup, messages, prefills=False))
+
+
+async def retrieve(http: Exchange) -> None:
+    """Describes a session."""
+    await _send(http, await _find(http))
+
+
+async def update(http: Exchange) -> None:
+    """Replaces a session's labels."""
+    session = await _find(http)
+    labels = check_labels((await http.read(partial(fields.read_body, kind=_Update))).metadata)
+    change = Update(Settings(), (), labels=labels, replaces_labels=True)
+    await _send(http, await http.backend.sessions.manager.update(session.key, change, ""))
+
+
+async def delete(http: Exchange) -> None:
+    """Deletes a session, with its items and responses."""
+    await http.backend.sessions.manager.delete((session := await _find(http)).key, "")
+    await http.send_json({"id": session.key.id, "object": "conversation.deleted", "deleted": True})
+
+
+async def add_items(http: Exchange) -> None:
+    """Appends items."""
+    session, (messages, _) = await _find(http), await http.read(_read)
+    if not messages:
+        raise bad_value("items", "is empty")
+    await http.backend.sessions.manager.append(session.key, messages, "", prefills=False)
+    added = [item for message in messages for item in items.write_items(message)]
+    await http.send_json(items.item_list(added), sum(len(message.text) for message in messages))
+
+
+async def list_items(http: Exchange) -> None:
+    """Sends a page of items."""
+    await items.send_page(http, await _find(http))
+
+
+async def retrieve_item(http: Exchange) -> None:
+    """Sends one item."""
+    _, message, item = await items.find_item(http, await _find(http), http.request.path_params["item_id"])
+    await http.send_json(item, len(message.text))
+
+
+async def delete_item(http: Exchange) -> None:
+    """Removes one item, and describes its conversation."""
+    session, item_id = await _find(http), http.request.path_params["item_id"]
+    position, message, _ = await items.find_item(http, session, item_id)
+    rest = items.without_item(message, item_id)
+    await _send(http, await http.backend.sessions.manager.replace_message(session.key, position, rest, session.etag))
+
+
+async def _find(http: Exchange) -> Session:
+    return await find(http, http.request.path_params["conversation_id"])
+
+
+async def _send(http: Exchange, session: Session) -> None:
+    about = {"id": session.key.id, "object": "conversation", "created_at": int(session.state.created_at.timestamp())}
+    await http.send_json({**about, "metadata": session.setup.labels or {}})
+
+
+def _read(body: Json) -> tuple[Messages, dict[str, str]]:
+    request = fields.read_body(body, _Request)
+    check_count("items", len(request.items), "entries", _MAX_ITEMS)
+    return items.read_items(request.items, "items"), check_labels(request.metadata)
+
+
+_ONE = "/v1/conversations/{conversation_id}"
+_FIELD_NAMES = {"messages": "items"}
+ENDPOINTS = [
+    Endpoint("POST", "/v1/conversations", "CreateConversation", create, field_names=_FIELD_NAMES),
+    Endpoint("GET", _ONE, "RetrieveConversation", retrieve, is_quota_exempt=True),
+    Endpoint("POST", _ONE, "UpdateConversation", update),
+    Endpoint("DELETE", _ONE, "DeleteConversation", delete, is_quota_exempt=True),
+    Endpoint("POST", _ONE + "/items", "CreateConversationItems", add_items, field_names=_FIELD_NAMES),
+    Endpoint("GET", _ONE + "/items", "ListConversationItems", list_items, is_quota_exempt=True),
+    Endpoint("GET", _ONE + "/items/{item_id}", "RetrieveConversationItem", retrieve_item, is_quota_exempt=True),
+    Endpoint("DELETE", _ONE + "/items/{item_id}", "DeleteConversationItem", delete_item, is_quota_exempt=True),
+]

@@ -1,0 +1,89 @@
+"""/v1/models and /v1/embeddings."""
+
+import base64
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from warmturn_server.frontend.http import fields
+from warmturn_server.frontend.http.errors import bad_value, not_found
+from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.generation.limits import MAX_EMBED_TEXTS
+from warmturn_server.generation.scoring import Pooling, Vectors
+from warmturn_server.models.compiled_model import Output
+from warmturn_server.models.files import Json
+
+_STARTED_AT = int(time.time())
+
+
+class _EmbeddingRequest(Struct, kw_only=True):
+    model: str
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+async def list_models(http: Exchange) -> None:
+    """Lists the one model that the server runs."""
+    await http.send_json({"object": "list", "data": [_describe(http)]})
+
+
+async def retrieve_model(http: Exchange) -> None:
+    """Describes the model, if it has the given name."""
+    if (name := http.request.path_params["model"]) != http.backend.model.identity.name:
+        raise not_found("model", name, "model")
+    await http.send_json(_describe(http))
+
+
+async def embed(http: Exchange) -> None:
+    """Returns each input's mean hidden state, at unit length."""
+
+    def read(body: Json) -> tuple[_EmbeddingRequest, Sequence[str | list[int]]]:
+        request = fields.read_body(body, _EmbeddingRequest)
+        return request, fields.read_texts(request.input, "input", MAX_EMBED_TEXTS)
+
+    async def keep(vectors: Vectors) -> None:
+        found.append(vectors)
+
+    request, inputs = await http.read(read)
+    scorer, found = http.backend.scorer(http.tenant), list[Vectors]()
+    width = http.backend.engine.output_widths.get(Output.HIDDEN_STATES)
+    if width and request.dimensions not in (None, width):
+        raise bad_value("dimensions", f"can only be {width} for this model, not {request.dimensions}")
+    if texts := [own for own in inputs if isinstance(own, str)]:
+        await scorer.embed(texts, (), Pooling.MEAN, True, keep)
+    for token_ids in (own for own in inputs if not isinstance(own, str)):
+        if not token_ids:
+            raise bad_value("input", "has an empty list of tokens")
+        await scorer.embed((), token_ids, Pooling.MEAN, True, keep)
+    body = _encode(found, http.backend.model.identity.name, is_base64=request.encoding_format == "base64")
+    await http.send_json_in_parts(body, sum(vectors.rows.nbytes for vectors in found))
+
+
+def _encode(found: Sequence[Vectors], model: str, *, is_base64: bool) -> Iterator[bytes]:
+    """Yields the response a vector at a time. As decimals, the whole may take a hundred megabytes."""
+    count = sum(vectors.token_count for vectors in found)
+    head = {"object": "list", "model": model, "usage": {"prompt_tokens": count, "total_tokens": count}}
+    yield msgspec.json.encode(head).removesuffix(b"}") + b',"data":['
+    for index, vectors in enumerate(found):
+        row = vectors.rows[0].astype("<f4")
+        embedding = base64.b64encode(row.tobytes()).decode() if is_base64 else row.tolist()
+        yield b"," * bool(index) + msgspec.json.encode({"object": "embedding", "index": index, "embedding": embedding})
+    yield b"]}"
+
+
+def _describe(http: Exchange) -> Json:
+    """`max_model_len` is vLLM's field, which tools read for the context length."""
+    model = http.backend.model
+    about = {"id": model.identity.name, "object": "model", "created": _STARTED_AT, "owned_by": "warmturn"}
+    return {**about, "max_model_len": model.chat.context_length}
+
+
+ENDPOINTS = [
+    Endpoint("GET", "/v1/models", "ListModels", list_models, is_quota_exempt=True),
+    Endpoint("GET", "/v1/models/{model:path}", "RetrieveModel", retrieve_model, is_quota_exempt=True),
+    Endpoint("POST", "/v1/embeddings", "CreateEmbedding", embed, field_names={"texts": "input", "token_ids": "input"}),
+]

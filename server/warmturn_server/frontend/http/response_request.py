@@ -1,0 +1,137 @@
+"""Reads the body of POST /v1/responses into a turn, and into the fields that its response reports back."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from warmturn_server.frontend.backend import Backend
+from warmturn_server.frontend.http import fields, items
+from warmturn_server.frontend.http.errors import bad_value, unsupported
+from warmturn_server.generation.limits import check_labels
+from warmturn_server.generation.settings import ContextPolicy, Settings
+from warmturn_server.models.files import Json
+from warmturn_server.sessions.session import TurnRequest
+from warmturn_server.text import json_text
+
+_ECHOED_AS_GIVEN = (
+    "background",
+    "instructions",
+    "max_output_tokens",
+    "max_tool_calls",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "prompt_cache_key",
+    "safety_identifier",
+    "store",
+    "top_logprobs",
+    "truncation",
+)
+
+
+class _Conversation(Struct):
+    id: str
+
+
+class _Text(Struct):
+    format: Json | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Request(fields.Conversing, kw_only=True):
+    model: str
+    input: str | list[Json] = ""
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: str | _Conversation | None = None
+    store: bool = True
+    background: bool = False
+    max_output_tokens: int | None = None
+    max_tool_calls: int | None = None  # limits only hosted tools
+    text: _Text = msgspec.field(default_factory=_Text)
+    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = []  # noqa: RUF012  (msgspec copies it)
+    top_logprobs: int = 0
+    metadata: dict[str, str] = {}  # noqa: RUF012
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+
+@dataclass(frozen=True)
+class ResponseRequest:
+    """A valid request for a response."""
+
+    turn: TurnRequest  # its `reply_id` is also its request id, and its `note` is `echo` as JSON
+    echo: Json  # the fields of the response that never change. Stores hold them
+    stream: bool
+
+
+def read_request(backend: Backend, body: Json) -> ResponseRequest:
+    """Validates and translates a body."""
+    request, model = fields.read_body(body, _Request), backend.model.chat
+    if request.conversation and request.previous_response_id:
+        raise bad_value("previous_response_id", "and conversation are both set: give one of them")
+    if request.background and not request.store:
+        raise bad_value("background", "needs store to be true")
+    if request.text.verbosity not in (None, "medium"):
+        raise unsupported("text.verbosity", request.text.verbosity)
+    given = request.input
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}] if given else []
+    model.check_can_fit(len(given))
+    has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
+    settings, tools = request.form(
+        request.settings(
+            backend.generator.limits, request.max_output_tokens, request.top_logprobs if has_logprobs else None
+        ),
+        model,
+        ("text.format", request.text.format),
+        ("reasoning.effort", request.reasoning.effort),
+    )
+    if request.truncation == "auto":
+        settings = settings.overridden_by(Settings(context_policy=ContextPolicy.DROP_OLDEST))
+    echo = _echo(request, model.defaults.overridden_by(settings), backend.model.identity.name)
+    for name in ("tools", "tool_choice", "text"):  # parts of them reach no other check
+        json_text.read_object(name, json_text.write({name: echo[name]}))
+    turn = TurnRequest(
+        items.read_items(given, "input"),
+        settings,
+        tools,
+        instructions=request.instructions or "",
+        reply_id=secrets.token_hex(8),
+        note=msgspec.json.encode(echo).decode(),
+    )
+    return ResponseRequest(turn, echo, request.stream)
+
+
+def _echo(request: _Request, settings: Settings, model: str) -> Json:
+    conversation = request.conversation.id if isinstance(request.conversation, _Conversation) else request.conversation
+    output_format = request.text.format or {"type": "text"}
+    if output_format["type"] == "json_schema":
+        output_format = {"name": "response", "description": None, "strict": False, **output_format}
+    return {
+        **{name: getattr(request, name) for name in _ECHOED_AS_GIVEN},
+        **({"user": request.user} if request.user else {}),
+        "created_at": int(time.time()),
+        "model": model,
+        "conversation": {"id": conversation} if conversation else None,
+        "metadata": check_labels(request.metadata),
+        "tools": [{"type": "function", **msgspec.structs.asdict(function)} for function in request.functions()],
+        "tool_choice": request.tool_choice or "auto",
+        "text": {"format": output_format, "verbosity": "medium"},
+        "reasoning": {"effort": request.reasoning.effort, "summary": None},
+        "temperature": settings.temperature,
+        "top_p": request.top_p if request.top_p is not None else settings.top_p or 1.0,
+        "presence_penalty": settings.presence_penalty or 0.0,
+        "frequency_penalty": settings.frequency_penalty or 0.0,
+        "service_tier": "default",
+    }

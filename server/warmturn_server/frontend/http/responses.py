@@ -1,0 +1,265 @@
+"""/v1/responses. A stored response is a turn of a session: of its conversation, or else of its chain of responses."""
+
+import asyncio
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from warmturn_server.errors import Reason, RequestError
+from warmturn_server.frontend.http import choices, conversations, errors, fields, items
+from warmturn_server.frontend.http.errors import HttpError
+from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.frontend.http.response_builder import ResponseBuilder
+from warmturn_server.frontend.http.response_request import ResponseRequest, read_request
+from warmturn_server.generation.events import Event, Finish, Token
+from warmturn_server.generation.limits import is_session_id
+from warmturn_server.models.files import Json
+from warmturn_server.sessions.chains import StoredTurn
+from warmturn_server.sessions.manager import new_session
+from warmturn_server.sessions.session import CommittedTurn, Failure, Session, Setup, TurnRequest
+from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.util.fair_pool import checkpoint
+from warmturn_server.util.workers import off_loop_if_large
+
+# A request id and a session id, so that any replica can find a response, and a proxy can route by it.
+_ID = re.compile(r"resp_([0-9a-f]{16})_(.+)")
+_FIELD_NAMES = {"messages": "input", "prompt": "input", "json_schema": "text.format", "max_tokens": "max_output_tokens"}
+_BYTES_PER_STEP = 16  # building from a step takes about as long as tokenizing this many
+
+
+class _RetrieveQuery(Struct):
+    stream: bool = False
+    starting_after: Annotated[int, Meta(ge=-1)] = -1
+
+
+async def create(http: Exchange) -> None:
+    """Runs a turn in the session that the request names, or in a new one."""
+    request = await http.read(partial(read_request, http.backend))
+    echo, creation = request.echo, _Creation(http, request)
+    previous = await _find_previous(http, echo["previous_response_id"]) if echo["previous_response_id"] else None
+    if echo["conversation"]:
+        await creation.run_in(await conversations.find(http, echo["conversation"]["id"], "conversation"))
+    elif echo["store"]:
+        await creation.run_in_chain(previous)
+    else:
+        await creation.run_in(_up_to(previous) if previous else new_session(SessionKey(http.tenant, ""), Setup()))
+    await creation.respond()
+
+
+async def retrieve(http: Exchange) -> None:
+    """Sends a stored response, or the events of a background one."""
+    query, turn = fields.read_query(http.request.query_params, _RetrieveQuery), await _find(http)
+    if query.stream:
+        _require_background(turn, "streamed again")
+        await _watch(http, turn, query.starting_after)
+    else:
+        await _send_stored(http, turn)
+
+
+async def cancel(http: Exchange) -> None:
+    """Stops a background response, which keeps the text that it has. One that has ended is left as it is."""
+    _require_background(turn := await _find(http), "cancelled")
+    await http.backend.sessions.turns.cancel(turn.session.key, turn.request_id)
+    await _send_stored(http, await _find(http))
+
+
+async def delete(http: Exchange) -> None:
+    """Deletes a response. A conversation keeps its items."""
+    turn = await _find(http)
+    await http.backend.sessions.chains.delete(turn, with_messages=not _echo_of(turn)["conversation"])
+    await http.send_json({"id": _response_id(turn.session, turn.request_id), "object": "response", "deleted": True})
+
+
+async def list_input_items(http: Exchange) -> None:
+    """Sends a page of all the items that came before a response."""
+    turn = await _find(http)
+    if isinstance(turn.state, CommittedTurn):
+        await items.send_page(http, replace(turn.session, message_count=turn.state.position))
+    else:
+        await items.send_page(http, turn.session, turn.state.messages if isinstance(turn.state, TurnRequest) else ())
+
+
+class _Creation:
+    """A new response. Its turn may be tried in one session, and then in another."""
+
+    def __init__(self, http: Exchange, request: ResponseRequest) -> None:
+        self._http, self._request, self._sessions = http, request, http.backend.sessions
+        self._finish: Finish | None = None
+
+    async def run_in_chain(self, previous: StoredTurn | None) -> None:
+        """Appends the turn to the chain that `previous` ends, or else starts a chain or a branch."""
+        http, chains, ttl_seconds = self._http, self._sessions.chains, self._http.backend.response_ttl_seconds
+        if not previous:
+            key = http.headers.get("x-routing-key", "")
+            return await chains.begin(http.tenant, key if is_session_id(key) else "", ttl_seconds, self.run_in)
+        if previous.is_last and not _echo_of(previous)["conversation"]:
+            try:
+                return await self.run_in(previous.session)
+            except RequestError as error:  # another response may have come first
+                if http.has_started or error.reason not in (Reason.SESSION_BUSY, Reason.STALE_ETAG):
+                    raise
+        return await chains.branch(previous, ttl_seconds, self.run_in)
+
+    async def run_in(self, session: Session) -> None:
+        """Runs the turn and streams all but its last events, or starts it in the background."""
+        http, echo, turn, turns = self._http, self._request.echo, self._request.turn, self._sessions.turns
+        defaults = fields.defaults_for_replies(model := http.backend.model.chat).overridden_by(session.setup.settings)
+        turn = replace(turn, settings=defaults.overridden_by(turn.settings))
+        self._key, request_id = session.key, turn.reply_id
+        self._builder = ResponseBuilder(_response_id(session, request_id), request_id, echo, model)
+        http.failure_event = self._builder.failed
+        http.identify(session.key.id)
+        etag = "" if echo["conversation"] else session.etag
+        if echo["background"]:
+            await self._sessions.detached.start(session.key, turn, request_id, etag)
+        elif echo["store"] or echo["conversation"]:
+            self._finish = await turns.generate(
+                session.key, turn, request_id if echo["store"] else "", etag, self._send
+            )
+        else:
+            self._finish = await turns.generate_unstored(session, turn, self._send)
+
+    async def respond(self) -> None:
+        """Sends the rest, once the turn is stored."""
+        http, request = self._http, self._request
+        response = self._builder.finish(self._finish) if self._finish else self._builder.response("queued")
+        if not request.stream:
+            await http.send_json(response, self._builder.size)
+        elif self._finish:
+            await http.send_events(*self._builder.take_events(), are_last=True)
+        else:
+            await _watch(http, await self._sessions.chains.find(self._key, request.turn.reply_id), -1)
+
+    async def _send(self, event: Event) -> None:
+        self._builder.add(event)
+        events = self._builder.take_events()
+        if self._request.stream:
+            await self._http.send_events(*events)
+
+
+async def _watch(http: Exchange, turn: StoredTurn, starting_after: int) -> None:
+    """Streams a background response's events after a given one, which are built again from its first step."""
+    sessions, key, builder = http.backend.sessions, turn.session.key, _builder_for(http, turn)
+    http.failure_event = builder.broken
+    num_steps, num_steps_seen, is_new_step = 0, 0, True
+
+    async def send_new(*, are_last: bool = False) -> None:
+        nonlocal num_steps_seen
+        events = builder.take_events()
+        new = [event for event in events if event["sequence_number"] > starting_after]
+        if len(new) < len(events):
+            num_steps_seen = num_steps
+        if not (new or are_last):
+            return await asyncio.sleep(0)
+        if num_steps_seen and not http.has_started:
+            rewrites = (await sessions.chains.find(key, turn.request_id)).rewrites
+            if rewrites.count and num_steps_seen > rewrites.num_unchanged:
+                message = "another replica took the response over, and wrote other text: stream it again from its start"
+                raise RequestError(Reason.REPLY_RESTARTED, message)
+        return await http.send_events(*new, are_last=are_last)
+
+    async def send(event: Event) -> None:
+        nonlocal num_steps, is_new_step
+        num_steps, is_new_step = num_steps + is_new_step, isinstance(event, Token)
+        builder.add(event)
+        await send_new()
+
+    await send_new()
+    try:
+        builder.finish(await sessions.detached.watcher.watch(key, turn.request_id, 0, send, merges_tokens=False))
+    except RequestError:
+        if not isinstance(failure := (await sessions.chains.find(key, turn.request_id)).state, Failure):
+            raise
+        builder.failed(_describe(failure))
+    await send_new(are_last=True)
+
+
+async def _send_stored(http: Exchange, turn: StoredTurn) -> None:
+    state, builder = turn.state, _builder_for(http, turn)
+    if isinstance(state, CommittedTurn):
+        reply = await http.backend.sessions.turns.stored_reply(turn.session.key, state, turn.request_id)
+
+        def build() -> Json:
+            for step in state.steps(reply):
+                checkpoint()
+                for event in step.events():
+                    builder.add(event)
+                builder.take_events()
+            return builder.finish(state.finish)
+
+        size = _BYTES_PER_STEP * len(state.ids) + choices.logprobs_size(state.logprobs)
+        response = await off_loop_if_large(size, build)
+    elif isinstance(state, Failure):
+        response = builder.failed(_describe(state))["response"]
+    else:
+        response = builder.response("in_progress")
+    await http.send_json(response, builder.size)
+
+
+async def _find(http: Exchange, response_id: str = "", param: str = "") -> StoredTurn:
+    """Returns the caller's response of a given id, or else the one in the path."""
+    response_id = response_id or http.request.path_params["response_id"]
+    try:
+        if (parts := _ID.fullmatch(response_id)) and is_session_id(parts[2]):
+            http.identify(parts[2])
+            turn = await http.backend.sessions.chains.find(SessionKey(http.tenant, parts[2]), parts[1])
+            if turn.state.note:  # or else gRPC made it
+                return turn
+    except RequestError as error:
+        if error.reason not in (Reason.SESSION_NOT_FOUND, Reason.TURN_NOT_FOUND):
+            raise
+    raise errors.not_found("previous response" if param else "response", response_id, param)
+
+
+async def _find_previous(http: Exchange, response_id: str) -> StoredTurn:
+    previous = await _find(http, response_id, param := "previous_response_id")
+    if isinstance(previous.state, Failure):
+        raise errors.bad_value(param, "names a response that failed: go on from the one before it")
+    if isinstance(previous.state, TurnRequest):
+        message = f"{param} names a response that is still running: wait for it, or cancel it"
+        raise HttpError(409, "previous_response_in_progress", message, param, Reason.SESSION_BUSY)
+    return previous
+
+
+def _up_to(turn: StoredTurn) -> Session:
+    """Returns a turn's session as that turn left it."""
+    assert isinstance(turn.state, CommittedTurn)
+    if turn.is_last:
+        return turn.session
+    return replace(turn.session, message_count=turn.state.position + 1).with_state(num_omitted=0, last_prompt_length=0)
+
+
+def _require_background(turn: StoredTurn, action: str) -> None:
+    if not _echo_of(turn)["background"]:
+        raise HttpError(400, "invalid_value", f"only a response that was created with background can be {action}")
+
+
+def _builder_for(http: Exchange, turn: StoredTurn) -> ResponseBuilder:
+    response_id = _response_id(turn.session, turn.request_id)
+    return ResponseBuilder(response_id, turn.request_id, _echo_of(turn), http.backend.model.chat)
+
+
+def _echo_of(turn: StoredTurn) -> Json:
+    return msgspec.json.decode(turn.state.note, type=dict)
+
+
+def _describe(failure: Failure) -> Json:
+    return errors.describe(RequestError(Reason[failure.reason], failure.message, **failure.metadata), _FIELD_NAMES)
+
+
+def _response_id(session: Session, request_id: str) -> str:
+    return f"resp_{request_id}_{session.key.id}"
+
+
+_ONE = "/v1/responses/{response_id}"
+ENDPOINTS = [
+    Endpoint("POST", "/v1/responses", "CreateResponse", create, field_names=_FIELD_NAMES),
+    Endpoint("GET", _ONE, "RetrieveResponse", retrieve, is_quota_exempt=True),
+    Endpoint("DELETE", _ONE, "DeleteResponse", delete, is_quota_exempt=True),
+    Endpoint("POST", _ONE + "/cancel", "CancelResponse", cancel, is_quota_exempt=True),
+    Endpoint("GET", _ONE + "/input_items", "ListResponseInputItems", list_input_items, is_quota_exempt=True),
+]

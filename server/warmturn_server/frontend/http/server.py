@@ -1,0 +1,140 @@
+"""The HTTP port: its routes, CORS and TLS, on uvicorn in the server's own event loop."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warmturn_server.errors import StartupError, quoted
+from warmturn_server.frontend.address import Address
+from warmturn_server.frontend.backend import Backend
+from warmturn_server.frontend.http import chat_completions, completions, conversations, models, responses
+from warmturn_server.frontend.http.errors import HttpError, describe
+from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.frontend.http.origins import BrowserPolicy
+from warmturn_server.frontend.tls import Certificate
+from warmturn_server.util.watched import Watched
+
+ENDPOINTS: list[Endpoint] = [
+    *models.ENDPOINTS,
+    *chat_completions.ENDPOINTS,
+    *completions.ENDPOINTS,
+    *responses.ENDPOINTS,
+    *conversations.ENDPOINTS,
+]
+
+# Longer than clients and proxies keep an idle connection, so that none sends a request into one that is closing.
+_IDLE_SECONDS = 620
+# Finds clients that vanished, whose turns would keep their sessions busy.
+_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
+
+
+class _Uvicorn(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """Leaves signals to `serve`, which drains both ports."""
+        return nullcontext()
+
+
+class _Application:
+    """An endpoint as an ASGI application."""
+
+    def __init__(self, endpoint: Endpoint, backend: Backend, browsers: BrowserPolicy) -> None:
+        self._endpoint, self._backend, self._browsers = endpoint, backend, browsers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self._endpoint, self._backend, scope, receive, send).serve(self._browsers)
+
+
+class HttpServer:
+    """It is bound at once, and answers from `start` on."""
+
+    def __init__(self, address: Address, tls: Watched[Certificate] | None, browsers: BrowserPolicy) -> None:
+        self._tls, self._browsers = tls, browsers
+        self._socket = _listen(address := address.require_free())
+        self.base_url = f"{'https' if tls else 'http'}://{address}/v1"
+
+    def start(self, backend: Backend) -> None:
+        """Starts taking requests."""
+        config = uvicorn.Config(
+            _application(backend, self._browsers),
+            http="h11",  # which bounds the size of headers
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            log_level=logging.ERROR,  # it warns of each malformed request
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            reset_contextvars=True,
+            timeout_keep_alive=_IDLE_SECONDS,
+            ssl_context_factory=(lambda *_: _reloading_context(tls)) if (tls := self._tls) else None,
+        )
+        self._server = _Uvicorn(config)
+        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new connections, and drops those that are still open after `grace_seconds`."""
+        self._server.should_exit = True
+        while not (await asyncio.wait([self._serving], timeout=grace_seconds))[0]:
+            for connection in list(self._server.server_state.connections):
+                connection.transport.abort()
+            grace_seconds = 0.1
+
+
+def _application(backend: Backend, browsers: BrowserPolicy) -> ASGIApp:
+    routes = [Route(own.path, _Application(own, backend, browsers), methods=[own.method]) for own in ENDPOINTS]
+    application = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    application.router.redirect_slashes = False
+    if not browsers.origins:
+        return application
+    return CORSMiddleware(
+        application,
+        allow_origins=browsers.origins,
+        allow_methods=["GET", "POST", "DELETE"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["x-request-id", "retry-after"],
+    )
+
+
+async def _no_such_route(request: Request, _: Exception) -> JSONResponse:
+    path = request.scope["path"]
+    hint = "" if path.startswith("/v1/") else ": the base URL ends in /v1"
+    cause = HttpError(404, "unknown_url", f"there is no route {request.method} {quoted(path)}{hint}")
+    return JSONResponse({"error": describe(cause)}, cause.status)
+
+
+def _listen(address: Address) -> socket.socket:
+    family, is_dual = socket.AF_INET6 if address.host.startswith("[") else socket.AF_INET, address.host == "[::]"
+    try:
+        listener = socket.create_server((address.host.strip("[]"), address.port), family=family, dualstack_ipv6=is_dual)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit these
+    for option, value in {**_TCP_KEEPALIVE, socket.TCP_NODELAY: 1}.items():
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    return listener
+
+
+def _reloading_context(tls: Watched[Certificate]) -> ssl.SSLContext:
+    def use_current(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        """OpenSSL calls it early in each handshake, whether or not the client names a server."""
+        connection.context = tls.get().context
+
+    context = tls.get().context
+    context.sni_callback = use_current
+    # A resumed session would skip the check against a client CA that has since been replaced.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    return context
