@@ -15,6 +15,7 @@ from tests.support.programs import eventually, free_port, program
 CUSTOM = {
     "ServiceMonitor",
     "GRPCRoute",
+    "HTTPRoute",
     "BackendTrafficPolicy",
     "BackendTLSPolicy",
     "DestinationRule",
@@ -31,6 +32,7 @@ PROFILES = {
         "tls": TLS | {"mutual": True},
         "store": {"type": "external", "url": "rediss://store:6379/1", "existingSecret": "1234"},
         "huggingFace": {"token": "hf_x"},
+        "http": {"enabled": True, "origins": ["https://a.example", "https://b.example"], "responseTtl": "7d"},
         "autoscaling": {"enabled": True},
         "serviceMonitor": {"enabled": True, "labels": {"release": "a"}},
         "dashboard": {"enabled": True},
@@ -46,11 +48,18 @@ PROFILES = {
         "server": {"extraArgs": ["--max-batch=8"], "extraEnv": [{"name": "A", "value": "1"}], "preStopSeconds": 0},
     },
     "gateway": {
-        "gateway": {"enabled": True, "parentRefs": [{"name": "g"}], "caConfigMap": "ca"},
+        "gateway": {"enabled": True, "parentRefs": [{"name": "g"}], "caConfigMap": "ca"}
+        | {"hostnames": ["rpc.example"], "httpHostnames": ["api.example"]},
+        "http": {"enabled": True},
         "tls": TLS,
         **NO_PROXY,
     },
-    "istio": {"istio": {"enabled": True}, "persistence": {"models": {"enabled": False}}, **NO_PROXY},
+    "istio": {
+        "istio": {"enabled": True},
+        "http": {"enabled": True},
+        "persistence": {"models": {"enabled": False}},
+        **NO_PROXY,
+    },
 }
 
 

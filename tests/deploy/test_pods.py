@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import grpc
+import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -18,6 +19,7 @@ from tests.deploy.chart import Pod, files_in, render
 from tests.support.certificates import Authority
 from tests.support.metrics import metric
 from tests.support.models import letters_only
+from tests.support.openai_api import LETTERS, connect
 from tests.support.programs import eventually, free_port
 
 REPLICA_HOSTS = ["127.0.0.10", "127.0.0.11"]
@@ -57,11 +59,13 @@ class Deployment:
     def __init__(self, stack, root, model, has_tls):
         self.ports, self.authority = {name: free_port() for name in ("grpc", "health", "metrics")}, Authority()
         self._has_tls, store_port = has_tls, free_port()
+        self.http_port = free_port()
 
         def objects(host):
             tls = {"enabled": True, "existingSecret": "tls", "mutual": True} if has_tls else {}
             server = {"host": host, "ports": self.ports, "extraArgs": ["--lease=1s"]}
-            return render({"profile": "cpu", "model": "/models/tiny", "tls": tls, "server": server})
+            http = {"enabled": True, "port": self.http_port}
+            return render({"profile": "cpu", "model": "/models/tiny", "tls": tls, "server": server, "http": http})
 
         def start(workload, name, rewrites=None, **more):
             pod = Pod(workload, self.files, root / name, rewrites, **more)
@@ -87,6 +91,12 @@ class Deployment:
         tls = self._has_tls and self.authority.client(SERVICE_NAME)
         key = self.files["warmturn-keys"]["api-key"].decode()
         return warmturn.Client(f"127.0.0.1:{self.ports['grpc']}", **{"api_key": key, "tls": tls, **options})
+
+    def openai(self, folder):
+        context = self.authority.context(folder)
+        context.check_hostname = False  # the certificate has the Service's name
+        url, key = f"http{'s' * self._has_tls}://127.0.0.1:{self.http_port}/v1", self.files["warmturn-keys"]["api-key"]
+        return connect(url, key.decode(), http_client=openai.DefaultHttpxClient(verify=context))
 
     def metric(self, index, name, **labels):
         return metric(f"{REPLICA_HOSTS[index]}:{self.ports['metrics']}", name, **labels)
@@ -156,6 +166,7 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
         print(f"\nWarm in steady state: {(share := load.warm_share()):.0%}")
         assert share >= 0.95
         assert all(deployment.metric(index, "replies_total") > 10 for index in range(2))
+        assert_http_keeps_to_one_replica(deployment, deployment.openai(tmp_path / "client"))
 
         for index, pod in enumerate(deployment.replicas):
             pod.process.terminate()
@@ -176,6 +187,32 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
             assert not [entry for entry in map(json.loads, pod.log.splitlines()) if entry["level"] == "error"]
         if has_tls:
             assert_tls_is_enforced_and_rotated(deployment)
+
+
+def assert_http_keeps_to_one_replica(deployment, api):
+    def counts(method, **labels):
+        return [deployment.metric(index, "calls_total", method=method, **labels) for index in range(2)]
+
+    def respond(text, previous=None, **more):
+        response = api.responses.create(model="m", input=text, max_output_tokens=5, extra_body=LETTERS, **more)
+        assert not previous or response.usage.input_tokens_details.cached_tokens >= previous.usage.input_tokens
+        return response
+
+    with deployment.client() as client:
+        for number in range(16):
+            first = respond(f"{number} starts a chain")
+            second = respond("Long. " * 500, first, previous_response_id=first.id)
+            branch = respond("Or else", first, previous_response_id=first.id)
+            respond("On", branch, previous_response_id=branch.id, instructions="")
+            assert api.responses.retrieve(second.id) == second
+            conversation = api.conversations.create().id
+            first = respond(f"{number} starts a conversation", conversation=conversation)
+            second = respond("On", first, conversation={"id": conversation})
+            assert client.session(conversation).generate("On", max_tokens=1).result().finish.cache_source == "device"
+    assert min(counts("CreateResponse")) > 0
+    with pytest.raises(openai.APITimeoutError):
+        api.responses.create(model="m", input="Hi", extra_body=LETTERS, timeout=0.5)
+    eventually(lambda: sum(counts("CreateResponse", code="CANCELLED")) == 1)
 
 
 def assert_tls_is_enforced_and_rotated(deployment):

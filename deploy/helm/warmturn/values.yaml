@@ -131,6 +131,15 @@ service:
   port: 50051
   annotations: {}
 
+# OpenAI's API, on a second port of the same Service, with the same keys and TLS.
+http:
+  enabled: false
+  port: 8000
+  # Web pages that may call it, such as https://chat.example.
+  origins: []
+  # Empty is the server's 30 days.
+  responseTtl: ""
+
 haproxy:
   enabled: true
   image: haproxy:3.2-alpine
@@ -143,11 +152,13 @@ haproxy:
     requests: {cpu: 100m, memory: 128Mi}
     limits: {memory: 512Mi}
 
-# A GRPCRoute, for a Gateway of yours.
+# A GRPCRoute, and with http an HTTPRoute, for a Gateway of yours.
 gateway:
   enabled: false
   parentRefs: []
   hostnames: []
+  # Of the HTTPRoute. A Gateway may refuse routes of both kinds for one name.
+  httpHostnames: []
   # Adds Envoy Gateway's policy for the hash and the timeouts.
   envoy: true
   # With TLS: a ConfigMap that has the authority as ca.crt.

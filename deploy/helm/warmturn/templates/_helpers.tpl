@@ -75,3 +75,8 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- $secret := lookup "v1" "Secret" (first .).Release.Namespace (index . 1) -}}
 {{- dig "data" (last .) "" ($secret | default dict) | b64dec | default (randAlphaNum 40) -}}
 {{- end -}}
+
+{{/* The HTTP port, or nothing if it is off. An upgrade that reuses older values has no `http`. */}}
+{{- define "warmturn.httpPort" -}}
+{{- if (.Values.http).enabled }}{{ .Values.http.port | default 8000 }}{{ end }}
+{{- end }}

@@ -29,6 +29,9 @@
 {{- if and .gateway.enabled (not .gateway.parentRefs) }}
 {{- fail "gateway.enabled needs gateway.parentRefs" }}
 {{- end }}
+{{- if and .gateway.enabled (.http).enabled (not (and .gateway.hostnames .gateway.httpHostnames)) }}
+{{- fail "with http, a gateway needs gateway.hostnames and gateway.httpHostnames, which must differ" }}
+{{- end }}
 {{- if and .gateway.enabled .tls.enabled (not .gateway.caConfigMap) }}
 {{- fail "a gateway needs gateway.caConfigMap to check the replicas' certificate" }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if .Values.gateway.enabled }}
 {{- $name := include "warmturn.name" . }}
+{{- $httpPort := include "warmturn.httpPort" . }}
 {{- $labels := include "warmturn.labels" (list . "entrance") }}
 apiVersion: gateway.networking.k8s.io/v1
 kind: GRPCRoute
@@ -14,6 +15,22 @@ spec:
   rules:
     - backendRefs:
         - {name: {{ $name }}, port: {{ .Values.service.port }}}
+{{- if $httpPort }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  parentRefs: {{ toJson .Values.gateway.parentRefs }}
+  hostnames: {{ toJson .Values.gateway.httpHostnames }}
+  rules:
+    - matches:
+        - path: {type: PathPrefix, value: /v1}
+      backendRefs:
+        - {name: {{ $name }}, port: {{ $httpPort }}}
+{{- end }}
 {{- if .Values.gateway.envoy }}
 ---
 apiVersion: gateway.envoyproxy.io/v1alpha1
@@ -24,6 +41,9 @@ metadata:
 spec:
   targetRefs:
     - {group: gateway.networking.k8s.io, kind: GRPCRoute, name: {{ $name }}}
+    {{- if $httpPort }}
+    - {group: gateway.networking.k8s.io, kind: HTTPRoute, name: {{ $name }}}
+    {{- end }}
   loadBalancer:
     type: ConsistentHash
     consistentHash:
@@ -46,6 +66,9 @@ metadata:
 spec:
   targetRefs:
     - {group: "", kind: Service, name: {{ $name }}, sectionName: grpc}
+    {{- if $httpPort }}
+    - {group: "", kind: Service, name: {{ $name }}, sectionName: http}
+    {{- end }}
   validation:
     hostname: {{ include "warmturn.tlsName" . }}
     caCertificateRefs:

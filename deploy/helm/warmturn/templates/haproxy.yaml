@@ -40,6 +40,9 @@ spec:
           ports:
             - {name: grpc, containerPort: {{ $ports.grpc }}}
             - {name: health, containerPort: {{ $ports.health }}}
+            {{- with include "warmturn.httpPort" . }}
+            - {name: http, containerPort: {{ . }}}
+            {{- end }}
           readinessProbe:
             httpGet: {port: health, path: /ready}
             initialDelaySeconds: 3

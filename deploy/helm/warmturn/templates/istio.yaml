@@ -1,7 +1,10 @@
 {{- if .Values.istio.enabled }}
 {{- $name := include "warmturn.name" . }}
+{{- $httpPort := include "warmturn.httpPort" . }}
 {{- $host := printf "%s.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain }}
 {{- $labels := include "warmturn.labels" (list . "entrance") }}
+{{- /* Istio's default also repeats calls that a replica may have carried out. */}}
+{{- $retries := dict "attempts" 2 "retryOn" "connect-failure,refused-stream" | toJson }}
 apiVersion: networking.istio.io/v1
 kind: DestinationRule
 metadata:
@@ -26,12 +29,18 @@ spec:
   gateways: {{ prepend .Values.istio.gateways "mesh" | toJson }}
   # A route has no timeout unless it sets one.
   http:
+    {{- with $httpPort }}
+    - match:
+        - uri: {prefix: /v1/}
+      route:
+        - destination:
+            host: {{ $host }}
+            port: {number: {{ . }}}
+      retries: {{ $retries }}
+    {{- end }}
     - route:
         - destination:
             host: {{ $host }}
             port: {number: {{ .Values.service.port }}}
-      # Istio's default also repeats calls that a replica may have carried out.
-      retries:
-        attempts: 2
-        retryOn: connect-failure,refused-stream
+      retries: {{ $retries }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "warmturn.name" . }}
+{{- $httpPort := include "warmturn.httpPort" . }}
 {{- $policy := .Values.networkPolicy }}
 {{- $ports := .Values.server.ports }}
 # Egress stays open, for the Hub, an external store and a collector. The kubelet's probes need no rule.
@@ -19,10 +20,10 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "warmturn.selector" (list . "proxy") | nindent 14 }}
-      ports: [{port: {{ $ports.grpc }}}, {port: {{ $ports.metrics }}}]
+      ports: [{port: {{ $ports.grpc }}}{{ with $httpPort }}, {port: {{ . }}}{{ end }}, {port: {{ $ports.metrics }}}]
     {{- else }}
     - from: {{ toJson $policy.clients }}
-      ports: [{port: {{ $ports.grpc }}}]
+      ports: [{port: {{ $ports.grpc }}}{{ with $httpPort }}, {port: {{ . }}}{{ end }}]
     {{- end }}
 {{- if .Values.haproxy.enabled }}
 ---
@@ -37,7 +38,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: {{ toJson $policy.clients }}
-      ports: [{port: {{ $ports.grpc }}}]
+      ports: [{port: {{ $ports.grpc }}}{{ with $httpPort }}, {port: {{ . }}}{{ end }}]
 {{- end }}
 {{- if eq .Values.store.type "bundled" }}
 ---

@@ -1,4 +1,5 @@
 {{- $name := include "warmturn.name" . }}
+{{- $httpPort := include "warmturn.httpPort" . }}
 {{- $component := list . "server" }}
 {{- $server := .Values.server }}
 {{- $persistence := .Values.persistence }}
@@ -59,6 +60,15 @@ spec:
             - "--listen={{ $server.host }}:{{ $server.ports.grpc }}"
             - "--health-listen={{ $server.host }}:{{ $server.ports.health }}"
             - "--metrics-listen={{ $server.host }}:{{ $server.ports.metrics }}"
+            {{- if $httpPort }}
+            - "--http-listen={{ $server.host }}:{{ $httpPort }}"
+            {{- with .Values.http.origins }}
+            - {{ printf "--http-origins=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with .Values.http.responseTtl }}
+            - --response-ttl={{ . }}
+            {{- end }}
+            {{- end }}
             - --log-format=json
             - --drain={{ $server.drainSeconds }}s
             - --data-dir=/models/warmturn
@@ -109,6 +119,9 @@ spec:
           ports:
             {{- range $port, $number := $server.ports }}
             - {name: {{ $port }}, containerPort: {{ $number }}}
+            {{- end }}
+            {{- with $httpPort }}
+            - {name: http, containerPort: {{ . }}}
             {{- end }}
           startupProbe:
             grpc: {port: {{ $server.ports.health }}}

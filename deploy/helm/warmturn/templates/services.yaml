@@ -1,4 +1,5 @@
 {{- $name := include "warmturn.name" . }}
+{{- $httpPort := include "warmturn.httpPort" . }}
 {{- $entrance := list . (ternary "proxy" "server" .Values.haproxy.enabled) }}
 apiVersion: v1
 kind: Service
@@ -18,6 +19,9 @@ spec:
       {{- if not .Values.tls.enabled }}
       appProtocol: kubernetes.io/h2c
       {{- end }}
+    {{- with $httpPort }}
+    - {name: http, port: {{ . }}, targetPort: http, appProtocol: {{ ternary "https" "http" $.Values.tls.enabled }}}
+    {{- end }}
 ---
 apiVersion: v1
 kind: Service
