@@ -8,6 +8,7 @@ from pathlib import Path
 import typer
 
 from tests.support.models import REAL_TEMPLATES
+from tests.support.server import HTTP
 from warmturn_server.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
@@ -15,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 
 # What each page's examples print, in order. The model's own words are held only where they are certain.
 PRINTED = {
-    "README.md": [r".*\bblue\b.*"],
+    "README.md": [r".*\bblue\b.*", r".*\bParis\b.*"],
+    "openai.md": [r".+\nTrue\n"],
     "chat-products.md": [
         r"Rivers \| Name a river\.\n\w{16} 20[^\n]* user None\n\w{16} 20[^\n]* assistant max_tokens\n1\n",
         r".*\bSpokes.*\nWhat is the shop called\?\n",
@@ -38,14 +40,15 @@ PRINTED = {
 
 
 def test_the_python_examples_print_what_they_should(serve, real_model):
-    plain = serve(model=real_model).address
+    plain = serve(*HTTP, model=real_model)
     # SmolLM2's own template has neither tools nor reasoning.
     with_tools = serve("--chat-template", REAL_TEMPLATES / "qwen3.jinja", model=real_model).address
     wrong = []
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         for code, pattern in zip(examples, PRINTED.get(page.name, []), strict=True):
-            code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain)
+            code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain.address)
+            code = code.replace("http://localhost:8000/v1", plain.base_url)
             output = subprocess.check_output([sys.executable, "-c", code], text=True)
             if not (output.strip() and re.fullmatch(pattern, output, re.DOTALL)):
                 wrong.append(f"{page.name} printed {output!r}")

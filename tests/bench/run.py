@@ -12,6 +12,7 @@ from tests.bench import (
     gguf_speed,
     growth,
     host_time,
+    http_rate,
     isolation,
     memory,
     release,
@@ -27,7 +28,7 @@ from warmturn_server.models import hub
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
-ONCE = {"memory": memory, "resuming": resuming, "growth": growth}
+ONCE = {"memory": memory, "resuming": resuming, "growth": growth, "http": http_rate}
 ON_REQUEST = {
     "release": release,
     "host-time": host_time,
