@@ -1,6 +1,7 @@
 import functools
 import os
 import tempfile
+from contextlib import ExitStack
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
 os.environ |= {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
@@ -21,6 +22,7 @@ import warmturn  # noqa: E402
 from tests.fake_cuda.build import stand_in_environment  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
+from tests.support.postgres import Postgres, pgbouncer  # noqa: E402
 from tests.support.programs import MISSING_PROGRAM  # noqa: E402
 from tests.support.server import HTTP, Server  # noqa: E402
 from tests.support.valkey import Valkey  # noqa: E402
@@ -169,8 +171,29 @@ def valkey_server(tmp_path):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
-def store_url(request, tmp_path):
-    return (
-        f"sqlite:{tmp_path}/sessions.db" if request.param == "sqlite" else request.getfixturevalue("valkey_server").url
-    )
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def new_store(request, tmp_path):
+    """Gives the URL of an empty store of a kind."""
+    with ExitStack() as stack:
+
+        def url(kind):
+            if kind == "sqlite":
+                return f"sqlite:{tmp_path}/sessions.db"
+            if kind == "valkey":
+                return request.getfixturevalue("valkey_server").url
+            direct = request.getfixturevalue("postgres_server").new_database()
+            return stack.enter_context(pgbouncer(direct)) if kind == "pgbouncer" else direct
+
+        yield url
+
+
+# The store suite, the kill tests and those of two replicas have PostgreSQL in every run.
+@pytest.fixture(params=["sqlite", "valkey", pytest.param("postgresql", marks=pytest.mark.full)])
+def store_url(request, new_store):
+    return new_store(request.param)

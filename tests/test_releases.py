@@ -21,6 +21,12 @@ from warmturn_server.sessions.store.interface import Listing
 from warmturn_server.sessions.store.opening import open_store
 
 
+@pytest.fixture(params=["sqlite", "valkey"])
+def store_url(request, new_store):
+    """The kinds that the releases have."""
+    return new_store(request.param)
+
+
 @pytest.fixture(scope="module", params=RELEASES)
 def release(request, tmp_path_factory):
     return install_release(request.param, tmp_path_factory.mktemp("release"))

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from warmturn_server.cli import models
+from warmturn_server.cli import migrate, models
 from warmturn_server.cli.options import (
     AdapterOption,
     ChatTemplateOption,
@@ -61,6 +61,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(models.app, name="models")
+app.command()(migrate.migrate)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -134,7 +135,8 @@ def serve(
         bool, option("no-prefix-sharing", "Share cached tokens only between a session and its forks.")
     ] = False,
     store: Annotated[
-        str | None, option("store", "valkey://HOST:PORT or sqlite:FILE. Default: SQLite in --data-dir.", metavar="URL")
+        str | None,
+        option("store", "postgresql://, valkey:// or sqlite:FILE. Default: SQLite in --data-dir.", metavar="URL"),
     ] = None,
     store_password: Annotated[
         str | None, option("store-password", "If the URL has none. Prefer the variable.", metavar="TEXT")

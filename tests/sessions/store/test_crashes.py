@@ -17,9 +17,15 @@ import pytest
 import warmturn
 from tests.support.heavy import long_export
 from tests.support.models import letters_only
+from tests.support.postgres import Postgres
 from tests.support.programs import eventually, free_port
 from tests.support.valkey import Valkey
 from warmturn import Message
+
+
+@pytest.fixture(params=["sqlite", "valkey", "postgresql"])
+def store_url(request, new_store):
+    return new_store(request.param)
 
 
 def test_a_restart_keeps_everything_and_waits_for_no_lease(serve, tmp_path):
@@ -82,6 +88,9 @@ def test_kills_under_load_lose_no_turn_and_double_none(serve, store_url, request
                 if store_url.startswith("valkey") and moments.random() < 0.5:
                     request.getfixturevalue("valkey_server").kill()
                     request.getfixturevalue("valkey_server").start()
+                if store_url.startswith("postgresql") and moments.random() < 0.5:
+                    request.getfixturevalue("postgres_server").kill()
+                    request.getfixturevalue("postgres_server").start()
                 assert "Traceback" not in server.log
                 server = serve(*options)
             wait_for_turns()
@@ -229,6 +238,64 @@ def test_a_valkey_that_is_full_stopped_or_frozen(serve, valkey_server):
     ]:
         assert_fails_and_recovers(server.client.create_session(**letters_only(5)), outage(), error, code)
     assert "Traceback" not in server.log
+
+
+def test_a_postgresql_that_is_stopped_or_frozen(serve, postgres_server):
+    server = serve("--store", postgres_server.new_database())
+
+    @contextmanager
+    def stopped():
+        postgres_server.kill()
+        try:
+            yield
+        finally:
+            postgres_server.start()
+
+    @contextmanager
+    def frozen():
+        postgres_server.send_to_all(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            postgres_server.send_to_all(signal.SIGCONT)
+
+    for outage in (stopped, frozen):
+        session = server.client.create_session(**letters_only(5))
+        assert_fails_and_recovers(session, outage(), warmturn.StoreUnavailableError, grpc.StatusCode.UNAVAILABLE)
+    assert "Traceback" not in server.log
+
+
+def test_promoting_a_synchronous_standby_under_load_loses_no_turn_and_doubles_none(serve):
+    replies, ending = [[] for _ in range(6)], threading.Event()
+
+    def talk(number):
+        with warmturn.Client(servers[number % 2].address, retry_seconds=60) as client:
+            session = client.create_session(**letters_only(5, temperature=1))
+            while not ending.is_set():
+                question = str(len(replies[number]) // 2)
+                replies[number] += question, session.generate(question, detach=number > 3).result().text
+            return [message.text for message in session.messages()]
+
+    def wait_for_turns():
+        counts = [len(own) + 10 for own in replies]
+        eventually(lambda: any(t.done() for t in talks) or all(map(int.__lt__, counts, map(len, replies))), 90)
+
+    with Postgres() as primary, Postgres(primary) as standby, ThreadPoolExecutor(6) as pool:
+        primary.execute("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        primary.execute("SELECT pg_reload_conf()")
+        eventually(lambda: primary.execute("SELECT sync_state FROM pg_stat_replication") == [("sync",)])
+        url = f"postgresql://test@127.0.0.1:{standby.port},127.0.0.1:{primary.port}/postgres"
+        servers = [serve("--store", url, "--lease", "1s") for _ in range(2)]
+        talks = [pool.submit(talk, number) for number in range(6)]
+        try:
+            wait_for_turns()
+            primary.kill()
+            standby.execute("SELECT pg_promote()")
+            wait_for_turns()
+        finally:
+            ending.set()
+        assert [own.result() for own in talks] == replies
+    assert not any("Traceback" in server.log for server in servers)
 
 
 def test_a_turn_that_outlives_an_outage_can_still_be_stopped(serve, valkey_server):

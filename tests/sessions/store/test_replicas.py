@@ -27,10 +27,12 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("replicas")
 
 
-@pytest.fixture(scope="module", params=["sqlite", "valkey"])
+@pytest.fixture(scope="module", params=["sqlite", "valkey", "postgresql"])
 def replicas(request, tiny_model, data_dir, folder):
     with Valkey(folder / request.param) as valkey:
         store = valkey.url if request.param == "valkey" else f"sqlite:{folder}/sqlite/sessions.db"
+        if request.param == "postgresql":
+            store = request.getfixturevalue("postgres_server").new_database()
         options = ["--store", store, "--precision", "fp32", "--lease", "1s", "--kv-dir", folder / "kv"]
         options += ["--kv-memory", "32MiB"]
         with Server(tiny_model, data_dir, *options) as first, Server(tiny_model, data_dir, *options) as second:

@@ -25,6 +25,11 @@ def folder(request):
     return request.param
 
 
+@pytest.fixture(params=["sqlite", "valkey"])
+def store_url(request, new_store):
+    return new_store(request.param)
+
+
 def load(folder, store_url, request, tmp_path):
     if store_url.startswith("sqlite"):
         shutil.copy(folder / "sessions.db", tmp_path)

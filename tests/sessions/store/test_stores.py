@@ -1,4 +1,4 @@
-"""One suite for both stores. Each store object stands for a replica."""
+"""One suite for all stores. Each store object stands for a replica."""
 
 import sqlite3
 import time
@@ -31,6 +31,11 @@ from warmturn_server.sessions.store.opening import open_store
 
 KEY, ALL = SessionKey("tenant", "a"), range(1 << 31)
 STATE, LATER = (b'{"updated_at":"2026-01-01T00:00:00%sZ"}' % fraction for fraction in (b"", b".5"))
+
+
+@pytest.fixture(params=["sqlite", "valkey", "postgresql", "pgbouncer"])
+def store_url(request, new_store):
+    return new_store(request.param)
 
 
 @pytest.fixture
@@ -100,6 +105,24 @@ def test_turns_go_with_their_replies(replica):
         store.commit(change := after(change, num_kept=num_kept))
         assert store.read(KEY, ALL).messages == messages
         assert [store.read(KEY, ALL, request_id=name).turn for name in "12"] == turns
+
+
+def test_a_dropped_turn_leaves_its_messages_and_frees_its_bytes(replica):
+    store = replica()
+    store.commit(change := new(messages=[b"q", b"a"], request_id="1", turn=b"t1"))
+    store.commit(after(change, messages=[b"q", b"a"], request_id="2", turn=b"t2"))
+    assert (store.turn_positions(KEY), store.tenants()) == ({"1": 1, "2": 3}, [KEY.tenant])
+    assert [store.drop_turn(KEY, name) for name in "x21"] == [4, 2, 0]
+    assert (store.read(KEY, ALL, request_id="1")[1:], store.stored_bytes(KEY.tenant)) == (([b"q", b"a"] * 2, None), 9)
+
+
+def test_racing_creations_and_growth_keep_to_their_quotas(replica):
+    stores = [replica() for _ in range(4)]
+    for tenant, limit in (("a", {"quota": Quota(of_tenant=10)}), ("b", {"byte_quota": ByteQuota(of_tenant=50)})):
+        changes = [new(SessionKey(tenant, str(number)), **limit) for number in range(40)]
+        with ThreadPoolExecutor(4) as pool:
+            outcomes = list(pool.map(lambda store, change: store.commit(change), stores * 10, changes))
+        assert outcomes.count(Outcome.DONE) == stores[0].count(tenant).of_tenant == 10
 
 
 def test_pages_and_quotas_are_by_tenant(replica):
@@ -206,7 +229,7 @@ def test_staged_messages_count_at_once_and_show_only_with_their_commit(replica):
 @pytest.mark.parametrize("ending", ["discarded", "crashed"])
 def test_staged_messages_that_are_given_up_are_freed(replica, monkeypatch, ending):
     if ending == "crashed":
-        for module in ("sqlite", "valkey"):
+        for module in ("sqlite", "valkey", "postgres"):
             monkeypatch.setattr(f"warmturn_server.sessions.store.{module}.STAGING_SECONDS", 0.2)
     store, change = replica(), new(num_kept=1)
     store.stage("tenant", change.uid, 0, [b"a"], ByteQuota())
@@ -217,7 +240,7 @@ def test_staged_messages_that_are_given_up_are_freed(replica, monkeypatch, endin
 
 
 @pytest.mark.parametrize("kind", ["delete", "clear"])
-def test_a_long_session_goes_at_once_and_sqlite_frees_it_in_slices(replica, store_url, kind):
+def test_a_long_session_goes_at_once_and_a_sql_store_frees_it_in_slices(replica, store_url, kind):
     store = replica()
     store.commit(change := new(messages=[b"m"] * 10 * SLICE_MESSAGES, request_id="1", turn=b"t"))
     if kind == "delete":
@@ -226,7 +249,7 @@ def test_a_long_session_goes_at_once_and_sqlite_frees_it_in_slices(replica, stor
     else:
         assert store.commit(after(change, num_kept=0)) is Outcome.DONE
         assert store.read(KEY, ALL, request_id="1") == (Row("a", change.uid, "e1+", 0, b"setup", STATE, 5), [], None)
-    assert purge(store) >= 10 * store_url.startswith("sqlite")
+    assert purge(store) >= 10 * (not store_url.startswith("valkey"))
     assert store.stored_bytes("tenant") == (0 if kind == "delete" else 5)
 
 
@@ -361,6 +384,30 @@ def test_a_newer_valkey_store_is_refused_untouched(valkey_server, tmp_path):
         running.commit(new())
     assert raised.value.reason is Reason.STORE_UNAVAILABLE
     assert valkey_server.client.keys() == [b"warmturn:format"]
+
+
+def test_postgresql_refusals_name_their_cause_at_once_and_no_password(postgres_server, tmp_path, caplog):
+    url, place = postgres_server.new_database(), f"127.0.0.1:{postgres_server.port}"
+    database = url.rpartition("/")[2]
+    postgres_server.execute(f"ALTER DATABASE {database} SET synchronous_commit = off")
+    with closing(open_store(url.replace("postgresql", "POSTGRES"), tmp_path, password="cret")) as running:
+        assert (running.description, "synchronous_commit is off" in caplog.text) == (
+            f"postgres://{place}/{database}",
+            True,
+        )
+        postgres_server.execute("UPDATE warmturn.format SET version = 3", database)
+        with pytest.raises(RequestError, match="format 3"):
+            running.commit(new())
+    for wrong, cause in [
+        (url, "format 3.*upgrade"),
+        (f"postgresql://test:cret@{place}/other", 'database "other" does not exist'),
+        (f"postgresql://test:se@cret@{place}", "percent-encoded"),
+        (f"postgresql://test:se%cret@{place}", "percent-encoded"),
+        (f"postgresql://test:cret@{place}?unknown=1", "bad port or option"),
+    ]:
+        with pytest.raises(StartupError, match=cause) as raised:
+            open_store(wrong, tmp_path, wait_seconds=600)
+        assert "cret" not in str(raised.value)
 
 
 def test_a_password_and_unsafe_settings(tmp_path, caplog):

@@ -160,7 +160,7 @@ class Database:
             if others and sqlite3.sqlite_version_info < _WAL_RESET_FIXED_IN:
                 log.warning(
                     "another server has this store open, and SQLite %s may have the WAL-reset bug, which in rare cases "
-                    "corrupts a file that several processes write: use SQLite 3.51.3 or later, or Valkey",
+                    "corrupts a file that several processes write: use SQLite 3.51.3 or later, or another store",
                     sqlite3.sqlite_version,
                 )
             self._lock.acquire()

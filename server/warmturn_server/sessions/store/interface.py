@@ -48,6 +48,14 @@ class Found(NamedTuple):
     turn: bytes | None
 
 
+class TurnRecord(NamedTuple):
+    """A committed turn, as `stage` takes it."""
+
+    request_id: str
+    position: int  # of its reply
+    record: bytes
+
+
 class Listing(NamedTuple):
     """Which of a tenant's sessions to list, and in what order."""
 
@@ -159,8 +167,24 @@ class Store(ABC):
         """Returns the size of a tenant's sessions, with those that are staged or not yet purged."""
 
     @abstractmethod
-    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
-        """Stores messages, from `position` on, for a new session. No one sees them until its commit."""
+    def tenants(self) -> list[str]:
+        """Returns the names of the tenants that have sessions, and maybe of some that had."""
+
+    @abstractmethod
+    def turn_positions(self, key: SessionKey) -> dict[str, int]:
+        """Returns the position of each committed turn's reply, by its request id."""
+
+    @abstractmethod
+    def stage(
+        self,
+        tenant: str,
+        uid: str,
+        position: int,
+        messages: Sequence[bytes],
+        quota: ByteQuota,
+        turns: Sequence[TurnRecord] = (),
+    ) -> Outcome:
+        """Stores messages, from `position` on, and turns for a new session. No one sees them until its commit."""
 
     @abstractmethod
     def discard(self, uid: str) -> None:

@@ -31,6 +31,7 @@ from warmturn_server.sessions.store.interface import (
     SessionKey,
     Store,
     StoreError,
+    TurnRecord,
 )
 
 Item = TypeVar("Item")
@@ -109,7 +110,23 @@ class SqliteStore(Store):
         with self._database.reading() as sql:
             return _stored_bytes(sql, tenant)
 
-    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
+    def tenants(self) -> list[str]:
+        with self._database.reading() as sql:
+            return [name for (name,) in sql.execute("SELECT tenant FROM counts WHERE tenant != ?", (_HIDDEN,))]
+
+    def turn_positions(self, key: SessionKey) -> dict[str, int]:
+        with self._database.reading() as sql:
+            return dict(sql.execute(f"SELECT request_id, position FROM turns WHERE number = {_NUMBER}", _at(key)))
+
+    def stage(
+        self,
+        tenant: str,
+        uid: str,
+        position: int,
+        messages: Sequence[bytes],
+        quota: ByteQuota,
+        turns: Sequence[TurnRecord] = (),
+    ) -> Outcome:
         values = _at(SessionKey(_HIDDEN, uid), count=position + len(messages), seconds=STAGING_SECONDS)
         with self._database.writing(durably=False) as sql:
             self._database.require_room(sum(map(len, messages)))
@@ -123,6 +140,7 @@ class SqliteStore(Store):
                 f"UPDATE sessions SET message_count = :count, expires_at = :now + :seconds WHERE {_KEY}", values
             )
             _add_messages(sql, number, position, messages)
+            sql.executemany("INSERT INTO turns VALUES (?, ?, ?, ?)", ((number, *turn) for turn in turns))
             return _within(sql, quota, number, tenant, old_size=0)
 
     @_works_on_a_full_disk

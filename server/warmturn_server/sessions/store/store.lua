@@ -161,6 +161,11 @@ local function add_messages(uid, messages)
   end
 end
 
+local function add_turn(uid, request_id, position, record)
+  call('HSET', 'turns:' .. uid, request_id, record)
+  call('ZADD', 'replies:' .. uid, position, request_id)
+end
+
 -- UNLINK frees a large value on another thread.
 local function drop_messages(uid)
   for _, kind in ipairs({ 'messages:', 'turns:', 'replies:' }) do call('UNLINK', kind .. uid) end
@@ -253,14 +258,31 @@ function operations.stored_bytes(_, tenant)
   return stored_bytes(tenant)
 end
 
-function operations.stage(messages, tenant, uid, position, milliseconds, most_bytes, most_bytes_of_tenant)
+function operations.tenants()
+  return call('HKEYS', 'bytes')
+end
+
+function operations.turn_positions(_, path)
+  return call('ZRANGE', 'replies:' .. (call('HGET', 'session:' .. path, 'uid') or ''), 0, -1, 'WITHSCORES')
+end
+
+-- Each turn is three more items after the messages.
+function operations.stage(messages, tenant, uid, position, milliseconds, most_bytes, most_bytes_of_tenant, num_turns)
   if call('LLEN', 'messages:' .. uid) ~= tonumber(position) then return 'staging_lost' end
-  local growth = total_length(messages)
+  local turns, growth = {}, 0
+  for _ = 1, tonumber(num_turns) do
+    local turn = {}
+    for _, name in ipairs({ 'record', 'position', 'request_id' }) do turn[name] = table.remove(messages) end
+    table.insert(turns, turn)
+    growth = growth + #turn.record
+  end
+  growth = growth + total_length(messages)
   local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
   if refused then return refused end
   call('ZADD', 'staged', now() + milliseconds, uid)
   set_size(uid, tenant, '', size_of(uid) + growth)
   add_messages(uid, messages)
+  for _, turn in ipairs(turns) do add_turn(uid, turn.request_id, turn.position, turn.record) end
   return 'done'
 end
 
@@ -340,10 +362,7 @@ function operations.commit(messages, path, uid, previous_etag, etag, state, setu
   if ttl == '0' then call('ZREM', 'expiry', path) else call('ZADD', 'expiry', now() + ttl, path) end
   if num_kept < count then cut_messages(uid, num_kept) end
   add_messages(uid, messages)
-  if request_id ~= '' then
-    call('HSET', 'turns:' .. uid, request_id, turn)
-    call('ZADD', 'replies:' .. uid, num_kept + #messages - 1, request_id)
-  end
+  if request_id ~= '' then add_turn(uid, request_id, num_kept + #messages - 1, turn) end
   call('DEL', 'lease:' .. path)
   return 'done'
 end

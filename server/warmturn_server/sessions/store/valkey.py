@@ -28,6 +28,7 @@ from warmturn_server.sessions.store.interface import (
     Row,
     SessionKey,
     Store,
+    TurnRecord,
     full,
     newer_format,
     unavailable,
@@ -86,9 +87,27 @@ class ValkeyStore(Store):
     def stored_bytes(self, tenant: str) -> int:
         return int(self._run(self._reading, "stored_bytes", tenant))
 
-    def stage(self, tenant: str, uid: str, position: int, messages: Sequence[bytes], quota: ByteQuota) -> Outcome:
-        arguments = tenant, uid, position, _milliseconds(STAGING_SECONDS), *quota
-        return Outcome(self._run(self._growing, "stage", *arguments, items=messages).decode())
+    def tenants(self) -> list[str]:
+        return [name.decode() for name in self._run(self._reading, "tenants")]
+
+    def turn_positions(self, key: SessionKey) -> dict[str, int]:
+        found = self._run(self._reading, "turn_positions", _path(key))
+        return {
+            request_id.decode(): int(position) for request_id, position in zip(found[::2], found[1::2], strict=True)
+        }
+
+    def stage(
+        self,
+        tenant: str,
+        uid: str,
+        position: int,
+        messages: Sequence[bytes],
+        quota: ByteQuota,
+        turns: Sequence[TurnRecord] = (),
+    ) -> Outcome:
+        arguments = tenant, uid, position, _milliseconds(STAGING_SECONDS), *quota, len(turns)
+        items = [*messages, *(part for turn in turns for part in turn)]
+        return Outcome(self._run(self._growing, "stage", *arguments, items=items).decode())
 
     def discard(self, uid: str) -> None:
         self._run(self._writing, "discard", uid)
