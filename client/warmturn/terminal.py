@@ -19,7 +19,12 @@ _CUT_SHORT = {
     FinishReason.CANCELLED: "stopped by another caller",
 }
 
-_SOURCES = {CacheSource.SHARED: " (shared)", CacheSource.HOST: " (in host memory)", CacheSource.DISK: " (on disk)"}
+_SOURCES = {
+    CacheSource.SHARED: " (shared)",
+    CacheSource.HOST: " (in host memory)",
+    CacheSource.DISK: " (on disk)",
+    CacheSource.REMOTE: " (from another replica)",
+}
 
 
 def harmless(text: str) -> str:

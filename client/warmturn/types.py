@@ -138,6 +138,7 @@ class CacheSource(StrEnum):
     SHARED = "shared"
     HOST = "host"
     DISK = "disk"
+    REMOTE = "remote"
 
 
 class CacheMiss(StrEnum):

@@ -29,7 +29,7 @@ def first_token_seconds(session, message, source):
 
 
 def forget_pages(folder):
-    for path in folder.glob("*/*.kv"):
+    for path in folder.glob("*/*"):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

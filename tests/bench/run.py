@@ -16,6 +16,7 @@ from tests.bench import (
     isolation,
     memory,
     release,
+    replicas,
     resuming,
     scale,
     smoothness,
@@ -35,6 +36,7 @@ ON_REQUEST = {
     "isolation": isolation,
     "families": families,
     "gguf": gguf_speed,
+    "replicas": replicas,
     "scale": scale,
     "soak": soak,
 }

@@ -303,7 +303,7 @@ def test_a_slow_file_holds_up_no_other_restore(new_engine, monkeypatch):
     for seed, key in enumerate("abcd"):
         finish(engine, Caller(engine, key, prompt(seed, 60)))
     monkeypatch.setattr(
-        engine.tiers, "fetch", lambda key, _, real=engine.tiers.fetch: Future() if key == "a" else real(key)
+        engine.tiers, "fetch", lambda key, *rest, real=engine.tiers.fetch: Future() if key == "a" else real(key, *rest)
     )
     slow, quick = Caller(engine, "a", prompt(0, 60)), Caller(engine, "b", prompt(1, 60))
     finish(engine, quick)
@@ -320,7 +320,7 @@ def test_a_gpu_computes_what_it_has_measured_to_be_slower_to_restore(tiny_model,
 
     def sources(seconds_a_restore, count):
         def write(*arguments):
-            clock[0] += seconds_a_restore
+            clock[0] += seconds_a_restore / 2  # each has two chunks
             type(runner).write(runner, *arguments)
 
         runner.write = write

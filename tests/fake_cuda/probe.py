@@ -17,11 +17,11 @@ from warmturn_server.engine.request import Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
-from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat
+from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat, chunk_size
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import ModelChoice, open_source
-from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import ScheduledTokens
 from warmturn_server.runtime.dense_tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_gpu
 from warmturn_server.runtime.gpu_runner import GpuOptions
@@ -118,22 +118,22 @@ def record_sampled_steps(model, captures):
 def record_transfers(runner, cache):
     """Kernels write nothing here, so known bytes are loaded first. Only whole blocks survive as they are."""
     runner.truncate(cache, 0)
-    snapshot = Snapshot.empty_for(runner, SequenceCache([1] * 512))
-    random, group = np.random.default_rng(0), runner.group
-    snapshot.blocks[:] = random.integers(1, 256, snapshot.blocks.shape, np.uint8)
+    random, group, size = np.random.default_rng(0), runner.group, chunk_size(runner.block_size)
+    chunks = random.integers(1, 256, (512 // size, size // runner.block_size, runner.saved_block_bytes), np.uint8)
+    snapshot = Snapshot([1] * 512, dict(enumerate(chunks)))
     cache.checkpoint_positions = [300]
     keys = sorted(group._wanted(range(513), 512, [300])) if group else []
     snapshot.states = {key: random.integers(1, 256, runner.group_row_bytes, np.uint8) for key in keys}
     with counting("restore"):
         snapshot.write_to(runner, cache, 512)
     with counting("save"):
-        (copy := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(snapshot.blocks)))
+        (copy := Snapshot([1] * 512)).read_from(runner, cache, range(len(cache.blocks)))
     report["snapshot_bytes"] = snapshot.size
     report["snapshot_is_exact"] = encoded(runner, copy) == encoded(runner, snapshot)
     runner.truncate(cache, 300)
-    (cut := Snapshot.empty_for(runner, cache)).read_from(runner, cache, range(len(cut.blocks)))
+    (cut := Snapshot([1] * 300)).read_from(runner, cache, range(len(cache.blocks)))
     per_token = runner.saved_block_bytes // runner.block_size
-    report["snapshot_holds_no_more"] = int(np.count_nonzero(cut.blocks)) == 300 * per_token
+    report["snapshot_holds_no_more"] = int(sum(map(np.count_nonzero, cut.chunks.values()))) == 300 * per_token
     if runner._ort_model.frees_window_blocks:
         num_filled = sum(min(runner.block_size, 301 - key) for key in cut.states)
         num_bytes = sum(map(np.count_nonzero, cut.states.values()))

@@ -7,6 +7,7 @@ import pytest
 from tests.support.models import letters_only, write_tiny_model
 from tests.support.programs import eventually
 from warmturn import Message
+from warmturn_server.kv_cache.manifest import Manifest
 
 SMALL = ["--precision", "fp32", "--kv-memory", "200KiB"]  # 400 tokens
 
@@ -38,7 +39,7 @@ def test_each_tier_has_a_budget_and_finish_names_it(serve, client, tmp_path):
             assert (tuple(found), ids) == (expected, cold_ids(client, session))
             for session in sessions:
                 session.delete()
-            eventually(lambda: not list(tmp_path.glob("*/*.kv")))
+            eventually(lambda: not list(tmp_path.glob("*/*")))
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "dense"), ("lfm2", "paged")])
@@ -65,37 +66,81 @@ def test_the_order_of_use_outlasts_a_shutdown_and_a_budget_of_nothing_empties_th
     assert [resume(server.client.session(name))[1] for name in "abcd"] == ["absent", "absent", None, None]
     server.stop()
     serve(*options, "--kv-disk", 0)
-    assert not list(tmp_path.glob("*/*.kv"))
+    assert not list(tmp_path.glob("0/*"))
 
 
 def test_a_bad_cache_file_costs_a_recompute(serve, client, tmp_path):
     options = ["--precision", "fp32", "--store", f"sqlite:{tmp_path}/s.db", "--kv-dir", tmp_path]
     server = serve(*options)
-    for name in "abcdefg":
+    for name in "abcdefghi":
         start(server.client, name)
     server.stop()
     files = {
         name: path
         for path in tmp_path.glob("0/*.kv")
-        for name in "abcdefg"
+        for name in "abcdefghi"
         if b"%d," % ord(name) * 99 in path.read_bytes()
     }
-    files["a"].write_bytes(files["a"].read_bytes()[:-5000])
-    files["b"].write_bytes((data := files["b"].read_bytes())[:9000] + bytes([data[9000] ^ 1]) + data[9001:])
+    pieces = {
+        name: path.with_name(f"{Manifest.decode(path.read_bytes()).pieces[1].name}.chunk")
+        for name, path in files.items()
+    }
+    pieces["a"].write_bytes(pieces["a"].read_bytes()[:-5000])
+    pieces["b"].write_bytes((data := pieces["b"].read_bytes())[:9000] + bytes([data[9000] ^ 1]) + data[9001:])
+    pieces["h"].write_bytes(pieces["g"].read_bytes())
+    pieces["i"].unlink()
     files["c"].write_bytes(b"")
     files["d"].write_bytes(files["g"].read_bytes())
-    files["e"].write_bytes(files["e"].read_bytes().replace(b"cache 1", b"cache 2"))
+    files["e"].write_bytes(files["e"].read_bytes().replace(b"cache 2", b"cache 1"))
     (orphan := files["g"].with_stem("of-a-deleted-session")).write_bytes(data)
+    (stray := pieces["g"].with_stem("0" * 32)).write_bytes(data)
     server = serve(*options)
     files["f"].unlink()
-    misses = ["corrupt", "corrupt", "corrupt", "prompt_changed", "foreign", "absent"]
-    for name, expected in zip("abcdef", misses, strict=True):
+    misses = ["corrupt", "corrupt", "corrupt", "prompt_changed", "foreign", "absent", "corrupt", "absent"]
+    for name, expected in zip("abcdefhi", misses, strict=True):
         _, miss, ids = resume(session := server.client.session(name))
         assert (miss, ids) == (expected, cold_ids(client, session))
-    eventually(lambda: not orphan.exists())
+    eventually(lambda: not orphan.exists() and not stray.exists())
     server.stop()
     other_weights = serve(*options, model=write_tiny_model(tmp_path / "model", seed=1))
     assert resume(other_weights.client.session("g"))[:2] == ("none", "foreign")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_the_disk_has_a_prefix_once_gets_only_what_is_new_and_serves_calls_without_a_session(
+    serve, families, tmp_path, family
+):
+    def files():
+        return {path.name: path.stat() for path in tmp_path.glob("*/*.chunk")}
+
+    options = ["--precision", "fp32", "--store", f"sqlite:{tmp_path}/s.db", "--kv-dir", tmp_path]
+    server, system = serve(*options, model=families[family]), "Mind the rules. " * 60
+    for number in range(20):
+        server.client.create_session(session_id=str(number), system_prompt=system, **letters_only(5)).generate(
+            str(number)
+        ).result()
+    chat = [Message("user", "No session. " * 40)]
+    chat += Message("assistant", server.client.chat_once(chat, **letters_only(5)).text), Message("user", "And?")
+    expected = server.client.chat_once(chat, **letters_only(5)).ids
+    server.stop()
+    before = files()
+    assert len(before) < 20 * 1000 / 64 / 3
+
+    server = serve(*options, model=families[family])
+    again, fresh = (
+        server.client.chat_once(chat, **letters_only(5)),
+        server.client.chat_once([Message("system", system), chat[2]], max_tokens=1),
+    )
+    assert (again.ids, again.finish.cache_source, fresh.finish.cache_source) == (expected, "disk", "disk")
+    assert again.finish.usage.cached_token_count > 480
+    assert fresh.finish.usage.cached_token_count > 900
+    assert resume(server.client.session("0"))[1] is None
+    server.stop()
+    assert (
+        0
+        < sum(name not in before or status.st_mtime_ns != before[name].st_mtime_ns for name, status in files().items())
+        < 10
+    )
 
 
 @pytest.mark.parametrize(("family", "layout"), [("llama", "paged"), ("llama", "dense"), ("lfm2", "paged")])

@@ -64,8 +64,8 @@ def test_a_snapshot_holds_no_token_that_was_cut(model):
     for key, tail in enumerate([[1] * 2, [2] * 2]):
         finish(engine, Caller(engine, key, prompt(0, 38) + tail, 0))
         engine.caches.trim(key, prompt(0, 38))
-        snapshots.append(snapshot := Snapshot.empty_for(runner, cache := engine.caches.idle[key]))
-        snapshot.read_from(runner, cache, range(len(snapshot.blocks)))
+        snapshots.append(snapshot := Snapshot((cache := engine.caches.idle[key]).token_ids))
+        snapshot.read_from(runner, cache, range(len(cache.blocks)))
     assert 33 in snapshots[0].states
     np.testing.assert_equal(snapshots[0].states, snapshots[1].states)
 

@@ -342,4 +342,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
         check()
     actions = ["generate", "cancel", "stop", "append", "clear", "update", "recreate", "rewind", "fork", "reimport"]
     actions += [name for name, *_ in newer]
-    assert all(seen[kind] >= 4 for kind in [*actions, *CacheSource, "preempted", "imported cache"]), str(seen)
+    assert all(
+        seen[kind] >= 4
+        for kind in [*actions, *(set(CacheSource) - {CacheSource.REMOTE}), "preempted", "imported cache"]
+    ), str(seen)

@@ -138,6 +138,8 @@ class _CacheSourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """A copy in host memory."""
     CACHE_SOURCE_DISK: _CacheSource.ValueType  # 5
     """A copy on disk."""
+    CACHE_SOURCE_REMOTE: _CacheSource.ValueType  # 6
+    """A copy in the tier that replicas share (`--kv-shared`)."""
 
 class CacheSource(_CacheSource, metaclass=_CacheSourceEnumTypeWrapper):
     """Where a prompt's cached tokens came from. If from several places, the slowest."""
@@ -154,6 +156,8 @@ CACHE_SOURCE_HOST: CacheSource.ValueType  # 4
 """A copy in host memory."""
 CACHE_SOURCE_DISK: CacheSource.ValueType  # 5
 """A copy on disk."""
+CACHE_SOURCE_REMOTE: CacheSource.ValueType  # 6
+"""A copy in the tier that replicas share (`--kv-shared`)."""
 Global___CacheSource: typing_extensions.TypeAlias = CacheSource
 
 class _CacheMiss:

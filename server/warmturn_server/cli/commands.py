@@ -47,7 +47,7 @@ from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.opening import open_store
-from warmturn_server.startup.kv_budgets import KvMemory, open_tiers
+from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_remote, open_tiers
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
@@ -131,6 +131,10 @@ def serve(
     ] = None,
     kv_disk: Annotated[int, size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
     kv_dir: Annotated[Path | None, path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
+    kv_shared: Annotated[
+        str | None, option("kv-shared", "Caches for all replicas: s3://, gs://, az:// or file://.", metavar="URL")
+    ] = None,
+    kv_shared_size: Annotated[int, size_option("kv-shared-size", "Its budget. Default: 100GiB.")] = 100 << 30,
     no_prefix_sharing: Annotated[
         bool, option("no-prefix-sharing", "Share cached tokens only between a session and its forks.")
     ] = False,
@@ -202,7 +206,7 @@ def serve(
     if api_keys and not tls and not (address.is_loopback and (http_address or address).is_loopback):
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
     operations = Operations(stuck_after, otlp_endpoint)
-    data_dir = data_dir_or_default(data_dir)
+    data_dir, bucket = data_dir_or_default(data_dir), open_bucket(kv_shared) if kv_shared else None
     limits = Limits(
         max_message_size=max_message_size,
         max_sessions=max_sessions,
@@ -241,6 +245,8 @@ def serve(
         tiers = open_tiers(
             loader.target.device, device_bytes, saved_as, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
         )
+        if bucket:
+            tiers.remote = open_remote(bucket, kv_shared_size, saved_as, sessions)
         options = server.ServerOptions(
             address=address,
             http_address=http_address,

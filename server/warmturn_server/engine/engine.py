@@ -57,7 +57,7 @@ class Engine:
         self.snapshot_format = SnapshotFormat.of(runner)
         self.stats = EngineStats(self._load)
         self.tiers = tiers or Tiers()
-        self.caches = CacheManager(runner, self.tiers)
+        self.caches = CacheManager(runner, self.tiers, self.call)
         self.scheduler = Scheduler(self.caches, limits, min(runner.capacity, runner.context_length), self.stats)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self._wake)
 
@@ -334,6 +334,8 @@ class Engine:
     def _end(self, request: Request, error: Exception | None = None) -> None:
         on_end = self._on_end[request]
         self._remove(request)
+        if error is None:
+            self.caches.publish(request.cache_query.key)
         if error is None or isinstance(error, RequestError):
             on_end(error)
             return
@@ -349,11 +351,18 @@ class Engine:
 
     def _load(self) -> EngineLoad:
         scheduler, tiers = self.scheduler, self.tiers
+        used, budgets, evictions = (
+            {"host": tiers.host_bytes, "disk": tiers.disk_bytes},
+            tiers.budgets,
+            tiers.num_evictions,
+        )
+        if remote := tiers.remote:
+            used["remote"], budgets["remote"], evictions["remote"] = remote.size, remote.budget, remote.num_evictions
         return EngineLoad(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix) + len(scheduler.paused),
-            kv_used_bytes={"device": self.caches.used_bytes, "host": tiers.host_bytes, "disk": tiers.disk_bytes},
-            kv_budget_bytes={"device": self._runner.budget_bytes, **tiers.budgets},
-            num_evictions={"device": self.caches.num_evictions, **tiers.num_evictions},
+            kv_used_bytes={"device": self.caches.used_bytes, **used},
+            kv_budget_bytes={"device": self._runner.budget_bytes, **budgets},
+            num_evictions={"device": self.caches.num_evictions, **evictions},
             num_dropped_caches=self.caches.num_dropped + tiers.num_dropped,
         )

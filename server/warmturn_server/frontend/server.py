@@ -31,6 +31,7 @@ from warmturn_server.util.watched import Watched
 log = logging.getLogger(__name__)
 
 _LEAST_OPEN_CALLS = 1024
+_SHARING_SECONDS = 10  # at a shutdown, for the last turns' caches to reach the other replicas
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,23 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             ended = asyncio.gather(stop_ports(options.drain_seconds), detached)
             await _first_of(ended, scope.drained(), hurried.wait(), engine.ended)
             await stop_ports(0)
+            await _first_of(
+                _shared_caches_written(tiers), asyncio.sleep(_SHARING_SECONDS), hurried.wait(), engine.ended
+            )
     finally:
         trimming.cancel()
+        if tiers.remote:
+            tiers.remote.close()
         await _stop_engine(engine, health)
 
 
 async def _first_of(*events: Awaitable[object]) -> None:
     await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _shared_caches_written(tiers: Tiers) -> None:
+    while tiers.remote and tiers.remote.is_busy:
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def _stop_engine(engine: EngineThread, health: Health) -> None:

@@ -30,7 +30,8 @@ class CachePlan:
         reply_end, question_end = self._turn_bounds(prompt_ids, end_ids)
         checkpoints = self.system_length, self.lasting_length or reply_end, question_end, len(prompt_ids)
         namespace = None if self.group is None else (self.tenant, self.group)
-        return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot)
+        expected = self.last_prompt_length or (reply_end if self.has_history else 0)
+        return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot, expected)
 
     def lasting_within(self, shared_ids: Sequence[int], end_ids: Collection[int]) -> "CachePlan":
         """Returns the plan for a prompt of which only `shared_ids` will be in the next, and of those whole messages."""

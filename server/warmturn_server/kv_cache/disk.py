@@ -1,23 +1,33 @@
-"""The disk tier: a file for each cache, within a budget."""
+"""The disk tier: a file for each cache's manifest and for each piece, within a budget."""
 
 import itertools
 import logging
 import os
 import shutil
 import time
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat
+from warmturn_server.kv_cache.manifest import Manifest, Piece
+from warmturn_server.kv_cache.piece_index import PieceIndex
+from warmturn_server.kv_cache.prefix_index import common_length
+from warmturn_server.kv_cache.snapshot import (
+    CorruptSnapshotError,
+    ForeignSnapshotError,
+    Snapshot,
+    SnapshotFormat,
+    chunk_size,
+)
+from warmturn_server.runtime.batch import Bytes
 
 log = logging.getLogger(__name__)
 
-_SUFFIX = ".kv"
+_MANIFEST, _PIECE = ".kv", ".chunk"
+_LARGEST_MANIFEST = 16 << 20  # a file of the older format may take gigabytes
 # Caches are disposable, and the transcripts on the same disk are not.
 _MOST_LEFT_FREE = 1 << 30
 
@@ -36,84 +46,106 @@ class DiskTier:
         self.path, self._lock = _claim(root)
         for unfinished in self.path.glob("*.partial"):
             unfinished.unlink()
-        files = sorted(
-            ((path.stat(), path.stem) for path in self.path.glob(f"*{_SUFFIX}")), key=lambda f: f[0].st_mtime_ns
-        )
-        self._sizes = OrderedDict((name, status.st_size) for status, name in files)  # oldest first
-        self.size = sum(self._sizes.values())
+        self.index = PieceIndex()
+        sizes = {path.stem: path.stat().st_size for path in self.path.glob(f"*{_PIECE}")}
+        files = [(path.stat(), path.stem) for path in self.path.glob(f"*{_MANIFEST}")]
+        for status, key in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            names = []
+            with suppress(CorruptSnapshotError, ForeignSnapshotError):  # its reader will be told
+                names = [piece.name for piece in self._manifest(key).pieces]
+            self.index.add(key, {name: sizes[name] for name in names if name in sizes}, status.st_size)
+        self._unlink(name + _PIECE for name in sizes if not self.index.holders_of(name))
         self._make_room(0)
 
-    def __contains__(self, name: Hashable) -> bool:
-        return name in self._sizes
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self.index.keys
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._sizes))
+        return iter(list(self.index.keys))
 
-    def read(self, name: str) -> Snapshot:
-        """Reads and verifies a snapshot."""
-        with self._file(name).open("rb", buffering=0) as file:
-            data, filled = np.empty(min(os.fstat(file.fileno()).st_size, self.budget), np.uint8).data, 0
-            while count := file.readinto(data[filled:]):
-                filled += count
-        self.mark_used([name])
-        return self._format.decode(data[:filled])
+    def read(self, key: str, wanted: Sequence[int], start: int) -> Snapshot:
+        """Reads and verifies as much of a cache as takes a sequence from `start` to where it parts from `wanted`."""
+        (manifest := self._manifest(key)).check_suits(self._format)
+        snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
+        for piece in manifest.needed_for(positions, chunk_size(self._format.block_size)):
+            try:
+                piece.add_to(snapshot, self._read_piece(piece))
+            except (CorruptSnapshotError, OSError):
+                for holder in self.index.holders_of(piece.name):  # or else no later write would replace the piece
+                    self.remove(holder)
+                raise
+        self.mark_used([key])
+        return snapshot
 
-    def write(self, name: str, snapshot: Snapshot) -> None:
-        """Saves a snapshot, or logs why it cannot. It needs no fsync, since the checksum catches a damaged file."""
-        pieces = list(self._format.encode(snapshot))
-        size, partial = sum(map(len, pieces)), self._file(name).with_suffix(".partial")
-        if size > self.budget:
-            return
+    def write(self, key: str, manifest: Manifest, snapshot: Snapshot) -> None:
+        """Saves a cache, or logs why it cannot. It needs no fsync, since the checksums catch a damaged file."""
+        present = self.index.hold_present(token := object(), (piece.name for piece in manifest.pieces))
+        new = {piece: piece.parts_in(snapshot) for piece in manifest.pieces if piece.name not in present}
+        files = {piece.name + _PIECE: piece.encode(parts) for piece, parts in new.items() if parts}
+        sizes = {piece.name: sum(map(len, files.get(piece.name + _PIECE, ()))) for piece in manifest.pieces}
+        files[key + _MANIFEST] = [encoded := manifest.encode()]  # last, so that it names no piece that is not there
         try:
-            self.remove(name)
+            self.remove(key)
+            is_whole = all(new.values())  # unless a piece that it counted on was found damaged meanwhile
+            if not is_whole or manifest.size + len(encoded) > self.budget:
+                return
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            if not self._make_room(size):
+            if not self._make_room(sum(sizes.values()) + len(encoded)):
                 raise OSError("the disk is nearly full")
-            with partial.open("wb") as file:
-                file.writelines(pieces)
-            partial.replace(self._file(name))
+            for name, parts in files.items():
+                with (partial := self.path / "next.partial").open("wb") as file:
+                    file.writelines(parts)
+                partial.replace(self.path / name)
+            self.index.add(key, sizes, len(encoded))
+            self._is_failing = False
         except OSError as error:
             if not self._is_failing:
                 log.warning("cannot save caches in %s, so they will be computed again: %s", self.path, error)
             self._is_failing = True
             self.num_failures += 1
-            with suppress(OSError):
-                partial.unlink()
-            return
-        self._sizes[name], self._is_failing = size, False
-        self.size += size
+            self._unlink([*files, "next.partial"])
+        finally:
+            self.remove(token)
 
-    def remove(self, name: str) -> None:
-        """Deletes a snapshot's file, if there is one."""
-        if name in self._sizes:
-            self.size -= self._sizes.pop(name)
-            try:
-                self._file(name).unlink(missing_ok=True)
-            except OSError as error:
-                log.warning("cannot remove a cache file: %s", error)
+    def remove(self, holder: Hashable) -> None:
+        """Deletes a cache, or ends a hold on pieces. The pieces that no other holds go too."""
+        own = [f"{holder}{_MANIFEST}"] * (holder in self)
+        self._unlink([*own, *(name + _PIECE for name in self.index.remove(holder))])
 
-    def mark_used(self, names: Iterable[str]) -> None:
-        """Marks snapshots as used, the last most recently. The files' times carry the order over a restart."""
+    def mark_used(self, keys: Iterable[str]) -> None:
+        """Marks caches as used, the last most recently. The files' times carry the order over a restart."""
         now = time.time_ns()
-        for index, name in enumerate(name for name in names if name in self._sizes):
-            self._sizes.move_to_end(name)
+        for number, key in enumerate(key for key in keys if key in self):
+            self.index.keys.move_to_end(key)
             with suppress(OSError):
-                os.utime(self._file(name), ns=(now + 1000 * index,) * 2)
+                os.utime(self.path / (key + _MANIFEST), ns=(now + 1000 * number,) * 2)
 
     def close(self) -> None:
         """Lets another server take the folder."""
         self._lock.release()
 
-    def _file(self, name: str) -> Path:
-        return self.path / (name + _SUFFIX)
+    def _manifest(self, key: str) -> Manifest:
+        with (self.path / (key + _MANIFEST)).open("rb") as file:
+            return Manifest.decode(file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_MANIFEST)))
+
+    def _read_piece(self, piece: Piece) -> list[Bytes]:
+        data = np.fromfile(self.path / (piece.name + _PIECE), np.uint8, piece.size + 64)
+        return piece.decode(data.data, self._format.block_bytes)
+
+    def _unlink(self, names: Iterable[str]) -> None:
+        for name in names:
+            try:
+                (self.path / name).unlink(missing_ok=True)
+            except OSError as error:
+                log.warning("cannot remove a cache file: %s", error)
 
     def _make_room(self, size: int) -> bool:
         def fits() -> bool:
             disk = shutil.disk_usage(self.path)
-            return self.size + size <= self.budget and disk.free - size >= min(_MOST_LEFT_FREE, disk.total // 10)
+            return self.index.size + size <= self.budget and disk.free - size >= min(_MOST_LEFT_FREE, disk.total // 10)
 
-        while self._sizes and not fits():
-            self.remove(next(iter(self._sizes)))
+        while self.index.keys and not fits():
+            self.remove(next(iter(self.index.keys)))
             self.num_evictions += 1
         return fits()
 

@@ -1,5 +1,6 @@
 """What a request asks of the cache manager, and what the manager reports back."""
 
+import secrets
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
@@ -16,6 +17,7 @@ class CacheSource(StrEnum):
     SHARED = auto()
     HOST = auto()
     DISK = auto()
+    REMOTE = auto()
 
 
 class CacheMiss(StrEnum):
@@ -29,7 +31,16 @@ class CacheMiss(StrEnum):
 
 
 class ScratchKey:
-    """The key of a cache that no session owns. Such a cache is never saved to a lower tier."""
+    """The key of a cache that no session owns. A later call finds such a cache by its tokens."""
+
+    PREFIX = "call-"  # of its name in a tier. A session's is hex digits
+
+    def __init__(self, *, may_be_saved: bool = True) -> None:
+        self.may_be_saved = may_be_saved
+        self._name = self.PREFIX + secrets.token_hex(12)
+
+    def __str__(self) -> str:
+        return self._name
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class CacheQuery:
     parent_key: Hashable = None  # of a fork's parent, whose saved cache serves until the fork has its own
     checkpoint_positions: Sequence[int] = ()  # see SequenceCache
     imported_snapshot: Snapshot | None = None  # restored instead of a saved cache
+    expected_length: int = 0  # a cache with fewer tokens is behind the session, so another replica may have saved more
 
 
 @dataclass

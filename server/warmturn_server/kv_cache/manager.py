@@ -2,18 +2,24 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from warmturn_server.kv_cache.block_pool import BlockPool
 from warmturn_server.kv_cache.lookup import CacheSource, CacheUser, ScratchKey
+from warmturn_server.kv_cache.manifest import Piece, scope_of
 from warmturn_server.kv_cache.prefix_index import STEP, PrefixIndex, common_length
+from warmturn_server.kv_cache.snapshot import SnapshotFormat, chunk_size
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.kv_cache.transfers import Saver
-from warmturn_server.runtime.batch import MAX_CHECKPOINTS, SequenceCache
+from warmturn_server.kv_cache.transfers import Saver, copy_piece, is_behind, manifest_of
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, SequenceCache
 from warmturn_server.runtime.layer_group import Demand
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
+
+BetweenSteps = Callable[[Callable[[], Any]], Future[Any]]
 
 # Caches that are kept only for their prefix. They may own no block alone, so the budget would not bound them.
 _MAX_DISPOSABLE = 256
@@ -25,8 +31,11 @@ class CacheManager:
     Caches share blocks. A pinned one only appends, and copies a shared block before it appends to that block.
     """
 
-    def __init__(self, runner: Runner, tiers: Tiers) -> None:
+    def __init__(self, runner: Runner, tiers: Tiers, between_steps: BetweenSteps | None = None) -> None:
+        """`between_steps` lets the tier that replicas share copy from the device."""
         self._runner = runner
+        self._between_steps = between_steps
+        self._chunk_size = chunk_size(runner.block_size)
         self._tiers = tiers
         self._saver = Saver(runner, tiers)
         self._index = PrefixIndex()
@@ -70,12 +79,20 @@ class CacheManager:
 
     def saved_key(self, request: CacheUser) -> Hashable | None:
         """Returns the key of a copy in a lower tier that may hold more of a request's prompt than the device."""
-        for key in (request.cache_query.key, request.cache_query.parent_key):
+        query = request.cache_query
+        for key in (query.key, query.parent_key):
             if (cache := self.idle.get(key) or self.pinned.get(key)) and cache.is_restored:
                 return None
-            if key in self._tiers:
+            if key is not None and key in self._tiers:
                 return key
-        return None
+        if query.prefix_namespace is None:
+            return None
+        scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
+        found, length = self._tiers.find(scope, request.cacheable_ids, self._chunk_size)
+        if found is None:
+            return None
+        on_device = len(own.token_ids) if (own := self.pinned.get(query.key)) else self.best_source(request)[1]
+        return found if length >= on_device + self._chunk_size else None
 
     def has_room(self, request: CacheUser) -> bool:
         """Returns whether a request's tokens would fit beside the pinned caches."""
@@ -118,8 +135,10 @@ class CacheManager:
             self._evict_oldest()
         is_borrowed = source is not None and len(cache.token_ids) == length
         request.cache_hit.latest_source = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
+        if self._tiers.remote and is_behind(request, len(cache.token_ids)):
+            cache.is_restored = False
         if len(cache.token_ids) < len(request.token_ids):
-            cache.is_worth_saving = not isinstance(key, ScratchKey)
+            cache.is_worth_saving = not isinstance(key, ScratchKey) or self._can_be_found_again(key, request)
             cache.is_saved = False
         return cache
 
@@ -152,6 +171,18 @@ class CacheManager:
             if len(self._disposable) > _MAX_DISPOSABLE:
                 self._cut(next(iter(self._disposable)), 0)
 
+    def publish(self, key: Hashable) -> None:
+        """Has the tier that replicas share write a session's idle cache, even one that is all borrowed."""
+        remote, between_steps, cache = self._tiers.remote, self._between_steps, self.idle.get(key)
+        if not (remote and between_steps and isinstance(key, str) and cache and cache.is_restored):
+            return
+        manifest = manifest_of(self._runner, cache)
+
+        def copy(piece: Piece) -> list[Bytes] | None:
+            return copy_piece(self._runner, self.idle.get(key) or self.pinned.get(key), manifest, piece)
+
+        remote.publish(key, manifest, lambda piece: between_steps(lambda: copy(piece)))
+
     def touch(self, key: Hashable) -> None:
         """Marks a cache as recently used, in every tier."""
         self._tiers.touch(key)
@@ -176,6 +207,10 @@ class CacheManager:
     def save_all(self) -> None:
         """Writes the idle caches to disk and waits for that, at a shutdown."""
         self._saver.save_to_disk(list(self.idle.values()))
+
+    def _can_be_found_again(self, key: ScratchKey, request: CacheUser) -> bool:
+        is_shared = key.may_be_saved and request.cache_query.prefix_namespace is not None
+        return is_shared and len(request.token_ids) > self._chunk_size and self._tiers.can_hold(1)
 
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []

@@ -1,4 +1,4 @@
-"""A snapshot is a cache copied off its device. This also has its binary format, for files and exports."""
+"""A snapshot is a cache copied off its device. This also has its binary format in exports."""
 
 import zlib
 from collections.abc import Iterator
@@ -15,6 +15,13 @@ from warmturn_server.runtime.runner import Runner
 _NAME = b"warmturn-cache "
 _FIRST_LINE = _NAME + b"1\n"  # the format's version
 _NUMBER_SIZE = 4
+# Each turn writes its last chunk again, and a shared prefix ends in one that is not shared. Smaller means more files.
+_CHUNK_TOKENS = 64
+
+
+def chunk_size(block_size: int) -> int:
+    """Returns the tokens in a chunk, which is the unit that tiers store and share. It is whole blocks."""
+    return max(1, _CHUNK_TOKENS // block_size) * block_size
 
 
 class CorruptSnapshotError(Exception):
@@ -27,38 +34,51 @@ class ForeignSnapshotError(Exception):
 
 @dataclass(eq=False)
 class Snapshot:
-    """One sequence's tokens, KV blocks, and window blocks or recurrent states, in host memory."""
+    """One sequence's tokens, KV blocks, and window blocks or recurrent states, in host memory.
+
+    It may lack the chunks that its destination already has.
+    """
 
     token_ids: list[int]
-    blocks: Bytes  # a row for each block, with all layers
+    chunks: dict[int, Bytes] = field(default_factory=dict)  # by index. Each has a row for each block, with all layers
     states: dict[int, Bytes] = field(default_factory=dict)  # the rows of the runner's `group`, by key
 
     @property
     def size(self) -> int:
         """Its size in bytes."""
-        return self.blocks.size + sum(state.size for state in self.states.values())
-
-    @classmethod
-    def empty_for(cls, runner: Runner, cache: SequenceCache) -> "Snapshot":
-        """Returns a snapshot with the cache's tokens, and room for its blocks."""
-        shape = -(-len(cache.token_ids) // runner.block_size), runner.saved_block_bytes
-        return cls(list(cache.token_ids), np.empty(shape, np.uint8))
+        return sum(rows.size for rows in (*self.chunks.values(), *self.states.values()))
 
     def read_from(self, runner: Runner, cache: SequenceCache, blocks: range) -> None:
-        """Fills in these blocks from the device."""
-        end = min(blocks.stop * runner.block_size, len(cache.token_ids))
-        positions = range(blocks.start * runner.block_size, end)
-        self.states |= runner.read(cache, positions, self.blocks[blocks.start : blocks.stop])
+        """Fills in these blocks from a cache that starts with the snapshot's tokens."""
+        size, length = runner.block_size, len(self.token_ids)
+        for index, positions, rows in _by_chunk(size, blocks.start * size, min(blocks.stop * size, length)):
+            if index not in self.chunks:
+                num_tokens = min(chunk_size(size), length - index * chunk_size(size))
+                self.chunks[index] = np.empty((-(-num_tokens // size), runner.saved_block_bytes), np.uint8)
+            self.states |= runner.read(cache, positions, self.chunks[index][rows])
 
     def write_to(self, runner: Runner, cache: SequenceCache, end: int) -> None:
         """Extends a cache that holds a prefix of this snapshot to `end` tokens. It must own the blocks for them."""
-        first, stop = len(cache.token_ids) // runner.block_size, -(-end // runner.block_size)
-        runner.write(cache, range(first * runner.block_size, end), self.blocks[first:stop], self.states)
-        cache.token_ids += self.token_ids[len(cache.token_ids) : end]
+        size = runner.block_size
+        for index, positions, rows in _by_chunk(size, len(cache.token_ids) // size * size, end):
+            runner.write(cache, positions, self.chunks[index][rows], self.states)
+            cache.token_ids += self.token_ids[len(cache.token_ids) : positions.stop]
 
     def resumable(self, runner: Runner, length: int) -> int:
         """Returns the longest prefix, up to `length`, from which the model can go on."""
         return runner.group.resumable(self.states, length) if runner.group else length
+
+
+def _by_chunk(block_size: int, start: int, end: int) -> Iterator[tuple[int, range, slice]]:
+    """Splits positions, from a block's start on. Yields each chunk's index, its positions, and their rows in it."""
+    size = chunk_size(block_size)
+    for index in range(start // size, -(-end // size)):
+        first, stop = max(start - index * size, 0), min(end - index * size, size)
+        yield (
+            index,
+            range(index * size + first, index * size + stop),
+            slice(first // block_size, -(-stop // block_size)),
+        )
 
 
 @dataclass(frozen=True)
@@ -95,10 +115,11 @@ class SnapshotFormat:
     def encode(self, snapshot: Snapshot) -> Iterator[bytes | memoryview]:
         """Yields the snapshot's bytes in pieces, without copying its blocks."""
         header = msgspec.json.encode(_Header(self.signature, snapshot.token_ids, list(snapshot.states)))
+        chunks = (snapshot.chunks[index] for index in range(len(snapshot.chunks)))
         start, checksum = _FIRST_LINE + len(header).to_bytes(_NUMBER_SIZE) + header, 0
         for piece in (
             memoryview(start),
-            *(rows.reshape(-1).data for rows in (snapshot.blocks, *snapshot.states.values())),
+            *(rows.reshape(-1).data for rows in (*chunks, *snapshot.states.values())),
         ):
             checksum = zlib.crc32(piece, checksum)
             yield piece
@@ -125,7 +146,8 @@ class SnapshotFormat:
             raise CorruptSnapshotError
         blocks, states = np.split(np.frombuffer(body[end:], np.uint8), [self._data_size(num_tokens, 0)])
         by_position = dict(zip(positions, states.reshape(len(positions), self.state_bytes), strict=True))
-        return Snapshot(header.token_ids, blocks.reshape(-1, self.block_bytes), by_position)
+        rows, step = blocks.reshape(-1, self.block_bytes), chunk_size(self.block_size) // self.block_size
+        return Snapshot(header.token_ids, dict(enumerate(np.split(rows, range(step, len(rows), step)))), by_position)
 
     def is_whole(self, snapshot: Snapshot) -> bool:
         """Returns whether the model can go on from the snapshot's end."""
@@ -134,7 +156,7 @@ class SnapshotFormat:
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         """Returns whether the snapshot is free of NaN and infinity."""
-        rows = [(row, self.kv_type) for row in snapshot.blocks]
+        rows = [(row, self.kv_type) for row in snapshot.chunks.values()]
         rows += [(row, self.state_type) for row in snapshot.states.values()]
         return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)
 

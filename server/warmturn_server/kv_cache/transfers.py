@@ -1,16 +1,18 @@
 """Moves caches between the device and snapshots, a slice at a time so that the steps between stay regular."""
 
 import logging
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import monotonic
 
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource, CacheUser
+from warmturn_server.kv_cache.manifest import Manifest, Piece, scope_of
 from warmturn_server.kv_cache.prefix_index import common_length
-from warmturn_server.kv_cache.snapshot import Snapshot
-from warmturn_server.kv_cache.tiers import Fetched, Tiers
-from warmturn_server.runtime.batch import SequenceCache
+from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat, chunk_size
+from warmturn_server.kv_cache.tiers import Fetched, Saving, Tiers, fetched
+from warmturn_server.runtime.batch import Bytes, SequenceCache
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.window_blocks import WindowBlocks
 
@@ -23,6 +25,7 @@ _RESTORES_AT_ONCE = 4
 # A restore is skipped only if that saves this long, and timed only if it is large enough to show the speed.
 _SECONDS_WORTH_SAVING = 0.05
 _SMALLEST_TIMED_BYTES = 4 << 20
+_REMOTE_SECONDS = 2  # that a read may take while the speed of computing is not known yet
 
 
 def _blocks_in_a_slice(runner: Runner) -> int:
@@ -30,20 +33,54 @@ def _blocks_in_a_slice(runner: Runner) -> int:
     return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // block_bytes)
 
 
+def manifest_of(runner: Runner, cache: SequenceCache) -> Manifest:
+    """Names the pieces of a cache as it is now."""
+    saved_as, length = SnapshotFormat.of(runner), len(cache.token_ids)
+    state_keys = [key for key in runner.group.held.get(cache, ()) if key <= length] if runner.group else []
+    return Manifest.of(saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), cache.token_ids, state_keys)
+
+
+def copy_piece(runner: Runner, cache: SequenceCache | None, manifest: Manifest, piece: Piece) -> list[Bytes] | None:
+    """Copies one piece off the device, unless the cache has since lost it. The cache may have grown, and be running."""
+    end = min((piece.index + 1) * (size := chunk_size(runner.block_size)), len(manifest.token_ids))
+    if not cache or cache.token_ids[:end] != manifest.token_ids[:end]:
+        return None
+    snapshot, num_blocks = Snapshot(manifest.token_ids), size // runner.block_size
+    try:
+        snapshot.read_from(runner, cache, range(piece.index * num_blocks, (piece.index + 1) * num_blocks))
+    except Exception:
+        log.exception("could not copy a cache for --kv-shared")
+        return None
+    return piece.parts_in(snapshot)
+
+
 class SnapshotCopy:
     """Copies a cache into a snapshot, a slice at a time. The cache must not change meanwhile."""
 
-    def __init__(self, runner: Runner, cache: SequenceCache) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        cache: SequenceCache,
+        snapshot: Snapshot | None = None,
+        chunks: Iterable[int] | None = None,
+    ) -> None:
+        """It copies into a new snapshot and all chunks, unless these are given."""
         self._runner = runner
-        self._num_copied = 0
-        self.snapshot = Snapshot.empty_for(runner, cache)
+        step, end = chunk_size(runner.block_size) // runner.block_size, -(-len(cache.token_ids) // runner.block_size)
+        starts = range(0, end, step) if chunks is None else (index * step for index in chunks)
+        self._blocks = deque(range(start, min(start + step, end)) for start in starts)
+        self.snapshot = snapshot or Snapshot(list(cache.token_ids))
 
     def advance(self, cache: SequenceCache) -> bool:
         """Copies the next slice, and returns whether the snapshot is complete."""
-        end = min(self._num_copied + _blocks_in_a_slice(self._runner), len(self.snapshot.blocks))
-        self.snapshot.read_from(self._runner, cache, range(self._num_copied, end))
-        self._num_copied = end
-        return end == len(self.snapshot.blocks)
+        room = _blocks_in_a_slice(self._runner)
+        while self._blocks and room > 0:
+            blocks = self._blocks.popleft()
+            self.snapshot.read_from(self._runner, cache, blocks[:room])
+            if blocks[room:]:
+                self._blocks.appendleft(blocks[room:])
+            room -= len(blocks)
+        return not self._blocks
 
 
 class Saver:
@@ -52,7 +89,7 @@ class Saver:
     def __init__(self, runner: Runner, tiers: Tiers) -> None:
         self._runner = runner
         self._tiers = tiers
-        self._current: tuple[SequenceCache, SnapshotCopy] | None = None
+        self._current: tuple[SequenceCache, Saving, SnapshotCopy] | None = None
 
     def wants(self, cache: SequenceCache) -> bool:
         """Returns whether a cache has tokens that no tier holds yet, and would fit in one."""
@@ -69,13 +106,18 @@ class Saver:
             return False
         try:
             if not self._current or self._current[0] is not cache:
-                self._current = cache, SnapshotCopy(self._runner, cache)
-            if not self._current[1].advance(cache):
+                self._abandon_current()
+                saving = self._tiers.begin(cache.key, manifest_of(self._runner, cache))
+                self._current = cache, saving, SnapshotCopy(self._runner, cache, saving.snapshot, saving.missing_chunks)
+            _, saving, copy = self._current
+            if not copy.advance(cache):
                 return True
-            self._tiers.put(cache.key, self._current[1].snapshot)
+            self._tiers.put(saving)
+            self._current = None
         except Exception:
             log.exception("could not save a cache; it will be computed again")
-        cache.is_saved, self._current = True, None
+            self._abandon_current()
+        cache.is_saved = True
         return True
 
     def save(self, cache: SequenceCache) -> None:
@@ -86,19 +128,26 @@ class Saver:
     def abandon(self, cache: SequenceCache) -> None:
         """Drops a half-made copy of a cache. Call it before the cache changes."""
         if self._current and self._current[0] is cache:
-            self._current = None
+            self._abandon_current()
 
     def save_to_disk(self, caches: Sequence[SequenceCache]) -> None:
         """Saves caches at a shutdown, the most recently used first in case the process is killed early."""
+        self._abandon_current()  # it may be meant for host memory
         with self._tiers.closing([cache.key for cache in caches]):
             for cache in reversed(caches):
                 self.save(cache)
+
+    def _abandon_current(self) -> None:
+        if self._current:
+            self._tiers.abandon(self._current[1])
+        self._current = None
 
 
 @dataclass
 class _Restore:
     request: CacheUser
     key: Hashable | None
+    tier: CacheSource
     fetched: Future[Fetched]
     read_seconds: float = 0
     copy_seconds: float = 0
@@ -106,7 +155,10 @@ class _Restore:
 
 
 class Restorer:
-    """Fills pinned caches from their saved copies. A few go at once, so that a slow file holds up no other."""
+    """Fills pinned caches from their saved copies. A few go at once, so that a slow file holds up no other.
+
+    A cache that is still behind its session after this replica's own tiers goes on with the one that replicas share.
+    """
 
     def __init__(
         self, runner: Runner, tiers: Tiers, saved_key: Callable[[CacheUser], Hashable | None], wake: Callable[[], None]
@@ -116,6 +168,7 @@ class Restorer:
         self._saved_key = saved_key
         self._wake = wake
         self._restores: dict[SequenceCache, _Restore] = {}
+        self._prefill_token_seconds = 0.0
         self._token_seconds: dict[CacheSource, float] = {}  # what restoring a token from each tier has cost
 
     def advance(self, running: Collection[tuple[CacheUser, SequenceCache]], prefill_token_seconds: float) -> bool:
@@ -123,12 +176,13 @@ class Restorer:
 
         `prefill_token_seconds` is what computing a token costs instead, or 0 if that is not known.
         """
+        self._prefill_token_seconds = prefill_token_seconds
         unrestored = {cache: request for request, cache in running if not cache.is_restored}
         self._restores = {key: item for key, item in self._restores.items() if unrestored.get(key) is item.request}
         has_advanced = False
         for cache, request in unrestored.items():
             if cache not in self._restores and len(self._restores) < _RESTORES_AT_ONCE:
-                self._begin(request, cache, prefill_token_seconds)
+                self._begin(request, cache)
                 has_advanced |= cache.is_restored
         # Alone in the batch, a request holds no other up, so it is restored in one go.
         num_blocks = _blocks_in_a_slice(self._runner) if len(running) > 1 else self._runner.num_blocks
@@ -138,15 +192,41 @@ class Restorer:
                 has_advanced = True
         return has_advanced
 
-    def _begin(self, request: CacheUser, cache: SequenceCache, prefill_token_seconds: float) -> None:
-        imported = request.cache_query.imported_snapshot
-        key = None if imported else self._saved_key(request)
-        num_tokens = len(request.token_ids) - len(cache.token_ids)
-        if not imported and self._is_slower_than_prefill(self._tiers.tier_of(key), num_tokens, prefill_token_seconds):
-            self._end(request, cache, key)
+    def _begin(self, request: CacheUser, cache: SequenceCache) -> None:
+        if imported := request.cache_query.imported_snapshot:
+            self._await(cache, _Restore(request, None, CacheSource.HOST, fetched((imported, CacheSource.HOST))))
+        elif (key := self._saved_key(request)) is None or self._is_slower(
+            tier := self._tiers.tier_of(key), request, cache
+        ):
+            self._begin_remote(request, cache, key)
+        else:
+            self._await(
+                cache, _Restore(request, key, tier, self._tiers.fetch(key, request.cacheable_ids, len(cache.token_ids)))
+            )
+
+    def _begin_remote(self, request: CacheUser, cache: SequenceCache, local_key: Hashable | None) -> None:
+        query, remote, start = request.cache_query, self._tiers.remote, len(cache.token_ids)
+        if local_key == query.key:
+            self._tiers.moved_up(local_key)
+        if not (remote and is_behind(request, start)) or self._is_slower(CacheSource.REMOTE, request, cache):
+            self._end(cache)
             return
-        began_at = monotonic()
-        restore = self._restores[cache] = _Restore(request, key, self._tiers.fetch(key, imported))
+        keys = [key for key in (query.key, query.parent_key) if isinstance(key, str)]
+        scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
+        seconds = (
+            self._prefill_token_seconds * (query.expected_length - start) / 2
+            if self._prefill_token_seconds
+            else _REMOTE_SECONDS
+        )
+        self._await(
+            cache,
+            _Restore(
+                request, None, CacheSource.REMOTE, remote.fetch(keys, scope, request.cacheable_ids, start, seconds)
+            ),
+        )
+
+    def _await(self, cache: SequenceCache, restore: _Restore) -> None:
+        self._restores[cache], began_at = restore, monotonic()
 
         def on_read(_: object) -> None:
             restore.read_seconds = monotonic() - began_at
@@ -154,23 +234,25 @@ class Restorer:
 
         restore.fetched.add_done_callback(on_read)
 
-    def _is_slower_than_prefill(self, tier: CacheSource, num_tokens: int, prefill_token_seconds: float) -> bool:
-        """Only a GPU can prefill faster than a disk reads."""
-        excess = self._token_seconds.get(tier, 0) - prefill_token_seconds
-        if self._runner.is_asynchronous and prefill_token_seconds and excess * num_tokens > _SECONDS_WORTH_SAVING:
+    def _is_slower(self, tier: CacheSource, request: CacheUser, cache: SequenceCache) -> bool:
+        """Returns whether computing would be quicker. Only a GPU can prefill faster than its own disk reads."""
+        excess = self._token_seconds.get(tier, 0) - self._prefill_token_seconds
+        can_be_slower = self._prefill_token_seconds and (self._runner.is_asynchronous or tier is CacheSource.REMOTE)
+        if can_be_slower and excess * (len(request.token_ids) - len(cache.token_ids)) > _SECONDS_WORTH_SAVING:
             self._token_seconds[tier] *= 0.9  # so that a tier that was slow for a while gets measured again
             return True
         return False
 
     def _load(self, cache: SequenceCache, restore: _Restore, num_blocks: int) -> int:
         """Copies up to `num_blocks` to the device, and returns how many it did."""
-        runner, hit, fetched = self._runner, restore.request.cache_hit, restore.fetched.result()
-        if isinstance(fetched, CacheMiss):
-            hit.miss = fetched
-            self._end(restore.request, cache, restore.key)
+        runner, hit, result = self._runner, restore.request.cache_hit, restore.fetched.result()
+        if isinstance(result, CacheMiss):
+            hit.miss = hit.miss if result is CacheMiss.ABSENT and restore.tier is CacheSource.REMOTE else result
+            self._go_on(cache, restore)
             return 0
-        (snapshot, tier), start, started_at = fetched, len(cache.token_ids), monotonic()
-        hit.held_length = max(hit.held_length, len(snapshot.token_ids))
+        (snapshot, tier), start, started_at = result, len(cache.token_ids), monotonic()
+        if restore.key in (None, restore.request.cache_query.key, restore.request.cache_query.parent_key):
+            hit.held_length = max(hit.held_length, len(snapshot.token_ids))
         length = snapshot.resumable(runner, common_length(snapshot.token_ids, restore.request.cacheable_ids))
         end = min(length, (start // runner.block_size + num_blocks) * runner.block_size)
         try:
@@ -185,13 +267,24 @@ class Restorer:
             length = restore.num_tokens = 0
         if end >= length:
             if restore.num_tokens * runner.saved_block_bytes >= _SMALLEST_TIMED_BYTES * runner.block_size:
-                cost = restore.read_seconds / len(snapshot.token_ids) + restore.copy_seconds / restore.num_tokens
+                cost = (restore.read_seconds + restore.copy_seconds) / restore.num_tokens
                 self._token_seconds[tier] = (cost + self._token_seconds.get(tier, cost)) / 2
-            self._end(restore.request, cache, restore.key)
+            self._go_on(cache, restore)
         return max(0, -(-end // runner.block_size) - start // runner.block_size) if end > start else 0
 
-    def _end(self, request: CacheUser, cache: SequenceCache, key: Hashable | None) -> None:
-        if key == request.cache_query.key:
-            self._tiers.moved_up(key)
+    def _go_on(self, cache: SequenceCache, restore: _Restore) -> None:
+        if restore.key is None:  # it was an import's, or the last tier
+            self._end(cache)
+        else:
+            self._begin_remote(restore.request, cache, restore.key)
+
+    def _end(self, cache: SequenceCache) -> None:
         cache.is_restored = True
         self._restores.pop(cache, None)
+
+
+def is_behind(request: CacheUser, length: int) -> bool:
+    """Returns whether a request with `length` cached tokens lacks some that its session has computed elsewhere."""
+    expected = min(request.cache_query.expected_length, len(request.cacheable_ids))
+    # A cache that held that many is current, and its prompt has changed.
+    return max(length, request.cache_hit.held_length) < expected

@@ -36,7 +36,7 @@ class SequenceCache:
     key: Hashable = None
     prefix_namespace: Hashable = None  # caches share prefixes within one namespace; None shares with none
     is_restored: bool = True  # no copy in a lower tier has more tokens to add
-    is_worth_saving: bool = False  # it belongs to a session, and has tokens that it computed itself
+    is_worth_saving: bool = False  # it has tokens that it computed itself, and a later request could find it
     is_saved: bool = False
 
 

@@ -68,8 +68,9 @@ class WindowBlocks(LayerGroup):
 
     def save(self, cache: SequenceCache, positions: range) -> dict[int, Bytes]:
         saved = super().save(cache, positions)
-        if filled := positions.stop % self._size:
-            self.pools.zero_tokens_from(filled, saved[positions.stop - filled + 1])
+        # A cache that has grown since may no longer hold that block.
+        if (filled := positions.stop % self._size) and (key := positions.stop - filled + 1) in saved:
+            self.pools.zero_tokens_from(filled, saved[key])
         return saved
 
     def load(self, cache: SequenceCache, saved: Mapping[int, Bytes], positions: range) -> None:

@@ -86,7 +86,8 @@ class TurnService:
     async def generate_unstored(self, session: Session, request: TurnRequest, send: Send) -> Finish:
         """Answers as a turn would, but changes neither the session nor its cache, and so needs no lease."""
         turn = await self._render(session, session, request, "")
-        cache = replace(turn.cache, key=ScratchKey(), parent_key=session.uid)
+        # A saved copy would outlast the session's deletion.
+        cache = replace(turn.cache, key=ScratchKey(may_be_saved=False), parent_key=session.uid)
         async with open_stream(self._engine, send) as stream:
             return (await self.answer(replace(turn, cache=cache), stream, asyncio.Event())).finish
 

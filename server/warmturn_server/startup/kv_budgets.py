@@ -4,6 +4,7 @@ import gc
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from warmturn_server.kv_cache.disk import DiskTier
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
@@ -14,6 +15,11 @@ from warmturn_server.runtime.devices import usable_memory
 from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.recurrent_states import FEWEST_STATES
+from warmturn_server.sessions.store.interface import Store
+
+if TYPE_CHECKING:
+    from warmturn_server.kv_cache.bucket import Bucket
+    from warmturn_server.kv_cache.remote import RemoteTier
 
 log = logging.getLogger(__name__)
 
@@ -90,3 +96,17 @@ def open_tiers(
         log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
         files = None
     return Tiers(host_bytes, files)
+
+
+def open_bucket(url: str) -> "Bucket":
+    """Checks the URL of `--kv-shared`. A store that is down is no error, since caches can be computed."""
+    from warmturn_server.kv_cache.bucket import Bucket  # most servers do not need its library
+
+    return Bucket(url)
+
+
+def open_remote(bucket: "Bucket", budget: int, saved_as: SnapshotFormat, sessions: Store) -> "RemoteTier":
+    """Starts the tier that replicas share."""
+    from warmturn_server.kv_cache.remote import RemoteTier
+
+    return RemoteTier(bucket, budget, saved_as, sessions.missing)

@@ -33,7 +33,7 @@ def replicas(request, tiny_model, data_dir, folder):
         store = valkey.url if request.param == "valkey" else f"sqlite:{folder}/sqlite/sessions.db"
         if request.param == "postgresql":
             store = request.getfixturevalue("postgres_server").new_database()
-        options = ["--store", store, "--precision", "fp32", "--lease", "1s", "--kv-dir", folder / "kv"]
+        options = ["--store", store, "--precision", "fp32", "--lease", "1s", "--kv-dir", folder / f"{request.param}-kv"]
         options += ["--kv-memory", "32MiB"]
         with Server(tiny_model, data_dir, *options) as first, Server(tiny_model, data_dir, *options) as second:
             yield first, second
