@@ -18,7 +18,7 @@ GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
 
-.PHONY: run test test-full gpu-check lint stubs check-stubs baseline native-peer bench clean
+.PHONY: run test test-full test-cluster gpu-check lint stubs check-stubs baseline native-peer bench clean
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
@@ -30,6 +30,10 @@ test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(LLA
 # The same tests with many more random cases, and the long ones.
 test-full: $(LLAMA_QUANTIZE)
 	$(MAKE) test ARGS="--full --timeout=3600 $(ARGS)"
+
+# Runs the chart under load on the cluster that ARGS names. docs/kubernetes.md has the steps for kind.
+test-cluster: $(PACKAGE) .venv/.group-test build/tools/.installed
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/python -m tests.cluster $(ARGS)
 
 # Checks a GPU against the CPU and measures it. Writes build/gpu-check.md.
 gpu-check: $(PACKAGE) .venv/.group-test

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import signal
 import socket
 import struct
 import threading
@@ -168,6 +169,8 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
         assert all(deployment.metric(index, "replies_total") > 10 for index in range(2))
         assert_http_keeps_to_one_replica(deployment, deployment.openai(tmp_path / "client"))
 
+        assert_one_channel_holds_many_calls(deployment)
+
         for index, pod in enumerate(deployment.replicas):
             pod.process.terminate()
             assert pod.process.wait(60) == 0
@@ -176,6 +179,8 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
             deployment.wait_until_in_rotation(index)
             load.next_turns(2)
             assert deployment.metric(index, "replies_total", source="disk")  # its sessions came back to it
+        deployment.replicas[0].process.send_signal(signal.SIGSTOP)  # like a dead node, it closes no socket
+        load.next_turns(3)
         deployment.replicas[0].kill()
         load.next_turns(3)
         assert load.warm_share() >= 0.95
@@ -187,6 +192,17 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
             assert not [entry for entry in map(json.loads, pod.log.splitlines()) if entry["level"] == "error"]
         if has_tls:
             assert_tls_is_enforced_and_rotated(deployment)
+        deployment.proxy.process.send_signal(signal.SIGUSR1)
+        assert deployment.proxy.process.wait(20) == 0
+
+
+def assert_one_channel_holds_many_calls(deployment):
+    with deployment.client(timeout=30) as client, ExitStack() as calls:
+        turn = calls.enter_context((session := client.create_session()).generate("Hi", **letters_only(10**5)))
+        next(turn)
+        for _ in range(150):  # each waits for the turn's commit
+            calls.enter_context(session.watch(turn.request_id))
+        assert session.cancel_turn()
 
 
 def assert_http_keeps_to_one_replica(deployment, api):

@@ -51,7 +51,7 @@ def test_health_from_start_to_exit(tiny_model, data_dir, tmp_path):
         template.write_text(TEMPLATE)
         server.wait_until_listening()
         eventually(lambda: ports.state() == (True, True))
-        assert http_get(ports.metrics, "/ready")[0] == 200
+        assert [http_get(ports.metrics, path)[0] for path in ("/ready", "/ready?draining=404")] == [200, 200]
         with grpc.insecure_channel(ports.health) as channel, pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
             SessionServiceStub(channel).ListSessions(pb.ListSessionsRequest())
 
@@ -61,7 +61,7 @@ def test_health_from_start_to_exit(tiny_model, data_dir, tmp_path):
             next(running := server.client.create_session().generate("Hi", **letters_only(10**6)))
             server.process.terminate()
             eventually(lambda: ports.state() == (True, False))
-            assert http_get(ports.metrics, "/ready")[0] == 503
+            assert [http_get(ports.metrics, path)[0] for path in ("/ready", "/ready?draining=404")] == [503, 404]
             assert [response.status for response in watch] == [health_pb2.HealthCheckResponse.NOT_SERVING]
             running.cancel()
             assert server.process.wait(30) == 0

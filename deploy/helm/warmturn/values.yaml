@@ -45,7 +45,8 @@ server:
   saveSeconds: 30
   # For the download, the compile and the load.
   startupSeconds: 1800
-  # A rolling update waits this long after each pod, so that DNS and the proxies have it before the next one goes.
+  # A pod is not ready for this long, and a rolling update then waits as long again, so that DNS and the proxies have
+  # it before the next one goes.
   minReadySeconds: 35
   extraArgs: []
   extraEnv: []
@@ -56,6 +57,8 @@ server:
 # A request with no limit of its own is also the limit.
 resources: {}
 runtimeClassName: ""
+# For a cloud's workload identity, instead of sharedCache.existingSecret.
+serviceAccountName: ""
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
@@ -94,8 +97,18 @@ persistence:
   sessions:
     size: 10Gi
 
+# Caches that all replicas read and write, so that a session is warm on any. Set `url` or `existingClaim`.
+sharedCache:
+  # s3://BUCKET/PREFIX, gs://… or az://…. No other installation may use the prefix.
+  url: ""
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL.
+  existingSecret: ""
+  # A ReadWriteMany claim.
+  existingClaim: ""
+  size: 100Gi
+
 store:
-  # bundled: one Valkey pod. external: yours, at `url`. embedded: SQLite, for a single replica.
+  # bundled: one Valkey pod. external: your PostgreSQL or Valkey, at `url`. embedded: SQLite, for a single replica.
   type: bundled
   # Without the password.
   url: ""

@@ -62,11 +62,13 @@ def _serve_metrics(address: Address, health: Health, metrics: CollectorRegistry)
         timeout = 10
 
         def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
+            path, _, query = self.path.partition("?")
             if path == "/metrics":
                 super().do_GET()
                 return
-            self.send_response(404 if path != "/ready" else 200 if health.is_ready else 503)
+            # HAProxy takes 404 to mean no new calls, and any other failure to mean that open ones are lost.
+            is_draining = query == "draining=404" and health.is_draining and health.is_alive
+            self.send_response(404 if path != "/ready" or is_draining else 200 if health.is_ready else 503)
             self.send_header("Content-Length", "0")
             self.end_headers()
 

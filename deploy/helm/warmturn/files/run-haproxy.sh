@@ -5,14 +5,23 @@ config=$1 tls=$2
 
 fingerprint() { cat "$tls"/* 2>/dev/null | cksum; }
 
-(
-  seen=$(fingerprint)
-  while sleep 2 && kill -0 $$ 2>/dev/null; do
-    now=$(fingerprint)
-    if [ "$now" != "$seen" ] && haproxy -c -q -f "$config"; then
-      kill -USR2 $$
-      seen=$now
-    fi
-  done
-) &
-exec haproxy -W -db -f "$config"
+# A kernel without IPv6 would refuse the address that binds both.
+if [ -e /proc/net/if_inet6 ]; then export ANY_ADDRESS=::; else export ANY_ADDRESS='*'; fi
+
+# This shell stays process 1. Were HAProxy that, it would wait for the watcher too, and never exit by itself.
+seen=$(fingerprint)
+haproxy -W -db -f "$config" &
+master=$!
+trap 'kill -USR1 $master' USR1
+trap 'kill -TERM $master' TERM INT
+
+while kill -0 $master 2>/dev/null; do
+  sleep 1 &
+  wait $!
+  now=$(fingerprint)
+  if [ "$now" != "$seen" ] && haproxy -c -q -f "$config"; then
+    kill -USR2 $master
+    seen=$now
+  fi
+done
+wait $master

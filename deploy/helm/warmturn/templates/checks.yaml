@@ -8,6 +8,9 @@
 {{- if regexMatch ":[^/@]*@|[?&]password=" .store.url }}
 {{- fail "store.url would show its password to anyone who can read the pod: put that in store.existingSecret" }}
 {{- end }}
+{{- if and (.sharedCache).url (.sharedCache).existingClaim }}
+{{- fail "sharedCache.url and sharedCache.existingClaim are both set: give one of them" }}
+{{- end }}
 {{- if has .server.precision (ternary (list "fp16" "bf16") (list "fp32") (eq .profile "cpu")) }}
 {{- fail (printf "server.precision=%s does not run on %s" .server.precision .profile) }}
 {{- end }}

@@ -3,7 +3,7 @@
 {{- $httpPort := include "warmturn.httpPort" . }}
 {{- $policy := .Values.networkPolicy }}
 {{- $ports := .Values.server.ports }}
-# Egress stays open, for the Hub, an external store and a collector. The kubelet's probes need no rule.
+# Egress stays open, for the Hub, an external store, a bucket and a collector. The kubelet's probes need no rule.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

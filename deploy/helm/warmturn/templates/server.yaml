@@ -1,5 +1,6 @@
 {{- $name := include "warmturn.name" . }}
 {{- $httpPort := include "warmturn.httpPort" . }}
+{{- $shared := .Values.sharedCache | default dict }}
 {{- $component := list . "server" }}
 {{- $server := .Values.server }}
 {{- $persistence := .Values.persistence }}
@@ -39,7 +40,7 @@ spec:
       {{- include "warmturn.podBasics" . | nindent 6 }}
       {{- include "warmturn.spread" $component | nindent 6 }}
       terminationGracePeriodSeconds: {{ include "warmturn.graceSeconds" . }}
-      {{- range $field := list "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $field := list "runtimeClassName" "serviceAccountName" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
       {{- with index $.Values $field }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
@@ -79,6 +80,10 @@ spec:
             - {{ printf "--%s=%s" $flag (kindIs "string" $value | ternary $value (int64 $value) | toString) | quote }}
             {{- end }}
             {{- end }}
+            {{- if or $shared.url $shared.existingClaim }}
+            - {{ printf "--kv-shared=%s" ($shared.url | default "file:///shared") | quote }}
+            - --kv-shared-size={{ $shared.size | default "100Gi" }}
+            {{- end }}
             {{- if $isEmbedded }}
             - --store=sqlite:/sessions/sessions.db
             {{- else }}
@@ -116,6 +121,10 @@ spec:
             {{- with $server.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with $shared.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ . | quote }}}
+          {{- end }}
           ports:
             {{- range $port, $number := $server.ports }}
             - {name: {{ $port }}, containerPort: {{ $number }}}
@@ -130,6 +139,8 @@ spec:
             failureThreshold: {{ div (add $server.startupSeconds 1) 2 }}
           readinessProbe:
             grpc: {port: {{ $server.ports.health }}}
+            # Disruption budgets ignore minReadySeconds, and so does this StatefulSet before Kubernetes 1.34.
+            initialDelaySeconds: {{ $server.minReadySeconds }}
             periodSeconds: 3
             timeoutSeconds: 3
             failureThreshold: 2
@@ -153,6 +164,9 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: models, mountPath: /models}
             - {name: caches, mountPath: /caches}
+            {{- if $shared.existingClaim }}
+            - {name: shared, mountPath: /shared}
+            {{- end }}
             {{- if $isEmbedded }}
             - {name: sessions, mountPath: /sessions}
             {{- end }}
@@ -171,6 +185,9 @@ spec:
         - {name: models, persistentVolumeClaim: {claimName: {{ $persistence.models.existingClaim | quote }}}}
         {{- else if not $claimsModels }}
         - {name: models, emptyDir: {}}
+        {{- end }}
+        {{- with $shared.existingClaim }}
+        - {name: shared, persistentVolumeClaim: {claimName: {{ . | quote }}}}
         {{- end }}
         {{- if not $persistence.caches.enabled }}
         - {name: caches, emptyDir: {}}
