@@ -112,13 +112,15 @@ def test_a_prefix_is_stored_once_a_turn_adds_little_and_a_delete_outlives_the_wr
     assert "Traceback" not in writer.log + other.log
 
 
-def test_a_deletion_that_no_replica_saw_is_made_up_for(on_a_folder, serve, tmp_path):
+def test_a_deletion_that_no_replica_saw_is_made_up_for_and_other_files_stay(on_a_folder, serve, tmp_path):
     on_a_folder.create((server := on_a_folder.start()).client, "s")
     server.kill()
     serve("--store", f"sqlite:{tmp_path}/s.db").client.session("s").delete()
-    on_a_folder.objects.put("chunks/" + "0" * 32, b"stray")
+    others = {"chunks/" + "0" * 32, "sessions/notes/today.txt", "refs/heads/main"}
+    for path in (*others, f"chunks/{'0' * 32}.chunk"):
+        on_a_folder.objects.put(path, b"stray")
     on_a_folder.start()
-    eventually(lambda: not on_a_folder.sizes())
+    eventually(lambda: on_a_folder.sizes().keys() == others)
 
 
 @pytest.mark.parametrize("num_written", range(4))
@@ -165,7 +167,7 @@ def test_damage_costs_a_recompute_and_is_mended(on_a_folder, client):
         on_a_folder.create(first.client, name, name * 400)
         (path,) = on_a_folder.sizes("sessions").keys() - before.keys()
         if index is not None:
-            path = "chunks/" + Manifest.decode(bytes(objects.get(path).bytes())).pieces[index].name
+            path = f"chunks/{Manifest.decode(bytes(objects.get(path).bytes())).pieces[index].name}.chunk"
         objects.put(path, bytes(objects.get(path).bytes()).replace(b"\0", b"\1", 1)[:-1] + b"?")
         reply, cold = on_a_folder.turn(second.client, name), client.create_session(system_prompt=name * 400, **GREEDY)
         assert (reply.finish.usage.cached_token_count, reply.finish.cache_miss) == (num_cached, miss)
@@ -204,6 +206,7 @@ def test_a_shutdown_writes_the_last_turn_first(replicas):
     first, second = replicas.start(), replicas.start()
     reply = first.client.create_session(session_id="s", system_prompt=SYSTEM * 9, **GREEDY).generate("Hi").result()
     first.stop()
+    assert (first.process.returncode, "Traceback" in first.log) == (0, False)
     assert (
         second.client.session("s").generate("And?").result().finish.usage.cached_token_count
         >= reply.finish.usage.prompt_token_count

@@ -1,6 +1,6 @@
 """Sessions' caches in an object store that all replicas share. It has no locks or counters, only these objects:
 
-    chunks/NAME             a piece
+    chunks/NAME.chunk       a piece
     refs/NAME/KEY           empty: the session's cache holds that piece
     sessions/KEY/STAMP      a manifest whose pieces are all written. Stamps sort by time
     sessions/KEY/STAMP.new  one whose pieces are being written
@@ -10,6 +10,7 @@ goes with its last ref. Two replicas that race may lose a piece, which costs a r
 """
 
 import asyncio
+import re
 import secrets
 import time
 from collections import defaultdict
@@ -36,6 +37,8 @@ FAILURES = BaseError, OSError  # which includes timeouts
 _NEW = ".new"
 _REQUESTS_AT_ONCE = 8  # for one cache
 _ABANDONED_SECONDS = 120  # after which no writer is still at work on a manifest or a piece
+# The folder may hold other things, which a survey must not delete.
+_OURS = re.compile(r"chunks/[0-9a-f]{32}\.chunk|refs/[0-9a-f]{32}/\w+|sessions/\w+/\d{20}-[0-9a-f]{8}(\.new)?")
 _SCHEMES = ("s3", "gs", "az", "abfs", "abfss")
 
 
@@ -80,7 +83,7 @@ class Bucket:
 
     async def piece(self, piece: Piece, block_bytes: int) -> list[Bytes]:
         """Reads and verifies a piece."""
-        return await asyncio.to_thread(piece.decode, await self._get(f"chunks/{piece.name}"), block_bytes)
+        return await asyncio.to_thread(piece.decode, await self._get(_path_of(piece.name)), block_bytes)
 
     async def write(
         self, key: str, manifest: Manifest, parts_of: Callable[[Piece], Awaitable[list[Bytes] | None]]
@@ -96,10 +99,10 @@ class Bucket:
             nonlocal added
             await self._put(f"refs/{piece.name}/{key}", b"")
             with suppress(FileNotFoundError):
-                await obstore.head_async(self._store, f"chunks/{piece.name}")
+                await obstore.head_async(self._store, _path_of(piece.name))
                 return
             if parts := await parts_of(piece):
-                await self._put(f"chunks/{piece.name}", await asyncio.to_thread(lambda: b"".join(piece.encode(parts))))
+                await self._put(_path_of(piece.name), await asyncio.to_thread(lambda: b"".join(piece.encode(parts))))
                 added += piece.size
             else:
                 lost.add(piece)
@@ -113,7 +116,7 @@ class Bucket:
 
     async def remove(self, key: str, damaged: Iterable[str] = ()) -> None:
         """Deletes a session's manifests, the pieces that no other holds, and `damaged` ones whoever holds them."""
-        await for_each(self._delete, (f"chunks/{name}" for name in damaged))
+        await for_each(self._delete, (_path_of(name) for name in damaged))
         stamps = await self.stamps(key)
         await self._drop(key, stamps, await self._names(key, stamps))
 
@@ -133,7 +136,9 @@ class Bucket:
             else:
                 await self._delete(path)
         for path, size, _ in chunks:
-            if (name := path.removeprefix("chunks/")) in found.holders or await self._list(f"refs/{name}"):
+            if (name := path.removeprefix("chunks/").removesuffix(".chunk")) in found.holders or await self._list(
+                f"refs/{name}"
+            ):
                 found.piece_sizes[name] = size
                 found.size += size
             else:
@@ -153,7 +158,7 @@ class Bucket:
         async def release(name: str) -> None:
             await self._delete(f"refs/{name}/{key}")
             if not await self._list(f"refs/{name}", limit=1):
-                await self._delete(f"chunks/{name}")
+                await self._delete(_path_of(name))
 
         await for_each(release, names)
         await for_each(self._delete, (f"sessions/{key}/{stamp}" for stamp in stamps))  # last, for a crash in between
@@ -169,8 +174,9 @@ class Bucket:
         """Returns the path, size and time of the objects in a folder."""
         found = []
         async for batch in obstore.list(self._store, folder, chunk_size=limit or 1000):
-            found += [(item["path"], item["size"], item["last_modified"].timestamp()) for item in batch]
-            if limit:
+            ours = (item for item in batch if _OURS.fullmatch(item["path"]))
+            found += [(item["path"], item["size"], item["last_modified"].timestamp()) for item in ours]
+            if limit and found:
                 break
         return found
 
@@ -183,6 +189,10 @@ class Bucket:
     async def _delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             await obstore.delete_async(self._store, path)
+
+
+def _path_of(piece_name: str) -> str:
+    return f"chunks/{piece_name}.chunk"
 
 
 def complete(stamps: Iterable[str]) -> list[str]:
