@@ -68,8 +68,10 @@ def soak(model, data_dir, seconds):
     budgets = ["--kv-memory", "2MiB", "--kv-host-memory", "512KiB", "--kv-disk", "4MiB"]
     with Server(model, data_dir, *budgets, "--threads", 1, "--metrics-listen", address) as server:
         counts, samples = asyncio.run(run(server, seconds))
-        # Calls without a session leave caches behind on purpose. A text that fills the pool must evict them all.
-        server.client.embed([1] * server.client.get_model().kv_capacity_tokens, pooling="last")
+        # Calls without a session leave caches behind on purpose. Sessions that fill every tier must evict them all.
+        length = server.client.get_model().kv_capacity_tokens // 8
+        for session in [server.client.create_session(system_prompt=f"{n} " + "y" * length) for n in range(40)]:
+            session.delete()
         with suppress(AssertionError):
             eventually(lambda: not metric(address, "kv_used_bytes"), 10)
         leaked = metric(address, "kv_used_bytes")
