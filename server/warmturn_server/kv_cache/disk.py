@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _MANIFEST, _PIECE = ".kv", ".chunk"
 _LARGEST_MANIFEST = 16 << 20  # a file of the older format may take gigabytes
+_READS_AT_ONCE = 8  # the system reads ahead within a file, but not into the next
 # Caches are disposable, and the transcripts on the same disk are not.
 _MOST_LEFT_FREE = 1 << 30
 
@@ -41,6 +43,7 @@ class DiskTier:
     def __init__(self, root: Path, budget: int, snapshot_format: SnapshotFormat) -> None:
         self.budget = budget
         self._format = snapshot_format
+        self._readers = ThreadPoolExecutor(_READS_AT_ONCE, "cache-read")
         self._is_failing = False
         self.num_evictions = self.num_failures = 0
         self.path, self._lock = _claim(root)
@@ -67,9 +70,10 @@ class DiskTier:
         """Reads and verifies as much of a cache as takes a sequence from `start` to where it parts from `wanted`."""
         (manifest := self._manifest(key)).check_suits(self._format)
         snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
-        for piece in manifest.needed_for(positions, chunk_size(self._format.block_size)):
+        pieces = manifest.needed_for(positions, chunk_size(self._format.block_size))
+        for piece, parts in [(piece, self._readers.submit(self._read_piece, piece)) for piece in pieces]:
             try:
-                piece.add_to(snapshot, self._read_piece(piece))
+                piece.add_to(snapshot, parts.result())
             except (CorruptSnapshotError, OSError):
                 for holder in self.index.holders_of(piece.name):  # or else no later write would replace the piece
                     self.remove(holder)
@@ -122,6 +126,7 @@ class DiskTier:
 
     def close(self) -> None:
         """Lets another server take the folder."""
+        self._readers.shutdown()
         self._lock.release()
 
     def _manifest(self, key: str) -> Manifest:
