@@ -44,13 +44,22 @@ class Address:
         except ValueError:
             return False
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        """The family of a socket that listens on it."""
+        return socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
+
+    @property
+    def for_bind(self) -> tuple[str, int]:
+        """The host and port as `socket.bind` takes them."""
+        return self.host.strip("[]"), self.port
+
     def require_free(self) -> "Address":
         """Fails now, not after a long download, if the port is taken. Returns it with a real port for 0."""
-        family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
         try:
-            with socket.socket(family) as probe:
+            with socket.socket(self.family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind((self.host.strip("[]"), self.port))
+                probe.bind(self.for_bind)
                 return Address(self.host, probe.getsockname()[1])
         except OSError as error:
             if self.host == "[::]" and error.errno == errno.EAFNOSUPPORT:  # gRPC makes do with IPv4 too

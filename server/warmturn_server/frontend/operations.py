@@ -73,7 +73,7 @@ def _serve_metrics(address: Address, health: Health, metrics: CollectorRegistry)
             self.end_headers()
 
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if address.host.startswith("[") else socket.AF_INET
+        address_family = address.family
         request_queue_size = 64
 
         def server_bind(self) -> None:
@@ -85,7 +85,7 @@ def _serve_metrics(address: Address, health: Health, metrics: CollectorRegistry)
             """Checkers hang up as soon as they have the status."""
 
     try:
-        server = Server((address.host.strip("[]"), address.port), Handler)
+        server = Server(address.for_bind, Handler)
     except OSError as error:
         raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
     threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), name="metrics", daemon=True).start()

@@ -67,7 +67,7 @@ class DiskTier:
         return iter(list(self.index.keys))
 
     def read(self, key: str, wanted: Sequence[int], start: int) -> Snapshot:
-        """Reads and verifies as much of a cache as takes a sequence from `start` to where it parts from `wanted`."""
+        """Reads and verifies a cache's chunks, from token `start` to the end of its common prefix with `wanted`."""
         (manifest := self._manifest(key)).check_suits(self._format)
         snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
         pieces = manifest.needed_for(positions, chunk_size(self._format.block_size))

@@ -172,7 +172,7 @@ class CacheManager:
                 self._cut(next(iter(self._disposable)), 0)
 
     def publish(self, key: Hashable) -> None:
-        """Has the tier that replicas share write a session's idle cache, even one that is all borrowed."""
+        """Queues a session's idle cache for the remote tier, even if all its tokens came from a shared prefix."""
         remote, between_steps, cache = self._tiers.remote, self._between_steps, self.idle.get(key)
         if not (remote and between_steps and isinstance(key, str) and cache and cache.is_restored):
             return

@@ -34,7 +34,7 @@ def _blocks_in_a_slice(runner: Runner) -> int:
 
 
 def manifest_of(runner: Runner, cache: SequenceCache) -> Manifest:
-    """Names the pieces of a cache as it is now."""
+    """Returns the manifest of a cache on the device: the content hashes of its chunks and states."""
     saved_as, length = SnapshotFormat.of(runner), len(cache.token_ids)
     state_keys = [key for key in runner.group.held.get(cache, ()) if key <= length] if runner.group else []
     return Manifest.of(saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), cache.token_ids, state_keys)
@@ -64,7 +64,7 @@ class SnapshotCopy:
         snapshot: Snapshot | None = None,
         chunks: Iterable[int] | None = None,
     ) -> None:
-        """It copies into a new snapshot and all chunks, unless these are given."""
+        """Copies the given `chunks` into `snapshot`. By default it copies all chunks into a new one."""
         self._runner = runner
         step, end = chunk_size(runner.block_size) // runner.block_size, -(-len(cache.token_ids) // runner.block_size)
         starts = range(0, end, step) if chunks is None else (index * step for index in chunks)
@@ -195,35 +195,30 @@ class Restorer:
     def _begin(self, request: CacheUser, cache: SequenceCache) -> None:
         if imported := request.cache_query.imported_snapshot:
             self._await(cache, _Restore(request, None, CacheSource.HOST, fetched((imported, CacheSource.HOST))))
-        elif (key := self._saved_key(request)) is None or self._is_slower(
-            tier := self._tiers.tier_of(key), request, cache
-        ):
+            return
+        key = self._saved_key(request)
+        tier = self._tiers.tier_of(key)
+        if key is None or self._is_slower_than_prefill(tier, request, cache):
             self._begin_remote(request, cache, key)
         else:
-            self._await(
-                cache, _Restore(request, key, tier, self._tiers.fetch(key, request.cacheable_ids, len(cache.token_ids)))
-            )
+            reading = self._tiers.fetch(key, request.cacheable_ids, len(cache.token_ids))
+            self._await(cache, _Restore(request, key, tier, reading))
 
     def _begin_remote(self, request: CacheUser, cache: SequenceCache, local_key: Hashable | None) -> None:
         query, remote, start = request.cache_query, self._tiers.remote, len(cache.token_ids)
         if local_key == query.key:
             self._tiers.moved_up(local_key)
-        if not (remote and is_behind(request, start)) or self._is_slower(CacheSource.REMOTE, request, cache):
+        if not (remote and is_behind(request, start)) or self._is_slower_than_prefill(
+            CacheSource.REMOTE, request, cache
+        ):
             self._end(cache)
             return
         keys = [key for key in (query.key, query.parent_key) if isinstance(key, str)]
         scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
-        seconds = (
-            self._prefill_token_seconds * (query.expected_length - start) / 2
-            if self._prefill_token_seconds
-            else _REMOTE_SECONDS
-        )
-        self._await(
-            cache,
-            _Restore(
-                request, None, CacheSource.REMOTE, remote.fetch(keys, scope, request.cacheable_ids, start, seconds)
-            ),
-        )
+        prefill_seconds = self._prefill_token_seconds * (query.expected_length - start)
+        seconds = prefill_seconds / 2 if self._prefill_token_seconds else _REMOTE_SECONDS
+        reading = remote.fetch(keys, scope, request.cacheable_ids, start, seconds)
+        self._await(cache, _Restore(request, None, CacheSource.REMOTE, reading))
 
     def _await(self, cache: SequenceCache, restore: _Restore) -> None:
         self._restores[cache], began_at = restore, monotonic()
@@ -234,7 +229,7 @@ class Restorer:
 
         restore.fetched.add_done_callback(on_read)
 
-    def _is_slower(self, tier: CacheSource, request: CacheUser, cache: SequenceCache) -> bool:
+    def _is_slower_than_prefill(self, tier: CacheSource, request: CacheUser, cache: SequenceCache) -> bool:
         """Returns whether computing would be quicker. Only a GPU can prefill faster than its own disk reads."""
         excess = self._token_seconds.get(tier, 0) - self._prefill_token_seconds
         can_be_slower = self._prefill_token_seconds and (self._runner.is_asynchronous or tier is CacheSource.REMOTE)
@@ -248,7 +243,7 @@ class Restorer:
         runner, hit, result = self._runner, restore.request.cache_hit, restore.fetched.result()
         if isinstance(result, CacheMiss):
             hit.miss = hit.miss if result is CacheMiss.ABSENT and restore.tier is CacheSource.REMOTE else result
-            self._go_on(cache, restore)
+            self._try_next_tier(cache, restore)
             return 0
         (snapshot, tier), start, started_at = result, len(cache.token_ids), monotonic()
         if restore.key in (None, restore.request.cache_query.key, restore.request.cache_query.parent_key):
@@ -269,10 +264,10 @@ class Restorer:
             if restore.num_tokens * runner.saved_block_bytes >= _SMALLEST_TIMED_BYTES * runner.block_size:
                 cost = (restore.read_seconds + restore.copy_seconds) / restore.num_tokens
                 self._token_seconds[tier] = (cost + self._token_seconds.get(tier, cost)) / 2
-            self._go_on(cache, restore)
+            self._try_next_tier(cache, restore)
         return max(0, -(-end // runner.block_size) - start // runner.block_size) if end > start else 0
 
-    def _go_on(self, cache: SequenceCache, restore: _Restore) -> None:
+    def _try_next_tier(self, cache: SequenceCache, restore: _Restore) -> None:
         if restore.key is None:  # it was an import's, or the last tier
             self._end(cache)
         else:

@@ -65,7 +65,7 @@ class Chains:
     async def begin(
         self, tenant: str, routing_key: str, ttl_seconds: float, run: Callable[[Session], Awaitable[Result]]
     ) -> Result:
-        """Calls `run`, which adds a turn, with a new session."""
+        """Starts a chain: creates a session, and has `run` add its first turn. A failure deletes the session."""
         key = SessionKey(tenant, _new_session_id(routing_key or secrets.token_hex(4)))
         session = await self._sessions.create(key, Setup(ttl_seconds=ttl_seconds), (), prefills=False)
         return await self._run_or_delete(session, run)
@@ -73,7 +73,7 @@ class Chains:
     async def branch(
         self, previous: StoredTurn, ttl_seconds: float, run: Callable[[Session], Awaitable[Result]]
     ) -> Result:
-        """Calls `run`, which adds a turn, with a new session that ends with a committed turn."""
+        """Forks a session at `previous`, and has `run` add a turn to the fork. A failure deletes the fork."""
         assert isinstance(previous.state, CommittedTurn)
         key = previous.session.key
         new_id = _new_session_id(key.id.partition(_MARK)[0])

@@ -116,9 +116,8 @@ async def _no_such_route(request: Request, _: Exception) -> JSONResponse:
 
 
 def _listen(address: Address) -> socket.socket:
-    family, is_dual = socket.AF_INET6 if address.host.startswith("[") else socket.AF_INET, address.host == "[::]"
     try:
-        listener = socket.create_server((address.host.strip("[]"), address.port), family=family, dualstack_ipv6=is_dual)
+        listener = socket.create_server(address.for_bind, family=address.family, dualstack_ipv6=address.host == "[::]")
     except OSError as error:
         raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit these
