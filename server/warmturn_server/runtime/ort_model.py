@@ -108,22 +108,23 @@ class OrtModel:
         """Queues a run on the compute stream. A `graph_id` replays that CUDA graph, capturing it the first time."""
         self._session.run_with_iobinding(binding, launch_options(graph_id))
 
-    def _rewrite(self, graph: Path, options: ort.SessionOptions) -> str | bytes:
+    def _rewrite(self, graph: Path, options: ort.SessionOptions) -> bytes:
         """Adapts a paged graph to this machine. That happens at load, so that a compiled folder runs on any."""
         is_on_cpu = self.device is Device.CPU
         if is_on_cpu:
             options.register_custom_ops_library(str(kernels.LIBRARY))
-        packs = is_on_cpu and self.model.target.precision.bits and kernels.has_matmul()
-        if is_on_cpu and not packs:
-            return str(graph)
         rewritten = onnx.load(graph, load_external_data=False)
         places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
         # The runtime refuses weights that are a link out of their folder, as those in the Hub's cache are.
         weights = graph.with_name(places[0].value).resolve()
         for place in places:
             place.value = weights.name
-        if packs:
-            self._packed_weights = chains.chain_matmuls(rewritten, weights, options.intra_op_num_threads)
+        if is_on_cpu:
+            for node in rewritten.graph.node:
+                if node.op_type == "PagedAttention":
+                    node.attribute.append(onnx.helper.make_attribute("threads", options.intra_op_num_threads))
+            if self.model.target.precision.bits and kernels.has_matmul():
+                self._packed_weights = chains.chain_matmuls(rewritten, weights, options.intra_op_num_threads)
         else:
             cuda_rewrite.tune(rewritten.graph)
             if self.kv_type is not self.model.target.activations:

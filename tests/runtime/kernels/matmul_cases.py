@@ -113,7 +113,7 @@ class Rewritten:
         return GATES[self._gate](result, *value) if value else result
 
     def _checked_in_any_batch(self):
-        x = np.random.default_rng(1).normal(0, 3, (41, self.width)).astype(np.float32)
+        x = np.random.default_rng(1).normal(0, 3, (131, self.width)).astype(np.float32)
         x[3] = 0
         whole = self.run(x)
         for count in range(14):

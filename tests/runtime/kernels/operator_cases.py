@@ -20,7 +20,8 @@ from warmturn_server.runtime import kernels
 BLOCK = 16
 # (cached, new) tokens of each sequence: on, before and after the edges of blocks, spans and tasks.
 RAGGED = [(0, 1), (15, 1), (16, 1), (0, 16), (15, 2), (63, 1), (64, 1), (5, 0), (30, 35), (0, 70), (127, 3), (200, 1)]
-WINDOWS = [1, 2, 15, 16, 17, 63, 64, 65, 130, 1000]
+RAGGED += [(127, 1), (128, 1), (250, 20)]
+WINDOWS = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 130, 1000]
 SHAPES = [*itertools.product((64, 128, 256), range(1, 9)), (16, 2), (80, 3), (96, 4), (176, 5), (32, 50), (512, 4)]
 
 
@@ -90,16 +91,16 @@ class Case:
             rows.append(mixed.swapaxes(0, 1).reshape(new, self.heads * self.head_size))
         return np.concatenate(rows)
 
-    def run(self, library=kernels.LIBRARY, claimed_shapes=None):
+    def run(self, library=kernels.LIBRARY, claimed_shapes=None, threads=2):
         graph = Graph()
         for name, array in self.inputs.items():
             graph.input(name, array.dtype, [f"{name}{axis}" for axis in range(array.ndim)])
         output = [graph.output("output", np.float32, ["tokens", "width"])]
         attributes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads, "local_window_size": self.window}
-        graph.node("warmturn::PagedAttention", list(self.inputs), output, **attributes)
+        graph.node("warmturn::PagedAttention", list(self.inputs), output, threads=threads, **attributes)
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena = False  # an arena would hide overruns from AddressSanitizer
-        options.intra_op_num_threads = 2
+        options.intra_op_num_threads = threads
         options.log_severity_level = 4
         options.register_custom_ops_library(str(library))
         session = ort.InferenceSession(graph.serialize(), options, ["CPUExecutionProvider"])
@@ -176,6 +177,7 @@ if __name__ == "__main__":
         for window in WINDOWS:
             Case(window=window).check(sys.argv[1])
         Case(window=17, rotary=0.25, sinks=True).check(sys.argv[1])
+        Case(lengths=[(1500, 1), (890, 20)], kv_type="fp16", kv_heads=1).check(sys.argv[1])  # split among the threads
         for shape in delta_net_cases.SHAPES:
             delta_net_cases.Case(*shape).check(sys.argv[1])
         for case in sampling_cases.CASES:

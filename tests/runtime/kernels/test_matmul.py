@@ -31,14 +31,15 @@ def test_the_largest_sums_do_not_saturate(vector_path, bits, level):
     header, qweight, scales = np.split(linear.packed, [256, 256 + 128 * bits])
     header.view(np.float32)[:], qweight[:], scales.view(np.float16)[:] = np.repeat([1, 0], 32), level, 1
     weight = level % 2**bits - 2 ** (bits - 1)
-    (actual,) = linear.run(np.repeat([[127], [-127]], 32, axis=1).astype(np.float32))
-    assert actual.tolist() == [[32 * 127 * weight] * 32, [-32 * 127 * weight] * 32]
+    for inputs in [127], [-127], [127, -127], [127, -127] * 4:  # each number of rows has a kernel of its own
+        (actual,) = linear.run(np.repeat(np.float32(inputs)[:, None], 32, axis=1))
+        assert actual.tolist() == [[32 * value * weight] * 32 for value in inputs]
 
 
 @pytest.mark.parametrize("bits", [8, 4, *PACKINGS])
 def test_a_layer_is_one_chain_with_the_same_result_on_any_path_and_threads(monkeypatch, bits):
     results = []
-    for path, threads in itertools.product(PATHS, [1, 2, 7]):
+    for path, threads in itertools.product(PATHS, [1, 2, 7, 32]):
         monkeypatch.setenv("WARMTURN_CPU_VECTORS", path)
         layer = Layer(200 if bits in (8, 4) else 192, bits, threads=threads)
         assert layer.chain_lengths == [4]

@@ -1,7 +1,10 @@
 /* Causal grouped-query attention with rotary embedding, over a paged cache.
 
    Keys are kept transposed inside a block, so that one vector holds one channel of many tokens.
-   Scores then need no horizontal sums, and decode and prefill share one matrix kernel. */
+   Scores then need no horizontal sums, and decode and prefill share one matrix kernel.
+
+   The cache is cut into spans at fixed positions. Each gives a row a partial result of its own, and those are merged in
+   order. So a row's result is the same in any batch or chunk, whether one thread or many have computed its spans. */
 #pragma once
 
 #include <stddef.h>
@@ -12,13 +15,16 @@ enum {
     HEAD_SIZE_STEP = 16,
     MAX_HEAD_SIZE = 512,
     TASK_ROWS = 48, /* query rows that share one pass over the cache */
+    SPAN = 128,
+    PARTIAL_TAIL = 32, /* the floats of a partial result after its weighted values */
 };
 
 typedef enum { CACHE_FP32, CACHE_FP16, CACHE_BF16 } CacheType;
 
 /* A query row is one head of one new token. A KV head's rows are numbered token by token. */
 typedef struct {
-    int sequence, kv_head, first_row, num_rows;
+    int sequence, kv_head, first_row, num_rows, first_span, num_spans;
+    float *partials; /* [num_spans, num_rows, head_size + PARTIAL_TAIL], or NULL if one task does all the rows' spans */
 } Task;
 
 typedef struct {
@@ -31,7 +37,6 @@ typedef struct {
     const float *cos, *sin;      /* [positions, rotary_size / 2] */
     const float *sinks;          /* [heads] or NULL: a score that joins the softmax and has no value */
     float *output;               /* [tokens, heads * head_size] */
-    const Task *tasks;
     CacheType cache_type;
     int heads, kv_heads, head_size, sequences;
     int rotary_size; /* how many of a head's first channels are rotated */
@@ -39,9 +44,9 @@ typedef struct {
     size_t table_width;
 } Attention;
 
-#define DECLARE_VECTOR_PATH(name)                         \
-    void store_new_tokens_##name(const Attention *batch); \
-    void attend_##name(void *batch, size_t task_index);
+typedef void AttentionStep(const Attention *batch, const Task *task);
+
+#define DECLARE_VECTOR_PATH(name) AttentionStep store_tokens_##name, attend_##name, merge_spans_##name;
 
 DECLARE_VECTOR_PATH(avx512)
 DECLARE_VECTOR_PATH(avx2)

@@ -1,9 +1,9 @@
-/* warmturn::PagedAttention: input checks and the split into tasks.
+/* warmturn::PagedAttention: attributes and input checks.
    It takes the inputs of com.microsoft::PagedAttention with packed QKV, and updates the caches in place. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "paths.h"
+#include "attention_plan.h"
 
 #define OPERATOR_NAME "PagedAttention"
 #define NUM_OUTPUTS 1
@@ -17,7 +17,7 @@ static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2, 1};
 enum { MAX_COUNT = 1 << 30 }; /* keeps row and position arithmetic inside an int */
 
 typedef struct {
-    int64_t heads, kv_heads, window;
+    int64_t heads, kv_heads, window, threads;
     VectorPath path;
 } Kernel;
 
@@ -30,6 +30,7 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
             "num_heads must be a multiple of kv_num_heads, from 1 to 4096");
     TRY(ort_int_attribute(node, "local_window_size", &kernel.window));
     REQUIRE(kernel.window == -1 || kernel.window > 0, "local_window_size must be positive, or -1 for no window");
+    TRY(read_threads(node, &kernel.threads));
     REQUIRE(kernel.path.name, "WARMTURN_CPU_VECTORS must be avx512, avx2 or portable, and suit this processor");
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
     memcpy(*out, &kernel, sizeof kernel);
@@ -77,20 +78,6 @@ static OrtStatus *check_indices(const Attention *batch, const Tensor *in) {
     return NULL;
 }
 
-/* Later rows see more of the cache, so they go first and the threads finish together. */
-static size_t plan_tasks(const Attention *batch, Task *tasks) {
-    size_t count = 0;
-    for (int sequence = batch->sequences - 1; sequence >= 0; sequence--) {
-        int rows = (batch->starts[sequence + 1] - batch->starts[sequence]) * (batch->heads / batch->kv_heads);
-        for (int end = rows; end > 0; end -= TASK_ROWS) {
-            int first = end > TASK_ROWS ? end - TASK_ROWS : 0;
-            for (int kv_head = 0; kv_head < batch->kv_heads; kv_head++)
-                tasks[count++] = (Task){sequence, kv_head, first, end - first};
-        }
-    }
-    return count;
-}
-
 static OrtStatus *compute(void *state, OrtContext *context) {
     const Kernel *kernel = state;
     Tensor in[NUM_INPUTS];
@@ -122,12 +109,10 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     TRY(make_output(context, 0, tokens, batch.heads * batch.head_size, &batch.output));
     if (tokens == 0) return NULL;
 
-    Task *tasks = malloc((tokens * batch.heads / TASK_ROWS + (size_t)batch.sequences * batch.kv_heads) * sizeof(Task));
-    if (!tasks) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
-    batch.tasks = tasks;
-    kernel->path.store_new_tokens(&batch);
-    OrtStatus *status = ort_parallel_for(context, kernel->path.attend, plan_tasks(&batch, tasks), 0, &batch);
-    free(tasks);
+    AttentionPlan plan = {.batch = &batch, .path = &kernel->path};
+    if (!plan_attention(&plan, kernel->threads)) return ort_status(ORT_FAIL, "PagedAttention: out of memory");
+    OrtStatus *status = ort_parallel_for(context, run_attention_task, total_tasks(&plan.phases), 0, &plan);
+    free(plan.groups);
     return status;
 }
 

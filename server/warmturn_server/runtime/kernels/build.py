@@ -16,6 +16,7 @@ _COMMON = [
     "library.c",
     "paths.c",
     "attention_operator.c",
+    "attention_plan.c",
     "chain.c",
     "chain_operator.c",
     "experts_operator.c",

@@ -4,21 +4,18 @@
    idle for a quarter of a step. Here a thread that must wait for a matmul's input fetches its weights meanwhile. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "paths.h"
+#include "phases.h"
 
-enum { MAX_LINEARS = 4 };
+enum { MAX_LINEARS = MAX_PHASES / 2 };
 
-/* Each matmul has two phases: quantize its input, then multiply. A task waits for all those of earlier phases. */
+/* Each matmul has two phases: quantize its input, then multiply. */
 typedef struct {
     QuantizedLinear linears[MAX_LINEARS];
-    size_t phase_starts[2 * MAX_LINEARS + 1];
     const VectorPath *path;
-    _Alignas(64) atomic_size_t num_taken;
-    _Alignas(64) atomic_size_t num_done;
+    Phases phases;
 } Chain;
 
-/* Returns how many times `run_next_task` must be called, on any threads. */
-size_t plan_chain(Chain *chain, size_t num_linears, size_t num_threads);
-void run_next_task(void *chain, size_t ignored);
+void plan_chain(Chain *chain, size_t num_linears, size_t num_threads);
+/* Must be called once for each task of the chain's phases, on any threads. */
+void run_chain_task(void *chain, size_t ignored);

@@ -14,7 +14,7 @@
 enum { ROWS, RESIDUAL, WEIGHTS, NUM_INPUTS };
 enum { OFFSET, WIDTH, COLUMNS, BITS, HAS_OFFSETS, GATE, NORMALIZES, NUM_ATTRIBUTES };
 static const char *const ATTRIBUTES[] = {"offset", "width", "columns", "bits", "has_offsets", "gate", "normalizes"};
-enum { MAX_WIDTH = 1 << 24, MAX_THREADS = 1 << 16 };
+enum { MAX_WIDTH = 1 << 24 };
 
 typedef struct {
     int64_t count, threads, linears[MAX_LINEARS][NUM_ATTRIBUTES];
@@ -26,9 +26,8 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     Kernel kernel = {.path = chosen_path()};
     REQUIRE(kernel.path.multiply_strips, "it needs AVX2");
     TRY(ort_int_attribute(node, "count", &kernel.count));
-    TRY(ort_int_attribute(node, "threads", &kernel.threads));
+    TRY(read_threads(node, &kernel.threads));
     REQUIRE(kernel.count > 0 && kernel.count <= MAX_LINEARS, "count is out of range");
-    REQUIRE(kernel.threads > 0 && kernel.threads <= MAX_THREADS, "threads is out of range");
     for (int index = 0; index < kernel.count; index++) {
         int64_t *own = kernel.linears[index];
         for (int i = 0; i < NUM_ATTRIBUTES; i++) {
@@ -50,9 +49,9 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
 static OrtStatus *describe_linear(const int64_t *own, const Tensor *in, QuantizedLinear *p) {
     *p = linear_of(own[WIDTH], own[COLUMNS], own[BITS], own[HAS_OFFSETS], own[GATE]);
     p->rows = in[ROWS].dims[0];
-    size_t first_strip = own[OFFSET] + (own[NORMALIZES] ? norm_bytes(p) : 0);
-    REQUIRE(first_strip + p->num_strips * strip_bytes(p) <= (size_t)in[WEIGHTS].dims[0], "the weights are too short");
-    p->strips = (const uint8_t *)in[WEIGHTS].data + first_strip;
+    size_t strips_at = own[OFFSET] + (own[NORMALIZES] ? norm_bytes(p) : 0);
+    REQUIRE(strips_at + p->num_strips * strip_bytes(p) <= (size_t)in[WEIGHTS].dims[0], "the weights are too short");
+    p->strips = (const uint8_t *)in[WEIGHTS].data + strips_at;
     if (own[NORMALIZES]) {
         REQUIRE(in[RESIDUAL].dims[0] == in[ROWS].dims[0] && in[RESIDUAL].dims[1] == own[WIDTH],
                 "the residual stream has the wrong shape");
@@ -80,7 +79,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     if (rows == 0) return NULL;
 
     /* A matmul's input is wholly quantized before its output is written, so one buffer serves between them all. */
-    InputBlock *blocks = malloc(rows * most_blocks * (sizeof(InputBlock) + (first < last) * BLOCK * sizeof(float)));
+    InputSlot *blocks = malloc(rows * most_blocks * (sizeof(InputSlot) + (first < last) * BLOCK * sizeof(float)));
     if (!blocks) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     float *between = (float *)(blocks + rows * most_blocks);
     const float *residual = in[RESIDUAL].data;
@@ -90,8 +89,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         p->output = p == last ? output : between;
         if (p->norm) p->residual = residual, residual = p->sum = stream;
     }
-    size_t num_tasks = plan_chain(&chain, kernel->count, kernel->threads);
-    OrtStatus *status = ort_parallel_for(context, run_next_task, num_tasks, 0, &chain);
+    plan_chain(&chain, kernel->count, kernel->threads);
+    OrtStatus *status = ort_parallel_for(context, run_chain_task, total_tasks(&chain.phases), 0, &chain);
     free(blocks);
     return status;
 }

@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     const VectorPath *path;
     QuantizedLinear *linears; /* of the matmul that is running, one for each chosen expert */
-    size_t tasks_per_linear, top_k, width;
+    size_t top_k, width;
     const Choice *choices; /* [rows, top_k] */
     const float *results;  /* [places, width] */
     float *output;
@@ -81,7 +81,7 @@ static void quantize_expert(void *shared, size_t index) {
 
 static void multiply_part(void *shared, size_t task) {
     const Mixture *mixture = shared;
-    size_t per_linear = mixture->tasks_per_linear;
+    size_t per_linear = mixture->linears->num_tasks;
     mixture->path->multiply_strips(mixture->linears + task / per_linear, task % per_linear);
 }
 
@@ -98,9 +98,8 @@ static void combine_row(void *shared, size_t row) {
 /* Runs one matmul of every chosen expert on its own rows. `first` describes it for expert 0 and all the rows. */
 static OrtStatus *multiply(OrtContext *context, Mixture *mixture, QuantizedLinear first, size_t expert_bytes,
                            const size_t *starts, size_t count) {
-    size_t num_linears = 0, num_tasks = first.num_strips * strip_bytes(&first) / TASK_BYTES + 1;
-    first.strips_per_task = (first.num_strips + num_tasks - 1) / num_tasks;
-    mixture->tasks_per_linear = num_tasks;
+    size_t num_linears = 0;
+    first.num_tasks = first.num_strips * strip_bytes(&first) / TASK_BYTES + 1;
     for (size_t expert = 0; expert < count; expert++) {
         QuantizedLinear p = first;
         p.rows = starts[expert + 1] - starts[expert];
@@ -111,7 +110,7 @@ static OrtStatus *multiply(OrtContext *context, Mixture *mixture, QuantizedLinea
         if (p.rows) mixture->linears[num_linears++] = p;
     }
     TRY(ort_parallel_for(context, quantize_expert, num_linears, 0, mixture));
-    return ort_parallel_for(context, multiply_part, num_linears * num_tasks, 0, mixture);
+    return ort_parallel_for(context, multiply_part, num_linears * first.num_tasks, 0, mixture);
 }
 
 static OrtStatus *compute(void *state, OrtContext *context) {
@@ -132,12 +131,12 @@ static OrtStatus *compute(void *state, OrtContext *context) {
 
     size_t places = rows * mixture.top_k;
     size_t most_blocks = up.num_blocks > down.num_blocks ? up.num_blocks : down.num_blocks;
-    size_t place_bytes = sizeof(Choice) + most_blocks * sizeof(InputBlock) + (width + inner_width) * sizeof(float);
+    size_t place_bytes = sizeof(Choice) + most_blocks * sizeof(InputSlot) + (width + inner_width) * sizeof(float);
     mixture.linears = malloc(count * sizeof(QuantizedLinear) + (count + 1) * sizeof(size_t) + places * place_bytes);
     if (!mixture.linears) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     size_t *starts = memset(mixture.linears + count, 0, (count + 1) * sizeof(size_t));
     Choice *choices = (Choice *)(starts + count + 1);
-    InputBlock *blocks = (InputBlock *)(choices + places);
+    InputSlot *blocks = (InputSlot *)(choices + places);
     float *outer = (float *)(blocks + places * most_blocks), *inner = outer + places * width;
 
     for (size_t row = 0; row < rows; row++)

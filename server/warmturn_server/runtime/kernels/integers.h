@@ -11,7 +11,6 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 #if defined(__AVX512VNNI__)
 #define MATMUL_ROWS 6
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE int32_t largest_int(Ints x) { return _mm512_reduce_max_epi32((__m512i)x); }
 INLINE uint32_t sum_ints(Ints x) { return _mm512_reduce_add_epi32((__m512i)x); }
@@ -36,7 +35,6 @@ INLINE Floats end_sums(Ints sums, int32_t start, int bits) {
 #else
 #define MATMUL_ROWS 4
 
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
 INLINE int32_t largest_int(Ints x) {

@@ -4,8 +4,12 @@
 #include <math.h>
 
 #include "integers.h"
+#if !defined(__AVX512VNNI__)
+#include "wide.h"
+#define HAS_WIDE
+#endif
 
-enum { PREFETCH_BYTES = 4096, HALF = STRIP / 2, PARTS = HALF / LANES, BLOCK_VECTORS = BLOCK / LANES };
+enum { HALF = STRIP / 2, PARTS = HALF / LANES, BLOCK_VECTORS = BLOCK / LANES };
 
 /* Writes a row of the sum, and returns 1 over its root mean square. */
 static float add_residual(const QuantizedLinear *p, size_t row) {
@@ -47,7 +51,15 @@ void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_
                 inputs[v] = load_first(input + column, p->width - column, 0);
                 if (p->norm) inputs[v] *= factor * load(p->norm + column);
             }
-            quantize_block(inputs, p->bits, p->blocks + row * p->num_blocks + index);
+#if defined(HAS_WIDE)
+            if (is_wide(p)) {
+                InputBlock block;
+                quantize_block(inputs, 8, &block);
+                widen_inputs(p, &block, wide_block(p, row, index));
+                continue;
+            }
+#endif
+            quantize_block(inputs, p->bits, (InputBlock *)p->blocks + row * p->num_blocks + index);
         }
     }
 }
@@ -118,13 +130,23 @@ INLINE void multiply_span(const uint8_t *weights, int part, int span, const Inpu
     }
 }
 
+/* Scales a row's totals for one vector of columns in each half of a strip, and writes them with their bias or gate. */
+INLINE void write_outputs(const QuantizedLinear *p, size_t strip, int part, size_t row, Floats left, Floats right) {
+    const float *header = (const float *)(p->strips + strip * strip_bytes(p)) + part * LANES;
+    size_t column = strip * (p->gate ? HALF : STRIP) + part * LANES;
+    float *out = p->output + row * p->columns + column;
+    left = fused(left, load(header), load(header + STRIP));
+    right = fused(right, load(header + HALF), load(header + STRIP + HALF));
+    store_first(out, p->columns - column, p->gate ? apply_gate(p->gate, left, right) : left);
+    if (!p->gate) store_first(out + HALF, p->columns - column - HALF, right);
+}
+
 /* `count` and `bits` are constants at every call, so the sums stay in registers.
    Each block also fetches `num_lines` of what `ahead` points to. */
 INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_row, int count, int bits,
                           const uint8_t *ahead, size_t num_lines) {
-    const float *header = (const float *)(p->strips + strip * strip_bytes(p));
-    const uint8_t *weights = (const uint8_t *)header + STRIP_HEADER_BYTES;
-    const InputBlock *blocks = p->blocks + first_row * p->num_blocks;
+    const uint8_t *weights = p->strips + strip * strip_bytes(p) + STRIP_HEADER_BYTES;
+    const InputBlock *blocks = (InputBlock *)p->blocks + first_row * p->num_blocks;
     size_t num_blocks = p->num_blocks;
     int has_offsets = p->has_offsets;
     Floats totals[PARTS][MATMUL_ROWS][2] = {0};
@@ -136,17 +158,10 @@ INLINE void multiply_tile(const QuantizedLinear *p, size_t strip, size_t first_r
             for (int span = 0; span < num_spans(bits); span++)
                 multiply_span(weights, part, span, blocks + index, num_blocks, count, bits, has_offsets, totals[part]);
     }
-    for (int part = 0; part < PARTS; part++, header += LANES) {
-        size_t column = strip * (p->gate ? HALF : STRIP) + part * LANES;
+    for (int part = 0; part < PARTS; part++)
 #pragma GCC unroll 8
-        for (int row = 0; row < count; row++) {
-            float *out = p->output + (first_row + row) * p->columns + column;
-            Floats left = fused(totals[part][row][0], load(header), load(header + STRIP));
-            Floats right = fused(totals[part][row][1], load(header + HALF), load(header + STRIP + HALF));
-            store_first(out, p->columns - column, p->gate ? apply_gate(p->gate, left, right) : left);
-            if (!p->gate) store_first(out + HALF, p->columns - column - HALF, right);
-        }
-    }
+        for (int row = 0; row < count; row++)
+            write_outputs(p, strip, part, first_row + row, totals[part][row][0], totals[part][row][1]);
 }
 
 INLINE void multiply_strip(const QuantizedLinear *p, size_t strip, int bits) {
@@ -171,9 +186,27 @@ INLINE void multiply_strip(const QuantizedLinear *p, size_t strip, int bits) {
     }
 }
 
+#if defined(HAS_WIDE)
+static void multiply_wide_strip(const QuantizedLinear *p, size_t strip) {
+    enum { PASS_ROWS = 128 }; /* whose totals fit in the L1 cache */
+    StripTotals totals[PASS_ROWS];
+    for (size_t first = 0, passes = (p->rows + PASS_ROWS - 1) / PASS_ROWS, count; passes; passes--, first += count) {
+        multiply_wide(p, strip, first, count = (p->rows - first) / passes, totals);
+        for (size_t row = 0; row < count; row++)
+            for (int part = 0; part < PARTS; part++)
+                write_outputs(p, strip, part, first + row, totals[row][part], totals[row][PARTS + part]);
+    }
+}
+#endif
+
 void FOR_PATH(multiply_strips, VECTOR_PATH)(const QuantizedLinear *p, size_t task_index) {
-    size_t first = task_index * p->strips_per_task;
-    for (size_t strip = first; strip < first + p->strips_per_task && strip < p->num_strips; strip++) {
+    for (size_t strip = first_strip(p, task_index), end = first_strip(p, task_index + 1); strip < end; strip++) {
+#if defined(HAS_WIDE)
+        if (is_wide(p)) {
+            multiply_wide_strip(p, strip);
+            continue;
+        }
+#endif
         if (p->bits == 8) multiply_strip(p, strip, 8);
         else if (p->bits == 6) multiply_strip(p, strip, 6);
         else multiply_strip(p, strip, 4);

@@ -15,8 +15,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "phases.h"
+
 enum { BLOCK = 32, STRIP = 32, STRIP_HEADER_BYTES = 2 * STRIP * sizeof(float), QUANTIZE_ROWS = 16 };
-enum { LINE = 64, INTO_L2 = 2 };
+enum { PREFETCH_BYTES = 4096 };
 
 /* What a gated strip makes of its 16 gates and their 16 values. models/compiler/activations.py has the formulas. */
 typedef enum { UNGATED, GATE_SILU, GATE_TANH_GELU, GATE_CLAMPED_SILU, NUM_GATES } Gate;
@@ -28,15 +30,27 @@ typedef struct {
     int32_t starts[2]; /* for each span, the sum of its values times minus the weights' zero point */
 } InputBlock;
 
+/* The same for wide.h: its inputs at even and at odd places, as pairs of int16. */
+typedef struct {
+    int32_t even[BLOCK / 4], odd[BLOCK / 4];
+    float scale, surplus; /* what a sum holds besides the products of inputs and signed weights */
+} WideBlock;
+
+/* Room for either. A kernel fills an array of these with one kind, without gaps. */
+typedef union {
+    InputBlock bytes;
+    WideBlock wide;
+} InputSlot;
+
 typedef struct {
     const float *input; /* [rows, width] */
     /* With a `norm`, the input and the residual are added into `sum`, and that is RMS-normalized and multiplied. */
     const float *norm, *residual;
     float *sum;
-    InputBlock *blocks; /* [rows, num_blocks] */
+    InputSlot *blocks; /* rows * num_blocks of them */
     const uint8_t *strips;
     float *output; /* [rows, columns] */
-    size_t rows, width, num_blocks, columns, num_strips, strips_per_task;
+    size_t rows, width, num_blocks, columns, num_strips, num_tasks;
     int bits, has_offsets;
     Gate gate;
 } QuantizedLinear;
@@ -51,6 +65,8 @@ static inline size_t block_bytes(int bits, int has_offsets) {
 static inline size_t strip_bytes(const QuantizedLinear *p) {
     return STRIP_HEADER_BYTES + p->num_blocks * block_bytes(p->bits, p->has_offsets);
 }
+
+static inline size_t first_strip(const QuantizedLinear *p, size_t task) { return task * p->num_strips / p->num_tasks; }
 
 static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, int has_offsets, Gate gate) {
     size_t per_strip = gate ? STRIP / 2 : STRIP;

@@ -46,6 +46,13 @@ static OrtStatus *make_output(OrtContext *context, size_t index, int64_t rows, i
     return ort_data(value, (void **)data);
 }
 
+/* The runtime does not tell an operator how many threads its pool has, so the graph does. */
+static inline OrtStatus *read_threads(const OrtNode *node, int64_t *threads) {
+    TRY(ort_int_attribute(node, "threads", threads));
+    REQUIRE(*threads > 0 && *threads <= 1 << 16, "threads is out of range");
+    return NULL;
+}
+
 static const char *name(const OrtOperator *self) { return (void)self, OPERATOR_NAME; }
 static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
 static size_t output_count(const OrtOperator *self) { return (void)self, NUM_OUTPUTS; }

@@ -11,8 +11,8 @@ static VectorPath runnable_path(unsigned rank) {
     VectorPath paths[3];
     unsigned count = 0;
 #define ADD_PATH(name, ...) \
-    paths[count++] = \
-        (VectorPath){#name, store_new_tokens_##name, attend_##name, sample_##name, delta_head_##name, __VA_ARGS__}
+    paths[count++] = (VectorPath){#name, store_tokens_##name, attend_##name, merge_spans_##name, sample_##name, \
+                                  delta_head_##name, __VA_ARGS__}
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512vnni")) ADD_PATH(avx512, quantize_rows_avx512, multiply_strips_avx512);
     else if (__builtin_cpu_supports("avx512f")) ADD_PATH(avx512, quantize_rows_avx2, multiply_strips_avx2);

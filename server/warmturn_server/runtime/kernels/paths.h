@@ -8,8 +8,7 @@
 
 typedef struct {
     const char *name;
-    void (*store_new_tokens)(const Attention *);
-    void (*attend)(void *, size_t);
+    AttentionStep *store_tokens, *attend, *merge_spans;
     Sampler *sample;
     DeltaTask *delta_head;
     MatMulTask *quantize_rows, *multiply_strips; /* NULL where the runtime's own matmul is used */

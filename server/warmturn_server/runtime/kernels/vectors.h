@@ -35,6 +35,17 @@ INLINE void store(void *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
+/* a * b + c. A compiler may fuse that in one loop and not in another, and a row's result must not depend on which ran. */
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 /* For the end of an array, where `count` may be fewer than the lanes. */
 INLINE Floats load_first(const float *from, ptrdiff_t count, float filler) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);
