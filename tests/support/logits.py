@@ -5,6 +5,9 @@ import threading
 
 import numpy as np
 
+from tests.support.models import NUM_TOKENS
+from warmturn_server.engine.draft_model import DraftModelProposer
+from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.compiler.compile_cache import compile_cached
 from warmturn_server.models.sources import ModelChoice, open_source
@@ -18,10 +21,16 @@ def compile_model(folder, data_dir, precision="fp32", device="cpu", **choice):
     return compile_cached(source.weights, Target(Device(device), Precision(precision)), data_dir, source.identity)
 
 
-def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, gpu_options=None):
+def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, gpu_options=None, threads=None):
     kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
-    threads = int(os.environ.get("WARMTURN_THREADS", "2"))
+    threads = threads or int(os.environ.get("WARMTURN_THREADS", "2"))
     return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads, gpu_options)
+
+
+def draft_model_for(runner, most_draft_tokens, prefill_chunk=256, row_cost=0.001):
+    """With step times that are given and not measured, so that the drafts are the same in every run."""
+    times = StepTimes([1, 2], [1, 1 + row_cost]), StepTimes([1, 2], [0.01, 0.011])
+    return DraftModelProposer(runner, DraftPolicy(*times, most_draft_tokens, 24), NUM_TOKENS, prefill_chunk)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):

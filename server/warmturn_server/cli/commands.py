@@ -163,8 +163,19 @@ def serve(
     data_dir: DataDirOption = None,
     skip_device_check: Annotated[bool, option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
     speculate: Annotated[
-        int, option("speculate", "Draft up to this many tokens a step from the text so far.", min=0, max=23)
+        int,
+        option(
+            "speculate",
+            "Draft up to this many tokens a step: from the text so far, or by --draft-model.",
+            min=0,
+            max=23,
+        ),
     ] = 0,
+    draft_model: Annotated[
+        str | None, option("draft-model", "A small model of the same vocabulary, which drafts up to 8 tokens a step.")
+    ] = None,
+    draft_gguf_file: Annotated[str | None, option("draft-gguf-file", "As --gguf-file, for the draft model.")] = None,
+    draft_revision: Annotated[str | None, option("draft-revision", "As --revision, for the draft model.")] = None,
     cuda_graphs: Annotated[
         bool | None,
         option("cuda-graphs/--no-cuda-graphs", "Replay decode steps as CUDA graphs. Default: if they pass the check."),
@@ -195,6 +206,8 @@ def serve(
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""
     start_logging(log_format)
+    if (draft_gguf_file or draft_revision) and not draft_model:
+        raise typer.BadParameter("--draft-gguf-file and --draft-revision need --draft-model")
     may_be_public = bool(allow_unauthenticated or api_keys or tls_client_ca)
     address, http_address = Address.parse(listen, allow_unauthenticated=may_be_public), None
     address.require_free()
@@ -239,6 +252,7 @@ def serve(
                 max_batch=max_batch,
                 max_queue=max_queue,
                 max_draft=speculate,
+                draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
             )
         )
         device_bytes, saved_as = served.runner.num_blocks * served.runner.block_bytes, SnapshotFormat.of(served.runner)

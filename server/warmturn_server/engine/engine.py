@@ -3,12 +3,13 @@
 import logging
 import queue
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import zip_longest
 from typing import TypeVar, cast
 
+from warmturn_server.engine.draft_model import DraftModelProposer
 from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest, SnapshotRequest
 from warmturn_server.engine.sampling import Logprobs, logprobs_of
 from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler
@@ -17,7 +18,7 @@ from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.kv_cache.transfers import Restorer, SnapshotCopy
-from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, Logits, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineLoad, EngineStats
 
@@ -37,9 +38,20 @@ class Engine:
     has one request at a time: cancel that request, or see it end, before submitting another or trimming the cache.
     """
 
-    def __init__(self, runner: Runner, limits: BatchLimits, num_token_ids: int, tiers: Tiers | None = None) -> None:
-        """`num_token_ids` is the vocabulary size without the rows that only pad the model's head."""
+    def __init__(
+        self,
+        runner: Runner,
+        limits: BatchLimits,
+        num_token_ids: int,
+        tiers: Tiers | None = None,
+        draft_model: DraftModelProposer | None = None,
+    ) -> None:
+        """`num_token_ids` is the vocabulary size without the rows that only pad the model's head.
+
+        Without a `draft_model`, the drafts that `limits` allow come from prompt lookup.
+        """
         self._runner = runner
+        self._draft_model = draft_model
         self._num_token_ids = num_token_ids
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._on_end: dict[Request, OnEnd] = {}
@@ -90,7 +102,7 @@ class Engine:
 
     def trim(self, cache_key: Hashable, keep: Sequence[int] = ()) -> None:
         """Cuts an idle cache back to its common prefix with `keep`, and deletes its saved copies."""
-        self._inbox.put(partial(self.caches.trim, cache_key, keep))
+        self._inbox.put(partial(self._trim, cache_key, keep))
 
     def stop(self) -> None:
         """Makes `run` return after the current step."""
@@ -114,9 +126,9 @@ class Engine:
         self._wake_callers = wake_callers
         while not self._stopping:
             self.stats.busy_since = started_at = time.monotonic()
-            run_seconds, is_busy = self._runner.run_seconds, self.step()
-            self.stats.add_step(time.monotonic() - started_at, self._runner.run_seconds - run_seconds)
-            if not self.scheduler.running or self._runner.run_seconds == run_seconds:  # no next run may come soon
+            run_seconds, is_busy = self._run_seconds, self.step()
+            self.stats.add_step(time.monotonic() - started_at, self._run_seconds - run_seconds)
+            if not self.scheduler.running or self._run_seconds == run_seconds:  # no next run may come soon
                 wake_callers()
             if not is_busy and not self._stopping:
                 self._inbox.get()()
@@ -131,9 +143,26 @@ class Engine:
             self._inbox.get()()
         self._sample_with_new_masks()
         batch, self._moved_caches = self.scheduler.schedule(), None
+        if self.limits.max_draft:
+            self.scheduler.add_drafts(batch, self._propose(batch))
         outputs = self._execute(batch)
         self._update(batch, outputs)
         return self._move_caches() or bool(batch)
+
+    @property
+    def _run_seconds(self) -> float:
+        return self._runner.run_seconds + (self._draft_model.runner.run_seconds if self._draft_model else 0)
+
+    def _propose(self, batch: Batch) -> Mapping[GenerationRequest, Sequence[int]]:
+        """Returns draft tokens for some of the batch's decoding requests."""
+        room = self.scheduler.room_for_drafts(batch)
+        if self._draft_model:
+            return self._draft_model.propose(batch, room, self.scheduler.running, self._wake_callers)
+        if (share := MAX_ROWS_WITH_DRAFTS // max(1, len(room)) - 1) < 1:
+            return {}
+        return {
+            request: request.proposer.propose(request.token_ids, min(most, share)) for request, most in room.items()
+        }
 
     def _execute(self, batch: Batch) -> dict[Request, Rows | int]:
         """Runs the model. If the batch fails, runs its requests one by one, so that only the faulty ones end."""
@@ -218,7 +247,7 @@ class Engine:
                 return
             if draft_id != token_id:
                 if draft_id is not None:
-                    self.caches.drop_draft(cache)
+                    self.caches.rewind(cache, len(cache.token_ids))
                 return
             cache.token_ids.append(draft_id)
             self.stats.tokens_by_tenant[request.tenant] += 1
@@ -340,7 +369,7 @@ class Engine:
             on_end(error)
             return
         log.error("a request failed in the engine", exc_info=error)
-        self.caches.trim(request.cache_query.key, ())  # it may hold what caused the fault
+        self._trim(request.cache_query.key, ())  # it may hold what caused the fault
         on_end(RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
 
     def _remove(self, request: Request) -> None:
@@ -348,6 +377,13 @@ class Engine:
         if isinstance(request, GenerationRequest):
             self._unpublished.pop(request, None)
         self.scheduler.remove(request)
+        if self._draft_model:
+            self._draft_model.release(request)
+
+    def _trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
+        self.caches.trim(cache_key, keep)
+        if self._draft_model:
+            self._draft_model.trim(cache_key, keep)
 
     def _load(self) -> EngineLoad:
         scheduler, tiers = self.scheduler, self.tiers

@@ -1,7 +1,7 @@
 """Decides which tokens of which requests go into the next step. It touches no tensors."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from time import monotonic
@@ -12,7 +12,7 @@ from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.telemetry.engine_stats import EngineStats
 
 Batch = dict[Request, ScheduledTokens]
@@ -55,6 +55,7 @@ class Scheduler:
         self.waiting_for_prefix: dict[Request, tuple[Request, int]] = {}
         self.paused: set[Request] = set()  # they hold no place, and their caches are idle
         self._newly_admitted: set[Request] = set()  # running, but not yet scheduled
+        self._is_fair_step = False
 
     def add(self, request: Request) -> Request | None:
         """Queues a request. If that overfills the queue, returns the one to refuse: this one, or another tenant's."""
@@ -126,10 +127,10 @@ class Scheduler:
         if foreground := {request: count for request, count in prompts.items() if not request.is_background}:
             prompts = foreground
         quick = self._take_quick_prompts(batch, prompts) if self._limits.shares_time and batch else {}
-        if self._limits.shares_time and (fair := self._fair_step(batch, prompts)):
+        fair = self._fair_step(batch, prompts) if self._limits.shares_time else None
+        self._is_fair_step = bool(fair)
+        if fair:
             return fair | quick
-        if (max_draft := min(self._limits.max_draft, MAX_ROWS_WITH_DRAFTS // max(1, num_decoding) - 1)) > 0:
-            self._add_drafts(batch, max_draft)
         if prompts:
             budget = self._limits.prefill_chunk - sum(len(scheduled.token_ids) for scheduled in quick.values())
             if self._limits.paces_prefill and (num_decoding or self._expects_a_turn(prompts)):
@@ -137,6 +138,23 @@ class Scheduler:
             for request, count in _split_among_tenants(prompts, budget).items():
                 batch[request] = self._next_tokens(request, count)
         return batch | quick
+
+    def room_for_drafts(self, batch: Batch) -> dict[GenerationRequest, int]:
+        """Returns the most draft tokens that each decoding request of the latest batch may have."""
+        return {
+            request: most
+            for request, scheduled in batch.items()
+            if isinstance(request, GenerationRequest) and not self._is_fair_step
+            if len(scheduled.token_ids) == scheduled.num_rows == 1
+            if (most := min(self._limits.max_draft, self._max_length - len(request.token_ids))) > 0
+        }
+
+    def add_drafts(self, batch: Batch, drafts: Mapping[GenerationRequest, Sequence[int]]) -> None:
+        """Adds the drafts that the KV pool has room for. The host samples their rows, one after another."""
+        for request, draft in drafts.items():
+            cache, token_ids, *_ = batch[request]
+            if draft and self._caches.extend(cache, len(request.token_ids) + len(draft)):
+                batch[request] = ScheduledTokens(cache, [*token_ids, *draft], 1 + len(draft), _LOGITS, len(draft))
 
     def _take_quick_prompts(self, batch: Batch, prompts: dict[Request, int]) -> Batch:
         """Takes the short prompts of tenants with no reply running out of `prompts`: they wait for no full step."""
@@ -265,15 +283,6 @@ class Scheduler:
         output = request.output if isinstance(request, ScoringRequest) else Output.LOGITS
         sampling = request.device_sampling if num_rows and isinstance(request, GenerationRequest) else None
         return ScheduledTokens(cache, request.token_ids[start:end], num_rows, output, 0, sampling)
-
-    def _add_drafts(self, batch: Batch, max_draft: int) -> None:
-        """Adds draft tokens to the decoding requests. The host samples those rows, since each depends on the last."""
-        for request, (cache, token_ids, *_) in batch.items():
-            length = len(request.token_ids)
-            if isinstance(request, GenerationRequest) and (most := min(max_draft, self._max_length - length)) > 0:
-                draft = request.proposer.propose(request.token_ids, most)
-                if draft and self._caches.extend(cache, length + len(draft)):
-                    batch[request] = ScheduledTokens(cache, [*token_ids, *draft], 1 + len(draft), _LOGITS, len(draft))
 
 
 def _choose_to_preempt(requests: Collection[Request]) -> Request:

@@ -72,7 +72,7 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     gc.freeze()  # or else each full collection would walk all that has loaded, and stall every stream for 100 ms
-    engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers))
+    engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers, model.draft_model))
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
     # One more call than the engine can take would be refused there, but only after all the work of preparing it.
     max_calls = max(_LEAST_OPEN_CALLS, engine.limits.max_batch + engine.limits.max_queue)

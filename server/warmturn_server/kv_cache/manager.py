@@ -156,10 +156,9 @@ class CacheManager:
         """Returns the most tokens that a pinned cache may take in its next step, if there is a limit."""
         return self._runner.group.step_limit(cache) if self._runner.group else None
 
-    def drop_draft(self, cache: SequenceCache) -> None:
-        """Makes a pinned cache able to go on after rejected draft tokens. A recurrent state goes back a step."""
-        if self._runner.group:
-            self._truncate(cache, len(cache.token_ids))
+    def rewind(self, cache: SequenceCache, length: int) -> None:
+        """Cuts a pinned cache back to `length` after rejected draft tokens, or further for a recurrent state."""
+        self._truncate(cache, length)
 
     def unpin(self, key: Hashable) -> None:
         """Makes a cache idle, and frees its blocks beyond the tokens that were computed."""

@@ -18,12 +18,21 @@ def load_model(
     *,
     cuda_graphs: bool = False,
     is_reference: bool = False,
+    shares_cores: bool = False,
 ) -> OrtModel:
     """Loads a model's weights onto its device, or with `is_reference` onto the CPU for comparisons."""
     if cuda_graphs and layout is not Layout.PAGED:
         raise StartupError("--cuda-graphs needs --kv-cache paged")
     try:
-        return OrtModel(model, layout, kv_type, threads, cuda_graphs=cuda_graphs, is_reference=is_reference)
+        return OrtModel(
+            model,
+            layout,
+            kv_type,
+            threads,
+            cuda_graphs=cuda_graphs,
+            is_reference=is_reference,
+            shares_cores=shares_cores,
+        )
     except Exception as error:  # the runtime's exceptions share no narrower base
         device = "cpu, as the reference" if is_reference else model.target.device
         raise StartupError(f"ONNX Runtime cannot load {model.graph(layout, kv_type)} on {device}: {error}") from error

@@ -46,7 +46,9 @@ class OrtModel:
         *,
         cuda_graphs: bool,
         is_reference: bool,
+        shares_cores: bool,
     ) -> None:
+        """`shares_cores` is for a model that takes turns with another."""
         self.model, self.kv_type, self.state_type = model, kv_type, model.target.activations
         self.layout = layout
         self.device = Device.CPU if is_reference else model.target.device
@@ -54,6 +56,8 @@ class OrtModel:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         options.enable_mem_pattern = False  # it would remember a plan for every batch shape ever seen
+        if shares_cores:  # or else its threads would spin on through the other's run
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if is_ours and is_reference:
             graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
             _widen_one_weight_at_a_time(options)

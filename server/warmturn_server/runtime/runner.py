@@ -1,7 +1,8 @@
 """The interface that the engine runs a model through, and what the KV layouts have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime as ort
@@ -82,11 +83,17 @@ class Runner(ABC):
 
     def probe(self, free_blocks: Sequence[int]) -> None:
         """Runs two tokens in blocks that no cache owns, and raises if the model cannot."""
-        cache = SequenceCache(blocks=list(free_blocks[-self.blocks_for(2) :]))
-        try:
+        with self.scratch_cache(free_blocks, 2) as cache:
             for _ in range(2):  # with no past, and with one
                 self.run([ScheduledTokens(cache, [0], num_rows=1)])
                 cache.token_ids.append(0)
+
+    @contextmanager
+    def scratch_cache(self, free_blocks: Sequence[int], num_tokens: int) -> Iterator[SequenceCache]:
+        """Lends an empty cache for a trial run, in blocks that no cache owns."""
+        cache = SequenceCache(blocks=list(free_blocks[-self.blocks_for(num_tokens) :]))
+        try:
+            yield cache
         finally:
             self.truncate(cache, 0)
             cache.blocks.clear()

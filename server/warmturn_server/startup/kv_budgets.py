@@ -40,13 +40,15 @@ class KvMemory:
     share: float | None = None
 
 
-def cpu_bytes(wanted: KvMemory, graph: Path) -> int:
+def cpu_bytes(wanted: KvMemory, *graphs: Path) -> int:
     """Returns the KV budget on a CPU. The default is half of the memory that is left, up to 2 GiB."""
     if wanted.size is not None:
         if wanted.size > (memory := usable_memory()):
             log.warning("--kv-memory is more than this machine's %.1f GiB, so a full cache would crash", memory / 2**30)
         return wanted.size
-    files = [path for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))]
+    files = [
+        path for graph in graphs for path in graph.parent.iterdir() if path.name.startswith((graph.name, WEIGHTS_FILE))
+    ]
     weights = sum(path.stat().st_size for path in files if path.is_file())
     left = usable_memory() - _PROCESS_BYTES - weights * 3 // 2  # the runtime repacks weights as it loads them
     return max(0, int(left * wanted.share)) if wanted.share else min(_USUAL_CPU_BYTES, max(left // 2, 64 << 20))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from warmturn_server.engine.draft_model import DraftModelProposer
+from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
@@ -22,15 +24,20 @@ from warmturn_server.models.compiler.manifest import Identity
 from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import ModelChoice, open_source
+from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
 from warmturn_server.runtime.devices import default_threads
 from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.layouts import load_model, new_runner
+from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kv_budgets, placement
 from warmturn_server.startup.device_check import Setup
+from warmturn_server.startup.draft_source import DraftSource
 from warmturn_server.startup.kv_budgets import KvMemory
 
 log = logging.getLogger(__name__)
+
+_USUAL_MAX_DRAFT = 8
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class EngineOptions:
     max_batch: int | None
     max_queue: int
     max_draft: int
+    draft: ModelChoice | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,7 @@ class ServedModel:
     kv_type: FloatType
     runner: Runner
     batch_limits: BatchLimits
+    draft_model: DraftModelProposer | None
 
 
 class ModelLoader:
@@ -89,14 +98,18 @@ class ModelLoader:
         self.target = placement.choose_target(source, device, options.precision, self._gpu)
         self.reference = "the same graph" if source.export else "fp32"
 
-    def _check_can_speculate(self) -> None:
+    def _check_can_speculate(self, flag: str) -> None:
         if self._source.export and self._source.export.graph.is_stepwise:
-            raise StartupError("--speculate needs a graph that takes several tokens at once, and this export does not")
+            raise StartupError(f"{flag} needs a graph that takes several tokens at once, and this export does not")
 
     def load(self, options: EngineOptions) -> ServedModel:
         """Compiles the model if need be, checks it on a new GPU, allocates its KV cache and warms it up."""
+        draft = None
+        if options.draft:
+            draft = DraftSource(options.draft, self._options.data_dir, self._chat, self.target.device, self._gpu)
+            options = replace(options, max_draft=options.max_draft or _USUAL_MAX_DRAFT)
         if options.max_draft:
-            self._check_can_speculate()
+            self._check_can_speculate("--draft-model" if draft else "--speculate")
         layout = self._choose_layout(options.layout)
         if options.cuda_graphs and not self._gpu:
             raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
@@ -105,7 +118,11 @@ class ModelLoader:
         cuda_graphs = self._check_gpu(model, layout, kv_type, options)
         if not self._gpu and self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
-        runner, limits = self._open_runner(model, layout, kv_type, cuda_graphs, options)
+        ort_models = [
+            load_model(model, layout, kv_type, self._threads, cuda_graphs=cuda_graphs, shares_cores=bool(draft))
+        ]
+        ort_models += [draft.load(self._threads, cuda_graphs=cuda_graphs)] if draft else []
+        (runner, *draft_runners), limits = self._open_runners(ort_models, cuda_graphs, options)
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
             *(self._source.name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
@@ -116,7 +133,8 @@ class ModelLoader:
             log.info("%.1f GiB of KV cache; up to %d requests at once; CUDA graphs %s", size, limits.max_batch, graphs)
         if not self._chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
-        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits)
+        proposer = self._new_proposer(draft, runner, draft_runners[0], limits) if draft else None
+        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits, proposer)
 
     def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
@@ -165,35 +183,78 @@ class ModelLoader:
         finally:
             gc.collect()  # the check's copy of the weights must be gone before the real one loads
 
-    def _open_runner(
-        self, model: Model, layout: Layout, kv_type: FloatType, cuda_graphs: bool, options: EngineOptions
-    ) -> tuple[Runner, BatchLimits]:
-        """Loads the weights, sizes the KV cache and the batch for the memory that is left, and warms up."""
-        ort_model = load_model(model, layout, kv_type, self._threads, cuda_graphs=cuda_graphs)
+    def _open_runners(
+        self, ort_models: Sequence[OrtModel], cuda_graphs: bool, options: EngineOptions
+    ) -> tuple[list[Runner], BatchLimits]:
+        """Sizes the KV caches and the batch for the memory that the weights have left, and warms up.
+
+        The served model comes first. A draft model after it gets room for as many tokens, out of the same budget.
+        """
+        served = ort_models[0]
         # An export gives logits for every token of a chunk, which takes much memory.
-        chunk = options.prefill_chunk or (2048 if self._gpu and isinstance(model, CompiledModel) else 256)
-        max_batch, gpu_options = options.max_batch or BatchLimits.max_batch, self._gpu_options(layout, cuda_graphs)
+        are_ours = all(isinstance(ort_model.model, CompiledModel) for ort_model in ort_models)
+        chunk = options.prefill_chunk or (2048 if self._gpu and are_ours else 256)
+        max_batch, runners = options.max_batch or BatchLimits.max_batch, []
         try:
-            if gpu_options:
-                max_batch = options.max_batch or kv_budgets.gpu_batch_limit(options.kv_memory, ort_model)
-                gpu_options = replace(gpu_options, max_batch=max_batch)
-                kv_bytes = kv_budgets.paged_gpu_bytes(options.kv_memory, ort_model, gpu_options, chunk)
-            elif self._gpu:
-                kv_bytes = kv_budgets.dense_gpu_bytes(options.kv_memory)
-            else:
-                kv_bytes = kv_budgets.cpu_bytes(options.kv_memory, model.graph(layout, kv_type))
-            runner = new_runner(ort_model, kv_bytes, gpu_options)
-            if isinstance(runner, GpuRunner):
-                runner.warm_up(chunk, runner.capacity)
-            else:
-                runner.probe(range(runner.num_blocks))
+            if self._gpu_options(served.layout, cuda_graphs) and not options.max_batch:
+                max_batch = kv_budgets.gpu_batch_limit(options.kv_memory, served)
+            gpu_options = {}
+            for ort_model in ort_models:
+                own = self._gpu_options(ort_model.layout, cuda_graphs and ort_model.layout is Layout.PAGED)
+                gpu_options[ort_model] = own and replace(own, max_batch=max_batch)
+            # Each trial keeps the memory that its model's steps need, so the last one sees what is really left.
+            kv_bytes = min(self._kv_bytes(options.kv_memory, *item, ort_models, chunk) for item in gpu_options.items())
+            token_bytes = sum(ort_model.bytes_per_token for ort_model in ort_models)
+            for ort_model, own in gpu_options.items():
+                runners.append(
+                    runner := new_runner(ort_model, kv_bytes * ort_model.bytes_per_token // token_bytes, own)
+                )
+                if isinstance(runner, GpuRunner):
+                    runner.warm_up(chunk, runner.capacity)
+                else:
+                    runner.probe(range(runner.num_blocks))
         except StartupError:
             raise
         except Exception as error:  # the runtime's exceptions share no narrower base
             hint = "; if memory ran out, lower --kv-memory, --max-batch or --prefill-chunk" if self._gpu else ""
             raise StartupError(f"the model loaded, but does not run: {error}{hint}") from error
         is_paced = not options.prefill_chunk
-        return runner, BatchLimits(chunk, max_batch, options.max_queue, is_paced, options.max_draft, shares_time=True)
+        return runners, BatchLimits(chunk, max_batch, options.max_queue, is_paced, options.max_draft, shares_time=True)
+
+    def _kv_bytes(
+        self,
+        wanted: KvMemory,
+        ort_model: OrtModel,
+        gpu_options: GpuOptions | None,
+        loaded: Sequence[OrtModel],
+        chunk: int,
+    ) -> int:
+        if gpu_options:
+            return kv_budgets.paged_gpu_bytes(wanted, ort_model, gpu_options, chunk)
+        if self._gpu:
+            return kv_budgets.dense_gpu_bytes(wanted)
+        return kv_budgets.cpu_bytes(wanted, *(each.model.graph(each.layout, each.kv_type) for each in loaded))
+
+    def _new_proposer(
+        self, draft: DraftSource, runner: Runner, draft_runner: Runner, limits: BatchLimits
+    ) -> DraftModelProposer:
+        """Times both models' steps, which decide how long drafts are."""
+        most_rows = max(MAX_ROWS_WITH_DRAFTS, limits.max_batch if runner.is_asynchronous else 0)
+        times = [StepTimes.measure(each, most_rows) for each in (runner, draft_runner)]
+        log.info(
+            "%s drafts up to %d tokens, in %s; its step takes %.1f ms, and the served model's %.1f",
+            *(
+                draft.name,
+                limits.max_draft,
+                draft.target.precision,
+                1e3 * times[1].seconds[0],
+                1e3 * times[0].seconds[0],
+            ),
+        )
+        policy = DraftPolicy(times[0], times[1], limits.max_draft, most_rows)
+        if not policy.may_pay:
+            log.warning("the draft model is too slow beside the served one to save time here, so it will stay idle")
+        return DraftModelProposer(draft_runner, policy, self._chat.num_token_ids, limits.prefill_chunk)
 
     def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
         if not self._gpu or (layout is not Layout.PAGED and not cuda_graphs):  # graphs are refused as the model loads

@@ -1,0 +1,214 @@
+"""Speculative decoding with a small model of the same vocabulary, whose tokens the served model verifies."""
+
+import logging
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakSet
+
+import numpy as np
+
+from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, Step
+from warmturn_server.engine.request import GenerationRequest, Request
+from warmturn_server.engine.sampling import Sampler, SamplingParams
+from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
+from warmturn_server.kv_cache.manager import CacheManager
+from warmturn_server.kv_cache.prefix_index import common_length
+from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.runner import Runner
+
+log = logging.getLogger(__name__)
+
+# A cache that lacks more tokens than this gets no drafts. It catches up, for a share of each step's time.
+_MOST_MISSING = 32
+_CATCH_UP_SHARE = 0.25
+
+
+@dataclass(eq=False)
+class _Reply:
+    """The draft model's side of one request. It is also the `CacheUser` of its cache there."""
+
+    token_ids: list[int]  # the request's own list
+    cache_query: CacheQuery
+    sampler: Sampler
+    cache_hit: CacheHit = field(default_factory=CacheHit)
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    cache: SequenceCache | None = None
+    # The latest draft: where it starts, its tokens, and the doubt of each.
+    start: int = 0
+    draft: list[int] = field(default_factory=list)
+    doubts: list[float | None] = field(default_factory=list)
+
+    @property
+    def cacheable_ids(self) -> list[int]:
+        return self.token_ids[:-1]
+
+
+class DraftModelProposer:
+    """Runs the draft model for all replies in batches. Its tokens only save time, so its faults fail no request.
+
+    Its caches have a manager of their own, under the same keys as the served model's. So they stay warm between turns
+    and share prefixes too, but they are never saved: a missing one is computed while its reply goes on.
+    """
+
+    def __init__(self, runner: Runner, policy: DraftPolicy, num_token_ids: int, prefill_chunk: int) -> None:
+        self.runner, self.policy = runner, policy
+        self.caches = CacheManager(runner, Tiers())
+        self._num_token_ids = num_token_ids
+        self._prefill_chunk = prefill_chunk
+        self._max_length = min(runner.capacity, runner.context_length)
+        self._replies: dict[Request, _Reply] = {}
+        self._failed: WeakSet[Request] = WeakSet()
+
+    def propose(
+        self,
+        batch: Mapping[Request, ScheduledTokens],
+        room: Mapping[GenerationRequest, int],
+        running: Container[Request],
+        while_running: Callable[[], None],
+    ) -> dict[GenerationRequest, list[int]]:
+        """Returns drafts for some of the requests in `room`, which has the most tokens that each may get."""
+        try:
+            for request, reply in list(self._replies.items()):
+                self._learn_from_last_draft(reply, request in room)
+                if request not in running:
+                    self.release(request)
+            num_rows = sum([len(scheduled.token_ids) for scheduled in batch.values()])
+            ready = self._catch_up(self._worth_following(batch), num_rows, while_running)
+            return self._draft(
+                {request: room[request] for request in ready if request in room}, num_rows, while_running
+            )
+        except Exception:
+            log.exception("the draft model failed, so the running replies go on without it")
+            for request, reply in list(self._replies.items()):
+                self._failed.add(request)
+                self.release(request)
+                self.trim(reply.cache_query.key, ())
+            return {}
+
+    def release(self, request: Request) -> None:
+        """Makes a request's draft cache idle, if it has one."""
+        if (reply := self._replies.pop(request, None)) and reply.cache:
+            self._drop_rejected(reply)
+            self.caches.unpin(reply.cache_query.key)
+
+    def trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
+        """Cuts an idle draft cache back to its common prefix with `keep`."""
+        self.caches.trim(cache_key, keep)
+
+    def _learn_from_last_draft(self, reply: _Reply, is_decoding: bool) -> None:
+        if not reply.draft:
+            if is_decoding:
+                reply.acceptance.observe_idle_step()
+            return
+        for drafted, doubt, actual in zip(reply.draft, reply.doubts, reply.token_ids[reply.start :], strict=False):
+            reply.acceptance.observe(doubt, drafted == actual)
+            if drafted != actual:
+                break
+        self._drop_rejected(reply)
+
+    def _drop_rejected(self, reply: _Reply) -> None:
+        if reply.cache and reply.draft:
+            length = reply.start + common_length(reply.draft, reply.token_ids[reply.start :])
+            self.caches.rewind(reply.cache, min(length, len(reply.token_ids) - 1))
+        reply.draft, reply.doubts = [], []
+
+    def _worth_following(self, batch: Mapping[Request, ScheduledTokens]) -> list[GenerationRequest]:
+        """Returns the requests that would get drafts if all were decoding. The others cost the draft model nothing."""
+        requests = [request for request in batch if isinstance(request, GenerationRequest)]
+        if not 0 < len(requests) < self.policy.most_rows:
+            return []
+        prospects = []
+        for request in requests:
+            acceptance = self._replies[request].acceptance if request in self._replies else Acceptance()
+            room = 0 if request in self._failed else max(0, self._max_length - len(request.token_ids))
+            prospects.append(Prospect(1, acceptance.chance(), 1 + min(room, self.policy.most_draft_tokens)))
+        counts = self.policy.choose(Step(0, 0), prospects, needs_first_rows=True)
+        return [request for request, count in zip(requests, counts, strict=True) if count > 1]
+
+    def _catch_up(
+        self, requests: Sequence[GenerationRequest], num_rows: int, while_running: Callable[[], None]
+    ) -> list[GenerationRequest]:
+        """Runs one chunk for the caches that are behind their requests, and returns the other requests."""
+        affordable = int(_CATCH_UP_SHARE * self.policy.target.of(num_rows) / self.policy.draft.row_seconds)
+        budget = min(self._prefill_chunk, max(affordable, _MOST_MISSING))
+        ready, chunks = [], []
+        for request in requests:
+            if not (cache := self._cache_of(request)):
+                continue
+            missing = len(request.token_ids) - (start := len(cache.token_ids))
+            limit = self.caches.step_limit(cache) or missing
+            if missing <= min(_MOST_MISSING, limit):
+                ready.append(request)
+            elif count := min(missing - 1, limit, budget):
+                chunks.append(ScheduledTokens(cache, request.token_ids[start : start + count], num_rows=0))
+                budget -= count
+        if chunks:
+            self.runner.run(chunks, while_running)
+        for chunk in chunks:
+            chunk.cache.token_ids += chunk.token_ids
+        return ready
+
+    def _cache_of(self, request: GenerationRequest) -> SequenceCache | None:
+        """Returns a request's draft cache, with blocks for all its tokens, or None if there is no room."""
+        if request not in self._replies:
+            own = request.cache_query
+            query = CacheQuery(own.key, own.prefix_namespace, checkpoint_positions=own.checkpoint_positions)
+            sampler = Sampler(SamplingParams(token_bias=request.sampler.params.token_bias))
+            self._replies[request] = _Reply(request.token_ids, query, sampler)
+        reply = self._replies[request]
+        if not (cache := reply.cache or self.caches.pin(reply)):
+            return None
+        reply.cache, length = cache, len(request.token_ids)
+        # Windows and recurrent states must be able to go back to where the draft begins.
+        cache.checkpoint_positions = [*reply.cache_query.checkpoint_positions[1 - MAX_CHECKPOINTS :], length]
+        return cache if self.caches.extend(cache, length) else None
+
+    def _draft(
+        self, room: Mapping[GenerationRequest, int], num_rows: int, while_running: Callable[[], None]
+    ) -> dict[GenerationRequest, list[int]]:
+        """Adds a token to each draft in every run of the draft model, for as long as the policy finds that worth it."""
+        step = Step(num_rows - len(room), num_rows - len(room))
+        drafts: dict[GenerationRequest, list[int]] = {}
+        worths = dict.fromkeys(room, 1.0)  # of each reply's newest row, which at first is that of its last token
+        needs_first_rows = True
+        while worths:
+            prospects = [self._prospect(request, worth, room[request]) for request, worth in worths.items()]
+            counts, going_on = self.policy.choose(step, prospects, needs_first_rows=needs_first_rows), {}
+            for (request, worth), count in zip(worths.items(), counts, strict=True):
+                reply = self._replies[request]
+                if count:
+                    step.num_rows, step.num_tokens = step.num_rows + 1, step.num_tokens + worth
+                    drafts[request] = list(reply.draft)
+                length = len(reply.token_ids) + len(reply.draft)
+                if count > 1 and reply.cache and self.caches.extend(reply.cache, length):
+                    going_on[request] = reply
+            if going_on:
+                step.seconds += self._add_tokens(list(going_on.values()), while_running)
+            worths = {key: worths[key] * reply.acceptance.chance(reply.doubts[-1]) for key, reply in going_on.items()}
+            needs_first_rows = False
+        return drafts
+
+    def _prospect(self, request: GenerationRequest, worth: float, room: int) -> Prospect:
+        reply = self._replies[request]
+        most = min(room, self._max_length - len(reply.token_ids))
+        return Prospect(worth, reply.acceptance.chance(), 1 + most - len(reply.draft))
+
+    def _add_tokens(self, replies: Sequence[_Reply], while_running: Callable[[], None]) -> float:
+        """Runs the draft model once, adds its greedy token to each draft, and returns the usual time of such a run."""
+        batch = []
+        for reply in replies:
+            assert reply.cache
+            reply.start, missing = len(reply.token_ids), reply.token_ids[len(reply.cache.token_ids) :]
+            sampling = reply.sampler.for_device(reply.token_ids)
+            batch.append(ScheduledTokens(reply.cache, missing or reply.draft[-1:], num_rows=1, sampling=sampling))
+        for reply, scheduled, output in zip(replies, batch, self.runner.run(batch, while_running), strict=True):
+            if isinstance(output, int):  # a GPU keeps the logits
+                token_id, doubt = output, None
+            else:
+                token_id = reply.sampler.sample(logits := output[0, : self._num_token_ids], reply.token_ids)
+                doubt = 1 - 1 / float(np.exp(logits - logits[token_id]).sum())
+            scheduled.cache.token_ids += scheduled.token_ids
+            reply.draft.append(token_id)
+            reply.doubts.append(doubt)
+        return float(self.policy.draft.of(len(batch)))
