@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.bench.quality import gguf_logits
+from tests.bench.quality import gguf_logits, sample_ids
 from tests.support.logits import (
     assert_matches_in_every_order,
     assert_reads_like_transformers,
@@ -28,7 +28,6 @@ from tests.support.server import Server
 from warmturn import FinishReason
 from warmturn_server.models import hub
 from warmturn_server.startup.device_check import compare_logits
-from warmturn_server.text.tokenizer import Tokenizer
 
 MAX_TOKENS = 48
 CONVERSATIONS = [
@@ -139,9 +138,7 @@ def test_scoring_never_holds_all_logits(serve, real_model, data_dir, length):
 @pytest.fixture(scope="module", params=["prose", pytest.param("code", marks=pytest.mark.full)])
 def sample(request, real_model):
     """The ids of a text, and transformers' logits for them."""
-    prose = Path(__file__).with_name("support") / "prose.txt"
-    text = prose.read_text() if request.param == "prose" else inspect.getsource(json.decoder.JSONObject)
-    token_ids = Tokenizer.read(real_model).encode([text])[:384]
+    token_ids = sample_ids(real_model, request.param)
     assert len(token_ids) == 384
     print(f"\n{request.param}")
     return token_ids, reference_logits(real_model, token_ids)
@@ -159,11 +156,11 @@ def test_accuracy_of_int8(real_model, data_dir, sample, layout):
     assert mean_kl(f"int8, {layout}", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= 0.006
 
 
-def test_accuracy_of_int4_is_no_worse_than_q4_0(real_model, data_dir, sample):
+def test_int4_has_well_under_the_divergence_of_q4_0(real_model, data_dir, sample):
     token_ids, expected = sample
     limit = mean_kl("Q4_0", expected, gguf_logits(real_model, token_ids, "Q4_0"))
     runner = runner_for(compile_model(real_model, data_dir, "int4"))
-    assert mean_kl("int4, paged", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= limit < 0.3
+    assert mean_kl("int4, paged", expected, logits_after_chunks(runner, token_ids, [1] * 384)) <= 0.55 * limit < 0.15
 
 
 @pytest.mark.full
@@ -192,9 +189,7 @@ def test_gpt2_continues_raw_text_as_transformers_does(serve):
 @pytest.mark.full
 def test_the_largest_smollm2_and_its_accuracy_in_int8(data_dir):
     folder = hub.locate("HuggingFaceTB/SmolLM2-1.7B-Instruct").folder
-    token_ids = Tokenizer.read(folder).encode([Path(__file__).with_name("support").joinpath("prose.txt").read_text()])[
-        :384
-    ]
+    token_ids = sample_ids(folder, "prose")
     expected, chunks = reference_logits(folder, token_ids), [70, 1, 57, 1, 1, 20]
     runner = runner_for(compile_model(folder, data_dir), kv_tokens=512)
     np.testing.assert_allclose(

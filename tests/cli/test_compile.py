@@ -193,8 +193,8 @@ def test_peak_memory_of_a_large_compile(serve, tmp_path, sizes, precision):
             f"{sum(counts) / 1e9:.2f}B, {precision}: {size / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB of {limit / 1e6:.0f}"
         )
         assert peak < limit
-        # No second copy of the tied embedding.
-        assert size < sum(counts) * {"fp32": 4, "int8": 1.125, "int4": 0.625}[precision] + max(counts) / 2 + 30e6
+        # No second copy of the tied embedding. A block of 32 has a scale in fp32, and in int4 an offset too.
+        assert size < sum(counts) * {"fp32": 4, "int8": 1.125, "int4": 0.75}[precision] + max(counts) / 2 + 30e6
         assert len(reply_ids(serve("--kv-memory", "64MiB", model=output))) == 12
     finally:
         shutil.rmtree(tmp_path)

@@ -61,7 +61,9 @@ class Layers:
             raise StartupError(
                 f"{table.file}: the embedding {module} is quantized in activation order, which is not supported"
             )
-        weight = self._weights.quantized([table], packing_for(table, _VOCABULARY_BITS), self._stored)
+        weight = self._weights.quantized(
+            [table], packing_for(table, _VOCABULARY_BITS, self._target.device), self._stored
+        )
         codes, bits = self._look_up(weight.qweight, ids), weight.packing.stored_bits
         zero = self._computed(f"zero_level.{bits}", lambda: np.array([quantize.zero_point(bits)]))
 
@@ -117,7 +119,7 @@ class Layers:
                 floats = experts.by_expert(self._weights.floats([tensor], stored), spec.count)
                 matrices.append(experts.Matrices(graph.weight(floats), bias=bias_name))
                 continue
-            packing = packing_for(tensor, bits)
+            packing = packing_for(tensor, bits, self._target.device)
             if self._target.device is Device.CUDA or packing.input_order:  # QMoE has one width, and no offsets
                 packing = Packing(bits)
             _, *parts = self._weights.quantized([tensor], packing, stored)
@@ -265,7 +267,10 @@ class Layers:
         if not bits:
             weight = self._constant(self._weights.floats(parts, self._stored))
             return self.graph.node("Gemm", [x, weight, *bias], transB=1)
-        runs = [(packing, list(run)) for packing, run in groupby(parts, partial(packing_for, bits=bits))]
+        runs = [
+            (packing, list(run))
+            for packing, run in groupby(parts, partial(packing_for, bits=bits, device=self._target.device))
+        ]
         weights = [self._weights.quantized(run, packing, self._stored) for packing, run in runs]
         multiply = partial(self._quantized_matmul, x, parts[0].shape[1])
         if len(weights) == 1:

@@ -8,9 +8,9 @@ import onnx
 from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
-from warmturn_server.models.compiled_model import WEIGHTS_FILE, FloatType
+from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device, FloatType
 from warmturn_server.models.compiler import quantize
-from warmturn_server.models.formats.tensors import Packing, Tensor
+from warmturn_server.models.formats.tensors import Codes, Packing, Tensor
 from warmturn_server.util.progress import Advance
 
 _ALIGNMENT = 4096  # lets the runtime map each tensor instead of copying it
@@ -25,9 +25,14 @@ class QuantizedWeight(NamedTuple):
     offsets: onnx.TensorProto | None
 
 
-def packing_for(tensor: Tensor, bits: int) -> Packing:
-    """Returns a tensor's own packing, unless it has none or `bits` asks for a narrower one."""
-    return tensor.packing if tensor.packing and tensor.packing.bits <= bits else Packing(bits)
+def packing_for(tensor: Tensor, bits: int, device: Device) -> Packing:
+    """Returns a tensor's own packing, unless it has none or `bits` asks for a narrower one.
+
+    On the CPU, int4 has offsets. On CUDA they would cost each matmul two more kernels.
+    """
+    if tensor.packing and tensor.packing.bits <= bits:
+        return tensor.packing
+    return Packing(bits, has_offsets=bits == 4 and device is Device.CPU and not tensor.shape[-1] % quantize.BLOCK_SIZE)
 
 
 class WeightFile:
@@ -61,8 +66,8 @@ class WeightFile:
         offsets: list[NDArray[Any]] = []
 
         def qweight(part: Tensor) -> Iterator[NDArray[np.uint8]]:
-            if part.packing == packing:
-                for codes in part.code_pieces():
+            if part.packing == packing or packing.has_offsets:
+                for codes in part.code_pieces() if part.packing == packing else _with_offsets(part):
                     scales.append(_narrow(name, codes.scales, scale_type))
                     offsets.extend([_narrow(name, codes.offsets, scale_type)] if packing.has_offsets else [])
                     yield quantize.pack(codes.codes, packing.stored_bits)
@@ -103,6 +108,11 @@ class WeightFile:
         for key, value in {"location": WEIGHTS_FILE, "offset": offset, "length": self._file.tell() - offset}.items():
             tensor.external_data.add(key=key, value=str(value))
         self._written[name] = tensor
+
+
+def _with_offsets(matrix: Tensor) -> Iterator[Codes]:
+    importance = quantize.column_importance(matrix)
+    return (quantize.quantize_with_offsets(piece, importance) for piece in matrix.pieces())
 
 
 def _stacked(parts: Sequence[Tensor]) -> tuple[str, int]:
