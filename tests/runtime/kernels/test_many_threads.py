@@ -43,7 +43,7 @@ def test_the_tasks_that_store_attend_and_merge(planners, threads, heads, window,
 
 @pytest.mark.parametrize(
     ("threads", "shape", "expected"),
-    [(16, (576, 576), 16), (16, (576, 960), 16), (64, (576, 576), 18), (48, (4096, 4096), 96), (2, (576, 576), 2)],
+    [(16, (576, 576), 16), (16, (576, 960), 16), (64, (576, 576), 18), (16, (4096, 4096), 32), (2, (576, 576), 2)],
 )
 def test_a_matmul_has_a_task_for_every_thread_or_strip(planners, threads, shape, expected):
     planners.matmul_tasks((counts := np.zeros(2, np.uintp)).ctypes, threads, *shape)

@@ -1,11 +1,13 @@
 #include "chain.h"
 
-/* Memory is read fastest in long runs, but with shorter ones a thread can take over when another loses its core. */
-enum { TASK_BYTES = 256 << 10 };
+/* Memory is read fastest in long runs, but with shorter ones a thread can take over when another loses its core.
+   Only a few rows are bound by memory. */
+enum { TASK_BYTES = 256 << 10, READING_TASK_BYTES = 1 << 20, MOST_READING_ROWS = 4 };
 
 void plan_chain(Chain *chain, size_t num_linears, size_t num_threads) {
     for (QuantizedLinear *p = chain->linears; p < chain->linears + num_linears; p++) {
-        size_t wanted = num_threads * (p->num_strips * strip_bytes(p) / (num_threads * TASK_BYTES) + 1);
+        size_t task_bytes = p->rows <= MOST_READING_ROWS ? READING_TASK_BYTES : TASK_BYTES;
+        size_t wanted = num_threads * (p->num_strips * strip_bytes(p) / (num_threads * task_bytes) + 1);
         p->num_tasks = wanted < p->num_strips ? wanted : p->num_strips;
         add_phase(&chain->phases, (p->rows + QUANTIZE_ROWS - 1) / QUANTIZE_ROWS);
         add_phase(&chain->phases, p->num_tasks);
