@@ -52,11 +52,11 @@ baseline: .venv/.group-lint
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	$(BIN)/buf build proto --exclude-source-info --output proto/baseline.binpb
 
-# `make native-peer` first adds a llama-server compiled for this processor, which takes a while.
+# A llama-server for this processor, from the sources that constraints.txt pins. The first build takes a while.
 native-peer: $(LLAMA_CPP)
 	tests/bench/build-native-peer build/llama.cpp build/native-peer
 
-bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/tools/.installed $(LLAMA_CPP) $(LLAMA_QUANTIZE)
+bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/openvino/.installed build/tools/.installed native-peer $(LLAMA_QUANTIZE)
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
@@ -122,6 +122,11 @@ build/tools/.installed: tests/install-tools
 build/exporters/%/.installed: .venv/.created pyproject.toml
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --group exporter-$*
+	@touch $@
+
+build/openvino/.installed: .venv/.created pyproject.toml
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --group openvino
 	@touch $@
 
 $(GENERATOR)/.installed: pyproject.toml

@@ -2,12 +2,15 @@
 
 from tests.bench.rows import GOALS
 
-LEFT, UNIT, BAR, COLOURS = 200, 90, 14, ("#2b6cb0", "#7fb3e0", "#718096")
+LEFT, UNIT, BAR, COLOURS = 230, 90, 14, ("#2b6cb0", "#7fb3e0", "#718096")
 
 
 def draw(ratios_by_model):
     rows = [row for row in GOALS if any(row in ratios for ratios in ratios_by_model.values())]
-    pitch, most = BAR * len(ratios_by_model) + 12, max(2, *(max(r.values()) for r in ratios_by_model.values()))
+    pitch, most = (
+        BAR * len(ratios_by_model) + 12,
+        max(2, *(max(r.values(), default=0) for r in ratios_by_model.values())),
+    )
     width, bottom = max(640, round(LEFT + UNIT * most + 60)), 40 + pitch * len(rows)
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',

@@ -1,15 +1,20 @@
 """The servers under comparison, behind the same two calls. Replies are greedy, and of a fixed length."""
 
 import http.client
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from tests.support.exports import EXPORTERS, export
+from tests.support.logits import reference_tokenizer
 from tests.support.programs import ROOT, eventually, free_port
 from tests.support.server import Server
 
@@ -22,7 +27,7 @@ class Streamed(NamedTuple):
     first: float
     last: float
     num_tokens: int
-    num_cached: int
+    num_cached: int | None  # None if the contender does not say
 
     @property
     def decode_rate(self):
@@ -94,6 +99,49 @@ class Genai:
         return Streamed(*self.ask(token_ids=token_ids, num_tokens=num_tokens), 0)
 
 
+class OpenVino:
+    """Also a library. It is given token ids, so its conversations are rendered here."""
+
+    def __init__(self, process, tokenizer):
+        self._process, self._tokenizer = process, tokenizer
+        self._numbers, self._answers, self._lock = itertools.count(), {}, threading.Lock()
+        threading.Thread(target=self._read_answers, daemon=True).start()
+
+    def complete(self, token_ids, num_tokens):
+        first, last, reply = self._ask(token_ids, num_tokens)
+        return Streamed(first, last, len(reply), None)
+
+    def converse(self, system_prompt, messages, num_tokens):
+        history, counts = [{"role": "system", "content": system_prompt}], []
+        for message in messages:
+            history.append({"role": "user", "content": message})
+            with self._lock:
+                prompt = chat_ids(self._tokenizer, history)
+            *_, reply = self._ask(prompt, num_tokens)
+            history.append({"role": "assistant", "content": self._tokenizer.decode(reply)})
+            counts.append(len(reply))
+        return counts
+
+    def _ask(self, token_ids, num_tokens):
+        with self._lock:
+            answer = self._answers[number := next(self._numbers)] = Future()
+            request = {"id": number, "token_ids": token_ids, "num_tokens": num_tokens}
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+        return answer.result()
+
+    def _read_answers(self):
+        for line in self._process.stdout:
+            if re.match(r"\[\d+, ", line):  # the library prints its progress there too
+                number, *answer = json.loads(line)
+                self._answers.pop(number).set_result(answer)
+        for answer in self._answers.values():
+            answer.set_exception(RuntimeError("OpenVINO has ended"))
+
+
+def chat_ids(tokenizer, messages):
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
 @contextmanager
 def warmturn_server(checkpoint, scratch, threads, *options, env=None):
     with Server(checkpoint, scratch, "--threads", threads, *options, env=env) as server:
@@ -101,12 +149,13 @@ def warmturn_server(checkpoint, scratch, threads, *options, env=None):
 
 
 @contextmanager
-def llama_server(weights, threads, flash_attention, num_slots, *, is_native):
+def llama_server(weights, threads, flash_attention, num_slots, *native_options, is_native):
     peer = LlamaServer(port := free_port())
     command = [sys.executable, "-m", "tests.bench.llama_peer", weights, port, threads, num_slots, flash_attention]
     if is_native:
         command = [NATIVE_SERVER, "--model", weights, "--host", "127.0.0.1", "--port", port, "--threads", threads]
         command += ["--parallel", num_slots, "--ctx-size", num_slots * 4096, "--flash-attn", flash_attention]
+        command += native_options
     with (log_path := weights.with_name(f"llama-{port}.log")).open("w") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
     try:
@@ -131,3 +180,15 @@ def genai(checkpoint, folder, threads):
     env = os.environ | {"PYTHONPATH": str(EXPORTERS / "genai"), "ORT_DISABLE_TELEMETRY": "1"}
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield Genai(process)
+
+
+@contextmanager
+def openvino(weights, checkpoint, threads):
+    command = [sys.executable, "-m", "tests.bench.openvino_peer", weights, str(threads)]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "build/openvino")}
+    env |= {"ONEDNN_MAX_CPU_ISA": "AVX2"} if os.environ.get("WARMTURN_CPU_VECTORS") == "avx2" else {}
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield OpenVino(process, reference_tokenizer(checkpoint))
+        finally:
+            process.kill()

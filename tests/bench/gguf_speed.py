@@ -1,35 +1,18 @@
-"""Decoding from one Q4_K_M file, beside llama.cpp with that same file."""
+"""Decoding from one Q4_K_M file, beside the peers with that same file."""
 
 from contextlib import ExitStack
 
-from tests.bench import contenders
-from tests.bench.rows import GOALS, K_QUANT, Workloads
-from tests.bench.speed import OURS, add_llama_servers, race, report
-from tests.support import llama_cpp
-from tests.support.programs import ROOT
-from warmturn_server.models import hub
-
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-FILE = ROOT / "build/SmolLM2-1.7B-Instruct-Q4_K_M.gguf"
+from tests.bench import contenders, gguf_file, speed
+from tests.bench.rows import Workloads
 
 
-def write_file(scratch):
-    if not FILE.exists():
-        llama_cpp.convert((hub.locate(MODEL).folder, whole := scratch / "bf16.gguf", "--outtype", "bf16"))
-        llama_cpp.quantize(whole, FILE.with_suffix(".partial"), "Q4_K_M").rename(FILE)
-        whole.unlink()
-
-
-def measure(_checkpoint, scratch, options):
-    write_file(scratch)
-    work = Workloads(hub.locate(MODEL).folder)
+def measure(checkpoint, scratch, options):
+    if options.model != speed.LARGE_MODEL:
+        return True
+    file, work = gguf_file.of(checkpoint, options.model, "Q4_K_M"), Workloads(checkpoint)
     with ExitStack() as stack:
-        field = {OURS: stack.enter_context(contenders.warmturn_server(FILE, scratch, options.threads))}
-        field |= add_llama_servers(stack, FILE, options, num_slots=1)
-        for contender in field.values():
-            contender.complete(list(range(100, 140)), 8)
-        print(f"\n{FILE.name}, in tokens a second: median (range) of {options.rounds} rounds\n")
-        print(f"| Row | warmturn | Fastest peer | Which | Ratio | Target | Other peers |\n{'|---' * 7}|")
-        ratios = report(race(work.k_quant, field, options.rounds, drops_slow=False))
-        report(race(work.medium, field, min(options.rounds, 3)))
-    return ratios[K_QUANT] >= GOALS[K_QUANT][1]
+        field = {speed.OURS: stack.enter_context(contenders.warmturn_server(file, scratch, options.threads))}
+        speed.warm_up(field := field | speed.add_peers(stack, file, checkpoint, options, num_slots=1))
+        print(f"\n{file.name}, in tokens a second: median (range) of {options.rounds} rounds\n\n{speed.HEADER}")
+        samples = speed.race(work.k_quant, field, options.rounds, drops_slow=False)
+        return speed.report(samples, checkpoint, file.stat().st_size, options)

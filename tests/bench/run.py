@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.bench import (
     chart,
+    drafts,
     families,
     gguf_speed,
     growth,
@@ -23,13 +24,14 @@ from tests.bench import (
     soak,
     speed,
 )
-from tests.bench.contenders import NATIVE_SERVER
 from tests.bench.heavy_callers import CALLERS
+from tests.bench.machine_limits import Machine
 from warmturn_server.models import hub
+from warmturn_server.runtime import kernels
 from warmturn_server.runtime.devices import default_threads
 
-FOR_EACH_MODEL = {"speed": speed, "smoothness": smoothness}
-ONCE = {"memory": memory, "resuming": resuming, "growth": growth, "http": http_rate}
+FOR_EACH_MODEL = {"speed": speed, "drafts": drafts}
+ONCE = {"smoothness": smoothness, "memory": memory, "resuming": resuming, "growth": growth, "http": http_rate}
 ON_REQUEST = {
     "release": release,
     "host-time": host_time,
@@ -47,22 +49,26 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all before release.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--models", nargs="+", default=["135M", "360M"], help="Sizes of SmolLM2.")
-    parser.add_argument("--peers", nargs="+", choices=["avx2", "native"], help="Builds of llama-server.")
-    workloads = [name for names in speed.WORKLOADS.values() for name in names]
-    parser.add_argument("--workloads", nargs="+", choices=workloads, help="Of `speed`. Default: all.")
+    parser.add_argument("--models", nargs="+", default=["135M", speed.LARGE_MODEL], help="Sizes of SmolLM2.")
+    parser.add_argument("--peers", nargs="+", choices=["native", "avx2", "openvino"], help="Default: native openvino.")
+    workloads = [name for rows in (speed.WORKLOADS, speed.LARGE_WORKLOADS) for names in rows.values() for name in names]
+    parser.add_argument("--workloads", nargs="+", choices=sorted(set(workloads)), help="Of `speed`. Default: all.")
     parser.add_argument("--callers", nargs="+", choices=CALLERS, help="Of `isolation`. Default: all.")
     parser.add_argument("--store", help="Of `isolation`: the URL of an empty store. Default: SQLite.")
     parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
-    options.peers, options.ratios, met = options.peers or ["avx2", *["native"] * NATIVE_SERVER.exists()], {}, True
+    options.peers, options.ratios, met = options.peers or ["native", "openvino"], {}, True
     os.environ["WARMTURN_DEVICE"] = "auto"
     chosen = options.parts or [*FOR_EACH_MODEL, *ONCE]
     with tempfile.TemporaryDirectory() as scratch:
+        options.machine = Machine(options.threads, Path(scratch))
+        print(
+            f"{options.machine}. The kernels use {os.environ.get('WARMTURN_CPU_VECTORS') or kernels.vector_paths()[0]}."
+        )
         for index, size in enumerate(options.models):
             options.model, checkpoint = size, hub.locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct").folder
             print(f"\n## SmolLM2-{size}, {options.threads} threads", flush=True)
-            for name in (name for name in chosen if name in FOR_EACH_MODEL or not index):
+            for name in (name for name in chosen if name in (*FOR_EACH_MODEL, "gguf") or not index):
                 met &= parts[name].measure(checkpoint, Path(scratch), options)
     if options.chart and options.ratios:
         options.chart.write_text(chart.draw(options.ratios))
