@@ -50,6 +50,7 @@ def test_a_clean_shutdown_saves_caches(serve, families, tmp_path, family, layout
     start(server.client, "b").fork("c")
     expected = resume(twin)[2]
     server.stop()
+    (tmp_path / "0/unreadable.kv").mkdir()  # it must not cost the others
     client = serve(*options, model=families[family]).client
     assert resume(client.session("a")) == ("disk", None, expected)
     assert resume(client.session("a"))[:2] == ("device", None)

@@ -54,7 +54,7 @@ class DiskTier:
         files = [(path.stat(), path.stem) for path in self.path.glob(f"*{_MANIFEST}")]
         for status, key in sorted(files, key=lambda file: file[0].st_mtime_ns):
             names = []
-            with suppress(CorruptSnapshotError, ForeignSnapshotError):  # its reader will be told
+            with suppress(CorruptSnapshotError, ForeignSnapshotError, OSError):  # its reader will be told
                 names = [piece.name for piece in self._manifest(key).pieces]
             self.index.add(key, {name: sizes[name] for name in names if name in sizes}, status.st_size)
         self._unlink(name + _PIECE for name in sizes if not self.index.holders_of(name))
