@@ -2,7 +2,7 @@
 #include <immintrin.h>
 #include <stddef.h>
 
-enum { ROUNDS = 2000000, SUMS = 10 };
+enum { ROUNDS = 10000000, SUMS = 10 };
 
 #if defined(__AVX512F__)
 typedef __m512i Ints;

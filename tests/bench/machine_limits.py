@@ -29,21 +29,16 @@ class Machine:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", *flags, source, "-o", built], check=True)
         loops, parts = ctypes.CDLL(built), np.array_split(np.ones(1 << 30, np.uint8), threads)
 
-        def rate(loop, arguments=lambda part: ()):
-            loop.restype, rates = ctypes.c_double, []
-            with ThreadPoolExecutor(threads) as pool:
-                for _ in range(15):
-                    start = time.perf_counter()
-                    rates.append(
-                        sum(pool.map(lambda part: loop(*arguments(part)), parts)) / (time.perf_counter() - start)
-                    )
-            return max(rates)
+        def rate(loop):
+            loop.restype, start = ctypes.c_double, time.perf_counter()
+            amounts = pool.map(lambda part: loop(part.ctypes, ctypes.c_size_t(part.size // 64 * 64)), parts)
+            return sum(amounts) / (time.perf_counter() - start)
 
-        self.bandwidth = rate(loops.read_memory, lambda part: (part.ctypes, ctypes.c_size_t(part.size // 64 * 64)))
-        self.int8, self.fp32 = (
-            max(rate(loops.multiply_int8), rate(loops.multiply_int8_otherwise)),
-            rate(loops.multiply_fp32),
-        )
+        # They take turns, so that a busy moment of the host spoils one round of each and not all of one.
+        names = "read_memory", "multiply_fp32", "multiply_int8", "multiply_int8_otherwise"
+        with ThreadPoolExecutor(threads) as pool:
+            best = np.max([[rate(loops[name]) for name in names] for _ in range(25)], axis=0)
+        self.bandwidth, self.fp32, self.int8 = best[0], best[1], max(best[2:])
 
     def __str__(self):
         return (

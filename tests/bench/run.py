@@ -30,23 +30,27 @@ from warmturn_server.models import hub
 from warmturn_server.runtime import kernels
 from warmturn_server.runtime.devices import default_threads
 
-FOR_EACH_MODEL = {"speed": speed, "drafts": drafts}
-ONCE = {"smoothness": smoothness, "memory": memory, "resuming": resuming, "growth": growth, "http": http_rate}
-ON_REQUEST = {
+FOR_EACH_MODEL = {"speed": speed, "drafts": drafts, "gguf": gguf_speed}
+DEFAULT_PARTS = "speed", "drafts", "memory"
+FOR_THE_FIRST_MODEL = {
+    "memory": memory,
+    "smoothness": smoothness,
+    "resuming": resuming,
+    "growth": growth,
+    "http": http_rate,
     "release": release,
     "host-time": host_time,
     "isolation": isolation,
     "families": families,
-    "gguf": gguf_speed,
     "replicas": replicas,
     "scale": scale,
     "soak": soak,
 }
 
 if __name__ == "__main__":
-    parts = FOR_EACH_MODEL | ONCE | ON_REQUEST
+    parts = FOR_EACH_MODEL | FOR_THE_FIRST_MODEL
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: all before release.")
+    parser.add_argument("parts", nargs="*", help=f"Any of {', '.join(parts)}. Default: {' '.join(DEFAULT_PARTS)}.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--models", nargs="+", default=["135M", speed.LARGE_MODEL], help="Sizes of SmolLM2.")
@@ -59,7 +63,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     options.peers, options.ratios, met = options.peers or ["native", "openvino"], {}, True
     os.environ["WARMTURN_DEVICE"] = "auto"
-    chosen = options.parts or [*FOR_EACH_MODEL, *ONCE]
+    chosen = options.parts or DEFAULT_PARTS
     with tempfile.TemporaryDirectory() as scratch:
         options.machine = Machine(options.threads, Path(scratch))
         print(
@@ -68,7 +72,7 @@ if __name__ == "__main__":
         for index, size in enumerate(options.models):
             options.model, checkpoint = size, hub.locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct").folder
             print(f"\n## SmolLM2-{size}, {options.threads} threads", flush=True)
-            for name in (name for name in chosen if name in (*FOR_EACH_MODEL, "gguf") or not index):
+            for name in (name for name in chosen if name in FOR_EACH_MODEL or not index):
                 met &= parts[name].measure(checkpoint, Path(scratch), options)
     if options.chart and options.ratios:
         options.chart.write_text(chart.draw(options.ratios))

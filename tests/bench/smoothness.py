@@ -29,7 +29,7 @@ def speed_up(plain, speculating, question, temperature, seed):
         settings = {"temperature": temperature, "seed": seed, "max_tokens": 128, "ignore_eos": True}
         replies[client] = client.chat([Message("user", question)], **settings).result()
     if replies[plain].ids != replies[speculating].ids and plain.get_model().device == "cpu":
-        print("The replies differ, through rounding that depends on a step's rows")
+        raise RuntimeError("speculation changed a reply")
     return replies[speculating].finish.tokens_per_second / replies[plain].finish.tokens_per_second
 
 

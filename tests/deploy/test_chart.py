@@ -201,9 +201,10 @@ def test_bad_values_are_refused_at_render_time(values, cause):
     assert cause in result.stderr
 
 
-def test_a_revision_a_gguf_file_and_an_adapter_reach_the_server():
+def test_the_choices_of_model_reach_the_server():
     def arguments(values):
         return set(render(values)["StatefulSet", "warmturn"]["spec"]["template"]["spec"]["containers"][0]["args"])
 
     given = arguments({"revision": "1234567", "ggufFile": "a: b.gguf", "adapter": "owner/name"})
     assert given - arguments({}) == {"--revision=1234567", "--gguf-file=a: b.gguf", "--adapter=owner/name"}
+    assert arguments({"draftModel": "owner/small"}) - arguments({}) == {"--draft-model=owner/small"}

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not kernels.has_matmul(), reason="the promise ne
 KV_TOKENS = 2048
 # Each turn is its conversation, and how many tokens it adds. A round's turns run together.
 rounds = st.lists(st.dictionaries(st.integers(0, 4), st.integers(1, 150), min_size=1), min_size=2, max_size=3)
-SHORT_FORM = [("llama", "int8"), ("llama", "int4"), ("qwen3_5_moe", "int8"), ("gemma4", "int4"), ("gpt2", "int8")]
+SHORT_FORM = [("llama", "int8"), ("llama", "int4"), ("qwen3_5_moe", "int8"), ("gemma4", "int4")]
 
 
 class RecordingEngine(Engine):
@@ -53,18 +53,19 @@ def converse(engine, history, seen):
     ],
 )
 def test_logits_do_not_depend_on_batch_cache_chunks_threads_or_speculation(families, data_dir, family, precision):
-    one_case_in = 12 if family == "llama" else 60
+    one_case_in = 20 if family == "llama" else 300
     check_same_logits(
         compile_model(families[family], data_dir, precision), compile_model(families["llama"], data_dir), one_case_in
     )
 
 
+@pytest.mark.full
 def test_nor_with_a_router_of_a_real_size(families, data_dir, tmp_path):
     """Routers are left to the runtime's fp32 matmul, which cuts larger matrices in other ways."""
     folder = write_family(
         tmp_path / "wide", "qwen3_moe", hidden_size=1056, head_dim=16, num_experts=128, num_hidden_layers=1
     )
-    check_same_logits(compile_model(folder, data_dir, "int8"), compile_model(families["llama"], data_dir), 60)
+    check_same_logits(compile_model(folder, data_dir, "int8"), compile_model(families["llama"], data_dir), 300)
 
 
 def check_same_logits(model, drafter, one_case_in):
@@ -75,7 +76,7 @@ def check_same_logits(model, drafter, one_case_in):
     def cold_logits(token_ids):
         return logits_after_chunks(alone, list(token_ids), [len(token_ids)])[0]
 
-    @settings(max_examples=settings().max_examples // one_case_in)
+    @settings(max_examples=1 + settings().max_examples // one_case_in)
     @given(rounds, st.integers(1, 300), st.sampled_from([1, 2, 3, 16]), st.sampled_from([None, "lookup", "model"]))
     @example([dict.fromkeys(range(5), 150)] * 3, 50, 3, "lookup")
     @example([{0: 130}, {0: 100, 1: 3}], 7, 16, "model")

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tests.engine.test_engine import Caller, finish, prompt
 from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, runner_for
 from tests.support.metrics import metric
-from tests.support.models import NUM_TOKENS, sentencepiece_tokenizer, write_tiny_model
+from tests.support.models import NUM_TOKENS, sentencepiece_tokenizer, write_draft_model, write_tiny_model
 from tests.support.programs import free_port
 from tests.support.server import run_server_command
 from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, Step, StepTimes
@@ -200,10 +200,8 @@ def test_acceptance_learns_from_doubt_and_forgets_while_idle():
 
 
 def test_through_a_server_it_keeps_stops_grammars_and_warmth(serve, real_model, tmp_path):
-    """A random model of one narrow layer drafts. A bias makes it agree, and it is surely the faster of the two."""
-    draft = write_tiny_model(tmp_path / "draft", vocab_size=49152, num_hidden_layers=1)
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(real_model / name, draft)
+    """The draft model is random, and a bias makes it agree."""
+    draft = write_draft_model(tmp_path / "draft", real_model)
     address, memory = f"127.0.0.1:{free_port()}", ("--kv-memory", "64MiB")
     plain = serve(*memory, model=real_model).client
     server = serve(*memory, "--draft-model", draft, "--speculate", 3, "--metrics-listen", address, model=real_model)

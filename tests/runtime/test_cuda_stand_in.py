@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from tests.gpu_check.models import write_small_model
 from tests.support.logits import compile_model
 from tests.support.metrics import metric
+from tests.support.models import write_draft_model
 from tests.support.programs import free_port
 from tests.support.server import Server, run_server_command
 from warmturn_server.models.compiled_model import FloatType, Layout
@@ -237,6 +238,16 @@ def test_kv_memory_takes_a_share_of_the_gpu_and_the_limits_follow(stand_in, serv
     assert 3.7 < device / 2**30 < 3.95  # a quarter of what the weights and a step leave
     assert host == min(4 << 30, usable_memory() // 4)
     assert "up to 128 requests at once" in server.log
+
+
+def test_a_draft_model_runs_on_the_gpu_within_its_kv_budget(stand_in, serve, real_model, tmp_path):
+    address, draft = f"127.0.0.1:{free_port()}", write_draft_model(tmp_path / "draft", real_model)
+    options = "--skip-device-check", "--cuda-graphs", "--kv-memory", "25%", "--metrics-listen", address
+    server = serve(*options, "--draft-model", draft, model=real_model, env=stand_in | {"FAKE_CUDA_GIB": "16"})
+    assert 3.6 < metric(address, "kv_budget_bytes", tier="device") / 2**30 < 3.9
+    assert len(server.client.complete("Hi", max_tokens=30, ignore_eos=True).result().ids) == 30
+    assert metric(address, "draft_tokens_total")
+    assert "the draft model failed" not in server.log
 
 
 def paged_graph(folder, data_dir, precision):

@@ -19,6 +19,8 @@ revision: ""
 # Which of the model's GGUF files to run, and a LoRA adapter to merge.
 ggufFile: ""
 adapter: ""
+# A small model of the same vocabulary, for speculation.
+draftModel: ""
 # For a gated model: the token, or a Secret that has it as `token`.
 huggingFace:
   token: ""

@@ -52,7 +52,7 @@ spec:
           args:
             - serve
             - {{ printf "--model=%s" .Values.model | quote }}
-            {{- range $flag, $value := dict "revision" .Values.revision "gguf-file" .Values.ggufFile "adapter" .Values.adapter }}
+            {{- range $flag, $value := dict "revision" .Values.revision "gguf-file" .Values.ggufFile "adapter" .Values.adapter "draft-model" .Values.draftModel }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}
