@@ -8,11 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.engine.test_engine import Caller, finish, prompt
+from tests.support.cheap_drafts import COMMAND
 from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, runner_for
 from tests.support.metrics import metric
-from tests.support.models import NUM_TOKENS, sentencepiece_tokenizer, write_draft_model, write_tiny_model
+from tests.support.models import NUM_TOKENS, sentencepiece_tokenizer, write_tiny_model
 from tests.support.programs import free_port
-from tests.support.server import run_server_command
+from tests.support.server import Server, run_server_command
 from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, Step, StepTimes
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
@@ -199,22 +200,19 @@ def test_acceptance_learns_from_doubt_and_forgets_while_idle():
     assert acceptance.chance() == pytest.approx(0.7, abs=0.01)
 
 
-def test_through_a_server_it_keeps_stops_grammars_and_warmth(serve, real_model, tmp_path):
-    """The draft model is random, and a bias makes it agree."""
-    draft = write_draft_model(tmp_path / "draft", real_model)
-    address, memory = f"127.0.0.1:{free_port()}", ("--kv-memory", "64MiB")
-    plain = serve(*memory, model=real_model).client
-    server = serve(*memory, "--draft-model", draft, "--speculate", 3, "--metrics-listen", address, model=real_model)
-
-    def converse(client):
-        session = client.create_session(temperature=1, seed=3, max_tokens=20, token_bias={81: 90, 82: 88})
-        turns = [session.generate("Go.", **more).result() for more in ({}, {"stop": "aaaa"}, {"regex": "(aab){4}"})]
+def test_through_a_server_it_keeps_stops_grammars_and_warmth(client, tiny_model, data_dir):
+    def converse(server):
+        session = server.create_session(temperature=1, seed=3, max_tokens=40, token_bias={97: 50, 98: 49})
+        turns = [session.generate("Go.", **more).result() for more in ({}, {"stop": "aaaa"}, {"regex": "(aab){9}"})]
         return [(reply.ids, reply.finish.reason, reply.finish.usage) for reply in turns]
 
-    assert converse(server.client) == converse(plain)
-    assert "draft drafts up to 3 tokens, in int8" in server.log
-    assert 0 < metric(address, "accepted_draft_tokens_total") < metric(address, "draft_tokens_total")
-    assert 0.9 < server.client.get_model().kv_capacity_tokens / plain.get_model().kv_capacity_tokens < 1
+    address = f"127.0.0.1:{free_port()}"
+    options = "--precision", "fp32", "--kv-memory", "3MiB", "--speculate", 3, "--metrics-listen", address
+    with Server(tiny_model, data_dir, *options, "--draft-model", tiny_model, command=COMMAND) as server:
+        assert converse(server.client) == converse(client)
+        assert 0 < metric(address, "accepted_draft_tokens_total") < metric(address, "draft_tokens_total")
+        assert metric(address, "kv_budget_bytes", tier="device") == 2 << 20  # the draft's cache is in 16 bits
+    assert "tiny drafts up to 3 tokens, in int8" in server.log
 
 
 def test_a_draft_model_that_does_not_fit_is_refused_before_any_compile(tiny_model, tmp_path):

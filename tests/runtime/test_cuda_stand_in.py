@@ -12,9 +12,9 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 from safetensors.numpy import load_file
 
 from tests.gpu_check.models import write_small_model
+from tests.support.cheap_drafts import COMMAND
 from tests.support.logits import compile_model
 from tests.support.metrics import metric
-from tests.support.models import write_draft_model
 from tests.support.programs import free_port
 from tests.support.server import Server, run_server_command
 from warmturn_server.models.compiled_model import FloatType, Layout
@@ -240,13 +240,13 @@ def test_kv_memory_takes_a_share_of_the_gpu_and_the_limits_follow(stand_in, serv
     assert "up to 128 requests at once" in server.log
 
 
-def test_a_draft_model_runs_on_the_gpu_within_its_kv_budget(stand_in, serve, real_model, tmp_path):
-    address, draft = f"127.0.0.1:{free_port()}", write_draft_model(tmp_path / "draft", real_model)
-    options = "--skip-device-check", "--cuda-graphs", "--kv-memory", "25%", "--metrics-listen", address
-    server = serve(*options, "--draft-model", draft, model=real_model, env=stand_in | {"FAKE_CUDA_GIB": "16"})
-    assert 3.6 < metric(address, "kv_budget_bytes", tier="device") / 2**30 < 3.9
-    assert len(server.client.complete("Hi", max_tokens=30, ignore_eos=True).result().ids) == 30
-    assert metric(address, "draft_tokens_total")
+def test_a_draft_model_runs_on_the_gpu_within_its_kv_budget(stand_in, tiny_model, data_dir):
+    address, env = f"127.0.0.1:{free_port()}", stand_in | {"FAKE_CUDA_GIB": "16"}
+    options = "--skip-device-check", "--cuda-graphs", "--kv-memory", "2%", "--metrics-listen", address
+    with Server(tiny_model, data_dir, *options, "--draft-model", tiny_model, env=env, command=COMMAND) as server:
+        assert 0.15 < metric(address, "kv_budget_bytes", tier="device") / 2**30 < 0.16  # the two are of one size
+        assert len(server.client.complete("Hi", max_tokens=30, ignore_eos=True).result().ids) == 30
+        assert metric(address, "draft_tokens_total") > 20
     assert "the draft model failed" not in server.log
 
 

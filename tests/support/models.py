@@ -292,14 +292,6 @@ def write_model_for_template(folder, name, **overrides):
     return folder
 
 
-def write_draft_model(folder, real_model):
-    """One narrow layer with the real model's vocabulary, so that it is surely the faster of the two."""
-    write_tiny_model(folder, vocab_size=49152, num_hidden_layers=1)
-    for name in "tokenizer.json", "tokenizer_config.json":
-        (folder / name).write_bytes((real_model / name).read_bytes())
-    return folder
-
-
 def letters_only(max_tokens, **more):
     """Settings under which the tiny model writes exactly `max_tokens` lowercase letters."""
     return {"token_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 50), "max_tokens": max_tokens, **more}
