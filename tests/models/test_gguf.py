@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import struct
 import tracemalloc
@@ -9,6 +10,7 @@ import unicodedata
 
 import gguf
 import numpy as np
+import onnx
 import pytest
 import tokenizers
 from hypothesis import given
@@ -133,7 +135,11 @@ def test_int4_narrows_wider_types_and_keeps_the_others(converted, data_dir, tmp_
         [compile_model(file, data_dir, p).folder / "weights.bin" for p in ("int8", "int4")] for file in files
     )
     assert small[0].read_bytes() == small[1].read_bytes()
-    assert wide[1].stat().st_size < 0.8 * wide[0].stat().st_size
+    graph = onnx.load(wide[0].with_name("reference.onnx"), load_external_data=False).graph
+    blocks = [math.prod(t.dims) for t in graph.initializer if t.name.endswith(".scales") and t.name.startswith("blk.")]
+    # A block loses 16 bytes of codes, and gains an offset of 4. Tensors start at multiples of 4,096.
+    saved = wide[0].stat().st_size - wide[1].stat().st_size
+    assert saved == pytest.approx(12 * sum(blocks), rel=0.02)
 
 
 def test_a_real_model_answers_as_its_checkpoint_does_and_compiles_ahead(converted, real_model, serve, tmp_path):

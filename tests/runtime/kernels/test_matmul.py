@@ -6,8 +6,12 @@ import pytest
 
 from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, PACKINGS, Layer, Mixture, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
+from warmturn_server.models.compiled_model import FloatType, Layout
+from warmturn_server.models.compiler import layers
 from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.models.formats.tensors import Packing
 from warmturn_server.runtime import chains, kernels
+from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 
 PATHS = kernels.vector_paths()[:-1]
@@ -97,14 +101,32 @@ def test_experts_read_only_the_chosen_weights_and_keep_a_nan_to_its_row():
     np.testing.assert_array_equal(mixture.run(x)[0], [[np.nan] * 32, expected[1]])
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_every_architecture_agrees_with_the_runtimes_own_kernel(families, data_dir, monkeypatch, precision):
-    def logits(model, vectors):
-        monkeypatch.setenv("WARMTURN_CPU_VECTORS", vectors)
-        runner = runner_for(model)
-        assert ("packed_weights" in runner._ort_model.input_shapes) == (vectors != "portable")
-        return logits_after_chunks(runner, list(range(60)), [40, 1, 7, 12])
+def logits_with(vectors, model, monkeypatch):
+    monkeypatch.setenv("WARMTURN_CPU_VECTORS", vectors)
+    runner = runner_for(model)
+    assert ("packed_weights" in runner._ort_model.input_shapes) == (vectors != "portable")
+    return logits_after_chunks(runner, list(range(60)), [40, 1, 7, 12])
 
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_every_architecture_agrees_with_the_runtimes_own_kernel(families, tmp_path, monkeypatch, precision):
+    """With int4 as earlier compilers wrote it, so it also holds that their folders run."""
+    monkeypatch.setattr(layers, "packing_for", lambda tensor, bits, device: Packing(bits))
     for family, folder in families.items():
-        model = compile_model(folder, data_dir, precision)
-        assert compare_logits(None, logits(model, "portable"), logits(model, PATHS[0])).logit_error < 0.05, family
+        model = compile_model(folder, tmp_path, precision)
+        theirs, ours = (logits_with(vectors, model, monkeypatch) for vectors in ("portable", PATHS[0]))
+        assert compare_logits(None, theirs, ours).logit_error < 0.05, family
+
+
+def test_with_offsets_both_kernels_agree_with_fp32(families, data_dir, monkeypatch):
+    """The runtime multiplies offsets by inputs that are not rounded, so the two kernels' errors are independent."""
+    errors = {}
+    for family, folder in families.items():
+        model = compile_model(folder, data_dir, "int4")
+        exact = open_runner(model, Layout.DENSE, FloatType.FP32, 1 << 24, 1, is_reference=True)
+        expected = logits_after_chunks(exact, list(range(60)), [40, 1, 7, 12])
+        for vectors in "portable", PATHS[0]:
+            errors[family, vectors] = compare_logits(
+                None, expected, logits_with(vectors, model, monkeypatch)
+            ).logit_error
+    assert max(errors.values()) < 0.08, errors  # as in test_quantized_graphs

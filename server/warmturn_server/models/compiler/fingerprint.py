@@ -7,17 +7,23 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from warmturn_server.models.compiled_model import Target
+from warmturn_server.models import architectures
+from warmturn_server.models.compiled_model import Device, Precision, Target
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.util.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different graphs or weights. That outdates all saved caches.
-COMPILER_VERSION = 3
+COMPILER_VERSION = 2
 
 
 def of_checkpoint(checkpoint: Checkpoint, target: Target, data_dir: Path) -> str:
     """Returns the fingerprint of a checkpoint's compiled model."""
-    return fingerprint(checkpoint.weight_files, checkpoint.config.values, target, data_dir)
+    config: object = checkpoint.config.values
+    if architectures.for_config(checkpoint.config).shape.window:  # format 1 kept all of these models' blocks
+        config = [config, "window group"]
+    if target == Target(Device.CPU, Precision.INT4):  # earlier compilers gave these weights no offsets
+        config = [config, "offsets"]
+    return fingerprint(checkpoint.weight_files, config, target, data_dir)
 
 
 def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:
