@@ -114,13 +114,14 @@ class DraftPolicy:
         return self.choose(Step(0, 0), [prospect], needs_first_rows=True) != [1]
 
     def choose(self, step: Step, prospects: Sequence[Prospect], *, needs_first_rows: bool) -> list[int]:
-        """Returns how many rows each prospect should add to the step."""
+        """Returns how many rows each prospect should add to the step, which with `needs_first_rows` is at least one."""
         worth, chance, most = np.array(prospects).T[:, :, np.newaxis]
         depths = np.arange(int(most.max()))
         gains = np.where(depths < most, worth * chance**depths * np.where(depths, _DISCOUNT, 1), -1)
         least = len(prospects) * needs_first_rows
         # A reply's gains fall with depth, so the best rows overall are a prefix of each reply's.
-        best = np.argsort(-gains, axis=None, kind="stable")[: max(least, min(int(most.sum()), self._room(step)))]
+        room = max(least, min(int(most.sum()), self.most_rows - step.num_rows))
+        best = np.argsort(-gains, axis=None, kind="stable")[:room]
         owners, depth = np.divmod(best, len(depths))
         row_seconds = min(self.draft.row_seconds, self.draft.seconds[0])
         drafting = np.maximum.accumulate(depth) * (self.draft.seconds[0] - row_seconds)
@@ -129,6 +130,3 @@ class DraftPolicy:
         rates = (step.num_tokens + np.append(0, np.cumsum(gains.flat[best]))) / seconds
         count = least + int(rates[least:].argmax())
         return list(np.bincount(owners[:count], minlength=len(prospects)).tolist())
-
-    def _room(self, step: Step) -> int:
-        return max(0, self.most_rows - step.num_rows)

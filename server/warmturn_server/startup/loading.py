@@ -206,9 +206,8 @@ class ModelLoader:
             kv_bytes = min(self._kv_bytes(options.kv_memory, *item, ort_models, chunk) for item in gpu_options.items())
             token_bytes = sum(ort_model.bytes_per_token for ort_model in ort_models)
             for ort_model, own in gpu_options.items():
-                runners.append(
-                    runner := new_runner(ort_model, kv_bytes * ort_model.bytes_per_token // token_bytes, own)
-                )
+                share = kv_bytes * ort_model.bytes_per_token // token_bytes
+                runners.append(runner := new_runner(ort_model, share, own))
                 if isinstance(runner, GpuRunner):
                     runner.warm_up(chunk, runner.capacity)
                 else:
@@ -240,18 +239,10 @@ class ModelLoader:
     ) -> DraftModelProposer:
         """Times both models' steps, which decide how long drafts are."""
         most_rows = max(MAX_ROWS_WITH_DRAFTS, limits.max_batch if runner.is_asynchronous else 0)
-        times = [StepTimes.measure(each, most_rows) for each in (runner, draft_runner)]
-        log.info(
-            "%s drafts up to %d tokens, in %s; its step takes %.1f ms, and the served model's %.1f",
-            *(
-                draft.name,
-                limits.max_draft,
-                draft.target.precision,
-                1e3 * times[1].seconds[0],
-                1e3 * times[0].seconds[0],
-            ),
-        )
-        policy = DraftPolicy(times[0], times[1], limits.max_draft, most_rows)
+        served, own = (StepTimes.measure(each, most_rows) for each in (runner, draft_runner))
+        log.info("%s drafts up to %d tokens, in %s", draft.name, limits.max_draft, draft.target.precision)
+        log.info("its step takes %.1f ms, and the served model's %.1f", 1e3 * own.seconds[0], 1e3 * served.seconds[0])
+        policy = DraftPolicy(served, own, limits.max_draft, most_rows)
         if not policy.may_pay:
             log.warning("the draft model is too slow beside the served one to save time here, so it will stay idle")
         return DraftModelProposer(draft_runner, policy, self._chat.num_token_ids, limits.prefill_chunk)
