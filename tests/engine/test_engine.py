@@ -1,5 +1,7 @@
 """The engine on a real tiny model, stepped by hand."""
 
+import gc
+import weakref
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -296,6 +298,25 @@ def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
     engine = new_engine(max_draft=3)
     finish(engine, Caller(engine, 0, [1, 2, 7, 7, 7, 9, 1, 2, 7], 3, token_bias={7: 99}))
     assert (engine.stats.num_draft_tokens, engine.stats.num_accepted_draft_tokens) == (3, 1)  # of 7, 9, 1
+
+
+def test_a_restored_snapshot_is_freed_without_a_garbage_collection(new_engine, monkeypatch):
+    engine, snapshots = new_engine(blocks=4, tiers=Tiers(1 << 30)), []
+
+    def fetch(*arguments, real=engine.tiers.fetch):
+        snapshots.append(weakref.ref((result := real(*arguments).result())[0]))
+        (reading := Future()).set_running_or_notify_cancel()
+        engine.call(lambda: reading.set_result(result))  # after the engine has added its callback
+        return reading
+
+    monkeypatch.setattr(engine.tiers, "fetch", fetch)
+    gc.disable()
+    try:
+        callers = [finish(engine, Caller(engine, key, prompt(ord(key), 60))) for key in "aba"]
+        assert callers[-1].request.cache_hit.source == "host"
+        assert [snapshot() for snapshot in snapshots] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_slow_file_holds_up_no_other_restore(new_engine, monkeypatch):

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _MANIFEST, _PIECE = ".kv", ".chunk"
 _LARGEST_MANIFEST = 16 << 20  # a file of the older format may take gigabytes
+_MOST_HEADER_BYTES = 64  # of a piece's file
 _READS_AT_ONCE = 8  # the system reads ahead within a file, but not into the next
 # Caches are disposable, and the transcripts on the same disk are not.
 _MOST_LEFT_FREE = 1 << 30
@@ -71,7 +72,10 @@ class DiskTier:
         (manifest := self._manifest(key)).check_suits(self._format)
         snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
         pieces = manifest.needed_for(positions, chunk_size(self._format.block_size))
-        for piece, parts in [(piece, self._readers.submit(self._read_piece, piece)) for piece in pieces]:
+        # Allocated here, since glibc keeps what each reader has freed for that thread alone.
+        buffers = [np.empty(piece.size + _MOST_HEADER_BYTES, np.uint8) for piece in pieces]
+        reads = [self._readers.submit(self._read_piece, *pair) for pair in zip(pieces, buffers, strict=True)]
+        for piece, parts in zip(pieces, reads, strict=True):
             try:
                 piece.add_to(snapshot, parts.result())
             except (CorruptSnapshotError, OSError):
@@ -133,9 +137,9 @@ class DiskTier:
         with (self.path / (key + _MANIFEST)).open("rb") as file:
             return Manifest.decode(file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_MANIFEST)))
 
-    def _read_piece(self, piece: Piece) -> list[Bytes]:
-        data = np.fromfile(self.path / (piece.name + _PIECE), np.uint8, piece.size + 64)
-        return piece.decode(data.data, self._format.block_bytes)
+    def _read_piece(self, piece: Piece, buffer: Bytes) -> list[Bytes]:
+        with (self.path / (piece.name + _PIECE)).open("rb") as file:
+            return piece.decode(buffer.data[: file.readinto(buffer.data)], self._format.block_bytes)
 
     def _unlink(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,6 +1,7 @@
 """Moves caches between the device and snapshots, a slice at a time so that the steps between stay regular."""
 
 import logging
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from concurrent.futures import Future
@@ -222,9 +223,12 @@ class Restorer:
 
     def _await(self, cache: SequenceCache, restore: _Restore) -> None:
         self._restores[cache], began_at = restore, monotonic()
+        # A future keeps its callbacks, so a strong reference would keep the snapshot until the next garbage collection.
+        reference = weakref.ref(restore)
 
         def on_read(_: object) -> None:
-            restore.read_seconds = monotonic() - began_at
+            if unfinished := reference():
+                unfinished.read_seconds = monotonic() - began_at
             self._wake()
 
         restore.fetched.add_done_callback(on_read)
