@@ -65,10 +65,10 @@ if __name__ == "__main__":
     os.environ["WARMTURN_DEVICE"] = "auto"
     chosen = options.parts or DEFAULT_PARTS
     with tempfile.TemporaryDirectory() as scratch:
-        options.machine = Machine(options.threads, Path(scratch))
-        print(
-            f"{options.machine}. The kernels use {os.environ.get('WARMTURN_CPU_VECTORS') or kernels.vector_paths()[0]}."
-        )
+        if FOR_EACH_MODEL.keys() & chosen:  # only their rows are shares of its limits
+            options.machine = Machine(options.threads, Path(scratch))
+            vectors = os.environ.get("WARMTURN_CPU_VECTORS") or kernels.vector_paths()[0]
+            print(f"{options.machine}. The kernels use {vectors}.")
         for index, size in enumerate(options.models):
             options.model, checkpoint = size, hub.locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct").folder
             print(f"\n## SmolLM2-{size}, {options.threads} threads", flush=True)

@@ -1,15 +1,14 @@
 """Speculative decoding with a small model of the same vocabulary, whose tokens the served model verifies."""
 
 import logging
+import math
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-import numpy as np
-
-from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, Step
+from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, StepPlan
 from warmturn_server.engine.request import GenerationRequest, Request
-from warmturn_server.engine.sampling import Sampler, SamplingParams
+from warmturn_server.engine.sampling import Sampler, SamplingParams, log_normalizer
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
@@ -56,7 +55,6 @@ class DraftModelProposer:
         self.caches = CacheManager(runner, Tiers())
         self._num_token_ids = num_token_ids
         self._prefill_chunk = prefill_chunk
-        self._max_length = min(runner.capacity, runner.context_length)
         self._replies: dict[Request, _Reply] = {}
         self._failed: WeakSet[Request] = WeakSet()
 
@@ -74,7 +72,7 @@ class DraftModelProposer:
                 if request not in running:
                     self.release(request)
             num_rows = sum([len(scheduled.token_ids) for scheduled in batch.values()])
-            ready = self._catch_up(self._worth_following(batch), num_rows, while_running)
+            ready = self._catch_up(self._worth_drafting_for(batch), num_rows, while_running)
             return self._draft(
                 {request: room[request] for request in ready if request in room}, num_rows, while_running
             )
@@ -113,7 +111,7 @@ class DraftModelProposer:
             self.caches.rewind(reply.cache, min(length, len(reply.token_ids) - 1))
         reply.draft, reply.doubts = [], []
 
-    def _worth_following(self, batch: Mapping[Request, ScheduledTokens]) -> list[GenerationRequest]:
+    def _worth_drafting_for(self, batch: Mapping[Request, ScheduledTokens]) -> list[GenerationRequest]:
         """Returns the requests that would get drafts if all were decoding. The others cost the draft model nothing."""
         requests = [request for request in batch if isinstance(request, GenerationRequest)]
         if not 0 < len(requests) < self.policy.most_rows:
@@ -121,9 +119,9 @@ class DraftModelProposer:
         prospects = []
         for request in requests:
             acceptance = self._replies[request].acceptance if request in self._replies else Acceptance()
-            room = 0 if request in self._failed else max(0, self._max_length - len(request.token_ids))
+            room = 0 if request in self._failed else max(0, self.runner.max_length - len(request.token_ids))
             prospects.append(Prospect(1, acceptance.chance(), 1 + min(room, self.policy.most_draft_tokens)))
-        counts = self.policy.choose(Step(0, 0), prospects, needs_first_rows=True)
+        counts = self.policy.choose(StepPlan(0, 0), prospects, needs_first_rows=True)
         return [request for request, count in zip(requests, counts, strict=True) if count > 1]
 
     def _catch_up(
@@ -168,7 +166,7 @@ class DraftModelProposer:
         self, room: Mapping[GenerationRequest, int], num_rows: int, while_running: Callable[[], None]
     ) -> dict[GenerationRequest, list[int]]:
         """Adds a token to each draft in every run of the draft model, for as long as the policy finds that worth it."""
-        step = Step(num_rows - len(room), num_rows - len(room))
+        step = StepPlan(num_rows - len(room), num_rows - len(room))
         drafts: dict[GenerationRequest, list[int]] = {}
         worths = dict.fromkeys(room, 1.0)  # of each reply's newest row, which at first is that of its last token
         needs_first_rows = True
@@ -191,7 +189,7 @@ class DraftModelProposer:
 
     def _prospect(self, request: GenerationRequest, worth: float, room: int) -> Prospect:
         reply = self._replies[request]
-        most = min(room, self._max_length - len(reply.token_ids))
+        most = min(room, self.runner.max_length - len(reply.token_ids))
         return Prospect(worth, reply.acceptance.chance(), 1 + most - len(reply.draft))
 
     def _add_tokens(self, replies: Sequence[_Reply], while_running: Callable[[], None]) -> float:
@@ -207,7 +205,7 @@ class DraftModelProposer:
                 token_id, doubt = output, None
             else:
                 token_id = reply.sampler.sample(logits := output[0, : self._num_token_ids], reply.token_ids)
-                doubt = 1 - 1 / float(np.exp(logits - logits[token_id]).sum())
+                doubt = 1 - math.exp(float(logits[token_id]) - log_normalizer(logits))
             scheduled.cache.token_ids += scheduled.token_ids
             reply.draft.append(token_id)
             reply.doubts.append(doubt)

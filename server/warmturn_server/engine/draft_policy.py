@@ -30,7 +30,7 @@ class StepTimes:
     @classmethod
     def measure(cls, runner: Runner, most_rows: int) -> "StepTimes":
         """Times steps that verify drafts, on a runner that no cache uses yet. Takes the fastest of a few rounds."""
-        sizes = [rows for rows in _TIMED_ROWS if rows <= min(most_rows, runner.capacity, runner.context_length)]
+        sizes = [rows for rows in _TIMED_ROWS if rows <= min(most_rows, runner.max_length)]
 
         def seconds(rows: int) -> float:
             with runner.scratch_cache(range(runner.num_blocks), rows) as cache:
@@ -87,8 +87,8 @@ class Prospect(NamedTuple):
 
 
 @dataclass
-class Step:
-    """What is settled so far of the step that is being drafted for."""
+class StepPlan:
+    """The rows that the served model's next step has so far, and the time that drafting for it has taken."""
 
     num_rows: int
     num_tokens: float  # that they are expected to give. A prompt's row counts as one
@@ -111,16 +111,16 @@ class DraftPolicy:
     def may_pay(self) -> bool:
         """Whether a lone reply with the usual acceptance rate gets drafts. If not, none ever does."""
         prospect = Prospect(1, Acceptance().chance(), 1 + self.most_draft_tokens)
-        return self.choose(Step(0, 0), [prospect], needs_first_rows=True) != [1]
+        return self.choose(StepPlan(0, 0), [prospect], needs_first_rows=True) != [1]
 
-    def choose(self, step: Step, prospects: Sequence[Prospect], *, needs_first_rows: bool) -> list[int]:
+    def choose(self, step: StepPlan, prospects: Sequence[Prospect], *, needs_first_rows: bool) -> list[int]:
         """Returns how many rows each prospect should add to the step, which with `needs_first_rows` is at least one."""
         worth, chance, most = np.array(prospects).T[:, :, np.newaxis]
         depths = np.arange(int(most.max()))
         gains = np.where(depths < most, worth * chance**depths * np.where(depths, _DISCOUNT, 1), -1)
         least = len(prospects) * needs_first_rows
-        # A reply's gains fall with depth, so the best rows overall are a prefix of each reply's.
         room = max(least, min(int(most.sum()), self.most_rows - step.num_rows))
+        # A reply's gains fall with depth, so the best rows overall are a prefix of each reply's.
         best = np.argsort(-gains, axis=None, kind="stable")[:room]
         owners, depth = np.divmod(best, len(depths))
         row_seconds = min(self.draft.row_seconds, self.draft.seconds[0])

@@ -70,7 +70,7 @@ class Engine:
         self.stats = EngineStats(self._load)
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers, self.call)
-        self.scheduler = Scheduler(self.caches, limits, min(runner.capacity, runner.context_length), self.stats)
+        self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self._wake)
 
     def submit(self, request: Request, on_end: OnEnd) -> None:

@@ -45,6 +45,7 @@ class Runner(ABC):
             least = block_bytes + group_bytes + self.group_row_bytes
             raise StartupError(f"--kv-memory of {kv_bytes} bytes is less than this model's smallest cache, of {least}")
         self.capacity = self.num_blocks * block_size  # tokens
+        self.max_length = min(self.capacity, self.context_length)  # of one sequence
         self.budget_bytes = self.num_blocks * block_bytes + group_bytes
         self.kv_type = ort_model.kv_type
         self.group_type = ort_model.state_type if ort_model.model.shape.state_size else self.kv_type
