@@ -17,26 +17,34 @@ KERNELS := server/warmturn_server/runtime/kernels
 GENERATOR := build/stub-generator
 EXPORTERS := $(foreach name,genai optimum optimum-legacy,build/exporters/$(name)/.installed)
 PROTOS := $(wildcard proto/warmturn/v1/*.proto)
+FOR_TESTS := $(PACKAGE) .venv/.group-test build/templates/.installed
+FOR_INTEGRATION := $(FOR_TESTS) .venv/.group-integration $(GPU_WHEEL) $(LLAMA_CPP) $(EXPORTERS) build/tools/.installed
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: run test test-full test-cluster gpu-check lint stubs check-stubs baseline native-peer bench clean
+.PHONY: run test test-integration test-full test-cluster gpu-check lint stubs check-stubs baseline native-peer bench clean
 
 # Starts a server with the default model, and chats with it.
 run: $(PACKAGE)
 	@$(BIN)/python -m warmturn_server.cli.quickstart
 
-test: $(PACKAGE) .venv/.group-test $(GPU_WHEEL) build/templates/.installed $(LLAMA_CPP) $(EXPORTERS) build/tools/.installed
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder $(ARGS)
+# Needs only Python, make and a C compiler.
+test: $(FOR_TESTS)
+	$(PYTEST) -m "not integration" --require-programs $(ARGS)
 
-# The same tests with many more random cases, and the long ones.
-test-full: $(LLAMA_QUANTIZE)
-	$(MAKE) test ARGS="--full --timeout=3600 $(ARGS)"
+# The tests that need torch, other programs, exporters, installs, old releases or real models.
+test-integration: $(FOR_INTEGRATION)
+	$(PYTEST) -m integration $(ARGS)
+
+# Both, with many more random cases, and the long tests.
+test-full: $(FOR_INTEGRATION) $(LLAMA_QUANTIZE)
+	$(PYTEST) --full --timeout=3600 $(ARGS)
 
 # Runs the chart under load on the cluster that ARGS names. docs/kubernetes.md has the steps for kind.
 test-cluster: $(PACKAGE) .venv/.group-test build/tools/.installed
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/python -m tests.cluster $(ARGS)
 
 # Checks a GPU against the CPU and measures it. Writes build/gpu-check.md.
-gpu-check: $(PACKAGE) .venv/.group-test
+gpu-check: $(PACKAGE) .venv/.group-integration
 	$(BIN)/python -m tests.gpu_check $(ARGS)
 
 lint: $(PACKAGE) .venv/.group-lint check-stubs
@@ -56,7 +64,7 @@ baseline: .venv/.group-lint
 native-peer: $(LLAMA_CPP)
 	tests/bench/build-native-peer build/llama.cpp build/native-peer
 
-bench: $(PACKAGE) .venv/.group-test .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/openvino/.installed build/tools/.installed native-peer $(LLAMA_QUANTIZE)
+bench: $(PACKAGE) .venv/.group-integration build/templates/.installed .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/openvino/.installed build/tools/.installed native-peer $(LLAMA_QUANTIZE)
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \

@@ -56,7 +56,19 @@ LONGEST = (
 )
 
 
+# A test that takes one of these, as a fixture or as a parameter's value, needs no `integration` mark of its own.
+INTEGRATION = {
+    *("real_model", "exports", "stand_in", "valkey_server", "postgres_server"),
+    *("s3", "valkey", "postgresql", "pgbouncer"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if INTEGRATION & {*item.fixturenames, *(value for value in values if isinstance(value, str))}:
+            item.add_marker("integration")
     items.sort(key=lambda item: item.path.stem not in LONGEST)
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
@@ -71,7 +83,7 @@ def _missing_program(report):
 def pytest_runtest_makereport(item):
     report = yield
     if item.config.getoption("--require-programs") and (name := _missing_program(report)):
-        report.outcome, report.longrepr = "failed", f"{name} is missing: see tests/install-tools"
+        report.outcome, report.longrepr = "failed", f"{name} is missing: `make test-integration` installs it"
     return report
 
 
@@ -81,7 +93,7 @@ def pytest_terminal_summary(terminalreporter):
     if names := list(filter(None, map(_missing_program, terminalreporter.stats.get("skipped", [])))):
         terminalreporter.write_line(
             f"{len(names)} tests were skipped for lack of {', '.join(sorted(set(names)))}. To run them, put the "
-            "programs that tests/install-tools lists on the PATH, or install micromamba and run `make test` as root."
+            "programs that tests/install-tools lists on the PATH, or install micromamba and run as root."
         )
 
 

@@ -15,6 +15,8 @@ from warmturn_server.models import hub
 from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.integration
+
 GRANITE = "ibm-granite/granite-4.0-350m"
 
 

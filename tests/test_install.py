@@ -15,6 +15,8 @@ import pytest
 from tests.support.openai_api import connect
 from tests.support.server import Server
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -11,6 +11,8 @@ import pytest
 from tests.support.programs import ROOT, program
 from tests.support.server import Server
 
+pytestmark = pytest.mark.integration
+
 BUF = Path(sys.executable).with_name("buf")
 KEY = "a-key-for-the-examples"
 

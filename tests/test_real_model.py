@@ -29,6 +29,8 @@ from warmturn import FinishReason
 from warmturn_server.models import hub
 from warmturn_server.startup.device_check import compare_logits
 
+pytestmark = pytest.mark.integration
+
 MAX_TOKENS = 48
 CONVERSATIONS = [
     ("", ["What is the capital of France?", "List three things to see there.", "Which of them is the oldest?"]),

@@ -20,6 +20,8 @@ from warmturn import Message
 from warmturn_server.sessions.store.interface import Listing
 from warmturn_server.sessions.store.opening import open_store
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(params=["sqlite", "valkey"])
 def store_url(request, new_store):

@@ -12,6 +12,8 @@ from tests.deploy.chart import CHART, helm_template, render
 from tests.support.certificates import Authority
 from tests.support.programs import eventually, free_port, program
 
+pytestmark = pytest.mark.integration
+
 CUSTOM = {
     "ServiceMonitor",
     "GRPCRoute",

@@ -13,6 +13,8 @@ import pytest
 from tests.support.programs import ROOT
 from tests.support.server import Server
 
+pytestmark = pytest.mark.integration
+
 
 def instructions(target):
     """Of the stage, after those of the stages that it starts from or copies from."""

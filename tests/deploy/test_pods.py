@@ -23,6 +23,8 @@ from tests.support.models import letters_only
 from tests.support.openai_api import LETTERS, connect
 from tests.support.programs import eventually, free_port
 
+pytestmark = pytest.mark.integration
+
 REPLICA_HOSTS = ["127.0.0.10", "127.0.0.11"]
 SERVICE_NAME = "warmturn.chat.svc"
 

@@ -83,6 +83,7 @@ def test_logits_that_are_not_finite_are_an_error(bad, sampling):
         draws(floats(1, bad, 2, 0), **sampling)
 
 
+@pytest.mark.integration
 @given(st.integers(0, 999), st.floats(0.2, 3), st.integers(0, 600), st.floats(0.01, 1), st.floats(0, 0.5))
 def test_filters_match_transformers(seed, temperature, top_k, top_p, min_p):
     import torch

@@ -26,7 +26,7 @@ def build(wheel, folder):
 
 def stand_in_environment(folder):
     """Builds the libraries, and returns the environment in which a process runs the real GPU wheel over them."""
-    assert GPU_WHEEL.exists(), "`make test` unpacks the GPU wheel"
+    assert GPU_WHEEL.exists(), "`make test-integration` unpacks the GPU wheel"
     paths = [GPU_WHEEL, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

@@ -47,6 +47,7 @@ def test_text_stays_text_unless_asked(client):
     assert (client.tokenize(""), client.detokenize([]), client.detokenize([0xC3])) == ([], "", "\ufffd")
 
 
+@pytest.mark.integration
 def test_logprobs_are_the_models_own(client, tiny_model):
     session = client.create_session(top_logprobs=3, repeat_penalty=2, **SAMPLED)
     reply, prompt = session.generate("Hi", request_id="r").result(), client.tokenize_chat(HISTORY[:1])
@@ -61,6 +62,7 @@ def test_logprobs_are_the_models_own(client, tiny_model):
     assert client.chat_once(HISTORY, max_tokens=1).logprobs == ()
 
 
+@pytest.mark.integration
 def test_score_and_embed_match_transformers_over_several_windows(client, tiny_model):
     assert_reads_like_transformers(client, tiny_model, np.random.default_rng(0).integers(0, 256, 2100).tolist())
 
@@ -90,6 +92,7 @@ def test_penalties_reach_the_sampler(client):
     assert refused_field(client.chat_once, HISTORY, presence_penalty=2.1) == "settings.presence_penalty"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("family", "layout"),
     [("lfm2", "paged"), ("gpt2", "dense")]

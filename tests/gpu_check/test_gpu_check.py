@@ -12,6 +12,8 @@ from tests.gpu_check.report import Report
 from tests.gpu_check.workloads import WORKLOADS
 from tests.support.server import run_server_command
 
+pytestmark = pytest.mark.integration
+
 
 def gpu_check(env, report, *options):
     command = [sys.executable, "-m", "tests.gpu_check", "--quick", "--report", report, *options]

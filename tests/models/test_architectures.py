@@ -27,6 +27,8 @@ from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.config import TextConfig
 
+pytestmark = pytest.mark.integration
+
 TOKENS, CHUNKS = list(range(30, 130)), [60, 1, 38, 1]
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
 GRANITE_3 = {"model_type": "granite", "architectures": ["GraniteForCausalLM"], "without": ["layer_types"]}

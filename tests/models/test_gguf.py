@@ -38,6 +38,8 @@ from warmturn_server.models.formats.gguf.text_files import text_files
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.text.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.integration
+
 Kind = gguf.GGMLQuantizationType
 TOKENS = np.random.default_rng(0).integers(0, 256, 90).tolist()
 MIXED_TEXT = (

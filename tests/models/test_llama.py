@@ -48,18 +48,21 @@ def assert_matches(folder, reference_folder, data_dir):
         assert compare_logits(layout, expected, our_logits(folder, data_dir, layout, "int8")).logit_error < 0.08
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
     folder = write_tiny_model(tmp_path / "model", **VARIANTS[variant])
     assert_matches(folder, folder, tmp_path)
 
 
+@pytest.mark.integration
 def test_biases_count_without_their_flag(tmp_path):
     biases = ("q_proj", "k_proj", "v_proj", "o_proj")
     flagged = write_tiny_model(tmp_path / "flagged", biases=biases, attention_bias=True)
     assert_matches(write_tiny_model(tmp_path / "model", biases=biases), flagged, tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("names", [["lm_head"], ["lm_head", "model.embed_tokens"]])
 def test_tied_embeddings_under_either_name(tmp_path, names):
     usual, folder = (write_tiny_model(tmp_path / name, tie_word_embeddings=True) for name in ("usual", "model"))
@@ -77,6 +80,7 @@ def test_yarn_lengthens_the_context(tmp_path):
     assert compile_model(folder, tmp_path).shape.context_length == 256
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_16_bit_shards_beside_stray_files(tmp_path, dtype):
     folder = write_tiny_model(tmp_path / "model")

@@ -12,6 +12,8 @@ from tests.support.models import TEMPLATE, write_tiny_model
 from warmturn import Message
 from warmturn_server.errors import StartupError
 
+pytestmark = pytest.mark.integration
+
 TOKENS = list(range(40, 90))
 
 

@@ -22,6 +22,8 @@ from warmturn_server.models.onnx_import import choose_file
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.startup.device_check import compare_logits
 
+pytestmark = pytest.mark.integration
+
 full = pytest.mark.full
 
 

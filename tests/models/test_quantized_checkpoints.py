@@ -15,6 +15,8 @@ from tests.support.logits import compile_model, error_of_kept_weights
 from tests.support.models import write_family, write_tiny_model
 from warmturn_server.errors import StartupError
 
+pytestmark = pytest.mark.integration
+
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 4096}
 KEPT = 1e-4
 

@@ -108,6 +108,7 @@ def test_weights_beyond_fp16(tmp_path):
         compile_model(folder, tmp_path, "fp16", "cuda")
 
 
+@pytest.mark.integration
 def test_narrow_quantized_experts_on_cuda(tmp_path):
     with pytest.raises(StartupError, match="multiples of 64"):
         compile_model(write_family(tmp_path / "model", "qwen3_moe", moe_intermediate_size=32), tmp_path, "int4", "cuda")

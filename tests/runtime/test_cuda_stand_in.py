@@ -21,6 +21,8 @@ from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.runtime import cuda_rewrite
 from warmturn_server.runtime.devices import usable_memory
 
+pytestmark = pytest.mark.integration
+
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2
 LOGIT_BYTES = 49152 * 4
 TINY_LOGIT_BYTES = 288 * 4

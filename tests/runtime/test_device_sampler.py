@@ -60,6 +60,7 @@ def test_it_chooses_the_tokens_that_the_host_does(cases, width, steps_per_unit):
             history.append(token_id)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("case", [{}, {"top_p": 0.8}, {"top_k": 5}, {"top_k": 70, "top_p": 0.95, "min_p": 0.02}])
 def test_its_distribution_is_that_of_transformers(case):
     import torch

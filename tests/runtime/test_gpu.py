@@ -7,7 +7,7 @@ from tests.support.models import FAMILIES
 from tests.support.server import run_server_command
 from warmturn_server.runtime.devices import NoGpuError, find_gpu
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.integration]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,6 +10,8 @@ import pytest
 
 from tests.gpu_check import models
 
+pytestmark = pytest.mark.integration
+
 CONFIG = models.SHAPES["8B"]
 ROW_BYTES = CONFIG["vocab_size"] * 4
 MIB, GIB = 1 << 20, 1 << 30

@@ -45,11 +45,13 @@ def run_up_to(runner, cache, length):
     return logits
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("chunks", [[7], [3, 4], [1] * 7])
 def test_seven_tokens_in_any_chunks(runner, expected, chunks):
     np.testing.assert_allclose(logits_after_chunks(runner, TOKENS, chunks)[-1], expected[6], atol=1e-4)
 
 
+@pytest.mark.integration
 def test_a_cut_goes_back_to_the_nearest_state(runner, expected):
     cache = SequenceCache(blocks=list(range(runner.blocks_for(150))), checkpoint_positions=(1, 90))
     run_up_to(runner, cache, 150)
@@ -61,6 +63,7 @@ def test_a_cut_goes_back_to_the_nearest_state(runner, expected):
             np.testing.assert_allclose(run_up_to(runner, cache, 150), expected[149], atol=1e-4)
 
 
+@pytest.mark.integration
 def test_a_step_that_was_not_accepted_leaves_the_state(runner, expected):
     cache = SequenceCache(blocks=list(range(runner.blocks_for(150))))
     run_up_to(runner, cache, 10)

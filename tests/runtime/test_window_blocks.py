@@ -33,6 +33,7 @@ def test_a_sequence_outgrows_what_the_budget_would_hold_without_freeing(model):
     assert engine.caches.used_bytes < 0.35 * 3630 * model.bytes_per_token(runner.kv_type)  # one layer of three
 
 
+@pytest.mark.integration
 def test_a_cut_goes_back_to_the_nearest_whole_window(model, families):
     runner, tokens = runner_for(model), prompt(0, 300)
     expected = reference_logits(families["gemma3"], tokens)

@@ -18,7 +18,7 @@ runpy.run_module("optimum.exporters.onnx", run_name="__main__")
 
 
 def export(exporter, checkpoint, folder, precision="fp32", device="cpu", *extra_options):
-    assert (EXPORTERS / exporter).exists(), "`make test` installs the exporters"
+    assert (EXPORTERS / exporter).exists(), "`make test-integration` installs the exporters"
     optimum_options = ["--model", checkpoint, "--task", "text-generation-with-past", "--framework", "pt", folder]
     arguments = {
         "genai": [

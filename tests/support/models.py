@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written the way that real ones are."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_TEMPLATES = Path(__file__).parents[2] / "build/templates/trl/chat_templates"
+RECORDED_FAMILIES = Path(__file__).with_name("families.json")  # see record_families.py
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -230,22 +232,42 @@ def write_tiny_model(folder, *, seed=0, biases=(), template=TEMPLATE, without=()
 
 
 def write_family(folder, family, *, template=TEMPLATE, without=(), **overrides):
-    """Takes the tensors' names and shapes from transformers, so that they owe nothing to our compiler."""
-    import transformers
+    """The tensors' names and shapes are transformers', so that they owe nothing to our compiler.
 
+    Those of FAMILIES are recorded. Any other configuration needs torch.
+    """
     config = {key: value for key, value in {**FAMILIES[family], **overrides}.items() if key not in without}
     write_text_files(folder, config, template)
+    is_recorded = config == FAMILIES[family]
+    write_weights(folder, config, recorded_families()[family]["tensors"] if is_recorded else tensors_of(folder))
+    return folder
+
+
+@functools.cache
+def recorded_families():
+    return json.loads(RECORDED_FAMILIES.read_text())
+
+
+def tensors_of(folder):
+    """Returns the name, shape and neutral gain of each tensor that transformers has for a folder's config.json."""
+    import transformers
+
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    random, weights = np.random.default_rng(0), {}
     buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "expert_bias"))]
-    for name, parameter in [*model.named_parameters(), *buffers]:
-        shape, is_bias = tuple(parameter.shape), name.endswith(("bias", "A_log"))
+    return [
         # Some norms store their gain less one.
-        gain = 0 if len(shape) == 1 and "norm" in name and not parameter.any() else 1
+        [name, list(tensor.shape), 0 if tensor.ndim == 1 and "norm" in name and not tensor.any() else 1]
+        for name, tensor in [*model.named_parameters(), *buffers]
+    ]
+
+
+def write_weights(folder, config, tensors):
+    random, weights = np.random.default_rng(0), {}
+    for name, shape, gain in tensors:
+        is_bias = name.endswith(("bias", "A_log"))
         mean, spread = (0, 0.3) if is_bias else (0, shape[-1] ** -0.5) if len(shape) > 1 else (gain, 0.1)
         weights[name] = _like_trained(name, config, random.normal(mean, spread, shape)).astype(np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
 
 
 def is_router(name):

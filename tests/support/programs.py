@@ -1,4 +1,4 @@
-"""Other people's programs, which `make test` finds or installs, and ports for them."""
+"""Other people's programs, which `make test-integration` finds or installs, and ports for them."""
 
 import os
 import random

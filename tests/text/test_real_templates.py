@@ -25,6 +25,8 @@ from warmturn_server.text.grammar import compiler
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.reply import Reasoning
 
+pytestmark = pytest.mark.integration
+
 ALL = {
     path.stem: path
     for folder in (REAL_TEMPLATES, LLAMA_CPP / "models/templates")

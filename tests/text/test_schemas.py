@@ -35,7 +35,9 @@ def zod_schemas(tmp_path):
             "pydantic",
             {"password": "pattern", "set": "uniqueItems", "dict by short key": "propertyNames"},
         ),
-        ("zod", dict.fromkeys(("password", "emoji", "host", "duration"), "pattern")),
+        pytest.param(
+            "zod", dict.fromkeys(("password", "emoji", "host", "duration"), "pattern"), marks=pytest.mark.integration
+        ),
     ],
 )
 def test_every_type_gives_a_reply_that_fits_all_but_what_it_lists(client, tmp_path, library, left_out):

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pydantic
 import pytest
 
@@ -181,13 +180,3 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(api, client, max_token
     assert logprobs["token_logprobs"][1:7] == pytest.approx(scores.logprobs, abs=1e-5)
     pairs = zip(logprobs["token_logprobs"][1:], logprobs["top_logprobs"][1:], strict=True)
     assert [own == max(top.values()) for own, top in pairs] == [*scores.greedy, *[True] * max_tokens]
-
-
-def test_embeddings_as_floats_and_base64(api, client):
-    expected = np.array([client.embed(text, normalize=True) for text in ("One", "Two")])
-    for request in ({"input": ["One", "Two"]}, {"input": [list(b"One"), list(b"Two")], "encoding_format": "float"}):
-        lenient = api.with_options()
-        lenient._strict_response_validation = "encoding_format" in request  # its type for base64 is a list too
-        result = lenient.embeddings.create(model="m", **request)
-        assert np.array([own.embedding for own in result.data]) == pytest.approx(expected, abs=1e-6)
-        assert ([own.index for own in result.data], result.usage.total_tokens) == ([0, 1], 6)

@@ -8,14 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import agents
 import openai
 import pydantic
 import pytest
-from langchain_openai import ChatOpenAI
 
 from tests.support.programs import program
 from tests.support.server import HTTP, Server
+
+pytestmark = pytest.mark.integration
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,8 @@ class Capital(pydantic.BaseModel):
     ("method", "use_responses_api"), [("json_schema", False), ("function_calling", False), ("json_schema", True)]
 )
 def test_langchain_gets_structured_output(granite, method, use_responses_api):
+    from langchain_openai import ChatOpenAI
+
     model = ChatOpenAI(
         model="granite", base_url=granite.base_url, api_key="unused", temperature=0, use_responses_api=use_responses_api
     )
@@ -67,6 +69,8 @@ def test_langchain_gets_structured_output(granite, method, use_responses_api):
 
 @pytest.mark.parametrize("route", ["responses", "chained responses", "chat completions"])
 def test_an_agent_calls_its_tool_and_answers_from_the_result(granite, route):
+    import agents
+
     asked = []
 
     @agents.function_tool

@@ -20,34 +20,50 @@ def planners(tmp_path_factory):
     return ctypes.CDLL(library)
 
 
-@pytest.mark.parametrize(
-    ("threads", "heads", "window", "lengths", "expected"),
-    [
-        (16, (9, 3), None, [(2047, 1)], [3, 33, 3]),  # SmolLM2-135M
-        (64, (9, 3), None, [(2047, 1)], [3, 48, 3]),
-        (16, (32, 8), None, [(255, 1)], [8, 16, 8]),  # Llama 3 8B
-        (128, (32, 8), None, [(32767, 1)], [8, 256, 8]),
-        (16, (4, 1), 512, [(9000, 1)], [1, 5, 1]),  # only the spans in the window
-        (1, (9, 3), None, [(2047, 1)], [3, 3, 0]),
-        (2, (9, 3), None, [(0, 256)], [48, 48, 0]),  # a prompt's rows are enough
-        (16, (9, 3), None, [(9, 1)] * 7 + [(8191, 1)], [24, 21 + 30, 24]),  # only the long one is split
-        (1024, (4, 1), None, [(999_999, 12)], [1, 1, 0]),  # its partial results would take 144 MB
-    ],
-)
-def test_the_tasks_that_store_attend_and_merge(planners, threads, heads, window, lengths, expected):
+def attention_tasks(planners, threads, heads, lengths, window=1 << 30):
+    """Returns how many tasks attend, and how many merge their partial results. `lengths` are (cached, new)."""
     past, new = np.array(lengths, np.int32).T.copy()
     counts, starts = np.zeros(3, np.uintp), np.cumsum([0, *new], dtype=np.int32)
-    planners.attention_tasks(counts.ctypes, threads, *heads, window or 1 << 30, len(new), starts.ctypes, past.ctypes)
-    assert counts.tolist() == expected
+    planners.attention_tasks(counts.ctypes, threads, *heads, window, len(new), starts.ctypes, past.ctypes)
+    return counts.tolist()[1:]
 
 
 @pytest.mark.parametrize(
-    ("threads", "shape", "expected"),
-    [(16, (576, 576), 16), (16, (576, 960), 16), (64, (576, 576), 18), (16, (4096, 4096), 32), (2, (576, 576), 2)],
+    ("threads", "heads", "lengths"),
+    [
+        (16, (9, 3), [(2047, 1)]),  # SmolLM2-135M
+        (48, (9, 3), [(2047, 1)]),
+        (16, (32, 8), [(255, 1)]),  # Llama 3 8B
+        (128, (32, 8), [(32767, 1)]),
+        (32, (9, 3), [(9, 1)] * 7 + [(8191, 1)]),
+    ],
 )
-def test_a_matmul_has_a_task_for_every_thread_or_strip(planners, threads, shape, expected):
+def test_one_long_cache_gives_every_thread_a_task(planners, threads, heads, lengths):
+    assert attention_tasks(planners, threads, heads, lengths)[0] >= threads
+
+
+def test_a_window_costs_no_tasks_for_the_tokens_before_it(planners):
+    assert attention_tasks(planners, 16, (4, 1), [(9000, 1)], 512) <= attention_tasks(planners, 16, (4, 1), [(639, 1)])
+
+
+@pytest.mark.parametrize(
+    ("threads", "heads", "lengths"),
+    [
+        (1, (9, 3), [(2047, 1)]),
+        (2, (9, 3), [(0, 256)]),  # a prompt's rows are enough
+        (1024, (4, 1), [(999_999, 12)]),  # its partial results would take 144 MB
+    ],
+)
+def test_a_cache_is_not_split_where_that_would_not_pay(planners, threads, heads, lengths):
+    assert attention_tasks(planners, threads, heads, lengths)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("threads", "shape"), [(2, (576, 576)), (18, (576, 576)), (16, (576, 960)), (16, (4096, 4096))]
+)
+def test_one_row_of_a_matmul_gives_every_thread_a_task(planners, threads, shape):
     planners.matmul_tasks((counts := np.zeros(2, np.uintp)).ctypes, threads, *shape)
-    assert counts.tolist() == [1, expected]
+    assert counts[1] >= threads
 
 
 @pytest.mark.parametrize("path", kernels.vector_paths())

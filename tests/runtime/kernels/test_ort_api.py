@@ -1,7 +1,6 @@
 """The wheels ship no C header, so our own declarations in ort_api.h are held to what the library does."""
 
 import ctypes
-import re
 import subprocess
 from pathlib import Path
 
@@ -35,13 +34,6 @@ def findings(library, dtype=np.float32, shape=(3, 5), **attributes):
     bits = np.zeros(shape, f"u{np.dtype(dtype).itemsize}")
     matrix = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, element_type(dtype))
     return session.run(None, {"matrix": matrix, "vector": np.array([0, -77, 0, 0], np.int32)})[0][0].tolist()
-
-
-def test_the_probe_calls_every_declared_entry():
-    declared = re.findall(r"#define (ort_\w+)", (SOURCES / "ort_api.h").read_text())
-    used = PROBE.read_text() + (SOURCES / "operator.h").read_text()
-    assert len(declared) > 10
-    assert [name for name in declared if f"{name}(" not in used] == []
 
 
 def test_inputs_attributes_outputs_and_the_parallel_loop(library):

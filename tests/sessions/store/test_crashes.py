@@ -265,6 +265,7 @@ def test_a_postgresql_that_is_stopped_or_frozen(serve, postgres_server):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.integration
 def test_promoting_a_synchronous_standby_under_load_loses_no_turn_and_doubles_none(serve):
     replies, ending = [[] for _ in range(6)], threading.Event()
 

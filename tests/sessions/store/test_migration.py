@@ -46,6 +46,7 @@ def add(store, key, num_turns, uid="", **setup):
     return change
 
 
+@pytest.mark.integration
 def test_a_stored_fixture_goes_through_all_stores_and_is_served_whole(serve, new_store, tmp_path):
     shutil.copy(ROOT / "tests/sessions/store/stored/format-2/sessions.db", tmp_path)
     urls = [new_store("sqlite"), new_store("valkey"), new_store("pgbouncer"), f"sqlite:{tmp_path}/last.db"]

@@ -7,7 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import grpc
+import grpcfrom contextlib import nullcontext
+
 import pytest
 
 import warmturn
@@ -29,8 +30,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["sqlite", "valkey", "postgresql"])
 def replicas(request, tiny_model, data_dir, folder):
-    with Valkey(folder / request.param) as valkey:
-        store = valkey.url if request.param == "valkey" else f"sqlite:{folder}/sqlite/sessions.db"
+    with Valkey(folder / "valkey") if request.param == "valkey" else nullcontext() as valkey:
+        store = valkey.url if valkey else f"sqlite:{folder}/sqlite/sessions.db"
         if request.param == "postgresql":
             store = request.getfixturevalue("postgres_server").new_database()
         options = ["--store", store, "--precision", "fp32", "--lease", "1s", "--kv-dir", folder / f"{request.param}-kv"]

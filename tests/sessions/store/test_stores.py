@@ -410,6 +410,7 @@ def test_postgresql_refusals_name_their_cause_at_once_and_no_password(postgres_s
         assert "cret" not in str(raised.value)
 
 
+@pytest.mark.integration
 def test_a_password_and_unsafe_settings(tmp_path, caplog):
     with Valkey(tmp_path, "--requirepass", "se/cret", "--appendfsync", "everysec") as server:
         place = f"127.0.0.1:{server.port}"
@@ -446,6 +447,7 @@ def test_an_outside_reader_does_not_hold_the_store_up(tmp_path):
     assert (tmp_path / "sessions.db-wal").stat().st_size == 0
 
 
+@pytest.mark.integration
 def test_a_read_only_or_cluster_mode_valkey_is_refused_by_name(tmp_path):
     for name, options, cause in [
         ("replica", ["--replicaof", "127.0.0.1", str(free_port())], "read only replica.*Give the primary's address"),
