@@ -5,10 +5,10 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 
-import grpcfrom contextlib import nullcontext
-
+import grpc
 import pytest
 
 import warmturn
