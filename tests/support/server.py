@@ -30,8 +30,16 @@ class Server:
         self._log_path = Path(self._folder.name, "log")
         self._last_log = None
         self.client = None
-        arguments = ["serve", "--model", model, "--data-dir", data_dir, "--listen", "127.0.0.1:0"]
-        arguments += ["--store", "sqlite:sessions.db", "--kv-dir", "kv", *options]
+        defaults = {
+            "--data-dir": data_dir,
+            "--listen": "127.0.0.1:0",
+            "--store": "sqlite:sessions.db",
+            "--kv-dir": "kv",
+        }
+        arguments = ["serve", "--model", model, *options]
+        for option, value in defaults.items():
+            if option not in options:
+                arguments += [option, value]
         with self._log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],
