@@ -1,5 +1,6 @@
-"""What the commands of `warmturn` share: connecting, and failing."""
+"""What the commands share: parsing options, connecting, and failing."""
 
+import copy
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from warmturn import errors, terminal
 from warmturn.client import Client
@@ -16,8 +18,29 @@ from warmturn.types import Tls
 Address = Annotated[str, typer.Option(envvar="WARMTURN_ADDRESS", help="The server's HOST:PORT.")]
 
 
+class _Commands(TyperGroup):
+    """Refuses an option that is given two values, where Click would silently keep the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not isinstance(command, TyperGroup):
+            own = command.context_class(command, parent=ctx, info_name=name)
+            parser = command.make_parser(own)
+            single = [copy.copy(p) for p in command.params if isinstance(p, TyperOption) and not p.multiple]
+            for option in single:
+                option.multiple = True
+                option.add_to_parser(parser, own)
+            given = parser.parse_args(list(rest))[0]
+            for option in single:
+                if isinstance(values := given.get(option.name or ""), list) and len(set(values)) > 1:
+                    own.fail(f"{option.opts[0]} is given more than once, and takes one value")
+        return name, command, rest
+
+
 def new_app(help_text: str) -> typer.Typer:
+    """Returns a group of commands."""
     return typer.Typer(
+        cls=_Commands,
         help=help_text,
         add_completion=False,
         no_args_is_help=True,

@@ -129,6 +129,9 @@ def generate(
 
     To ask about piped text, put - where it belongs: git diff | warmturn generate "Summarise:" -
     """
+    for flag, value in (("--json-schema", json_schema), ("--regex", regex)):
+        if value is not None and not value.strip():  # as from "$(cat FILE)" of an empty or missing file
+            fail(f"{flag} is empty, so the reply would not be constrained")
     text = " ".join(_read_input() if word == "-" else word for word in prompt or ["-"])
     if not text.strip() and not raw:  # a raw session can just go on
         fail("the prompt is empty: give it as an argument, or on standard input")

@@ -84,6 +84,12 @@ def test_generate_fails_with_the_cause(run, server, arguments, stdin, cause):
     assert list(server.client.list_sessions()) == []
 
 
+@pytest.mark.parametrize("flag", ["--json-schema", "--regex"])
+def test_a_form_from_an_empty_file_is_refused(flag):
+    done = subprocess.run([WARMTURN, "generate", flag, "", "Hi"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, f"{flag} is empty" in done.stderr) == (1, "", True)
+
+
 def test_an_absent_server_is_explained(run):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

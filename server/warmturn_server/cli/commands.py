@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from warmturn._command import new_app
 from warmturn_server.cli import migrate, models
 from warmturn_server.cli.options import (
     AdapterOption,
@@ -53,13 +54,7 @@ from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+app = new_app("Serves a language model as stateful chat sessions over gRPC.")
 app.add_typer(models.app, name="models")
 app.command()(migrate.migrate)
 
@@ -76,7 +71,7 @@ def start(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Serves a language model as stateful chat sessions over gRPC."""
+    """Starts the log, before any command."""
     start_logging(LogFormat.TEXT)
 
 

@@ -9,11 +9,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
+from warmturn._command import new_app
 from warmturn_server.cli.options import DataDirOption, data_dir_or_default, time_option
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiler.compile_cache import CachedModel, list_cached
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Shows and frees the models that are compiled.")
+app = new_app("Shows and frees the models that are compiled.")
 
 
 @app.command("list")
