@@ -57,6 +57,8 @@ class MessageInfo:
     finish_reason: Annotated[str, Meta(max_length=32)] = ""
     usage: tuple[_TokenCount, _TokenCount, _TokenCount] | None = None  # prompt, cached and generated tokens
     is_developer: bool = False  # OpenAI's other name for the system role, which its API lists back
+    # Once one of its tool calls was deleted, the number in each other one's item id. Until then that is its index.
+    call_numbers: tuple[_TokenCount, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 An assistant message has an item for its reasoning, its text and each call. An item's id holds its message's.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -22,6 +23,7 @@ from warmturn_server.util.fair_pool import checkpoint
 
 UNFINISHED = *choices.CUT_SHORT, FinishReason.CANCELLED
 _MAX_CALLS_IN_A_MESSAGE = 1000
+_LATER_RUN = re.compile(r"((?:msg|rs)_[0-9a-f]{16})_\d+")
 
 
 class _MessageItem(Struct):
@@ -118,7 +120,9 @@ def write_items(message: Message) -> list[Json]:
     )
     if message.text or not (items or message.tool_calls):
         items.append(message_item(f"msg_{info.id}", [text_part(message.text, [])], "completed"))
-    items += [call_item(f"fc_{info.id}_{number}", call, "completed") for number, call in enumerate(message.tool_calls)]
+    items += [
+        call_item(f"fc_{info.id}_{number}", call, "completed") for number, call in _numbered_calls(message).items()
+    ]
     if info.finish_reason in UNFINISHED and not message.tool_calls:
         items[-1]["status"] = "incomplete"
     return items
@@ -133,8 +137,17 @@ def without_item(message: Message, item_id: str) -> Message | None:
             return replace(message, reasoning="")
         case "msg":
             return replace(message, text="")
-    number = int(item_id.rpartition("_")[2])
-    return replace(message, tool_calls=message.tool_calls[:number] + message.tool_calls[number + 1 :])
+    assert message.info is not None
+    calls = _numbered_calls(message)
+    del calls[int(item_id.rpartition("_")[2])]
+    return replace(message, tool_calls=tuple(calls.values()), info=replace(message.info, call_numbers=tuple(calls)))
+
+
+def _numbered_calls(message: Message) -> dict[int, ToolCall]:
+    """Returns a message's calls by the numbers in their items' ids."""
+    numbers = message.info.call_numbers if message.info else ()
+    is_usable = len(numbers) == len(set(numbers)) == len(message.tool_calls)  # an import may hold anything
+    return dict(zip(numbers, message.tool_calls, strict=True) if is_usable else enumerate(message.tool_calls))
 
 
 def message_item(item_id: str, content: list[Json], status: str) -> Json:
@@ -171,6 +184,7 @@ def item_list(items: list[Json], *, has_more: bool = False) -> Json:
 
 async def find_item(http: Exchange, session: Session, item_id: str) -> tuple[int, Message, Json]:
     """Returns an item, after its message's position and that message."""
+    item_id = _stored_id(item_id)
     async with aclosing(http.backend.sessions.walker.walk(session, (), _message_id(item_id))) as messages:
         async for position, message in messages:
             if item := next((own for own in write_items(message) if own["id"] == item_id), None):
@@ -182,7 +196,7 @@ async def find_item(http: Exchange, session: Session, item_id: str) -> tuple[int
 async def send_page(http: Exchange, session: Session, pending: Messages = ()) -> None:
     """Sends the page of a session's items that the query asks for. `pending` messages follow the stored ones."""
     query, page, size = fields.read_query(http.request.query_params, _PageQuery), list[Json](), 0
-    after, backwards = query.after or None, query.order == "desc"
+    after, backwards = _stored_id(query.after) if query.after else None, query.order == "desc"
     walk = http.backend.sessions.walker.walk(session, pending, after and _message_id(after), backwards=backwards)
     async with aclosing(walk) as messages:
         async for _, message in messages:
@@ -197,6 +211,14 @@ async def send_page(http: Exchange, session: Session, pending: Messages = ()) ->
     if after:
         raise not_found("item", after, "after")
     return await http.send_json(item_list(page[: query.limit], has_more=len(page) > query.limit), size)
+
+
+def _stored_id(item_id: str) -> str:
+    """Returns the id of the stored item that holds an item of a response.
+
+    A response has an item for each run of text or reasoning, such as before and after a call. Its message joins them.
+    """
+    return run[1] if (run := _LATER_RUN.fullmatch(item_id)) else item_id
 
 
 def _message_id(item_id: str) -> str:
