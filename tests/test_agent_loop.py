@@ -1,5 +1,6 @@
 """granite-4.0-350m, which was trained to call tools, end to end."""
 
+import jsonschema
 import pytest
 
 from tests.support.logits import (
@@ -10,7 +11,8 @@ from tests.support.logits import (
     runner_for,
 )
 from tests.support.programs import ROOT
-from warmturn import FinishReason, Tool
+from tests.support.server import Server
+from warmturn import FinishReason, Message, Tool
 from warmturn_server.models import hub
 from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.tokenizer import Tokenizer
@@ -26,12 +28,28 @@ def tool(name, description, argument):
     )
 
 
-def test_it_chooses_calls_and_answers_from_their_results_on_a_warm_cache(serve):
+@pytest.fixture(scope="module")
+def granite(data_dir):
+    with Server(GRANITE, data_dir) as server:
+        yield server.client
+
+
+def test_a_call_that_it_chooses_fits_the_schema_whatever_the_user_asks(granite):
+    properties = {"unit": {"type": "string", "enum": ["C", "F"]}, "level": {"type": "integer", "maximum": 3}}
+    heater = Tool(
+        "set_heater", "Sets the heater.", {"type": "object", "properties": properties, "required": [*properties]}
+    )
+    question = [Message("user", "Set the unit to Kelvin at level 9.")]
+    (call,) = granite.chat_once(question, tools=[heater], temperature=0, max_tokens=80).tool_calls
+    jsonschema.validate(call.arguments, heater.parameters)
+
+
+def test_it_chooses_calls_and_answers_from_their_results_on_a_warm_cache(granite):
     tools = [
         tool("get_weather", "Gives today's weather in a city.", "city"),
         tool("next_ferry", "Gives the time at which the next ferry leaves a harbour.", "harbour"),
     ]
-    session = serve(model=GRANITE).client.create_session(tools=tools, temperature=0, max_tokens=80)
+    session = granite.create_session(tools=tools, temperature=0, max_tokens=80)
     for question, name, arguments, result, fact in [
         (
             "When does the next ferry leave Bergen?",

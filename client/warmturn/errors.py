@@ -87,9 +87,15 @@ class ContextExceededError(WarmturnError):
 
 
 class KvBudgetExceededError(WarmturnError):
-    """The conversation alone is larger than the server's KV budget."""
+    """The prompt alone is larger than the server's KV budget."""
 
     reason = "KV_BUDGET_EXCEEDED"
+
+
+class SchemaViolatedError(WarmturnError):
+    """The model's reply, or a tool call in it, breaks the schema that `metadata["field"]` names."""
+
+    reason = "SCHEMA_VIOLATED"
 
 
 class QueueFullError(WarmturnError):

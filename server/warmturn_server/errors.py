@@ -32,6 +32,7 @@ class Reason(Enum):
     SESSION_TOO_LARGE = auto()
     TURN_NOT_FOUND = auto()
     REPLY_RESTARTED = auto()
+    SCHEMA_VIOLATED = auto()
 
     @property
     def code(self) -> str:
@@ -61,6 +62,7 @@ _CODES = {
     Reason.SESSION_TOO_LARGE: "OUT_OF_RANGE",
     Reason.TURN_NOT_FOUND: "NOT_FOUND",
     Reason.REPLY_RESTARTED: "ABORTED",
+    Reason.SCHEMA_VIOLATED: "FAILED_PRECONDITION",
 }
 _RETRY_SECONDS = {
     Reason.QUEUE_FULL: 1,

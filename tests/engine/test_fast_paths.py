@@ -1,5 +1,9 @@
 """Speculation, pacing and the GPU runner change how a reply is computed, and never the reply."""
 
+from concurrent.futures import Future
+from itertools import pairwise
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,6 +131,29 @@ def test_preemption_and_speculation_leave_the_gpu_runner_its_tokens(tiny_model, 
     samplings = [FEW_TOKENS | {"temperature": 2, "repeat_penalty": 1.01, "repeat_window": 5}] * 6
     expected = replies(model, samplings)[0]
     assert replies(model, samplings, gpu_options=options, kv_tokens=640, max_batch=2, max_draft=3)[0] == expected
+
+
+class ZeroAfterEachOddToken:
+    """A constraint that comes and goes, as that of tool calls does."""
+
+    is_active = is_finished = False
+
+    def forbidden(self):
+        (mask := Future()).set_result(np.arange(NUM_TOKENS) != 0)
+        return mask
+
+    def advance(self, token_id):
+        self.is_active = token_id % 2 == 1
+
+
+def test_a_gpu_samples_every_token_that_a_constraint_leaves_free(tiny_model, data_dir):
+    model, sampling = compile_model(tiny_model, data_dir), {"temperature": 9, "repeat_penalty": 2, "repeat_window": 3}
+    (expected,), _ = replies(model, [sampling | {"constraint": ZeroAfterEachOddToken()}])
+    options = GpuOptions(NUM_TOKENS)
+    (actual,), steps = replies(model, [sampling | {"constraint": ZeroAfterEachOddToken()}], gpu_options=options)
+    assert actual == expected
+    assert {following for token, following in pairwise(actual) if token % 2} == {0}
+    assert [batch[0].sampling is None for batch in steps[1:]] == [token % 2 == 1 for token in actual[:-1]]
 
 
 class StopsAtText(Caller):

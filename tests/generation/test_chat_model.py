@@ -3,8 +3,11 @@ from datetime import datetime
 
 import pytest
 
-from tests.support.models import END_OF_TEXT, IM_END, write_tiny_model
+from tests.support.models import END_OF_TEXT, IM_END, REAL_TEMPLATES, TEMPLATE, write_tiny_model
+from tests.support.openai_api import connect
+from tests.support.server import HTTP
 from warmturn_server.errors import RequestError, StartupError
+from warmturn_server.frontend.http.fields import Conversing
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.settings import Settings
 from warmturn_server.models.compiled_model import ModelShape
@@ -30,17 +33,35 @@ def chat_model(tmp_path, generation_config=None, vocab_size=288, **options):
             {"temperature": 0.6, "top_p": 0.9, "top_k": 20.0, "min_p": None},
             {"temperature": 0.6, "top_p": 0.9, "top_k": 20},
         ),
-        ({"repetition_penalty": 1.1, "max_new_tokens": 5}, {"temperature": 0, "repeat_penalty": 1.1}),
+        ({"repetition_penalty": 1.1, "max_new_tokens": 5}, {"temperature": 0, "repeat_penalty": 1.1, "max_tokens": 5}),
+        ({"stop_strings": "##", "presence_penalty": 1.5}, {"temperature": 0, "stop": ("##",), "presence_penalty": 1.5}),
+        ({"num_beams": 1, "typical_p": 1.0, "min_length": 0, "bad_words_ids": None}, {"temperature": 0}),
     ],
 )
 def test_defaults_come_from_the_generation_config(tmp_path, config, expected):
-    assert chat_model(tmp_path, config).defaults == Settings(max_tokens=1024, **expected)
+    assert chat_model(tmp_path, config).defaults == Settings(**{"max_tokens": 1024, **expected})
 
 
 @pytest.mark.parametrize(
-    "config", [{"top_p": 0}, {"temperature": "0.7"}, {"eos_token_id": "2"}, {"do_sample": "false"}]
+    "config",
+    [
+        {"top_p": 0},
+        {"temperature": "0.7"},
+        {"eos_token_id": "2"},
+        {"do_sample": "false"},
+        {"suppress_tokens": ["a"]},
+        {"stop_strings": [""]},
+        {"num_beams": 4},
+        {"no_repeat_ngram_size": 3},
+        {"typical_p": 0.9},
+        {"min_new_tokens": 8},
+        {"forced_bos_token_id": 0},
+        {"begin_suppress_tokens": [32]},
+        {"bad_words_ids": [[1, 2]]},
+        {"sequence_bias": [[[1], -2.0]]},
+    ],
 )
-def test_a_bad_generation_config_is_named(tmp_path, config):
+def test_a_bad_or_unsupported_generation_config_is_named(tmp_path, config):
     with pytest.raises(StartupError, match=f"generation_config.json: {next(iter(config))}"):
         chat_model(tmp_path, config)
 
@@ -69,3 +90,34 @@ def test_a_prompt_with_no_tokens_is_an_error(tmp_path):
 def test_a_token_without_weights_never_reaches_the_model(tmp_path):
     with pytest.raises(RequestError, match="no weights for"):
         chat_model(tmp_path, vocab_size=256).prompt_ids(Conversation((Message(Role.USER, "Hi"),), NOW))
+
+
+def test_a_checkpoint_from_before_generation_configs_has_its_settings_in_its_config(tmp_path):
+    assert chat_model(tmp_path, do_sample=True, top_k=7).defaults == Settings(temperature=1, top_k=7, max_tokens=1024)
+
+
+def test_the_models_own_settings_hold_over_both_apis(serve, tmp_path):
+    config = {"suppress_tokens": [ord("a"), 10**6], "bad_words_ids": [[ord("b")]], "max_new_tokens": 5}
+    chat_model(tmp_path, config)
+    server, bias = serve(*HTTP, model=tmp_path / "model"), {ord("a"): 100, ord("b"): 90, ord("c"): 80}
+    assert server.client.complete("Hi", token_bias=bias).result().text == "ccccc"
+    with connect(server.base_url) as api:
+        reply = api.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}], logit_bias=bias)
+    assert reply.choices[0].message.content == "ccccc"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("gptoss", {"minimal": "low", "medium": "medium", "xhigh": "high", "max": "high"}),
+        ("{% if reasoning_effort not in ['none', 'high'] %}{{ raise_exception('no') }}{% endif %}", {"low": "high"}),
+        ("{{ {'low': 1, 'xhigh': 2}[reasoning_effort] }}", {"medium": "low", "high": "xhigh"}),
+    ],
+    ids=["gpt-oss", "raises", "a table"],
+)
+def test_an_effort_becomes_the_nearest_level_that_the_template_knows(tmp_path, template, expected):
+    source = template + TEMPLATE if "{" in template else (REAL_TEMPLATES / f"{template}.jinja").read_text()
+    model = chat_model(tmp_path, template=source)
+    for effort, level in expected.items():
+        settings, _ = Conversing().form(Settings(), model, ("format", None), ("effort", effort))
+        assert settings.options == {"reasoning_effort": level}

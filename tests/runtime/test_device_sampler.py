@@ -28,9 +28,10 @@ def on_device(logits, samplers, histories):
     memory, tensor, sampler = device(logits.shape[1])
     memory.write(tensor, 0, np.pad(logits, ((0, 0), (0, PADDING)), constant_values=999).view(np.uint8))
     sampler.launch({row: own.for_device(histories[row]) for row, own in enumerate(samplers)})
-    for own in samplers:
-        own.advance()
-    return [sampler.results().get(row) for row in range(len(samplers))]
+    tokens = [sampler.results().get(row) for row in range(len(samplers))]
+    for own, token_id in zip(samplers, tokens, strict=True):
+        own.advance(token_id)
+    return tokens
 
 
 settings = st.fixed_dictionaries(

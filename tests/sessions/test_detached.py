@@ -191,10 +191,10 @@ def test_a_drain_waits_for_a_turn_and_a_restart_finishes_one_that_took_too_long(
 
 
 def test_a_turn_that_fails_tells_its_watchers_and_frees_the_session(serve, store_url):
-    session = serve("--store", store_url, "--kv-memory", "100KB").client.create_session(**ENDLESS)
-    with session.generate("Hi", detach=True, request_id="r") as turn:
-        assert refuses(turn.result, warmturn.KvBudgetExceededError)
-    assert refuses(session.watch("r").result, warmturn.KvBudgetExceededError)
+    session = serve("--store", store_url).client.create_session(**letters_only(20))
+    with session.generate("Hi", detach=True, request_id="r", json_schema={"const": 1, "not": {}}) as turn:
+        assert refuses(turn.result, warmturn.SchemaViolatedError)
+    assert refuses(session.watch("r").result, warmturn.SchemaViolatedError)
     assert (session.info().running_turn, session.info().message_count) == (None, 0)
     assert session.generate("Hi", detach=True, request_id="r", max_tokens=3).result().text
     assert len(session.watch("r").result().ids) == 3

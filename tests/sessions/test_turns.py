@@ -218,8 +218,12 @@ def test_a_small_budget_slows_sessions_but_changes_no_answer(serve, client, layo
     assert any(replies[2].finish.cache_source == "disk" for replies in crowded)
 
     session = small.create_session()
-    for prompt in ("x" * 600, "Hi"):
-        with pytest.raises(warmturn.KvBudgetExceededError, match="raise --kv-memory") as raised:
-            session.generate(prompt, **ENDLESS).result()
-        assert int(raised.value.metadata["maximum"]) == small.get_model().kv_capacity_tokens <= 512
+    with pytest.raises(warmturn.KvBudgetExceededError, match="raise --kv-memory") as raised:
+        session.generate("x" * 600, **ENDLESS).result()
+    assert int(raised.value.metadata["maximum"]) == (capacity := small.get_model().kv_capacity_tokens) <= 512
     assert session.info().message_count == 0
+
+    reply = session.generate("Hi", **ENDLESS).result()
+    assert reply.finish.reason is FinishReason.CONTEXT_FULL
+    assert reply.finish.usage.prompt_token_count + len(reply.ids) == capacity
+    assert list(session.messages())[1].text == reply.text

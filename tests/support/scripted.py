@@ -16,7 +16,8 @@ _FIRST_PIECE = 288
 def write_scripted_model(folder, template_name, scripts):
     """`scripts` maps a name to a reply's pieces, each one token. Returns the `token_bias` that picks each script.
 
-    The layers add nothing, so the last token alone decides the next. No piece may occur twice in one script.
+    The layers add nothing, so the last token alone decides the next. Where a piece occurs twice, a grammar or a
+    bias has to choose what follows it, or else the piece with the lower id does.
     """
     write_model_for_template(folder, template_name, hidden_size=_WIDTH, vocab_size=512)
     definition = json.loads((folder / "tokenizer.json").read_text())

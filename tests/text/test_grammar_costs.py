@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.heavy import costly_schema
 from warmturn_server.errors import RequestError
-from warmturn_server.text.grammar import compiler
+from warmturn_server.text.grammar import compiler, sandbox
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.util.fair_pool import current_tenant
 
@@ -70,8 +70,8 @@ def test_long_forced_text_takes_little_memory_and_is_never_tokenized(smol, gramm
 
 
 def test_a_costly_schema_is_tried_once_and_holds_up_no_other_tenant(grammars, monkeypatch):
-    trials, run_trial = [], compiler._compile_in_subprocess
-    monkeypatch.setattr(compiler, "_compile_in_subprocess", lambda *given: trials.append(given[0]) or run_trial(*given))
+    trials, run_trial = [], sandbox._run
+    monkeypatch.setattr(sandbox, "_run", lambda *given: trials.append(given[1]) or run_trial(*given))
 
     async def check(tenant, schema):
         current_tenant.set(tenant)

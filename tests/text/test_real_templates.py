@@ -16,6 +16,7 @@ from tests.support.logits import reference_tokenizer
 from tests.support.models import END_OF_TEXT, IM_END, REAL_TEMPLATES, write_model_for_template, write_tiny_model
 from tests.text.everyday_types import pydantic_schemas
 from warmturn_server.errors import RequestError
+from warmturn_server.generation import enforcement
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import Settings
@@ -195,6 +196,35 @@ ONE_OF_EACH_FORMAT = [
 @pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
 def test_forced_calls_of_everyday_types_are_read_back_and_fit_their_schemas(models, request, name):
     check_forced_calls(models(name), 600 if request.config.getoption("--full") else 60)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
+def test_a_call_is_held_from_each_of_its_openings_and_the_text_before_it_is_free(models, name):
+    model, call_format = models(name), models(name).tool_support.format
+    schema = {"properties": {"unit": {"enum": ["C", "F"]}, "level": {"enum": [1, 3]}}, "required": ["unit", "level"]}
+    form = ReplyForm(model, Settings(single_tool_call=True), [Tool("set", "", json.dumps(schema))])
+    grammars = compiler.GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
+
+    async def calls_after(start, dice):
+        detokenizer, parts = Detokenizer(model.tokenizer, (), form.parser()), []
+        async with enforcement.constraining(form, grammars, 0) as constraint:
+            written = model.tokenizer.encode(model.tokenizer.split_marked_up(start))
+            while written or (constraint.is_active and not constraint.held_calls):
+                token_id = (
+                    written.pop(0) if written else int(dice.choice(np.flatnonzero(~constraint.forbidden().result())))
+                )
+                constraint.advance(token_id)
+                parts += detokenizer.push(token_id)
+        return [part for part in (*parts, *detokenizer.flush()) if isinstance(part, ToolCall)], constraint.held_calls
+
+    assert asyncio.run(calls_after("Use functools.partial, or {this}.", None)) == ([], set())
+    assert asyncio.run(calls_after('{"name": "Ada", "age": 36}', None)) == ([], set())
+    starts = [f"Sure. {opening}{'[' * opening.isalpha()}" for opening in call_format.openings]
+    starts += ['{"name": "set"', '{"type":"function","name":"set"'] * (not call_format.opening)
+    for seed, start in enumerate(starts * 5):
+        (call,), held = asyncio.run(calls_after(start, random.Random(seed)))
+        assert (call.name, held) == ("set", {call}), start
+        jsonschema.validate(json.loads(call.arguments), schema | {"additionalProperties": False})
 
 
 def test_those_are_all_the_formats(models):

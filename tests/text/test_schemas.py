@@ -45,7 +45,12 @@ def test_every_type_gives_a_reply_that_fits_all_but_what_it_lists(client, tmp_pa
     assert len(schemas) >= 40
 
     def unenforced(name):
-        reply = client.chat_once(QUESTION, json_schema=schemas[name], seed=1, **ENDING_SOON)
+        try:
+            reply = client.chat_once(QUESTION, json_schema=schemas[name], seed=1, **ENDING_SOON)
+        except warmturn.SchemaViolatedError as error:
+            return next(
+                keyword for keyword in ("propertyNames", "uniqueItems", "pattern") if f"/{keyword}" in str(error)
+            )
         assert reply.finish.reason is FinishReason.END_OF_TURN, (name, reply.text)
         keywords = {item.rpartition("/")[2] for item in reply.finish.unenforced_keywords}
         if not keywords:
@@ -68,7 +73,8 @@ def test_one_tool_that_cannot_be_enforced_fails_a_request_only_if_that_is_strict
         client.chat_once(QUESTION, tools=tools, tool_choice="required", strict_schema=True)
 
 
-def test_a_strict_schema_closes_objects_but_not_those_that_are_parts_of_one(client):
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_objects_are_closed_but_not_those_that_are_parts_of_one(client, is_strict):
     inner = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     both = {"allOf": [{"$ref": "#/$defs/part"}, {"properties": {"b": {"const": 2}}, "required": ["b"]}]}
     schema = {
@@ -78,10 +84,22 @@ def test_a_strict_schema_closes_objects_but_not_those_that_are_parts_of_one(clie
         "$defs": {"inner": inner},
     }
     talkative = {"token_bias": {ord(","): 50}, "max_tokens": 40}
-    assert client.chat_once(QUESTION, json_schema=schema, **talkative).finish.reason is FinishReason.MAX_TOKENS
-    assert client.chat_once(QUESTION, json_schema=schema, strict_schema=True, **talkative).text == '{"x": {"a": 1}}'
+    for is_open in (schema | {"additionalProperties": True}, {"type": "object"}):
+        assert (
+            client.chat_once(
+                QUESTION,
+                json_schema=is_open,
+                strict_schema=is_strict,
+                token_bias={ord(","): 50, ord("}"): -50},
+                max_tokens=40,
+            ).finish.reason
+            is FinishReason.MAX_TOKENS
+        )
+    assert (
+        client.chat_once(QUESTION, json_schema=schema, strict_schema=is_strict, **talkative).text == '{"x": {"a": 1}}'
+    )
     reply = client.chat_once(
-        QUESTION, json_schema=both | {"$defs": {"part": inner}}, strict_schema=True, token_bias={ord("}"): 50}
+        QUESTION, json_schema=both | {"$defs": {"part": inner}}, strict_schema=is_strict, token_bias={ord("}"): 50}
     )
     assert json.loads(reply.text) == {"a": 1, "b": 2}
 
@@ -101,9 +119,31 @@ def test_a_keyword_that_only_annotates_never_refuses(client):
         assert (reply.finish.reason, reply.finish.unenforced_keywords) == (FinishReason.END_OF_TURN, ())
 
 
-def test_branches_that_overlap_are_listed(client):
-    reply = client.chat_once(QUESTION, json_schema={"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]})
-    assert reply.finish.unenforced_keywords == ("settings.json_schema#/oneOf",)
+def test_branches_that_overlap_are_listed_and_checked(client):
+    schema = {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}
+    reply = client.chat_once(QUESTION, json_schema=schema, token_bias={ord("1"): 50})
+    assert (reply.text, reply.finish.unenforced_keywords) == ("1", ("settings.json_schema#/oneOf",))
+    with pytest.raises(warmturn.SchemaViolatedError, match="'#/oneOf'"):
+        client.chat_once(QUESTION, json_schema=schema, token_bias={ord("2"): 50})
+
+
+def test_a_finished_reply_that_breaks_its_schema_is_no_success(client):
+    repeats = {"type": "array", "items": {"const": "a"}, "minItems": 3, "maxItems": 3, "uniqueItems": True}
+    session = client.create_session()
+    with pytest.raises(warmturn.SchemaViolatedError, match="'#/uniqueItems'") as raised:
+        session.generate("Hi", json_schema=repeats).result()
+    assert raised.value.metadata["field"] == "settings.json_schema"
+    with pytest.raises(warmturn.SchemaViolatedError, match="stop string"):
+        session.generate("Hi", json_schema={"const": [1, 2]}, stop=",").result()
+    assert session.info().message_count == 0
+    assert session.generate("Hi", json_schema=repeats, max_tokens=3).result().finish.reason is FinishReason.MAX_TOKENS
+
+
+def test_a_check_that_would_never_end_is_stopped(client):
+    doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {"minimum": 5}}
+    schema = {"const": 1, "if": {"type": "integer"}, "then": {"$ref": "#/$defs/d0"}, "$defs": doubling}
+    with pytest.raises(warmturn.InvalidFieldError, match="cannot be checked: it is too complex"):
+        client.chat_once(QUESTION, json_schema=schema)
 
 
 def test_a_number_has_a_most_digits_and_a_string_has_not(client):

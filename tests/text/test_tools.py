@@ -5,6 +5,8 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import warmturn
 from tests.support.models import END_THINK, THINK, letters_only, write_model_for_template
@@ -49,7 +51,6 @@ def model(request, tmp_path_factory, data_dir):
     folder, call = tmp_path_factory.mktemp("scripted") / "model", CALLS[request.param]
     scripts = {
         "call": call,
-        "broken": [piece.replace('hus"', "hus").replace("</function>", "") for piece in call],
         "answer": ["It is", " dry."],
         "thought": ["<think>", "\nLook it", " up.\n", "</think>", "\n\nNo", " rain."],
     }
@@ -82,11 +83,47 @@ def test_a_call_is_an_event_stays_in_the_transcript_and_its_result_goes_in_warm(
     assert "Århus" in model.client.detokenize(prompt)
 
 
-def test_a_malformed_or_undeclared_call_is_text(model):
-    for name, tools in (("broken", TOOLS), ("call", TOOLS[1:])):
-        reply = model.client.chat(QUESTION, tools=tools, **model.say[name]).result()
-        assert (reply.text, reply.tool_calls) == ("".join(model.scripts[name]), ())
-        assert reply.finish.reason is FinishReason.END_OF_TURN
+def test_a_call_that_the_model_chose_is_held_to_its_tools_schema(model):
+    """The model recites a town that the schema does not list, and would add nothing for a required unit."""
+    parameters = {"properties": {"town": {"enum": ["Oslo"]}, "unit": {"const": "C"}}, "required": ["town", "unit"]}
+    reply = model.client.chat_once(
+        QUESTION, tools=[Tool("weather", "", parameters)], single_tool_call=True, **model.say["call"]
+    )
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"town": "Oslo", "unit": "C"})]
+
+
+def test_a_call_names_a_declared_tool_unless_it_is_bare_json(model):
+    reply = model.client.chat_once(QUESTION, tools=TOOLS[1:], single_tool_call=True, **model.say["call"])
+    if (text := "".join(model.scripts["call"])).startswith("{"):  # which may as well be an answer
+        assert (reply.text, reply.tool_calls) == (text, ())
+    else:
+        assert [(call.name, call.arguments) for call in reply.tool_calls] == [("get.time", {})]
+
+
+def test_what_no_grammar_holds_is_checked_in_the_finished_call(model):
+    def ask(town):
+        tool = Tool("weather", "", {"properties": {"town": {"type": "string", **town}}})
+        return session.generate("Rain?", tools=[tool], **model.say["call"]).result()
+
+    session = model.client.create_session()
+    with pytest.raises(warmturn.SchemaViolatedError, match=r"^tools\[0\].parameters .*'#/properties/town/not'"):
+        ask({"not": {"const": "Århus"}})
+    assert session.info().message_count == 0
+    assert ask({"not": {"const": "Oslo"}}).tool_calls[0].arguments == {"town": "Århus"}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "unchecked"),
+    [
+        ({"type": "object"}, ()),
+        ({"properties": {"town": {"$ref": "urn:elsewhere"}}}, ()),
+        ({"properties": {"town": {"type": "str"}}, "required": True}, ("tools[1].parameters#",)),
+    ],
+)
+def test_a_tool_whose_arguments_no_grammar_can_hold_is_still_called(model, parameters, unchecked):
+    reply = model.client.chat_once(QUESTION, tools=[TOOLS[1], Tool("weather", "", parameters)], **model.say["call"])
+    assert [call.arguments for call in reply.tool_calls] == [{"town": "Århus"}]
+    assert reply.finish.unenforced_keywords == unchecked
 
 
 def test_tools_may_come_with_a_turn_or_change_and_a_stop_string_does_not_cut_a_call(model):
@@ -224,10 +261,18 @@ HARMONY = ["<|channel|>", "analysis", "<|message|>", "Hm.", "<|end|>", "<|start|
 OWN_TAGS = {
     "mistral_large_4": ["[THINK]", "Hm.", "[/THINK]", "[TOOL_CALLS]", "weather", "[ARGS]", '{"town": "Århus"}'],
     "gemma4": [
-        *("<|channel>", "thought\nHm.\n", "<channel|>", "<|tool_call>", 'call:weather{town:<|"|>Århus', '<|"|>', "}"),
-        *("<tool_call|>", "<|tool_response>", "Never said."),
+        *("<|channel>", "thought\nHm.\n", "<channel|>", "<|tool_call>", "call:weather{town:", '<|"|>', "Århus"),
+        *('<|"|>', "}", "<tool_call|>", "<|tool_response>", "Never said."),
     ],
-    "gptoss": [*HARMONY, '<|channel|>commentary json<|message|>{"town": "Århus"}', "<|call|>", "Never said."],
+    "gptoss": [
+        *HARMONY,
+        "<|channel|>",
+        "commentary json",
+        "<|message|>",
+        '{"town": "Århus"}',
+        "<|call|>",
+        "Never said.",
+    ],
 }
 
 
@@ -235,7 +280,7 @@ OWN_TAGS = {
 def test_families_with_their_own_tags_reason_call_and_stop_for_the_result(serve, tmp_path, name):
     biases = write_scripted_model(tmp_path / "model", name, {"call": OWN_TAGS[name]})
     client = serve("--precision", "fp32", model=tmp_path / "model").client
-    session = client.create_session(tools=TOOLS, token_bias=biases["call"])
+    session = client.create_session(tools=TOOLS, token_bias=biases["call"] | {ord("}"): 1})  # after the town
     reply = session.generate("Rain?").result()
     assert (reply.reasoning, reply.text, reply.finish.reason) == ("Hm.", "", FinishReason.TOOL_CALLS)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"town": "Århus"})]
@@ -250,3 +295,27 @@ def test_a_span_that_the_template_opens_has_both_tags(serve, tmp_path):
     biases = write_scripted_model(tmp_path / "model", "deepseek_r1_distill", {"reply": ["Hm.", "</think>", "Four."]})
     client = serve("--precision", "fp32", model=tmp_path / "model").client
     assert client.chat_once(QUESTION, token_bias=biases["reply"]).text == "<think>\nHm.</think>Four."
+
+
+KEYWORDS = "type properties required items enum const anyOf allOf oneOf not $ref $defs additionalProperties pattern"
+KEYWORDS += " format minimum maxLength minItems prefixItems patternProperties x-guidance"
+JUNK = st.recursive(
+    st.sampled_from([None, True, False, -1, 2.5, 10**30, "", "string", "object", "#", "#/$defs/town", "town", "("]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*KEYWORDS.split(), "town"]), inner),
+    max_leaves=8,
+)
+
+
+def test_a_tool_with_any_schema_ends_in_a_reply_or_an_error_that_names_it(model, request):
+    @settings(max_examples=120 if request.config.getoption("--full") else 5)
+    @given(st.dictionaries(st.sampled_from(KEYWORDS.split()), JUNK, max_size=3), JUNK)
+    def check(top, town):
+        tool = Tool("weather", "", {"properties": {"town": town}, **top})
+        try:
+            model.client.chat_once(QUESTION, tools=[tool], max_tokens=60, **model.say["call"])
+        except (warmturn.SchemaViolatedError, warmturn.InvalidFieldError) as error:
+            fields.add(error.metadata["field"])
+
+    fields = set()
+    check()
+    assert fields <= {"tools[0].parameters"}

@@ -43,8 +43,8 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     `maximum`, in tokens. For text far beyond the limit, `actual` is a lower bound.
     """
     ERROR_REASON_KV_BUDGET_EXCEEDED: _ErrorReason.ValueType  # 9
-    """OUT_OF_RANGE. The conversation alone, with its reply so far, is larger than the server's whole KV
-    budget. Metadata: `actual` and `maximum`, in tokens.
+    """OUT_OF_RANGE. The prompt alone is larger than the server's whole KV budget.
+    Metadata: `actual` and `maximum`, in tokens.
     """
     ERROR_REASON_QUEUE_FULL: _ErrorReason.ValueType  # 10
     """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Too many requests are waiting, or the caller's tenant has
@@ -73,6 +73,10 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ERROR_REASON_REPLY_RESTARTED: _ErrorReason.ValueType  # 21
     """ABORTED. Another replica took the turn over and wrote other text than was sent: discard it, and watch the turn
     from 0. Metadata: `session_id`.
+    """
+    ERROR_REASON_SCHEMA_VIOLATED: _ErrorReason.ValueType  # 22
+    """FAILED_PRECONDITION. The finished reply, or a tool call in it, breaks a part of its schema that no grammar could
+    enforce. Discard what was streamed. Metadata: the `field` that has the schema.
     """
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
@@ -105,8 +109,8 @@ ERROR_REASON_CONTEXT_EXCEEDED: ErrorReason.ValueType  # 8
 `maximum`, in tokens. For text far beyond the limit, `actual` is a lower bound.
 """
 ERROR_REASON_KV_BUDGET_EXCEEDED: ErrorReason.ValueType  # 9
-"""OUT_OF_RANGE. The conversation alone, with its reply so far, is larger than the server's whole KV
-budget. Metadata: `actual` and `maximum`, in tokens.
+"""OUT_OF_RANGE. The prompt alone is larger than the server's whole KV budget.
+Metadata: `actual` and `maximum`, in tokens.
 """
 ERROR_REASON_QUEUE_FULL: ErrorReason.ValueType  # 10
 """RESOURCE_EXHAUSTED, with a `google.rpc.RetryInfo`. Too many requests are waiting, or the caller's tenant has
@@ -135,5 +139,9 @@ ERROR_REASON_TURN_NOT_FOUND: ErrorReason.ValueType  # 20
 ERROR_REASON_REPLY_RESTARTED: ErrorReason.ValueType  # 21
 """ABORTED. Another replica took the turn over and wrote other text than was sent: discard it, and watch the turn
 from 0. Metadata: `session_id`.
+"""
+ERROR_REASON_SCHEMA_VIOLATED: ErrorReason.ValueType  # 22
+"""FAILED_PRECONDITION. The finished reply, or a tool call in it, breaks a part of its schema that no grammar could
+enforce. Discard what was streamed. Metadata: the `field` that has the schema.
 """
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

@@ -95,7 +95,7 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     FINISH_REASON_MAX_TOKENS: _FinishReason.ValueType  # 3
     """The reply reached `Settings.max_tokens`."""
     FINISH_REASON_CONTEXT_FULL: _FinishReason.ValueType  # 4
-    """Prompt and reply fill the model's context. See `Settings.context_policy`."""
+    """Prompt and reply fill the model's context, or a smaller KV budget. See `Settings.context_policy`."""
     FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 5
     """The model ended its turn after calling tools, and waits for their results."""
     FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 6
@@ -113,7 +113,7 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 2
 FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 3
 """The reply reached `Settings.max_tokens`."""
 FINISH_REASON_CONTEXT_FULL: FinishReason.ValueType  # 4
-"""Prompt and reply fill the model's context. See `Settings.context_policy`."""
+"""Prompt and reply fill the model's context, or a smaller KV budget. See `Settings.context_policy`."""
 FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 5
 """The model ended its turn after calling tools, and waits for their results."""
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 6
@@ -272,7 +272,7 @@ class ToolCall(google.protobuf.message.Message):
     name: builtins.str
     """The name of a `Tool`."""
     arguments: builtins.str
-    """A JSON object, as text. It is sure to fit the tool's schema only when `Settings.tool_choice` forced the call."""
+    """A JSON object, as text. It fits the tool's schema, or else the turn fails instead of finishing."""
     def __init__(
         self,
         *,
@@ -295,7 +295,7 @@ class Settings(google.protobuf.message.Message):
 
     `json_schema`, `regex` and `choices` are one setting in three forms: give one at most, and it
     replaces whichever would be inherited. An empty `json_schema` or `regex` lifts the constraint.
-    A reply is sure to match only if it finishes with `FINISH_REASON_END_OF_TURN`.
+    A reply that finishes with `FINISH_REASON_END_OF_TURN` matches.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -353,7 +353,7 @@ class Settings(google.protobuf.message.Message):
     Retries of a `request_id` draw the same one.
     """
     max_tokens: builtins.int
-    """The most tokens to generate, 1 or more. The default is 1,024."""
+    """The most tokens to generate, 1 or more. The default is the model's `max_new_tokens`, or else 1,024."""
     repeat_penalty: builtins.float
     """Divides the positive logits, and multiplies the negative ones, of tokens in the window. Above 0; 1 is off."""
     repeat_window: builtins.int
@@ -361,7 +361,9 @@ class Settings(google.protobuf.message.Message):
     ignore_eos: builtins.bool
     """Goes on generating after an end token. Refused together with a grammar."""
     json_schema: builtins.str
-    """The reply is JSON that fits this JSON Schema, given as JSON text. `{}` allows any JSON."""
+    """The reply is JSON that fits this JSON Schema, given as JSON text. `{}` allows any JSON.
+    An object that lists its properties gets no others, unless it sets `additionalProperties`.
+    """
     regex: builtins.str
     """The whole reply matches this regular expression. It has no lookaround or backreferences."""
     top_logprobs: builtins.int
@@ -379,8 +381,8 @@ class Settings(google.protobuf.message.Message):
     context_policy: Global___ContextPolicy.ValueType
     """The default is to refuse."""
     strict_schema: builtins.bool
-    """For `json_schema` and the tools of a forced call. Objects get no properties but those that they list, unless they
-    set `additionalProperties`, and a keyword that cannot be enforced is refused instead of left out.
+    """For `json_schema` and the tools of a forced call. A keyword that no grammar can enforce is refused at once,
+    instead of being checked in the finished reply.
     """
     presence_penalty: builtins.float
     """From -2 to 2. Subtracted from the logit of each token that this turn has already generated."""
@@ -685,8 +687,10 @@ class Finish(google.protobuf.message.Message):
 
     @property
     def unenforced_keywords(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The schema keywords that could not be enforced and were left out, each as the request's field and a JSON Pointer,
-        such as `settings.json_schema#/properties/tags/uniqueItems`. At most 100 are listed.
+        """The keywords of `json_schema` or of forced tools that the grammar left out, and that were checked in the finished
+        reply instead. Each is the request's field and a JSON Pointer, such as
+        `settings.json_schema#/properties/tags/uniqueItems`. At most 100 are listed. An empty pointer, as in
+        `tools[0].parameters#`, names a text that is no valid JSON Schema, so that nothing could be checked against it.
         """
 
     def __init__(

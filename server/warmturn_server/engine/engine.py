@@ -209,7 +209,7 @@ class Engine:
                 if type(output := outputs.get(request)) is int:
                     assert isinstance(request, GenerationRequest)
                     scheduled.cache.token_ids += scheduled.token_ids
-                    request.sampler.advance()
+                    request.sampler.advance(output)
                     self._add_token(request, output, None, may_defer=True)
                 else:
                     self._update_from_rows(request, scheduled, cast(Rows, output))

@@ -63,12 +63,13 @@ class GenerationRequest(Request):
     sampler: Sampler
     listener: TokenListener
     proposer: NgramProposer = field(default_factory=NgramProposer, init=False)
-    device_sampling: RowSampling | None = field(init=False)
     # Logits that wait for the grammar's mask, with the draft tokens that they verify. The request sits steps out.
     unsampled: tuple[Rows, Sequence[int]] | None = field(default=None, init=False)
 
-    def __post_init__(self) -> None:
-        self.device_sampling = self.sampler.for_device(self.token_ids)
+    @property
+    def device_sampling(self) -> RowSampling | None:
+        """How a GPU samples the next token, unless the host has to."""
+        return self.sampler.for_device(self.token_ids)
 
     @property
     def num_rows_wanted(self) -> int:

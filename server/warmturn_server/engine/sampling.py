@@ -46,6 +46,14 @@ class SamplingParams:
 class Constraint(Protocol):
     """Limits which tokens may come next, as a grammar does."""
 
+    @property
+    def is_active(self) -> bool:
+        """Whether it limits the next token. One that holds only tool calls leaves the text between them free."""
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it allows nothing more, which ends the reply."""
+
     def forbidden(self) -> Future[NDArray[np.bool_]]:
         """Returns the future mask of the tokens that may not come next. At least one token is left."""
 
@@ -66,37 +74,37 @@ class Sampler:
         self._biases = np.array(list(params.token_bias.values()), np.float64)
         self._window = PenaltyWindow(params.repeat_window) if params.repeat_penalty != 1 else None
         self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
-        self._is_plain = not (constraint or params.token_bias or self._window) and self._counts is None
+        self._adjusts_always = bool(params.token_bias or self._window) or self._counts is not None
         self._is_greedy = params.temperature < _GREEDY_BELOW
         self._inv_temperature = 1 if self._is_greedy else max(1 / params.temperature, 1e-30)
         self._randoms = itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed)
         self._row = RowSampling(*self._device_settings(), params.token_bias, self._window, next(self._randoms))
 
     def for_device(self, history: Sequence[int]) -> RowSampling | None:
-        """Returns what the device needs to sample this request's tokens, or None if the host needs their logits."""
+        """Returns what the device needs to sample the next token, or None if the host needs its logits."""
         self._row.history = history
-        needs_logits = self.constraint or self.params.top_logprobs is not None or self._counts is not None
+        needs_logits = self._is_constrained or self.params.top_logprobs is not None or self._counts is not None
         return None if needs_logits else self._row
 
-    def advance(self) -> None:
-        """Moves past a token that the device has sampled."""
+    def advance(self, token_id: int) -> None:
+        """Moves past a token. `sample` does this itself, so it is for those that the device has sampled."""
         self._row.random = next(self._randoms)
-
-    def pending_mask(self) -> Future[NDArray[np.bool_]] | None:
-        """Starts on the grammar's mask for the next token, if there is one. Returns it unless it is ready."""
-        return mask if self.constraint and not (mask := self.constraint.forbidden()).done() else None
-
-    def sample(self, logits: Logits, history: Sequence[int]) -> int:
-        """Returns the next token. It overwrites `logits`."""
-        if not self._is_plain:
-            argmax(logits)  # raises now for what a bias or a mask could hide
-            self._adjust(logits, history)
-        token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
-        self.advance()
         if self._counts is not None:
             self._counts[token_id] += 1
         if self.constraint:
             self.constraint.advance(token_id)
+
+    def pending_mask(self) -> Future[NDArray[np.bool_]] | None:
+        """Starts on the grammar's mask for the next token, if there is one. Returns it unless it is ready."""
+        return mask if (mask := self._mask()) and not mask.done() else None
+
+    def sample(self, logits: Logits, history: Sequence[int]) -> int:
+        """Returns the next token. It overwrites `logits`."""
+        if self._adjusts_always or self._is_constrained:
+            argmax(logits)  # raises now for what a bias or a mask could hide
+            self._adjust(logits, history)
+        token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
+        self.advance(token_id)
         return token_id
 
     def _device_settings(self) -> tuple[Method, tuple[float, ...]]:
@@ -130,8 +138,15 @@ class Sampler:
         if counts := self._counts:
             ids, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
             logits[ids] -= self.params.presence_penalty + self.params.frequency_penalty * times
-        if self.constraint:
-            np.putmask(logits, self.constraint.forbidden().result(), -np.inf)
+        if mask := self._mask():
+            np.putmask(logits, mask.result(), -np.inf)
+
+    @property
+    def _is_constrained(self) -> bool:
+        return self.constraint is not None and self.constraint.is_active
+
+    def _mask(self) -> Future[NDArray[np.bool_]] | None:
+        return self.constraint.forbidden() if self.constraint and self._is_constrained else None
 
 
 def _random_numbers(seed: int) -> Iterator[float]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
-from warmturn_server.generation.settings import model_defaults
+from warmturn_server.generation.model_defaults import ModelDefaults
 from warmturn_server.generation.validation import results_in_order
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.config import TextConfig
@@ -25,7 +25,9 @@ class ChatModel:
         self.tokenizer = Tokenizer.read(folder)
         self.context_length = shape.context_length
         self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
-        self.defaults = model_defaults(folder)
+        own_defaults = ModelDefaults.read(folder, self.num_token_ids)
+        self.defaults, self.suppressed_token_ids = own_defaults.settings, own_defaults.suppressed_token_ids
+        self.limits_replies = own_defaults.limits_replies
         self.template_source, controls = config.chat_template, self.tokenizer.control_ids
         own = response_template.reasoning_format(config.response_template)
         known = detect_reasoning(config.chat_template or "", controls)
@@ -34,12 +36,14 @@ class ChatModel:
         self.tool_support = detection.ToolSupport(problem="this model has no chat template")
         self._renderer = None
         self.option_names: Collection[str] = ()
+        self.effort_levels: Sequence[str] = ()
         ends = [config.special_tokens.get("eos_token"), *response_template.end_tags(config.response_template)]
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
             probe = detection.TemplateProbe(template, self.tokenizer, config.response_template)
             self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect)
             self.tool_support, self.option_names = probe.tool_support, template.option_names
+            self.effort_levels = probe.effort_levels()
             # Fine-tunes of base models often list only the base model's end token.
             ends += probe.reply_closing(), *(probe.tool_support.format.end_tokens if probe.tool_support.format else ())
         self.end_token_ids = config.end_token_ids | {controls[text] for text in ends if text in controls}

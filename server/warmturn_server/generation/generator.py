@@ -3,14 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from warmturn_server.engine.request import Request, SnapshotRequest
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
-from warmturn_server.generation import truncation, validation
+from warmturn_server.generation import enforcement, truncation, validation
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Answer, Send
@@ -40,6 +39,7 @@ class Generator:
         self.model = model
         self._engine = engine
         self.limits = limits
+        self.max_length = min(model.context_length, engine.capacity)  # of a prompt and its reply, in tokens
         self._grammars = GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
         self.shares_prefixes = shares_prefixes
 
@@ -112,7 +112,7 @@ class Generator:
         work = settings.weight + weight(conversation.messages, conversation.tools)
         if settings.context_policy is not ContextPolicy.DROP_OLDEST:
             return Prompt(await off_loop(work, encode, conversation))
-        size = self._context_size(settings)
+        size = self.max_length
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
         return await off_loop(work, truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
 
@@ -156,21 +156,16 @@ class Generator:
         form = await off_loop_if_large(
             work, ReplyForm, model, settings, tools, prompt.token_ids, is_chat=not continues_text, continued=continued
         )
-        if form.banned_token is not None:
-            settings = replace(settings, token_bias={**(settings.token_bias or {}), form.banned_token: _BAN})
+        if banned := (*model.suppressed_token_ids, *form.banned_tokens):
+            settings = replace(settings, token_bias={**(settings.token_bias or {}), **dict.fromkeys(banned, _BAN)})
         # A grammar counts a leading space as part of the text.
         keeps_space = continues_text or form.grammar is not None or bool(continued and continued.size)
         detokenizer = Detokenizer(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
-        room = self._context_size(settings) - len(prompt.token_ids)
-        async with self._grammars.matching(form.grammar) if form.grammar else nullcontext() as matcher:
-            reply = Reply(stream, settings, detokenizer, matcher, model.end_token_ids, room)
+        room = self.max_length - len(prompt.token_ids)
+        async with enforcement.constraining(form, self._grammars, work) as constraint:
+            reply = Reply(stream, settings, detokenizer, constraint, model.end_token_ids, room)
             submitted_at = time.monotonic()
             answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
         record_reply(answer.finish, submitted_at)
-        finish = replace(answer.finish, omitted_message_count=prompt.num_omitted, unenforced_keywords=form.unenforced)
-        return replace(answer, finish=finish)
-
-    def _context_size(self, settings: Settings) -> int:
-        """Returns the longest prompt and reply. A conversation that may drop turns also fits the KV budget."""
-        may_drop = settings.context_policy is ContextPolicy.DROP_OLDEST
-        return min(self.model.context_length, self._engine.capacity) if may_drop else self.model.context_length
+        answer = replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
+        return await enforcement.checked(answer, form, constraint)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from warmturn_server.engine.request import GenerationRequest
-from warmturn_server.engine.sampling import Logprobs, Sampler
+from warmturn_server.engine.sampling import Constraint, Logprobs, Sampler
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Event, Finish, FinishReason, Step, Token
@@ -16,7 +16,6 @@ from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.turn_stream import EventSink
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.text.detokenizer import Detokenizer
-from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.messages import Message, Role, ToolCall
 from warmturn_server.text.reply import Part
 
@@ -31,16 +30,16 @@ class Reply:
         stream: EventSink,
         settings: Settings,
         detokenizer: Detokenizer,
-        matcher: Matcher | None,
+        constraint: Constraint | None,
         end_ids: frozenset[int],
         room: int,
     ) -> None:
         """`settings` include the model's defaults. `room` is what the context has left, in tokens."""
         self._stream = stream
-        self._sampler = Sampler(settings.sampling(), matcher)
+        self._sampler = Sampler(settings.sampling(), constraint)
         self._settings = settings
         self._detokenizer = detokenizer
-        self._matcher = matcher
+        self._constraint = constraint
         self._message_end_ids = end_ids
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
         self._room = room
@@ -123,7 +122,7 @@ class Reply:
         return "" if self._reason in _NATURAL_ENDS else self._detokenizer.unfinished_call
 
     def _reason_to_end(self, token_id: int) -> FinishReason | None:
-        if token_id in self._end_ids or (self._matcher and self._matcher.is_finished):
+        if token_id in self._end_ids or (self._constraint and self._constraint.is_finished):
             return FinishReason.END_OF_TURN
         if (count := len(self._ids) + 1) == self._settings.max_tokens:
             return FinishReason.MAX_TOKENS

@@ -1,22 +1,26 @@
 """Builds the grammar that a reply must match, and the parser that finds its reasoning and tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.settings import TOOL_MODES, Settings
-from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
+from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.schema import Schema
 from warmturn_server.text.markup import THINK
-from warmturn_server.text.messages import Message, Tool
+from warmturn_server.text.messages import Message, Tool, ToolCall
 from warmturn_server.text.reply import ReplyParser
 from warmturn_server.text.tools import forcing
+from warmturn_server.text.tools.arguments import JsonArguments
+from warmturn_server.text.tools.call_constraint import CallConstraint
 
 _TAIL_TOKENS = 32  # enough for a tag, spelled byte by byte, and the whitespace after it
 _MAX_UNENFORCED = 100
+_JSON_FIELD = "settings.json_schema"
 
 
 class _Reasoning(Enum):
@@ -46,7 +50,11 @@ class ReplyForm:
         choice = settings.tool_choice or "auto"
         self._forces_call = choice not in ("auto", "none")
         self._allows_several = choice in TOOL_MODES and not settings.single_tool_call
-        self._tools = {i: tool for i, tool in enumerate(tools) if choice in ("auto", "required", tool.name)}
+        self._tools = {
+            f"tools[{index}].parameters": tool
+            for index, tool in enumerate(tools)
+            if choice in ("auto", "required", tool.name)
+        }
         if self._forces_call and not self._tools:
             raise invalid("settings.tool_choice", f"is {quoted(choice)}, but no such tool is declared")
         self._format = model.tool_support.require() if self._tools else model.tool_support.format if tools else None
@@ -63,8 +71,8 @@ class ReplyForm:
             if model.unfinished_reasoning(continued) is not None:
                 self._reasoning, self._separates = _Reasoning.OPEN, not continued.text
         self._given_schemas = {tool.name: json_text.parse(tool.schema) for tool in self._tools.values()}
-        self._schemas: list[Schema] = []
-        self.grammar = self._grammar()
+        self._schemas: dict[str, Schema] = {}  # as the latest grammar has them, by their fields
+        self.grammar = self._grammar()  # of the whole reply
         shows_opening = is_chat and self._reasoning is _Reasoning.OPEN and not self._separates and not self.grammar
         self._opened_with = tail[tail.rfind(tags.opening) :] if shows_opening and not continued else ""
         if self.grammar and continued:
@@ -73,14 +81,61 @@ class ReplyForm:
             raise invalid("settings.ignore_eos", f"cannot go with {self.grammar.field}, which ends the reply")
 
     @property
-    def banned_token(self) -> int | None:
+    def banned_tokens(self) -> list[int]:
         """The token that opens a tool call, if there are tools but none may be called."""
-        return self._model.tokenizer.control_ids.get(self._format.opening) if self._format and not self._tools else None
+        controls, opening = self._model.tokenizer.control_ids, self._format.opening if self._format else ""
+        return [controls[opening]] if opening in controls and not self._tools else []
 
     @property
     def unenforced(self) -> tuple[str, ...]:
-        """The schema keywords that the grammar leaves out."""
-        return tuple(dict.fromkeys(item for schema in self._schemas for item in schema.unenforced))[:_MAX_UNENFORCED]
+        """The schema keywords that the grammar of the whole reply leaves out."""
+        schemas = self._schemas.values() if self.grammar else ()
+        return tuple(dict.fromkeys(item for schema in schemas for item in schema.unenforced))[:_MAX_UNENFORCED]
+
+    @property
+    def tool_fields(self) -> Collection[str]:
+        """The request's fields with the schemas of the tools that may be called."""
+        return self._tools.keys()
+
+    def call_grammar(self, free_fields: Collection[str]) -> Grammar:
+        """Returns the grammar of a call that the model begins. Of the tools in `free_fields` it holds only names."""
+        call_format = self._model.tool_support.require()
+        # So that a call that would have been right without the grammar keeps its tokens.
+        grammar = Grammar(self._model.tokenizer.control_ids, "tools", forces_tokens=False)
+        # No schema is refused here, strict or not: what the grammar leaves out is checked in the finished call.
+        schemas = (self._tool_schema(field, is_strict=False) for field in self._tools if field not in free_fields)
+        self._schemas = {schema.field: schema for schema in schemas if forcing.can_spell(call_format, schema)}
+        free_names = [tool.name for field, tool in self._tools.items() if field not in self._schemas]
+        rule = forcing.chosen_calls_rule(
+            grammar, call_format, self._held_tools(), free_names, several=self._allows_several
+        )
+        grammar.rule(rule, name="start")
+        return grammar
+
+    def call_constraint(self, matcher: Matcher) -> CallConstraint:
+        """Returns the constraint that applies a matcher of `call_grammar` to the reply's calls."""
+        call_format = self._model.tool_support.require()
+        return CallConstraint(matcher, call_format, self._given_schemas, self.parser(), self._model.tokenizer)
+
+    def unproven(
+        self, reply: Message, held_calls: Collection[ToolCall] | None, *, is_whole: bool
+    ) -> list[tuple[str, str, str]]:
+        """Returns the field, schema and JSON text of each part of a reply that its grammar does not prove to fit.
+
+        `held_calls` are those that the grammar held from start to end, or None for all. `is_whole` is for the answer.
+        """
+        if self._settings.json_schema and not reply.tool_calls and not self._forces_call:
+            is_proven = is_whole and not self._schemas[_JSON_FIELD].unenforced
+            return [] if is_proven else [(_JSON_FIELD, self._settings.json_schema, reply.text)]
+        # In other notations the grammar is our translation of the schema, and types are inferred as a call is read.
+        is_json = self._format is not None and type(self._format.arguments) is JsonArguments
+        exact = {field for field, schema in self._schemas.items() if is_json and not schema.unenforced}
+        fields, parts = {tool.name: field for field, tool in self._tools.items()}, []
+        for call in reply.tool_calls:
+            field, is_held = fields[call.name], held_calls is None or replace(call, id="") in held_calls
+            if not (is_held and field in exact):
+                parts.append((field, self._tools[field].schema, call.arguments))
+        return parts
 
     def parser(self) -> ReplyParser:
         """Returns a new parser for the reply."""
@@ -104,26 +159,26 @@ class ReplyForm:
         if not self._forces_call:
             options.append(f"{grammar.markup(self._tags.answer_prefix)} {self._answer_rule(grammar, field)}")
         if self._format and self._tools:
-            # A function would refuse arguments that its schema does not list.
-            schemas = {
-                tool.name: self._schema(
-                    {"type": "object", **self._given_schemas[tool.name]}, f"tools[{index}].parameters", closes_top=True
-                )
-                for index, tool in self._tools.items()
-            }
-            options.append(forcing.calls_rule(grammar, self._format, schemas, several=self._allows_several))
+            is_strict = bool(self._settings.strict_schema)
+            self._schemas |= {own: self._tool_schema(own, is_strict=is_strict) for own in self._tools}
+            options.append(
+                forcing.forced_calls_rule(grammar, self._format, self._held_tools(), several=self._allows_several)
+            )
         grammar.rule(f"{self._reasoning_rule(grammar)} ({' | '.join(options)})", name="start")
         return grammar
 
-    def _schema(self, given: Json, field: str, *, closes_top: bool = False) -> Schema:
-        self._schemas.append(Schema(given, field, is_strict=bool(self._settings.strict_schema), closes_top=closes_top))
-        return self._schemas[-1]
+    def _tool_schema(self, field: str, *, is_strict: bool) -> Schema:
+        given = {"type": "object", **self._given_schemas[self._tools[field].name]}
+        return Schema(given, field, is_strict=is_strict, is_tool=True)
+
+    def _held_tools(self) -> dict[str, Schema]:
+        return {tool.name: self._schemas[field] for field, tool in self._tools.items() if field in self._schemas}
 
     def _answer_rule(self, grammar: Grammar, field: str) -> str:
         if self._settings.json_schema:
-            return grammar.schema(
-                self._schema(json_text.read_object(field, self._settings.json_schema), field).json, field
-            )
+            given = json_text.read_object(field, self._settings.json_schema)
+            self._schemas[field] = Schema(given, field, is_strict=bool(self._settings.strict_schema))
+            return grammar.schema(self._schemas[field].json, field)
         if self._settings.regex:
             return grammar.regex(self._settings.regex, field)
         return grammar.choices(self._settings.choices or (), field)

@@ -5,13 +5,11 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
-from pathlib import Path
 from typing import Any
 
 from warmturn_server.engine.sampling import SamplingParams
-from warmturn_server.errors import StartupError, invalid, quoted
+from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.limits import MAX_TOP_LOGPROBS, Limits, check_count
-from warmturn_server.models.files import GENAI_CONFIG, read_json, read_section
 from warmturn_server.text import json_text
 
 TOOL_MODES = ("auto", "none", "required")
@@ -32,13 +30,6 @@ _RULES: dict[str, _Rule] = {
     "frequency_penalty": _PENALTY,
     "seed": (lambda value: 0 <= value < 1 << 64, "0 or more, within 64 bits"),
     "top_logprobs": (lambda value: 0 <= value <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
-}
-_GENERATION_CONFIG_KEYS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repeat_penalty",
 }
 
 
@@ -114,7 +105,7 @@ class Settings:
     def validate(self, limits: Limits, num_token_ids: int) -> None:
         """Raises for a setting that is out of range or over a limit."""
         for name, value in self.given().items():
-            if problem := _problem(name, value):
+            if problem := range_problem(name, value):
                 raise invalid(f"settings.{name}", problem)
         if len(constraints := [name for name in _CONSTRAINTS if getattr(self, name)]) > 1:
             raise invalid(f"settings.{constraints[0]}", f"and {constraints[1]} are both set: give one of them")
@@ -147,31 +138,10 @@ def check_list_lengths(limits: Limits, num_stops: int, num_biases: int, num_choi
     check_count("settings.choices", num_choices, "entries", limits.max_grammar_size, "--max-grammar-size")
 
 
-def _problem(name: str, value: Any) -> str | None:
+def range_problem(name: str, value: Any) -> str | None:
+    """Returns what is wrong with a number for a setting, if anything."""
     if name not in _RULES:
         return None
     holds, wanted = _RULES[name]
     is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     return None if is_number and holds(value) else f"must be a finite number, {wanted}, not {quoted(value)}"
-
-
-def model_defaults(folder: Path) -> Settings:
-    """Reads a model's default settings. One that says nothing about sampling is greedy, as in transformers."""
-    path = folder / "generation_config.json"
-    config = read_json(path, optional=True)
-    if not path.exists():  # onnxruntime-genai moves the same keys
-        path = folder / GENAI_CONFIG
-        config = read_section(path, "search")
-    if not isinstance(config.get("do_sample"), bool | None):
-        raise StartupError(f"{path}: do_sample must be true or false, not {quoted(config['do_sample'])}")
-    values: dict[str, Any] = {"temperature": 1.0 if config.get("do_sample") else 0.0, "max_tokens": 1024}
-    if config.get("top_k") == -1:  # vLLM's spelling of "off"
-        del config["top_k"]
-    for key, name in _GENERATION_CONFIG_KEYS.items():
-        if (value := config.get(key)) is not None:
-            if problem := _problem(name, value):
-                raise StartupError(f"{path}: {key} {problem}")
-            values[name] = int(value) if name == "top_k" else value
-    if config.get("do_sample") is False:
-        values["temperature"] = 0.0
-    return Settings(**values)

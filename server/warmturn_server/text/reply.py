@@ -72,6 +72,11 @@ class ReplyParser:
         self._parts: list[Part] = [prefix] if prefix else []
         self.unfinished_call = ""  # the reply's last text, if that began as a call
 
+    @property
+    def open_call(self) -> str:
+        """The text of the call that is being written, from its opening on. Empty between calls."""
+        return self._held if self._state == self._in_call else ""
+
     def push(self, text: str, *, final: bool = False) -> list[Part]:
         """Takes more text, and returns the parts that it completes. `final` releases all that is held."""
         if self._first_markers:

@@ -4,10 +4,16 @@ from tests.support.openai_api import connect
 from tests.support.scripted import write_scripted_model
 from tests.support.server import HTTP, Server
 
-CALL = ["<tool_call>", '{"name": "f", ', '"arguments": {"x": 1}}', "</tool_call>"]
+CALL = ["<tool_call>", '\n{"name": "f", ', '"arguments": {"x": 1}}\n', "</tool_call>"]
 SCRIPTS = {
     "thinks": ["<think>", "Hm", ".", "</think>", "Well", "!"],
     "calls": ["Wait.", *CALL],
+    "calls and goes on": [
+        "So.",
+        *(f'<tool_call>{{"name": "f", "arguments": {{"x": {x}}}}}</tool_call>' for x in (4, 5, 6)),
+        "Done.",
+    ],
+    "calls wrongly": ['<tool_call>{"name": "f", "arguments": {"x": "one"}}</tool_call>'],
     "calls twice": [
         '<tool_call>{"name": "f", "arguments": {}}</tool_call>',
         '<tool_call>{"name": "f", "arguments": {"x": 2}}</tool_call>',

@@ -16,6 +16,7 @@ from warmturn_server.generation.settings import TOOL_MODES, Settings, check_list
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Role, Tool
+from warmturn_server.text.tools.detection import EFFORTS
 from warmturn_server.util.fair_pool import checkpoint
 
 Value = TypeVar("Value")
@@ -31,14 +32,26 @@ _ANNOTATIONS = {
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "reasoning.generate_summary",
+    "reasoning.summary",
     "safety_identifier",
     "service_tier",
     "store",
     "stream_options",
     "user",
 }
-# What clients send for features that they do not use.
-_UNUSED_VALUES = {"modalities": ["text"], "verbosity": "medium", "function_call": "none"}
+# The values with which clients leave unused a feature that this server lacks. For other fields, any empty one will do.
+_UNUSED_VALUES: dict[str, Sequence[object]] = {
+    "modalities": (["text"], []),
+    "verbosity": ("medium", ""),
+    "function_call": ("none", "", {}),
+    "web_search_options": (),  # an empty object turns the search on
+    "moderation": (),
+    "reasoning.mode": ("standard",),
+    "reasoning.context": ("auto",),
+    "text.verbosity": ("medium",),
+}
+_EMPTY_VALUES: Sequence[object] = ("", [], {})
 _TEXT_PARTS = {
     **dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text"),
     "refusal": "refusal",
@@ -113,6 +126,10 @@ class Conversing(Sampling, kw_only=True):
         for index, tool in enumerate(self.tools):
             if tool.get("type", "function") != "function":
                 raise unsupported(f"tools[{index}].type", tool["type"])
+            if "direct" not in convert(
+                tool.get("allowed_callers") or ["direct"], list[str], f"tools[{index}].allowed_callers"
+            ):
+                raise unsupported(f"tools[{index}].allowed_callers", tool["allowed_callers"])
         return [convert(tool.get("function", tool), Function, f"tools[{i}]") for i, tool in enumerate(self.tools)]
 
     def form(
@@ -162,17 +179,25 @@ class _AllowedTools(Struct):
 
 def defaults_for_replies(model: ChatModel) -> Settings:
     """Returns the defaults in which OpenAI's API differs from the gRPC one."""
-    return Settings(max_tokens=UNTIL_THE_CONTEXT_IS_FULL, separate_reasoning=True if model.reasoning else None)
+    max_tokens = None if model.limits_replies else UNTIL_THE_CONTEXT_IS_FULL
+    return Settings(max_tokens=max_tokens, separate_reasoning=True if model.reasoning else None)
 
 
-def read_body(body: Json, kind: type[Value]) -> Value:
-    """Returns a request's fields. Null is unset, and a field that `kind` lacks is refused unless it changes nothing."""
+def read_body(body: Json, kind: type[Value], path: str = "") -> Value:
+    """Returns the fields of a request, or of its object at `path`.
+
+    Null is unset, and a field that `kind` lacks is refused unless it changes nothing.
+    """
     known: Collection[str] = getattr(kind, "__struct_fields__", ())
     for name, value in body.items():
-        if name not in known and name not in _ANNOTATIONS and value not in (None, "", [], {}, _UNUSED_VALUES.get(name)):
-            message = f"this server does not support the parameter {quoted(name)}"
-            raise HttpError(400, "unsupported_parameter", message, name[:128])
-    return convert({name: body[name] for name in known if body.get(name) is not None}, kind)
+        param = f"{path}.{name}" if path else name
+        if name in known or param in _ANNOTATIONS or value is None or value in _UNUSED_VALUES.get(param, _EMPTY_VALUES):
+            continue
+        if path and param in _UNUSED_VALUES:
+            raise unsupported(param, value)
+        message = f"this server does not support the parameter {quoted(param)}"
+        raise HttpError(400, "unsupported_parameter", message, param[:128])
+    return convert({name: body[name] for name in known if body.get(name) is not None}, kind, path)
 
 
 def read_query(query: Mapping[str, str], kind: type[Value]) -> Value:
@@ -239,9 +264,9 @@ def _read_format(field: str, given: Json | None) -> tuple[str | None, bool]:
     match (given or {}).get("type", None if given else "text"):
         case "text":
             return None, False
-        case "json_object":
+        case "json_object" if given and given.get("schema") is None:
             return '{"type": "object"}', False
-        case "json_schema":
+        case "json_object" | "json_schema":  # llama-server and Fireworks take a schema with the first
             assert given is not None
             own = convert(given.get("json_schema", given), _JsonSchemaFormat, field)
             return json_text.write(own.schema), bool(own.strict)
@@ -250,13 +275,15 @@ def _read_format(field: str, given: Json | None) -> tuple[str | None, bool]:
 
 
 def _reasoning_options(model: ChatModel, field: str, effort: str | None) -> Json:
-    """Returns the template options that ask for an effort: a level if the template has those, or else on or off."""
+    """Returns the template options that ask for an effort: the nearest level that it has, or else on or off."""
     if effort is None or (effort == "none" and not model.reasoning):
         return {}
-    if effort not in ("none", "minimal", "low", "medium", "high", "xhigh", "max"):
+    if effort not in EFFORTS:
         raise unsupported(field, effort)
-    if "reasoning_effort" in model.option_names and effort != "none":
-        return {"reasoning_effort": effort}
+    levels = [level for level in model.effort_levels if (level == "none") == (effort == "none")]
+    if levels:  # of two that are as near, the higher
+        wanted = EFFORTS.index(effort)
+        return {"reasoning_effort": min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - wanted))}
     if "enable_thinking" in model.option_names:
         return {"enable_thinking": effort != "none"}
     raise HttpError(

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.http import fields, items
-from warmturn_server.frontend.http.errors import bad_value, unsupported
+from warmturn_server.frontend.http.errors import bad_value
 from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.models.files import Json
@@ -38,7 +38,6 @@ class _Conversation(Struct):
 
 class _Text(Struct):
     format: Json | None = None
-    verbosity: str | None = None
 
 
 class _Reasoning(Struct):
@@ -82,8 +81,8 @@ def read_request(backend: Backend, body: Json) -> ResponseRequest:
         raise bad_value("previous_response_id", "and conversation are both set: give one of them")
     if request.background and not request.store:
         raise bad_value("background", "needs store to be true")
-    if request.text.verbosity not in (None, "medium"):
-        raise unsupported("text.verbosity", request.text.verbosity)
+    for name, kind in (("text", _Text), ("reasoning", _Reasoning)):
+        fields.read_body(body.get(name) or {}, kind, name)
     given = request.input
     if isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []

@@ -2,16 +2,12 @@
 
 import asyncio
 import hashlib
-import json
 import re
-import signal
-import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from subprocess import PIPE, Popen, TimeoutExpired
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -20,21 +16,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.errors import RequestError, invalid
-from warmturn_server.text.grammar import trial
+from warmturn_server.text.grammar import sandbox, trial
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.numbers import NumberLimit
 from warmturn_server.text.tokenizer import Tokenizer
-from warmturn_server.util.fair_pool import FairPool, checkpoint, current_tenant, pace_bulk_work
-from warmturn_server.util.host_time import host_time
+from warmturn_server.util.fair_pool import FairPool, current_tenant, pace_bulk_work
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
 Mask = NDArray[np.bool_]
 
 # Quick work has threads of its own, so that it never waits for a costly grammar's.
 _quick, _slow = FairPool(4, "grammar"), FairPool(4, "slow-grammar", is_background=True)
-_trials = FairPool(4, "grammar-trial", is_background=True)
 _QUICK_COMPILE_SECONDS, _QUICK_MASK_SECONDS = 0.02, 0.003
-_UNPACED_TRIAL_SECONDS, _POLL_SECONDS = 0.5, 0.05
+_QUIET = llguidance.LLParserLimits(verbose_errors=False)
 _REMEMBERED = 4096
 # A large grammar's matcher may take hundreds of times its size. Small ones are bounded by the number of calls.
 _LARGE_MATCHER_BYTES, _MATCHER_BYTES_PER_TENANT = 8 << 20, 128 << 20
@@ -45,16 +39,23 @@ _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?
 class Matcher:
     """Follows one reply through its grammar."""
 
+    is_active = True
+
     def __init__(self, tokenizer: llguidance.LLTokenizer, grammar: Grammar, numbers: NumberLimit, tenant: str) -> None:
         self._grammar = grammar
         self._numbers, self._latest_bytes = numbers, b""
         self._tenant = tenant
-        self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=trial.QUIET)
+        self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=_QUIET)
         first: Future[Mask] = Future()
         first.set_result(self._compute_mask())  # it is the slow one
         self._mask: Future[Mask] | None = first
         self._mask_seconds = 0.0
         self.is_finished = self._matcher.is_stopped()  # whether the grammar allows nothing more
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text so far matches the grammar, which may still allow more. No mask may be in the making."""
+        return self._matcher.is_accepting()
 
     def forbidden(self) -> Future[Mask]:
         """Returns the future mask of the tokens that may not come next. A worker thread computes it."""
@@ -71,6 +72,16 @@ class Matcher:
         if not self._matcher.consume_token(token_id):
             raise _refusal(self._grammar, self._matcher.get_error())
         self.is_finished = self._matcher.is_stopped()
+
+    def restart(self, token_ids: Sequence[int]) -> bool:
+        """Goes back to the grammar's start, and then past these tokens. Returns False if it does not allow them."""
+        self._matcher.reset()
+        self._mask, self._latest_bytes, self.is_finished = None, b"", False
+        if self._matcher.validate_tokens(list(token_ids)) < len(token_ids):
+            return False
+        for token_id in token_ids:
+            self.advance(token_id)
+        return True
 
     def _compute_mask(self) -> Mask:
         started_at = time.thread_time()
@@ -124,43 +135,15 @@ class GrammarCompiler:
         source, tenant = grammar.source(with_tokens=False).encode(), current_tenant.get()
         digest = hashlib.sha256(tenant.encode() + b"/" + source).digest()
         async with self._trial_locks.setdefault(digest, asyncio.Lock()):  # copies wait for the first one's verdict
-            run_trial = partial(_compile_in_subprocess, source, tenant)
-            verdict = self._verdicts.pop(digest, None) or await _trials.run(run_trial)
+            if not (verdict := self._verdicts.pop(digest, None)):
+                outcome = await sandbox.run(trial.compile_grammar, source)
+                verdict = _Verdict(**outcome) if outcome else _Verdict(trial.TOO_COMPLEX)
             self._verdicts[digest] = verdict
         if len(self._verdicts) > _REMEMBERED:
             del self._verdicts[next(iter(self._verdicts))]
         if verdict.error:
             raise _refusal(grammar, verdict.error)
         return verdict
-
-
-def _compile_in_subprocess(source: bytes, tenant: str) -> _Verdict:
-    """Runs trial.py, which inherits this thread's low priority. It is stopped while its tenant is out of time."""
-    command = [sys.executable, "-P", trial.__file__]
-    # Its own group keeps Ctrl-C from it. With its own session, Linux would ignore its priority.
-    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, process_group=0) as process:
-        assert process.stdin is not None
-        try:
-            with suppress(BrokenPipeError), process.stdin as stdin:
-                process.stdin = None  # or `communicate` would flush it
-                stdin.write(source)
-            paced_from = time.monotonic() + _UNPACED_TRIAL_SECONDS
-            while True:
-                checkpoint()
-                if time.monotonic() > paced_from:
-                    must_wait = host_time.must_wait(tenant)
-                    process.send_signal(signal.SIGSTOP if must_wait else signal.SIGCONT)
-                    host_time.charge(tenant, 0 if must_wait else _POLL_SECONDS)
-                with suppress(TimeoutExpired):
-                    output, complaint = process.communicate(timeout=_POLL_SECONDS)
-                    break
-        finally:
-            process.kill()
-    if process.returncode < 0 and process.returncode != -signal.SIGKILL:  # which is not the grammar's doing
-        return _Verdict(trial.TOO_COMPLEX)
-    if not output:
-        raise RuntimeError(f"the grammar compiler failed: {complaint.decode(errors='replace')[-1000:]}")
-    return _Verdict(**json.loads(output))
 
 
 def _refusal(grammar: Grammar, error: str) -> RequestError:

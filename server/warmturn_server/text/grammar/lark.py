@@ -29,7 +29,9 @@ def literal(text: str) -> str:
 class Grammar:
     """A grammar under construction. The methods that add a rule return its name."""
 
-    def __init__(self, control_ids: Mapping[str, int], field: str) -> None:
+    def __init__(self, control_ids: Mapping[str, int], field: str, *, forces_tokens: bool = True) -> None:
+        """With `forces_tokens`, fixed text gets its usual tokens. Otherwise the model chooses among all that fit."""
+        self._forces_tokens = forces_tokens
         self._control_ids = control_ids
         self._lines: list[str] = []
         self._fields: list[str] = []  # of the request, for each line
@@ -109,7 +111,7 @@ class Grammar:
         """Returns the grammar's text. Without `with_tokens` it names no token id, and suits any tokenizer."""
         tokens = [f"token_{i}: " + (f"<[{i}]>" if with_tokens else literal(f"<{i}>")) for i in sorted(self._tokens)]
         is_long = any(len(line) > _LONGEST_FORCED_RULE or _MANY_REPETITIONS.search(line) for line in self._lines)
-        return "\n".join([*self._lines, *tokens, *[_NO_FORCING] * is_long])
+        return "\n".join([*self._lines, *tokens, *[_NO_FORCING] * (is_long or not self._forces_tokens)])
 
     def field_at(self, line: int) -> str:
         """Returns the request field that a line of the source came from."""

@@ -33,16 +33,16 @@ _MAX_POINTER_LENGTH = 200
 class Schema:
     """A schema in a request's `field`. `json` has only what can be enforced, and `unenforced` lists the rest."""
 
-    def __init__(self, given: Json, field: str, *, is_strict: bool, closes_top: bool = False) -> None:
-        """A strict one closes its objects, and raises instead of leaving a keyword out."""
+    def __init__(self, given: Json, field: str, *, is_strict: bool, is_tool: bool = False) -> None:
+        """Objects get only the keys that they list. A strict schema raises instead of leaving a keyword out."""
         self.field = field
         self.unenforced: list[str] = []
-        self._is_strict = is_strict
+        self._is_strict, self._is_tool = is_strict, is_tool
         self.json = given
         self._shared: set[str] = set()  # the references to schemas that describe an object together with others
-        if is_strict:
-            self._reduced(given, "", is_closed=False)  # to find those before any is closed
-        self.json = self._reduced(given, "", is_closed=is_strict or closes_top)
+        self._reduced(given, "", is_closed=False)  # to find those before any is closed
+        self.unenforced.clear()
+        self.json = self._reduced(given, "", is_closed=True)
 
     def leave_out(self, path: str, keyword: str) -> None:
         """Notes that a keyword is not enforced, or raises if the schema is strict."""
@@ -79,7 +79,9 @@ class Schema:
             self._leave_out_counts(schema, path)
         if isinstance(schema.get("oneOf"), list):
             self._reduce_one_of(schema, given, path)
-        if is_closed and _is_plain_object(schema) and f"#{path}" not in self._shared:
+        # Empty `properties` are a common way to write "any object", except for a tool that takes no arguments.
+        lists_keys = schema.get("properties") or self._is_strict or (self._is_tool and not path)
+        if is_closed and lists_keys and _is_plain_object(schema) and f"#{path}" not in self._shared:
             schema.setdefault("additionalProperties", False)
         self._reduce_parts(schema, path)
         return schema
@@ -91,7 +93,7 @@ class Schema:
             parts = [schema, *(part for listed in lists for part in listed)]
             self._shared |= {str(part.get("$ref")) for part in parts if isinstance(part, dict)}
         for key, value in schema.items():
-            is_closed = self._is_strict and not (is_shared and key in _COMBINING)
+            is_closed = not (is_shared and key in _COMBINING)
             if key in _SCHEMA_LISTS and isinstance(value, list):
                 schema[key] = [self._reduced(v, f"{path}/{key}/{i}", is_closed=is_closed) for i, v in enumerate(value)]
             elif key in _SCHEMA_MAPS and isinstance(value, dict):

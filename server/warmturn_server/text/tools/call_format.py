@@ -1,7 +1,7 @@
 """A tool-call format as data, from which calls are read and written; and the formats of the families that we run."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -25,6 +25,7 @@ NAME = "{name}"
 
 _NAMED = rf"(?P<name>{KEY})"
 _FIRST_KEY = re.compile(r'\{\s*(?:"(name|type|parameters|arguments)"|(?:"[a-z]{0,10})?\Z)')
+_OBJECT_NAME = re.compile(rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{_NAMED}"')
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class CallFormat:
     # What models also write, and what is therefore read too.
     head_pattern: str = ""
     other_openings: tuple[str, ...] = ()
+    other_head_ends: tuple[str, ...] = ()  # after the name
     end_tokens: tuple[str, ...] = ()  # with which the model stops for a call's result
 
     @cached_property
@@ -56,6 +58,11 @@ class CallFormat:
     def openings(self) -> list[str]:
         """Every text that starts a call in the middle of a reply."""
         return list(filter(None, (self.opening, *self.other_openings)))
+
+    @cached_property
+    def heads(self) -> list[str]:
+        """`head`, and the other spellings of it that a grammar should leave to the model."""
+        return [self.head, *(self.head.partition(NAME)[0] + NAME + end for end in self.other_head_ends)]
 
     @cached_property
     def closing(self) -> str:
@@ -91,6 +98,20 @@ class CallFormat:
         if not self.opening and text.startswith("{"):  # judged by its first key, so that other JSON can be streamed
             return bool(_FIRST_KEY.match(text))
         return not self.closing or self.arguments.ends_in_string(text)
+
+    def usual_spelling(self, start: str, names: Collection[str]) -> str | None:
+        """Returns the start of a call as `write` would spell it, or None while it may still be plain text.
+
+        Bare JSON is a call once it names one of these tools, and a plain word once a bracket follows it.
+        """
+        lead = (self.before + self.head).partition(NAME)[0]
+        if self.opening and start.startswith(self.opening):
+            return start if not self.opening.isalpha() or start.startswith(lead) else None
+        if other := next(filter(start.startswith, self.other_openings), None):
+            return lead + start.removeprefix(other)
+        if (named := _OBJECT_NAME.match(start)) and named["name"] in names:
+            return "".join(self.object_head(named["name"])[:4]) + start[named.end() :]
+        return None
 
     def write(self, calls: Sequence[ToolCall]) -> list[str]:
         """Returns calls as text and `Markup`, for a template that expects them in a message's content."""
@@ -197,6 +218,10 @@ HARMONY = CallFormat(
     # The recipient may come before or after the channel.
     head_pattern=rf"(?:<\|channel\|>\w+)? to=functions\.{_NAMED}(?:\s|\w|<\|channel\|>|<\|constrain\|>)*+<\|message\|>",
     other_openings=(" to=functions.", "<|channel|>analysis to=functions."),
+    other_head_ends=(
+        *("<|message|>", " json<|message|>", " code<|message|>", "<|constrain|>json<|message|>"),
+        *("<|channel|>commentary json<|message|>", "<|channel|>commentary <|constrain|>json<|message|>"),
+    ),
     end_tokens=("<|call|>",),
 )
 DEEPSEEK = CallFormat(

@@ -16,6 +16,8 @@ from warmturn_server.text.tools import response_template
 from warmturn_server.text.tools.call_format import DEEPSEEK, FORMATS, PHI_4, CallFormat
 
 _PROPERTY = '{"type": "string", "description": "A text."}'
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's levels of reasoning
+
 _SCHEMA = f'{{"type": "object", "properties": {{"probe_key": {_PROPERTY}, "probe_lock": {_PROPERTY}}}}}'
 _TOOL = Tool("probe_tool", "A probe.", _SCHEMA)
 _CALL = ToolCall(_TOOL.name, '{"probe_key": "probe_value", "probe_lock": "probe_other"}')
@@ -55,6 +57,16 @@ class TemplateProbe:
         rest = self._render([_QUESTION, _ANSWER], tools=()).partition(_ANSWER.text)[2]
         token = self._tokenizer.control_pattern.match(rest.lstrip())
         return token[0] if token else None
+
+    def effort_levels(self) -> list[str]:
+        """Returns the values of `reasoning_effort` that the template knows, least first."""
+        if "reasoning_effort" not in self._template.option_names:
+            return []
+        source = self._template.source
+        named = [level for level in EFFORTS if f'"{level}"' in source or f"'{level}'" in source]
+        # One that names only its default, as gpt-oss's does, prints whatever it is given.
+        levels = named if len(named) > 1 else [level for level in EFFORTS if level in (*named, "low", "medium", "high")]
+        return [level for level in levels if self._render([_QUESTION], (), {"reasoning_effort": level})]
 
     def _system_place(self) -> SystemPlace:
         def loses(*messages: Message) -> bool:
@@ -117,10 +129,13 @@ class TemplateProbe:
         calling = Message(Role.ASSISTANT, text, calls, reasoning=reasoning)
         return self._render([_QUESTION, calling, *results]).rpartition(_QUESTION.text)[2]
 
-    def _render(self, messages: Sequence[Message], tools: tuple[Tool, ...] = (_TOOL,)) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: tuple[Tool, ...] = (_TOOL,), options: Json | None = None
+    ) -> str:
         renderer = PromptRenderer(self._template, self._tokenizer, self.dialect)
         with suppress(RequestError):
-            return "".join(renderer.render(Conversation(tuple(messages), datetime.now(UTC), tools), for_reply=False))
+            conversation = Conversation(tuple(messages), datetime.now(UTC), tools, options or {})
+            return "".join(renderer.render(conversation, for_reply=False))
         return ""
 
 

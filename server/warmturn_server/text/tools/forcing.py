@@ -1,4 +1,4 @@
-"""Builds the grammar of forced tool calls, in any format."""
+"""Builds the grammar of tool calls, in any format."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -27,18 +27,53 @@ _FORMATS = {
 }
 
 
-def calls_rule(grammar: Grammar, call_format: CallFormat, tools: Mapping[str, Schema], *, several: bool) -> str:
-    """Adds the rule for a reply of one call or, given `several`, of one or more."""
-    bodies = []
-    for name, schema in tools.items():
-        body = _Arguments(grammar, schema).rule(call_format)
-        if call_format.object_key:
-            # In JSON's own lexemes: the lexer is greedy, and one long one would shut out an answer that starts alike.
-            body = f'{" ".join(map(literal, call_format.object_head(name)))} {body} "}}"'
-        bodies.append(grammar.rule(f"{grammar.markup(call_format.head.replace(NAME, name))} {body}"))
-    call = grammar.rule(f"({' | '.join(bodies)}) {grammar.markup(call_format.tail)}")
+def forced_calls_rule(grammar: Grammar, call_format: CallFormat, tools: Mapping[str, Schema], *, several: bool) -> str:
+    """Adds the rule for one call or, given `several`, for one or more."""
+    call = _call_rule(grammar, call_format, tools, [call_format.head])
     more = f"({grammar.markup(call_format.separator)} {call})*" if several and call_format.allows_several else ""
     return grammar.rule(f"{grammar.markup(call_format.before)} {call} {more} {grammar.markup(call_format.after)}")
+
+
+def chosen_calls_rule(
+    grammar: Grammar, call_format: CallFormat, tools: Mapping[str, Schema], free_names: Sequence[str], *, several: bool
+) -> str:
+    """Adds the rule for calls that a model begins by itself. For a tool in `free_names`, it ends at the arguments."""
+    # The model's usual token may reach past the rule's end.
+    rest = grammar.rule("/(?s:.+)/", name="REST") + "?"
+    bracket = "".join(call_format.arguments.write({}))[:1]  # or else a name could be the start of a longer one
+    heads, earlier = call_format.heads, ""
+    last = [
+        f"{_up_to_arguments(grammar, call_format, name, heads)} {grammar.markup(bracket)} {rest}" for name in free_names
+    ]
+    if tools:
+        call = _call_rule(grammar, call_format, tools, heads)
+        last.append(f"{call} {grammar.markup(call_format.after)} {rest if call_format.closing else ''}")
+        # Where each call has its own closing, text may come between two, and each starts the grammar anew.
+        if several and call_format.allows_several and (call_format.before or not call_format.closing):
+            earlier = f"({call} {grammar.markup(call_format.separator)})*"
+    return grammar.rule(f"{grammar.markup(call_format.before)} {earlier} ({' | '.join(last)})")
+
+
+def can_spell(call_format: CallFormat, schema: Schema) -> bool:
+    """Returns whether a format's grammar has every argument that a schema allows. Some go only by listed names."""
+    is_by_name = isinstance(call_format.arguments, TaggedArguments | PythonArguments)
+    return not is_by_name or schema.json.get("additionalProperties") is False
+
+
+def _call_rule(grammar: Grammar, call_format: CallFormat, tools: Mapping[str, Schema], heads: Sequence[str]) -> str:
+    end = '"}"' if call_format.object_key else ""
+    bodies = []
+    for name, schema in tools.items():
+        arguments = _Arguments(grammar, schema).rule(call_format)
+        bodies.append(grammar.rule(f"{_up_to_arguments(grammar, call_format, name, heads)} {arguments} {end}"))
+    return grammar.rule(f"({' | '.join(bodies)}) {grammar.markup(call_format.tail)}")
+
+
+def _up_to_arguments(grammar: Grammar, call_format: CallFormat, name: str, heads: Sequence[str]) -> str:
+    choices = " | ".join(grammar.markup(head.replace(NAME, name)) for head in heads)
+    # In JSON's own lexemes: the lexer is greedy, and one long one would shut out an answer that starts alike.
+    lexemes = map(literal, call_format.object_head(name) if call_format.object_key else ())
+    return " ".join([f"({choices})" if choices else "", *lexemes])
 
 
 class _Arguments:

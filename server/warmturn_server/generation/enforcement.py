@@ -1,0 +1,82 @@
+"""Makes a reply fit its schemas: by a grammar while it is written, and by a check of the rest once it is finished."""
+
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+from warmturn_server.engine.sampling import Constraint
+from warmturn_server.errors import Reason, RequestError, invalid, quoted
+from warmturn_server.generation.events import Answer, FinishReason
+from warmturn_server.generation.reply_form import ReplyForm
+from warmturn_server.text import json_text
+from warmturn_server.text.grammar import sandbox, trial
+from warmturn_server.text.grammar.compiler import GrammarCompiler
+from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.text.grammar.schema import Schema
+from warmturn_server.text.tools.call_constraint import CallConstraint
+from warmturn_server.util.workers import off_loop_if_large
+
+# Each tool that the compiler refuses costs another trial compile. After this many, only the names of calls are held.
+_MOST_REFUSED_TOOLS = 4
+_SUCCESSES = FinishReason.END_OF_TURN, FinishReason.STOP, FinishReason.TOOL_CALLS
+
+
+@asynccontextmanager
+async def constraining(form: ReplyForm, grammars: GrammarCompiler, work: int) -> AsyncIterator[Constraint | None]:
+    """Yields the sampler's constraint for a reply, if it has one. `work` is the size of its schemas."""
+    if form.grammar:
+        async with grammars.matching(form.grammar) as matcher:
+            yield matcher
+    elif form.tool_fields:
+        async with grammars.matching(await _call_grammar(form, grammars, work)) as matcher:
+            yield form.call_constraint(matcher)
+    else:
+        yield None
+
+
+async def checked(answer: Answer, form: ReplyForm, constraint: Constraint | None) -> Answer:
+    """Returns an answer with its `unenforced_keywords`, or raises if it ended as a success and breaks a schema."""
+    reason, unenforced = answer.finish.reason, list(form.unenforced)
+    held = constraint.held_calls if isinstance(constraint, CallConstraint) else None
+    parts = form.unproven(answer.message, held, is_whole=reason is not FinishReason.STOP)
+    if parts and reason in _SUCCESSES:
+        data = await off_loop_if_large(sum(len(schema) + len(text) for _, schema, text in parts), _encode, parts)
+        if (results := await sandbox.run(trial.check_values, data)) is None:
+            raise invalid(parts[0][0], f"cannot be checked: {trial.TOO_COMPLEX}")
+        for (field, _, _), path in zip(parts, results, strict=True):
+            if path:
+                raise _violation(field, f"it breaks {quoted(Schema.pointer('#', *path))}")
+            if path is None:
+                unenforced.append(f"{field}#")
+    return replace(answer, finish=replace(answer.finish, unenforced_keywords=tuple(dict.fromkeys(unenforced))))
+
+
+async def _call_grammar(form: ReplyForm, grammars: GrammarCompiler, work: int) -> Grammar:
+    """Returns the grammar of the calls that a model chooses to make. A schema that does not compile is left out."""
+    free_fields: Collection[str] = ()
+    while True:
+        try:
+            grammar = await off_loop_if_large(work, form.call_grammar, free_fields)
+            await grammars.check(grammar)
+            return grammar
+        except RequestError as error:
+            if len(free_fields) == len(form.tool_fields):
+                raise
+            field = error.metadata.get("field", "")
+            is_to_blame = field in form.tool_fields and len(free_fields) < _MOST_REFUSED_TOOLS
+            free_fields = (*free_fields, field) if is_to_blame else form.tool_fields
+
+
+def _encode(parts: list[tuple[str, str, str]]) -> bytes:
+    pairs = []
+    for field, schema, text in parts:
+        try:
+            pairs.append((json_text.parse(schema), json_text.parse(text)))
+        except ValueError as error:
+            raise _violation(field, f"it is not whole JSON, which a stop string can cause ({error})") from None
+    return json_text.write(pairs).encode()
+
+
+def _violation(field: str, cause: str) -> RequestError:
+    message = f"{field} does not hold for the model's reply: {cause}. Ask again, and say so in the prompt"
+    return RequestError(Reason.SCHEMA_VIOLATED, message, field=field)
