@@ -35,11 +35,11 @@ async def constraining(form: ReplyForm, grammars: GrammarCompiler, work: int) ->
 
 
 async def checked(answer: Answer, form: ReplyForm, constraint: Constraint | None) -> Answer:
-    """Returns an answer with its `unenforced_keywords`, or raises if it ended as a success and breaks a schema."""
+    """Returns an answer with its `unenforced_keywords`, or raises if a finished part of it breaks its schema."""
     reason, unenforced = answer.finish.reason, list(form.unenforced)
     held = constraint.held_calls if isinstance(constraint, CallConstraint) else None
     parts = form.unproven(answer.message, held, is_whole=reason is not FinishReason.STOP)
-    if parts and reason in _SUCCESSES:
+    if parts and (reason in _SUCCESSES or answer.message.tool_calls):  # a caller runs the whole calls of a cut reply
         data = await off_loop_if_large(sum(len(schema) + len(text) for _, schema, text in parts), _encode, parts)
         if (results := await sandbox.run(trial.check_values, data)) is None:
             raise invalid(parts[0][0], f"cannot be checked: {trial.TOO_COMPLEX}")
