@@ -15,6 +15,7 @@ from warmturn.v1 import model_service_pb2, session_service_pb2
 from warmturn_server.errors import StartupError
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.health import POLL_SECONDS, Health
+from warmturn_server.util import descriptors
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,20 @@ SERVICE_NAMES = [
 LIVENESS = "liveness"
 
 _Response = health_pb2.HealthCheckResponse
+
+
+def port_settings(share: float) -> dict[str, int]:
+    """Returns the settings of any gRPC port, given its share of the file descriptors."""
+    return {
+        # Otherwise a second server on the port would silently take half the connections.
+        "grpc.so_reuseport": 0,
+        "grpc.max_allowed_incoming_connections": descriptors.max_connections(share),
+        "grpc.server_handshake_timeout_ms": 1000 * descriptors.HANDSHAKE_SECONDS,
+        # Finds clients that vanished or fell silent, which would keep their connections open and their sessions busy.
+        "grpc.keepalive_time_ms": 30_000,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.max_pings_without_data": 0,
+    }
 
 
 def _statuses(state: Health) -> dict[str, int]:
@@ -66,7 +81,8 @@ def health_port(listen: str | None, state: Health) -> Iterator[None]:
         yield
         return
     address = Address.for_side_port(listen, "--health-listen")
-    server = grpc.server(ThreadPoolExecutor(2, "health"), options=[("grpc.so_reuseport", 0)])
+    settings = port_settings(descriptors.SIDE_PORT_SHARE)
+    server = grpc.server(ThreadPoolExecutor(2, "health"), options=list(settings.items()))
     service, closing = health.HealthServicer(), threading.Event()
     published: dict[str, int] = {}
     health_pb2_grpc.add_HealthServicer_to_server(service, server)

@@ -13,22 +13,17 @@ from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.grpc import model_service, session_service
 from warmturn_server.frontend.grpc.handlers import service_handler
-from warmturn_server.frontend.grpc.health_service import SERVICE_NAMES, HealthService
+from warmturn_server.frontend.grpc.health_service import SERVICE_NAMES, HealthService, port_settings
 from warmturn_server.frontend.grpc.model_service import ModelService
 from warmturn_server.frontend.grpc.session_service import SessionService
 from warmturn_server.frontend.health import Health
 from warmturn_server.frontend.tls import Certificate
+from warmturn_server.util import descriptors
 from warmturn_server.util.watched import Watched
 
 _SETTINGS = {
-    # Otherwise a second server on the port would silently take half the connections.
-    "grpc.so_reuseport": 0,
     # Lets clients ping through a long wait in the queue, or a long prefill.
     "grpc.http2.min_ping_interval_without_data_ms": 500,
-    "grpc.keepalive_permit_without_calls": 1,
-    # Finds clients that vanished, whose turns would keep their sessions busy.
-    "grpc.keepalive_time_ms": 30_000,
-    "grpc.http2.max_pings_without_data": 0,
     # Past these, gRPC cancels calls that the event loop has not seen yet. The call scope refuses them with a reason.
     "grpc.server.max_pending_requests": 1 << 30,
     "grpc.server.max_pending_requests_hard_limit": 1 << 30,
@@ -54,7 +49,9 @@ class GrpcServer:
     """The main port. It is bound at once, and answers from `start` on."""
 
     def __init__(self, address: Address, tls: Watched[Certificate] | None, max_message_size: int) -> None:
-        settings = {**_SETTINGS, "grpc.max_receive_message_length": max_message_size}
+        settings = (
+            port_settings(descriptors.GRPC_SHARE) | _SETTINGS | {"grpc.max_receive_message_length": max_message_size}
+        )
         self._server = server = grpc.aio.server(options=list(settings.items()))
         wanted = str(address)
         try:
