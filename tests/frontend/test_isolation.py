@@ -2,17 +2,14 @@
 
 import asyncio
 import queue
-import re
 import time
 from collections import Counter
-from contextlib import contextmanager
-from pathlib import Path
 
 import grpc
 import pytest
 
 import warmturn
-from tests.support.heavy import connect, credentials, key_of, long_export, write_keys
+from tests.support.heavy import connect, credentials, growing_by_less_than, key_of, long_export, write_keys
 from tests.support.metrics import metric
 from tests.support.models import letters_only
 from tests.support.programs import eventually, free_port
@@ -55,20 +52,6 @@ def assert_serves_another(server):
         session = client.create_session()
         assert len(session.generate("Hi", **letters_only(3)).result().text) == 3
         session.delete()
-
-
-@contextmanager
-def growing_by_less_than(server, megabytes):
-    """Checks the peak of the server's resident memory during the block."""
-
-    def peak_mb():
-        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1000
-
-    process = Path("/proc", str(server.process.pid))
-    (process / "clear_refs").write_text("5")  # resets the peak
-    before = peak_mb()
-    yield
-    assert peak_mb() - before < megabytes
 
 
 def settled(metrics, name):

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import re
+import resource
+from contextlib import contextmanager
+from pathlib import Path
 
 import warmturn
 
@@ -26,6 +30,32 @@ def connect(server, tenant):
 
 def credentials(tenant):
     return [("authorization", f"Bearer {key_of(tenant)}")]
+
+
+@contextmanager
+def growing_by_less_than(server, megabytes):
+    """Checks the peak of the server's resident memory during the block."""
+
+    def peak_mb():
+        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1000
+
+    process = Path("/proc", str(server.process.pid))
+    (process / "clear_refs").write_text("5")  # resets the peak
+    before = peak_mb()
+    yield
+    assert peak_mb() - before < megabytes
+
+
+def with_descriptors(command, soft, hard):
+    """Returns a command that runs under these limits. This process and its other children get all that they may."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return ["sh", "-c", f'ulimit -Sn {soft} && ulimit -Hn {hard} && exec "$@"', "sh", *command]
+
+
+def many_arrays(depth=1, size=4_000_000):
+    """A chat's body with `size` bytes of empty arrays, each nested `depth` deep."""
+    return b'{"model":"m","messages":[%s[]]}' % ((b"[" * depth + b"]" * depth + b",") * (size // (2 * depth + 1)))
 
 
 def costly_schema(salt=0):

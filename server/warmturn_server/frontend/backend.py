@@ -11,6 +11,8 @@ from warmturn_server.sessions.services import SessionServices
 from warmturn_server.startup.loading import ServedModel
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
+_RECORDS_AT_ONCE = 4
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -24,6 +26,10 @@ class Backend:
     default_ttl_seconds: float
     response_ttl_seconds: float
     _output_bytes: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(OUTPUT_BYTES_PER_TENANT))
+    # Decoding holds the GIL, so a tenant's large bodies take turns.
+    body_decoding: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(1))
+    # A record can be counted only once it has been read, so this bounds the uncounted ones.
+    record_reading: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(_RECORDS_AT_ONCE))
 
     def scorer(self, tenant: str) -> Scorer:
         """Returns a scorer for one call."""

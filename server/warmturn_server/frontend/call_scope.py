@@ -5,9 +5,10 @@ import logging
 import re
 import secrets
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 from warmturn_server.errors import Reason, RequestError
@@ -29,6 +30,45 @@ _LOOP_SECONDS_PER_BYTE = 10e-9
 _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 
+class _HeldBytes:
+    """The bytes that one call holds in memory. They count against its tenant once they are many."""
+
+    def __init__(self, large_calls: set["_HeldBytes"], maximum: int, is_quota_exempt: bool) -> None:
+        """`large_calls` are the tenant's, and may hold `maximum` bytes together."""
+        self._large_calls, self._maximum, self._is_quota_exempt = large_calls, maximum, is_quota_exempt
+        self.size = self._num_tasks = 0
+
+    def add(self, size: int, *, may_refuse: bool) -> None:
+        """Counts more bytes, or refuses the call.
+
+        A tenant's only large call is never refused. Nor is its only large one that is exempt from quotas, so that it
+        can cancel the turns that hold its bytes.
+        """
+        if size <= 0:
+            return
+        if self.size + size >= _LARGE_BYTES and self._num_tasks:
+            others = self._large_calls - {self}
+            if may_refuse and any(other._is_quota_exempt or not self._is_quota_exempt for other in others):
+                _check_bytes(others, self.size + size, self._maximum)
+            self._large_calls.add(self)
+        self.size += size
+
+    def keep_until_the_task_ends(self) -> None:
+        """Keeps the bytes counted for as long as the current task runs, even if the call ends sooner."""
+        task = asyncio.current_task()
+        assert task is not None
+        self._num_tasks += 1
+        task.add_done_callback(self._release)
+
+    def _release(self, _: object) -> None:
+        self._num_tasks -= 1
+        if not self._num_tasks:
+            self._large_calls.discard(self)
+
+
+_held_bytes: ContextVar[_HeldBytes] = ContextVar("held_bytes")
+
+
 class CallScope:
     """Runs calls as their tenants, and keeps track of those that are open."""
 
@@ -41,9 +81,9 @@ class CallScope:
         max_bytes: int,
     ) -> None:
         """`max_calls` and `max_bytes` bound what each tenant has in flight, whatever its quotas."""
-        self._max_calls, self._max_bytes = max_calls, max_bytes
+        self.max_calls, self._max_bytes = max_calls, max_bytes
         self._num_calls: Counter[tuple[str, bool]] = Counter()
-        self._num_bytes: Counter[str] = Counter()
+        self._large_calls: defaultdict[str, set[_HeldBytes]] = defaultdict(set)  # by tenant
         self._limiter = limiter
         self._tokens_by_tenant = tokens_by_tenant
         self._on_end = on_end
@@ -81,12 +121,18 @@ class CallScope:
 
         Calls that are exempt from quotas are counted apart, so that an overloaded tenant can still cancel and delete.
         """
-        if self._num_calls[key := (tenant.name, is_quota_exempt)] >= self._max_calls:
-            message = f"this tenant has {self._max_calls} calls open, which fill the queue (--max-queue): retry shortly"
-            raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_calls)
-        _count_until_the_task_ends(self._num_calls, key, 1)
+        if self._num_calls[key := (tenant.name, is_quota_exempt)] >= self.max_calls:
+            message = f"this tenant has {self.max_calls} calls open, which fill the queue (--max-queue): retry shortly"
+            raise RequestError(Reason.QUEUE_FULL, message, maximum=self.max_calls)
+        _count_until_the_task_ends(self._num_calls, key)
+        large_calls = self._large_calls[tenant.name]
+        _held_bytes.set(held := _HeldBytes(large_calls, self._max_bytes, is_quota_exempt))
+        held.keep_until_the_task_ends()
         if is_quota_exempt:
             return nullcontext()
+        # The answer of a call that changed something is never refused, so the calls after it have to be.
+        if len(large_calls) > 1:
+            _check_bytes(large_calls, 0, self._max_bytes)
         return self._limiter.working(tenant, self._tokens_by_tenant, current_call.get() or object())
 
     @contextmanager
@@ -94,19 +140,16 @@ class CallScope:
         """Runs a detached turn like a call of its own. It was admitted with its Generate, so no quota refuses it."""
         call = Call("warmturn.v1.SessionService", "DetachedTurn", _loggable(request_id), session_id=key.id)
         tenant, place = self._limiter.tenant(key.tenant), current_call.get() or call
+        if held := _held_bytes.get(None):  # the turn keeps the request of the call that started it
+            held.keep_until_the_task_ends()
         with self._recording(call, {}), self._limiter.occupying(tenant, self._tokens_by_tenant, place):
             _act_as(call, tenant)
             yield
             call.code = "OK"
 
-    def hold_bytes(self, tenant: Tenant, size: int, *, may_refuse: bool = True) -> None:
-        """Counts a large request or response against its tenant until the call's response has been sent."""
-        if size < _LARGE_BYTES:
-            return
-        if may_refuse and (held := self._num_bytes[tenant.name]) and held + size > self._max_bytes:
-            message = f"this tenant has {held} bytes in open calls (--max-bytes-in-flight): retry shortly"
-            raise RequestError(Reason.QUEUE_FULL, message, maximum=self._max_bytes)
-        _count_until_the_task_ends(self._num_bytes, tenant.name, size)
+    def hold_bytes(self, size: int, *, may_refuse: bool = True) -> None:
+        """Counts a request or a response against the current call's tenant, until the response has been sent."""
+        _held_bytes.get().add(size, may_refuse=may_refuse)
 
     async def pace_request(self, tenant: Tenant, size: int) -> None:
         """Charges a large message's copying and parsing, which the event loop does, and waits out the tenant's debt."""
@@ -157,11 +200,17 @@ def _act_as(call: Call, tenant: Tenant) -> None:
     host_time.note_call(tenant.name)
 
 
-def _count_until_the_task_ends(counts: Counter[Any], key: object, amount: int) -> None:
+def _count_until_the_task_ends(counts: Counter[Any], key: object) -> None:
     task = asyncio.current_task()
     assert task is not None
-    counts[key] += amount
-    task.add_done_callback(lambda _: counts.subtract({key: amount}))
+    counts[key] += 1
+    task.add_done_callback(lambda _: counts.subtract([key]))
+
+
+def _check_bytes(calls: set[_HeldBytes], more: int, maximum: int) -> None:
+    if (held := sum(call.size for call in calls)) + more > maximum:
+        message = f"this tenant has {held} bytes in open calls (--max-bytes-in-flight): retry shortly"
+        raise RequestError(Reason.QUEUE_FULL, message, maximum=maximum)
 
 
 def _loggable(text: str) -> str:

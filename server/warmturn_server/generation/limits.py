@@ -38,6 +38,16 @@ class Limits:
     max_sessions_of: Callable[[str], int | None] = lambda tenant: None
     max_stored_bytes_of: Callable[[str], int | None] = lambda tenant: None
 
+    @property
+    def max_json_values(self) -> int:
+        """How many keys and values an HTTP body may have. A token id takes about six bytes."""
+        return max(self.max_message_size, Limits.max_message_size) // 4
+
+    @property
+    def max_json_containers(self) -> int:
+        """How many arrays and objects an HTTP body may have. The shortest message takes about 32 bytes."""
+        return self.max_json_values // 8
+
 
 def check_count(field: str, count: int, unit: str, maximum: int, flag: str = "") -> None:
     """Raises if a field has more than `maximum` of something. `flag` names the option that sets the limit."""

@@ -7,6 +7,7 @@ import asyncio
 import os
 import threading
 import time
+from weakref import WeakValueDictionary
 
 from warmturn_server.util import cgroup
 
@@ -28,6 +29,7 @@ class HostTime:
         self._debts: dict[str, float] = {}  # CPU seconds
         self._settled_at = time.monotonic()
         self._called_at: dict[str, float] = {}
+        self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def note_call(self, tenant: str) -> None:
         """Records that a tenant is using the server."""
@@ -51,8 +53,11 @@ class HostTime:
 
     async def wait(self, tenant: str) -> None:
         """Returns once a tenant may start more bulk work."""
-        while self.must_wait(tenant):
-            await asyncio.sleep(_POLL_SECONDS)
+        if self.must_wait(tenant):
+            # Only the first in line polls, and the rest go on one at a time, so that each sees the last one's charge.
+            async with self._lines.setdefault(tenant, asyncio.Lock()):
+                while self.must_wait(tenant):
+                    await asyncio.sleep(_POLL_SECONDS)
 
     def _settle(self) -> None:
         then, self._settled_at = self._settled_at, time.monotonic()

@@ -4,9 +4,11 @@ import json
 
 import pydantic
 import pytest
+from tokenizers.processors import TemplateProcessing
 
-from tests.support.models import letters_only
-from tests.support.openai_api import LETTERS, error_of
+from tests.support.models import IM_START, THINK, letters_only, sentencepiece_tokenizer, write_tiny_model
+from tests.support.openai_api import LETTERS, connect, error_of
+from tests.support.server import HTTP
 from warmturn import Message
 
 # The SDK marks /v1/completions so, and evaluation harnesses still use it.
@@ -180,3 +182,41 @@ def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(api, client, max_token
     assert logprobs["token_logprobs"][1:7] == pytest.approx(scores.logprobs, abs=1e-5)
     pairs = zip(logprobs["token_logprobs"][1:], logprobs["top_logprobs"][1:], strict=True)
     assert [own == max(top.values()) for own, top in pairs] == [*scores.greedy, *[True] * max_tokens]
+
+
+def test_control_tokens_in_a_prompt_are_tokens_but_in_messages_and_over_grpc_text(api, client):
+    def complete(prompt, **more):
+        request = {"prompt": prompt, "logprobs": 0, "temperature": 0, "max_tokens": 4, "extra_body": LETTERS}
+        return json.loads(api.completions.with_raw_response.create(model="m", **request, **more).text)
+
+    text, ids = "<|im_start|>é<think><|im_", [IM_START, *"é".encode(), THINK, *b"<|im_"]
+    by_text, by_ids = complete(text), complete(ids)
+    assert (by_text["choices"], by_text["usage"]["prompt_tokens"]) == (by_ids["choices"], len(ids))
+    (echoed,) = complete(text, echo=True)["choices"]
+    assert echoed["text"] == text + by_ids["choices"][0]["text"]
+    assert echoed["logprobs"]["tokens"][:5] == ["<|im_start|>", "\\xc3", "\\xa9", "<think>", "<"]
+    assert echoed["logprobs"]["text_offset"] == [0, 12, 13, 13, *range(20, 29)]
+    assert client.complete(text, max_tokens=1).result().finish.usage.prompt_token_count == len(text.encode())
+    plain, spelled = (chat(api, [{"role": "user", "content": own}]).usage for own in ("x" * len(text.encode()), text))
+    assert spelled.prompt_tokens == plain.prompt_tokens
+
+
+@pytest.mark.parametrize("prompt", ["", ["a", ""], [[]], "<think>" * 131_072, "a" * 4_000_000], ids=range(5))
+def test_a_prompt_that_is_empty_or_leaves_no_room_is_refused(api, prompt):
+    expected = ("context_length_exceeded", None) if len(prompt) > 2 else ("invalid_value", "prompt")
+    assert error_of(api.completions.create, model="m", prompt=prompt) == (400, *expected)
+
+
+def test_a_prompt_has_one_start_token_whether_or_not_it_is_written(serve, tmp_path):
+    (tokenizer := sentencepiece_tokenizer("metaspace")).post_processor = TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    tokenizer.save(str((folder := write_tiny_model(tmp_path / "model", eos_token_id=2)) / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text("{}")
+    with connect(serve(*HTTP, model=folder).base_url) as api:
+        prompts = ["a a</s>", "<s>a a</s>"]
+        raw = api.completions.with_raw_response.create(model="m", prompt=prompts, echo=True, logprobs=0, max_tokens=0)
+    assert [(own["logprobs"]["tokens"], own["logprobs"]["text_offset"]) for own in json.loads(raw.text)["choices"]] == [
+        (["<s>", " a", " a", "</s>"], [0, 0, 1, 3]),
+        (["<s>", "a", " a", "</s>"], [0, 3, 4, 6]),
+    ]

@@ -65,7 +65,7 @@ def _rpc_handler(
     async def read_stream(tenant: Tenant, pieces: AsyncIterable[bytes]) -> AsyncIterator[message.Message]:
         largest = 0  # one piece is held at a time
         async for piece in pieces:
-            scope.hold_bytes(tenant, len(piece) - largest, may_refuse=not largest)
+            scope.hold_bytes(len(piece) - largest, may_refuse=not largest)
             largest = max(largest, len(piece), 1)
             await scope.pace_request(tenant, len(piece))
             yield parse(piece)
@@ -80,12 +80,12 @@ def _rpc_handler(
                     async with _draining_if_refused(data):
                         response = await method(read_stream(tenant, data), tenant.name, *writers)
                 else:
-                    scope.hold_bytes(tenant, len(data))
+                    scope.hold_bytes(len(data))
                     await scope.pace_request(tenant, len(data))
                     response = await method(request or read(call, headers, data), tenant.name, *writers)
             serialized: bytes | None = response and response.SerializeToString()
             # It stays in memory until the client reads it. A call that has changed something cannot fail now.
-            scope.hold_bytes(tenant, len(serialized or b""), may_refuse=changes_nothing)
+            scope.hold_bytes(len(serialized or b""), may_refuse=changes_nothing)
             call.code = "OK"
             context.set_trailing_metadata([("x-request-id", call.request_id)])
             return serialized

@@ -80,7 +80,7 @@ async def create(http: Exchange) -> None:
     if request.stream:
         await runner.end_stream(request.stream_options, usage)
     else:
-        await http.send_json({**runner.head, "choices": encoded, "usage": usage})
+        await runner.send(encoded, usage)
 
 
 class _Chunks:

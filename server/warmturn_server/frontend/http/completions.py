@@ -1,6 +1,8 @@
 """POST /v1/completions, which continues plain text. With `echo` and `logprobs` it also scores the prompt."""
 
-from collections.abc import Sequence
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -8,17 +10,25 @@ import msgspec
 from msgspec import Meta
 
 from warmturn_server.engine.sampling import Logprobs
+from warmturn_server.errors import Reason, RequestError
 from warmturn_server.frontend.http import choices, fields
-from warmturn_server.frontend.http.choices import Choices, NumChoices, StreamOptions
+from warmturn_server.frontend.http.choices import Choices, KeptAnswer, NumChoices, StreamOptions
 from warmturn_server.frontend.http.errors import bad_value, unsupported
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Token, discard
 from warmturn_server.generation.limits import MAX_TOP_LOGPROBS
 from warmturn_server.generation.scoring import Scores
 from warmturn_server.generation.truncation import Prompt
 from warmturn_server.models.files import Json
-from warmturn_server.text.tokenizer import Tokenizer
+from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
+from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop, off_loop_if_large
+
+_TOKENS_AT_ONCE = 128  # whose log-probabilities are encoded in one step
+_LEAST_BYTES_PER_LOGPROB = 24  # as JSON, with its token
+_SPACES = re.compile(rb"\s+")
+_COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
 
 class _Request(fields.Sampling, kw_only=True):
@@ -33,50 +43,46 @@ class _Request(fields.Sampling, kw_only=True):
 
 
 @dataclass
-class _Echo:
-    """A prompt as the start of its choices. Its first token has no log-probability."""
+class _Part:
+    """Some of a choice: its echoed prompt, which is encoded once for all its choices, or generated tokens."""
 
     text: str = ""
-    ids: Sequence[int] = ()
-    logprobs: list[Logprobs | None] = field(default_factory=list)
+    # For runs of tokens, the entries of each of `_COLUMNS` as JSON, with commas between but no brackets.
+    runs: list[list[msgspec.Raw]] = field(default_factory=list)
+
+    def __add__(self, other: "_Part") -> "_Part":
+        return _Part(self.text + other.text, self.runs + other.runs)
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + sum(len(column) for run in self.runs for column in run)
 
 
 class _ChoiceWriter:
     """Writes one choice, whole or in chunks."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, has_logprobs: bool) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, has_logprobs: bool, echo: _Part) -> None:
         self._index, self._tokenizer, self._has_logprobs = index, tokenizer, has_logprobs
-        self._offset = 0
+        self._offset = len(echo.text)
+        self.unsent = echo
 
-    def write(
-        self, text: str, ids: Sequence[int], logprobs: Sequence[Logprobs | None], reason: str | None
-    ) -> msgspec.Raw:
-        shown = self._logprobs(ids, logprobs) if self._has_logprobs else None
-        choice = {"index": self._index, "text": text, "logprobs": shown, "finish_reason": reason}
+    async def write(self, token: Token, reason: str | None) -> msgspec.Raw:
+        size = self.unsent.size // 64 + choices.logprobs_size(token.logprobs)  # copying is quick
+        return await off_loop_if_large(size, self._write, token, reason)
+
+    def _write(self, token: Token, reason: str | None) -> msgspec.Raw:
+        runs = _encode_runs(self._tokenizer, token.ids, token.logprobs, self._offsets(token.ids))
+        part, self.unsent = self.unsent + _Part(token.text, runs), _Part()
+        columns = {name: [run[at] for run in part.runs] for at, name in enumerate(_COLUMNS)}
+        shown = columns if self._has_logprobs else None
+        choice = {"index": self._index, "text": part.text, "logprobs": shown, "finish_reason": reason}
         return msgspec.Raw(msgspec.json.encode(choice))
 
-    def _logprobs(self, ids: Sequence[int], logprobs: Sequence[Logprobs | None]) -> Json:
-        offsets = []
+    def _offsets(self, ids: Sequence[int]) -> Iterator[int]:
         for token_id in ids:
-            offsets.append(self._offset)
-            # Counts the bytes that start a character, since a token may end inside one.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.vocabulary.token_bytes[token_id])
-        return {
-            "tokens": list(map(self._spell, ids)),
-            "token_logprobs": [step and choices.finite(step.chosen) for step in logprobs],
-            "top_logprobs": [step and self._top(token_id, step) for token_id, step in zip(ids, logprobs, strict=True)],
-            "text_offset": offsets,
-        }
-
-    def _top(self, token_id: int, step: Logprobs) -> dict[str, float]:
-        """The chosen token is always among them, as in OpenAI's."""
-        top: dict[str, float] = {}
-        for other, logprob in (*step.top, (token_id, step.chosen)):
-            top.setdefault(self._spell(other), choices.finite(logprob))
-        return top
-
-    def _spell(self, token_id: int) -> str:
-        return self._tokenizer.spell(token_id).decode(errors="backslashreplace")
+            offset = self._offset
+            self._offset += _num_characters(self._tokenizer.vocabulary.token_bytes[token_id])
+            yield offset
 
 
 async def create(http: Exchange) -> None:
@@ -84,25 +90,32 @@ async def create(http: Exchange) -> None:
     generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
     request, given = await http.read(_read)
     settings = request.settings(generator.limits, request.max_tokens or None, request.logprobs)
-    prompts = []
-    for own in given:
-        text, ids = (own, []) if isinstance(own, str) else ("", own)
-        if request.max_tokens:
-            prompts.append(await generator.text_prompt(text, ids, settings))
-        else:  # so it may fill the context
-            prompts.append(Prompt(await off_loop(len(own), generator.model.input_ids, text, ids)))
-    runner, num_top = Choices(http, "cmpl", "text_completion"), request.logprobs
+    await generator.check(settings, raw=True)
+    runner, kept, num_top = Choices(http, "cmpl", "text_completion"), KeptAnswer(http), request.logprobs
+    # Without a reply, a prompt may fill the context.
+    prompts = [await off_loop(len(own), _prompt_ids, generator.model, own, bool(request.max_tokens)) for own in given]
+    if request.echo and num_top is not None:
+        num_kept = sum(map(len, prompts)) * (1 if request.stream else request.n)
+        kept.check(num_kept * (1 + num_top) * _LEAST_BYTES_PER_LOGPROB)
 
-    async def echo_of(index: int) -> _Echo:
-        text, ids = given[index], prompts[index].token_ids
-        echo = _Echo(text if isinstance(text, str) else await off_loop(len(ids), tokenizer.decode, ids))
-        if num_top is not None:
-            echo.ids, echo.logprobs = ids, [None]
+    async def echo_of(index: int) -> _Part:
+        """Returns a prompt as the start of its choices. Its first token has no log-probability."""
+        own, ids = given[index], prompts[index]
+        echo = _Part(own if isinstance(own, str) else await off_loop(len(ids), tokenizer.decode, ids))
+        kept.add(len(echo.text))
+        if num_top is None:
+            return echo
+        spell = tokenizer.spell if isinstance(own, str) else tokenizer.vocabulary.token_bytes.__getitem__
+        offsets = _offsets_in(echo.text, map(spell, ids))
+        echo.runs = _encode_runs(tokenizer, ids[:1], [None], offsets)
 
         async def keep(scores: Scores) -> None:
-            echo.logprobs += scores.logprobs
+            work = choices.logprobs_size(scores.logprobs)
+            runs = await off_loop_if_large(work, _encode_runs, tokenizer, scores.token_ids, scores.logprobs, offsets)
+            kept.add(_Part("", runs).size)
+            echo.runs += runs
 
-        if num_top is not None and len(ids) > 1:
+        if len(ids) > 1:
             # With the first token as its context the cache stays, and the choices go on from it.
             await http.backend.scorer(http.tenant).score(
                 ("", ids[1:]), ("", ids[:1]), runner.cache(), False, keep, num_top
@@ -110,45 +123,108 @@ async def create(http: Exchange) -> None:
         return echo
 
     async def choice(index: int) -> tuple[Finish | None, msgspec.Raw]:
-        writer, echo = _ChoiceWriter(index, tokenizer, num_top is not None), echoes[index // request.n]
+        writer = _ChoiceWriter(index, tokenizer, num_top is not None, echoes[index // request.n])
 
         async def send(event: Event) -> None:
-            nonlocal echo
             assert isinstance(event, Token)  # plain text has no calls or reasoning
-            if echo.text or event.text or event.logprobs:
-                chunk, echo = await _after_echo(writer, echo, event, None), _Echo()
-                await http.send_events({**runner.head, "choices": [chunk]})
+            if writer.unsent.text or event.text or event.logprobs:
+                await http.send_events({**runner.head, "choices": [await writer.write(event, None)]})
 
         finish, rest = None, Token("", ())
         if request.max_tokens:
-            arguments = prompts[index // request.n], choices.for_choice(settings, index % request.n), ()
+            arguments = Prompt(list(prompts[index // request.n])), choices.for_choice(settings, index % request.n), ()
             answer = await generator.stream(
                 runner.cache(), *arguments, send if request.stream else discard, continues_text=True
             )
-            finish, rest = (
-                answer.finish,
-                rest if request.stream else Token(answer.message.text, answer.ids, answer.logprobs),
-            )
-        last = await _after_echo(
-            writer, echo, rest, "stop" if finish and finish.reason not in choices.CUT_SHORT else "length"
-        )
-        if request.stream:
-            await http.send_events({**runner.head, "choices": [last]})
-        return finish, last
+            finish = answer.finish
+            if not request.stream:
+                rest = Token(answer.message.text, answer.ids, answer.logprobs)
+        last = await writer.write(rest, "stop" if finish and finish.reason not in choices.CUT_SHORT else "length")
+        if not request.stream:
+            return finish, last
+        await http.send_events({**runner.head, "choices": [last]})
+        return finish, msgspec.Raw()
 
-    echoes = await runner.run(len(prompts), echo_of) if request.echo else [_Echo()] * len(prompts)
+    echoes = await runner.map(len(prompts), echo_of) if request.echo else [_Part()] * len(prompts)
     finishes, encoded = zip(*await runner.run(len(prompts) * request.n, choice), strict=True)
     by_prompt = (list(filter(None, finishes[at : at + request.n])) for at in range(0, len(finishes), request.n))
-    usage = choices.usage_of(sum(len(prompt.token_ids) for prompt in prompts), by_prompt)
+    usage = choices.usage_of(sum(map(len, prompts)), by_prompt)
     if request.stream:
         await runner.end_stream(request.stream_options, usage)
     else:
-        await http.send_json({**runner.head, "choices": encoded, "usage": usage})
+        await runner.send(encoded, usage)
 
 
-async def _after_echo(writer: _ChoiceWriter, echo: _Echo, token: Token, reason: str | None) -> msgspec.Raw:
-    ids, logprobs = [*echo.ids, *token.ids], [*echo.logprobs, *token.logprobs]
-    return await off_loop_if_large(256 * len(logprobs), writer.write, echo.text + token.text, ids, logprobs, reason)
+def _prompt_ids(model: ChatModel, prompt: str | list[int], needs_reply: bool) -> Sequence[int]:
+    """Returns a prompt's validated tokens. The caller writes all of it, so a control token's spelling is that token."""
+    tokenizer, maximum = model.tokenizer, model.context_length - needs_reply
+    if isinstance(prompt, str) and prompt:
+        try:
+            if (least := len(prompt) // tokenizer.longest_token) > maximum:
+                raise TooManyTokensError(least)
+            ids = tokenizer.encode(tokenizer.split_marked_up(prompt), maximum)
+        except TooManyTokensError as error:
+            message = f"prompt has at least {error.count} tokens; the model's context allows {maximum}: shorten it"
+            raise RequestError(Reason.CONTEXT_EXCEEDED, message, actual=error.count, maximum=maximum) from None
+        has_start = ids[: len(tokenizer.start_ids)] == tokenizer.start_ids
+        prompt = ids if has_start else tokenizer.start_ids + ids
+    return array("i", model.input_ids("", prompt or [], needs_reply=needs_reply))  # a list takes ten times the memory
+
+
+def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
+    """Yields the character of `text` at which each token starts, given the tokens' bytes.
+
+    A tokenizer may add a start token or a space that the text lacks, and drop the spaces around a control token.
+    """
+    data, position, offset = text.encode(), 0, 0
+    for index, piece in enumerate(pieces):
+        if not data.startswith(piece, position):
+            found = _SPACES.match(data, position)
+            after_spaces = found.end() if found else position
+            if data.startswith(piece, after_spaces):
+                position, offset = after_spaces, offset + after_spaces - position
+            elif data.startswith(unspaced := piece.removeprefix(b" "), position):
+                piece = unspaced
+            elif not index:
+                piece = b""
+        yield offset
+        offset += _num_characters(data[position : position + len(piece)])
+        position += len(piece)
+
+
+def _num_characters(data: bytes) -> int:
+    """Counts the bytes that start a character, since a token may end inside one."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)
+
+
+def _encode_runs(
+    tokenizer: Tokenizer, ids: Sequence[int], logprobs: Sequence[Logprobs | None], offsets: Iterator[int]
+) -> list[list[msgspec.Raw]]:
+    """Returns the `runs` of a `_Part`, and takes an offset for each token that has a log-probability."""
+
+    def spell(token_id: int) -> str:
+        return tokenizer.spell(token_id).decode(errors="backslashreplace")
+
+    def top(token_id: int, step: Logprobs) -> dict[str, float]:
+        """The chosen token is always among them, as in OpenAI's."""
+        shown: dict[str, float] = {}
+        for other, logprob in (*step.top, (token_id, step.chosen)):
+            shown.setdefault(spell(other), choices.finite(logprob))
+        return shown
+
+    runs = []
+    for start in range(0, len(logprobs), _TOKENS_AT_ONCE):
+        checkpoint()
+        own = slice(start, start + _TOKENS_AT_ONCE)
+        steps = list(zip(ids[own], logprobs[own], strict=True))
+        columns = (
+            [spell(token_id) for token_id, _ in steps],
+            [step and choices.finite(step.chosen) for _, step in steps],
+            [step and top(token_id, step) for token_id, step in steps],
+            [next(offsets) for _ in steps],
+        )
+        runs.append([msgspec.Raw(msgspec.json.encode(column)[1:-1]) for column in columns])
+    return runs
 
 
 def _read(body: Json) -> tuple[_Request, Sequence[str | list[int]]]:
@@ -158,6 +234,7 @@ def _read(body: Json) -> tuple[_Request, Sequence[str | list[int]]]:
         raise bad_value("n", f"times the number of prompts may be at most {choices.MAX_CHOICES}")
     if request.best_of not in (None, request.n):
         raise unsupported("best_of", request.best_of)
+    request.prompt = ""  # it may take megabytes
     return request, prompts
 
 

@@ -1,8 +1,10 @@
 """Runs one HTTP request in the call scope: reads its body, and sends JSON, server-sent events or an error."""
 
 import asyncio
+from codecs import BOM_UTF8
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,19 +17,22 @@ from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.call_scope import clear_frames, identify, new_call
 from warmturn_server.frontend.http import errors
+from warmturn_server.frontend.http.connections import BODY_SECONDS, Connection
 from warmturn_server.frontend.http.errors import HttpError
+from warmturn_server.frontend.http.json_body import JsonBody
 from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.models.files import Json
-from warmturn_server.util.workers import off_loop_if_large
+from warmturn_server.util.fair_pool import pace_bulk_work
+from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
 
 Result = TypeVar("Result")
 
-_BODY_SECONDS = 60
 _PIECE_BYTES = 64 << 10
-_WRITES_BETWEEN_PAUSES = 16  # a write waits only for a slow reader, so a replay would otherwise hold the event loop
+_WRITE_COST_BYTES = 4 << 10  # a write takes about as long as copying and encoding this many
 # The second keeps nginx from collecting the events.
 _STREAM_HEADERS = {"content-type": "text/event-stream", "x-accel-buffering": "no", "cache-control": "no-store"}
 _JSON_HEADERS = {"content-type": "application/json", "cache-control": "no-store"}
+_ENCODER = msgspec.json.Encoder()
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,10 @@ class Exchange:
         self._call.protocol = "http"
         self._tenant = Tenant("")
         self._body = bytearray()
-        self._num_writes = 0
+        self._connection: Connection = scope["state"]["connection"]
+        self._unsent: deque[memoryview] = deque()
+        self._writing = asyncio.Lock()
+        self._num_unsent_bytes = self._num_counted_bytes = self._cost_since_pause = 0
         self.has_started = self._has_ended = self._is_dropped = False
         # Makes the last event of a stream that fails, from the error's object.
         self.failure_event: Callable[[Json], Json] = lambda error: {"error": error}
@@ -68,45 +76,71 @@ class Exchange:
         """Adds a session's id to the call's log line and trace."""
         identify(self._call, self.headers, session_id, "")
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a retry would get the same answer, so that the call may be refused even after its work."""
+        return self._endpoint.is_quota_exempt and self._endpoint.method != "DELETE"
+
+    def hold(self, size: int, *, may_refuse: bool = True) -> None:
+        """Counts bytes against the tenant until the response has been sent, or refuses the call."""
+        self.backend.scope.hold_bytes(size, may_refuse=may_refuse)
+
+    async def load(self, read: Callable[[], Awaitable[Result]], size_of: Callable[[Result], int]) -> Result:
+        """Returns a record that `read` gets from the store, and holds its bytes. It may be as large as a body."""
+        async with self.backend.record_reading.hold():
+            await pace_bulk_work()
+            self.hold(size := size_of(record := await read()))
+        await self.backend.scope.pace_request(self._tenant, size)
+        return record
+
     async def read(self, translate: Callable[[Json], Result]) -> Result:
         """Parses the body, and returns what `translate` makes of it. A large one is read on a thread."""
         data, self._body = self._body, bytearray()
-
-        def read() -> Result:
-            try:
-                body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf") or b"{}", type=dict)
-                return translate(body)
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise HttpError(400, "invalid_json", f"the body is not a usable JSON object: {error}") from None
-
-        return await off_loop_if_large(len(data), read)
+        if data.startswith(BOM_UTF8):
+            del data[: len(BOM_UTF8)]
+        async with self.backend.body_decoding.hold() if len(data) > SMALL_BYTES else nullcontext():
+            body = await off_loop_if_large(len(data), JsonBody, data, self.backend.generator.limits)
+            self.hold(body.memory)
+            return await off_loop_if_large(len(data), lambda: translate(body.decode()))
 
     async def send_json(self, value: object, size: int = 0) -> None:
         """Sends the whole response. `size` estimates its bytes."""
+        self._count_unsent(size)  # before it waits for a thread
         data = await off_loop_if_large(size, msgspec.json.encode, value)
-        # It stays in memory until the client reads it. A call that has changed something cannot fail now.
-        self.backend.scope.hold_bytes(self._tenant, len(data), may_refuse=self._endpoint.method == "GET")
+        self._count_unsent(len(data))
         await self._start(200, {**_JSON_HEADERS, "content-length": str(len(data))})
         await self._end(data)
 
-    async def send_json_in_parts(self, parts: Iterable[bytes], size: int) -> None:
-        """Sends a response that is encoded as it goes, from `size` bytes that are held meanwhile."""
-        self.backend.scope.hold_bytes(self._tenant, size, may_refuse=False)
+    async def send_json_in_parts(self, parts: Iterable[bytes]) -> None:
+        """Sends a response that is encoded as it goes. The caller holds the bytes that it is made from."""
         await self._start(200, _JSON_HEADERS)
         for part in parts:
             await self._write(part)
-            await self.backend.scope.pace_request(self._tenant, len(part))
         await self._end(b"")
 
     async def send_events(self, *events: Json, are_last: bool = False) -> None:
         """Sends server-sent events. One that has a `type` is named by it. Other streams end with [DONE]."""
-        if not self.has_started:
-            await self._start(200, _STREAM_HEADERS)
-        data = b"".join(map(_encode_event, events))
-        if are_last:
-            await self._end(data if events and "type" in events[-1] else data + b"data: [DONE]\n\n")
-        elif data:
-            await self._write(data)
+        data = bytearray()
+        for event in events:
+            _encode_event(event, data)
+            if len(data) >= _PIECE_BYTES:  # each event may repeat megabytes of the request
+                await self._send_in_stream(data)
+                data = bytearray()
+        if are_last and not (events and "type" in events[-1]):
+            data += b"data: [DONE]\n\n"
+        await self._send_in_stream(data, is_last=are_last)
+
+    async def pace(self, size: int = 0) -> None:
+        """Accounts for one step of the response that had `size` bytes, and now and then lets other calls run.
+
+        A write waits only for a slow reader, so a replay or a large answer would otherwise hold the event loop.
+        """
+        self._cost_since_pause += size + _WRITE_COST_BYTES
+        if (cost := self._cost_since_pause) >= _PIECE_BYTES:
+            self._cost_since_pause = 0
+            await asyncio.sleep(0)
+            if self._endpoint.is_quota_exempt or size > _WRITE_COST_BYTES:  # the engine paces a running reply's tokens
+                await self.backend.scope.pace_request(self._tenant, cost)
 
     async def serve(self, browsers: BrowserPolicy) -> None:
         """Runs the endpoint's handler, and cancels it if the connection drops."""
@@ -125,10 +159,13 @@ class Exchange:
             self._body = bytearray()
 
     async def _run(self, browsers: BrowserPolicy, task: asyncio.Task[Any]) -> None:
-        scope = self.backend.scope
+        scope, is_exempt = self.backend.scope, self._endpoint.is_quota_exempt
         with scope.open(self._call, self.headers) as self._tenant:
             browsers.check(self.headers)
-            with scope.admit(self._tenant, is_quota_exempt=self._endpoint.is_quota_exempt):
+            with (
+                scope.admit(self._tenant, is_quota_exempt=is_exempt),
+                self._connection.serving(self.tenant, is_quota_exempt=is_exempt),
+            ):
                 await self._receive_body()
                 watch = asyncio.create_task(self._cancel_if_dropped(task))
                 try:
@@ -142,20 +179,22 @@ class Exchange:
             raise _too_large(limit)
         if (encoding := self.headers.get("content-encoding", "identity")) != "identity":
             raise errors.unsupported("Content-Encoding", encoding)
-        scope.hold_bytes(self._tenant, num_held)
+        self.hold(num_held)
         try:
-            async with asyncio.timeout(_BODY_SECONDS), aclosing(self.request.stream()) as pieces:
+            async with asyncio.timeout(BODY_SECONDS), aclosing(self.request.stream()) as pieces:
                 async for piece in pieces:
                     self._body += piece
                     if len(self._body) > limit:
                         raise _too_large(limit)
-                    if len(self._body) > max(num_held, _PIECE_BYTES):  # it is chunked, and may grow to the limit
-                        scope.hold_bytes(self._tenant, num_held := limit)
+                    if len(self._body) > num_held:  # it is chunked, and the connection has charged for its chunks
+                        self.hold(len(self._body) - num_held)
+                        num_held = len(self._body)
+                        await pace_bulk_work()
         except ClientDisconnect:
             self._is_dropped = True
             raise asyncio.CancelledError from None
         except TimeoutError:
-            raise HttpError(408, "request_timeout", f"the body took over {_BODY_SECONDS} seconds to arrive") from None
+            raise HttpError(408, "request_timeout", f"the body took over {BODY_SECONDS} seconds to arrive") from None
         await scope.pace_request(self._tenant, len(self._body))
 
     async def _cancel_if_dropped(self, task: asyncio.Task[Any]) -> None:
@@ -181,17 +220,35 @@ class Exchange:
         ]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def _write(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._num_writes += 1
-        if not self._num_writes % _WRITES_BETWEEN_PAUSES or len(data) >= _PIECE_BYTES:
-            await asyncio.sleep(0)
+    def _count_unsent(self, size: int) -> None:
+        """Counts the most bytes that have waited for the client at once, with `size` more that are about to."""
+        if (more := self._num_unsent_bytes + size - self._num_counted_bytes) > 0:
+            self.hold(more, may_refuse=self.is_repeatable and not self.has_started)
+            self._num_counted_bytes += more
 
-    async def _end(self, data: bytes) -> None:
-        """Sends the rest in pieces, so that the call stays open and counted until a slow client has read it."""
-        *pieces, last = range(0, len(data) or 1, _PIECE_BYTES)
-        for start in pieces:
-            await self._write(data[start : start + _PIECE_BYTES])
+    async def _send_in_stream(self, data: bytearray, *, is_last: bool = False) -> None:
+        self._count_unsent(len(data))
+        if not self.has_started:
+            await self._start(200, _STREAM_HEADERS)
+        await (self._end if is_last else self._write)(data)
+
+    async def _write(self, data: bytes | bytearray | memoryview) -> None:
+        """Sends data in pieces, so that the call stays open and counted until a slow client has read it.
+
+        Several choices may write at once. What a cancelled one leaves unsent goes out with the next write, so that no
+        event is cut in two.
+        """
+        self._unsent += (memoryview(data)[at : at + _PIECE_BYTES] for at in range(0, len(data), _PIECE_BYTES))
+        self._num_unsent_bytes += len(data)
+        async with self._writing:
+            while self._unsent:
+                await self._send({"type": "http.response.body", "body": self._unsent[0], "more_body": True})
+                self._num_unsent_bytes -= (size := len(self._unsent.popleft()))
+                await self.pace(size)
+
+    async def _end(self, data: bytes | bytearray) -> None:
+        last = max(0, len(data) - _PIECE_BYTES)
+        await self._write(memoryview(data)[:last])
         self._has_ended = True
         if not self._call.reason:
             self._call.code = "OK"
@@ -202,6 +259,7 @@ def _too_large(limit: int) -> HttpError:
     return HttpError(413, "request_too_large", f"the body is over the limit of {limit} bytes (--max-message-size)")
 
 
-def _encode_event(event: Json) -> bytes:
-    name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
-    return b"%sdata: %s\n\n" % (name, msgspec.json.encode(event))
+def _encode_event(event: Json, data: bytearray) -> None:
+    data += b"event: %s\ndata: " % event["type"].encode() if "type" in event else b"data: "
+    _ENCODER.encode_into(event, data, -1)
+    data += b"\n\n"

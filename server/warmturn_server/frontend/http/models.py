@@ -46,6 +46,7 @@ async def embed(http: Exchange) -> None:
         return request, fields.read_texts(request.input, "input", MAX_EMBED_TEXTS)
 
     async def keep(vectors: Vectors) -> None:
+        http.hold(vectors.rows.nbytes)
         found.append(vectors)
 
     request, inputs = await http.read(read)
@@ -60,7 +61,7 @@ async def embed(http: Exchange) -> None:
             raise bad_value("input", "has an empty list of tokens")
         await scorer.embed((), token_ids, Pooling.MEAN, True, keep)
     body = _encode(found, http.backend.model.identity.name, is_base64=request.encoding_format == "base64")
-    await http.send_json_in_parts(body, sum(vectors.rows.nbytes for vectors in found))
+    await http.send_json_in_parts(body)
 
 
 def _encode(found: Sequence[Vectors], model: str, *, is_base64: bool) -> Iterator[bytes]:

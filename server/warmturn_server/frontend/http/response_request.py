@@ -17,6 +17,7 @@ from warmturn_server.models.files import Json
 from warmturn_server.sessions.session import TurnRequest
 from warmturn_server.text import json_text
 
+CALLERS_JSON = "tools", "tool_choice", "text"  # the echoed fields that can hold any JSON
 _ECHOED_AS_GIVEN = (
     "background",
     "instructions",
@@ -99,7 +100,7 @@ def read_request(backend: Backend, body: Json) -> ResponseRequest:
     if request.truncation == "auto":
         settings = settings.overridden_by(Settings(context_policy=ContextPolicy.DROP_OLDEST))
     echo = _echo(request, model.defaults.overridden_by(settings), backend.model.identity.name)
-    for name in ("tools", "tool_choice", "text"):  # parts of them reach no other check
+    for name in CALLERS_JSON:  # parts of them reach no other check
         json_text.read_object(name, json_text.write({name: echo[name]}))
     turn = TurnRequest(
         items.read_items(given, "input"),

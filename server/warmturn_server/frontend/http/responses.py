@@ -1,6 +1,5 @@
 """/v1/responses. A stored response is a turn of a session: of its conversation, or else of its chain of responses."""
 
-import asyncio
 import re
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from warmturn_server.frontend.http import choices, conversations, errors, fields
 from warmturn_server.frontend.http.errors import HttpError
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
 from warmturn_server.frontend.http.response_builder import ResponseBuilder
-from warmturn_server.frontend.http.response_request import ResponseRequest, read_request
+from warmturn_server.frontend.http.response_request import CALLERS_JSON, ResponseRequest, read_request
 from warmturn_server.generation.events import Event, Finish, Token
 from warmturn_server.generation.limits import is_session_id
 from warmturn_server.models.files import Json
@@ -154,7 +153,7 @@ async def _watch(http: Exchange, turn: StoredTurn, starting_after: int) -> None:
         if len(new) < len(events):
             num_steps_seen = num_steps
         if not (new or are_last):
-            return await asyncio.sleep(0)
+            return await http.pace()
         if num_steps_seen and not http.has_started:
             rewrites = (await sessions.chains.find(key, turn.request_id)).rewrites
             if rewrites.count and num_steps_seen > rewrites.num_unchanged:
@@ -165,6 +164,8 @@ async def _watch(http: Exchange, turn: StoredTurn, starting_after: int) -> None:
     async def send(event: Event) -> None:
         nonlocal num_steps, is_new_step
         num_steps, is_new_step = num_steps + is_new_step, isinstance(event, Token)
+        if isinstance(event, Token):  # the builder keeps them, and the last events repeat them
+            http.hold(len(event.text) + choices.logprobs_size(event.logprobs), may_refuse=http.is_repeatable)
         builder.add(event)
         await send_new()
 
@@ -206,7 +207,9 @@ async def _find(http: Exchange, response_id: str = "", param: str = "") -> Store
     try:
         if (parts := _ID.fullmatch(response_id)) and is_session_id(parts[2]):
             http.identify(parts[2])
-            turn = await http.backend.sessions.chains.find(SessionKey(http.tenant, parts[2]), parts[1])
+            turn = await http.load(
+                partial(http.backend.sessions.chains.find, SessionKey(http.tenant, parts[2]), parts[1]), _size_of
+            )
             if turn.state.note:  # or else gRPC made it
                 return turn
     except RequestError as error:
@@ -238,13 +241,23 @@ def _require_background(turn: StoredTurn, action: str) -> None:
         raise HttpError(400, "invalid_value", f"only a response that was created with background can be {action}")
 
 
+def _size_of(turn: StoredTurn) -> int:
+    """Estimates a turn's bytes in memory."""
+    if isinstance(state := turn.state, CommittedTurn):
+        return len(state.note) + _BYTES_PER_STEP * len(state.ids) + choices.logprobs_size(state.logprobs)
+    return state.weight if isinstance(state, TurnRequest) else len(state.note)
+
+
 def _builder_for(http: Exchange, turn: StoredTurn) -> ResponseBuilder:
+    http.hold(2 * _size_of(turn), may_refuse=http.is_repeatable)  # the response is built from further copies
     response_id = _response_id(turn.session, turn.request_id)
     return ResponseBuilder(response_id, turn.request_id, _echo_of(turn), http.backend.model.chat)
 
 
 def _echo_of(turn: StoredTurn) -> Json:
-    return msgspec.json.decode(turn.state.note, type=dict)
+    """Returns the request's stored fields. Those with a caller's own JSON stay encoded, since they can be large."""
+    echo = msgspec.json.decode(turn.state.note, type=dict[str, msgspec.Raw])
+    return {name: own if name in CALLERS_JSON else msgspec.json.decode(own) for name, own in echo.items()}
 
 
 def _describe(failure: Failure) -> Json:

@@ -19,6 +19,7 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.http import chat_completions, completions, conversations, models, responses
+from warmturn_server.frontend.http.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connections
 from warmturn_server.frontend.http.errors import HttpError, describe
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
 from warmturn_server.frontend.http.origins import BrowserPolicy
@@ -33,10 +34,10 @@ ENDPOINTS: list[Endpoint] = [
     *conversations.ENDPOINTS,
 ]
 
-# Longer than clients and proxies keep an idle connection, so that none sends a request into one that is closing.
-_IDLE_SECONDS = 620
+_BACKLOG = 2048
 # Finds clients that vanished, whose turns would keep their sessions busy.
 _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
+_UNSENT_BYTES = 128 << 10  # or else the kernel would hold megabytes for each client that does not read
 
 
 class _Uvicorn(uvicorn.Server):
@@ -67,7 +68,8 @@ class HttpServer:
         """Starts taking requests."""
         config = uvicorn.Config(
             _application(backend, self._browsers),
-            http="h11",  # which bounds the size of headers
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -77,14 +79,19 @@ class HttpServer:
             proxy_headers=False,
             server_header=False,
             reset_contextvars=True,
-            timeout_keep_alive=_IDLE_SECONDS,
-            ssl_context_factory=(lambda *_: _reloading_context(tls)) if (tls := self._tls) else None,
+            timeout_keep_alive=IDLE_SECONDS,
         )
+        config.load()
         self._server = _Uvicorn(config)
-        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+        tls = _reloading_context(self._tls) if self._tls else None
+        connections = Connections(self._server, tls, backend.scope.max_calls)
+        self._accepting = asyncio.create_task(connections.accept(self._socket))
+        # uvicorn would accept without a limit, so it gets no socket. It keeps the Date header, and drains.
+        self._serving = asyncio.create_task(self._server.serve([]))
 
     async def stop(self, grace_seconds: float) -> None:
         """Refuses new connections, and drops those that are still open after `grace_seconds`."""
+        self._accepting.cancel()
         self._server.should_exit = True
         while not (await asyncio.wait([self._serving], timeout=grace_seconds))[0]:
             for connection in list(self._server.server_state.connections):
@@ -117,11 +124,13 @@ async def _no_such_route(request: Request, _: Exception) -> JSONResponse:
 
 def _listen(address: Address) -> socket.socket:
     try:
-        listener = socket.create_server(address.for_bind, family=address.family, dualstack_ipv6=address.host == "[::]")
+        listener = socket.create_server(
+            address.for_bind, family=address.family, backlog=_BACKLOG, dualstack_ipv6=address.host == "[::]"
+        )
     except OSError as error:
         raise StartupError(f"cannot listen on {address}: {error.strerror}") from error
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit these
-    for option, value in {**_TCP_KEEPALIVE, socket.TCP_NODELAY: 1}.items():
+    for option, value in {**_TCP_KEEPALIVE, socket.TCP_NODELAY: 1, socket.TCP_NOTSENT_LOWAT: _UNSENT_BYTES}.items():
         listener.setsockopt(socket.IPPROTO_TCP, option, value)
     return listener
 
