@@ -1,24 +1,30 @@
-"""The heavy callers of the isolation benchmark, each a tenant. Usage: ADDRESS SECONDS NAME..."""
+"""The heavy callers of the isolation benchmark, each a tenant. Usage: ADDRESS BASE_URL SECONDS NAME..."""
 
 import asyncio
 import itertools
 import json
+import re
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+from urllib.parse import urlsplit
 
 import grpc
+import h11
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-from tests.support.heavy import costly_schema, credentials, long_export
+from tests.support.heavy import costly_schema, credentials, long_export, many_arrays
 from tests.support.server import SMALL_WINDOW
 from warmturn.v1 import generation_pb2 as common
 from warmturn.v1 import model_service_pb2 as model
 from warmturn.v1 import session_service_pb2 as sessions
 
 ONE_AT_A_TIME = {"max_concurrent_requests": 1}
+TWO_AT_A_TIME = {"max_concurrent_requests": 2}
+HI = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
+LARGE_RESPONSE = {"model": "m", "input": "Hi", "background": True, "max_output_tokens": 4, "user": "u" * 4_000_000}
 CALLERS = {}
 
 
@@ -30,14 +36,69 @@ def caller(title, **quotas):
     return register
 
 
+class Http:
+    """A tenant's HTTP client, with a connection for each request. It too sends bytes that were encoded once."""
+
+    def __init__(self, base_url, headers, outcomes):
+        self._url, self._headers, self._outcomes = urlsplit(base_url), headers, outcomes
+
+    async def connect(self):
+        return await asyncio.open_connection(self._url.hostname, self._url.port)
+
+    async def once(self, method, path, data=b"", *, reads=True):
+        """Returns an answer's first piece, or waits for as long as a refusal asks. Unless it `reads`, it stalls."""
+        headers = [*self._headers, ("host", self._url.netloc), ("content-length", str(len(data)))]
+        (reader, writer), parser = await self.connect(), h11.Connection(h11.CLIENT)
+
+        async def next_event():
+            while (event := parser.next_event()) is h11.NEED_DATA:
+                parser.receive_data(await reader.read(1 << 20))
+            return event
+
+        try:
+            writer.write(parser.send(h11.Request(method=method, target=f"/v1/{path}", headers=headers)))
+            for start in range(0, len(data), 1 << 18):
+                writer.write(memoryview(data)[start : start + (1 << 18)])
+                await writer.drain()
+            head = await next_event()
+            self._outcomes[head.status_code] += 1
+            if head.status_code == 200 and not reads:
+                await asyncio.Future()
+            first = await next_event()
+            while isinstance(await next_event(), h11.Data):
+                pass
+        except (ConnectionError, h11.RemoteProtocolError):
+            self._outcomes["dropped"] += 1
+            return None
+        finally:
+            writer.transport.abort()
+        await asyncio.sleep(int(dict(head.headers).get(b"retry-after", 0)))
+        return first.data if head.status_code == 200 else None
+
+    async def repeat(self, count, method, path, body=b"", *, reads=True, pause=0):
+        """Sends a request again and again, `count` at a time."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        while True:
+            await asyncio.gather(
+                *(self.once(method, path, data, reads=reads) for _ in range(count)), asyncio.sleep(pause)
+            )
+
+    async def store(self, body):
+        """Creates a response, and returns its path."""
+        while not (answer := await self.once("POST", "responses", json.dumps(body).encode())):
+            await asyncio.sleep(0.1)
+        return "responses/" + re.search(rb"resp_[^\"]+", answer)[0].decode()
+
+
 class Tenant:
     """Sends bytes that it serialized once and parses no reply, since it shares the server's cores."""
 
-    def __init__(self, address, name):
+    def __init__(self, address, base_url, name):
         # Its own connection, as a tenant on another machine would have.
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
         self.channel = grpc.aio.insecure_channel(address, options + SMALL_WINDOW * name.startswith("unread"))
         self.metadata, self.outcomes = credentials(name), Counter()
+        self.http = Http(base_url, self.metadata, self.outcomes)
 
     def start(self, request, timeout=None):
         """Starts the RPC that a request, or a list of them, is for. Returns a function that starts it again."""
@@ -155,8 +216,81 @@ async def embeds(tenant):
     await tenant.repeat(model.EmbedRequest(texts=["1234567890" * 50] * 256))
 
 
-async def main(address, seconds, *names):
-    tenants = {name: Tenant(address, name) for name in names}
+async def stall(tenant, method, suffix):
+    path = await tenant.http.store(LARGE_RESPONSE) + suffix
+    await asyncio.gather(*(tenant.http.repeat(1, method, path, reads=False) for _ in range(120)))
+
+
+@caller("HTTP: opens 120 streams of a response with 4 MB in `user`, and never reads them", **TWO_AT_A_TIME)
+async def http_streams(tenant):
+    await stall(tenant, "GET", "?stream=true")
+
+
+@caller("HTTP: cancels such a response 120 times, and never reads the answers", **TWO_AT_A_TIME)
+async def http_cancels(tenant):
+    await stall(tenant, "POST", "/cancel")
+
+
+def scored(**more):
+    prompt = "The quick brown fox jumps over the lazy dog. " * 90
+    return {"model": "m", "prompt": prompt, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0, **more}
+
+
+@caller("HTTP: completes 4 KB with `echo`, `logprobs=20` and `n=128`", **TWO_AT_A_TIME)
+async def http_echo(tenant):
+    await tenant.http.repeat(2, "POST", "completions", scored(), pause=0.1)
+
+
+@caller("HTTP: streams that completion", **TWO_AT_A_TIME)
+async def http_echo_stream(tenant):
+    await tenant.http.repeat(2, "POST", "completions", scored(stream=True))
+
+
+@caller("HTTP: sends eight bodies at once of 4 MB of `[],[],…`", **TWO_AT_A_TIME)
+async def http_arrays(tenant):
+    await tenant.http.repeat(8, "POST", "chat/completions", many_arrays())
+
+
+@caller("HTTP: sends eight bodies at once of 4 MB of nested arrays", **TWO_AT_A_TIME)
+async def http_nested(tenant):
+    await tenant.http.repeat(8, "POST", "chat/completions", many_arrays(100))
+
+
+@caller("HTTP: sends bodies with as many arrays and numbers as are allowed", **TWO_AT_A_TIME)
+async def http_values(tenant):
+    await tenant.http.repeat(2, "POST", "chat/completions", {**HI, "messages": [[0] * 7] * 130_000})
+
+
+@caller("HTTP: sends 100 chats at once with `n=128` and a bad schema, each second", **TWO_AT_A_TIME)
+async def http_choices(tenant):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}
+    await tenant.http.repeat(100, "POST", "chat/completions", {**HI, "n": 128, "response_format": schema}, pause=1)
+
+
+@caller(
+    "HTTP: starts background responses with 4 MB in `user`, with a quota of 1 MB",
+    max_stored_bytes=10**6,
+    **TWO_AT_A_TIME,
+)
+async def http_notes(tenant):
+    await tenant.http.repeat(1, "POST", "responses", LARGE_RESPONSE)
+
+
+@caller("HTTP: keeps 1,100 silent connections open, and opens each again a second after it is closed")
+async def http_silent(tenant):
+    async def keep():
+        while True:
+            reader, writer = await tenant.http.connect()
+            with suppress(ConnectionError), closing(writer):
+                await reader.read()
+            tenant.outcomes["dropped"] += 1
+            await asyncio.sleep(1)
+
+    await asyncio.gather(*(keep() for _ in range(1100)))
+
+
+async def main(address, base_url, seconds, *names):
+    tenants = {name: Tenant(address, base_url, name) for name in names}
     print("ready", flush=True)
     with suppress(TimeoutError):
         async with asyncio.timeout(float(seconds)):

@@ -57,7 +57,10 @@ if __name__ == "__main__":
     parser.add_argument("--peers", nargs="+", choices=["native", "avx2", "openvino"], help="Default: native openvino.")
     workloads = [name for rows in (speed.WORKLOADS, speed.LARGE_WORKLOADS) for names in rows.values() for name in names]
     parser.add_argument("--workloads", nargs="+", choices=sorted(set(workloads)), help="Of `speed`. Default: all.")
-    parser.add_argument("--callers", nargs="+", choices=CALLERS, help="Of `isolation`. Default: all.")
+    parser.add_argument(
+        "--callers", nargs="+", choices=CALLERS, help="Of `isolation`. Default: all, and a turn's cost."
+    )
+    parser.add_argument("--seconds", type=float, default=isolation.SECONDS, help="Of each row of `isolation`.")
     parser.add_argument("--store", help="Of `isolation`: the URL of an empty store. Default: SQLite.")
     parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
