@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from itertools import count
 
 import h11
 import uvicorn
@@ -29,7 +28,6 @@ IDLE_SECONDS = 620
 MAX_HEADER_BYTES = 32 << 10
 _CONNECTIONS_PER_CALL = 8  # for each call that one tenant may have open
 _EVICTIONS_PER_SECOND = 1000
-_ACCEPTS_BETWEEN_PAUSES = 16
 _POLL_SECONDS = 0.02
 _SWEEP_SECONDS = 1
 _COMPLAINT_SECONDS = 60
@@ -81,9 +79,8 @@ class Connections:
         sweeping = asyncio.create_task(self._keep_swept())
         listener.setblocking(False)
         try:
-            for number in count():
-                if not number % _ACCEPTS_BETWEEN_PAUSES:
-                    await asyncio.sleep(0)
+            while True:
+                await asyncio.sleep(0)  # so that a burst does not hold up the calls on open connections
                 while not self._make_room():
                     await asyncio.sleep(_POLL_SECONDS)  # meanwhile the kernel queues new ones
                 try:
