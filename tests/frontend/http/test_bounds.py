@@ -142,6 +142,13 @@ def test_a_large_answer_is_whole_and_a_larger_one_can_be_streamed(server):
     assert sum(sizes) > 128 * len(msgspec.json.encode(expected)) > 200e6
 
 
+def test_unread_streams_of_large_answers_are_bounded(server):
+    data = json.dumps(SCORED | {"prompt": "1234567890" * 200, "max_tokens": 0, "n": 128, "stream": True})
+    with growing_by_less_than(server, 100), unread(server, "free", 14, "POST", "completions", data) as responses:
+        assert_most_are_refused(responses, 9)
+        assert_serves_another(server)
+
+
 @pytest.mark.parametrize(("depth", "status"), [(1, 413), (100, 413), (1000, 400)])
 def test_bodies_of_empty_arrays_are_refused_undecoded(server, depth, status):
     data = many_arrays(depth, 3_900_000)

@@ -1,5 +1,6 @@
 """POST /v1/completions, which continues plain text. With `echo` and `logprobs` it also scores the prompt."""
 
+import asyncio
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -125,10 +126,14 @@ async def create(http: Exchange) -> None:
     async def choice(index: int) -> tuple[Finish | None, msgspec.Raw]:
         writer = _ChoiceWriter(index, tokenizer, num_top is not None, echoes[index // request.n])
 
+        async def send_chunk(token: Token, reason: str | None) -> None:
+            async with sending:  # each choice's first chunk is a copy of its echo, so only one is made at a time
+                await http.send_events({**runner.head, "choices": [await writer.write(token, reason)]})
+
         async def send(event: Event) -> None:
             assert isinstance(event, Token)  # plain text has no calls or reasoning
             if writer.unsent.text or event.text or event.logprobs:
-                await http.send_events({**runner.head, "choices": [await writer.write(event, None)]})
+                await send_chunk(event, None)
 
         finish, rest = None, Token("", ())
         if request.max_tokens:
@@ -139,13 +144,16 @@ async def create(http: Exchange) -> None:
             finish = answer.finish
             if not request.stream:
                 rest = Token(answer.message.text, answer.ids, answer.logprobs)
-        last = await writer.write(rest, "stop" if finish and finish.reason not in choices.CUT_SHORT else "length")
+        reason = "stop" if finish and finish.reason not in choices.CUT_SHORT else "length"
         if not request.stream:
-            return finish, last
-        await http.send_events({**runner.head, "choices": [last]})
+            return finish, await writer.write(rest, reason)
+        await send_chunk(rest, reason)
         return finish, msgspec.Raw()
 
     echoes = await runner.map(len(prompts), echo_of) if request.echo else [_Part()] * len(prompts)
+    if request.stream:  # a chunk and its event, counted while the call can still be refused
+        http.hold(2 * max(echo.size for echo in echoes))
+    sending = asyncio.Lock()
     finishes, encoded = zip(*await runner.run(len(prompts) * request.n, choice), strict=True)
     by_prompt = (list(filter(None, finishes[at : at + request.n])) for at in range(0, len(finishes), request.n))
     usage = choices.usage_of(sum(map(len, prompts)), by_prompt)
