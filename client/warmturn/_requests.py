@@ -184,14 +184,18 @@ def score(text: Text, context: Text, include_logits: bool = False) -> model_pb.S
     return build(model_pb.ScoreRequest, **_text(text), **first, include_logits=include_logits)
 
 
-def embed(text: Text, pooling: str, normalize: bool) -> model_pb.EmbedRequest:
+def _pooling(name: str | None) -> str | None:
+    return None if name is None else f"POOLING_{name}".upper()
+
+
+def embed(text: Text, pooling: str | None, normalize: bool) -> model_pb.EmbedRequest:
     given = {"texts": [text]} if isinstance(text, str) else _text(text)
-    return build(model_pb.EmbedRequest, **given, pooling=f"POOLING_{pooling}".upper(), normalize=normalize)
+    return build(model_pb.EmbedRequest, **given, pooling=_pooling(pooling), normalize=normalize)
 
 
-def embed_many(texts: Iterable[str], pooling: str, normalize: bool) -> model_pb.EmbedRequest:
+def embed_many(texts: Iterable[str], pooling: str | None, normalize: bool) -> model_pb.EmbedRequest:
     texts = _listed("texts", texts)
-    return build(model_pb.EmbedRequest, texts=texts, pooling=f"POOLING_{pooling}".upper(), normalize=normalize)
+    return build(model_pb.EmbedRequest, texts=texts, pooling=_pooling(pooling), normalize=normalize)
 
 
 def tokenize(text: str, parse_control_tokens: bool, omit_start_token: bool) -> model_pb.TokenizeRequest:

@@ -164,11 +164,11 @@ class AsyncClient:
             for token in _responses.scored_tokens(response):
                 yield token
 
-    async def embed(self, text: Text, *, pooling: Pooling = "mean", normalize: bool = False) -> list[float]:
+    async def embed(self, text: Text, *, pooling: Pooling | None = None, normalize: bool = False) -> list[float]:
         return (await self._vectors(_requests.embed(text, pooling, normalize)))[0]
 
     async def embed_many(
-        self, texts: Iterable[str], *, pooling: Pooling = "mean", normalize: bool = False
+        self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
     ) -> list[list[float]]:
         """A vector for each text, computed side by side."""
         return await self._vectors(_requests.embed_many(texts, pooling, normalize))

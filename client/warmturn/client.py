@@ -156,11 +156,11 @@ class Client:
         for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
             yield from _responses.scored_tokens(response)
 
-    def embed(self, text: Text, *, pooling: Pooling = "mean", normalize: bool = False) -> list[float]:
+    def embed(self, text: Text, *, pooling: Pooling | None = None, normalize: bool = False) -> list[float]:
         return (self._vectors(_requests.embed(text, pooling, normalize)))[0]
 
     def embed_many(
-        self, texts: Iterable[str], *, pooling: Pooling = "mean", normalize: bool = False
+        self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
     ) -> list[list[float]]:
         """A vector for each text, computed side by side."""
         return self._vectors(_requests.embed_many(texts, pooling, normalize))

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.models.gguf_families import NAMES, write_for_converter
-from tests.models.test_quantized_checkpoints import PACKINGS, write_pair
 from tests.runtime.test_cuda_stand_in import WITH_EXPERTS, probe
 from tests.support import llama_cpp
+from tests.support.adapters import adapted_logits, write_adapter
 from tests.support.logits import (
     compile_model,
     error_of_kept_weights,
@@ -27,7 +27,8 @@ from tests.support.logits import (
     reference_logits,
     runner_for,
 )
-from tests.support.models import NUM_TOKENS, write_tiny_model
+from tests.support.models import IM_END, NUM_TOKENS, write_tiny_model
+from tests.support.quantized import PACKINGS, write_pair
 from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models import hub
@@ -65,22 +66,31 @@ def converted(tmp_path_factory, real_model):
 
 
 def rewrite(source, target, kind_for=lambda name: None, changes=(), renames=()):
-    """Copies a file with the gguf package, quantizing the matrices for which `kind_for` gives a type."""
+    """Copies a file with the gguf package, quantizing the matrices for which `kind_for` gives a type.
+
+    `changes` sets keys, or removes those that it sets to None.
+    """
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, "")
     writer.kv_data[0].clear()
-    for key, field in reader.fields.items():
-        if not key.startswith("GGUF."):
-            writer.add_key_value(key, dict(changes).get(key, field.contents()), *field.types[:2])
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    for key, value in ({key: field.contents() for key, field in fields.items()} | dict(changes)).items():
+        if value is not None:
+            new_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, *fields[key].types[:2] if key in fields else [new_type])
     for tensor in reader.tensors:
         is_matrix = tensor.data.ndim > 1 and not tensor.data.shape[-1] % 32 and tensor.name.endswith("weight")
         kind = kind_for(tensor.name) if is_matrix and "gate_inp" not in tensor.name else None
         data = gguf.quantize(tensor.data.astype(np.float32), kind) if kind else tensor.data
         writer.add_tensor(dict(renames).get(tensor.name, tensor.name), data, raw_dtype=kind or tensor.tensor_type)
+    save(writer)
+    return target
+
+
+def save(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return target
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -100,6 +110,59 @@ def test_every_family_keeps_a_mixture_of_types(converted, data_dir, tmp_path, na
     assert (
         error_of_kept_weights(rewrite(converted / f"{name}.gguf", tmp_path / "mixed.gguf", kind_for), data_dir) < 1e-4
     )
+
+
+LINEAR, YARN = {"rope_type": "linear", "factor": 4.0}, {"rope_type": "yarn", "factor": 4.0}
+# What a file may say, and the same in config.json.
+ROPES = {
+    "the old key": ({"scale_linear": 4.0}, LINEAR),
+    "no type": ({"scaling.factor": 4.0}, LINEAR),
+    "a factor that is turned off": ({"scaling.type": "none", "scaling.factor": 4.0}, None),
+    "yarn_attn_factor": (
+        {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.yarn_attn_factor": 0.878}
+        | {"scaling.original_context_length": 1024},
+        YARN | {"original_max_position_embeddings": 1024, "attention_factor": 1.13863},
+    ),
+}
+
+
+def with_rope(converted, target, name, **more):
+    changes = {f"qwen3.rope.{key}": value for key, value in ROPES[name][0].items()}
+    return rewrite(converted / "qwen3.gguf", target, changes=changes | more)
+
+
+@pytest.mark.parametrize("name", ROPES)
+def test_rope_keys_mean_what_they_do_to_llama_cpp(converted, data_dir, tmp_path, name):
+    path = shutil.copytree(converted / "qwen3", tmp_path / "checkpoint") / "config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"rope_parameters": config["rope_parameters"] | (ROPES[name][1] or {})}))
+    runner = runner_for(compile_model(with_rope(converted, tmp_path / "model.gguf", name), data_dir))
+    actual, expected = logits_after_chunks(runner, TOKENS, [90])[0], reference_logits(path.parent, TOKENS)[-1]
+    np.testing.assert_allclose(actual[:NUM_TOKENS], expected[:NUM_TOKENS], atol=2e-4)
+
+
+def test_a_file_gives_its_pooling_and_suppressed_tokens_also_once_compiled(converted, serve, tmp_path):
+    changes = {"qwen3.pooling_type": int(gguf.PoolingType.LAST), "tokenizer.ggml.add_eos_token": True}
+    changes["tokenizer.ggml.suppress_tokens"] = [97, 98, 9999]
+    file = rewrite(converted / "qwen3.gguf", tmp_path / "model.gguf", changes=changes)
+    arguments = "--model", file, "--precision", "fp32", "--data-dir", tmp_path / "data", "--output", tmp_path / "out"
+    assert run_server_command("compile", *arguments).returncode == 0
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["suppress_tokens"] == [97, 98]
+    client = serve(model=tmp_path / "out").client
+    assert client.embed("Hello") == pytest.approx(client.embed_tokens([*b"Hello", IM_END])[-1], abs=1e-5)
+    assert list(client.score("Hello").token_ids) == list(b"Hello")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ROPES)
+def test_llama_cpp_itself_gives_the_same_embedding(converted, serve, tmp_path, name):
+    changes = {"qwen3.pooling_type": int(gguf.PoolingType.LAST), "tokenizer.ggml.add_eos_token": True}
+    changes["tokenizer.ggml.merges"] = ["q q"]  # it needs one
+    tokens = header.read_files([converted / "qwen3.gguf"])[0]["tokenizer.ggml.tokens"]
+    changes["tokenizer.ggml.tokens"] = ["qq", *tokens[1:]]
+    file, text = with_rope(converted, tmp_path / "model.gguf", name, **changes), "The ferry left at six. " * 4
+    actual = serve("--precision", "fp32", model=file).client.embed(text, normalize=True)
+    assert actual == pytest.approx(llama_cpp.embed(file, text), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", [*blocks.TYPES, "IQ2_XS", "TQ2_0"])
@@ -156,6 +219,32 @@ def test_a_real_model_answers_as_its_checkpoint_does_and_compiles_ahead(converte
     assert list(client.tokenize(MIXED_TEXT)) == original.encode(MIXED_TEXT).ids
 
 
+def test_a_fine_tune_whose_markers_are_normal_tokens_answers_as_the_right_file_does(converted, serve, tmp_path):
+    metadata = header.read_files([converted / "real.gguf"])[0]
+    types = metadata["tokenizer.ggml.token_type"]
+    assert metadata["tokenizer.ggml.tokens"][1:3] == ["<|im_start|>", "<|im_end|>"]
+    changes = {"tokenizer.ggml.token_type": [types[0], *[int(gguf.TokenType.NORMAL)] * 2, *types[3:]]}
+    changes |= {f"tokenizer.ggml.{name}_token_id": 0 for name in ("bos", "eos", "padding")}  # the base model's
+    client = serve(model=rewrite(converted / "real.gguf", tmp_path / "tuned.gguf", changes=changes)).client
+    reply = client.create_session().generate("What is the capital of France?", max_tokens=30).result()
+    assert (reply.text, reply.finish.reason.name) == ("The capital of France is Paris.", "END_OF_TURN")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "ends", "start"),
+    [
+        ("qwen2", {"eos_token_id": 151_645}, {"<|im_end|>", "<|endoftext|>"}, []),
+        ("gemma-4", {"eos_token_id": 106, "add_bos_token": False}, {"<turn|>", "<eos>", "<|tool_response>"}, [2]),
+        ("llama-bpe", {}, {"<|end_of_text|>", "<|eot_id|>"}, [128_000]),
+    ],
+)
+def test_real_vocabularies_have_all_their_end_tokens_and_their_start(name, changes, ends, start):
+    metadata = header.read_files([llama_cpp.LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"])[0]
+    files = text_files(Config(metadata | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}))
+    assert {metadata["tokenizer.ggml.tokens"][i] for i in files["generation_config.json"]["eos_token_id"]} == ends
+    assert Tokenizer(files["tokenizer.json"]).start_ids == start
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("model", ["ibm-granite/granite-4.0-350m", "openai-community/gpt2"])
 def test_other_real_tokenizers_give_their_own_ids(tmp_path, model):
@@ -207,6 +296,88 @@ def test_a_split_file_is_found_by_any_part_or_by_its_folder(converted, data_dir,
         compile_model(shutil.copy(parts[0], tmp_path / "renamed.gguf"), data_dir)
 
 
+def test_a_model_is_found_by_its_content_among_other_files(converted, data_dir, tmp_path):
+    expected = compile_model(converted / "llama.gguf", data_dir).folder
+    for model, other in ("sha256-6a0746a1", "sha256-4fa551d4"), ("model.gguf", "calibration.gguf"):
+        (folder := tmp_path / model.partition(".")[0]).mkdir()
+        shutil.copy(converted / "llama.gguf", folder / model)
+        rewrite(converted / "llama.gguf", folder / other, changes={"general.type": "imatrix"})
+        (folder / "sha256-8ab4849b").write_text("{{ .Prompt }}")
+        assert {compile_model(path, data_dir).folder for path in (folder, folder / model)} == {expected}
+
+
+ADAPTED = ["llama", "qwen2", "granite", "granitemoehybrid", "gemma3", "gemma4", "phi3", "lfm2", "qwen3_5"]
+
+
+@pytest.fixture(scope="module")
+def adapters(converted, tmp_path_factory):
+    """Each family's adapter as GGUF, and the logits that peft gives with it."""
+    root, expected = tmp_path_factory.mktemp("adapters"), {}
+    targets = {
+        "llama": ["embed_tokens", "lm_head", "q_proj", "k_proj", "down_proj"],
+        "granitemoehybrid": ["v_proj", "input_linear", "output_linear"],
+    }
+    for name in ADAPTED:
+        expected[name] = write_adapter(converted / name, root / name, target_modules=targets.get(name, "all-linear"))
+    llama_cpp.convert(
+        *((root / name, root / f"{name}.gguf", "--base", str(converted / name), "--outtype", "f32") for name in ADAPTED)
+    )
+    # With transformers 5, the converter takes this model's layers for Mamba layers, and names that architecture.
+    mistaken = (root / "granitemoehybrid.gguf").rename(root / "mistaken.gguf")
+    rewrite(mistaken, root / "granitemoehybrid.gguf", changes={"general.architecture": "granite"})
+    return {name: (root / f"{name}.gguf", logits) for name, logits in expected.items()}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ADAPTED)
+def test_an_adapter_as_gguf_is_merged_into_either_kind_of_base(converted, adapters, data_dir, name):
+    adapter, expected = adapters[name]
+    for base in converted / f"{name}.gguf", converted / name:
+        actual = adapted_logits(base, data_dir, adapter=str(adapter))
+        np.testing.assert_allclose(actual[:NUM_TOKENS], expected[:NUM_TOKENS], atol=2e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_as_gguf_changes_each_expert(converted, data_dir, tmp_path, name):
+    """peft no longer writes a pair for each expert, so the same changes are made in a copy of the base."""
+    base, random = shutil.copy(converted / f"{name}.gguf", tmp_path / "merged.gguf"), np.random.default_rng(0)
+    reader = gguf.GGUFReader(base, "r+")
+    writer = gguf.GGUFWriter(tmp_path / "adapter.gguf", reader.fields["general.architecture"].contents())
+    writer.add_type("adapter")
+    writer.add_float32("adapter.lora.alpha", 6)
+    for tensor in reader.tensors:
+        if tensor.name.endswith(("up_exps.weight", "down_exps.weight")):
+            count, height, width = tensor.data.shape
+            a, b = (
+                random.normal(0, 0.1, shape).astype(np.float32) for shape in ((count, 2, width), (count, height, 2))
+            )
+            tensor.data[:] += 3 * b @ a
+            writer.add_tensor(f"{tensor.name}.lora_a", a)
+            writer.add_tensor(f"{tensor.name}.lora_b", b)
+    save(writer)
+    actual = adapted_logits(converted / f"{name}.gguf", data_dir, adapter=str(tmp_path / "adapter.gguf"))
+    np.testing.assert_allclose(actual, adapted_logits(base, data_dir), atol=2e-4)
+
+
+def test_an_adapter_as_gguf_that_does_not_fit_is_refused_by_name(converted, adapters, data_dir, tmp_path):
+    adapter = adapters["llama"][0]
+    activated = rewrite(adapter, tmp_path / "alora.gguf", changes={"adapter.alora.invocation_tokens": [1]})
+    for base, file, cause in [
+        ("qwen2.gguf", adapter, "an adapter for llama, and the base model is qwen2"),
+        ("wide.gguf", adapter, "does not fit the base model"),
+        ("llama.gguf", converted / "llama.gguf", "not an adapter"),
+        (
+            "gpt2.gguf",
+            rewrite(adapter, tmp_path / "gpt2.gguf", changes={"general.architecture": "gpt2"}),
+            "gpt2 is not",
+        ),
+        ("granitemoehybrid.gguf", adapter.with_name("mistaken.gguf"), "architecture 'granitehybrid'"),
+        ("llama.gguf", activated, "alora invocation tokens"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            compile_model(converted / base, data_dir, adapter=str(file))
+
+
 def test_a_choice_of_files_is_listed(converted, data_dir):
     with pytest.raises(StartupError, match=r"several GGUF files.*gemma4 with experts.gguf, gemma4.gguf$"):
         compile_model(converted, data_dir, gguf_file="gemma4")
@@ -222,6 +393,11 @@ def test_a_choice_of_files_is_listed(converted, data_dir):
         ("splitting rule 'chameleon'", {"changes": {"tokenizer.ggml.pre": "chameleon"}}),
         ("tokenizer model 'bert'", {"changes": {"tokenizer.ggml.model": "bert"}}),
         ("architecture 'mamba'", {"changes": {"general.architecture": "mamba"}}),
+        ("attention.causal False", {"changes": {"llama.attention.causal": False}}),
+        ("rope.scaling.type 'dynamic'", {"changes": {"llama.rope.scaling.type": "dynamic"}}),
+        ("normalizer.lowercase True", {"changes": {"tokenizer.ggml.normalizer.lowercase": True}}),
+        ("mirostat 2", {"changes": {"general.sampling.mirostat": 2}}),
+        ("of type 'adapter': give it as --adapter", {"changes": {"general.type": "adapter"}}),
         ("lacks the weights", {"changes": {"llama.block_count": 4_000_000_000}}),
         ("tensor 'blk.0.attn_q.scale'", {"renames": {"blk.0.ffn_norm.weight": "blk.0.attn_q.scale"}}),
     ],

@@ -1,9 +1,5 @@
-"""Quantized checkpoints give the logits that transformers gives for their dequantized weights.
+"""Quantized checkpoints give the logits that transformers gives for their dequantized weights."""
 
-compressed-tensors writes its own files. AWQ's and GPTQ's tools need a GPU, so those follow their documented packing.
-"""
-
-import json
 import shutil
 
 import ml_dtypes
@@ -11,49 +7,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support.logits import compile_model, error_of_kept_weights
+from tests.support import quantizers
+from tests.support.logits import compile_model, error_of_kept_weights, reference_model
 from tests.support.models import write_family, write_tiny_model
+from tests.support.quantized import PACKINGS, SIZES, awq, compressed_tensors, on_the_int8_grid, with_weights, write_pair
 from warmturn_server.errors import StartupError
+from warmturn_server.models.formats.safetensors_files import read_checkpoint
 
 pytestmark = pytest.mark.integration
 
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 4096}
 KEPT = 1e-4
-
-
-def write_pair(folder, quantize, settings, family=None):
-    """`quantize` turns a matrix into its dequantized values and the arrays to store. Returns both folders."""
-    plain = write_family(folder / "plain", family, **SIZES) if family else write_tiny_model(folder / "plain", **SIZES)
-    weights, stored = load_file(plain / "model.safetensors"), {}
-    for name, values in weights.items():
-        parts = {"weight": values}
-        if name.endswith("_proj.weight"):
-            weights[name], parts = quantize(values)
-        else:  # so that only the quantized matrices could lose anything
-            weights[name] = parts["weight"] = values if values.ndim == 1 else on_the_int8_grid(values)
-        stored |= {
-            name.removesuffix("weight") + key if name.endswith("weight") else name: np.ascontiguousarray(part)
-            for key, part in parts.items()
-        }
-    save_file(
-        {k: np.ascontiguousarray(v, np.float32) for k, v in weights.items()},
-        plain / "model.safetensors",
-        {"format": "pt"},
-    )
-    return with_weights(shutil.copytree(plain, folder / "quantized"), stored, settings), plain
-
-
-def with_weights(folder, arrays, settings):
-    save_file(arrays, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    return folder
-
-
-def on_the_int8_grid(values):
-    blocks = values.reshape(-1, 32)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / 127
-    return (np.rint(blocks / step) * step).reshape(values.shape)
 
 
 def assert_loses_only_what_int8_does(quantized, plain, data_dir):
@@ -62,57 +25,20 @@ def assert_loses_only_what_int8_does(quantized, plain, data_dir):
     )
 
 
-def asymmetric(values, bits, groups):
-    """Returns the dequantized values, and codes, zero points and scales with inputs before outputs."""
-    top, columns = 2**bits - 1, [values[:, groups == group] for group in range(groups.max() + 1)]
-    scales = np.array([(np.ptp(part, axis=1) / top) for part in columns], np.float16)
-    zeros = np.rint(np.array([-part.min(axis=1) for part in columns]) / scales).clip(0, top).astype(np.int64)
-    codes = (np.rint(values.T / scales[groups]) + zeros[groups]).clip(0, top).astype(np.int64)
-    return ((codes - zeros[groups]) * scales[groups].astype(np.float32)).T, codes, zeros, scales
-
-
-def words(fields, bits):
-    """Packs each row into int32, lowest bits first."""
-    numbers = (sum(int(field) << bits * place for place, field in enumerate(row)) for row in fields)
-    return np.array([np.frombuffer(n.to_bytes(fields.shape[1] * bits // 8, "little"), np.int32) for n in numbers])
-
-
-def awq(group_size):
-    def quantize(values):
-        exact, codes, zeros, scales = asymmetric(values, 4, np.arange(values.shape[1]) // group_size)
-        order = (np.arange(0, len(values), 8)[:, None] + [0, 2, 4, 6, 1, 3, 5, 7]).ravel()
-        return exact, {"qweight": words(codes[:, order], 4), "qzeros": words(zeros[:, order], 4), "scales": scales}
-
-    return quantize, {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM", "zero_point": True}
-
-
-def gptq(bits, group_size, *, desc_act=False, version="gptq"):
-    def quantize(values):
-        groups = np.arange(width := values.shape[1]) // (group_size if group_size > 0 else width)
-        groups = np.random.default_rng(len(values)).permutation(groups) if desc_act else groups
-        exact, codes, zeros, scales = asymmetric(values, bits, groups)
-        stored = {"qweight": words(codes.T, bits).T, "qzeros": words((zeros - (version == "gptq")) % 2**bits, bits)}
-        return exact, stored | {"scales": scales, "g_idx": groups.astype(np.int32)}
-
-    settings = {"bits": bits, "group_size": group_size, "desc_act": desc_act, "checkpoint_format": version}
-    return quantize, {"quant_method": "gptq", **settings}
-
-
-PACKINGS = {
-    "awq": awq(128),
-    "awq in groups of 16": awq(16),
-    "gptq": gptq(4, 64),
-    "gptq in activation order": gptq(4, 32, desc_act=True),
-    "gptq v2 in 8 bits": gptq(8, -1, version="gptq_v2"),
-    "gptq in 3 bits": gptq(3, 128),
-    "gptq in 2 bits": gptq(2, 32),
-}
-
-
 @pytest.mark.parametrize("name", PACKINGS)
 def test_awq_and_gptq_keep_their_values(tmp_path, name):
     quantized, plain = write_pair(tmp_path, *PACKINGS[name])
     assert error_of_kept_weights(quantized, tmp_path, plain) < KEPT
+
+
+@pytest.fixture(scope="module")
+def from_makers(tmp_path_factory):
+    return quantizers.write_all(tmp_path_factory.mktemp("quantized"))
+
+
+@pytest.mark.parametrize("name", quantizers.CASES)
+def test_what_the_makers_packed_keeps_its_values(from_makers, tmp_path, name):
+    assert error_of_kept_weights(from_makers / name / "quantized", tmp_path, from_makers / name / "plain") < KEPT
 
 
 def test_awq_experts_keep_their_values(tmp_path):
@@ -162,35 +88,48 @@ def test_fp8_loads(tmp_path, block):
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
 def test_compressed_tensors(tmp_path, weights, form):
-    import torch
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, fake_quantize
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    arguments = QuantizationArgs(**weights)
-    scheme = QuantizationScheme(targets=["Linear"], weights=arguments, format=form)
-
-    def quantize(values):
-        weight = torch.tensor(values)
-        shape = {"tensor": (1, -1), "channel": (len(weight), 1, -1), "group": (len(weight), -1, arguments.group_size)}
-        groups = weight.reshape(shape[weights["strategy"]])
-        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments)
-        state = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
-        stored = BaseCompressor.get_value_from_registry(form).compress(state, scheme)
-        as_numpy = {
-            k: v.float().numpy().astype(ml_dtypes.float8_e4m3fn) if v.dtype is torch.float8_e4m3fn else v.numpy()
-            for k, v in stored.items()
-        }
-        return fake_quantize(weight, scale, zero, arguments).numpy(), as_numpy
-
-    settings = {"quant_method": "compressed-tensors", "format": form}
-    quantized, plain = write_pair(
-        tmp_path, quantize, settings | {"config_groups": {"all": scheme.model_dump(mode="json")}}
-    )
+    quantized, plain = write_pair(tmp_path, *compressed_tensors(weights, form))
     if form == "float-quantized":
         assert_loses_only_what_int8_does(quantized, plain, tmp_path)
     else:
         assert error_of_kept_weights(quantized, tmp_path, plain) < KEPT
+
+
+@pytest.mark.parametrize(
+    ("scheme", "is_compressed"),
+    [("mixed", True), ("mixed", False), ("FP8_BLOCK", True), ("FP8_DYNAMIC", False)],
+)
+def test_a_whole_model_that_compressed_tensors_saved(tmp_path, scheme, is_compressed):
+    """Its own loader is the reference. It rounds the weights that were saved as floats, as it runs."""
+    import torch
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    def integers(bits, *targets):
+        return {"targets": targets, "weights": {"num_bits": bits, "strategy": "group", "group_size": 32}}
+
+    mixed = {"a": integers(4, "Linear"), "b": integers(8, "re:.*mlp.*"), "c": integers(3, "model.layers.1.mlp.up_proj")}
+    config = QuantizationConfig(config_groups=mixed if scheme == "mixed" else {scheme: ["Linear"]}, ignore=["lm_head"])
+    model, expected = reference_model(folder := write_tiny_model(tmp_path / "model", **SIZES)), {}
+    apply_quantization_config(model, config)
+    for name, module in model.named_modules():
+        if own := getattr(module, "quantization_scheme", None):
+            down, across = module.weight_scale.shape
+            blocks = module.weight.reshape(down, len(module.weight) // down, across, -1)
+            scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), own.weights)
+            module.weight_scale.data.copy_(scale)
+            expected[f"{name}.weight"] = fake_quantize(module.weight, scale, zero, own.weights).numpy()
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=None if is_compressed else "dense")
+    with torch.no_grad():
+        if is_compressed:
+            compressor.compress_model(model)
+        model.save_pretrained(folder)
+    compressor.update_config(str(folder))
+    tensors = read_checkpoint(folder).tensors
+    assert len(expected) == 14
+    for name, values in expected.items():
+        np.testing.assert_allclose(tensors[name]().read(), values, atol=1e-7, err_msg=name)
 
 
 def test_mxfp4_experts_keep_their_values(tmp_path):

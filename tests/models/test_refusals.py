@@ -68,6 +68,30 @@ FAULTS = {
     "version 'gemv'": config(quantization_config={"quant_method": "awq", "version": "GEMV"}),
     "format 'marlin'": config(quantization_config={"quant_method": "gptq", "checkpoint_format": "marlin"}),
     "format 'lut-b'": config(quantization_config={"quant_method": "compressed-tensors", "format": "lut-b"}),
+    "with rotation, which rotates": config(quantization_config={"quant_method": "gptq", "rotation": "hadamard"}),
+    "with adapter, which corrects": config(quantization_config={"quant_method": "gptq", "adapter": {"rank": 8}}),
+    "format 'gptq_p'": config(quantization_config={"quant_method": "gptq", "checkpoint_format": "gptq_p"}),
+    "backend 'llm-awq'": config(quantization_config={"quant_method": "awq", "backend": "llm-awq"}),
+    "format 'sparse-bitmask'": config(
+        compression_config={"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}}
+    ),
+    "num_bits 4": config(
+        quantization_config={
+            "quant_method": "compressed-tensors",
+            "config_groups": {"all": {"weights": {"type": "float", "num_bits": 4}}},
+        }
+    ),
+    "qweight is packed, but config.json": tensor("lm_head.qweight", np.ones((8, 288), np.int32)),
+    "is_causal False": config(is_causal=False),
+    "'rope_theta' in per_layer_config": config(per_layer_config={"1": {"rope_theta": 9}}),
+    "rope settings for 'full_attention' alone": config(rope_parameters={"full_attention": {"rope_theta": 9}}),
+    "type 'yarn', but there is also the rope_type 'default'": config(
+        rope_parameters={"rope_type": "default"}, rope_scaling={"type": "yarn", "factor": 4}
+    ),
+    "is 64 for the model, and 32 in its rope settings": config(
+        original_max_position_embeddings=64, rope_scaling={"type": "yarn", "original_max_position_embeddings": 32}
+    ),
+    "is LongRoPE": config(rope_scaling={"type": "yarn", "short_factor": [1] * 8}),
     "no model.norm.weight_scale": tensor(NORM, np.ones(64, ml_dtypes.float8_e4m3fn)),
     "head size of 24": config(head_dim=24),
     "multiple of num_key_value_heads": config(num_key_value_heads=3),

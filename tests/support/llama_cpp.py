@@ -1,6 +1,7 @@
 """Makes GGUF files with llama.cpp's own converter. As a script, it takes the converter's command lines as JSON."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,19 +13,32 @@ TOOLS = ROOT / "build/llama-quantize/bin"
 
 
 def convert(*jobs):
-    """A job is a checkpoint, the file to write, and options. They share a process, since importing torch is slow."""
+    """A job is a checkpoint or an adapter, the file to write, and options. They share one slow import of torch."""
     lines = [[str(folder), "--outfile", str(file), *options] for folder, file, *options in jobs]
     done = subprocess.run([sys.executable, "-m", __name__, json.dumps(lines)], capture_output=True, text=True)
     assert not done.returncode, done.stderr[-3000:]
 
 
 def quantize(source, file, kind):
-    if not (TOOLS / "llama-quantize").exists():
+    _run("llama-quantize", source, file, kind)
+    return file
+
+
+def embed(file, text, *options):
+    """Returns llama.cpp's own embedding of a text, pooled as the file says, at unit length."""
+    exact = "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
+    output = _run("llama-embedding", "-m", file, "-p", text, "--embd-output-format", "array", *exact, *options)
+    return json.loads(output)[0]
+
+
+def _run(tool, *arguments):
+    if not (TOOLS / tool).exists():
         import pytest
 
-        pytest.skip(f"{MISSING_PROGRAM}llama-quantize")
-    subprocess.run([TOOLS / "llama-quantize", source, file, kind], check=True, capture_output=True)
-    return file
+        pytest.skip(f"{MISSING_PROGRAM}{tool}")
+    done = subprocess.run([TOOLS / tool, *arguments], capture_output=True, text=True, errors="replace")
+    assert not done.returncode, done.stderr[-3000:]
+    return done.stdout
 
 
 def _run_converter(lines):
@@ -41,7 +55,10 @@ def _run_converter(lines):
 
     TextModel.prepare_metadata = prepare_metadata
     for sys.argv[1:] in lines:
-        convert_hf_to_gguf.main()
+        if Path(sys.argv[1], "adapter_config.json").exists():
+            runpy.run_path(str(LLAMA_CPP / "convert_lora_to_gguf.py"), run_name="__main__")
+        else:
+            convert_hf_to_gguf.main()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ class _Pooling:
 class _PoolingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Pooling.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     POOLING_UNSPECIFIED: _Pooling.ValueType  # 0
-    """The same as `POOLING_MEAN`."""
+    """The model's own pooling and normalization, if its files state them, and otherwise `POOLING_MEAN`."""
     POOLING_MEAN: _Pooling.ValueType  # 1
     """One vector: the mean over all tokens."""
     POOLING_LAST: _Pooling.ValueType  # 2
@@ -39,7 +39,7 @@ class Pooling(_Pooling, metaclass=_PoolingEnumTypeWrapper):
     """How the states of a text's tokens become vectors."""
 
 POOLING_UNSPECIFIED: Pooling.ValueType  # 0
-"""The same as `POOLING_MEAN`."""
+"""The model's own pooling and normalization, if its files state them, and otherwise `POOLING_MEAN`."""
 POOLING_MEAN: Pooling.ValueType  # 1
 """One vector: the mean over all tokens."""
 POOLING_LAST: Pooling.ValueType  # 2
@@ -430,12 +430,12 @@ class EmbedRequest(google.protobuf.message.Message):
     POOLING_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
     pooling: Global___Pooling.ValueType
-    """The default is the mean."""
+    """The default is the model's own."""
     normalize: builtins.bool
     """Scales each vector to length 1."""
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Up to 2,048, each read as `ScoreRequest.text` is."""
+        """Up to 2,048, each read as `ScoreRequest.text` is. A model that states its pooling adds its prompt and end token."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:

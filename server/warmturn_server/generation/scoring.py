@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from enum import Enum, auto
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
+from warmturn_server.models.embedding import EmbeddingConfig, Pooling
 from warmturn_server.runtime.batch import Rows, max_rows_per_request
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 from warmturn_server.util.workers import SMALL_BYTES, off_loop, steps_off_loop
@@ -29,14 +29,6 @@ Text = tuple[str, Sequence[int]]  # either it or its token ids
 
 OUTPUT_BYTES_PER_TENANT = 64 << 20  # of logits and hidden states that are being computed or sent
 _TEXTS_AT_ONCE = 16
-
-
-class Pooling(Enum):
-    """How a text's hidden states become its embedding."""
-
-    MEAN = auto()
-    LAST = auto()
-    PER_TOKEN = auto()
 
 
 @dataclass(frozen=True)
@@ -116,18 +108,28 @@ class Scorer:
         self,
         texts: Sequence[str],
         token_ids: Sequence[int],
-        pooling: Pooling,
+        config: EmbeddingConfig,
+        pooling: Pooling | None,
         normalize: bool,
         send: Callable[[Vectors], Awaitable[None]],
     ) -> None:
-        """Sends the final hidden states of each text, pooled or for each token."""
+        """Sends the final hidden states of each text, pooled or for each token.
+
+        Without a `pooling`, they are the embeddings that the model's `config` describes.
+        """
         if Output.HIDDEN_STATES not in self._widths:
             message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
             raise RequestError(Reason.NO_HIDDEN_STATES, message)
+        if not pooling:
+            if config.problem:
+                message = f"this model's own embeddings cannot be reproduced: {config.problem}"
+                raise RequestError(Reason.NO_HIDDEN_STATES, message)
+            pooling, normalize = config.pooling, normalize or config.normalizes
         check_count("texts", len(texts), "entries", MAX_EMBED_TEXTS)
         if bool(texts) == bool(token_ids):
             raise invalid("texts", "or token_ids must be given, and not both")
-        steps = steps_off_loop(sum(map(len, texts)) + len(token_ids) // 16, self._tokenize(texts, token_ids))
+        work = sum(map(len, texts)) + len(texts) * len(config.prompt) + len(token_ids) // 16
+        steps = steps_off_loop(work, self._tokenize(texts, token_ids, config))
         sequences = [ids async for step in steps for ids in step]
         self._engine.check_fits(max(map(len, sequences)))
 
@@ -151,13 +153,18 @@ class Scorer:
                 for task in tasks:
                     task.cancel()
 
-    def _tokenize(self, texts: Sequence[str], token_ids: Sequence[int]) -> Iterator[list[Sequence[int]]]:
+    def _tokenize(
+        self, texts: Sequence[str], token_ids: Sequence[int], config: EmbeddingConfig
+    ) -> Iterator[list[Sequence[int]]]:
         """Yields the sequences a few at a time. They may be millions of tokens, so they are not lists."""
         step: list[Sequence[int]] = [self._model.input_ids("", token_ids)] if token_ids else []
         size = 0
         for index, text in enumerate(texts):
-            step.append(array("i", self._model.input_ids(text, (), field=f"texts[{index}]")))
-            if (size := size + len(text)) > SMALL_BYTES:
+            ids = self._model.input_ids(text and config.prompt + text, (), field=f"texts[{index}]")
+            if config.end_ids:  # they must fit the context too
+                ids = self._model.input_ids("", [*ids, *config.end_ids])
+            step.append(array("i", ids))
+            if (size := size + len(config.prompt) + len(text)) > SMALL_BYTES:
                 yield step
                 step, size = [], 0
         yield step

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
+from warmturn_server.models.embedding import EmbeddingConfig
 
 # Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
 REFERENCE_GRAPH = "reference.onnx"
@@ -135,6 +137,7 @@ class CompiledModel:
     target: Target
     shape: ModelShape
     fingerprint: str
+    embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
 
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
         """Returns the path of the graph for a layout and cache type."""
@@ -178,6 +181,7 @@ class ExportedModel:
     target: Target
     shape: ModelShape
     fingerprint: str
+    embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
 
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
         return self.export.path

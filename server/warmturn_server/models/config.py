@@ -8,6 +8,7 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.files import Json
 
 _USUAL_WINDOW = 4096
+_SHARED_WITH_TEXT_MODEL = ("tie_word_embeddings", "quantization_config", "compression_config")
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,18 @@ class Config:
             raise StartupError(f"{self.file}: {key} must be a list of {length or 'some'} numbers, not {quoted(values)}")
         return values
 
+    def strings(self, key: str) -> list[str]:
+        """Returns a list of strings, which is empty if the key is absent."""
+        values = self.get(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise StartupError(f"{self.file}: {key} must be a list of strings, not {quoted(values)}")
+        return values
+
     def text_model(self) -> "Config":
         """Returns the language model's settings, also from a model that wraps it with vision or audio."""
         if "text_config" not in self:
             return self
-        shared = {key: self.get(key) for key in ("tie_word_embeddings", "quantization_config") if key in self}
+        shared = {key: self.get(key) for key in _SHARED_WITH_TEXT_MODEL if key in self}
         return Config({"model_type": self.get("model_type"), **self.section("text_config").values, **shared}, self.file)
 
     def with_text_settings(self, changes: Mapping[str, object]) -> "Config":

@@ -14,7 +14,11 @@ Json = dict[str, Any]
 
 GENAI_CONFIG = "genai_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+# sentence-transformers' files
+MODULES_FILE, POOLING_CONFIG = "modules.json", "1_Pooling/config.json"
+SENTENCE_CONFIG, ENCODER_CONFIG = "config_sentence_transformers.json", "sentence_bert_config.json"
 # All that is ever read beside the weights.
 TEXT_FILES = (
     "config.json",
@@ -24,7 +28,9 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     TEMPLATE_FILE,
+    PROCESSOR_TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,
+    *(MODULES_FILE, POOLING_CONFIG, SENTENCE_CONFIG, ENCODER_CONFIG),
 )
 
 
@@ -70,15 +76,19 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 text: {error}") from error
 
 
+def read_json_value(path: Path) -> object:
+    """Returns a file's JSON value, of any type."""
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+
+
 def read_json(path: Path, *, optional: bool = False) -> Json:
     """Returns a file's JSON object. An `optional` file that is missing gives an empty one."""
     if optional and not path.exists():
         return {}
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
+    if not isinstance(content := read_json_value(path), dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
 

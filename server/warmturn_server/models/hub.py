@@ -1,6 +1,7 @@
 """Finds a model or an adapter, in a folder or on the Hugging Face Hub, and tells from its files what kind it is."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +14,13 @@ from warmturn_server.models.compiler import manifest
 from warmturn_server.models.config import Config
 from warmturn_server.models.downloads import DEEPEST_FOLDER, Repository, from_hub, list_files
 from warmturn_server.models.files import TEXT_FILES, no_tokenizer, read_json, user_path
-from warmturn_server.models.formats.gguf.header import part_names
+from warmturn_server.models.formats.gguf.header import has_magic, part_names, read_type
+from warmturn_server.models.formats.gguf.lora import GgufAdapter
 from warmturn_server.models.formats.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from warmturn_server.models.formats.safetensors_files import SHARD_INDEX, SINGLE_FILE, no_safetensors, shard_names
 from warmturn_server.models.onnx_import import Export, choose_file, text_folder
+
+_WEIGHT_TYPE = re.compile(r"q\d|f16|f32|fp\d")
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class Location:
 def local_path(model: str) -> Path | None:
     """Returns the folder or the GGUF file that `--model` names, or None if it names neither."""
     path = user_path(model)
-    if os.path.isfile(path) and not _is_gguf(path.name):  # noqa: PTH113  (pathlib's raises for a name that is too long)
+    # pathlib's raises for a name that is too long.
+    if os.path.isfile(path) and not (_is_gguf(path.name) or has_magic(path)):  # noqa: PTH113
         choice = f", with --onnx-file {path.name}" if path.suffix == ".onnx" else ""
-        raise StartupError(f"{model} is a file: give the folder that holds it{choice}, or a file that ends in .gguf")
+        raise StartupError(f"{model} is a file: give the folder that holds it{choice}, or a GGUF file")
     return path if model and os.path.exists(path) else None  # noqa: PTH110
 
 
@@ -63,9 +68,21 @@ def locate(
     return _find(model, revision, identify, searches_deep=bool(onnx_file or gguf_file))
 
 
-def locate_adapter(name: str) -> Adapter:
+def locate_adapter(name: str) -> Adapter | GgufAdapter:
     """Finds an adapter, and downloads its files."""
-    adapter = _find(name, None, lambda files: Location(files.root, adapter=_fetch_adapter(files))).adapter
+
+    def identify(files: Repository) -> Location:
+        if ADAPTER_CONFIG in files.names or not (names := _gguf_files(files, "adapter")):
+            return Location(files.root, adapter=_fetch_adapter(files))
+        if len(names) > 1:
+            raise StartupError(f"{name} has several GGUF files, so give --adapter the path of one: {', '.join(names)}")
+        files.fetch(names)
+        return Location(files.root, gguf=files.root / names[0])
+
+    if (path := local_path(name)) and path.is_file():
+        return GgufAdapter(path)
+    location = _find(name, None, identify)
+    adapter = GgufAdapter(location.gguf) if location.gguf else location.adapter
     assert adapter is not None
     return adapter
 
@@ -132,7 +149,7 @@ def _identify(files: Repository, onnx_file: str | None, gguf_file: str | None) -
 
 def _fetch_adapter(files: Repository) -> Adapter:
     if ADAPTER_CONFIG not in files.names:
-        raise StartupError(f"{files.name} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter")
+        raise StartupError(f"{files.name} has no {ADAPTER_CONFIG} and no GGUF adapter, so it is not an adapter")
     files.fetch([ADAPTER_CONFIG])
     adapter = Adapter(files.root)
     if ADAPTER_WEIGHTS not in files.names:
@@ -145,8 +162,7 @@ def _choose_gguf(files: Repository, wanted: str | None) -> str:
     """Returns the file with this path, or else the only one whose name has it in it, such as Q4_K_M."""
     if wanted and wanted in files.names and _is_gguf(wanted):
         return wanted
-    # A projector is a model's vision part.
-    models = sorted({part_names(name)[0] for name in files.names if _is_gguf(name) and "mmproj" not in name.lower()})
+    models = _gguf_files(files, "model", "adapter")  # an adapter beside its base must not be left out unnoticed
     if not models and not wanted:
         raise no_safetensors(files.name, sorted(files.names))
     matches = [name for name in models if (wanted or "").lower() in name.lower()]
@@ -154,6 +170,23 @@ def _choose_gguf(files: Repository, wanted: str | None) -> str:
         problem = f"no GGUF file like {quoted(wanted)}" if not matches else "several GGUF files"
         raise StartupError(f"{files.name} has {problem}; --gguf-file can choose from: {', '.join(matches or models)}")
     return matches[0]
+
+
+def _gguf_files(files: Repository, *types: str) -> list[str]:
+    """Returns the GGUF files of these types, with a split one under the name of its first part."""
+    names = [name for name in files.names if _is_gguf(name) or ("/" not in name and has_magic(files.root / name))]
+    firsts = {part_names(name)[0] for name in names}
+    return sorted(name for name in firsts if _gguf_type(files.root / name) in (*types, None))
+
+
+def _gguf_type(path: Path) -> str | None:
+    """Returns what a file holds, or None if that is not known. One that is not downloaded goes by its name."""
+    try:
+        return read_type(path)
+    except StartupError:
+        name = path.name.lower()
+        is_imatrix = "imatrix" in name and not _WEIGHT_TYPE.search(name)  # a model that was made with one may say so
+        return "mmproj" if "mmproj" in name else "imatrix" if is_imatrix else None
 
 
 def _is_gguf(name: str) -> bool:

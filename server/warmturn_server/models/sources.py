@@ -11,9 +11,11 @@ from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.compile_cache import compile_cached, mark_in_use
 from warmturn_server.models.compiler.fingerprint import fingerprint
 from warmturn_server.models.compiler.manifest import Identity
+from warmturn_server.models.embedding import EmbeddingConfig
 from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, keep_text_files, read_json, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.gguf.checkpoint import read_gguf
+from warmturn_server.models.formats.gguf.lora import GgufAdapter
 from warmturn_server.models.formats.lora import Adapter
 from warmturn_server.models.formats.safetensors_files import read_checkpoint
 from warmturn_server.models.onnx_import import Export
@@ -60,12 +62,24 @@ class Source:
         return isinstance(self.weights, Checkpoint) and self.weights.is_bf16
 
     @property
+    def overflows_fp16(self) -> bool:
+        """Whether our graphs of it can have activations past fp16's range. An export's types are its exporter's."""
+        model_type = read_json(self.folder / "config.json", optional=True).get("model_type")
+        return not self.export and str(model_type).startswith("gemma")
+
+    @property
     def export(self) -> Export | None:
         """The ONNX export, if it is one."""
         return self.weights if isinstance(self.weights, Export) else None
 
     def prepare(self, target: Target, data_dir: Path) -> Model:
         """Returns the model for the runtime to load, compiling a checkpoint unless that is cached."""
+        embedding = EmbeddingConfig.read(self.folder)
+        if embedding.problem:
+            log.warning("%s will refuse to give its own embeddings: %s", self.name, embedding.problem)
+        return replace(self._loadable(target, data_dir), embedding=embedding)
+
+    def _loadable(self, target: Target, data_dir: Path) -> Model:
         match self.weights:
             case Checkpoint() as checkpoint:
                 compiled = compile_cached(checkpoint, target, data_dir, self.identity)
@@ -97,7 +111,10 @@ def open_source(choice: ModelChoice, data_dir: Path) -> Source:
         identity = identity._replace(revision=location.commit or identity.revision)
         return Source(identity, folder, compiled.shape, compiled, compiled.target.device, compiled.target.precision)
     checkpoint = _read_weights(location, data_dir)
-    if adapter and not (location.adapter and location.adapter.folder.samefile(adapter.folder)):
+    if isinstance(adapter, GgufAdapter):
+        log.info("merging the adapter %s", adapter.path)
+        checkpoint = adapter.merge_into(checkpoint)
+    elif adapter and not (location.adapter and location.adapter.folder.samefile(adapter.folder)):
         checkpoint = _with_adapter(checkpoint, adapter, data_dir)
     if checkpoint.quantization:
         log.info("%s has weights that are quantized as %s", name, checkpoint.quantization)

@@ -6,6 +6,7 @@ from pathlib import Path
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.files import (
     GENAI_CONFIG,
+    PROCESSOR_TEMPLATE_FILE,
     TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,
     Json,
@@ -39,6 +40,8 @@ class TextConfig:
             template: str | None = _read_template(template_file or folder / TEMPLATE_FILE)
         else:
             template = _default_template(config.get("chat_template"))
+        if not template and (folder / PROCESSOR_TEMPLATE_FILE).exists():  # where a model with vision may keep it
+            template = _read_template(folder / PROCESSOR_TEMPLATE_FILE)
         end_ids = _end_ids(folder / GENAI_CONFIG, read_section(folder / GENAI_CONFIG, "model"))
         end_ids |= _end_ids(folder / "config.json", read_section(folder / "config.json", "text_config"))
         for path in (folder / "config.json", folder / "generation_config.json"):

@@ -25,7 +25,7 @@ HI = [{"role": "user", "content": "Hi"}]
 BODIES = {
     "chat/completions": {"model": "m", "messages": HI, "max_tokens": 2},
     "completions": {"model": "m", "prompt": "Hi", "max_tokens": 2},
-    "embeddings": {"model": "m", "input": "Hi"},
+    "embeddings": {"model": "tiny", "input": "Hi"},
     "responses": {"model": "m", "input": HI, "max_output_tokens": 2},
     "conversations": {"items": HI},
 }

@@ -11,17 +11,16 @@ from warmturn_server.frontend.grpc.convert import Write
 from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
 from warmturn_server.generation.events import Answer, Send, discard
 from warmturn_server.generation.limits import check_count
-from warmturn_server.generation.scoring import Pooling, Scores, Vectors
+from warmturn_server.generation.scoring import Scores, Vectors
 from warmturn_server.generation.settings import Settings
+from warmturn_server.models.embedding import Pooling
 from warmturn_server.text.messages import Conversation, weight
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelService"]
 _IDS_AT_ONCE = 4096
-_POOLINGS = {pb.POOLING_UNSPECIFIED: Pooling.MEAN} | {
-    pb.Pooling.Value(f"POOLING_{kind.name}"): kind for kind in Pooling
-}
+_POOLINGS = {pb.POOLING_UNSPECIFIED: None} | {pb.Pooling.Value(f"POOLING_{kind.name}"): kind for kind in Pooling}
 
 
 class ModelService:
@@ -97,9 +96,8 @@ class ModelService:
             rows = [pb.Vector(values=row) for row in vectors.rows.tolist()]
             return write(pb.EmbedResponse(index=vectors.index, vectors=rows, token_count=vectors.token_count))
 
-        await self._scorer(tenant).embed(
-            request.texts, request.token_ids, _POOLINGS[request.pooling], request.normalize, send
-        )
+        config, pooling = self._model.compiled.embedding, _POOLINGS[request.pooling]
+        await self._scorer(tenant).embed(request.texts, request.token_ids, config, pooling, request.normalize, send)
 
     @read_only
     async def Tokenize(self, request: pb.TokenizeRequest, tenant: str) -> pb.TokenizeResponse:

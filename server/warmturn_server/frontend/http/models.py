@@ -8,15 +8,20 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from warmturn_server.errors import quoted
 from warmturn_server.frontend.http import fields
-from warmturn_server.frontend.http.errors import bad_value, not_found
+from warmturn_server.frontend.http.errors import HttpError, bad_value, not_found
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS
-from warmturn_server.generation.scoring import Pooling, Vectors
+from warmturn_server.generation.scoring import Vectors
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.models.files import Json
 
 _STARTED_AT = int(time.time())
+_TOKEN_IDS_PROBLEM = (
+    "has token ids, which clients make with OpenAI's tokenizer and not this model's: send text, which in LangChain "
+    "takes check_embedding_ctx_length=False. gRPC's Embed takes this model's own ids"
+)
 
 
 class _EmbeddingRequest(Struct, kw_only=True):
@@ -39,28 +44,31 @@ async def retrieve_model(http: Exchange) -> None:
 
 
 async def embed(http: Exchange) -> None:
-    """Returns each input's mean hidden state, at unit length."""
+    """Returns each input's embedding, pooled as the model says and at unit length."""
 
-    def read(body: Json) -> tuple[_EmbeddingRequest, Sequence[str | list[int]]]:
+    def read(body: Json) -> tuple[_EmbeddingRequest, list[str]]:
         request = fields.read_body(body, _EmbeddingRequest)
-        return request, fields.read_texts(request.input, "input", MAX_EMBED_TEXTS)
+        inputs = fields.read_texts(request.input, "input", MAX_EMBED_TEXTS)
+        if not (texts := [own for own in inputs if isinstance(own, str)]):
+            raise bad_value("input", _TOKEN_IDS_PROBLEM)
+        return request, texts
 
     async def keep(vectors: Vectors) -> None:
         http.hold(vectors.rows.nbytes)
         found.append(vectors)
 
-    request, inputs = await http.read(read)
+    request, texts = await http.read(read)
+    model = http.backend.model
+    # Any name will do for a reply, but a vector is useless beside those of the model that the caller meant.
+    if request.model != (name := model.identity.name):
+        message = f"model {quoted(request.model)} was not found: for this server's embeddings, name {quoted(name)}"
+        raise HttpError(404, "model_not_found", message, "model")
     scorer, found = http.backend.scorer(http.tenant), list[Vectors]()
     width = http.backend.engine.output_widths.get(Output.HIDDEN_STATES)
     if width and request.dimensions not in (None, width):
         raise bad_value("dimensions", f"can only be {width} for this model, not {request.dimensions}")
-    if texts := [own for own in inputs if isinstance(own, str)]:
-        await scorer.embed(texts, (), Pooling.MEAN, True, keep)
-    for token_ids in (own for own in inputs if not isinstance(own, str)):
-        if not token_ids:
-            raise bad_value("input", "has an empty list of tokens")
-        await scorer.embed((), token_ids, Pooling.MEAN, True, keep)
-    body = _encode(found, http.backend.model.identity.name, is_base64=request.encoding_format == "base64")
+    await scorer.embed(texts, (), model.compiled.embedding, None, True, keep)
+    body = _encode(found, name, is_base64=request.encoding_format == "base64")
     await http.send_json_in_parts(body)
 
 

@@ -21,7 +21,7 @@ from warmturn_server.models.cache_specs import CacheSpec
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.config import Config
-from warmturn_server.models.formats import quantized
+from warmturn_server.models.formats import quantization_config
 
 
 class Architecture(Protocol):
@@ -83,7 +83,9 @@ def for_config(config: Config) -> Architecture:
         )
     if isinstance(classes, list) and classes and not any(str(name).endswith(_CAUSAL_ENDINGS) for name in classes):
         raise StartupError(f"config.json: the architecture {quoted(classes)} is not a causal language model")
-    quantized.settings(config)
+    config.require("is_causal", True)
+    config.require("use_bidirectional_attention", False, "vision")
+    quantization_config.read(config)
     architecture = family(config)
     architecture.shape  # noqa: B018  (finds the faults of config.json before any weights are downloaded)
     return architecture

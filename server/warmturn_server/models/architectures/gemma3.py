@@ -33,7 +33,6 @@ class Gemma3(Llama):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.require("hidden_activation", "gelu_pytorch_tanh")
-        config.require("use_bidirectional_attention", False, "vision")
         config.require("attn_logit_softcapping", None)
         self.embedding_scale = self.width**0.5
         self.logit_cap = config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None

@@ -32,6 +32,7 @@ class Gemma4(Gemma3):
         "rope_parameters": _USUAL_ROPE,
     }
     norm_offset: ClassVar = 0
+    settings_by_layer: ClassVar = ("head_dim", "num_key_value_heads", "intermediate_size")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, model_shape
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.models.compiler import rotary
@@ -36,6 +37,7 @@ class Llama:
     gate: ClassVar = Gate.SILU
     norm_offset: ClassVar = 0  # 1 where norms multiply by 1 + weight
     may_rotate_part_of_a_head: ClassVar = False
+    settings_by_layer: ClassVar[tuple[str, ...]] = ()  # those that per_layer_config may change
     embedding_scale = branch_scale = logit_scale = 1.0
     logit_cap: float | None = None
     experts: Experts | None = None
@@ -44,6 +46,9 @@ class Llama:
         self.config = config = config.with_defaults({"rms_norm_eps": 1e-6, "rope_theta": 10_000, **self.defaults})
         if self.gate is Gate.SILU:
             config.require("hidden_act", "silu", "swish")
+        for layer in (by_layer := config.section("per_layer_config")).values:
+            if others := by_layer.section(layer).values.keys() - self.settings_by_layer:
+                raise StartupError(f"config.json: {quoted(min(others))} in per_layer_config is not supported")
         self.num_layers = config.count("num_hidden_layers")
         self.width = config.count("hidden_size")
         self.epsilon = float(config.number("rms_norm_eps"))

@@ -12,6 +12,7 @@ from warmturn_server.models.config import Config
 Frequencies = NDArray[np.float32]
 
 _LONGEST_CONTEXT = 1 << 24  # positions are fp32, and each has a row in the tables
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,21 @@ def identity_rope(head_size: int, context_length: int) -> Rotary:
 
 
 def settings(config: Config) -> Config:
-    """Returns config.json with its rope settings at the top level, wherever it has them."""
-    return Config(
-        {**config.values, **config.section("rope_parameters").values, **config.section("rope_scaling").values}
-    )
+    """Returns config.json with its rope settings at the top level, wherever it has them.
+
+    Raises where those places disagree, since loaders differ in which one they follow.
+    """
+    places = [config, config.section("rope_parameters"), config.section("rope_scaling")]
+    if nested := [key for place in places[1:] for key, value in place.values.items() if isinstance(value, dict)]:
+        raise StartupError(f"config.json: rope settings for {quoted(nested[0])} alone are not supported in this model")
+    rope = Config({key: value for place in places for key, value in place.values.items()})
+    if "type" in places[2] and "rope_type" not in places[2] and rope.get("rope_type") not in (None, rope.get("type")):
+        kinds = f"{quoted(rope.get('type'))}, but there is also the rope_type {quoted(rope.get('rope_type'))}"
+        raise StartupError(f"config.json: rope_scaling has the type {kinds}: keep one")
+    if (length := config.get(_TRAINED_LENGTH)) not in (None, rope.get(_TRAINED_LENGTH)):
+        lengths = f"{quoted(length)} for the model, and {quoted(rope.get(_TRAINED_LENGTH))} in its rope settings"
+        raise StartupError(f"config.json: {_TRAINED_LENGTH} is {lengths}: set both to the same")
+    return rope
 
 
 def read(config: Config, head_size: int, *, may_be_partial: bool = False) -> Rotary:
@@ -73,9 +85,11 @@ def read(config: Config, head_size: int, *, may_be_partial: bool = False) -> Rot
         case "linear":
             return Rotary(base / np.float32(rope.number("factor")), context_length)
         case "llama3":
-            turns = base * rope.count("original_max_position_embeddings", context_length) / (2 * np.pi)
+            turns = base * rope.count(_TRAINED_LENGTH, context_length) / (2 * np.pi)
             kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
             return Rotary(_slow_down(base, rope.number("factor"), kept), context_length)
+        case "yarn" if "short_factor" in rope:  # an early Phi-3's name for it
+            raise StartupError("config.json: rope type 'yarn' with a short_factor is LongRoPE: write longrope instead")
         case "yarn":
             return _yarn(base, theta, context_length, rope)
         case other:
@@ -85,7 +99,7 @@ def read(config: Config, head_size: int, *, may_be_partial: bool = False) -> Rot
 
 def _longrope(base: Frequencies, context_length: int, rope: Config) -> Rotary:
     """Takes the short factors, and so the original context: past it the long ones would outdate every cached key."""
-    trained = rope.count("original_max_position_embeddings")
+    trained = rope.count(_TRAINED_LENGTH)
     short, long = (rope.numbers(key, len(base)) for key in ("short_factor", "long_factor"))
     if not all(short) or trained == 1:
         raise StartupError("config.json: longrope needs positive factors, and an original length over 1")
@@ -101,7 +115,7 @@ def _slow_down(base: Frequencies, factor: float, kept: NDArray[np.float64]) -> F
 
 
 def _yarn(base: Frequencies, theta: float, context_length: int, rope: Config) -> Rotary:
-    trained = rope.count("original_max_position_embeddings", context_length)
+    trained = rope.count(_TRAINED_LENGTH, context_length)
     factor = rope.number("factor", context_length / trained)
     if theta == 1:
         raise StartupError("config.json: yarn needs a rope_theta other than 1")

@@ -12,7 +12,7 @@ import numpy as np
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import read_json
-from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.formats.checkpoint import Checkpoint, Tensors
 from warmturn_server.models.formats.quantized import plain_tensor
 from warmturn_server.models.formats.safetensors_files import read_arrays
 from warmturn_server.models.formats.tensors import FileArray, Floats, Indices, Piece, Tensor
@@ -20,14 +20,17 @@ from warmturn_server.models.formats.tensors import FileArray, Floats, Indices, P
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
-_UNUSED = re.compile(r"vision|visual|audio|multi_modal|\.original_module\.")
+_TOKEN_ROWS = ".trainable_tokens_delta"  # in spite of its name, it replaces them
+_WRAPPERS = re.compile(r"\.(modules_to_save|token_adapter)\.")
+# Those of other modalities, and those that only training reads.
+_UNUSED = re.compile(r"vision|visual|audio|multi_modal|\.original_module\.|\.lora_(velora|monteclora)_")
 _EMBEDDINGS, _HEAD = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight"), "lm_head.weight"
 _UNSUPPORTED = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
-    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+    *("invocation_string", "target_parameters", "use_bdlora", "use_qalora"),
 )
 # The others also change the base model's weights.
-_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Adapter:
@@ -51,17 +54,13 @@ class Adapter:
 
     def merge_into(self, base: Checkpoint) -> Checkpoint:
         """Returns the checkpoint with the adapter's changes."""
-        tensors, config = dict(base.tensors), base.config
         arrays = read_arrays([self.folder / ADAPTER_WEIGHTS])
-        arrays = {
-            name.replace(".modules_to_save.", "."): own for name, own in arrays.items() if not _UNUSED.search(name)
-        }
+        arrays = {_WRAPPERS.sub(".", name): own for name, own in arrays.items() if not _UNUSED.search(name)}
         if not arrays:
             raise StartupError(f"{self.folder / ADAPTER_WEIGHTS} has no tensors for the language model")
-        embedding = next((name for name in _EMBEDDINGS if name in tensors), "")
-        stays_tied = self._settings.get("ensure_weight_tying") and not any(n.startswith("lm_head.") for n in arrays)
-        if embedding and _HEAD not in tensors and not stays_tied:  # PEFT changes one of a tied pair alone
-            tensors[_HEAD] = lambda: replace(base.tensors[embedding](), label=_HEAD)
+        config, embedding = base.config, _embedding_name(base.tensors)
+        is_tied = _HEAD not in base.tensors or bool(config.text_model().flag("tie_word_embeddings"))
+        tensors = with_own_head(base.tensors)  # PEFT changes one of a tied pair alone
 
         def in_base(name: str, array: FileArray) -> str:
             if not (found := next((n for n in (name, name.removeprefix("transformer.")) if n in tensors), None)):
@@ -69,16 +68,26 @@ class Adapter:
             return found
 
         modules: dict[str, dict[str, FileArray]] = defaultdict(dict)
+        token_rows: dict[str, tuple[FileArray, Indices]] = {}
         for name, array in arrays.items():
+            if name.endswith(_TOKEN_ROWS):
+                token_rows[in_base(name.replace(_TOKEN_ROWS, ".weight"), array)] = array, self._token_ids(array)
+                continue
             if part := _PART.fullmatch(name):
                 modules[in_base(f"{part[1]}.weight", array)][part[2]] = array
                 continue
             tensors[name := in_base(name, array)] = partial(plain_tensor, array)  # it was trained whole
             if name == embedding:  # with tokens added, perhaps
                 config = config.with_text_settings({"vocab_size": array.shape[0]})
+        if is_tied and embedding in token_rows:
+            token_rows.setdefault(_HEAD, token_rows[embedding])
+        for name, (array, token_ids) in token_rows.items():
+            tensors[name] = partial(_with_rows, tensors[name], array, token_ids)
         for name, parts in modules.items():
             is_transposed = config.get("model_type") == "gpt2" and name not in (_HEAD, embedding)
             tensors[name] = partial(self._merged, tensors[name], parts, is_transposed)
+        if is_tied and self._settings.get("ensure_weight_tying") and not any(n.startswith("lm_head.") for n in arrays):
+            tensors = with_own_head({name: own for name, own in tensors.items() if name != _HEAD})
         files = [*base.weight_files, self.folder / ADAPTER_WEIGHTS, self.folder / ADAPTER_CONFIG]
         return replace(base, config=config, tensors=tensors, weight_files=files)
 
@@ -105,6 +114,14 @@ class Adapter:
         merged = Tensor(first.file, base.label, base.shape, fetch)
         return merged.transposed() if is_transposed else merged
 
+    def _token_ids(self, array: FileArray) -> Indices:
+        """Returns the tokens whose rows an array holds. The setting is one list, or a list for each module."""
+        settings, key = self._settings, "trainable_token_indices"
+        if isinstance(settings.get(key), dict):
+            settings, module = settings.section(key), array.name.partition(".token_adapter.")[0]
+            key = next((target for target in settings.values if module.endswith(target)), key)
+        return np.array(settings.numbers(key), np.float64).clip(max=2**31).astype(np.int64)
+
     def _alpha(self, module: str) -> float:
         patterns = self._settings.section("alpha_pattern")
         try:
@@ -114,6 +131,34 @@ class Adapter:
                 f"{self._settings.file}: alpha_pattern has the bad key {quoted(error.pattern)}"
             ) from error
         return patterns.number(key) if key else self._settings.number("lora_alpha", 8)
+
+
+def with_own_head(tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
+    """Returns the tensors with a copy of the embedding as the head, if they have none."""
+    if _HEAD in tensors or not (embedding := _embedding_name(tensors)):
+        return dict(tensors)
+    return {**tensors, _HEAD: lambda: replace(tensors[embedding](), label=_HEAD)}
+
+
+def _embedding_name(tensors: Tensors) -> str:
+    return next((name for name in _EMBEDDINGS if name in tensors), "")
+
+
+def _with_rows(open_base: Callable[[], Tensor], array: FileArray, token_ids: Indices) -> Tensor:
+    """Returns an embedding or a head in which these tokens have the array's rows."""
+    base, trained = open_base(), plain_tensor(array)
+    if trained.shape != (len(token_ids), base.shape[-1]) or token_ids.max() >= base.num_rows:
+        raise StartupError(
+            f"{array.file}: {array.name} and trainable_token_indices do not fit the base model's {base.shape}"
+        )
+    places = np.full(base.num_rows, -1)
+    places[token_ids] = np.arange(len(token_ids))
+
+    def fetch(rows: Indices) -> Piece:
+        own = places[rows]
+        return np.where(own[:, None] < 0, base.float_rows(rows), _whole(trained)[own])
+
+    return Tensor(array.file, base.label, base.shape, fetch)
 
 
 @lru_cache(4)

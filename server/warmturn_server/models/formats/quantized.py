@@ -6,62 +6,50 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.errors import StartupError, quoted
+from warmturn_server.errors import StartupError
 from warmturn_server.models.config import Config
+from warmturn_server.models.formats import quantization_config
 from warmturn_server.models.formats.checkpoint import Tensors
 from warmturn_server.models.formats.tensors import Codes, FileArray, Floats, Indices, Packing, Piece, Tensor
 
 Rows = Callable[[Indices], NDArray[Any]]
 
-_METHODS = ("awq", "gptq", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4")
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _FLOATS, _FP8 = ("F32", "F16", "BF16"), ("F8_E4M3", "F8_E5M2")
 _SCALES = (*_FLOATS, "F8_E8M0")
+_FP8_MAX = 448  # in E4M3
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight columns, among the nibbles of their word
 _DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
-
-
-def settings(config: Config) -> Config:
-    """Returns config.json's quantization_config, or raises if it is of a kind that is not supported."""
-    own = config.text_model().section("quantization_config")
-    if not own.values:
-        return own
-    if (method := own.get("quant_method")) not in _METHODS:
-        raise StartupError(
-            f"config.json: the quantization method {quoted(method)} is not supported, only {', '.join(_METHODS)}"
-        )
-    if method in ("awq", "gptq"):
-        own = Config({key: value.lower() if isinstance(value, str) else value for key, value in own.values.items()})
-        for key in ("version", "checkpoint_format", "format") if method == "awq" else ("checkpoint_format", "format"):
-            own.require(key, *(["gemm"] if method == "awq" else ["gptq", "gptq_v2"]))
-        own.require("bits", *([4] if method == "awq" else [4, 2, 3, 8]))
-    if method == "compressed-tensors":
-        own.require("format", *_COMPRESSED_FORMATS, "dense")
-        own.section("sparsity_config").require("format", "dense")
-        for name in (groups := own.section("config_groups")).values:
-            groups.section(name).require("format", *_COMPRESSED_FORMATS, "dense")
-        if own.get("transform_config"):
-            raise StartupError("config.json: a transform_config, which rotates activations, is not supported")
-    return own
+# What GPTQModel before 6.1 took from each three words of 3-bit zero points, in the belief that it was 1 from each.
+_EARLY_3_BIT_ONES = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
 
 
 def open_tensors(arrays: Mapping[str, FileArray], quantization: Config) -> Tensors:
     """Returns a function that opens each tensor. A quantized one is under the name that its floats would have."""
     tensors: dict[str, Callable[[], Tensor]] = {}
+    method = quantization.get("quant_method")
     for name, array in arrays.items():
         parts, module = _Parts(arrays, array, quantization), name.rpartition(".")[0]
-        if name.endswith(".qweight"):
-            reader = parts.awq if quantization.get("quant_method") == "awq" else parts.gptq
-            tensors[f"{module}.weight"] = partial(reader, module)
-        elif name.endswith(".weight_packed") or (array.stored_as == "I8" and f"{name}_scale" in arrays):
+        is_scaled = f"{name}_scale" in arrays or f"{name}_scale_inv" in arrays
+        if name.endswith(".qweight") and method in ("awq", "gptq"):
+            tensors[f"{module}.weight"] = partial(parts.awq if method == "awq" else parts.gptq, module)
+        elif method == "compressed-tensors" and name.endswith(".weight_packed"):
             tensors[f"{module}.weight"] = partial(parts.compressed, module)
+        elif method == "compressed-tensors" and name.endswith(".weight") and is_scaled:
+            tensors[name] = partial(parts.compressed, module)
+        elif name.endswith((".qweight", ".weight_packed")):
+            raise StartupError(
+                f"{array.file}: {array.name} is packed, but config.json's quantization_config does not say how"
+            )
         elif name.endswith("_blocks"):
             tensors[name.removesuffix("_blocks")] = partial(parts.mxfp4, name.removesuffix("_blocks"))
+        elif array.stored_as in _FP8 or (is_scaled and method in ("fp8", "fbgemm_fp8")):
+            tensors[name] = partial(parts.fp8, name)
         else:
-            tensors[name] = partial(parts.fp8, name) if array.stored_as in _FP8 else partial(plain_tensor, array)
+            tensors[name] = partial(plain_tensor, array)
     return tensors
 
 
@@ -71,13 +59,14 @@ def plain_tensor(array: FileArray) -> Tensor:
     return Tensor(array.file, array.name, array.shape, lambda rows: matrix[rows].astype(np.float32, copy=False))
 
 
-def unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
-    """Splits each row of a matrix into fields of `bits`, lowest first."""
+def unpack(words: NDArray[Any], bits: int, *, is_padded: bool = False) -> NDArray[np.uint8]:
+    """Splits each row of a matrix into fields of `bits`, lowest first. If it `is_padded`, none spans two words."""
     data = np.ascontiguousarray(words).view(np.uint8)
     if 8 % bits == 0:
         fields = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
         return np.stack(fields, axis=-1).reshape(len(data), -1)
-    stream = np.unpackbits(data, axis=1, count=data.shape[1] * 8 // bits * bits, bitorder="little")
+    runs = data.reshape(-1, 4) if is_padded else data
+    stream = np.unpackbits(runs, axis=1, count=runs.shape[1] * 8 // bits * bits, bitorder="little")
     return np.packbits(stream.reshape(len(data), -1, bits), axis=2, bitorder="little")[..., 0]
 
 
@@ -97,7 +86,7 @@ class _Parts:
         def columns(array: FileArray, rows: Indices) -> NDArray[Any]:
             return np.asarray((array[:, rows // 8] >> (4 * _AWQ_PLACES[rows % 8]).astype(np.int32) & 15).T - 8)
 
-        groups = self._groups(width, scales.shape[0])
+        groups = self._groups(width, scales.shape[0], self.settings)
         parts = partial(columns, self.main), lambda rows: scales[:, rows].T, partial(columns, zeros)
         return self._integers((8 * num_words, width), 4, groups, *parts)
 
@@ -105,67 +94,85 @@ class _Parts:
         num_words, height = _checked(self.main, ["I32"], None, None).shape
         scales = self._part(f"{module}.scales", _FLOATS, None, height)
         zeros = self._part(f"{module}.qzeros", ["I32"], scales.shape[0], None)
-        # From the shapes, since modules may differ.
-        bits = self._bits(zeros.shape[1], height)
+        # From the shapes, since modules may differ. GPTQModel packs 5 to 7 bits in another layout.
+        if (bits := zeros.shape[1] * 32 // height) not in (2, 3, 4, 8):
+            raise StartupError(f"{self.main.file}: {self.main.name} has {bits} bits, and GPTQ needs 2, 3, 4 or 8 here")
         width, middle = num_words * 32 // bits, 1 << (bits - 1)
-        is_less_one = "gptq_v2" not in (self.settings.get("checkpoint_format"), self.settings.get("format"))
+        unpack_zeros = self._gptq_unpacker(zeros[:], bits)
 
         def zero_points(rows: Indices) -> NDArray[Any]:
             words = zeros[:, rows.min() // 32 * bits : (rows.max() // 32 + 1) * bits]
-            stored = unpack(words, bits)[:, rows - rows.min() // 32 * 32].T.astype(np.int16)
-            return (stored + is_less_one) % (1 << bits) - middle
+            own = unpack_zeros(words.view(np.uint32))
+            return own[:, rows - rows.min() // 32 * 32].T.astype(np.int16) - middle
 
         def codes(rows: Indices) -> NDArray[Any]:
             return unpack(self.main[:, rows].T, bits).astype(np.int16) - middle
 
-        groups = self._groups(width, scales.shape[0], f"{module}.g_idx")
+        groups = self._groups(width, scales.shape[0], self.settings, f"{module}.g_idx")
         return self._integers((height, width), bits, groups, codes, lambda rows: scales[:, rows].T, zero_points)
 
     def compressed(self, module: str) -> Tensor:
-        is_packed, zeros_name = self.main.stored_as != "I8", f"{module}.weight_zero_point"
-        height, width = _checked(self.main, ["I32", "I8"], None, None).shape
+        """Reads compressed-tensors' codes, which are packed, in int8, or floats that its loader would still round."""
+        scheme = quantization_config.weight_scheme(self.settings, self.main.name.rpartition(".")[0], module)
+        if scheme.get("type") == "float":
+            return self.fp8(f"{module}.weight", scheme)
+        bits, is_packed = scheme.count("num_bits", 8), self.main.name.endswith("_packed")
+        height, width = _checked(self.main, ["I32"] if is_packed else ["I8", *_FLOATS], None, None).shape
         if is_packed:
             width = int(self._part(f"{module}.weight_shape", ["I64", "I32"], 2)[1])
-        bits = self._bits(self.main.shape[1], width) if is_packed else 8
+        is_padded, middle = is_packed and self._is_padded(width, bits), 1 << (bits - 1)
         scales = self._part(f"{module}.weight_scale", _FLOATS).as_matrix()
         if scales.shape != (1, 1):
             _checked(scales, _FLOATS, height, None)
+        groups = self._groups(width, scales.shape[1], scheme, f"{module}.weight_g_idx")
 
         def signed(words: NDArray[Any]) -> NDArray[Any]:
-            return unpack(words, bits).astype(np.int16) - (1 << (bits - 1))
+            return unpack(words, bits, is_padded=is_padded).astype(np.int16) - middle
 
         def codes(rows: Indices) -> NDArray[Any]:
-            return signed(self.main[rows])[:, :width] if is_packed else self.main[rows]
+            if self.main.stored_as not in _FLOATS:
+                return signed(self.main[rows])[:, :width] if is_packed else self.main[rows]
+            steps = self.main[rows] / scales[rows % scales.shape[0]][:, groups]
+            steps += zero_points(rows)[:, groups].astype(steps.dtype)
+            return np.asarray(np.rint(steps.astype(np.float32)).clip(-middle, middle - 1))
 
         def zero_points(rows: Indices) -> NDArray[Any]:
-            if zeros_name not in self.arrays:
+            if scheme.flag("symmetric") is not False and f"{module}.weight_zero_point" not in self.arrays:
                 return np.zeros((len(rows), scales.shape[1]), np.int8)
-            if (zeros := self._part(zeros_name, ["I8", "I32"]).as_matrix()).stored_as == "I8":
+            if (zeros := self._part(f"{module}.weight_zero_point", ["I8", "I32"]).as_matrix()).stored_as == "I8":
                 return _checked(zeros, ["I8"], *scales.shape)[rows % scales.shape[0]]
-            _checked(zeros, ["I32"], -(-height * bits // 32), scales.shape[1])
-            words = zeros[rows.min() // 32 * bits : (rows.max() // 32 + 1) * bits]
-            return signed(words.T)[:, rows - rows.min() // 32 * 32].T
+            _checked(zeros, ["I32"], _num_words(height, bits, is_padded), scales.shape[1])
+            run, run_words = (32 // bits, 1) if is_padded else (32, bits)  # fields that fill whole words
+            words = zeros[rows.min() // run * run_words : (rows.max() // run + 1) * run_words]
+            return signed(words.T)[:, rows - rows.min() // run * run].T
 
-        groups = self._groups(width, scales.shape[1], f"{module}.weight_g_idx")
         parts = codes, lambda rows: scales[rows % scales.shape[0]], zero_points
         return self._integers((height, width), bits, groups, *parts)
 
-    def fp8(self, name: str) -> Tensor:
-        """Has a scale for the whole tensor, for each row, or for each block of rows and columns."""
-        suffix = "_scale_inv" if f"{name}_scale_inv" in self.arrays else "_scale"  # both multiply
-        *leading, height, width = (1, 1, *self.main.shape)
+    def fp8(self, name: str, scheme: Config | None = None) -> Tensor:
+        """Reads FP8 with a scale for the whole tensor, for each row, or for each block of rows and columns."""
+        suffix = "_scale_inv" if f"{name}_scale_inv" in self.arrays else "_scale"
+        # Either name is a multiplier, except in GPTQModel's files.
+        apply = np.divide if self.settings.get("weight_scale_semantics") == "inverse" else np.multiply
+        *leading, height, width = (1, 1, *_checked(self.main, (*_FP8, *_FLOATS)).shape)
         stored, count = self._part(name + suffix, _SCALES), prod(leading)
         total = prod(stored.shape)
         across = stored.shape[-1] if len(stored.shape) == len(self.main.shape) > 1 else 1
         down = total // max(1, count * across)
-        block = self._block(height, down, 0), self._block(width, across, 1)
+        stated = scheme.numbers("block_structure") if scheme else self.settings.numbers("weight_block_size")
+        if scheme and scheme.get("strategy") == "group":
+            stated = [1, scheme.count("group_size")]
+        block = _block(height, down, (stated or [128])[0]), _block(width, across, (stated or [128])[-1])
         if total != count * down * across or (down, across) != (-(-height // block[0]), -(-width // block[1])):
             raise StartupError(f"{stored.file}: {stored.name} has shape {stored.shape}, which does not fit its weight")
         values, scales = self.main.as_matrix(), replace(stored, shape=(count * down, across))
 
         def fetch(rows: Indices) -> Piece:
-            own = scales[rows // height * down + rows % height // block[0]].astype(np.float32)
-            return np.asarray(values[rows].astype(np.float32) * own[:, np.arange(width) // block[1]])
+            own = scales[rows // height * down + rows % height // block[0]][:, np.arange(width) // block[1]]
+            codes = values[rows]
+            if scheme and values.stored_as in _FLOATS:  # saved before it was rounded
+                codes = (codes / own).astype(np.float32).clip(-_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
+            return np.asarray(apply(codes.astype(np.float32), own.astype(np.float32)))
 
         return Tensor(self.main.file, self.main.name, self.main.shape, fetch)
 
@@ -201,30 +208,40 @@ class _Parts:
 
         return Tensor(self.main.file, self.main.name, shape, fetch, packing)
 
-    def _groups(self, width: int, count: int, listed_in: str = "") -> Indices:
+    def _groups(self, width: int, count: int, settings: Config, listed_in: str = "") -> Indices:
         if listed_in in self.arrays:
             groups = self._part(listed_in, ["I32", "I64"], width)[:].astype(np.int64)
         else:
-            size = self.settings.get("group_size")
+            size = settings.get("group_size")
             is_usable = isinstance(size, int) and size > 0 and -(-width // size) == count
-            groups = np.arange(width) // (self.settings.count("group_size") if is_usable else max(1, width // count))
+            groups = np.arange(width) // (settings.count("group_size") if is_usable else max(1, width // count))
         if groups.min() < 0 or groups.max() >= count:
             raise StartupError(f"{self.main.file}: the columns of {self.main.name} do not fit its {count} groups")
         return groups
 
-    def _block(self, size: int, count: int, axis: int) -> int:
-        """Returns how many of `size` rows or columns share each of `count` scales."""
-        if count in (1, size):
-            return size // count
-        groups = self.settings.section("config_groups")
-        stated = [groups.section(name).section("weights").numbers("block_structure") for name in groups.values]
-        sizes = next(filter(None, [self.settings.numbers("weight_block_size"), *stated]), [128, 128])
-        return max(1, int(sizes[-1 if axis else 0]))
+    def _is_padded(self, width: int, bits: int) -> bool:
+        """Returns whether each word holds `32 // bits` codes, as compressed-tensors had them up to its 0.17.1."""
+        fits = [is_padded for is_padded in (False, True) if _num_words(width, bits, is_padded) == self.main.shape[1]]
+        if not fits or (len(fits) == 2 and 32 % bits):
+            problem = "is too narrow to tell how it packs" if fits else "does not hold"
+            raise StartupError(f"{self.main.file}: {self.main.name} {problem} rows of {width} weights in {bits} bits")
+        return fits[0]
 
-    def _bits(self, num_words: int, num_fields: int) -> int:
-        if not 2 <= (bits := num_words * 32 // max(1, num_fields)) <= 8:
-            raise StartupError(f"{self.main.file}: {self.main.name} has {bits} bits, and only 2 to 8 are supported")
-        return bits
+    def _gptq_unpacker(self, zeros: NDArray[Any], bits: int) -> Callable[[NDArray[Any]], NDArray[Any]]:
+        """Returns what unpacks runs of these zero points. GPTQ's first version stores them less one, in three ways."""
+        stored, top = unpack(zeros, bits), (1 << bits) - 1
+        # A symmetric zero point is the middle, so this finds the second version where it is labelled as the first.
+        is_middle = self.settings.get("sym") and (stored == 1 << (bits - 1)).all()
+        if is_middle or "gptq_v2" in (self.settings.get("checkpoint_format"), self.settings.get("format")):
+            return partial(unpack, bits=bits)
+        version = quantization_config.gptqmodel_version(self.settings)
+        if bits == 3 and version and version < (6, 1):
+            return lambda words: unpack(words + np.resize(_EARLY_3_BIT_ONES, words.shape[1]), bits)
+        # AutoGPTQ takes 1 from each field, and a -1 then fills the rest of its word with ones.
+        if bits == 3 or (not version and (np.diff((stored == top).reshape(-1, 32 // bits).astype(np.int8)) >= 0).all()):
+            return lambda words: unpack(words, bits) + 1 & top
+        # GPTQModel subtracts from the whole word, so a zero point of 0 has borrowed from the next.
+        return lambda words: unpack(words + np.uint32(0xFFFFFFFF // top), bits)
 
     def _part(self, name: str, types: Any, *shape: int | None) -> FileArray:
         if name not in self.arrays:
@@ -236,6 +253,15 @@ def mxfp4_codes(nibbles: NDArray[np.uint8], exponents: NDArray[np.uint8]) -> Cod
     """Returns rows of MXFP4, whose values are whole numbers once doubled."""
     scales: Floats = np.ldexp(np.float32(1), exponents.astype(np.int32) - 128)
     return Codes(_DOUBLED_FP4[nibbles], scales, np.zeros_like(scales))
+
+
+def _block(size: int, count: int, stated: float) -> int:
+    """Returns how many of `size` rows or columns share each of `count` scales."""
+    return size // count if count in (1, size) else max(1, int(stated))
+
+
+def _num_words(num_fields: int, bits: int, is_padded: bool) -> int:
+    return -(-num_fields // (32 // bits)) if is_padded else -(-num_fields * bits // 32)
 
 
 def _checked(array: FileArray, types: Any, *shape: int | None) -> FileArray:

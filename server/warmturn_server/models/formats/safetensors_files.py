@@ -1,6 +1,7 @@
 """Reads a Hugging Face folder's safetensors files. Never runs the model's code or unpickles."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from math import prod
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import checked_size, read_json
-from warmturn_server.models.formats import quantized
+from warmturn_server.models.formats import quantization_config, quantized
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.tensors import FileArray
 
@@ -35,19 +36,20 @@ _TYPES: dict[str, Any] = {
 # What torch.compile and PEFT put into names, and where models with vision or audio keep their language model.
 _TRAINING_WRAPPERS = re.compile(r"^base_model\.model\.|\b_orig_mod\.|(?<=\.)base_layer\.")
 _MULTIMODAL_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_FIRST_LAYER = re.compile(r"((model\.)?layers|(transformer\.)?h)\.0\.")
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Opens a folder with config.json and one or more safetensors files."""
     files, config = _weight_files(folder), Config(read_json(folder / "config.json"))
-    arrays = read_arrays(files)
+    arrays = _without_common_prefix(read_arrays(files))
     if lora := next((array for name, array in arrays.items() if ".lora_" in name), None):
         raise StartupError(
             f"{lora.file} has LoRA tensors such as {lora.name} among its weights: merge them, or save an adapter"
         )
     if "embed_tokens.weight" in arrays:  # saved without the class that adds the head
         arrays = {name if name.startswith("lm_head.") else f"model.{name}": array for name, array in arrays.items()}
-    settings = quantized.settings(config)
+    settings = quantization_config.read(config)
     tensors = quantized.open_tensors(arrays, settings)
     packed = {"I32": 8, "U8": 2}  # weights in an element, usually
     num_weights = sum(prod(array.shape) * packed.get(array.stored_as, 1) for array in arrays.values())
@@ -58,7 +60,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 def read_arrays(files: Iterable[Path]) -> dict[str, FileArray]:
     """Returns the arrays in these files, by their names in a plain text model."""
     arrays = (array for file in files for array in _list_arrays(file))
-    return {_MULTIMODAL_WRAPPER.sub("", _TRAINING_WRAPPERS.sub("", array.name)): array for array in arrays}
+    return {_plain_name(array.name): array for array in arrays}
 
 
 def shard_names(index: Path) -> list[str]:
@@ -83,6 +85,19 @@ def no_safetensors(model: str, file_names: list[str]) -> StartupError:
     if loose := [name for name in file_names if name.endswith(".safetensors")]:
         return StartupError(f"{model} has {min(loose)}, but neither {SINGLE_FILE} nor {SHARD_INDEX} beside config.json")
     return StartupError(f"{model} has neither {SINGLE_FILE} nor {SHARD_INDEX}, and no GGUF or ONNX file")
+
+
+def _plain_name(name: str) -> str:
+    return _MULTIMODAL_WRAPPER.sub("", _TRAINING_WRAPPERS.sub("", name))
+
+
+def _without_common_prefix(arrays: dict[str, FileArray]) -> dict[str, FileArray]:
+    """Removes what a training wrapper put before every name, such as DistributedDataParallel's `module.`."""
+    first_layers = [name for name in arrays if ".0." in name]
+    for length in range(len(os.path.commonprefix(list(arrays))) + 1):  # noqa: RUF071  (these are no paths)
+        if any(_FIRST_LAYER.match(_plain_name(name[length:])) for name in first_layers):
+            return {_plain_name(name[length:]): array for name, array in arrays.items()}
+    return arrays
 
 
 def _weight_files(folder: Path) -> list[Path]:

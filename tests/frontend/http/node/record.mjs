@@ -31,8 +31,8 @@ async function allTyped(type, values) {
 
 const events = (stream) => allTyped("Responses.ResponseStreamEvent", stream);
 
-await allTyped("Model", api.models.list());
-typed("CreateEmbeddingResponse", await api.embeddings.create({ model, input: "Hi" }));
+const [{ id: name }] = await allTyped("Model", api.models.list());
+typed("CreateEmbeddingResponse", await api.embeddings.create({ model: name, input: "Hi" }));
 typed("Completion", await api.completions.create({ model, prompt: "Hi", logprobs: 1 }));
 const conversation = typed("Conversations.Conversation", await api.conversations.create());
 

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 from pathlib import Path
 
+from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import keep_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
@@ -21,6 +22,9 @@ def read_gguf(path: Path, data_dir: Path) -> Checkpoint:
     paths = [path.with_name(name) for name in header.part_names(path.name)]
     values, stored = header.read_files(paths)
     metadata = Config(values, str(paths[0]))
+    if (kind := metadata.get("general.type", "model")) != "model":
+        advice = ": give it as --adapter, and its base as --model" if kind == "adapter" else ""
+        raise StartupError(f"{path} is not a model, but of type {quoted(kind)}{advice}")
     config = settings.read_config(metadata, stored)
     tensors = layout.restore({name: blocks.open_tensor(tensor) for name, tensor in stored.items()}, config)
     contents = {"config.json": config.values, **text_files(metadata)}

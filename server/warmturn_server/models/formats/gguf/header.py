@@ -2,10 +2,11 @@
 
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -14,6 +15,9 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.files import Json, checked_size
 from warmturn_server.models.formats.tensors import FileArray
 
+Parsed = TypeVar("Parsed")
+
+_MAGIC = b"GGUF"
 # The largest vocabularies take about 15 MB, in half a million merges.
 _MAX_HEADER_BYTES, _MAX_ITEMS = 128 << 20, 4 << 20
 _STRING, _ARRAY = 8, 9
@@ -37,23 +41,39 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{match[2]}{match[3]}" for number in range(1, int(match[2]) + 1)]
 
 
+def has_magic(path: Path) -> bool:
+    """Returns whether a path is a file that starts as GGUF does, whatever its name."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    except OSError:
+        return False
+
+
+def read_type(path: Path) -> str:
+    """Returns what a file holds, such as a model, an adapter, an imatrix or an mmproj, without its vocabulary."""
+    return _read_file(path, _Parser.parse_type)
+
+
 def read_files(paths: list[Path]) -> tuple[Json, dict[str, StoredTensor]]:
     """Returns the metadata and the tensors of a file, or of all parts of a split one."""
-    metadata, tensors = _read_file(paths[0])
+    metadata, tensors = _read_file(paths[0], _Parser.parse)
     if (count := metadata.get("split.count") or 1) != len(paths):
         raise StartupError(f"{paths[0]} is one of {count} parts, whose names must end like -00001-of-00002.gguf")
     for path in paths[1:]:
-        tensors |= _read_file(path)[1]
+        tensors |= _read_file(path, _Parser.parse)[1]
     return metadata, tensors
 
 
-def _read_file(path: Path) -> tuple[Json, dict[str, StoredTensor]]:
+def _read_file(path: Path, parse: Callable[["_Parser"], Parsed]) -> Parsed:
     size = checked_size(path)
     with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
+        if file.read(len(_MAGIC)) != _MAGIC:
             raise StartupError(f"{path} is not a GGUF file")
         try:
-            return _Parser(path, file, size).parse()
+            return parse(_Parser(path, file, size))
         except ValueError as error:
             raise StartupError(f"{path} is cut short or damaged ({error}): download it again") from error
 
@@ -66,15 +86,29 @@ class _Parser:
         self._bytes_left, self._items_left = min(size, _MAX_HEADER_BYTES) - file.tell(), _MAX_ITEMS
 
     def parse(self) -> tuple[Json, dict[str, StoredTensor]]:
-        if (version := self._number("I")) not in (2, 3):
-            raise StartupError(f"{self._path} is GGUF version {version}; 2 and 3 in little-endian are supported")
-        num_tensors, num_keys = self._count(), self._count()
+        num_tensors, num_keys = self._counts()
         metadata = {self._string(): self._value(self._number("I")) for _ in range(num_keys)}
         entries = [self._tensor_entry() for _ in range(num_tensors)]
         if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError(f"its alignment is {quoted(alignment)}")
         start = -(-self._file.tell() // alignment) * alignment
         return metadata, {name: self._tensor(name, shape, kind, start + at) for name, shape, kind, at in entries}
+
+    def parse_type(self) -> str:
+        for _ in range(self._counts()[1]):
+            if (key := self._string()).startswith("tokenizer."):
+                break
+            value = self._value(self._number("I"))
+            if key == "general.type":
+                return str(value)
+            if (key, value) == ("general.architecture", "clip"):
+                return "mmproj"
+        return "model"
+
+    def _counts(self) -> tuple[int, int]:
+        if (version := self._number("I")) not in (2, 3):
+            raise StartupError(f"{self._path} is GGUF version {version}; 2 and 3 in little-endian are supported")
+        return self._count(), self._count()
 
     def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self._string(), self._number("I")

@@ -1,6 +1,7 @@
 """Gives a GGUF file's tensors the names and the layout that they had before llama.cpp's converter."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,7 +78,7 @@ _LFM2 = {
 }
 # By model_type, where they differ from Llama's.
 _NAMES = {
-    **dict.fromkeys(("gemma3", "gemma4"), _GEMMA),
+    **dict.fromkeys(("gemma3", "gemma4", "gemma4_unified"), _GEMMA),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _LFM2),
     **dict.fromkeys(("qwen3_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3_5),
     "gpt2": {
@@ -100,27 +101,46 @@ _NAMES = {
     },
     "phi3": {"attn_qkv.": "self_attn.qkv_proj.", "ffn_up.": "mlp.gate_up_proj."},
 }
-_INTERLEAVES_ROPE = ("llama", "ministral3", "smollm3", "granite", "granitemoehybrid")
+_INTERLEAVES_ROPE = ("llama", "mistral", "ministral3", "smollm3", "granite", "granitemoehybrid")
 _ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_5", "qwen3_5_moe")
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)", re.DOTALL)
+_JOINED = re.compile(r"(.*\.ffn_)(?:gate|up)(_(?:exps|shexp)\.weight)")
 
 
 def restore(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Returns the tensors by transformers' names. Raises for one that the family has no use for."""
+    num_layers = config.count("num_hidden_layers")  # any later ones draft tokens
+    kept = {n: t for n, t in stored.items() if not (match := _IN_LAYER.fullmatch(n)) or int(match[1]) < num_layers}
+    kept = {name: tensor for name, tensor in kept.items() if not name.startswith("rope_f")}  # in the settings
+    if table := kept.get("per_layer_token_embd.weight"):  # the converter cuts only the main one to the tokenizer
+        kept["per_layer_token_embd.weight"] = table.rows(0, min(table.num_rows, config.count("vocab_size")))
+    return _restored(kept, config)
+
+
+def restore_changes(changes: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """Does the same for an adapter's changes to some of the tensors."""
+    if config.get("model_type") == "granitemoehybrid":  # without experts, its shared MLP is converted as a plain one
+        changes = {re.sub(r"(\.ffn_(gate|up|down))\.", r"\1_shexp.", name): own for name, own in changes.items()}
+    unchanged: Block = {}
+    for name, change in changes.items():  # a gate and its up matrix are joined, so both must be there
+        if match := _JOINED.fullmatch(name):
+            zeros = change.mapped(np.zeros_like)
+            unchanged |= {f"{match[1]}{half}{match[2]}": zeros for half in ("gate", "up")}
+    return _restored({**unchanged, **changes}, config)
+
+
+def _restored(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     family, outer = str(config.get("model_type")), {}
-    blocks: list[Block] = [{} for _ in range(config.count("num_hidden_layers"))]
+    blocks: dict[int, Block] = defaultdict(dict)
     for name, tensor in stored.items():
         if family in _ADDS_ONE_TO_NORMS and name.endswith("norm.weight") and ".ssm_norm." not in name:
             tensor = tensor.mapped(lambda gain: gain - 1)
-        if not (match := _IN_LAYER.fullmatch(name)):
-            outer[name] = tensor
-        elif int(match[1]) < len(blocks):  # the later ones draft tokens
+        if match := _IN_LAYER.fullmatch(name):
             blocks[int(match[1])][match[2]] = tensor
-    outer = {name: tensor for name, tensor in outer.items() if not name.startswith("rope_f")}  # in the settings
-    if table := outer.get("per_layer_token_embd.weight"):  # the converter cuts only the main one to the tokenizer
-        outer["per_layer_token_embd.weight"] = table.rows(0, min(table.num_rows, config.count("vocab_size")))
+        else:
+            outer[name] = tensor
     tensors = _renamed(outer, _GPT2_OUTER if family == "gpt2" else _OUTER, "")
-    for index, block in enumerate(blocks):
+    for index, block in blocks.items():
         try:
             _restore_block(block, family, config)
         except (KeyError, ValueError) as error:
@@ -142,22 +162,22 @@ def _renamed(tensors: Block, names: Mapping[str, str], prefix: str) -> Block:
 
 def _restore_block(block: Block, family: str, config: Config) -> None:
     for name, key in ("attn_q", "num_attention_heads"), ("attn_k", "num_key_value_heads"):
-        num_heads = config.count(key, config.count("num_attention_heads"))
         for own in (f"{name}.weight", f"{name}.bias") if family in _INTERLEAVES_ROPE else ():
             if own in block:
+                num_heads = config.count(key, config.count("num_attention_heads"))
                 order = np.arange(block[own].shape[0]).reshape(num_heads, -1, 2).swapaxes(1, 2)
                 block[own] = _reordered(block[own], order.ravel())
     if "ffn_gate_exps.weight" in block:
         _join_gate_and_up(block, "exps", alternates=family == "gpt_oss")
-    if family == "granitemoehybrid":
+    if family == "granitemoehybrid" and "ffn_gate_shexp.weight" in block:
         _join_gate_and_up(block, "shexp", alternates=False)
-    if family == "gpt_oss":
+    if family == "gpt_oss" and "ffn_gate_exps.bias" in block:
         biases = [block.pop(f"ffn_{name}_exps.bias") for name in ("gate", "up")]
         block["ffn_gate_up_exps.bias"] = _side_by_side(*biases)
     if family in ("gpt2", "gpt_oss"):  # these keep inputs before outputs
         ending = "_exps.weight" if family == "gpt_oss" else ".weight"
         block |= {name: t.transposed() for name, t in block.items() if name.endswith(ending) and len(t.shape) > 1}
-    if "ssm_a" in block:
+    if family in ("qwen3_5", "qwen3_5_moe"):
         _restore_delta_net(block, config)
     for name in ("ssm_conv1d.weight", "shortconv.conv.weight", "ffn_gate_inp_shexp.weight"):
         if name in block:  # an axis of size 1 was dropped
@@ -184,7 +204,7 @@ def _side_by_side(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _restore_delta_net(block: Block, config: Config) -> None:
-    """GGUF has each key head's first value head, then each one's second, and so on. We have a key head's together."""
+    """Groups the value heads by their key head. GGUF has each key head's first, then each one's second, and so on."""
     num_keys, num_values = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
     value_size, key_width = config.count("linear_value_head_dim"), 2 * num_keys * config.count("linear_key_head_dim")
     merges = ("attn_qkv_gate", "attn_qkv", "attn_gate", value_size), ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", 1)
@@ -200,11 +220,13 @@ def _restore_delta_net(block: Block, config: Config) -> None:
         return matrix.reshape(len(matrix), num_values // num_keys, num_keys, -1).swapaxes(1, 2).reshape(matrix.shape)
 
     per_head = ("attn_gate.weight", "ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias")
-    for name in ("attn_qkv.weight", "ssm_conv1d.weight", *per_head):
+    for name in block.keys() & {"attn_qkv.weight", "ssm_conv1d.weight", *per_head}:
         rows, start = np.arange(block[name].shape[0]), 0 if name in per_head else key_width
         block[name] = _reordered(block[name], np.concatenate([rows[:start], by_key_head(rows[None, start:])[0]]))
-    block["ssm_out.weight"] = block["ssm_out.weight"].with_columns_moved(by_key_head, value_size)
-    block["ssm_a"] = block["ssm_a"].mapped(lambda rate: np.log(np.maximum(-rate, 1e-38)))
+    if "ssm_out.weight" in block:
+        block["ssm_out.weight"] = block["ssm_out.weight"].with_columns_moved(by_key_head, value_size)
+    if "ssm_a" in block:
+        block["ssm_a"] = block["ssm_a"].mapped(lambda rate: np.log(np.maximum(-rate, 1e-38)))
 
 
 def _reordered(tensor: Tensor, order: NDArray[Any]) -> Tensor:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+
+from gguf.constants import ExpertGatingFuncType
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import Json
+from warmturn_server.models.formats.gguf import rope
 from warmturn_server.models.formats.gguf.blocks import open_tensor
 from warmturn_server.models.formats.gguf.header import StoredTensor
 
@@ -30,17 +34,16 @@ _KEYS = {
     "logit_scale": "logits_scaling",
     "shortconv.l_cache": "conv_L_cache",
 }
-_ROPE_KEYS = {
-    "rope.freq_base": "rope_theta",
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-    "rope.scaling.yarn_truncate": "truncate",
-    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
-    "attention.temperature_scale": "llama_4_scaling_beta",
+# Keys with which llama.cpp runs a model in a way that this server does not, and the values that change nothing.
+_NEUTRAL = {"attention.causal": (True,), "expert_group_count": (1, 0), "realtime_delay_tokens": (0,)}
+# Its sizes, rope base and context. The files have no other sign of its sliding window.
+_MISTRAL_7B_V0_1 = {
+    "block_count": 32,
+    "embedding_length": 4096,
+    "feed_forward_length": 14_336,
+    "attention.head_count_kv": 8,
+    "rope.freq_base": 10_000,
+    "context_length": 32_768,
 }
 _GEMMA_3_27B_LAYERS = 62
 
@@ -55,11 +58,6 @@ class _File:
     def rope(self) -> Json:
         return self.config.section("rope_parameters").values
 
-    def vector(self, name: str) -> list[float]:
-        if name not in self.tensors:
-            raise StartupError(f"{self.own.file} has no tensor {name}")
-        return list(open_tensor(self.tensors[name]).read().ravel().tolist())
-
     def layers(self, tensor: str, kind: str) -> list[str]:
         """Returns `kind` for each layer that has this tensor, and full attention for the others."""
         count = self.config.count("num_hidden_layers")
@@ -72,44 +70,85 @@ class _File:
         )
         return Config({key: as_numbers}, self.own.file).numbers(key, count)
 
+    def sliding_layers(self) -> Json:
+        """Returns the layer_types of a file that says which layers have its window, as a list or as a period."""
+        if (key := "attention.sliding_window_pattern") not in self.own:
+            return {}
+        if isinstance(self.own.get(key), list):
+            slides = self.by_layer(key)
+        else:
+            period = self.own.count_or_zero(key)
+            slides = [not period or (index + 1) % period for index in range(self.config.count("num_hidden_layers"))]
+        return {"layer_types": ["sliding_attention" if own else "full_attention" for own in slides]}
 
-def read_config(metadata: Config, tensors: Mapping[str, StoredTensor]) -> Config:
-    """Returns the settings that the model's config.json would have."""
+
+def model_type(metadata: Config) -> str:
+    """Returns transformers' name for the file's architecture, or raises if that is not supported."""
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
         raise StartupError(
             f"{metadata.file}: the architecture {quoted(architecture)} is not supported, only {', '.join(_FAMILIES)}"
         )
+    return _FAMILIES[architecture][0]
+
+
+def read_config(metadata: Config, tensors: Mapping[str, StoredTensor]) -> Config:
+    """Returns the settings that the model's config.json would have."""
+    family, architecture = model_type(metadata), str(metadata.get("general.architecture"))
     prefix = f"{architecture}."
     own = Config({k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}, metadata.file)
     if "token_embd.weight" not in tensors or own.count("block_count") > len(tensors):
         raise StartupError(f"{metadata.file} lacks the weights of a whole model")
+    if "prism.hadamard.version" in metadata:
+        raise StartupError(f"{metadata.file}: prism.hadamard, which rotates activations, is not supported")
+    for key, values in _NEUTRAL.items():
+        own.require(key, *values)
+    if isinstance(own.get("expert_used_count"), list) and len(set(own.numbers("expert_used_count")) - {0}) > 1:
+        raise StartupError(f"{metadata.file}: an expert_used_count that differs between layers is not supported")
     # Of a value for each layer, the largest stands for the others unless the family says more.
     common: Json = {
         ours: max(own.numbers(key), default=0) if isinstance(value, list) else value
         for key, ours in _KEYS.items()
         if (value := own.get(key)) is not None
     }
-    rope = {ours: own.get(key) for key, ours in _ROPE_KEYS.items() if own.get(key, "none") != "none"}
+    # Gemma 4's rope_freqs say which channels do not turn.
+    rope_tensors = tensors.keys() - {"rope_freqs.weight"} if family == "gemma4" else tensors.keys()
     common |= {
         "num_hidden_layers": own.count("block_count") - own.count_or_zero("nextn_predict_layers"),
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "sliding_window": common.get("sliding_window") or None,
-        "rope_parameters": rope,
+        "rope_parameters": rope.read(own, rope_tensors, partial(_vector, tensors, own.file)),
     }
-    model_type, more = _FAMILIES[architecture]
     file = _File(own, tensors, Config(common, metadata.file))
-    return Config({**common, "model_type": model_type, **more(file)}, metadata.file)
+    return Config(
+        {**common, "model_type": family, **_turned_share(file), **_FAMILIES[architecture][1](file)}, metadata.file
+    )
+
+
+def _vector(tensors: Mapping[str, StoredTensor], file: str, name: str) -> list[float]:
+    if name not in tensors:
+        raise StartupError(f"{file} has no tensor {name}")
+    return list(open_tensor(tensors[name]).read().ravel().tolist())
+
+
+def _head_size(file: _File) -> int:
+    usual = file.own.count("embedding_length") // file.config.count("num_attention_heads")
+    return file.own.count("attention.key_length", max(1, usual))
+
+
+def _turned_share(file: _File) -> Json:
+    share = file.own.count("rope.dimension_count", _head_size(file)) / _head_size(file)
+    return {} if share == 1 else {"partial_rotary_factor": share}
+
+
+def _dense(file: _File) -> Json:
+    file.own.require("expert_count", 0)
+    return {}
 
 
 def _llama(file: _File) -> Json:
-    file.own.require("expert_count", 0)
-    if "rope_freqs.weight" not in file.tensors:
-        return {}
-    # Llama 3's scaling is stored as a divisor for each frequency, which is what LongRoPE has too.
-    factors = dict.fromkeys(("short_factor", "long_factor"), file.vector("rope_freqs.weight"))
-    length = {"original_max_position_embeddings": file.own.count("context_length")}
-    return {"rope_parameters": {**file.rope, "rope_type": "longrope", "attention_factor": 1, **factors, **length}}
+    has_window = all(file.own.get(key) == value for key, value in _MISTRAL_7B_V0_1.items())
+    return _dense(file) | ({"model_type": "mistral", "sliding_window": 4096} if has_window else {})
 
 
 def _ministral3(file: _File) -> Json:
@@ -123,7 +162,9 @@ def _smollm3(file: _File) -> Json:
 
 def _granite(file: _File) -> Json:
     file.own.require("rope.scaling.finetuned", True)  # which says whether it has rope at all
-    return {}
+    # A scale that is 0 or absent is the usual one.
+    unset = {key: 1 for key in ("embedding_multiplier", "residual_multiplier") if file.config.get(key) == 0}
+    return unset | {"attention_multiplier": file.config.get("attention_multiplier") or _head_size(file) ** -0.5}
 
 
 def _granite_moe(file: _File) -> Json:
@@ -135,12 +176,7 @@ def _granite_moe(file: _File) -> Json:
 
 
 def _phi3(file: _File) -> Json:
-    head_size = max(1, file.own.count("embedding_length") // file.own.count("attention.head_count"))
-    rope = {**file.rope, "partial_rotary_factor": file.own.count("rope.dimension_count", head_size) / head_size}
-    if "rope_factors_long.weight" in file.tensors:
-        rope |= {f"{kind}_factor": file.vector(f"rope_factors_{kind}.weight") for kind in ("short", "long")}
-        rope |= {"rope_type": "longrope", "attention_factor": file.own.get("rope.scaling.attn_factor")}
-    return {"rope_parameters": rope}
+    return {"original_max_position_embeddings": file.rope.get("original_max_position_embeddings")}
 
 
 def _gpt2(file: _File) -> Json:
@@ -150,10 +186,13 @@ def _gpt2(file: _File) -> Json:
 
 
 def _gpt_oss(file: _File) -> Json:
-    return {"rope_parameters": {"truncate": False, **file.rope}}
+    file.own.require("rope.freq_base_swa", file.own.get("rope.freq_base"))
+    return {"rope_parameters": {"truncate": False, **file.rope}, **file.sliding_layers()}
 
 
 def _lfm2(file: _File) -> Json:
+    file.own.require("attention.sliding_window", 0)
+    file.own.require("expert_gating_func", int(ExpertGatingFuncType.SIGMOID))
     return {
         "layer_types": file.layers("shortconv.conv.weight", "conv"),
         "num_experts": file.own.get("expert_count"),
@@ -188,6 +227,7 @@ def _gemma3(file: _File) -> Json:
     )
     sliding = {"rope_theta": own.number("rope.freq_base_swa", 10_000)}
     return {
+        **file.sliding_layers(),
         "query_pre_attn_scalar": size,
         "rope_parameters": {"full_attention": file.rope, "sliding_attention": sliding},
     }
@@ -196,12 +236,12 @@ def _gemma3(file: _File) -> Json:
 def _gemma4(file: _File) -> Json:
     own, slides = file.own, file.by_layer("attention.sliding_window_pattern")
     kv_heads = dict(zip(map(bool, slides), file.by_layer("attention.head_count_kv"), strict=True))
-    divisors, first_global = file.vector("rope_freqs.weight"), [*slides, 0].index(0)
+    divisors, first_global = _vector(file.tensors, own.file, "rope_freqs.weight"), [*slides, 0].index(0)
     proportional = {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
     sliding = {"rope_theta": own.number("rope.freq_base_swa", 10_000)}
     global_heads = {"head_dim": own.count("attention.key_length"), "num_key_value_heads": kv_heads.get(False)}
     return {
-        "layer_types": ["sliding_attention" if own_slides else "full_attention" for own_slides in slides],
+        **file.sliding_layers(),
         "rope_parameters": {"full_attention": file.rope | proportional, "sliding_attention": sliding},
         "head_dim": own.count("attention.key_length_swa"),
         "num_key_value_heads": kv_heads.get(True),
@@ -226,8 +266,8 @@ _FAMILIES: dict[str, tuple[str, Callable[[_File], Json]]] = {
     "llama": ("llama", _llama),
     "mistral3": ("ministral3", _ministral3),
     "phi3": ("phi3", _phi3),
-    "qwen2": ("qwen2", _llama),
-    "qwen3": ("qwen3", _llama),
+    "qwen2": ("qwen2", _dense),
+    "qwen3": ("qwen3", _dense),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),
     "qwen35": ("qwen3_5", _qwen3_5),
     "qwen35moe": ("qwen3_5_moe", _qwen3_5),

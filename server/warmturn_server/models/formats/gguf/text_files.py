@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gguf.constants import TokenType
+from gguf.constants import PoolingType, TokenType
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
-from warmturn_server.models.files import Json
+from warmturn_server.models.files import POOLING_CONFIG, Json
+from warmturn_server.models.formats.gguf import special_tokens
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -46,42 +47,72 @@ _SAMPLING = {
     "penalty_repeat": "repetition_penalty",
 }
 _NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_END_TOKENS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # where the file does not say
+_POOLING_MODES = {kind: kind.name.lower() for kind in PoolingType} | {PoolingType.LAST: "lasttoken"}
 _TEMPLATE = "tokenizer.chat_template"
 
 
 def text_files(metadata: Config) -> dict[str, Json]:
-    """Returns the contents of tokenizer.json, tokenizer_config.json and generation_config.json."""
-    tokens = _strings(metadata, "tokenizer.ggml.tokens")
+    """Returns the contents of tokenizer.json, tokenizer_config.json, generation_config.json and perhaps a pooling's."""
+    tokens, kind = _strings(metadata, "tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.model")
     types = metadata.numbers("tokenizer.ggml.token_type", len(tokens))
     # Padding up to the embedding's size is left out, so that it is never sampled.
-    tokens = tokens[: max((i + 1 for i, kind in enumerate(types) if kind != TokenType.UNUSED), default=1)]
-    ids = {name: metadata.get(f"tokenizer.ggml.{name}_token_id") for name in (*_NAMED_TOKENS, "eot", "eom")}
+    tokens = tokens[: max((i + 1 for i, own in enumerate(types) if own != TokenType.UNUSED), default=1)]
+    usual_ids = _SENTENCEPIECE_IDS if kind == "llama" else {}
+    ids = {n: metadata.get(f"tokenizer.ggml.{n}_token_id", usual_ids.get(n)) for n in (*_NAMED_TOKENS, *_END_TOKENS)}
     known = {name: value for name, value in ids.items() if isinstance(value, int) and 0 <= value < len(tokens)}
     templates = {
         key.removeprefix(_TEMPLATE).lstrip(".") or "default": value
         for key, value in metadata.values.items()
         if f"{key}.".startswith(f"{_TEMPLATE}.")
     }
-    # Six digits undo the rounding to fp32.
-    sampling = {
-        ours: float(f"{value:.6g}")
-        for theirs, ours in _SAMPLING.items()
-        if isinstance(value := metadata.get(f"general.sampling.{theirs}"), int | float)
-    }
+    if kind == "llama":
+        merges = _merges_by_score(metadata, tokens, types)
+    else:
+        merges = [merge.split(" ", 1) for merge in metadata.strings("tokenizer.ggml.merges")]
+    types = special_tokens.corrected_types(tokens, types, merges, known.values(), "".join(map(str, templates.values())))
+    end_ids = {known[name] for name in _END_TOKENS if name in known} | {*special_tokens.end_ids(tokens, types)}
     return {
-        "tokenizer.json": _tokenizer(metadata, tokens, types, known.get("bos")),
+        "tokenizer.json": _tokenizer(metadata, tokens, types, merges, known),
         "tokenizer_config.json": {
             "chat_template": templates or None,
             **{ours: tokens[known[theirs]] for theirs, ours in _NAMED_TOKENS.items() if theirs in known},
         },
-        "generation_config.json": {
-            "eos_token_id": [known[name] for name in ("eos", "eot", "eom") if name in known],
-            **({"do_sample": True, **sampling} if sampling else {}),
-        },
+        "generation_config.json": {"eos_token_id": sorted(end_ids), **_sampling(metadata, len(tokens))},
+        **_pooling(metadata),
     }
 
 
-def _tokenizer(metadata: Config, tokens: list[str], types: Sequence[float], bos_id: int | None) -> Json:
+def _sampling(metadata: Config, num_tokens: int) -> Json:
+    metadata.require("general.sampling.mirostat", 0)
+    metadata.require("general.sampling.xtc_probability", 0)
+    # Six digits undo the rounding to fp32.
+    sampling: Json = {
+        ours: float(f"{value:.6g}")
+        for theirs, ours in _SAMPLING.items()
+        if isinstance(value := metadata.get(f"general.sampling.{theirs}"), int | float)
+    }
+    if sampling.get("repetition_penalty", 1) != 1:
+        metadata.require("general.sampling.penalty_last_n", -1)  # the whole context
+    listed = metadata.get("tokenizer.ggml.suppress_tokens", [])
+    if not isinstance(listed, list) or not all(type(token_id) is int for token_id in listed):
+        raise StartupError(f"{metadata.file}: tokenizer.ggml.suppress_tokens must be a list of token ids")
+    suppressed = [token_id for token_id in listed if 0 <= token_id < num_tokens]
+    return ({"do_sample": True, **sampling} if sampling else {}) | (
+        {"suppress_tokens": suppressed} if suppressed else {}
+    )
+
+
+def _pooling(metadata: Config) -> dict[str, Json]:
+    stated = metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
+    mode = next((mode for kind, mode in _POOLING_MODES.items() if kind == stated), str(stated))
+    return {POOLING_CONFIG: {"pooling_mode": mode}} if stated else {}
+
+
+def _tokenizer(
+    metadata: Config, tokens: list[str], types: Sequence[float], merges: list[list[str]], named_ids: dict[str, int]
+) -> Json:
     kind, rule = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
     vocabulary: dict[str, int] = {}
     for token_id, token in enumerate(tokens):  # every id needs an entry, even a repeated token's
@@ -93,17 +124,18 @@ def _tokenizer(metadata: Config, tokens: list[str], types: Sequence[float], bos_
                 f"only {', '.join(_RULES)}"
             )
         steps, normalizer, ignores_merges = _RULES[rule]
+        if (uses_nfc := metadata.flag("tokenizer.ggml.normalizer.nfc")) is not None:
+            normalizer = _NFC if uses_nfc else None
         parts = {"normalizer": normalizer, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
         parts |= {"decoder": _BYTES, "model": {"ignore_merges": ignores_merges}}
     elif kind in ("llama", "gemma4"):
-        parts = _sentencepiece(adds_space=metadata.flag("tokenizer.ggml.add_space_prefix") is not False)
+        parts = _sentencepiece(adds_space=bool(metadata.get("tokenizer.ggml.add_space_prefix", kind == "llama")))
     else:
         raise StartupError(f"{metadata.file}: the tokenizer model {quoted(kind)} is not supported")
-    if kind == "llama":
-        merges = _merges_by_score(metadata, tokens, types)
-    else:
-        listed = _strings(metadata, "tokenizer.ggml.merges") if "tokenizer.ggml.merges" in metadata else []
-        merges = [merge.split(" ", 1) for merge in listed]
+    for step in ("lowercase", "strip_accents"):
+        metadata.require(f"tokenizer.ggml.normalizer.{step}", False)
+    if kind != "llama":
+        metadata.require("tokenizer.ggml.metaspace.prepend_scheme", "never")
     # Phi-3's tokens swallow the whitespace after them, which the file cannot say.
     strips = kind == "llama" and metadata.get("general.architecture") == "phi3"
     added = [
@@ -113,12 +145,16 @@ def _tokenizer(metadata: Config, tokens: list[str], types: Sequence[float], bos_
         for token, token_id in vocabulary.items()
         if token and types[token_id] in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
     ]
-    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", kind != "gpt2" or rule in _ADDS_BOS)
+    # Early conversions of Gemma 4 say that it has no start token.
+    adds_bos = kind == "gemma4" or metadata.get("tokenizer.ggml.add_bos_token", kind != "gpt2" or rule in _ADDS_BOS)
+    adds_eos = metadata.get("tokenizer.ggml.add_eos_token")
     return {
         **parts,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, **(parts["model"] or {})},
         "added_tokens": added,
-        "post_processor": _starting_with(bos_id) if adds_bos and bos_id is not None else None,
+        "post_processor": _between(
+            named_ids.get("bos") if adds_bos else None, named_ids.get("eos") if adds_eos else None
+        ),
     }
 
 
@@ -139,7 +175,7 @@ def _sentencepiece(*, adds_space: bool) -> Json:
 def _merges_by_score(metadata: Config, tokens: list[str], types: Sequence[float]) -> list[list[str]]:
     """SentencePiece joins any two neighbours that spell a token, the one with the highest score first."""
     scores = metadata.get("tokenizer.ggml.scores")
-    if not isinstance(scores, list) or len(scores) < len(tokens) or not isinstance(scores[0], float):
+    if not isinstance(scores, list) or len(scores) < len(tokens) or not isinstance(scores[0], int | float):
         raise StartupError(f"{metadata.file}: tokenizer.ggml.scores must have a number for each token")
     normal = {token: scores[i] for i, token in enumerate(tokens) if types[i] == TokenType.NORMAL and len(token) < 256}
     return [
@@ -150,10 +186,13 @@ def _merges_by_score(metadata: Config, tokens: list[str], types: Sequence[float]
     ]
 
 
-def _starting_with(token_id: int) -> Json:
-    start, text = {"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
-    special = {"start": {"id": "start", "ids": [token_id], "tokens": ["start"]}}
-    return {"type": "TemplateProcessing", "single": [start, text], "pair": [start, text], "special_tokens": special}
+def _between(start_id: int | None, end_id: int | None) -> Json:
+    """Returns a post-processor that puts a text between these tokens."""
+    added = {name: token_id for name, token_id in (("start", start_id), ("end", end_id)) if token_id is not None}
+    start, end = ([{"SpecialToken": {"id": name, "type_id": 0}}] * (name in added) for name in ("start", "end"))
+    pieces = [*start, {"Sequence": {"id": "A", "type_id": 0}}, *end]
+    special = {name: {"id": name, "ids": [token_id], "tokens": [name]} for name, token_id in added.items()}
+    return {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": special}
 
 
 def _strings(metadata: Config, key: str) -> list[Any]:
