@@ -29,6 +29,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         parts = self.path.split("?")[0].removeprefix("/api/models").split("/")
         folder = self.server.root / parts[2]
+        if statuses := self.server.errors.get((self.command, parts[-1])):
+            return self.reply(statuses.pop(0), b"", {"Retry-After": 0})
         if folder.name == "gated":
             return self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         if not folder.exists():
@@ -69,6 +71,7 @@ def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.root, server.requested = tmp_path / "hub", set()
         server.branches, server.failing = {"main": COMMIT}, set()
+        server.errors = {}  # the statuses that come first, by the method and the path's last part
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -92,6 +95,20 @@ def test_only_needed_files_come_and_then_no_network_is_needed(hub, serve):
         offline = serve(model="tests/tiny", env=hub.env)
         assert offline.client.get_model() == online.client.get_model()
         assert "using the cached copy" in offline.log
+
+
+def test_a_busy_hub_is_asked_again_at_a_first_start_but_not_for_ever(hub, tmp_path):
+    write_tiny_model(hub.root / "tiny")
+    arguments = "compile", "--model", "tests/tiny", "--data-dir", tmp_path, "--output", tmp_path / "out"
+    hub.errors = {("GET", "tiny"): [503] * 7}
+    assert "downloading it from the Hub failed" in run_server_command(*arguments, env=hub.env).stderr
+    assert hub.errors == {("GET", "tiny"): [503]}
+
+    hub.errors = {("GET", "tiny"): [429, 502], ("HEAD", "config.json"): [500], ("GET", "model.safetensors"): [429]}
+    result = run_server_command(*arguments, env=hub.env)
+    assert result.returncode == 0, result.stderr
+    assert "the Hub answered 429: trying again in 0 s" in result.stderr
+    assert not any(hub.errors.values())
 
 
 def test_a_revision_is_pinned_and_a_failed_download_leaves_the_earlier_one(hub, serve, tmp_path):

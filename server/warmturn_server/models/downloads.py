@@ -3,9 +3,11 @@
 import errno
 import logging
 import os
+import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +23,8 @@ Found = TypeVar("Found")
 
 DEEPEST_FOLDER = 3  # in which a GGUF or ONNX file is looked for
 _PATIENCE_SECONDS = 10
+_RETRY_SECONDS = (1, 2, 4, 8, 16)
+_LONGEST_RETRY_AFTER = 300  # the Hub counts requests in windows of five minutes
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,9 @@ def _download(name: str, revision: str | None, take: Callable[[Repository], Foun
     if revision and (revision.startswith("/") or ".." in revision):  # it becomes a path in the cache
         raise StartupError(f"{quoted(revision)} is not a branch, a tag or a commit")
     cached = _cached_snapshot(name, revision)
+    ask = partial(huggingface_hub.model_info, name, revision=revision)
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=_PATIENCE_SECONDS * (1 if cached else 6))
+        info = ask(timeout=_PATIENCE_SECONDS) if cached else _with_retries(partial(ask, timeout=6 * _PATIENCE_SECONDS))
     except Exception as error:
         if not cached:
             raise
@@ -85,13 +90,29 @@ def _download(name: str, revision: str | None, take: Callable[[Repository], Foun
         for file in files:
             if file in offered and not (root / file).exists():
                 log.info("downloading %s of %s", file, name)
-                huggingface_hub.hf_hub_download(name, file, revision=commit)
+                _with_retries(partial(huggingface_hub.hf_hub_download, name, file, revision=commit))
 
     found = take(Repository(name, root, offered, fetch, commit))
     # Only now does the branch move in the cache, so that a failed download leaves the earlier copy in use.
     if revision != commit and cached != root:
         _write_ref(storage / "refs" / (revision or "main"), commit)
     return found
+
+
+def _with_retries(request: Callable[[], Found]) -> Found:
+    """Makes a request again while the Hub answers 429 or 5xx. Its library does so for only some requests."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+            response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+            if response is None or not (response.status_code == 429 or response.status_code >= 500):
+                raise
+            asked = response.headers.get("retry-after", "")
+            delay = min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else seconds
+            log.warning("the Hub answered %d: trying again in %d s", response.status_code, delay)
+            time.sleep(delay)
+    return request()
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
@@ -106,5 +127,5 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
 def _write_ref(path: Path, commit: str) -> None:
     with suppress(OSError):  # a read-only cache that has all the files still serves
         path.parent.mkdir(parents=True, exist_ok=True)
-        (partial := path.with_name(f".{path.name}.{os.getpid()}")).write_text(commit)
-        partial.replace(path)
+        (staged := path.with_name(f".{path.name}.{os.getpid()}")).write_text(commit)
+        staged.replace(path)
