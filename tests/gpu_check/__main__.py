@@ -39,6 +39,8 @@ class GpuCheck:
         self._families = ["llama"] if is_quick else list(models.SMALL_FAMILIES)
         if not gpu.has_flash_attention:  # the server refuses experts there
             self._families = [family for family in self._families if family not in models.WITH_EXPERTS]
+        if not gpu.has_bf16:  # and Gemma
+            self._families = [family for family in self._families if not family.startswith("gemma")]
         self._free_bytes = free_gpu_memory()
         self._shape = "tiny" if is_quick else "8B" if self._free_bytes > 38 * _GIB else "1B"
 
@@ -74,6 +76,8 @@ class GpuCheck:
                 arguments = scratch / "vocabulary", self._data_dir, *on_gpu, *options
                 submit(" ".join(["sampling", *options]), sessions.sampling_matches_the_cpu, *arguments)
             for family in sessions.TIER_MIB.keys() & self._families:
+                precision = "bf16" if family == "gemma4" else "fp16"  # the server refuses Gemma in fp16
+                on_gpu = "--device", "cuda", "--precision", precision, "--threads", 1
                 for options in (["paged"], ["dense"], ["paged", "--cuda-graphs"]):
                     arguments = scratch / family, self._data_dir, *on_gpu, "--kv-cache", *options
                     submit(" ".join([f"warm equals cold, {family}", *options]), sessions.warm_equals_cold, *arguments)

@@ -114,6 +114,7 @@ class ModelLoader:
         if options.cuda_graphs and not self._gpu:
             raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
         kv_type = placement.choose_kv_type(self._source, self.target, layout, options.kv_type, self._gpu)
+        placement.refuse_overflow(self._source, kv_type, self._gpu)
         model = self._source.prepare(self.target, self._options.data_dir)
         cuda_graphs = self._check_gpu(model, layout, kv_type, options)
         if not self._gpu and self._source.export and kv_type is not FloatType.FP32:

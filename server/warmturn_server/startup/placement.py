@@ -49,7 +49,7 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
     elif precision is None and (device is Device.CPU or source.is_quantized):
         precision = Precision.INT8
     elif precision is None:
-        precision = Precision.BF16 if source.is_bf16 and has_bf16 else Precision.FP16
+        precision = Precision.BF16 if (source.is_bf16 or source.overflows_fp16) and has_bf16 else Precision.FP16
     elif precision not in PRECISIONS[device]:
         raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
     if gpu and precision is Precision.BF16 and not has_bf16:
@@ -90,3 +90,14 @@ def choose_kv_type(
             f"on {target.device}: use {' or '.join(possible)}"
         )
     return kv_type or possible[0]
+
+
+def refuse_overflow(source: Source, kv_type: FloatType, gpu: GpuInfo | None) -> None:
+    """Raises if a model would be served in fp16 that can overflow it. A GPU computes in the type of its KV cache."""
+    if gpu and kv_type is FloatType.FP16 and source.overflows_fp16:
+        advice = (
+            "use --precision bf16, or int8 or int4 with --kv-cache paged and --kv-dtype bf16"
+            if gpu.has_bf16
+            else f"{gpu.name} has no bf16, so use --device cpu, or a GPU of compute capability 8.0 or more"
+        )
+        raise StartupError(f"{source.name} is a Gemma model, whose activations can overflow fp16: {advice}")
