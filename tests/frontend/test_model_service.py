@@ -10,7 +10,9 @@ import pytest
 import warmturn
 from tests.support.logits import assert_reads_like_transformers, reference_logits, reference_tokenizer
 from tests.support.models import IM_END, NUM_TOKENS, letters_only, write_tiny_model
+from tests.support.openai_api import connect
 from tests.support.refusals import refused_field
+from tests.support.server import HTTP
 from warmturn import FinishReason, Message
 from warmturn.v1 import model_service_pb2 as pb
 from warmturn.v1.model_service_pb2_grpc import ModelServiceStub
@@ -139,6 +141,14 @@ def test_the_edges_of_the_context_and_of_the_budget(serve, tmp_path):
     assert len(client.tokenize("a" * 1000)) == 1000
     with pytest.raises(warmturn.KvBudgetExceededError):
         serve("--kv-memory", "64KB").client.score("a" * 5000)
+
+
+def test_the_advertised_length_fits_a_budget_smaller_than_the_context(serve):
+    server = serve(*HTTP, "--precision", "fp32", "--kv-memory", 128 * 1024)
+    with connect(server.base_url) as api:
+        assert api.models.retrieve("tiny").max_model_len == server.client.get_model().context_length == 256
+    reply = server.client.complete([97] * 250, **letters_only(100)).result()
+    assert (len(reply.ids), reply.finish.reason) == (6, FinishReason.CONTEXT_FULL)
 
 
 def test_a_stateless_call_leaves_its_memory_to_sessions(serve):

@@ -150,6 +150,7 @@ def test_a_file_gives_its_pooling_and_suppressed_tokens_also_once_compiled(conve
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["suppress_tokens"] == [97, 98]
     client = serve(model=tmp_path / "out").client
     assert client.embed("Hello") == pytest.approx(client.embed_tokens([*b"Hello", IM_END])[-1], abs=1e-5)
+    assert client.complete("Hello", max_tokens=1, token_bias={97: 90, 98: 90, 99: 50}).result().text == "c"
     assert list(client.score("Hello").token_ids) == list(b"Hello")
 
 

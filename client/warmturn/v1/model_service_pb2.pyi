@@ -80,7 +80,7 @@ class GetModelResponse(google.protobuf.message.Message):
     name: builtins.str
     """The Hub id, or the name of the model's folder. A compiled folder keeps its checkpoint's name."""
     context_length: builtins.int
-    """The most tokens that a prompt and its reply can have together."""
+    """The most tokens that a prompt and its reply can have together: the model's context, or the KV budget if less."""
     device: builtins.str
     """"cpu" or "cuda"."""
     precision: builtins.str

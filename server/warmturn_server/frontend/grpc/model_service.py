@@ -36,7 +36,7 @@ class ModelService:
         return pb.GetModelResponse(
             name=model.identity.name,
             revision=model.identity.revision,
-            context_length=model.chat.context_length,
+            context_length=self._generator.max_length,
             device=model.compiled.target.device,
             precision=model.compiled.target.precision,
             kv_layout=model.layout,

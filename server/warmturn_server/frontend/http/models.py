@@ -85,10 +85,9 @@ def _encode(found: Sequence[Vectors], model: str, *, is_base64: bool) -> Iterato
 
 
 def _describe(http: Exchange) -> Json:
-    """`max_model_len` is vLLM's field, which tools read for the context length."""
-    model = http.backend.model
-    about = {"id": model.identity.name, "object": "model", "created": _STARTED_AT, "owned_by": "warmturn"}
-    return {**about, "max_model_len": model.chat.context_length}
+    """`max_model_len` is vLLM's field, which tools read for the longest prompt and reply that fit."""
+    about = {"id": http.backend.model.identity.name, "object": "model", "created": _STARTED_AT, "owned_by": "warmturn"}
+    return {**about, "max_model_len": http.backend.generator.max_length}
 
 
 ENDPOINTS = [
