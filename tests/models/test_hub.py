@@ -110,6 +110,11 @@ def test_a_busy_hub_is_asked_again_at_a_first_start_but_not_for_ever(hub, tmp_pa
     assert "the Hub answered 429: trying again in 0 s" in result.stderr
     assert not any(hub.errors.values())
 
+    # A first start that was cut off has left no copy to use.
+    (tmp_path / f"home/hub/models--tests--tiny/snapshots/{COMMIT}/model.safetensors").unlink()
+    hub.errors = {("GET", "tiny"): [429, 429]}
+    assert run_server_command(*arguments, env=hub.env).returncode == 0
+
 
 def test_a_revision_is_pinned_and_a_failed_download_leaves_the_earlier_one(hub, serve, tmp_path):
     write_tiny_model(hub.root / "tiny")

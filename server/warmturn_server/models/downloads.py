@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -70,9 +70,9 @@ def _download(name: str, revision: str | None, take: Callable[[Repository], Foun
     if revision and (revision.startswith("/") or ".." in revision):  # it becomes a path in the cache
         raise StartupError(f"{quoted(revision)} is not a branch, a tag or a commit")
     cached = _cached_snapshot(name, revision)
-    ask = partial(huggingface_hub.model_info, name, revision=revision)
+    ask = partial(huggingface_hub.model_info, name, revision=revision, timeout=6 * _PATIENCE_SECONDS)
     try:
-        info = ask(timeout=_PATIENCE_SECONDS) if cached else _with_retries(partial(ask, timeout=6 * _PATIENCE_SECONDS))
+        info = ask(timeout=_PATIENCE_SECONDS) if cached else _with_retries(ask)
     except Exception as error:
         if not cached:
             raise
@@ -80,8 +80,10 @@ def _download(name: str, revision: str | None, take: Callable[[Repository], Foun
         try:
             return take(Repository(name, cached, list_files(cached, DEEPEST_FOLDER), commit=cached.name))
         except StartupError as lack:
-            problem = f"the Hub gave no answer, and the cached copy of {name} is incomplete: {lack}"
-            raise StartupError(problem) from error
+            if _busy_response(error) is None:
+                problem = f"the Hub gave no answer, and the cached copy of {name} is incomplete: {lack}"
+                raise StartupError(problem) from error
+        info = _with_retries(ask)
     storage = Path(huggingface_hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
     commit, offered = str(info.sha), {file.rfilename for file in info.siblings or ()}
     root = storage / "snapshots" / commit
@@ -105,14 +107,19 @@ def _with_retries(request: Callable[[], Found]) -> Found:
         try:
             return request()
         except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-            response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
-            if response is None or not (response.status_code == 429 or response.status_code >= 500):
+            if (response := _busy_response(error)) is None:
                 raise
             asked = response.headers.get("retry-after", "")
             delay = min(int(asked), _LONGEST_RETRY_AFTER) if asked.isdecimal() else seconds
             log.warning("the Hub answered %d: trying again in %d s", response.status_code, delay)
             time.sleep(delay)
     return request()
+
+
+def _busy_response(error: Exception) -> Any:
+    """Returns the answer of 429 or 5xx that is behind an error, or None."""
+    response = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+    return response if response is not None and (response.status_code == 429 or response.status_code >= 500) else None
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:
