@@ -1,6 +1,8 @@
 """The pacing of bulk work, on a simulated clock."""
 
+import asyncio
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -46,3 +48,19 @@ def test_a_wait_ends_when_the_light_tenant_has_left(clock):
     assert budget.must_wait("a")
     clock.now += 1.1
     assert not budget.must_wait("a")
+
+
+def test_only_the_first_of_a_tenants_waiting_calls_polls(clock):
+    budget = host_time.HostTime(cores=1)
+    budget.note_call("q")
+    budget.charge("a", 1)
+    budget.must_wait = Mock(wraps=budget.must_wait)
+
+    async def run():
+        calls = [asyncio.create_task(budget.wait("a")) for _ in range(100)]
+        done, _ = await asyncio.wait(calls, timeout=0.3)
+        assert (done, budget.must_wait.call_count < 120) == (set(), True)
+        clock.now += 0.3
+        await asyncio.gather(*calls)
+
+    asyncio.run(run())

@@ -54,7 +54,7 @@ class HostTime:
     async def wait(self, tenant: str) -> None:
         """Returns once a tenant may start more bulk work."""
         if self.must_wait(tenant):
-            # Only the first in line polls, and the rest go on one at a time, so that each sees the last one's charge.
+            # Only the first in line polls, since a thousand waiting calls would keep the event loop busy.
             async with self._lines.setdefault(tenant, asyncio.Lock()):
                 while self.must_wait(tenant):
                     await asyncio.sleep(_POLL_SECONDS)

@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 from collections import Counter
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -28,7 +29,8 @@ SCORED = {"model": "m", "prompt": "1234567890" * 400, "echo": True, "logprobs": 
 @pytest.fixture(scope="module")
 def server(tiny_model, data_dir, tmp_path_factory):
     keys = write_keys(tmp_path_factory.mktemp("keys") / "keys.toml", QUOTAS)
-    with Server(tiny_model, data_dir, *HTTP, "--api-keys", keys, "--max-bytes-in-flight", "32MB") as server:
+    options = "--api-keys", keys, "--max-bytes-in-flight", "32MB", "--threads", 1
+    with Server(tiny_model, data_dir, *HTTP, *options) as server:
         assert_serves_another(server)
         yield server
     assert "Traceback" not in server.log
@@ -70,7 +72,12 @@ def once_admitted(server, tenant, method, path, body=None):
 
 @pytest.mark.parametrize(
     ("method", "suffix", "max_tokens"),
-    [("GET", "?stream=true", None), ("GET", "?stream=true", 2), ("POST", "/cancel", None), ("GET", "", 2)],
+    [
+        ("GET", "?stream=true", None),
+        pytest.param("GET", "?stream=true", 2, marks=pytest.mark.full),
+        ("POST", "/cancel", None),
+        pytest.param("GET", "", 2, marks=pytest.mark.full),
+    ],
     ids=["streams", "replays", "cancels", "gets"],
 )
 def test_unread_copies_of_a_large_response_are_bounded(server, method, suffix, max_tokens):
@@ -83,6 +90,17 @@ def test_unread_copies_of_a_large_response_are_bounded(server, method, suffix, m
         assert_serves_another(server)
     assert once_admitted(server, "pair", "POST", path + "/cancel")["user"] == LARGE["user"]
     assert once_admitted(server, "pair", "DELETE", path)["deleted"]
+
+
+@pytest.mark.full
+def test_streams_that_outgrow_the_limit_end_with_an_error_and_the_response_goes_on(server):
+    body = LARGE | {"user": None, "top_logprobs": 20}
+    path = "responses/" + once_admitted(server, "pair", "POST", "responses", body)["id"]
+    with unread(server, "pair", 20, "GET", path + "?stream=true") as responses, ThreadPoolExecutor(20) as pool:
+        (first, *_), _ = wait([pool.submit(own.read) for own in responses], return_when=FIRST_COMPLETED)
+        assert once_admitted(server, "pair", "POST", path + "/cancel")["status"] == "cancelled"
+    last = json.loads(first.result().rpartition(b"data: ")[2])
+    assert (last["type"], last["code"]) == ("error", "rate_limit_exceeded")
 
 
 def test_a_callers_json_is_not_decoded_again_for_each_reader(server):

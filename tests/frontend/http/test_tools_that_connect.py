@@ -11,6 +11,7 @@ from pathlib import Path
 import openai
 import pydantic
 import pytest
+import requests
 
 from tests.support.programs import program
 from tests.support.server import HTTP, Server
@@ -43,6 +44,12 @@ def test_every_result_has_the_type_that_the_sdk_for_node_gives_it(scripted, tmp_
     )
     assert type_errors(source) == ""
     assert "sequence_number" in type_errors(source.replace('"sequence_number":0,', "", 1))
+
+
+def test_an_editor_fills_in_the_middle_with_the_models_own_tokens(granite):
+    prompt = "<|fim_prefix|>def area(w, h):\n    return <|fim_suffix|>\n<|fim_middle|>"
+    reply = requests.post(f"{granite.base_url}/completions", json={"model": "m", "prompt": prompt, "temperature": 0})
+    assert reply.json()["choices"][0]["text"].replace(" ", "").startswith("w*h")
 
 
 class Capital(pydantic.BaseModel):
