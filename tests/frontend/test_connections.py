@@ -1,6 +1,7 @@
 """Connections that send nothing, on every port of a server that has 1,024 file descriptors."""
 
 import http.client
+import re
 import resource
 import select
 import socket
@@ -8,6 +9,7 @@ import ssl
 import time
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from urllib.parse import urlsplit
 
 import grpc
@@ -19,6 +21,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.certificates import Authority
 from tests.support.heavy import credentials, with_descriptors, write_keys
 from tests.support.metrics import http_get
+from tests.support.openai_api import LETTERS
 from tests.support.programs import eventually, free_port
 from tests.support.server import HTTP, SERVER, Server
 from warmturn.v1.model_service_pb2 import GetModelRequest
@@ -110,6 +113,28 @@ def test_headers_have_a_limit(server):
         headers = {"cookie": "c" * size, **dict(credentials("quiet"))}
         with requests.get(f"{server.base_url}/models", headers=headers, stream=True) as reply:
             assert reply.status_code == status
+
+
+def test_broken_requests_and_clients_that_hang_up_are_not_logged_as_faults(server):
+    address, key, logged = server.ports["http"], "{}: {}\r\n".format(*credentials("free")[0]), len(server.log)
+    chunked = "POST /v1/conversations HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n{}\r\n1\r\n{{\r\n"
+    for header in (key, ""):
+        for pause in (0, 0.2):
+            with connections(address, 1, chunked.format(header).encode()) as (connection,):
+                time.sleep(pause)
+                connection.sendall(b"no chunk\r\n")
+                assert connection.recv(11) == b"HTTP/1.1 40"
+                eventually(partial(is_closed, connection))
+    body = {"model": "m", "input": "Hi", "background": True, "max_output_tokens": 500, "stream": True, **LETTERS}
+    events = requests.post(f"{server.base_url}/responses", json=body, headers=dict(credentials("free"))).text
+    replay = (
+        f"GET /v1/responses/{re.search(r'resp_[a-z0-9_-]+', events)[0]}?stream=true HTTP/1.1\r\nHost: h\r\n{key}\r\n"
+    )
+    for _ in range(100):
+        with connections(address, 1, replay.encode()) as (connection,):
+            assert connection.recv(12) == b"HTTP/1.1 200"
+    assert_answers(server, "http")
+    assert [line for line in server.log[logged:].splitlines() if " INFO " not in line] == []
 
 
 def test_handshakes_and_headers_time_out_but_idle_connections_stay(server, tiny_model, data_dir, tmp_path):

@@ -17,6 +17,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from warmturn_server.errors import Reason, RequestError
+from warmturn_server.frontend.call_scope import clear_frames
 from warmturn_server.util import descriptors
 from warmturn_server.util.host_time import host_time
 
@@ -27,6 +28,7 @@ BODY_SECONDS = 60
 IDLE_SECONDS = 620
 MAX_HEADER_BYTES = 32 << 10
 _CONNECTIONS_PER_CALL = 8  # for each call that one tenant may have open
+_MAX_ANONYMOUS = 1024
 _EVICTIONS_PER_SECOND = 1000
 _POLL_SECONDS = 0.02
 _SWEEP_SECONDS = 1
@@ -38,6 +40,9 @@ _WRITE_BUFFER_BYTES = 64 << 10
 
 # asyncio fills a buffer of this size for each TLS connection, before its handshake. Its default is 256 KiB.
 sslproto.SSLProtocol.max_size = 32 << 10
+# It warns of each write between a client's hanging up and the loop's next turn, so any client could fill the log.
+_LATE_WRITE_WARNINGS = "socket.send() raised exception.", "SSL connection is closed"
+logging.getLogger("asyncio").addFilter(lambda record: record.msg not in _LATE_WRITE_WARNINGS)
 
 
 class _Phase(Enum):
@@ -66,7 +71,7 @@ class Connections:
         self.server, self._tls = server, tls
         self.read_buffer = memoryview(bytearray(_LARGE_READ_BYTES))
         self._capacity = min(descriptors.max_connections(descriptors.HTTP_SHARE), _CONNECTIONS_PER_CALL * max_calls)
-        self._max_anonymous = max(1, min(self._capacity // 2, 2 * max_calls))
+        self._max_anonymous = max(1, min(self._capacity // 2, _MAX_ANONYMOUS))
         # Each with the time when it began to wait, oldest first.
         self._anonymous: dict[Connection, float] = {}
         self._idle: dict[Connection, float] = {}
@@ -124,7 +129,8 @@ class Connections:
     async def _shake_hands(self, connection: "Connection", accepted: socket.socket) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted, ssl=self._tls)
-        except OSError:
+        except OSError as error:
+            clear_frames(error)  # they hold its TLS buffers
             self.forget(connection)
 
     def _make_room(self) -> bool:
