@@ -12,10 +12,12 @@ import warmturn
 from tests.support.heavy import connect, long_export, write_keys
 from tests.support.metrics import scrape
 from tests.support.models import letters_only
+from tests.support.openai_api import LETTERS
+from tests.support.openai_api import connect as connect_openai
 from tests.support.programs import ROOT, eventually, free_port
 from tests.support.refusals import refuses
 from tests.support.releases import RELEASES, install_release
-from tests.support.server import run_server_command
+from tests.support.server import HTTP, run_server_command
 from warmturn import Message
 from warmturn_server.sessions.store.interface import Listing
 from warmturn_server.sessions.store.opening import open_store
@@ -23,15 +25,21 @@ from warmturn_server.sessions.store.opening import open_store
 pytestmark = pytest.mark.integration
 
 
-@pytest.fixture(params=["sqlite", "valkey"])
-def store_url(request, new_store):
-    """The kinds that the releases have."""
-    return new_store(request.param)
-
-
 @pytest.fixture(scope="module", params=RELEASES)
-def release(request, tmp_path_factory):
-    return install_release(request.param, tmp_path_factory.mktemp("release"))
+def commit(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def release(commit, tmp_path_factory):
+    return install_release(commit, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(params=["sqlite", "valkey", "postgresql"])
+def store_url(request, commit, new_store):
+    if (commit, request.param) == ("ffb2aca", "postgresql"):
+        pytest.skip("that release has no such store")
+    return new_store(request.param)
 
 
 def test_its_client_gets_the_same_results_and_metrics(release, serve):
@@ -59,7 +67,7 @@ def test_its_flags_are_still_there(release, command):
     assert old <= new
 
 
-def test_its_store_exports_and_compiled_folder_open_whole(release, serve, tiny_model, store_url, tmp_path):
+def test_its_store_exports_and_compiled_folder_open_whole(commit, release, serve, tiny_model, store_url, tmp_path):
     folder = tmp_path / "compiled"
     options = "--model", tiny_model, "--device", "cpu", "--data-dir", tmp_path, "--output", folder
     assert run_server_command("compile", *options, env=release).returncode == 0
@@ -67,15 +75,21 @@ def test_its_store_exports_and_compiled_folder_open_whole(release, serve, tiny_m
     session = old.client.create_session(session_id="chat", system_prompt="Één zin.", ttl=9999, **letters_only(9))
     first = session.generate("Hi", request_id="first", top_logprobs=2).result()
     info, messages, export = session.info(), list(session.messages()), session.export(include_cache=True)
-    expected = session.fork().generate("And?").result()
+    expected, transcript = session.fork().generate("And?").result(), list(session.transcript())
     old.stop()
 
     client = serve("--store", store_url, model=folder).client
     assert client.session("chat").info() == info
-    assert [(item.id, item.create_time) for item in client.session("chat").transcript()] == [("0", None), ("1", None)]
     assert client.session("chat").watch("first").result().text == first.text
-    resumed = client.session("chat").watch("first", skip_token_count=2)
-    assert (refuses(resumed.result, warmturn.ReplyRestartedError), resumed.result().text) == (True, first.text)
+    stored, resumed = (
+        list(client.session("chat").transcript()),
+        client.session("chat").watch("first", skip_token_count=2),
+    )
+    if commit == "ffb2aca":  # it stored neither the ids of messages nor the text of each token
+        assert [(item.id, item.create_time) for item in stored] == [("0", None), ("1", None)]
+        assert (refuses(resumed.result, warmturn.ReplyRestartedError), resumed.result().text) == (True, first.text)
+    else:
+        assert (stored, resumed.result().text) == (transcript, first.text[2:])
     replay = client.session("chat").generate("Hi", request_id="first", top_logprobs=2).result()
     assert (replay.finish.replayed, replay.ids, replay.logprobs) == (True, first.ids, first.logprobs)
     imported = client.import_session(export, session_id="copy")
@@ -85,59 +99,79 @@ def test_its_store_exports_and_compiled_folder_open_whole(release, serve, tiny_m
         assert session.generate("And?").result().ids == expected.ids
 
 
-def test_what_it_stores_counts_against_byte_quotas_and_opens_past_them(release, serve, store_url, tmp_path):
-    """Both releases run on one store, as in a rolling update."""
-    old = serve("--store", store_url, env=release).client
-    large = old.import_session(data := long_export(600, "x" * 1000, num_kept=2), session_id="before")
+def test_what_it_stored_counts_against_byte_quotas_and_opens_past_them(release, serve, store_url, tmp_path):
+    old = serve("--store", store_url, env=release)
+    for name in "ab":
+        old.client.import_session(long_export(600, "x" * 1000, num_kept=2), session_id=name)
+    export = old.client.session("a").export()
+    old.stop()
     keys = write_keys(tmp_path / "keys.toml", {"default": {"max_stored_bytes": 1_000_000}})
     with connect(serve("--store", store_url, "--api-keys", keys, "--max-session-size", "100kB"), "default") as client:
-
-        def has_room():
-            return not refuses(lambda: client.create_session().delete(), warmturn.QuotaExceededError)
-
-        assert has_room()
-        assert client.session("before").export() == large.export()
+        assert refuses(client.create_session, warmturn.QuotaExceededError)
+        client.session("b").delete()
+        client.create_session()
+        assert client.session("a").export() == export
         with pytest.raises(warmturn.SessionTooLargeError):
-            client.session("before").generate("Hi").result()
-        during = old.import_session(data, session_id="during")
-        eventually(lambda: not has_room())
-        during.delete()
-        eventually(has_room)
-        client.session("before").rewind(2)
-        assert client.session("before").generate("Hi", **letters_only(2)).result().text
+            client.session("a").generate("Hi").result()
+        client.session("a").rewind(2)
+        assert client.session("a").generate("Hi", **letters_only(2)).result().text
 
 
-@pytest.mark.parametrize("novelty", ["label", pytest.param("detach", marks=pytest.mark.full)])
-def test_it_shares_a_store_until_that_has_what_it_would_lose(release, serve, store_url, novelty):
-    def newest_first():
-        return [info.id for info in new.list_sessions(newest_first=True)]
-
-    old = serve("--store", store_url, env=release).client
-    for name in "abc":
-        old.create_session(session_id=name, **letters_only(3))
-    new = serve("--store", store_url).client
-    assert newest_first() == list("cba")
-    for client in (new, old, new):
-        client.session("b").generate("Hi").result()
-    old.session("c").delete()
-    old.create_session(session_id="d")
-    old.session("a").generate("Hi").result()
-    eventually(lambda: newest_first() == list("adb"))
-    assert list(old.session("b").messages()) == list(new.session("b").messages())
-    assert old.import_session(new.session("b").export(), session_id="c").info().message_count == 6
-
-    if novelty == "label":
-        new.session("b").update(labels={"user": "1"})
+def test_it_stops_at_a_migrated_store_and_its_saved_caches_go(release, serve, store_url, tmp_path):
+    options, advice = ("--store", store_url, "--kv-dir", tmp_path / "kv"), r"format 3.*upgrade warmturn"
+    old = serve(*options, env=release)
+    (session := old.client.create_session(session_id="s", **letters_only(3))).generate("Hi").result()
+    before = session.info()
+    if store_url.startswith("sqlite"):  # where it would write without the lock that keeps the file whole
+        with pytest.raises(RuntimeError, match="older release has it open: stop that one"):
+            serve(*options)
+        assert session.info() == before
     else:
-        new.session("b").generate("Hi", detach=True).result()
-    before = new.session("b").info()
-    for call in (old.session("b").generate("Lost?").result, old.session("b").fork, old.session("b").clear):
-        with pytest.raises(warmturn.StoreUnavailableError, match=r"format 2.*upgrade warmturn"):
-            call()
-    with pytest.raises(RuntimeError, match=r"format 2.*upgrade warmturn"):
-        serve("--store", store_url, env=release)
-    assert new.session("b").info() == before
-    eventually(lambda: newest_first() == list("bcad"))
+        with pytest.raises(RuntimeError, match="did not start"):
+            serve(*options, "--kv-memory", 1)
+        assert session.info() == before
+        with closing(open_store(store_url, ROOT)):
+            for call in (session.generate("Lost?").result, session.fork, session.clear):
+                with pytest.raises(warmturn.StoreUnavailableError, match=advice):
+                    call()
+    old.stop()
+    assert list(tmp_path.glob("kv/*/*.kv"))  # which may hold text that it has removed
+    assert serve(*options).client.session("s").info() == before
+    eventually(lambda: not list(tmp_path.glob("kv/*/*")))
+    with pytest.raises(RuntimeError, match=advice):
+        serve(*options, env=release)
+
+
+def test_its_responses_and_detached_turns_go_on_and_can_be_deleted(commit, release, serve, store_url):
+    if commit == "ffb2aca":
+        pytest.skip("that release has neither")
+
+    def respond(text, previous=None):
+        after = {"previous_response_id": previous.id} if previous else {}
+        return api.responses.create(model="m", input=text, max_output_tokens=3, extra_body=LETTERS, **after)
+
+    api = connect_openai((old := serve(*HTTP, "--store", store_url, "--lease", "1s", env=release)).base_url)
+    second = respond("Two", first := respond("One"))
+    branch = respond("Branch", first)
+    next(old.client.create_session(session_id="cut").generate("Go", detach=True, **letters_only(10**5)))
+    old.kill()
+
+    api = connect_openai((server := serve(*HTTP, "--store", store_url)).base_url)
+    assert [api.responses.retrieve(own.id) for own in (first, second, branch)] == [first, second, branch]
+    later = respond("Later", first)
+    api.responses.delete(first.id)
+    for response, text in ((second, "Two"), (branch, "Branch"), (later, "Later")):
+        assert [item.content[0].text for item in api.responses.input_items.list(response.id)] == [text]
+    with closing(open_store(store_url, ROOT)) as store:
+
+        def bytes_beside_sessions():
+            return store.stored_bytes("default") - sum(
+                row.size for _, row in store.page(Listing("default"), "", 9).rows
+            )
+
+        assert bytes_beside_sessions() > 0
+        assert server.client.session("cut").cancel_turn()
+        assert (server.client.session("cut").info().message_count, bytes_beside_sessions()) == (2, 0)
 
 
 # Opens a store, and dies at once after a number of SQLite's steps or of calls to Valkey.
@@ -156,13 +190,15 @@ open_store(sys.argv[1], pathlib.Path())
 """
 
 
-def test_the_migration_of_its_store_survives_kills(release, serve, store_url):
+@pytest.mark.parametrize("kind", ["sqlite", "valkey"])  # PostgreSQL's is one transaction on its server
+def test_the_migration_of_its_store_survives_kills(commit, release, serve, new_store, kind):
+    store_url = new_store(kind)
     old = serve("--store", store_url, env=release)
     names = [old.client.create_session(messages=[Message("user", str(number))]).id for number in range(300)]
     old.stop()
-    num_kills, stride = 0, 8 if store_url.startswith("sqlite") else 2
+    num_kills, stride = 0, 2 if kind == "valkey" else 8 if commit == "ffb2aca" else 1
     while code := subprocess.run(
-        [sys.executable, "-c", KILLED_MIGRATION, store_url, str(5 + stride * num_kills)]
+        [sys.executable, "-c", KILLED_MIGRATION, store_url, str(stride * num_kills)]
     ).returncode:
         assert code == -9
         num_kills += 1

@@ -5,6 +5,8 @@ import os
 import random
 import secrets
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from tests.support.heavy import connect, write_keys
 from tests.support.metrics import metric
 from tests.support.models import letters_only, write_tiny_model
 from tests.support.programs import eventually, free_port
-from tests.support.s3 import S3
+from tests.support.s3 import KEYS, S3
 from tests.support.server import run_server_command
 from warmturn_server.kv_cache.bucket import Bucket
 from warmturn_server.kv_cache.manifest import Manifest
@@ -107,7 +109,7 @@ def test_a_prefix_is_stored_once_a_turn_adds_little_and_a_delete_outlives_the_wr
     writer.kill()
     other.client.session("gone").delete()
     eventually(lambda: replicas.sizes("chunks") == before)
-    other.client.session("kept").clear()
+    other.client.session("kept").clear(include_system_prompt=True)
     eventually(lambda: not replicas.sizes())
     assert "Traceback" not in writer.log + other.log
 
@@ -144,6 +146,46 @@ def test_a_writer_that_dies_at_any_piece_leaves_nothing_that_a_delete_misses(tmp
 
     asyncio.run(main())
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_dead_writers_staging_files_go(tmp_path):
+    """A kill between obstore's write of a file and its rename leaves one, which its listings hide."""
+    stamp, name = f"{'0' * 20}-{'0' * 8}", "0" * 32
+    paths = f"sessions/gone/{stamp}#1", f"sessions/dead/{stamp}.new#1", f"chunks/{name}.chunk#2"
+    others = f"sessions/live/{stamp}#1", "chunks/notes#1"
+    for path in (*paths, *others):
+        (file := tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(b"1,2,3")
+        os.utime(file, None if "live" in path or "gone" in path else (0, 0))
+    bucket = Bucket(f"file://{tmp_path}")
+    asyncio.run(bucket.remove("gone"))
+    assert asyncio.run(bucket.survey()).keys == {"live"}
+    assert {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*#*")} == set(others)
+
+
+def test_it_deletes_from_an_s3_server_that_has_no_bulk_delete(monkeypatch):
+    deleted = []
+
+    class PlainS3(BaseHTTPRequestHandler):  # it answers a POST with 501
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<ListBucketResult></ListBucketResult>")
+
+        def do_DELETE(self):
+            deleted.append(self.path)
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), PlainS3) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        for name, value in (KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}).items():
+            monkeypatch.setenv(name, value)
+        try:
+            asyncio.run(Bucket("s3://caches/p").remove("key", damaged=["0" * 32]))
+        finally:
+            server.shutdown()
+    assert deleted == [f"/caches/p/chunks/{'0' * 32}.chunk"]
 
 
 def test_chunks_cross_neither_tenants_nor_models(on_a_folder, tmp_path):

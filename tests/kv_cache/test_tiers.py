@@ -7,6 +7,8 @@ import pytest
 from tests.support.models import letters_only, write_tiny_model
 from tests.support.programs import eventually
 from warmturn import Message
+from warmturn_server.generation.cache_plan import CachePlan
+from warmturn_server.kv_cache.lookup import CacheHit
 from warmturn_server.kv_cache.manifest import Manifest
 
 SMALL = ["--precision", "fp32", "--kv-memory", "200KiB"]  # 400 tokens
@@ -108,13 +110,21 @@ def test_a_bad_cache_file_costs_a_recompute(serve, client, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_the_disk_has_a_prefix_once_gets_only_what_is_new_and_serves_calls_without_a_session(
+def test_the_disk_has_a_prefix_once_gets_only_what_is_new_and_if_asked_serves_calls_without_a_session(
     serve, families, tmp_path, family
 ):
     def files():
         return {path.name: path.stat() for path in tmp_path.glob("*/*.chunk")}
 
-    options = ["--precision", "fp32", "--store", f"sqlite:{tmp_path}/s.db", "--kv-dir", tmp_path]
+    options = [
+        "--precision",
+        "fp32",
+        "--store",
+        f"sqlite:{tmp_path}/s.db",
+        "--kv-dir",
+        tmp_path,
+        "--kv-disk-sessionless",
+    ]
     server, system = serve(*options, model=families[family]), "Mind the rules. " * 60
     for number in range(20):
         server.client.create_session(session_id=str(number), system_prompt=system, **letters_only(5)).generate(
@@ -160,6 +170,13 @@ def test_sessions_and_calls_with_one_system_prompt_compute_it_once(serve, famili
     assert finishes[1].usage.cached_token_count >= len(system) - 64
     turn = client.create_session(system_prompt=system).generate("Hi", max_tokens=1).result()
     assert turn.finish.usage.cached_token_count > len(system)
+
+
+def test_a_new_prompt_is_warm_only_if_half_of_it_is_cached():
+    def miss(num_cached):
+        return CachePlan("tenant", "").miss(CacheHit(num_cached), prompt_length=389)
+
+    assert [miss(count) for count in (0, 25, 193, 194, 388)] == ["new"] * 3 + [None] * 2
 
 
 def test_a_hundred_sessions_on_one_prompt_fit_where_twenty_copies_would_not(serve):

@@ -1,14 +1,17 @@
 """The life of a session, through a real server process."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import grpc
 import pytest
 
 import warmturn
-from tests.support.models import letters_only, write_tiny_model
+from tests.support.heavy import long_export
+from tests.support.models import TEMPLATE, letters_only, write_tiny_model
 from warmturn import Message
 from warmturn.v1 import session_service_pb2 as pb
+from warmturn_server.kv_cache.manifest import Manifest
 
 SYSTEM = "Answer briefly, and in lowercase."
 SYSTEM_TOKENS = len(f"<system\n{SYSTEM}>\n<user\n")  # one per byte, and one per control token
@@ -158,3 +161,16 @@ def test_pages_fit_a_default_client_whatever_they_hold(serve, tmp_path):
         page = warmturn.v1.session_service_pb2_grpc.SessionServiceStub(channel).ListSessions(pb.ListSessionsRequest())
     assert len(page.sessions) == 1
     assert session.id in [info.id for info in server.client.list_sessions()]
+
+
+def test_a_template_prints_todays_date_and_stays_warm_all_day(serve, tmp_path):
+    template = "{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}" + TEMPLATE
+    server = serve("--kv-dir", tmp_path / "kv", model=write_tiny_model(tmp_path / "model", template=template))
+    session, days = server.client.import_session(long_export(2, num_kept=2)), {datetime.now(UTC).date()}
+    assert session.info().create_time.date() < min(days)
+    (_, length, _), (_, _, num_cached) = turn(session), turn(session)
+    days.add(datetime.now(UTC).date())
+    server.stop()
+    (prompt,) = (Manifest.decode(path.read_bytes()).token_ids for path in tmp_path.glob("kv/0/*.kv"))
+    assert bytes(prompt[:10]).decode() in map(str, days)
+    assert num_cached >= length or len(days) > 1

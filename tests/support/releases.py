@@ -7,7 +7,7 @@ import sys
 from tests.support.programs import ROOT
 
 # Oldest first. Add each new release: what was written against it, or stored with it, must keep working.
-RELEASES = ["ffb2aca"]
+RELEASES = ["ffb2aca", "7c00b82"]
 
 
 def install_release(commit, folder):

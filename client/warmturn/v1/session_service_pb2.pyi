@@ -104,7 +104,7 @@ class Session(google.protobuf.message.Message):
 
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """Also the date that the chat template sees, in UTC, for the session's whole life."""
+        """The time of its creation. A fork or an import keeps the original's."""
 
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:

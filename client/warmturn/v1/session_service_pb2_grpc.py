@@ -249,7 +249,8 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RewindSession(self, request, context):
-        """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`.
+        """Removes the latest messages, also from the caches of every replica. To replace them, see
+        `GenerateRequest.keep_message_count`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

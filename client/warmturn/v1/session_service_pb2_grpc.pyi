@@ -513,7 +513,9 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Copies a session as last committed, without its request ids. The two share their cache up to where they part."""
 
     RewindSession: _SessionServiceRewindSessionType
-    """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`."""
+    """Removes the latest messages, also from the caches of every replica. To replace them, see
+    `GenerateRequest.keep_message_count`.
+    """
 
     ExportSession: _SessionServiceExportSessionType
     """Streams a session as a versioned and checksummed file, without its request ids."""
@@ -739,7 +741,9 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.RewindSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.RewindSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.RewindSessionResponse]]:
-        """Removes the latest messages. To replace them, see `GenerateRequest.keep_message_count`."""
+        """Removes the latest messages, also from the caches of every replica. To replace them, see
+        `GenerateRequest.keep_message_count`.
+        """
 
     @abc.abstractmethod
     def ExportSession(

@@ -47,7 +47,7 @@ from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
-from warmturn_server.sessions.store.opening import open_store
+from warmturn_server.sessions.store.opening import finish_opening, open_store
 from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_remote, open_tiers
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
@@ -126,6 +126,9 @@ def serve(
     ] = None,
     kv_disk: Annotated[int, size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
     kv_dir: Annotated[Path | None, path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
+    kv_disk_sessionless: Annotated[
+        bool, option("kv-disk-sessionless", "Also save the caches of calls without a session, with their tokens.")
+    ] = False,
     kv_shared: Annotated[
         str | None, option("kv-shared", "Caches for all replicas: s3://, gs://, az:// or file://.", metavar="URL")
     ] = None,
@@ -141,6 +144,7 @@ def serve(
         str | None, option("store-password", "If the URL has none. Prefer the variable.", metavar="TEXT")
     ] = None,
     store_wait: Annotated[float, time_option("store-wait", "How long to wait for the store at start. Default: 0.")] = 0,
+    allow_data_loss: migrate.AllowDataLossOption = False,
     lease: Annotated[
         float, time_option("lease", "How long a dead replica keeps a session busy. Default: 10s.", parse_wait)
     ] = 10,
@@ -232,7 +236,16 @@ def serve(
     with (
         health_port(health_listen, operations.health),
         operations.metrics_port(metrics_listen),
-        closing(open_store(store, data_dir, password=store_password, wait_seconds=store_wait)) as sessions,
+        closing(
+            open_store(
+                store,
+                data_dir,
+                password=store_password,
+                wait_seconds=store_wait,
+                allows_data_loss=allow_data_loss,
+                migrates=False,
+            )
+        ) as sessions,
     ):
         choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
         loader = ModelLoader(ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template))
@@ -250,9 +263,16 @@ def serve(
                 draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
             )
         )
+        finish_opening(sessions)  # only now, so that older replicas serve on while the model loads, or if it cannot
         device_bytes, saved_as = served.runner.num_blocks * served.runner.block_bytes, SnapshotFormat.of(served.runner)
         tiers = open_tiers(
-            loader.target.device, device_bytes, saved_as, kv_host_memory, kv_disk, kv_dir or data_dir / "kv"
+            loader.target.device,
+            device_bytes,
+            saved_as,
+            kv_host_memory,
+            kv_disk,
+            kv_dir or data_dir / "kv",
+            saves_sessionless=kv_disk_sessionless,
         )
         if bucket:
             tiers.remote = open_remote(bucket, kv_shared_size, saved_as, sessions)

@@ -19,14 +19,17 @@ log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 10
 
+AllowDataLossOption = Annotated[bool, option("allow-data-loss", "Use a store that could lose finished turns.")]
+
 
 def migrate(
     source_url: Annotated[
-        str, option("from", "The store to copy, as for --store. It is left as it is.", metavar="URL")
+        str, option("from", "The store to copy, as for --store. It keeps its sessions.", metavar="URL")
     ],
     target_url: Annotated[str, option("to", "The store to copy into.", metavar="URL")],
     from_password: Annotated[str | None, option("from-password", "Prefer the variable.", metavar="TEXT")] = None,
     to_password: Annotated[str | None, option("to-password", "Prefer the variable.", metavar="TEXT")] = None,
+    allow_data_loss: AllowDataLossOption = False,
 ) -> None:
     """Copies all sessions to another store. Stop the servers first. It can be run again after a crash."""
     if not (source_url and target_url):
@@ -44,8 +47,10 @@ def migrate(
             log.info("at session %s of tenant %s", key.id, key.tenant)
 
     with (
-        closing(open_store(source_url, Path(), password=from_password, flag="--from")) as source,
-        closing(open_store(target_url, Path(), password=to_password, flag="--to")) as target,
+        closing(open_store(source_url, Path(), password=from_password, flag="--from", allows_data_loss=True)) as source,
+        closing(
+            open_store(target_url, Path(), password=to_password, flag="--to", allows_data_loss=allow_data_loss)
+        ) as target,
     ):
         try:
             counts = migration.migrate(source, target, report)

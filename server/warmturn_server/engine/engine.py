@@ -71,7 +71,7 @@ class Engine:
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers, self.call)
         self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats)
-        self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self._wake)
+        self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self.caches.note_saved, self._wake)
 
     def submit(self, request: Request, on_end: OnEnd) -> None:
         """Queues a request. Unless it is cancelled, the engine thread calls `on_end` once, with its error if any."""
@@ -103,6 +103,14 @@ class Engine:
     def trim(self, cache_key: Hashable, keep: Sequence[int] = ()) -> None:
         """Cuts an idle cache back to its common prefix with `keep`, and deletes its saved copies."""
         self._inbox.put(partial(self._trim, cache_key, keep))
+
+    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+        """Tells an idle cache that the store holds the text of `token_ids`. See `CacheManager.commit`."""
+        self._inbox.put(partial(self._commit, cache_key, token_ids, new_key))
+
+    def release(self, cache_key: Hashable) -> None:
+        """Stops keeping a cache on the device for its `commit`, as is done once a request that awaits one succeeds."""
+        self._inbox.put(partial(self.caches.release, cache_key))
 
     def stop(self) -> None:
         """Makes `run` return after the current step."""
@@ -338,6 +346,7 @@ class Engine:
 
     def _accept(self, request: Request, on_end: OnEnd) -> None:
         self._on_end[request] = on_end
+        self.caches.release(request.cache_query.key)
         try:
             self.check_fits(len(request.token_ids))
         except RequestError as error:
@@ -361,15 +370,17 @@ class Engine:
             self._end(request)
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
-        on_end = self._on_end[request]
+        on_end, query = self._on_end[request], request.cache_query
+        if error is None and query.awaits_commit:
+            self.caches.hold(query.key)
         self._remove(request)
-        if error is None:
-            self.caches.publish(request.cache_query.key)
+        if error is None and not query.awaits_commit:
+            self.caches.publish(query.key)
         if error is None or isinstance(error, RequestError):
             on_end(error)
             return
         log.error("a request failed in the engine", exc_info=error)
-        self._trim(request.cache_query.key, ())  # it may hold what caused the fault
+        self._trim(query.key, ())  # it may hold what caused the fault
         on_end(RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
 
     def _remove(self, request: Request) -> None:
@@ -384,6 +395,11 @@ class Engine:
         self.caches.trim(cache_key, keep)
         if self._draft_model:
             self._draft_model.trim(cache_key, keep)
+
+    def _commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+        self.caches.commit(cache_key, token_ids, new_key)
+        if self._draft_model:
+            self._draft_model.caches.commit(cache_key, token_ids, new_key)
 
     def _load(self) -> EngineLoad:
         scheduler, tiers = self.scheduler, self.tiers

@@ -1,4 +1,4 @@
-"""The kinds of work that the engine does: prefill, generation, scoring, and copying a cache off the device."""
+"""The kinds of work that the engine does: prefill, generation, scoring, and copying a cache to or from the device."""
 
 import time
 from collections.abc import Sequence
@@ -38,6 +38,17 @@ class Request:
     def cacheable_ids(self) -> list[int]:
         """The leading tokens that may come from a cache. A token whose output is wanted must be run again."""
         return self.token_ids[: len(self.token_ids) - self.num_rows_wanted]
+
+    def on_cached(self, length: int) -> None:
+        """Learns that its cache is ready, with `length` tokens, and that the rest is about to be computed."""
+
+
+@dataclass(eq=False)
+class RestoreRequest(Request):
+    """Brings as much of `token_ids` onto the device as any tier has, and computes none."""
+
+    def on_cached(self, length: int) -> None:
+        del self.token_ids[length:]
 
 
 class TokenListener(Protocol):

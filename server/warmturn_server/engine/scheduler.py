@@ -271,6 +271,7 @@ class Scheduler:
 
     def _record_cache_hit(self, request: Request, length: int) -> None:
         self._newly_admitted.remove(request)
+        request.on_cached(length)
         hit = request.cache_hit
         if hit.source is None or length < hit.num_tokens:  # a preempted request may come back with less
             hit.num_tokens, hit.source = length, hit.latest_source if length else CacheSource.NONE

@@ -18,6 +18,8 @@ _write_holding_gil.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
 # Sending an event takes 0.1 to 0.3 ms with the GIL, so this leaves the engine most of it.
 _PACED_PER_SECOND = 2000
 _LEAST_PACED_PER_STEP = 8
+# A cache waits this long on the device for its commit, which a slow reader or store may hold up.
+_COMMIT_SECONDS = 1
 
 
 class EngineThread:
@@ -27,7 +29,8 @@ class EngineThread:
         """Call it on the running event loop."""
         self._engine = engine
         self.finish, self.trim, self.check_fits = engine.finish, engine.trim, engine.check_fits
-        self.pause, self.resume = engine.pause, engine.resume
+        self.pause, self.resume, self.commit = engine.pause, engine.resume, engine.commit
+        self.sweep_unclaimed = engine.tiers.sweep_unclaimed
         self.capacity, self.limits, self.stats = engine.capacity, engine.limits, engine.stats
         self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
         self._loop = asyncio.get_running_loop()
@@ -54,6 +57,8 @@ class EngineThread:
         finally:
             if not errors:
                 self._engine.cancel(request)
+            if request.cache_query.awaits_commit:
+                self._loop.call_later(_COMMIT_SECONDS, self._engine.release, request.cache_query.key)
         if errors[0]:
             raise errors[0]
 
@@ -61,6 +66,11 @@ class EngineThread:
         """Returns the keys of the idle caches in every tier."""
         engine = self._engine
         return await asyncio.wrap_future(engine.call(lambda: {*engine.caches.idle, *engine.tiers.keys()}))
+
+    def may_restore(self, cache_key: Hashable) -> bool:
+        """Returns whether a lower tier may have more of a cache than the device."""
+        tiers = self._engine.tiers
+        return tiers.remote is not None or (cache_key not in self._engine.caches.idle and cache_key in tiers)
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         """From the engine thread, has the event loop run `callback`. One wake-up serves all of a step's callbacks."""

@@ -21,6 +21,7 @@ class CachePlan:
     last_prompt_length: int = 0
     has_history: bool = False
     lasting_length: int | None = None  # if the next prompt will have only this much of this one
+    awaits_commit: bool = False  # see CacheQuery
 
     def query(
         self, prompt_ids: Sequence[int], end_ids: Collection[int], imported_snapshot: Snapshot | None = None
@@ -31,7 +32,9 @@ class CachePlan:
         checkpoints = self.system_length, self.lasting_length or reply_end, question_end, len(prompt_ids)
         namespace = None if self.group is None else (self.tenant, self.group)
         expected = self.last_prompt_length or (reply_end if self.has_history else 0)
-        return CacheQuery(self.key, namespace, self.parent_key, checkpoints, imported_snapshot, expected)
+        return CacheQuery(
+            self.key, namespace, self.parent_key, checkpoints, imported_snapshot, expected, self.awaits_commit
+        )
 
     def lasting_within(self, shared_ids: Sequence[int], end_ids: Collection[int]) -> "CachePlan":
         """Returns the plan for a prompt of which only `shared_ids` will be in the next, and of those whole messages."""
@@ -52,12 +55,16 @@ class CachePlan:
         return (since or earlier[-1:] or [self.last_prompt_length])[0], question
 
     def miss(self, hit: CacheHit, prompt_length: int) -> CacheMiss | None:
-        """Returns why less than the session's last prompt was cached, or None if all of it was."""
+        """Returns why a prompt was not warm, or None if it was.
+
+        A session's last prompt must be cached. With no earlier turn to go by, half of this prompt must be.
+        """
         expected = min(self.last_prompt_length, prompt_length - 1)
-        if hit.num_tokens >= max(expected, 1):
+        goes_on = self.has_history and (expected or hit.held_length or self.parent_key)
+        if hit.num_tokens >= max(expected, 1 if goes_on else prompt_length // 2, 1):
             return None
         if hit.miss:
             return hit.miss
-        if not expected and not self.has_history:
+        if hit.num_tokens >= expected and not self.has_history:
             return CacheMiss.NEW
         return CacheMiss.PROMPT_CHANGED if hit.held_length >= max(expected, 1) else CacheMiss.ABSENT

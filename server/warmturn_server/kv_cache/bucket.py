@@ -7,6 +7,8 @@
 
 A writer's first object lists all that it will write, so any replica can delete it even if that writer dies. A piece
 goes with its last ref. Two replicas that race may lose a piece, which costs a recompute.
+
+In a folder, obstore writes an object as PATH#NUMBER and then renames it. Its listings hide such staging files.
 """
 
 import asyncio
@@ -18,6 +20,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -37,6 +40,8 @@ FAILURES = BaseError, OSError  # which includes timeouts
 _NEW = ".new"
 _REQUESTS_AT_ONCE = 8  # for one cache
 _ABANDONED_SECONDS = 120  # after which no writer is still at work on a manifest or a piece
+STAGING_SECONDS = 5  # after which a staging file that has not been written to is a dead writer's
+_WRITERS_OF_A_PIECE = 4  # at once. The staging files of any more are left to a survey
 # The folder may hold other things, which a survey must not delete.
 _OURS = re.compile(r"chunks/[0-9a-f]{32}\.chunk|refs/[0-9a-f]{32}/\w+|sessions/\w+/\d{20}-[0-9a-f]{8}(\.new)?")
 _SCHEMES = ("s3", "gs", "az", "abfs", "abfss")
@@ -50,6 +55,13 @@ class Survey:
     stamps: dict[str, str] = field(default_factory=dict)  # each session's latest
     piece_sizes: dict[str, int] = field(default_factory=dict)
     holders: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    staging: set[str] = field(default_factory=set)  # the paths of the objects that have recent staging files
+
+    @property
+    def keys(self) -> set[str]:
+        """All sessions that have anything in the bucket."""
+        staged = (path.split("/")[1] for path in self.staging if path.startswith("sessions/"))
+        return {*self.stamps, *staged}.union(*self.holders.values())
 
 
 class Bucket:
@@ -58,14 +70,19 @@ class Bucket:
     def __init__(self, url: str) -> None:
         """Takes credentials and the endpoint from the environment, as each cloud's own tools do."""
         scheme, _, path = url.strip().partition("://")
+        self._folder: Path | None = None
         try:
             if scheme.lower() == "file" and path:
                 (folder := user_path(path)).mkdir(0o770, parents=True, exist_ok=True)
                 self._store: Any = LocalStore(folder, automatic_cleanup=True)
+                self._folder = folder
             elif scheme.lower() in _SCHEMES and not (parts := urlsplit(url)).password and not parts.query:
                 options: Any = {"allow_http": True, "timeout": timedelta(seconds=30)}
                 retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
-                self._store = from_url(f"{scheme.lower()}://{path}", client_options=options, retry_config=retries)
+                # It deletes one object at a time anyway, and not every S3 server has the bulk call.
+                config: Any = {"disable_bulk_delete": True} if scheme.lower() == "s3" else None
+                url = f"{scheme.lower()}://{path}"
+                self._store = from_url(url, config=config, client_options=options, retry_config=retries)
             else:
                 raise StartupError(
                     "--kv-shared must be s3://BUCKET/PREFIX (or gs, az) or file:///FOLDER, with no password or query"
@@ -114,15 +131,21 @@ class Bucket:
         await self._keep_latest(key, stamp + _NEW, {piece.name for piece in manifest.pieces})
         return added
 
-    async def remove(self, key: str, damaged: Iterable[str] = ()) -> None:
-        """Deletes a session's manifests, the pieces that no other holds, and `damaged` ones whoever holds them."""
+    async def remove(self, key: str, damaged: Iterable[str] = (), held: Iterable[str] = ()) -> None:
+        """Deletes a session's manifests, the pieces that no other holds, and `damaged` ones whoever holds them.
+
+        `held` names pieces that it has refs to, in case no manifest lists them any more.
+        """
         await for_each(self._delete, (_path_of(name) for name in damaged))
+        await self._sweep_staging(f"sessions/{key}/*", seconds=0)
         stamps = await self.stamps(key)
-        await self._drop(key, stamps, await self._names(key, stamps))
+        await self._drop(key, stamps, {*held, *await self._names(key, stamps)})
 
     async def survey(self) -> Survey:
-        """Lists everything, and deletes the refs and pieces that a damaged manifest or a race has left behind."""
+        """Lists everything, and deletes what a damaged manifest, a race or a dead writer has left behind."""
         found, old = Survey(), time.time() - _ABANDONED_SECONDS
+        for pattern in ("chunks/*", "refs/*/*", "sessions/*/*"):
+            found.staging |= await self._sweep_staging(pattern, STAGING_SECONDS)
         # In the reverse of the order of writing, so that whatever is found has its ref and its manifest found too.
         chunks, refs, manifests = [await self._list(folder) for folder in ("chunks", "refs", "sessions")]
         for path, size, _ in manifests:
@@ -159,9 +182,27 @@ class Bucket:
             await self._delete(f"refs/{name}/{key}")
             if not await self._list(f"refs/{name}", limit=1):
                 await self._delete(_path_of(name))
+                if self._folder:
+                    await asyncio.to_thread(_unlink_staging, self._folder / _path_of(name))
 
         await for_each(release, names)
         await for_each(self._delete, (f"sessions/{key}/{stamp}" for stamp in stamps))  # last, for a crash in between
+
+    async def _sweep_staging(self, pattern: str, seconds: float) -> set[str]:
+        """Deletes the staging files that are at least `seconds` old, and returns the object paths of the others."""
+
+        def sweep(folder: Path) -> set[str]:
+            recent = set()
+            for file in list(folder.glob(f"{pattern}#[0-9]*")):
+                if _OURS.fullmatch(path := file.relative_to(folder).as_posix().rpartition("#")[0]):
+                    with suppress(FileNotFoundError):
+                        if seconds and time.time() - file.stat().st_mtime < seconds:
+                            recent.add(path)
+                        else:
+                            file.unlink()
+            return recent
+
+        return await asyncio.to_thread(sweep, self._folder) if self._folder else set()
 
     async def _names(self, key: str, stamps: Iterable[str]) -> set[str]:
         names = set()
@@ -193,6 +234,12 @@ class Bucket:
 
 def _path_of(piece_name: str) -> str:
     return f"chunks/{piece_name}.chunk"
+
+
+def _unlink_staging(file: Path) -> None:
+    """Deletes a piece's staging files without listing its folder, which is large."""
+    for number in range(1, _WRITERS_OF_A_PIECE + 1):
+        file.with_name(f"{file.name}#{number}").unlink(missing_ok=True)
 
 
 def complete(stamps: Iterable[str]) -> list[str]:

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -48,17 +48,8 @@ class DiskTier:
         self._is_failing = False
         self.num_evictions = self.num_failures = 0
         self.path, self._lock = _claim(root)
-        for unfinished in self.path.glob("*.partial"):
-            unfinished.unlink()
-        self.index = PieceIndex()
-        sizes = {path.stem: path.stat().st_size for path in self.path.glob(f"*{_PIECE}")}
-        files = [(path.stat(), path.stem) for path in self.path.glob(f"*{_MANIFEST}")]
-        for status, key in sorted(files, key=lambda file: file[0].st_mtime_ns):
-            names = []
-            with suppress(CorruptSnapshotError, ForeignSnapshotError, OSError):  # its reader will be told
-                names = [piece.name for piece in self._manifest(key).pieces]
-            self.index.add(key, {name: sizes[name] for name in names if name in sizes}, status.st_size)
-        self._unlink(name + _PIECE for name in sizes if not self.index.holders_of(name))
+        self._swept: dict[Path, int] = {}  # unclaimed folders, with their modification times after the last sweep
+        self.index = _index_and_tidy(self.path)
         self._make_room(0)
 
     def __contains__(self, key: Hashable) -> bool:
@@ -69,7 +60,7 @@ class DiskTier:
 
     def read(self, key: str, wanted: Sequence[int], start: int) -> Snapshot:
         """Reads and verifies a cache's chunks, from token `start` to the end of its common prefix with `wanted`."""
-        (manifest := self._manifest(key)).check_suits(self._format)
+        (manifest := _read_manifest(self.path, key)).check_suits(self._format)
         snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
         pieces = manifest.needed_for(positions, chunk_size(self._format.block_size))
         # Allocated here, since glibc keeps what each reader has freed for that thread alone.
@@ -111,14 +102,14 @@ class DiskTier:
                 log.warning("cannot save caches in %s, so they will be computed again: %s", self.path, error)
             self._is_failing = True
             self.num_failures += 1
-            self._unlink([*files, "next.partial"])
+            _unlink(self.path, [*files, "next.partial"])
         finally:
             self.remove(token)
 
     def remove(self, holder: Hashable) -> None:
         """Deletes a cache, or ends a hold on pieces. The pieces that no other holds go too."""
         own = [f"{holder}{_MANIFEST}"] * (holder in self)
-        self._unlink([*own, *(name + _PIECE for name in self.index.remove(holder))])
+        _unlink(self.path, [*own, *(name + _PIECE for name in self.index.remove(holder))])
 
     def mark_used(self, keys: Iterable[str]) -> None:
         """Marks caches as used, the last most recently. The files' times carry the order over a restart."""
@@ -128,25 +119,32 @@ class DiskTier:
             with suppress(OSError):
                 os.utime(self.path / (key + _MANIFEST), ns=(now + 1000 * number,) * 2)
 
+    def sweep_unclaimed(self, gone: Callable[[list[str]], list[str]], *, has_removals: bool) -> None:
+        """Deletes the caches that are `gone` from the folders of servers that have stopped. Any one thread may call it.
+
+        Without `has_removals`, it skips the folders that have not changed since it last looked.
+        """
+        for path in self.path.parent.glob("[0-9]*/"):
+            with suppress(OSError, Timeout):  # a running server sweeps its own
+                is_swept = self._swept.pop(path, None) == path.stat().st_mtime_ns
+                if path == self.path or not path.name.isdigit():
+                    continue
+                if has_removals or not is_swept:
+                    with FileLock(path.with_suffix(".lock"), blocking=False):
+                        keys = gone([file.stem for file in path.glob(f"*{_MANIFEST}")])
+                        _unlink(path, (key + _MANIFEST for key in keys))
+                        if keys or not is_swept:
+                            _index_and_tidy(path)
+                self._swept[path] = path.stat().st_mtime_ns
+
     def close(self) -> None:
         """Lets another server take the folder."""
         self._readers.shutdown()
         self._lock.release()
 
-    def _manifest(self, key: str) -> Manifest:
-        with (self.path / (key + _MANIFEST)).open("rb") as file:
-            return Manifest.decode(file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_MANIFEST)))
-
     def _read_piece(self, piece: Piece, buffer: Bytes) -> list[Bytes]:
         with (self.path / (piece.name + _PIECE)).open("rb") as file:
             return piece.decode(buffer.data[: file.readinto(buffer.data)], self._format.block_bytes)
-
-    def _unlink(self, names: Iterable[str]) -> None:
-        for name in names:
-            try:
-                (self.path / name).unlink(missing_ok=True)
-            except OSError as error:
-                log.warning("cannot remove a cache file: %s", error)
 
     def _make_room(self, size: int) -> bool:
         def fits() -> bool:
@@ -157,6 +155,33 @@ class DiskTier:
             self.remove(next(iter(self.index.keys)))
             self.num_evictions += 1
         return fits()
+
+
+def _index_and_tidy(folder: Path) -> PieceIndex:
+    """Indexes a folder's caches, and deletes unfinished files and the pieces that no manifest names."""
+    index, sizes = PieceIndex(), {path.stem: path.stat().st_size for path in folder.glob(f"*{_PIECE}")}
+    files = [(path.stat(), path.stem) for path in folder.glob(f"*{_MANIFEST}")]
+    for status, key in sorted(files, key=lambda file: file[0].st_mtime_ns):
+        names = []
+        with suppress(CorruptSnapshotError, ForeignSnapshotError, OSError):  # its reader will be told
+            names = [piece.name for piece in _read_manifest(folder, key).pieces]
+        index.add(key, {name: sizes[name] for name in names if name in sizes}, status.st_size)
+    _unlink(folder, [path.name for path in folder.glob("*.partial")])
+    _unlink(folder, (name + _PIECE for name in sizes if not index.holders_of(name)))
+    return index
+
+
+def _read_manifest(folder: Path, key: str) -> Manifest:
+    with (folder / (key + _MANIFEST)).open("rb") as file:
+        return Manifest.decode(file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_MANIFEST)))
+
+
+def _unlink(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        try:
+            (folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            log.warning("cannot remove a cache file: %s", error)
 
 
 def _claim(root: Path) -> tuple[Path, FileLock]:

@@ -33,7 +33,7 @@ class CacheMiss(StrEnum):
 class ScratchKey:
     """The key of a cache that no session owns. A later call finds such a cache by its tokens."""
 
-    PREFIX = "call-"  # of its name in a tier. A session's is hex digits
+    PREFIX = "call-"  # of its name in a tier
 
     def __init__(self, *, may_be_saved: bool = True) -> None:
         self.may_be_saved = may_be_saved
@@ -53,6 +53,7 @@ class CacheQuery:
     checkpoint_positions: Sequence[int] = ()  # see SequenceCache
     imported_snapshot: Snapshot | None = None  # restored instead of a saved cache
     expected_length: int = 0  # a cache with fewer tokens is behind the session, so another replica may have saved more
+    awaits_commit: bool = False  # no store holds its new tokens yet, so they are not saved until `Engine.commit`
 
 
 @dataclass

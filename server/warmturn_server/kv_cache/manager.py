@@ -29,6 +29,8 @@ class CacheManager:
     """Owns the device's caches. A cache is pinned while a request runs on it, and idle otherwise.
 
     Caches share blocks. A pinned one only appends, and copies a shared block before it appends to that block.
+
+    Only the *committed* tokens of a session's cache, whose text the store holds, are ever copied to a lower tier.
     """
 
     def __init__(self, runner: Runner, tiers: Tiers, between_steps: BetweenSteps | None = None) -> None:
@@ -37,9 +39,11 @@ class CacheManager:
         self._between_steps = between_steps
         self._chunk_size = chunk_size(runner.block_size)
         self._tiers = tiers
-        self._saver = Saver(runner, tiers)
+        self._saver = Saver(runner, tiers, self._committed_length)
         self._index = PrefixIndex()
         self._disposable: OrderedDict[Hashable, None] = OrderedDict()
+        self._num_committed: dict[Hashable, int] = {}  # a cache that is not here has only committed tokens
+        self._held: set[Hashable] = set()  # see `hold`
         self._awaits_saving = False
         self.block_size = runner.block_size
         self.num_evictions = self.num_dropped = 0
@@ -122,6 +126,11 @@ class CacheManager:
         )
         self._disposable.pop(key, None)
         self._saver.abandon(cache)
+        if request.cache_query.awaits_commit:
+            num_unchanged = common_length(cache.token_ids, request.token_ids)
+            self._num_committed[key] = min(self._committed_length(cache), num_unchanged)
+        else:
+            self._num_committed.pop(key, None)
         request.cache_hit.held_length = len(cache.token_ids)
         cache.checkpoint_positions = request.cache_query.checkpoint_positions[-MAX_CHECKPOINTS:]
         cache.is_restored = is_restored
@@ -162,6 +171,8 @@ class CacheManager:
 
     def unpin(self, key: Hashable) -> None:
         """Makes a cache idle, and frees its blocks beyond the tokens that were computed."""
+        if key in self._held:
+            return
         cache = self.idle[key] = self.pinned.pop(key)
         self.blocks.unpin(cache.blocks)
         self._cut(key, len(cache.token_ids))
@@ -170,12 +181,47 @@ class CacheManager:
             if len(self._disposable) > _MAX_DISPOSABLE:
                 self._cut(next(iter(self._disposable)), 0)
 
+    def hold(self, key: Hashable) -> None:
+        """Puts off the next `unpin` until `release`. An eviction before the commit would lose the new tokens."""
+        if key in self.pinned:
+            self._held.add(key)
+
+    def release(self, key: Hashable) -> None:
+        """Makes a held cache idle."""
+        if key in self._held:
+            self._held.remove(key)
+            self.unpin(key)
+
+    def commit(self, key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+        """Lets an idle cache's common prefix with `token_ids` be saved, and queues that for the remote tier.
+
+        With a `new_key` that differs, only that prefix stays, under that key, and all saved copies are deleted.
+        """
+        self.release(key)
+        if new_key != key:
+            is_taken = new_key in self.idle or new_key in self.pinned
+            self.trim(key, () if is_taken else token_ids)
+            if key not in self.idle:
+                return
+            self._rename(key, new_key)
+        if cache := self.idle.get(new_key):
+            self._saver.abandon(cache)
+            self._num_committed[new_key], cache.is_saved = common_length(cache.token_ids, token_ids), False
+            self.publish(new_key)
+
+    def note_saved(self, key: Hashable, length: int) -> None:
+        """Records that a pinned cache's first tokens are those of its saved copy, and so are committed."""
+        if key in self._num_committed:
+            self._num_committed[key] = max(self._num_committed[key], length)
+
     def publish(self, key: Hashable) -> None:
         """Queues a session's idle cache for the remote tier, even if all its tokens came from a shared prefix."""
         remote, between_steps, cache = self._tiers.remote, self._between_steps, self.idle.get(key)
         if not (remote and between_steps and isinstance(key, str) and cache and cache.is_restored):
             return
-        manifest = manifest_of(self._runner, cache)
+        if not (length := self._committed_length(cache)):
+            return
+        manifest = manifest_of(self._runner, cache, length)
 
         def copy(piece: Piece) -> list[Bytes] | None:
             return copy_piece(self._runner, self.idle.get(key) or self.pinned.get(key), manifest, piece)
@@ -189,8 +235,14 @@ class CacheManager:
             self.idle.move_to_end(key)
 
     def trim(self, key: Hashable, token_ids: Sequence[int]) -> None:
-        """Cuts an idle cache back to its common prefix with `token_ids`, and deletes its saved copies."""
+        """Cuts an idle cache back to its common prefix with `token_ids`, and deletes its saved copies.
+
+        A cache that a request is running on stays whole, but is not saved again.
+        """
+        self.release(key)
         self._tiers.remove(key)
+        if key in self.pinned:
+            self._num_committed[key] = 0
         if cache := self.idle.get(key):
             cache.is_saved = False
             self._cut(key, common_length(cache.token_ids, token_ids))
@@ -205,11 +257,23 @@ class CacheManager:
 
     def save_all(self) -> None:
         """Writes the idle caches to disk and waits for that, at a shutdown."""
+        for key in list(self._held):
+            self.release(key)
         self._saver.save_to_disk(list(self.idle.values()))
+
+    def _committed_length(self, cache: SequenceCache) -> int:
+        length = len(cache.token_ids)
+        return min(length, self._num_committed.get(cache.key, length))
+
+    def _rename(self, key: Hashable, new_key: Hashable) -> None:
+        cache = self.idle[new_key] = self.idle.pop(key)
+        cache.key, cache.is_restored, cache.is_worth_saving = new_key, True, True  # no tier has it under that key
+        self._disposable.pop(key, None)
+        self._num_committed.pop(key, None)
 
     def _can_be_found_again(self, key: ScratchKey, request: CacheUser) -> bool:
         is_shared = key.may_be_saved and request.cache_query.prefix_namespace is not None
-        return is_shared and len(request.token_ids) > self._chunk_size and self._tiers.can_hold(1)
+        return is_shared and len(request.token_ids) > self._chunk_size and self._tiers.can_hold(key, 1)
 
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []
@@ -300,6 +364,7 @@ class CacheManager:
         self._shrink(cache, self._runner.blocks_for(len(cache.token_ids)))
         if not cache.blocks:
             del self.idle[key]
+            self._num_committed.pop(key, None)
             self._disposable.pop(key, None)
 
     def _truncate(self, cache: SequenceCache, length: int) -> None:

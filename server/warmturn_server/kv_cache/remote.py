@@ -5,13 +5,22 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple
 
 from warmturn_server.errors import RequestError
-from warmturn_server.kv_cache.bucket import FAILURES, Bucket, brief, complete, for_each, is_being_written
+from warmturn_server.kv_cache.bucket import (
+    FAILURES,
+    STAGING_SECONDS,
+    Bucket,
+    Survey,
+    brief,
+    complete,
+    for_each,
+    is_being_written,
+)
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
 from warmturn_server.kv_cache.manifest import Manifest, Piece
 from warmturn_server.kv_cache.prefix_index import common_length
@@ -34,10 +43,11 @@ _PAUSE_SECONDS = 5  # of reads and writes, after the store has failed or been sl
 _POLL_SECONDS = 0.02
 _FRESH_SECONDS = 10  # a write that began this recently is worth waiting for
 _SESSIONS_AT_ONCE = 2
+# In this time a cache's successor takes the pieces that stay, so that they need not be written again.
+_REMOVAL_DELAY_SECONDS = 1
 _MAX_PENDING_WRITES = 1024
 _SURVEY_SECONDS, _SURVEY_SHARE = 20, 0.05  # at least that far apart, and at most that share of the time
 _LOW_WATER = 0.9  # of the budget, down to which it evicts
-_KEYS_AT_ONCE = 200
 
 
 class _Write(NamedTuple):
@@ -53,9 +63,10 @@ class RemoteTier:
     ) -> None:
         """`missing` returns those of the keys that no stored session has."""
         self._bucket, self._format, self._missing = bucket, saved_as, missing
-        self._pending: dict[str, _Write | None] = {}  # the next change of each session. None removes its cache
-        self._changing: set[str] = set()
-        self._num_writes = 0  # of those that are pending
+        self._pending: dict[str, _Write] = {}  # the next write of each session
+        self._writing: set[str] = set()
+        self._removals: dict[str, float] = {}  # with when each is due, earliest first
+        self._has_removals = asyncio.Event()
         self._has_pending, self._needs_survey, self._has_room = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._paused_until, self._is_failing = 0.0, False
         self._bytes_since_survey = 0
@@ -64,17 +75,18 @@ class RemoteTier:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="cache-remote", daemon=True)
         self._thread.start()
-        for work in (self._keep_surveying(), *(self._keep_changing() for _ in range(_SESSIONS_AT_ONCE))):
+        writers = (self._keep_writing() for _ in range(_SESSIONS_AT_ONCE))
+        for work in (self._keep_surveying(), self._keep_removing(), *writers):
             asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def publish(self, key: str, manifest: Manifest, read_piece: ReadPiece) -> None:
         """Writes a session's cache soon. A later change to the same session replaces one that has not begun."""
         if manifest.size <= self.budget * _LOW_WATER:
-            self._loop.call_soon_threadsafe(self._queue, key, _Write(manifest, read_piece))
+            self._loop.call_soon_threadsafe(self._queue_write, key, _Write(manifest, read_piece))
 
     def remove(self, key: str) -> None:
         """Deletes a session's cache soon, and keeps trying if the store is down."""
-        self._loop.call_soon_threadsafe(self._queue, key, None)
+        self._loop.call_soon_threadsafe(self._queue_removal, key)
 
     def fetch(
         self, keys: Sequence[str], scope: str, wanted: Sequence[int], start: int, seconds: float
@@ -87,7 +99,7 @@ class RemoteTier:
     @property
     def is_busy(self) -> bool:
         """Whether it has changes to make, and the store is working."""
-        return bool(self._pending or self._changing) and not self._is_failing
+        return bool(self._pending or self._writing or self._removals) and not self._is_failing
 
     def close(self) -> None:
         """Gives up what is pending."""
@@ -166,37 +178,55 @@ class RemoteTier:
             del snapshot.token_ids[lacking[0] * size :]
         return snapshot, CacheSource.REMOTE
 
-    def _queue(self, key: str, change: _Write | None) -> None:
-        self._num_writes -= self._pending.get(key) is not None
-        if change is None or self._num_writes < _MAX_PENDING_WRITES:
-            self._pending[key] = change
+    def _queue_write(self, key: str, write: _Write) -> None:
+        if key in self._pending or len(self._pending) < _MAX_PENDING_WRITES:
+            self._pending[key] = write
             self._has_pending.set()
-        self._num_writes += self._pending.get(key) is not None
 
-    async def _keep_changing(self) -> None:
+    def _queue_removal(self, key: str) -> None:
+        self._pending.pop(key, None)
+        self._removals.setdefault(key, time.monotonic() + _REMOVAL_DELAY_SECONDS)
+        self._has_removals.set()
+
+    async def _keep_writing(self) -> None:
         while True:
             await asyncio.sleep(self._paused_until - time.monotonic())
             await self._has_room.wait()
-            if (key := next((key for key in self._pending if key not in self._changing), None)) is None:
+            if (key := next((key for key in self._pending if key not in self._writing), None)) is None:
                 self._has_pending.clear()
                 await self._has_pending.wait()
                 continue
-            change = self._pending.pop(key)
-            self._num_writes -= change is not None
-            self._changing.add(key)
-            try:
-                await (self._write(key, change) if change else self._bucket.remove(key))
-                if self._is_failing:
-                    log.info("--kv-shared works again")
-                self._is_failing = False
-            except FAILURES as error:
-                self._fail(error)
-                if not change:
-                    self._pending.setdefault(key, None)
-            except Exception:
+            self._writing.add(key)
+            await self._attempt(self._write(key, self._pending.pop(key)))
+            self._writing.remove(key)
+
+    async def _keep_removing(self) -> None:
+        """Removals wait for no survey, and for no write but their own session's."""
+
+        async def remove(key: str) -> None:
+            await self._bucket.remove(key)
+            del self._removals[key]
+
+        while await self._has_removals.wait():
+            due_at = max(self._paused_until, next(iter(self._removals.values())))
+            await asyncio.sleep(max(_POLL_SECONDS, due_at - time.monotonic()))
+            now = time.monotonic()
+            if due := [key for key, at in self._removals.items() if at <= now and key not in self._writing]:
+                await self._attempt(for_each(remove, due))
+            if not self._removals:
+                self._has_removals.clear()
+
+    async def _attempt(self, change: Awaitable[None]) -> None:
+        try:
+            await change
+        except Exception as error:
+            if not isinstance(error, FAILURES):
                 log.exception("could not change a cache in --kv-shared")
-            finally:
-                self._changing.remove(key)
+            self._fail(error)
+        else:
+            if self._is_failing:
+                log.info("--kv-shared works again")
+            self._is_failing = False
 
     async def _write(self, key: str, write: _Write) -> None:
         one_at_a_time = asyncio.Lock()  # each copy comes between two of the engine's steps
@@ -216,33 +246,33 @@ class RemoteTier:
     async def _keep_surveying(self) -> None:
         self._has_room.set()
         while True:
-            began_at = time.monotonic()
+            began_at, seconds = time.monotonic(), _SURVEY_SECONDS
             self._needs_survey.clear()
             try:
-                await self._survey()
+                if (await self._survey()).staging:
+                    seconds = STAGING_SECONDS
             except FAILURES as error:
                 self._fail(error)
             except Exception:
                 log.exception("could not tidy --kv-shared")
             self._has_room.set()
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(_SURVEY_SECONDS, (time.monotonic() - began_at) / _SURVEY_SHARE)):
+                async with asyncio.timeout(max(seconds, (time.monotonic() - began_at) / _SURVEY_SHARE)):
                     await self._needs_survey.wait()
 
-    async def _survey(self) -> None:
+    async def _survey(self) -> Survey:
         """Removes the caches of sessions whose deletion no replica saw, and then the oldest, down to the budget."""
         self._bytes_since_survey = 0
         found = await self._bucket.survey()
         by_age, orphans, names_of = sorted(found.stamps, key=found.stamps.__getitem__), [], defaultdict(list)
         with suppress(RequestError):  # the session store is down, and the budget still holds
-            for first in range(0, len(by_age), _KEYS_AT_ONCE):
-                orphans += await asyncio.to_thread(self._missing, by_age[first : first + _KEYS_AT_ONCE])
+            orphans = await asyncio.to_thread(self._missing, list(found.keys))
         for name, keys in found.holders.items():
             for key in keys:
                 names_of[key].append(name)
 
         async def remove(key: str) -> None:
-            await self._bucket.remove(key)
+            await self._bucket.remove(key, held=names_of.get(key, ()))
             for name in names_of.pop(key, ()):
                 found.holders[name].discard(key)
                 found.size -= 0 if found.holders[name] else found.piece_sizes.get(name, 0)
@@ -253,6 +283,7 @@ class RemoteTier:
                 await remove(key)
                 self.num_evictions += 1
         self.size = found.size
+        return found
 
     def _fail(self, error: BaseException) -> None:
         if not self._is_failing:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -46,7 +46,9 @@ class _Write(NamedTuple):
 class Tiers:
     """Holds caches by key, for the engine thread. One worker thread does the disk's work, in order."""
 
-    def __init__(self, host_budget: int = 0, disk: DiskTier | None = None) -> None:
+    def __init__(self, host_budget: int = 0, disk: DiskTier | None = None, *, saves_sessionless: bool = False) -> None:
+        """Caches that no session owns go no further than host memory, without `saves_sessionless`."""
+        self._saves_sessionless = saves_sessionless
         self.remote: RemoteTier | None = None  # which is written behind turns, and not at evictions
         self._host_budget = host_budget
         self._disk = disk
@@ -86,14 +88,19 @@ class Tiers:
         return {"host": self._host_budget, "disk": self._disk.budget if self._disk is not None else 0}
 
     def __contains__(self, key: Hashable) -> bool:
+        """Any thread may ask."""
         name = str(key)
-        is_coming = any(write.key == name for write in self._unwritten())
+        is_coming = any(write.key == name and not write.future.done() for write in list(self._backlog))
         return is_coming or name in self._host.keys or (self._disk is not None and name in self._disk)
 
     def keys(self) -> set[Hashable]:
-        """Returns the keys of all sessions' caches, including those that are being written."""
-        names = (*(write.key for write in self._unwritten()), *self._host.keys, *(self._disk or ()))
-        return {name for name in names if not name.startswith(ScratchKey.PREFIX)}
+        """Returns the keys of the caches that must go unless a session owns them, with those that are being written."""
+        return {*self._owned((*(write.key for write in self._unwritten()), *self._host.keys, *(self._disk or ())))}
+
+    def sweep_unclaimed(self, gone: Callable[[list[str]], list[str]], *, has_removals: bool) -> None:
+        """Does `DiskTier.sweep_unclaimed`, on the calling thread."""
+        if self._disk is not None:
+            self._disk.sweep_unclaimed(lambda keys: gone(self._owned(keys)), has_removals=has_removals)
 
     def find(self, scope: str, token_ids: Sequence[int], chunk_size: int) -> tuple[str | None, int]:
         """Returns the key of the cache that has the most of these tokens' chunks, and how many tokens those are."""
@@ -106,11 +113,11 @@ class Tiers:
         """Returns the tier from which `fetch` would try to read a cache."""
         return CacheSource.HOST if str(key) in self._host.keys else CacheSource.DISK
 
-    def can_hold(self, size: int) -> bool:
+    def can_hold(self, key: Hashable, size: int) -> bool:
         """Returns whether a cache of this size would be kept."""
         if self._room_at_closing is not None:
-            return size <= self._room_at_closing and not self.is_hurried
-        return size <= max(self.budgets.values())
+            return size <= min(self._room_at_closing, self._disk_budget_for(key)) and not self.is_hurried
+        return size <= max(self._host_budget, self._disk_budget_for(key))
 
     def begin(self, key: Hashable, manifest: Manifest) -> Saving:
         """Chooses a cache's tier, and keeps the pieces that it has already. `put` or `abandon` must follow."""
@@ -182,12 +189,19 @@ class Tiers:
         self._room_at_closing = self.budgets["disk"]
         yield
         for key in reversed(self._host.keys):
-            if self.can_hold((manifest := self._host_manifests[key]).size):
+            if self.can_hold(key, (manifest := self._host_manifests[key]).size):
                 self._write(key, manifest, self._from_host(key))
         self._worker.shutdown()
         if self._disk is not None:
             self._disk.mark_used(by_age)
             self._disk.close()
+
+    def _disk_budget_for(self, key: Hashable) -> int:
+        may_be_written = self._saves_sessionless or not str(key).startswith(ScratchKey.PREFIX)
+        return self.budgets["disk"] if may_be_written else 0
+
+    def _owned(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if not (self._saves_sessionless and key.startswith(ScratchKey.PREFIX))]
 
     def _unwritten(self) -> deque[_Write]:
         while self._backlog and self._backlog[0].future.done():
@@ -208,7 +222,7 @@ class Tiers:
         self._num_dropped += key not in self
 
     def _write(self, key: str, manifest: Manifest, snapshot: Snapshot) -> None:
-        if self._disk is None or manifest.size > self._disk.budget:
+        if self._disk is None or manifest.size > self._disk_budget_for(key):
             return
         if self._room_at_closing is not None:
             new = [piece for piece in manifest.pieces if piece.name not in self._saved_at_closing]

@@ -34,11 +34,11 @@ def _blocks_in_a_slice(runner: Runner) -> int:
     return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // block_bytes)
 
 
-def manifest_of(runner: Runner, cache: SequenceCache) -> Manifest:
-    """Returns the manifest of a cache on the device: the content hashes of its chunks and states."""
-    saved_as, length = SnapshotFormat.of(runner), len(cache.token_ids)
+def manifest_of(runner: Runner, cache: SequenceCache, length: int) -> Manifest:
+    """Returns the manifest of a cache's first `length` tokens: the content hashes of their chunks and states."""
+    saved_as, token_ids = SnapshotFormat.of(runner), cache.token_ids[:length]
     state_keys = [key for key in runner.group.held.get(cache, ()) if key <= length] if runner.group else []
-    return Manifest.of(saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), cache.token_ids, state_keys)
+    return Manifest.of(saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), token_ids, state_keys)
 
 
 def copy_piece(runner: Runner, cache: SequenceCache | None, manifest: Manifest, piece: Piece) -> list[Bytes] | None:
@@ -67,10 +67,11 @@ class SnapshotCopy:
     ) -> None:
         """Copies the given `chunks` into `snapshot`. By default it copies all chunks into a new one."""
         self._runner = runner
-        step, end = chunk_size(runner.block_size) // runner.block_size, -(-len(cache.token_ids) // runner.block_size)
+        self.snapshot = snapshot or Snapshot(list(cache.token_ids))
+        size = runner.block_size
+        step, end = chunk_size(size) // size, -(-len(self.snapshot.token_ids) // size)
         starts = range(0, end, step) if chunks is None else (index * step for index in chunks)
         self._blocks = deque(range(start, min(start + step, end)) for start in starts)
-        self.snapshot = snapshot or Snapshot(list(cache.token_ids))
 
     def advance(self, cache: SequenceCache) -> bool:
         """Copies the next slice, and returns whether the snapshot is complete."""
@@ -87,7 +88,9 @@ class SnapshotCopy:
 class Saver:
     """Hands idle caches to the lower tiers, one at a time."""
 
-    def __init__(self, runner: Runner, tiers: Tiers) -> None:
+    def __init__(self, runner: Runner, tiers: Tiers, length_of: Callable[[SequenceCache], int]) -> None:
+        """`length_of` returns how many of a cache's tokens may be saved."""
+        self._length_of = length_of
         self._runner = runner
         self._tiers = tiers
         self._current: tuple[SequenceCache, Saving, SnapshotCopy] | None = None
@@ -96,10 +99,10 @@ class Saver:
         """Returns whether a cache has tokens that no tier holds yet, and would fit in one."""
         # One that is half restored would replace a longer copy.
         is_news = cache.is_worth_saving and cache.is_restored and not cache.is_saved
-        runner = self._runner
+        runner, length = self._runner, self._length_of(cache)
         num_rows = len(runner.group.held.get(cache, ())) if runner.group else 0
-        size = -(-len(cache.token_ids) // runner.block_size) * runner.saved_block_bytes
-        return is_news and self._tiers.can_hold(size + num_rows * runner.group_row_bytes)
+        size = -(-length // runner.block_size) * runner.saved_block_bytes
+        return is_news and length > 0 and self._tiers.can_hold(cache.key, size + num_rows * runner.group_row_bytes)
 
     def save_slice(self, cache: SequenceCache) -> bool:
         """Copies the next slice of a cache that needs saving. Returns whether there was anything to do."""
@@ -108,7 +111,7 @@ class Saver:
         try:
             if not self._current or self._current[0] is not cache:
                 self._abandon_current()
-                saving = self._tiers.begin(cache.key, manifest_of(self._runner, cache))
+                saving = self._tiers.begin(cache.key, manifest_of(self._runner, cache, self._length_of(cache)))
                 self._current = cache, saving, SnapshotCopy(self._runner, cache, saving.snapshot, saving.missing_chunks)
             _, saving, copy = self._current
             if not copy.advance(cache):
@@ -162,11 +165,18 @@ class Restorer:
     """
 
     def __init__(
-        self, runner: Runner, tiers: Tiers, saved_key: Callable[[CacheUser], Hashable | None], wake: Callable[[], None]
+        self,
+        runner: Runner,
+        tiers: Tiers,
+        saved_key: Callable[[CacheUser], Hashable | None],
+        note_saved: Callable[[Hashable, int], None],
+        wake: Callable[[], None],
     ) -> None:
+        """`saved_key` and `note_saved` are the cache manager's."""
         self._runner = runner
         self._tiers = tiers
         self._saved_key = saved_key
+        self._note_saved = note_saved
         self._wake = wake
         self._restores: dict[SequenceCache, _Restore] = {}
         self._prefill_token_seconds = 0.0
@@ -253,6 +263,8 @@ class Restorer:
         if restore.key in (None, restore.request.cache_query.key, restore.request.cache_query.parent_key):
             hit.held_length = max(hit.held_length, len(snapshot.token_ids))
         length = snapshot.resumable(runner, common_length(snapshot.token_ids, restore.request.cacheable_ids))
+        if restore.key == cache.key:
+            self._note_saved(cache.key, length)
         end = min(length, (start // runner.block_size + num_blocks) * runner.block_size)
         try:
             if end > start:

@@ -8,7 +8,7 @@ from warmturn_server.errors import RequestError, invalid
 from warmturn_server.generation.limits import MAX_PAGE_BYTES
 from warmturn_server.sessions import pagination, records
 from warmturn_server.sessions.repository import SessionRepository
-from warmturn_server.sessions.session import Session
+from warmturn_server.sessions.session import Session, cache_key_of
 from warmturn_server.sessions.store.interface import Listing, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.text.messages import Message, MessageInfo
@@ -67,11 +67,13 @@ class SessionCatalog:
         count, after = 0, ""
         while True:
             part = await repository.run_read(repository.store.page, listing, after, _DELETED_AT_ONCE, MAX_PAGE_BYTES)
-            if rows := [row for _, row in part.rows]:
-                for uid in await repository.run(repository.store.remove, tenant, rows):
-                    self._sweeper.drop_cache(uid)
-                    count += 1
-            if not (after := part.resume_after):
+            rows = [row for _, row in part.rows]
+            uids = await repository.run(repository.store.remove, tenant, rows) if rows else []
+            for uid in uids:
+                self._sweeper.drop_cache(cache_key_of(uid))
+            count += len(uids)
+            # One that has had a new uid since was spared, so its page is read again.
+            if len(uids) == len(rows) and not (after := part.resume_after):
                 break
             await pace_bulk_work()
         with suppress(RequestError):  # the sweeper will finish this

@@ -13,7 +13,7 @@ from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import check_etag
 from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import CommittedTurn, Failure, Progress, RunningTurn, Session, TurnRequest, new_id
-from warmturn_server.sessions.store.interface import SLICE_MESSAGES, DetachedTurn, LogEntry, Outcome, SessionKey
+from warmturn_server.sessions.store.interface import SLICE_MESSAGES, DetachedTurn, LogEntry, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.sessions.turn_log import WRITE_SECONDS, TurnLog, TurnLogWriter
 from warmturn_server.sessions.turns import PreparedTurn, TurnService, check_same_request, digest
@@ -79,7 +79,7 @@ class DetachedTurns:
             # In this order, a turn that commits in between is in the session.
             turn, _ = self._store.read_turn(key, range(0), True)
             session = records.session_from(key.tenant, self._repository.find(key, range(0), 0).row)
-            if not (turn and turn.request and records.decode(turn.progress, Progress).etag == session.etag):
+            if not (turn and turn.request and records.decode(turn.progress, Progress).etag == session.commit_etag):
                 return session, None
             return session, RunningTurn(turn.request_id, records.decode(turn.request, TurnRequest))
 
@@ -124,7 +124,7 @@ class DetachedTurns:
                 with self._scope(key, request_id):
                     async with self._leases.hold(key, request_id, detach=True) as stop:
                         found = await self._repository.read(key, request_id=request_id)
-                        with self._sweeper.using_cache(found.session.uid):
+                        with self._sweeper.using_cache(found.session):
                             if new:
                                 await self._start(found, request_id, new, stop)
                             else:
@@ -147,8 +147,8 @@ class DetachedTurns:
         check_etag(found.session, new.etag)
         turn = await self._turns.prepare(found, request, request_id)
         record = await off_loop_if_large(request.weight, records.encode, request)
-        turn_log = TurnLog(key, request_id, Progress(await digest(request), found.session.etag), [])
-        await self._claim(turn_log, record)
+        turn_log = TurnLog(key, request_id, Progress(await digest(request), found.session.commit_etag), [])
+        await self._claim(found.session, turn_log, record)
         with self.writer.writing(turn_log):
             if not new.started.done():  # its caller may have left
                 new.started.set_result(None)
@@ -162,7 +162,7 @@ class DetachedTurns:
             return
         progress = records.decode(stored.progress, Progress)
         turn_log = TurnLog(key, request_id, replace(progress, num_runs=progress.num_runs + 1), [])
-        await self._claim(turn_log, b"")
+        await self._claim(found.session, turn_log, b"")
         log.info("taking over a detached turn of session %s", key.id)
         while steps := await self._repository.run_read(self._read_steps, key, len(turn_log.logged)):
             turn_log.logged += steps
@@ -185,11 +185,9 @@ class DetachedTurns:
         turn, _ = self._store.read_turn(key, range(start, start + SLICE_MESSAGES), False)
         return [records.decode(step, Step) for step in turn.steps] if turn else []
 
-    async def _claim(self, turn_log: TurnLog, request: bytes) -> None:
+    async def _claim(self, session: Session, turn_log: TurnLog, request: bytes) -> None:
         turn = DetachedTurn(turn_log.request_id, request, records.encode(turn_log.progress))
-        arguments = turn_log.key, turn_log.progress.etag, turn_log.run_id, turn
-        if await self._repository.run(self._store.start_turn, *arguments) is not Outcome.DONE:
-            raise await self._repository.why_overtaken(turn_log.key)
+        await self._repository.start_turn(session, turn_log.run_id, turn)
 
     async def _finish(self, turn: PreparedTurn, turn_log: TurnLog, stop_asked: asyncio.Event) -> None:
         stop = asyncio.Event()

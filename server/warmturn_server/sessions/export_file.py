@@ -21,7 +21,7 @@ class Header:
     """The line before the messages, with the rest of the session."""
 
     id: str
-    created_at: datetime  # templates read it
+    created_at: datetime
     setup: Setup
     num_omitted: int = 0
 

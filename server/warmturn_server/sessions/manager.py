@@ -1,9 +1,11 @@
 """Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager, suppress
+import asyncio
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from warmturn_server.engine.request import RestoreRequest
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
@@ -13,12 +15,14 @@ from warmturn_server.generation.truncation import Prompt, reaches_further_back
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
-from warmturn_server.sessions.store.interface import UNLIMITED, SessionKey
+from warmturn_server.sessions.store.interface import SLICE_BYTES, UNLIMITED, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
-from warmturn_server.text.messages import Message, Tool
+from warmturn_server.text.messages import Message, MessageInfo, Role, Tool
 
 _MAX_WARMING_PER_TENANT = 16
 _MAX_MOVED_MESSAGES = 1000
+_MESSAGES_FOR_A_PREVIEW = 8
+_RESTORE_SECONDS = 2  # that a removal waits for the part of its cache that stays
 
 
 @dataclass(frozen=True)
@@ -59,19 +63,33 @@ class SessionManager:
         """Returns a session without its messages."""
         return (await self._repository.read(key)).session
 
-    async def create(self, key: SessionKey, setup: Setup, messages: Messages, *, prefills: bool = True) -> Session:
-        """Validates a new session, prefills its prompt, and stores it."""
+    async def create(
+        self,
+        key: SessionKey,
+        setup: Setup,
+        messages: Messages,
+        *,
+        prefills: bool = True,
+        first_ttl: float | None = None,
+    ) -> Session:
+        """Validates a new session, prefills its prompt, and stores it. `first_ttl` holds until its first change."""
         session = new_session(key, setup).extended(len(messages))
         async with self.adding(session):
             await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
             await self._generator.check_form(setup.settings, setup.tools)
             session = session.previewing(history := History(messages))
-            return await self._repository.add(
-                await self._prefilled(session, history) if prefills else session, messages
-            )
+            session, token_ids = await self._prefilled(session, history) if prefills else (session, [])
+            with self.committing(session, session, token_ids):
+                return await self._repository.add(session, messages, first_ttl)
 
     async def fork(
-        self, key: SessionKey, new_session_id: str, keep_message_count: int | None, *, ttl_seconds: float | None = None
+        self,
+        key: SessionKey,
+        new_session_id: str,
+        keep_message_count: int | None,
+        *,
+        ttl_seconds: float | None = None,
+        first_ttl: float | None = None,
     ) -> Session:
         """Copies a session with all of its messages or the first few. The copy shares its parent's cache."""
         stop = UNLIMITED if keep_message_count is None else max(0, keep_message_count)
@@ -82,7 +100,7 @@ class SessionManager:
         async with self.adding(fork), self._repository.drafting(key.tenant, fork.uid) as draft:
             async for messages in slices:
                 await self._repository.extend(draft, messages)
-            return await self._repository.add(fork.with_state(parent_uid=parent.uid), draft)
+            return await self._repository.add(fork.with_state(parent_uid=parent.uid, first_uid=""), draft, first_ttl)
 
     async def append(self, key: SessionKey, messages: Messages, etag: str, *, prefills: bool = True) -> Session:
         """Adds messages and prefills them, without generating."""
@@ -94,8 +112,9 @@ class SessionManager:
             await self._generator.check(Settings(), (), messages, history.messages, raw=setup.raw)
             await self._repository.check_can_grow(found, messages)
             session = found.session.extended(len(messages)).previewing(history := history.extended(messages))
-            session = await self._prefilled(session, history) if prefills else session.stamped()
-            return await self._repository.change(found.session, session, messages)
+            session, token_ids = await self._prefilled(session, history) if prefills else (session.stamped(), [])
+            with self.committing(found.session, session, token_ids):
+                return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
         """Changes a session's setup. A new system prompt also clears its messages, without `keep_history`."""
@@ -109,31 +128,33 @@ class SessionManager:
             labels = {**({} if change.replaces_labels else setup.labels or {}), **change.labels}
             kept = check_labels({name: value for name, value in labels.items() if value is not None}) or None
             session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds, labels=kept)
+            clears = change.system_prompt is not None and not change.keep_history
             if change.system_prompt is not None:
                 session = session.with_setup(system_prompt=change.system_prompt)
-                if not change.keep_history:
-                    return await self._commit_cleared(
-                        found.session, await self._prefilled(session.cut_to(0), History())
-                    )
-            if (tools, session.setup.system_prompt) != (setup.tools, setup.system_prompt):
-                history = await self.history(session, settings)
-                session = await self._prefilled(session.with_state(system_length=0), history)
-            return await self._repository.change(found.session, session.stamped())
+            if clears or (tools, session.setup.system_prompt) != (setup.tools, setup.system_prompt):
+                session = session.cut_to(0).with_state(parent_uid="") if clears else session.with_state(system_length=0)
+                session, token_ids = await self._prefilled(session, await self.history(session, settings))
+            elif settings.template_options != setup.settings.template_options:  # which templates may print
+                token_ids = await self._remaining_ids(session := session.stamped())
+            else:
+                return await self._repository.change(found.session, session.stamped())
+            return await self._commit_removal(found.session, session, token_ids)
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
         """Removes all messages, and cuts the cache back to the system prompt."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(0)
             session = session.with_setup(system_prompt="") if include_system_prompt else session
-            return await self._commit_cleared(found.session, session.stamped())
+            length = len(token_ids := await self._remaining_ids(session))
+            session = session.with_state(system_length=length, last_prompt_length=length, parent_uid="")
+            return await self._commit_removal(found.session, session.stamped(), token_ids)
 
     async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
         """Removes all messages after the first `keep_message_count`."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(check_kept(found.session, keep_message_count))
-            session = await self._repository.change(found.session, session.stamped())
-        await self._purge(found.session)
-        return session
+            await self._restore(session, token_ids := await self._remaining_ids(session))
+            return await self._commit_removal(found.session, session.stamped(), token_ids)
 
     async def replace_message(self, key: SessionKey, position: int, new: Message | None, etag: str) -> Session:
         """Changes or removes one of the last messages. The turns from there on can no longer be replayed."""
@@ -148,15 +169,39 @@ class SessionManager:
             lost_calls = {call.id for call in old.tool_calls if not new or call not in new.tool_calls}
             if any(message.tool_call_id in lost_calls for message in later if message.tool_call_id):
                 raise invalid("item_id", "is a call whose output follows: delete that first")
-            added = (new, *later) if new else tuple(later)
-            session = found.session.cut_to(position).extended(len(added)).previewing(History(added, position))
-            return await self._repository.change(found.session, session.stamped(), added)
+            # A message that was stored without an id keeps the one that its position gave it.
+            later = [
+                replace(item, info=item.info or MessageInfo(str(at))) for at, item in enumerate(later, position + 1)
+            ]
+            added, session = (new, *later) if new else tuple(later), found.session.cut_to(position)
+            await self._restore(session, token_ids := await self._remaining_ids(session))
+            session = session.extended(len(added)).previewing(History(added, position))
+            return await self._commit_removal(found.session, session.stamped(), token_ids, added)
+
+    async def splice(
+        self, previous: Session, positions: range, request_id: str, *, expires_without_turns: bool
+    ) -> None:
+        """Removes the messages at `positions`, and the turn record of `request_id`. See `Splice`.
+
+        It takes no lease, and a running turn goes on. It raises STALE_ETAG unless `previous` is current.
+        """
+        with self._sweeper.using_cache(previous):
+            session = previous.spliced(positions)
+            if not session.state.preview:
+                following = range(positions.stop, positions.stop + _MESSAGES_FOR_A_PREVIEW)
+                later = (await self._repository.read(previous.key, following, SLICE_BYTES)).messages
+                session = session.previewing(History(later, positions.start))
+            token_ids = await self._remaining_ids(previous.cut_to(positions.start))
+            with self.committing(previous, session, token_ids):
+                await self._repository.splice(
+                    previous, session, positions, request_id, expires_without_turns=expires_without_turns
+                )
 
     async def delete(self, key: SessionKey, etag: str) -> None:
         """Deletes a session and this replica's caches of it."""
         async with self.changing(key, etag) as found:
             await self._repository.delete(found.session)
-            self._engine.trim(found.session.uid)
+            self._engine.trim(found.session.cache_key)
         await self._purge(found.session)
 
     async def warm(self, key: SessionKey) -> None:
@@ -165,24 +210,38 @@ class SessionManager:
 
         async def warm() -> None:
             # The turn will meet the same error, and has a caller to tell.
-            with suppress(RequestError), self._sweeper.using_cache(session.uid):
+            with suppress(RequestError), self._sweeper.using_cache(session):
+                if (await self.get(key)).uid != session.uid:  # retired before the sweeper knew that it is in use
+                    return
                 history = await self.history(session, settings := session.setup.settings)
                 if token_ids := (await self.prompt(session, history, settings, for_reply=False)).token_ids:
-                    await self._generator.warm(session.cache_plan(self._generator.shares_prefixes), token_ids)
+                    cache = session.cache_plan(self._generator.shares_prefixes, awaits_commit=False)
+                    await self._generator.warm(cache, token_ids)
 
         if sum(other.tenant == key.tenant for other in self._leases.yielding) < _MAX_WARMING_PER_TENANT:
             self._leases.run_until_needed(key, warm)
 
     @asynccontextmanager
-    async def adding(self, session: Session) -> AsyncIterator[None]:
-        """Leases a session that is about to be stored. A failure leaves no cache behind."""
+    async def adding(self, session: Session, request_id: str | None = None) -> AsyncIterator[asyncio.Event]:
+        """Leases a session that is about to be stored, as `Leases.hold` does. A failure leaves no cache behind."""
         await self._repository.check_can_add(session.key)
-        async with self._leases.hold(session.key):
+        async with self._leases.hold(session.key, request_id) as stop:
             try:
-                yield
+                yield stop
             except BaseException:
-                self._engine.trim(session.uid)
+                self._engine.trim(session.cache_key)
                 raise
+
+    @contextmanager
+    def committing(self, previous: Session, session: Session, token_ids: Sequence[int]) -> Iterator[None]:
+        """Wraps the commit of a change. Once that succeeds, the cache's common prefix with `token_ids` may be saved.
+
+        If the session has a new uid, only that prefix stays, and the saved copies go.
+        """
+        with self._sweeper.using_cache(session):
+            yield
+            if token_ids or session.uid != previous.uid:
+                self._engine.commit(previous.cache_key, token_ids, session.cache_key)
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
@@ -190,7 +249,7 @@ class SessionManager:
         async with self._leases.hold(key):
             found = await self._repository.read(key)
             check_etag(found.session, etag)
-            with self._sweeper.using_cache(found.session.uid):
+            with self._sweeper.using_cache(found.session):
                 yield found
 
     async def history(self, session: Session, settings: Settings, added: Messages = ()) -> History:
@@ -219,8 +278,8 @@ class SessionManager:
         prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
         return Prompt(prompt.token_ids, history.start + prompt.num_omitted)
 
-    async def _prefilled(self, session: Session, history: History) -> Session:
-        """Computes the session's prompt into its cache, and returns the session ready to commit."""
+    async def _prefilled(self, session: Session, history: History) -> tuple[Session, list[int]]:
+        """Computes the session's prompt into its cache. Returns the session ready to commit, and that prompt."""
         settings, session = session.setup.settings, session.previewing(history)
         prompt = await self.prompt(session, history, settings, for_reply=False)
         if not history.messages or not session.state.system_length:
@@ -228,13 +287,33 @@ class SessionManager:
             session = session.with_state(system_length=len(system.token_ids))
         if prompt.token_ids:
             await self._generator.prefill(session.cache_plan(self._generator.shares_prefixes), prompt.token_ids)
-        return session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted).stamped()
+        session = session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
+        return session.stamped(), prompt.token_ids
 
-    async def _commit_cleared(self, previous: Session, session: Session) -> Session:
-        token_ids = (await self.prompt(session, History(), session.setup.settings, for_reply=False)).token_ids
-        session = session.with_state(system_length=len(token_ids), last_prompt_length=len(token_ids), parent_uid="")
-        await self._repository.change(previous, session)
-        self._engine.trim(session.uid, token_ids)
+    async def _remaining_ids(self, session: Session) -> list[int]:
+        """Returns the tokens that a cache may keep once its session is cut to this, or none if it has no prompt."""
+        try:
+            history = await self.history(session, settings := session.setup.settings)
+            is_unanswered = bool(history.messages) and history.messages[-1].role in (Role.USER, Role.TOOL)
+            return (await self.prompt(session, history, settings, for_reply=is_unanswered)).token_ids
+        except RequestError:  # text must be removable also from a session that this model cannot serve
+            return []
+
+    async def _restore(self, session: Session, token_ids: list[int]) -> None:
+        """Brings the part of a saved cache that stays onto the device, since the commit deletes every saved copy."""
+        if token_ids and self._engine.may_restore(session.cache_key):
+            cache = session.cache_plan(self._generator.shares_prefixes)
+            query = cache.query(token_ids, self._generator.model.end_token_ids)
+            with suppress(RequestError, TimeoutError):  # the next turn computes it
+                async with asyncio.timeout(_RESTORE_SECONDS):
+                    await self._engine.run(RestoreRequest(list(token_ids), query, cache.tenant))
+
+    async def _commit_removal(
+        self, previous: Session, session: Session, token_ids: list[int], added: Messages = ()
+    ) -> Session:
+        """Commits a change that removes text. The cache keeps its common prefix with `token_ids`."""
+        with self.committing(previous, session := session.with_new_uid(), token_ids):
+            await self._repository.change(previous, session, added)
         await self._purge(previous)
         return session
 

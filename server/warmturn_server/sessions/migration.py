@@ -64,17 +64,18 @@ def _copy(source: Store, target: Store, key: SessionKey) -> Result | None:
         return None
     row, session, result = found.row, records.session_from(key.tenant, found.row), Result.COPIED
     if there := target.read(key, range(0)):
-        if there.row.uid != row.uid:
+        copied = records.session_from(key.tenant, there.row)
+        if copied.first_uid != session.first_uid:
             return Result.CONFLICT
         if there.row.etag == row.etag:
             result = Result.ALREADY_THERE
-        elif records.session_from(key.tenant, there.row).state.updated_at >= session.state.updated_at:
+        elif _version_of(copied) >= _version_of(session):
             return Result.ALREADY_THERE
         else:
             _require(target.delete(key, there.row.etag), key, target)
     if result is Result.COPIED:
         _copy_transcript(source, target, session, row)
-    _copy_detached_turn(source, target, key, row.etag)
+    _copy_detached_turn(source, target, session)
     return result
 
 
@@ -92,26 +93,34 @@ def _copy_transcript(source: Store, target: Store, session: Session, row: Row) -
                 own.append(TurnRecord(request_id, reply_position, record))
         _require(target.stage(key.tenant, row.uid, position, messages, ByteQuota(), own), key, target)
         position += len(messages)
-    if ttl_seconds := session.setup.ttl_seconds:
-        age = (datetime.now(UTC) - session.state.updated_at).total_seconds()
-        ttl_seconds = ttl_seconds - age if ttl_seconds > age else _LEAST_TTL_SECONDS
-    labels = records.label_digests(session.setup.labels)
-    change = Change(key, row.uid, "", row.etag, row.state, row.setup, ttl_seconds, num_kept=position, labels=labels)
+    labels, ttl = records.label_digests(session.setup.labels), _ttl_left(session)
+    change = Change(key, row.uid, "", row.etag, row.state, row.setup, ttl, num_kept=position, labels=labels)
     _require(target.commit(change), key, target)
 
 
-def _copy_detached_turn(source: Store, target: Store, key: SessionKey, etag: str) -> None:
-    turn, _ = source.read_turn(key, range(UNLIMITED), True)
+def _copy_detached_turn(source: Store, target: Store, session: Session) -> None:
+    turn, _ = source.read_turn(key := session.key, range(UNLIMITED), True)
     if not turn:
         return
     # A turn that has failed has no request, which `start_turn` would take for a takeover.
-    _require(target.start_turn(key, etag, _RUN_ID, turn._replace(request=turn.request or b"{}")), key, target)
+    started = turn._replace(request=turn.request or b"{}")
+    _require(target.start_turn(key, session.etag, _RUN_ID, started, ByteQuota(), _ttl_left(session)), key, target)
     for start in range(0, len(turn.steps), SLICE_MESSAGES):
         target.log_turns([LogEntry(key, _RUN_ID, turn.progress, start, turn.steps[start : start + SLICE_MESSAGES])])
     if not turn.request:
         target.log_turns([LogEntry(key, _RUN_ID, turn.progress, len(turn.steps), has_failed=True)])
     elif source.stopping([key]):
         target.request_stop(key, turn.request_id)
+
+
+def _version_of(session: Session) -> tuple[datetime, int]:
+    """Orders two states of a session. A splice keeps the time, and only removes messages."""
+    return session.state.updated_at, -session.message_count
+
+
+def _ttl_left(session: Session) -> float:
+    ttl_seconds, age = session.setup.ttl_seconds, (datetime.now(UTC) - session.state.updated_at).total_seconds()
+    return ttl_seconds and (ttl_seconds - age if ttl_seconds > age else _LEAST_TTL_SECONDS)
 
 
 def _read(source: Store, key: SessionKey, row: Row, messages: range, request_id: str = "") -> Found:

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
 
-from warmturn_server.sessions.session import Messages, Session, Setup, State, TurnRequest
-from warmturn_server.sessions.store.interface import Row, SessionKey
+from warmturn_server.sessions.session import CommittedTurn, Messages, Session, Setup, State, TurnRequest
+from warmturn_server.sessions.store.interface import Found, Row, SessionKey
 
 Value = TypeVar("Value")
 
@@ -42,6 +42,13 @@ def session_from(tenant: str, row: Row) -> Session:
     """Decodes a store's row."""
     setup, state = decode(row.setup, Setup), decode(row.state, State)
     return Session(SessionKey(tenant, row.id), setup, state, row.message_count, row.uid, row.etag)
+
+
+def turn_from(found: Found) -> CommittedTurn | None:
+    """Decodes the turn of a read, with its reply's present position."""
+    if found.turn is None or found.turn_position is None:
+        return None
+    return replace(decode(found.turn, CommittedTurn), position=found.turn_position)
 
 
 def _plain(value: Any) -> Any:

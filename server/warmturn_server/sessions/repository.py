@@ -1,5 +1,6 @@
 """Reads and commits sessions as values, running the store's blocking calls on threads."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -16,16 +17,19 @@ from warmturn_server.sessions.store import interface
 from warmturn_server.sessions.store.interface import (
     SLICE_BYTES,
     SLICE_MESSAGES,
+    STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
     ByteQuota,
     Change,
+    DetachedTurn,
     Found,
     Listing,
     Outcome,
     Page,
     Quota,
     SessionKey,
+    Splice,
     Store,
 )
 from warmturn_server.text.messages import Message, weight
@@ -85,9 +89,10 @@ class SessionRepository:
 
         def read() -> Transcript:
             found = self.find(key, messages, max_bytes, request_id)
-            turn = records.decode(found.turn, CommittedTurn) if found.turn else None
             session = records.session_from(key.tenant, found.row)
-            return Transcript(session, records.decode_messages(found.messages), turn, found.row.size)
+            return Transcript(
+                session, records.decode_messages(found.messages), records.turn_from(found), found.row.size
+            )
 
         return await self.run_read(read)
 
@@ -153,6 +158,7 @@ class SessionRepository:
     async def drafting(self, tenant: str, uid: str) -> AsyncIterator[Draft]:
         """Yields a draft for `extend` and `add`. If the block fails, what was staged is given up."""
         draft = Draft(tenant, uid)
+        renewing = asyncio.create_task(self._keep_staged(draft))
         try:
             yield draft
         except BaseException:
@@ -161,6 +167,8 @@ class SessionRepository:
                     await self.run(self.store.discard, uid)
                     await self.purge(tenant)
             raise
+        finally:
+            renewing.cancel()
 
     async def extend(self, draft: Draft, messages: Sequence[bytes]) -> None:
         """Adds a slice of encoded messages to a draft."""
@@ -173,19 +181,24 @@ class SessionRepository:
             draft.num_staged, together = len(draft), list(messages)
         draft.pending = together
 
-    async def add(self, session: Session, messages: Sequence[Message] | Draft) -> Session:
-        """Commits a new session."""
+    async def add(
+        self, session: Session, messages: Sequence[Message] | Draft, ttl_seconds: float | None = None
+    ) -> Session:
+        """Commits a new session. A given `ttl_seconds` holds instead of its own, until its next change."""
         encoded = messages.pending if isinstance(messages, Draft) else await _encoded(messages)
-        return await self._commit(None, session, encoded)
+        return await self._commit(None, session, encoded, ttl_seconds=ttl_seconds)
 
     async def change(
         self,
-        previous: Session,
+        previous: Session | None,
         session: Session,
         added: Sequence[Message] = (),
         turn: tuple[str, CommittedTurn] | None = None,
     ) -> Session:
-        """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages."""
+        """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages.
+
+        Without a `previous` one, the session is new.
+        """
         request_id, record = "", b""
         if turn:
             request_id, record = (
@@ -195,6 +208,23 @@ class SessionRepository:
                 ),
             )
         return await self._commit(previous, session, await _encoded(added), request_id, record)
+
+    async def splice(
+        self, previous: Session, session: Session, positions: range, request_id: str, *, expires_without_turns: bool
+    ) -> None:
+        """Stores a `Splice`, or raises STALE_ETAG if another change came first."""
+        names = session.key, session.uid, previous.etag, session.etag
+        splice = Splice(*names, records.encode(session.state), positions, request_id, expires_without_turns)
+        if await self.run(self.store.splice, splice) is not Outcome.DONE:
+            raise RequestError(Reason.STALE_ETAG, f"session {session.key.id} has changed: retry")
+
+    async def start_turn(self, session: Session, run_id: str, turn: DetachedTurn) -> None:
+        """Stores a detached turn or takes it over, unless the session has changed or its tenant has no room."""
+        key, limits = session.key, (self._byte_quota(session.key.tenant), session.setup.ttl_seconds)
+        outcome = await self.run(self.store.start_turn, key, session.etag, run_id, turn, *limits)
+        if outcome is Outcome.CONFLICT:
+            raise await self.why_overtaken(key)
+        self._require(outcome, key.tenant)
 
     async def delete(self, session: Session) -> None:
         """Deletes a session, unless it has changed since it was read."""
@@ -216,6 +246,14 @@ class SessionRepository:
         """Waits for the store calls that are running."""
         self._writers.close()
         self._readers.close()
+
+    async def _keep_staged(self, draft: Draft) -> None:
+        """Shows the store that a slow import is alive. What a dead replica staged is soon given up."""
+        while True:
+            await asyncio.sleep(STAGING_SECONDS / 5)
+            if draft.num_staged:
+                with suppress(RequestError):  # the next slice finds out
+                    await self.run(self.store.stage, draft.tenant, draft.uid, draft.num_staged, (), ByteQuota())
 
     async def _run_in(self, threads: FairPool, work: Callable[[], Result]) -> Result:
         asked_at = time.monotonic()
@@ -246,7 +284,7 @@ class SessionRepository:
             found = await self.run_read(self.find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
             if found.row.etag != session.etag:
                 current = records.session_from(session.key.tenant, found.row)
-                if (current.uid, current.state.history_id) != (session.uid, session.state.history_id):
+                if (current.first_uid, current.state.history_id) != (session.first_uid, session.state.history_id):
                     message = f"session {session.key.id} was rewound or cleared while it was being read: retry"
                     raise RequestError(Reason.SESSION_BUSY, message, session_id=session.key.id)
             if not found.messages:
@@ -257,7 +295,13 @@ class SessionRepository:
                 await pace_bulk_work()
 
     async def _commit(
-        self, previous: Session | None, session: Session, added: list[bytes], request_id: str = "", turn: bytes = b""
+        self,
+        previous: Session | None,
+        session: Session,
+        added: list[bytes],
+        request_id: str = "",
+        turn: bytes = b"",
+        ttl_seconds: float | None = None,
     ) -> Session:
         tenant = session.key.tenant
         change = Change(
@@ -267,7 +311,7 @@ class SessionRepository:
             etag=session.etag,
             state=records.encode(session.state),
             setup=None if previous and previous.setup == session.setup else records.encode(session.setup),
-            ttl_seconds=session.setup.ttl_seconds,
+            ttl_seconds=session.setup.ttl_seconds if ttl_seconds is None else ttl_seconds,
             num_kept=session.message_count - len(added),
             messages=added,
             request_id=request_id,

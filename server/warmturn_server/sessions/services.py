@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from warmturn_server.engine.thread import EngineThread
+from warmturn_server.errors import RequestError
 from warmturn_server.generation.generator import Generator
 from warmturn_server.sessions.catalog import SessionCatalog
 from warmturn_server.sessions.chains import Chains
@@ -48,10 +49,9 @@ async def open_sessions(
     detached = DetachedTurns(turns, repository, leases, sweeper, run_scope)
     upkeep = asyncio.gather(leases.keep(), sweeper.keep(), detached.keep(), detached.writer.keep())
     try:
-        catalog, chains = SessionCatalog(repository, sweeper), Chains(manager, turns, repository)
-        yield SessionServices(
-            manager, catalog, turns, detached, chains, TranscriptWalker(repository), transfer, sweeper, upkeep
-        )
+        catalog, walker = SessionCatalog(repository, sweeper), TranscriptWalker(repository)
+        chains = Chains(manager, turns, repository, walker)
+        yield SessionServices(manager, catalog, turns, detached, chains, walker, transfer, sweeper, upkeep)
     finally:
         detached.hand_over()
         for task in leases.yielding.values():
@@ -62,4 +62,7 @@ async def open_sessions(
         upkeep.cancel()
         with suppress(asyncio.CancelledError):
             await upkeep
+        if sweeper.store_works:  # or else the shutdown would save a cache that another replica has just retired
+            with suppress(RequestError, TimeoutError):
+                await asyncio.wait_for(sweeper.sweep(), TIMEOUT_SECONDS)
         repository.close()

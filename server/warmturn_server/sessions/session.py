@@ -17,6 +17,8 @@ from warmturn_server.text.messages import Conversation, Message, MessageInfo, Ro
 
 DEFAULT_TENANT = "default"
 _PREVIEW_LENGTH = 80
+# Of a session's cache key, before its uid. Saved caches without it may hold removed text, so they count as orphans.
+CACHE_KEY_PREFIX = "session_"
 
 Messages = tuple[Message, ...]
 
@@ -34,6 +36,17 @@ def new_id() -> str:
 def new_message_info() -> MessageInfo:
     """Returns a random id and the time, for a message that is about to be stored."""
     return MessageInfo(secrets.token_hex(8), time.time_ns() // 1_000_000)
+
+
+def cache_key_of(uid: str) -> str:
+    """Returns the key of a session's cache in every tier."""
+    return CACHE_KEY_PREFIX + uid
+
+
+def _without_orphaned_results(messages: Messages) -> Messages:
+    """Makes user messages of the tool results whose calls were deleted, since some templates refuse those."""
+    call_ids = {"", *(call.id for message in messages for call in message.tool_calls)}
+    return tuple(item if item.tool_call_id in call_ids else Message(Role.USER, item.text) for item in messages)
 
 
 def _now() -> datetime:
@@ -95,7 +108,7 @@ class Progress:
     """What is stored about a detached turn until its commit, beside its request and its steps."""
 
     request_digest: str
-    etag: str  # of the session that it started on
+    etag: str  # the `commit_etag` of the session that it started on
     num_runs: int = 1
     rewrites: Rewrites = Rewrites()
     failure: Failure | None = None
@@ -114,7 +127,7 @@ class CommittedTurn:
     """What is stored beside a reply, so that a retry can replay it."""
 
     request_digest: str
-    position: int  # of the reply
+    position: int  # of the reply. A splice changes it in the store's index, and not in this record
     ids: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]
     finish: Finish
@@ -188,6 +201,8 @@ class State:
     cache_group: str = ""  # if set, it shares prefixes only within this group
     preview: str = ""
     preview_position: int = 0  # of the message that it is from
+    first_uid: str = ""  # once the uid has changed
+    spliced_etag: str = ""  # the etag of the last commit, if splices have followed it
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,27 +213,52 @@ class Session:
     setup: Setup
     state: State
     message_count: int = 0
-    uid: str = field(default_factory=new_id)  # names its caches
+    uid: str = field(default_factory=new_id)  # names its caches. See `with_new_uid`
     etag: str = field(default_factory=new_etag)
+
+    @property
+    def cache_key(self) -> str:
+        """The key of its cache in every tier."""
+        return cache_key_of(self.uid)
+
+    @property
+    def first_uid(self) -> str:
+        """The uid that it was created with, which tells it from any other session of its id."""
+        return self.state.first_uid or self.uid
+
+    @property
+    def commit_etag(self) -> str:
+        """Its etag as of its last commit. A turn may go on while this is the same: only splices have come between."""
+        return self.state.spliced_etag or self.etag
 
     def conversation(self, messages: Messages, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
         """Returns what the template renders: the system prompt, `messages`, and the turn's or session's tools."""
         setup = self.setup
         system = (Message(Role.SYSTEM, setup.system_prompt),) if setup.system_prompt else ()
-        shown = system + messages, self.state.created_at, tools or setup.tools, settings.options, setup.raw
+        shown = (
+            system + _without_orphaned_results(messages),
+            self._today(),
+            tools or setup.tools,
+            settings.options,
+            setup.raw,
+        )
         return Conversation(*shown, num_pinned=len(system))
 
-    def cache_plan(self, shares_prefixes: bool) -> CachePlan:
-        """Describes the session's cache. Without `shares_prefixes`, it shares tokens only with its forks."""
+    def cache_plan(self, shares_prefixes: bool, *, awaits_commit: bool = True) -> CachePlan:
+        """Describes the session's cache. Without `shares_prefixes`, it shares tokens only with its forks.
+
+        Only a prompt that has nothing but the stored session need not await a commit.
+        """
         state = self.state
         return CachePlan(
             tenant=self.key.tenant,
             group=state.cache_group or ("" if shares_prefixes else state.routing_key),
-            key=self.uid,
-            parent_key=state.parent_uid or None,
+            key=self.cache_key,
+            parent_key=cache_key_of(state.parent_uid) if state.parent_uid else None,
             system_length=state.system_length,
             last_prompt_length=state.last_prompt_length,
             has_history=self.message_count > 0,
+            awaits_commit=awaits_commit,
         )
 
     def with_setup(self, **changes: Any) -> "Session":
@@ -243,6 +283,30 @@ class Session:
             last_prompt_length=state.last_prompt_length if 0 < num_messages == self.message_count else 0,
         )
 
+    def with_new_uid(self) -> "Session":
+        """Returns a copy for a change that removes text.
+
+        Its commit retires the old uid as a deletion would, so every replica drops that uid's caches from every tier.
+        """
+        return replace(self.with_state(first_uid=self.first_uid), uid=new_id())
+
+    def spliced(self, positions: range) -> "Session":
+        """Returns a copy, ready to store, without the messages at `positions`."""
+        state, shift = self.state, len(positions)
+
+        def moved(position: int) -> int:
+            return position - shift if position >= positions.stop else min(position, positions.start)
+
+        session = replace(self.with_new_uid(), message_count=self.message_count - shift, etag=new_etag())
+        return session.with_state(
+            spliced_etag=self.commit_etag,
+            history_id=new_etag() if positions else state.history_id,
+            num_omitted=moved(state.num_omitted),
+            preview="" if state.preview_position in positions else state.preview,
+            preview_position=moved(state.preview_position),
+            last_prompt_length=0 if positions else state.last_prompt_length,
+        )
+
     def previewing(self, history: History) -> "Session":
         """Returns a copy that has a preview, if it had none and `history` has a user message."""
         for position, message in enumerate(() if self.state.preview else history.messages, history.start):
@@ -252,4 +316,9 @@ class Session:
 
     def stamped(self) -> "Session":
         """Returns a copy with a new etag and update time, ready to commit."""
-        return replace(self.with_state(updated_at=_now()), etag=new_etag())
+        return replace(self.with_state(updated_at=_now(), spliced_etag=""), etag=new_etag())
+
+    def _today(self) -> datetime:
+        """Returns the time that templates print. It changes once a day, since each change costs a cold turn."""
+        now, created_at = _now(), self.state.created_at
+        return created_at if created_at.date() == now.date() else now.replace(hour=0, minute=0, second=0, microsecond=0)

@@ -1,14 +1,20 @@
-"""Deletes expired sessions, and this replica's caches of sessions that are gone, whichever replica deleted them."""
+"""Deletes expired sessions, and this replica's caches of retired uids, whichever replica retired them.
+
+A uid is retired when its session is deleted, expires or loses text. The store logs that in the same commit.
+"""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
 from warmturn_server.sessions.repository import SessionRepository
+from warmturn_server.sessions.session import CACHE_KEY_PREFIX, Session, cache_key_of
+from warmturn_server.sessions.store.interface import Store
 
 log = logging.getLogger(__name__)
 
@@ -25,34 +31,35 @@ class Sweeper:
         self._engine = engine
         self._cursor: int | None = None
         self._in_use: Counter[str] = Counter()
-        self._gone_while_in_use: set[str] = set()
+        self._retired_in_use: set[str] = set()
         self.store_works = True
 
     @contextmanager
-    def using_cache(self, uid: str) -> Iterator[None]:
-        """Marks a session's cache as in use, so that it is dropped afterwards if the session is deleted meanwhile."""
-        self._in_use[uid] += 1
+    def using_cache(self, session: Session) -> Iterator[None]:
+        """Marks a session's cache as in use, so that it is dropped afterwards if its uid is retired meanwhile."""
+        self._in_use[key := session.cache_key] += 1
         try:
             yield
         finally:
-            self._in_use[uid] -= 1
-            if not self._in_use[uid]:
-                del self._in_use[uid]
-                if uid in self._gone_while_in_use:
-                    self._gone_while_in_use.remove(uid)
-                    self._engine.trim(uid)
+            self._in_use[key] -= 1
+            if not self._in_use[key]:
+                del self._in_use[key]
+                if key in self._retired_in_use:
+                    self._retired_in_use.remove(key)
+                    self._engine.trim(key)
 
-    def drop_cache(self, uid: str) -> None:
-        """Drops a deleted session's caches, in every tier."""
-        self._engine.trim(uid)
-        if uid in self._in_use:
-            self._gone_while_in_use.add(uid)
+    def drop_cache(self, key: str) -> None:
+        """Drops a retired cache from every tier. One that is in use gets until the next sweep to move to a new key."""
+        if key in self._in_use:
+            self._retired_in_use.add(key)
+        else:
+            self._engine.trim(key)
 
     async def keep(self) -> None:
         """Sweeps until cancelled."""
         while True:
             try:
-                await self._sweep()
+                await self.sweep()
                 if not self.store_works:
                     log.info("the session store works again")
                 self.store_works = True
@@ -62,18 +69,30 @@ class Sweeper:
                 self.store_works, self._cursor = False, None
             await asyncio.sleep(_PERIOD_SECONDS)
 
-    async def _sweep(self) -> None:
+    async def sweep(self) -> None:
+        """Expires sessions, and drops the caches of the uids that have been retired since the last sweep."""
+        for key in self._retired_in_use:
+            self._engine.trim(key)
+        orphans_among, first_cursor = partial(orphaned_caches, self._store), self._cursor
         while True:
             num_expired = await self._repository.run(self._store.expire, _BATCH)
             cursor, uids = await self._repository.run(self._store.removed_since, self._cursor)
-            for uid in await self._find_orphans() if uids is None else uids:
-                self.drop_cache(uid)
+            for key in await self._find_orphans() if uids is None else map(cache_key_of, uids):
+                self.drop_cache(key)
             self._cursor = cursor
             if not await self._repository.run(self._store.purge, None) and num_expired < _BATCH:
-                return
+                break
+        await asyncio.to_thread(self._engine.sweep_unclaimed, orphans_among, has_removals=cursor != first_cursor)
 
     async def _find_orphans(self) -> list[str]:
-        uids, orphans = [key for key in await self._engine.cache_keys() if isinstance(key, str)], []
-        for start in range(0, len(uids), _BATCH):
-            orphans += await self._repository.run(self._store.missing, uids[start : start + _BATCH])
-        return orphans
+        keys = [key for key in {*await self._engine.cache_keys(), *self._in_use} if isinstance(key, str)]
+        return await asyncio.to_thread(orphaned_caches, self._store, keys)
+
+
+def orphaned_caches(store: Store, keys: Sequence[str]) -> list[str]:
+    """Returns the cache keys that no stored session has. It blocks."""
+    orphans = [key for key in keys if not key.startswith(CACHE_KEY_PREFIX)]
+    uids = [key.removeprefix(CACHE_KEY_PREFIX) for key in keys if key.startswith(CACHE_KEY_PREFIX)]
+    for start in range(0, len(uids), _BATCH):
+        orphans += map(cache_key_of, store.missing(uids[start : start + _BATCH]))
+    return orphans

@@ -65,11 +65,10 @@ class SessionTransfer:
             max_line_size = 6 * (self._max_message_size + 4 * self._generator.limits.max_grammar_size) + (1 << 20)
             max_cache_size = self._format.largest_size(self._max_cached_tokens)
             reader = ExportReader(self._generator.limits.max_import_size, max_line_size, max_cache_size)
-            call_ids: set[int] = set()
             first = History()  # for the preview
             async for chunk in chunks:
                 had_cache = reader.has_cache
-                async for messages in steps_off_loop(len(chunk), self._validated(reader, chunk, call_ids, len(draft))):
+                async for messages in steps_off_loop(len(chunk), self._validated(reader, chunk, len(draft))):
                     if not draft and sum(map(len, messages[:4])) <= SMALL_BYTES:
                         first = History(records.decode_messages(messages[:4]))
                     await self._repository.extend(draft, messages)
@@ -82,15 +81,15 @@ class SessionTransfer:
             (session, slices), snapshot = await self._repository.read_slices(key), None
             history = await self._sessions.history(session, settings := session.setup.settings)
             if token_ids := (await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
-                snapshot = await self._generator.snapshot(
-                    session.cache_plan(self._generator.shares_prefixes), token_ids
-                )
+                cache = session.cache_plan(self._generator.shares_prefixes, awaits_commit=False)
+                snapshot = await self._generator.snapshot(cache, token_ids)
         return session, slices, snapshot
 
-    def _validated(self, reader: ExportReader, chunk: bytes, call_ids: set[int], count: int) -> Iterator[list[bytes]]:
+    def _validated(self, reader: ExportReader, chunk: bytes, count: int) -> Iterator[list[bytes]]:
         """Yields a piece's messages as records. They need not suit this server's model or context to be kept."""
         for messages in reader.feed(chunk):
-            validation.check_messages(messages, call_ids, count)
+            # A tool result may have outlived its call, if that was in a response that was deleted.
+            validation.check_messages(messages, {hash(message.tool_call_id) for message in messages}, count)
             count += len(messages)
             encoded = [records.encode(message) for message in messages]
             if max(map(len, encoded)) > self._max_message_size:  # no message is larger than its record
@@ -114,7 +113,9 @@ class SessionTransfer:
                 # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
                 session = session.with_state(cache_group=session.uid)
                 num_cached = await self._load(session, cache)
-            session = await self._repository.add(session.with_state(last_prompt_length=num_cached), draft)
+            session = session.with_state(last_prompt_length=num_cached)
+            with self._sessions.committing(session, session, cache.token_ids if isinstance(cache, Snapshot) else ()):
+                await self._repository.add(session, draft)
         if isinstance(cache, Snapshot):
             return session, num_cached, None if num_cached else CacheMiss.ABSENT
         return session, 0, cache

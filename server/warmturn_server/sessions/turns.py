@@ -38,7 +38,7 @@ from warmturn_server.util.workers import off_loop_if_large
 class PreparedTurn:
     """A valid turn with its prompt."""
 
-    previous: Session  # as it is stored
+    previous: Session | None  # as it is stored, unless this turn's commit creates it
     session: Session  # without the messages that the turn replaces
     request: TurnRequest
     request_id: str
@@ -76,18 +76,28 @@ class TurnService:
                 found = await self._repository.read(key, request_id=request_id)
                 if not found.turn:  # it may have committed while this request waited
                     check_etag(found.session, etag)
-                    with self._sweeper.using_cache(found.session.uid):
+                    with self._sweeper.using_cache(found.session):
                         turn = await self.prepare(found, request, request_id)
                         answer = await self.answer(turn, stream, stop)
                         await stream.flush(stop)
                         return await self.commit(turn, answer, Rewrites())
         return await self._replay(found, request, request_id, send)
 
+    async def generate_first(self, session: Session, request: TurnRequest, request_id: str, send: Send) -> Finish:
+        """Like `generate`, in a new session that is stored only with this turn."""
+        async with open_stream(self._engine, send) as stream, self._sessions.adding(session, request_id) as stop:
+            turn = replace(await self.prepare(Transcript(session, (), None, 0), request, request_id), previous=None)
+            answer = await self.answer(turn, stream, stop)
+            await stream.flush(stop)
+            return await self.commit(turn, answer, Rewrites())
+
     async def generate_unstored(self, session: Session, request: TurnRequest, send: Send) -> Finish:
         """Answers as a turn would, but changes neither the session nor its cache, and so needs no lease."""
-        turn = await self._render(session, session, request, "")
+        turn = await self._render(session, session, request, "", stores=False)
         # A saved copy would outlast the session's deletion.
-        cache = replace(turn.cache, key=ScratchKey(may_be_saved=False), parent_key=session.uid)
+        cache = replace(
+            turn.cache, key=ScratchKey(may_be_saved=False), parent_key=session.cache_key, awaits_commit=False
+        )
         async with open_stream(self._engine, send) as stream:
             return (await self.answer(replace(turn, cache=cache), stream, asyncio.Event())).finish
 
@@ -97,7 +107,7 @@ class TurnService:
         if not await self._leases.stop_turn(key, request_id):
             return (await self._repository.read(key)).session, False
         after = (await self._repository.read(key)).session
-        return after, after.etag != before.etag
+        return after, after.commit_etag != before.commit_etag
 
     async def prepare(self, found: Transcript, request: TurnRequest, request_id: str) -> PreparedTurn:
         """Validates a turn on a leased session, and renders its prompt."""
@@ -117,31 +127,60 @@ class TurnService:
 
     async def commit(self, turn: PreparedTurn, answer: Answer, rewrites: Rewrites) -> Finish:
         """Stores a turn's messages and reply, and returns how it finished."""
-        session, given = turn.session, turn.request.messages
+        lasting, prompt_ids = turn.cache.lasting_length, turn.prompt.token_ids
+        length = len(prompt_ids) if lasting is None else lasting
+        token_ids = [*prompt_ids, *answer.ids] if lasting is None else prompt_ids[:lasting]
+        previous = turn.previous
+        session = turn.session.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
+        if previous and session.message_count < previous.message_count:
+            session = session.with_new_uid()
+        while True:
+            try:
+                with self._sessions.committing(previous or session, session, token_ids):
+                    return await self._store_turn(turn, previous, session, answer, rewrites)
+            except RequestError as error:
+                if error.reason is not Reason.SESSION_BUSY or not (previous := await self._spliced(turn, previous)):
+                    raise
+            # The turn follows what is left. Its cache has tokens that were removed.
+            self._sweeper.drop_cache(turn.session.cache_key)
+            session, token_ids = previous.previewing(History(turn.request.messages, previous.message_count)), []
+
+    async def stored_reply(self, key: SessionKey, turn: CommittedTurn, request_id: str) -> Message:
+        """Returns the message that a committed turn wrote."""
+        while True:
+            reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
+            if reply.turn == turn:
+                return reply.messages[0]
+            if not reply.turn or replace(reply.turn, position=turn.position) != turn:
+                message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
+                raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
+            turn = reply.turn  # a splice has moved it
+
+    async def _store_turn(
+        self, turn: PreparedTurn, previous: Session | None, session: Session, answer: Answer, rewrites: Rewrites
+    ) -> Finish:
+        given = turn.request.messages
         if turn.continued:  # the reply takes its place
             session, given = session if given else session.cut_to(session.message_count - 1), given[:-1]
         added = (*given, _stored_reply(answer, turn.continued, turn.request.reply_id))
-        length = len(turn.prompt.token_ids) if turn.cache.lasting_length is None else turn.cache.lasting_length
         changed = session.extended(len(added)).stamped()
-        changed = changed.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
         answer = replace(answer, finish=replace(answer.finish, etag=changed.etag))
         record = CommittedTurn.of(
             answer, await digest(turn.request), changed.message_count - 1, rewrites, turn.request.note
         )
-        await self._repository.change(
-            turn.previous, changed, added, (turn.request_id, record) if turn.request_id else None
-        )
+        await self._repository.change(previous, changed, added, (turn.request_id, record) if turn.request_id else None)
         return answer.finish
 
-    async def stored_reply(self, key: SessionKey, turn: CommittedTurn, request_id: str) -> Message:
-        """Returns the message that a committed turn wrote."""
-        reply = await self._repository.read(key, range(turn.position, turn.position + 1), request_id=request_id)
-        if reply.turn != turn:
-            message = f"session {key.id} was rewound or cleared while its turn was replayed: retry"
-            raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
-        return reply.messages[0]
+    async def _spliced(self, turn: PreparedTurn, previous: Session | None) -> Session | None:
+        """Returns the stored session if only splices have changed it since `previous`, and the turn only appends."""
+        if not previous or turn.request.keep_message_count is not None or turn.continued:
+            return None
+        current = await self._sessions.get(previous.key)
+        return current if current.etag != previous.etag and current.commit_etag == previous.commit_etag else None
 
-    async def _render(self, previous: Session, session: Session, request: TurnRequest, request_id: str) -> PreparedTurn:
+    async def _render(
+        self, previous: Session, session: Session, request: TurnRequest, request_id: str, *, stores: bool = True
+    ) -> PreparedTurn:
         raw, system_prompt = (
             session.setup.raw,
             "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions))),
@@ -162,8 +201,10 @@ class TurnService:
         cache = session.cache_plan(self._generator.shares_prefixes)
         instructed = session.with_setup(system_prompt=system_prompt)
         prompt = await render(instructed, _with_context(history, request.context, raw=raw))
-        if request.context:
-            plain = await render(instructed.with_state(num_omitted=prompt.num_omitted), history)
+        # The store never holds a turn's context, and holds its instructions only in the record of its request id.
+        if request.context or (request.instructions and not request_id and stores):
+            stored = instructed if request_id else session
+            plain = await render(stored.with_state(num_omitted=prompt.num_omitted), history)
             shared = prompt.token_ids[: common_length(prompt.token_ids, plain.token_ids)]
             cache = cache.lasting_within(shared, self._generator.model.end_token_ids)
         continued = history.messages[-1] if request.continue_reply else None
@@ -230,4 +271,4 @@ def _stored_reply(answer: Answer, continued: Message | None, reply_id: str) -> M
 
 def _seed_for(session: Session, request_id: str) -> int:
     """Derives a seed that is random, like the etag, but the same for a retry, so a broken stream can resume."""
-    return int.from_bytes(hashlib.sha256(f"{session.etag}/{request_id}".encode()).digest()[:8]) >> 11
+    return int.from_bytes(hashlib.sha256(f"{session.commit_etag}/{request_id}".encode()).digest()[:8]) >> 11

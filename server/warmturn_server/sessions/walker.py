@@ -73,4 +73,4 @@ class TranscriptWalker:
 
 
 def _history_of(session: Session) -> tuple[str, str]:
-    return session.uid, session.state.history_id
+    return session.first_uid, session.state.history_id

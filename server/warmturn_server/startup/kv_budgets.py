@@ -3,6 +3,7 @@
 import gc
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 from warmturn_server.sessions.store.interface import Store
+from warmturn_server.sessions.sweeper import orphaned_caches
 
 if TYPE_CHECKING:
     from warmturn_server.kv_cache.bucket import Bucket
@@ -87,7 +89,14 @@ def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
 
 
 def open_tiers(
-    device: Device, device_bytes: int, saved_as: SnapshotFormat, host_bytes: int | None, disk_bytes: int, folder: Path
+    device: Device,
+    device_bytes: int,
+    saved_as: SnapshotFormat,
+    host_bytes: int | None,
+    disk_bytes: int,
+    folder: Path,
+    *,
+    saves_sessionless: bool,
 ) -> Tiers:
     """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
     if host_bytes is None:  # on the CPU, host memory is the device's
@@ -97,7 +106,7 @@ def open_tiers(
     except OSError as error:
         log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
         files = None
-    return Tiers(host_bytes, files)
+    return Tiers(host_bytes, files, saves_sessionless=saves_sessionless)
 
 
 def open_bucket(url: str) -> "Bucket":
@@ -111,4 +120,4 @@ def open_remote(bucket: "Bucket", budget: int, saved_as: SnapshotFormat, session
     """Starts the tier that replicas share."""
     from warmturn_server.kv_cache.remote import RemoteTier
 
-    return RemoteTier(bucket, budget, saved_as, sessions.missing)
+    return RemoteTier(bucket, budget, saved_as, partial(orphaned_caches, sessions))

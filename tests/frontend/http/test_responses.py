@@ -10,9 +10,11 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.heavy import key_of, long_export, write_keys
 from tests.support.models import letters_only, write_tiny_model
 from tests.support.openai_api import LETTERS, connect, error_of
 from tests.support.programs import eventually
+from tests.support.refusals import refuses
 from tests.support.server import HTTP
 from warmturn import Message
 
@@ -20,10 +22,10 @@ TOOLS = [{"type": "function", "name": "f", "parameters": {"properties": {"x": {"
 NOT_FOUND = 404, "response_not_found", None
 
 
-def respond(api, text, previous=None, max_output_tokens=6, extra_body=LETTERS, **more):
+def respond(api, said, previous=None, max_output_tokens=6, extra_body=LETTERS, **more):
     more |= {"previous_response_id": previous.id} if previous else {}
     return api.responses.create(
-        model="m", input=text, max_output_tokens=max_output_tokens, extra_body=extra_body, **more
+        model="m", input=said, max_output_tokens=max_output_tokens, extra_body=extra_body, **more
     )
 
 
@@ -97,18 +99,78 @@ def test_a_response_that_is_not_stored_or_fails_leaves_nothing(api, client):
     eventually(lambda: [own.message_count for own in client.list_sessions()] == [4])
 
 
-def test_deleting_removes_the_text_once_no_later_response_has_it(serve, store_url):
+def test_a_deleted_response_leaves_its_chain_and_its_branches_at_once(serve, store_url):
     api = connect((server := serve(*HTTP, "--store", store_url)).base_url)
     chain = [respond(api, "0")]
     for number in range(1, 4):
         chain.append(respond(api, str(number), chain[-1]))
-    for index, counts in ((2, [8]), (0, [8]), (3, [4]), (1, [])):
-        api.responses.delete(chain[index].id)
-        assert error_of(api.responses.retrieve, chain[index].id) == NOT_FOUND
-        assert [own.message_count for own in server.client.list_sessions()] == counts
+    twig = respond(api, "Twig", branch := respond(api, "Branch", chain[1]))
+    leaf = respond(api, "Leaf", branch)
+
+    def sessions():
+        return sorted((own.preview, own.message_count) for own in server.client.list_sessions())
+
+    for gone in (chain[2], chain[0]):
+        api.responses.delete(gone.id)
+        assert error_of(api.responses.retrieve, gone.id) == NOT_FOUND
+    assert history(api, chain[3]) == ["1", chain[1].output_text, "3"]
+    assert history(api, leaf) == ["1", chain[1].output_text, "Branch", branch.output_text, "Leaf"]
+    assert (sessions(), api.responses.retrieve(chain[3].id)) == ([("1", 4), ("1", 6), ("1", 6)], chain[3])
+    said = [Message("user", "1"), Message("assistant", chain[1].output_text), Message("user", "3")]
+    said += Message("assistant", chain[3].output_text), Message("user", "On")
+    last = respond(api, "On", chain[3])
+    assert last.output_text == server.client.chat_once(said, **letters_only(6)).text
+    for gone in (branch, chain[1], twig, last):
+        api.responses.delete(gone.id)
+    assert sessions() == [("3", 2), ("Leaf", 2)]
     running = respond(api, "Go", max_output_tokens=10**5, background=True)
-    api.responses.delete(running.id)
-    assert (error_of(api.responses.delete, running.id), list(server.client.list_sessions())) == (NOT_FOUND, [])
+    for gone in (running, chain[3], leaf):
+        api.responses.delete(gone.id)
+    assert (error_of(api.responses.delete, running.id), sessions()) == (NOT_FOUND, [])
+
+
+def test_responses_that_are_deleted_at_once_all_go(api, client):
+    for _ in range(5):
+        chain = [respond(api, "0")]
+        for number in range(1, 4):
+            chain.append(respond(api, str(number), chain[-1]))
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(api.responses.delete, [own.id for own in chain]))
+        assert list(client.list_sessions()) == []
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_running_response_goes_on_when_the_one_before_it_is_deleted(api, client, background):
+    first = respond(api, "One")
+    with respond(api, "Two", first, max_output_tokens=10**5, background=background, stream=True) as stream:
+        second = next(stream).response
+        api.responses.delete(first.id)
+        (session,) = client.list_sessions()
+        assert (session.message_count, client.session(session.id).cancel_turn()) == (0, True)
+        ended = list(stream)[-1].response
+    assert (history(api, second), api.responses.retrieve(second.id)) == (["Two"], ended)
+    assert [(own.preview, own.message_count) for own in client.list_sessions()] == [("Two", 2)]
+
+
+def test_a_result_whose_call_was_deleted_is_read_as_the_users(scripted):
+    api, scripts = scripted
+    asking = api.responses.create(model="m", input="Hi", tools=TOOLS, extra_body=scripts["calls"])
+    result = {"type": "function_call_output", "call_id": asking.output[1].call_id, "output": "Sunny"}
+    answer = respond(api, [result], asking)
+    api.responses.delete(asking.id)
+    assert [item.output for item in api.responses.input_items.list(answer.id)] == ["Sunny"]
+    resent = [{"role": "user", "content": "Sunny"}, *answer.output, {"role": "user", "content": "On"}]
+    assert respond(api, "On", answer).usage.input_tokens == respond(api, resent, store=False).usage.input_tokens
+
+
+def test_a_running_response_that_is_not_background_says_why_it_cannot_be_cancelled(api, client):
+    with respond(api, "Go", max_output_tokens=10**5, stream=True) as stream:
+        running = next(stream).response
+        with pytest.raises(openai.BadRequestError, match=r"not created with background.*close its connection"):
+            api.responses.cancel(running.id)
+        assert error_of(respond, api, "On", running)[:2] == (409, "previous_response_in_progress")
+        assert list(client.list_sessions()) == []  # so a kill would leave nothing
+    eventually(lambda: error_of(api.responses.cancel, running.id) == NOT_FOUND)
 
 
 def test_a_chain_grows_by_its_turns_survives_a_kill_is_warm_after_a_restart_and_expires(serve, tmp_path):
@@ -208,21 +270,20 @@ def test_another_replica_finishes_a_background_response_and_says_if_its_text_cha
 
 
 def test_a_failure_in_mid_reply_ends_a_stream_and_is_kept_for_a_background_response(serve, store_url):
-    api = connect((server := serve(*HTTP, "--store", store_url, "--kv-memory", "100KB")).base_url)
-    *_, last = respond(api, "Go", max_output_tokens=10**5, stream=True)
-    assert (last.type, last.response.error.code, list(server.client.list_sessions())) == (
-        "response.failed",
-        "invalid_prompt",
-        [],
-    )
-    with pytest.raises(openai.APIError, match="KV"):
+    api = connect((server := serve(*HTTP, "--store", store_url)).base_url)
+    impossible = {"name": "n", "schema": {"const": 1, "not": {}}}
+    text = {"format": {"type": "json_schema", **impossible}}
+    *_, last = respond(api, "Go", text=text, stream=True)
+    assert (last.type, list(server.client.list_sessions())) == ("response.failed", [])
+    chat = {"messages": [{"role": "user", "content": "Go"}], "extra_body": LETTERS, "stream": True}
+    with pytest.raises(openai.APIError, match="schema"):
         list(
             api.chat.completions.create(
-                model="m", messages=[{"role": "user", "content": "Go"}], stream=True, extra_body=LETTERS
+                model="m", response_format={"type": "json_schema", "json_schema": impossible}, **chat
             )
         )
     first = respond(api, "One")
-    failed = until_ended(api, respond(api, "Go", first, max_output_tokens=10**5, background=True).id)
+    failed = until_ended(api, respond(api, "Go", first, text=text, background=True).id)
     assert error_of(respond, api, "On", failed) == (400, "invalid_value", "previous_response_id")
     assert respond(api, "Again", first).output_text
     assert (failed.status, list(api.responses.retrieve(failed.id, stream=True))[-1].response) == ("failed", failed)
@@ -296,3 +357,24 @@ def test_items_are_added_paged_found_and_deleted(scripted):
         items.delete(gone.id, conversation_id=conversation)
         assert list(items.list(conversation, order="asc")) == added
         assert error_of(items.retrieve, gone.id, conversation_id=conversation)[0] == 404
+
+
+def test_items_whose_ids_were_their_positions_keep_them(api, client):
+    """An export without ids stands for the messages that the first release stored."""
+    session, items = client.import_session(long_export(6, num_kept=6)), api.conversations.items
+    for gone, left in (("msg_1", "02345"), ("msg_2", "0345"), ("msg_0", "345")):
+        items.delete(gone, conversation_id=session.id)
+        assert [item.id for item in items.list(session.id, order="asc")] == [f"msg_{at}" for at in left]
+        assert error_of(items.retrieve, gone, conversation_id=session.id)[0] == 404
+    copy = client.import_session(session.export(), session_id="copy")
+    assert [(item.id, item.create_time) for item in copy.transcript()] == [(at, None) for at in "345"]
+
+
+def test_a_background_response_counts_against_stored_bytes_from_its_start(serve, tmp_path):
+    keys = write_keys(tmp_path / "keys.toml", {"a": {"max_stored_bytes": 100_000}})
+    api = connect(serve(*HTTP, "--api-keys", keys).base_url, key_of("a"))
+    options = {"background": True, "user": "x" * 60_000, "max_output_tokens": 10**5}
+    running = respond(api, "Go", **options)
+    assert error_of(respond, api, "Go", **options)[:2] == (429, "rate_limit_exceeded")
+    api.responses.delete(running.id)
+    eventually(lambda: not refuses(lambda: respond(api, "Go", user=options["user"]), openai.RateLimitError))

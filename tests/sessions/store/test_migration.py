@@ -14,7 +14,15 @@ from tests.support.server import run_server_command
 from warmturn_server.sessions import records
 from warmturn_server.sessions.migration import Result, migrate
 from warmturn_server.sessions.session import Setup, State
-from warmturn_server.sessions.store.interface import UNLIMITED, Change, DetachedTurn, Listing, LogEntry, SessionKey
+from warmturn_server.sessions.store.interface import (
+    UNLIMITED,
+    ByteQuota,
+    Change,
+    DetachedTurn,
+    Listing,
+    LogEntry,
+    SessionKey,
+)
 from warmturn_server.sessions.store.opening import open_store
 
 ALL = range(UNLIMITED)
@@ -98,7 +106,7 @@ def test_it_goes_on_after_a_crash_at_any_point_and_keeps_expiry(new_store, tmp_p
         long = add(source, SessionKey("a", "long"), 6)
         for name in ("failed", "stopping"):
             add(source, key := SessionKey("b", name), 0)
-            source.start_turn(key, "0", "run", DetachedTurn("d", b"request", b"p"))
+            source.start_turn(key, "0", "run", DetachedTurn("d", b"request", b"p"), ByteQuota(), 0)
             source.log_turns([LogEntry(key, "run", b"q", 0, [b"step"] * 300, has_failed=name == "failed")])
             source.request_stop(key, "")
         for num_calls in itertools.count():

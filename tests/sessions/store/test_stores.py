@@ -2,15 +2,17 @@
 
 import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
+from tests.support.postgres import Postgres
 from tests.support.programs import eventually, free_port
 from tests.support.valkey import Valkey
 from warmturn_server.errors import Reason, RequestError, StartupError
+from warmturn_server.sessions.store.database import Database
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
     SCAN_LIMIT,
@@ -26,6 +28,7 @@ from warmturn_server.sessions.store.interface import (
     Quota,
     Row,
     SessionKey,
+    Splice,
 )
 from warmturn_server.sessions.store.opening import open_store
 
@@ -59,6 +62,10 @@ def after(change, **more):
     return replace(change, **{**following, "num_kept": change.num_kept + len(change.messages), **more})
 
 
+def start_turn(store, etag, run_id, turn, quota=None, ttl_seconds=0):
+    return store.start_turn(KEY, etag, run_id, turn, quota or ByteQuota(), ttl_seconds)
+
+
 def listed(store, listing, after="", limit=1000, **more):
     return [row.id for _, row in store.page(listing, after, limit, **more).rows]
 
@@ -78,7 +85,7 @@ def test_what_one_replica_commits_another_reads(replica):
         LATER,
         sum(map(len, [b"setup", *first.messages, b"t", *second.messages])),
     )
-    assert reader.read(KEY, ALL, request_id="r\0/é") == Found(row, [*first.messages, *second.messages], b"t")
+    assert reader.read(KEY, ALL, request_id="r\0/é") == Found(row, [*first.messages, *second.messages], b"t", 1)
     assert reader.read(KEY, range(0), request_id="r") == Found(row, [], None)
     assert reader.read(KEY, range(1, 4)).messages == [b"\0\xff", b"0", b"1"]
     assert reader.read(KEY, ALL, max_bytes=3).messages == [b"q", b"\0\xff", b"0"]
@@ -107,13 +114,64 @@ def test_turns_go_with_their_replies(replica):
         assert [store.read(KEY, ALL, request_id=name).turn for name in "12"] == turns
 
 
-def test_a_dropped_turn_leaves_its_messages_and_frees_its_bytes(replica):
+def test_a_splice_moves_later_turns_up_frees_its_bytes_and_retires_the_uid(replica):
+    store, other = replica(), replica()
+    store.commit(change := new(messages=[b"q1", b"a1"], request_id="1", turn=b"t1", labels=["label"]))
+    for name in (b"2", b"3"):
+        store.commit(change := after(change, messages=[b"q" + name, b"a" + name], request_id=name.decode(), turn=b"tt"))
+    assert (store.turn_positions(KEY), store.tenants()) == ({"1": 1, "2": 3, "3": 5}, [KEY.tenant])
+    cursor, _ = other.removed_since(None)
+    assert other.acquire(KEY, 60)
+
+    def splice(etag, uid, positions, request_id):
+        return store.splice(Splice(KEY, uid, etag, uid, STATE, positions, request_id, expires_without_turns=True))
+
+    assert [splice(etag, "u2", range(2, 4), "2") for etag in ("stale", change.etag)] == [Outcome.CONFLICT, Outcome.DONE]
+    row = Row("a", "u2", "u2", 4, b"setup", STATE, 5 + 8 + 4)
+    assert other.read(KEY, ALL, request_id="3") == Found(row, [b"q1", b"a1", b"q3", b"a3"], b"tt", 3)
+    assert splice("u2", "u3", range(4, 4), "1") is Outcome.DONE
+    other.release(KEY)
+    assert (other.turn_positions(KEY), other.stored_bytes(KEY.tenant)) == ({"3": 3}, 5 + 8 + 2)
+    assert other.removed_since(cursor)[1] == other.missing([change.uid, "u2", "u3"]) == [change.uid, "u2"]
+    assert (splice("u3", "u4", range(2, 4), "3"), other.read(KEY, ALL)) == (Outcome.DONE, None)
+    assert (other.expire(9), other.stored_bytes(KEY.tenant)) == (1, 0)
+
+
+@pytest.mark.parametrize("num_messages", [2, SLICE_MESSAGES + 1])
+def test_a_commit_with_a_new_uid_retires_the_old_one(replica, num_messages):
     store = replica()
-    store.commit(change := new(messages=[b"q", b"a"], request_id="1", turn=b"t1"))
-    store.commit(after(change, messages=[b"q", b"a"], request_id="2", turn=b"t2"))
-    assert (store.turn_positions(KEY), store.tenants()) == ({"1": 1, "2": 3}, [KEY.tenant])
-    assert [store.drop_turn(KEY, name) for name in "x21"] == [4, 2, 0]
-    assert (store.read(KEY, ALL, request_id="1")[1:], store.stored_bytes(KEY.tenant)) == (([b"q", b"a"] * 2, None), 9)
+    store.commit(change := new(messages=[b"m"] * num_messages, labels=["label"]))
+    for uid, num_kept in (("u2", num_messages - 1), ("u3", 0)):
+        cursor, old = store.removed_since(None)[0], change.uid
+        change = after(change, uid=uid, num_kept=num_kept)
+        assert store.commit(change) is Outcome.DONE
+        assert (store.removed_since(cursor)[1], store.missing([old, uid])) == ([old], [old])
+        found = store.read(KEY, ALL)
+        assert (found.row.uid, found.messages, listed(store, Listing("tenant", ["label"]))) == (
+            uid,
+            [b"m"] * num_kept,
+            ["a"],
+        )
+
+
+def test_a_detached_turn_counts_against_its_tenants_bytes_also_once_it_has_failed(replica):
+    store, turn = replica(), DetachedTurn("r", b"request", b"p")
+    store.commit(change := new())
+    assert start_turn(store, "e1", "1", turn, ByteQuota(of_tenant=12)) is Outcome.TENANT_BYTES_REACHED
+    assert start_turn(store, "e1", "1", turn, ByteQuota(of_tenant=13)) is Outcome.DONE
+    for entry, size in [
+        (LogEntry(KEY, "1", b"pp", 0, [b"a", b"bb"]), 7 + 2 + 3),
+        (LogEntry(KEY, "1", b"pp", 1, [b"c"]), 7 + 2 + 2),
+        (LogEntry(KEY, "1", b"a long note", has_failed=True), 11),
+    ]:
+        store.log_turns([entry])
+        assert store.stored_bytes("tenant") == 5 + size
+    assert store.read_turn(KEY, ALL, True)[0] == ("r", b"", b"a long note", [])
+    assert (
+        store.commit(new(SessionKey("tenant", "b"), byte_quota=ByteQuota(of_tenant=20))) is Outcome.TENANT_BYTES_REACHED
+    )
+    store.commit(after(change))
+    assert store.stored_bytes("tenant") == 5
 
 
 def test_racing_creations_and_growth_keep_to_their_quotas(replica):
@@ -158,8 +216,8 @@ def test_a_detached_turn_keeps_its_session_until_a_commit_and_obeys_only_its_las
     first, second = replica(), replica()
     first.commit(change := new())
     assert first.acquire(KEY, 60, "r", True)
-    assert first.start_turn(KEY, "stale", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.CONFLICT
-    assert first.start_turn(KEY, "e1", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.DONE
+    assert start_turn(first, "stale", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.CONFLICT
+    assert start_turn(first, "e1", "1", DetachedTurn("r", b"request", b"p0")) is Outcome.DONE
     assert first.log_turns([LogEntry(KEY, "1", b"p1", 0, [b"a", b"b", b"c"]), LogEntry(KEY, "0", b"")]) == [True, False]
     assert (second.read_turn(KEY, range(1, 9), False), second.abandoned_turns(9)) == (
         (("r", b"", b"p1", [b"b", b"c"]), "r"),
@@ -172,7 +230,7 @@ def test_a_detached_turn_keeps_its_session_until_a_commit_and_obeys_only_its_las
         True,
     )
     assert [second.acquire(KEY, 60, *turn) for turn in [(), ("r",), ("x", True), ("r", True)]] == [False] * 3 + [True]
-    assert (second.start_turn(KEY, "e1", "2", DetachedTurn("r", b"", b"p2")), second.stopping([KEY])) == (
+    assert (start_turn(second, "e1", "2", DetachedTurn("r", b"", b"p2")), second.stopping([KEY])) == (
         Outcome.DONE,
         [KEY],
     )
@@ -248,7 +306,12 @@ def test_a_long_session_goes_at_once_and_a_sql_store_frees_it_in_slices(replica,
         assert (store.read(KEY, ALL), store.count("tenant")) == (None, (0, 0))
     else:
         assert store.commit(after(change, num_kept=0)) is Outcome.DONE
-        assert store.read(KEY, ALL, request_id="1") == (Row("a", change.uid, "e1+", 0, b"setup", STATE, 5), [], None)
+        assert store.read(KEY, ALL, request_id="1") == (
+            Row("a", change.uid, "e1+", 0, b"setup", STATE, 5),
+            [],
+            None,
+            None,
+        )
     assert purge(store) >= 10 * (not store_url.startswith("valkey"))
     assert store.stored_bytes("tenant") == (0 if kind == "delete" else 5)
 
@@ -329,8 +392,8 @@ def test_a_session_expires_unless_it_is_leased_or_changed(replica):
 
 def test_a_session_does_not_expire_while_its_detached_turn_is_between_replicas(replica):
     first, second = replica(), replica()
-    first.commit(new(ttl_seconds=0.3))
-    first.start_turn(KEY, "e1", "1", DetachedTurn("r", b"request", b"p"))
+    first.commit(new(ttl_seconds=60))
+    start_turn(first, "e1", "1", DetachedTurn("r", b"request", b"p"), ttl_seconds=0.3)
     time.sleep(0.35)
     assert (second.expire(9), listed(second, Listing(KEY.tenant))) == (0, [KEY.id])
     assert second.acquire(KEY, 60, "r", True)
@@ -344,7 +407,7 @@ def test_a_deleted_session_leaves_nothing_to_its_successor(replica):
     store.commit(new(messages=[b"m"], request_id="r", turn=b"t", ttl_seconds=60))
     assert (store.delete(KEY, "stale"), store.delete(KEY, "e1")) == (Outcome.CONFLICT, Outcome.DONE)
     store.commit(new())
-    assert store.read(KEY, ALL, request_id="r")[1:] == ([], None)
+    assert store.read(KEY, ALL, request_id="r")[1:] == ([], None, None)
     assert store.removed_since(1) == (1, [])
     assert store.removed_since(None) == store.removed_since(5) == (1, None)
 
@@ -363,7 +426,7 @@ def test_a_replica_that_fell_far_behind_is_told_so(replica):
 def test_a_newer_or_foreign_database_is_refused_untouched(tmp_path):
     open_store(None, tmp_path).close()
     path = tmp_path / "sessions.db"
-    for statement, cause in [("user_version = 3", "format 3.*upgrade"), ("application_id = 7", "another program")]:
+    for statement, cause in [("user_version = 4", "format 4.*upgrade"), ("application_id = 7", "another program")]:
         with closing(sqlite3.connect(path)) as connection:
             connection.execute(f"PRAGMA {statement}")
         before = path.read_bytes()
@@ -377,29 +440,25 @@ def test_a_newer_or_foreign_database_is_refused_untouched(tmp_path):
 
 def test_a_newer_valkey_store_is_refused_untouched(valkey_server, tmp_path):
     running = open_store(valkey_server.url, tmp_path)
-    valkey_server.client.set("warmturn:format", 3)
-    with pytest.raises(StartupError, match=r"format 3.*upgrade"):
+    valkey_server.client.set("warmturn:format", 4)
+    with pytest.raises(StartupError, match=r"format 4.*upgrade"):
         open_store(valkey_server.url, tmp_path)
-    with pytest.raises(RequestError, match="format 3") as raised:
+    with pytest.raises(RequestError, match="format 4") as raised:
         running.commit(new())
     assert raised.value.reason is Reason.STORE_UNAVAILABLE
     assert valkey_server.client.keys() == [b"warmturn:format"]
 
 
-def test_postgresql_refusals_name_their_cause_at_once_and_no_password(postgres_server, tmp_path, caplog):
+def test_postgresql_refusals_name_their_cause_at_once_and_no_password(postgres_server, tmp_path):
     url, place = postgres_server.new_database(), f"127.0.0.1:{postgres_server.port}"
     database = url.rpartition("/")[2]
-    postgres_server.execute(f"ALTER DATABASE {database} SET synchronous_commit = off")
     with closing(open_store(url.replace("postgresql", "POSTGRES"), tmp_path, password="cret")) as running:
-        assert (running.description, "synchronous_commit is off" in caplog.text) == (
-            f"postgres://{place}/{database}",
-            True,
-        )
-        postgres_server.execute("UPDATE warmturn.format SET version = 3", database)
-        with pytest.raises(RequestError, match="format 3"):
+        assert running.description == f"postgres://{place}/{database}"
+        postgres_server.execute("UPDATE warmturn.format SET version = 4", database)
+        with pytest.raises(RequestError, match="format 4"):
             running.commit(new())
     for wrong, cause in [
-        (url, "format 3.*upgrade"),
+        (url, "format 4.*upgrade"),
         (f"postgresql://test:cret@{place}/other", 'database "other" does not exist'),
         (f"postgresql://test:se@cret@{place}", "percent-encoded"),
         (f"postgresql://test:se%cret@{place}", "percent-encoded"),
@@ -411,12 +470,11 @@ def test_postgresql_refusals_name_their_cause_at_once_and_no_password(postgres_s
 
 
 @pytest.mark.integration
-def test_a_password_and_unsafe_settings(tmp_path, caplog):
-    with Valkey(tmp_path, "--requirepass", "se/cret", "--appendfsync", "everysec") as server:
+def test_a_valkey_password(tmp_path):
+    with Valkey(tmp_path, "--requirepass", "se/cret") as server:
         place = f"127.0.0.1:{server.port}"
         assert open_store(f"REDIS://:se%2Fcret@{place}/1", tmp_path).description == f"redis://{place}/1"
         assert open_store(server.url, tmp_path, password="se/cret").count("") == (0, 0)
-        assert "can lose finished turns unless it has `appendfsync always`" in caplog.text
         for url in (f"valkey://:se/cret@{place}", f"valkey://:cret@{place}", f"http://:cret@{place}", "sqlite:"):
             with pytest.raises(StartupError, match="store") as raised:
                 open_store(url, tmp_path, wait_seconds=60)
@@ -425,12 +483,68 @@ def test_a_password_and_unsafe_settings(tmp_path, caplog):
         open_store(server.url, tmp_path)
 
 
-def test_an_unwritable_data_directory_is_announced(tmp_path, caplog):
+def test_an_unwritable_data_directory_is_refused_unless_loss_is_allowed(tmp_path, caplog):
     (tmp_path / "file").touch()
-    assert open_store(None, tmp_path / "file/data").commit(new()) is Outcome.DONE
-    assert "SESSIONS WILL BE LOST" in caplog.text
+    with pytest.raises(StartupError, match=r"Set --data-dir or --store.*--allow-data-loss"):
+        open_store(None, tmp_path / "file/data")
+    assert open_store(None, tmp_path / "file/data", allows_data_loss=True).commit(new()) is Outcome.DONE
+    assert "will be lost" in caplog.text
     with pytest.raises(StartupError, match="cannot use the store"):
-        open_store(f"sqlite:{tmp_path}/file/sessions.db", tmp_path)
+        open_store(f"sqlite:{tmp_path}/file/sessions.db", tmp_path, allows_data_loss=True)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        (["--appendfsync", "everysec"], "Set `appendfsync always`"),
+        (
+            ["--appendonly", "no", "--maxmemory-policy", "allkeys-lru"],
+            "`appendonly yes`, `maxmemory-policy noeviction`",
+        ),
+        (["--no-appendfsync-on-rewrite", "yes"], "`no-appendfsync-on-rewrite no`"),
+        (["--rename-command", "CONFIG", ""], "Permit CONFIG GET"),
+    ],
+)
+def test_a_valkey_that_could_lose_turns_is_refused_untouched_unless_loss_is_allowed(tmp_path, caplog, options, fix):
+    with Valkey(tmp_path, *options) as server:
+        with pytest.raises(StartupError, match=f"could lose finished turns.*{fix}.*--allow-data-loss"):
+            open_store(server.url, tmp_path)
+        assert not server.client.keys()
+        assert open_store(server.url, tmp_path, allows_data_loss=True).commit(new()) is Outcome.DONE
+        assert fix in caplog.text
+
+
+@pytest.mark.integration
+def test_postgresql_is_made_to_wait_for_its_disk_and_is_refused_without_fsync(tmp_path):
+    with Postgres() as server:
+
+        def configure(name, value):
+            server.execute(f"ALTER SYSTEM SET {name} = '{value}'")
+            server.execute("SELECT pg_reload_conf()")
+            eventually(lambda: server.execute(f"SHOW {name}") == [(value,)])
+
+        # Left alone, it would now write a commit only after ten seconds.
+        configure("synchronous_commit", "off")
+        configure("wal_writer_delay", "10s")
+        with closing(open_store(server.url(), tmp_path)) as store:
+            for name in "abc":
+                store.commit(new(SessionKey("t", name)))
+        server.kill()
+        with closing(open_store(server.start().url(), tmp_path)) as store:
+            assert listed(store, Listing("t")) == list("abc")
+        configure("fsync", "off")
+        with pytest.raises(StartupError, match=r"Set `fsync = on`.*--allow-data-loss"):
+            open_store(server.url(), tmp_path)
+        open_store(server.url(), tmp_path, allows_data_loss=True).close()
+
+
+def test_a_postgresql_database_in_sql_ascii_works(postgres_server, tmp_path):
+    postgres_server.execute("CREATE DATABASE ascii ENCODING SQL_ASCII TEMPLATE template0")
+    with closing(open_store(postgres_server.url("ascii"), tmp_path)) as store:
+        assert store.commit(change := new(messages=["é".encode()])) is Outcome.DONE
+        assert store.commit(after(change)) is Outcome.DONE
+        assert store.read(KEY, ALL)[:2] == (Row("a", change.uid, "e1+", 1, b"setup", STATE, 7), ["é".encode()])
 
 
 def test_an_outside_reader_does_not_hold_the_store_up(tmp_path):
@@ -457,12 +571,9 @@ def test_a_read_only_or_cluster_mode_valkey_is_refused_by_name(tmp_path):
             open_store(server.url, tmp_path)
 
 
-@pytest.mark.parametrize(("version", "is_warned"), [((3, 51, 2), True), ((3, 51, 3), False)])
-def test_sharing_a_file_is_warned_of_where_sqlite_has_the_wal_reset_bug(
-    tmp_path, monkeypatch, caplog, version, is_warned
-):
-    monkeypatch.setattr(sqlite3, "sqlite_version_info", version)
-    with closing(open_store(None, tmp_path)):
-        assert not caplog.text
-        open_store(None, tmp_path).close()
-    assert ("WAL-reset" in caplog.text) == is_warned
+def test_a_server_does_not_checkpoint_a_sqlite_file_while_another_writes(tmp_path):
+    """That race corrupts a file under SQLite before 3.51.3."""
+    with closing(Database(tmp_path / "s.db")) as writer, closing(Database(tmp_path / "s.db")) as other:
+        with ThreadPoolExecutor(1) as pool, writer.writing(durably=False):
+            assert not wait([checkpoint := pool.submit(other.empty_log)], timeout=0.3).done
+        assert checkpoint.result()

@@ -17,7 +17,7 @@ from warmturn_server.frontend.http.response_request import CALLERS_JSON, Respons
 from warmturn_server.generation.events import Event, Finish, Token
 from warmturn_server.generation.limits import is_session_id
 from warmturn_server.models.files import Json
-from warmturn_server.sessions.chains import StoredTurn
+from warmturn_server.sessions.chains import StoredTurn, new_chain
 from warmturn_server.sessions.manager import new_session
 from warmturn_server.sessions.session import CommittedTurn, Failure, Session, Setup, TurnRequest
 from warmturn_server.sessions.store.interface import SessionKey
@@ -28,6 +28,8 @@ from warmturn_server.util.workers import off_loop_if_large
 _ID = re.compile(r"resp_([0-9a-f]{16})_(.+)")
 _FIELD_NAMES = {"messages": "input", "prompt": "input", "json_schema": "text.format", "max_tokens": "max_output_tokens"}
 _BYTES_PER_STEP = 16  # building from a step takes about as long as tokenizing this many
+# Another response, or a deletion, came first.
+_OVERTAKEN = Reason.SESSION_BUSY, Reason.STALE_ETAG, Reason.SESSION_NOT_FOUND
 
 
 class _RetrieveQuery(Struct):
@@ -43,7 +45,7 @@ async def create(http: Exchange) -> None:
     if echo["conversation"]:
         await creation.run_in(await conversations.find(http, echo["conversation"]["id"], "conversation"))
     elif echo["store"]:
-        await creation.run_in_chain(previous)
+        await (creation.run_after(previous) if previous else creation.begin_chain())
     else:
         await creation.run_in(_up_to(previous) if previous else new_session(SessionKey(http.tenant, ""), Setup()))
     await creation.respond()
@@ -67,7 +69,7 @@ async def cancel(http: Exchange) -> None:
 
 
 async def delete(http: Exchange) -> None:
-    """Deletes a response. A conversation keeps its items."""
+    """Deletes a response, with its input and output. A conversation keeps its items."""
     turn = await _find(http)
     await http.backend.sessions.chains.delete(turn, with_messages=not _echo_of(turn)["conversation"])
     await http.send_json({"id": _response_id(turn.session, turn.request_id), "object": "response", "deleted": True})
@@ -89,21 +91,30 @@ class _Creation:
         self._http, self._request, self._sessions = http, request, http.backend.sessions
         self._finish: Finish | None = None
 
-    async def run_in_chain(self, previous: StoredTurn | None) -> None:
-        """Appends the turn to the chain that `previous` ends, or else starts a chain or a branch."""
-        http, chains, ttl_seconds = self._http, self._sessions.chains, self._http.backend.response_ttl_seconds
-        if not previous:
-            key = http.headers.get("x-routing-key", "")
-            return await chains.begin(http.tenant, key if is_session_id(key) else "", ttl_seconds, self.run_in)
-        if previous.is_last and not _echo_of(previous)["conversation"]:
-            try:
-                return await self.run_in(previous.session)
-            except RequestError as error:  # another response may have come first
-                if http.has_started or error.reason not in (Reason.SESSION_BUSY, Reason.STALE_ETAG):
-                    raise
-        return await chains.branch(previous, ttl_seconds, self.run_in)
+    async def begin_chain(self) -> None:
+        """Runs the turn in a new chain. Only a background turn needs that to be stored before its own commit."""
+        http, key = self._http, self._http.headers.get("x-routing-key", "")
+        chain = new_chain(http.tenant, key if is_session_id(key) else "", http.backend.response_ttl_seconds)
+        if self._request.echo["background"]:
+            await self._sessions.chains.begin(chain, self.run_in)
+        else:
+            await self.run_in(chain, is_new=True)
 
-    async def run_in(self, session: Session) -> None:
+    async def run_after(self, previous: StoredTurn) -> None:
+        """Appends the turn to the chain that `previous` ends, or else starts a branch."""
+        http, may_append = self._http, not _echo_of(previous)["conversation"]
+        while True:
+            try:
+                if may_append and previous.is_last:
+                    return await self.run_in(previous.session)
+                return await self._sessions.chains.branch(previous, http.backend.response_ttl_seconds, self.run_in)
+            except RequestError as error:
+                if http.has_started or error.reason not in _OVERTAKEN:
+                    raise
+                may_append &= error.reason is not Reason.SESSION_BUSY
+            previous = await _find_previous(http, self._request.echo["previous_response_id"])
+
+    async def run_in(self, session: Session, *, is_new: bool = False) -> None:
         """Runs the turn and streams all but its last events, or starts it in the background."""
         http, echo, turn, turns = self._http, self._request.echo, self._request.turn, self._sessions.turns
         defaults = fields.defaults_for_replies(model := http.backend.model.chat).overridden_by(session.setup.settings)
@@ -115,6 +126,8 @@ class _Creation:
         etag = "" if echo["conversation"] else session.etag
         if echo["background"]:
             await self._sessions.detached.start(session.key, turn, request_id, etag)
+        elif is_new:
+            self._finish = await turns.generate_first(session, turn, request_id, self._send)
         elif echo["store"] or echo["conversation"]:
             self._finish = await turns.generate(
                 session.key, turn, request_id if echo["store"] else "", etag, self._send
@@ -203,19 +216,28 @@ async def _send_stored(http: Exchange, turn: StoredTurn) -> None:
 
 async def _find(http: Exchange, response_id: str = "", param: str = "") -> StoredTurn:
     """Returns the caller's response of a given id, or else the one in the path."""
-    response_id = response_id or http.request.path_params["response_id"]
-    try:
-        if (parts := _ID.fullmatch(response_id)) and is_session_id(parts[2]):
-            http.identify(parts[2])
-            turn = await http.load(
-                partial(http.backend.sessions.chains.find, SessionKey(http.tenant, parts[2]), parts[1]), _size_of
-            )
+    response_id, chains = response_id or http.request.path_params["response_id"], http.backend.sessions.chains
+    if (parts := _ID.fullmatch(response_id)) and is_session_id(parts[2]):
+        http.identify((key := SessionKey(http.tenant, parts[2])).id)
+        try:
+            turn = await http.load(partial(chains.find, key, parts[1]), _size_of)
             if turn.state.note:  # or else gRPC made it
                 return turn
-    except RequestError as error:
-        if error.reason not in (Reason.SESSION_NOT_FOUND, Reason.TURN_NOT_FOUND):
-            raise
+        except RequestError as error:
+            if error.reason not in (Reason.SESSION_NOT_FOUND, Reason.TURN_NOT_FOUND):
+                raise
+            if await chains.is_running(key, parts[1]):
+                raise _still_running(response_id, param) from None
     raise errors.not_found("previous response" if param else "response", response_id, param)
+
+
+def _still_running(response_id: str, param: str) -> HttpError:
+    message = (
+        f"response {response_id} is still running, and was not created with background, so it is not stored yet "
+        "and cannot be cancelled: wait for it, or close its connection to stop it"
+    )
+    status, code = (409, "previous_response_in_progress") if param else (400, "response_in_progress")
+    return HttpError(status, code, message, param, Reason.SESSION_BUSY)
 
 
 async def _find_previous(http: Exchange, response_id: str) -> StoredTurn:

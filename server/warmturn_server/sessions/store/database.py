@@ -1,10 +1,12 @@
 """Opens the SQLite file, runs its transactions, and tells which of the processes that share it are alive."""
 
+import fcntl
 import logging
 import os
 import shutil
 import sqlite3
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,8 +20,8 @@ from warmturn_server.sessions.store.interface import (
     TIMEOUT_SECONDS,
     StoreError,
     full,
-    newer_format,
     unavailable,
+    wrong_format,
 )
 
 log = logging.getLogger(__name__)
@@ -28,15 +30,16 @@ _APPLICATION_ID = int.from_bytes(b"wmtn")
 # Deleting writes to the log before it frees anything, so a file of this size keeps room for that on a full disk.
 _RESERVE_BYTES = 16 << 20
 _PAGE_BYTES = 4096
-_WAL_RESET_FIXED_IN = (3, 51, 3)
-_HOLDER_MARK = "x"  # the holders of releases that know only format 1 are all hex digits
+_POLL_SECONDS = 0.001
+# The scripts that add to the first format's tables. A store may have those of format 2 before it has that number.
+_ADDITIONS = {"sizes": "sizes.sql", "labels": "listings.sql", "detached_by_tenant": "detached_sizes.sql"}
 
 
 class Database:
     """A SQLite file, for one writing thread and any number that read. With no path it is in memory."""
 
     def __init__(self, path: Path | None) -> None:
-        self.holder = _HOLDER_MARK + uuid.uuid4().hex[1:]
+        self.holder = uuid.uuid4().hex
         self._reserve = path and path.with_name(f"{path.name}-reserve")
         self._reserve_size = 0
         self._files: dict[Path, os.stat_result] = {}
@@ -47,8 +50,9 @@ class Database:
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
         self._connection = self._reader = _connect(path)
         self._read_lock = self._write_lock = threading.RLock()
+        self._write_lock_file: int | None = None
         try:
-            with self._announcing():
+            with self._announcing(), self._as_only_writer():
                 self._prepare()
                 if path:
                     real = path.resolve()  # SQLite puts its log beside the file that a link points to
@@ -74,21 +78,9 @@ class Database:
     def writing(self, *, durably: bool) -> Iterator[sqlite3.Connection]:
         """Runs a write transaction. `durably` makes its commit wait for the disk."""
         synchronous = f"PRAGMA synchronous = {'FULL' if durably else 'NORMAL'}"
-        with self._write_lock, self._transaction(self._connection, synchronous, "BEGIN IMMEDIATE"):
+        with self._as_only_writer(), self._transaction(self._connection, synchronous, "BEGIN IMMEDIATE"):
             yield self._connection
         self._check_files()
-
-    def shut_out_older_releases(self) -> None:
-        """Moves the store to format 2, within a write transaction.
-
-        They check the format only as they start, but every change that they make begins with a lease.
-        """
-        if self._connection.execute("PRAGMA user_version").fetchone()[0] < FORMAT_VERSION:
-            self._connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-            self._connection.execute(
-                f"""CREATE TRIGGER older_release BEFORE INSERT ON leases WHEN new.holder NOT LIKE '{_HOLDER_MARK}%'
-                BEGIN SELECT RAISE(ABORT, 'it has format 2, and this release reads format 1: upgrade warmturn'); END"""
-            )
 
     def require_room(self, size: int) -> None:
         """Raises if storing `size` more bytes would take the room that is kept for deleting."""
@@ -119,7 +111,7 @@ class Database:
 
     def empty_log(self) -> bool:
         """Truncates the write-ahead log, which still holds deleted text. Returns False if a reader prevents it."""
-        with self._write_lock, self._read_lock:
+        with self._as_only_writer(), self._read_lock:
             try:
                 with self._transaction(self._connection, "PRAGMA busy_timeout = 0"):
                     return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
@@ -140,7 +132,10 @@ class Database:
     def close(self) -> None:
         """Closes the connections, and gives up this process's lock."""
         self._reader.close()
-        self._connection.close()
+        self._connection.close()  # it checkpoints only as the file's last connection
+        if self._write_lock_file is not None:
+            os.close(self._write_lock_file)
+            self._write_lock_file = None
         if self._lock and self._lock.is_locked:
             with suppress(OSError):
                 Path(self._lock.lock_file).unlink()
@@ -154,41 +149,58 @@ class Database:
             return
         self._check_format()
         self._holders.mkdir(exist_ok=True)
+        self._write_lock_file = os.open(self._holders / "write.lock", os.O_CREAT | os.O_RDWR, 0o600)
         with FileLock(self._holders / "start.lock"):
-            yield
             others = [path for path in self._holders.glob("?" * len(self.holder)) if self.is_alive(path.name)]
-            if others and sqlite3.sqlite_version_info < _WAL_RESET_FIXED_IN:
-                log.warning(
-                    "another server has this store open, and SQLite %s may have the WAL-reset bug, which in rare cases "
-                    "corrupts a file that several processes write: use SQLite 3.51.3 or later, or another store",
-                    sqlite3.sqlite_version,
-                )
+            if others and 0 < self._check_format() < FORMAT_VERSION:
+                raise StartupError("a server of an older release has it open: stop that one, and start this again")
+            yield
             self._lock.acquire()
 
-    def _check_format(self) -> bool:
-        """Refuses a file of another program or format, and returns whether the file is new."""
+    @contextmanager
+    def _as_only_writer(self) -> Iterator[None]:
+        """Keeps the writes and checkpoints of all threads and servers apart.
+
+        SQLite lets one connection checkpoint while another writes, which before 3.51.3 can corrupt the file.
+        """
+        with self._write_lock:
+            if (file := self._write_lock_file) is None:
+                yield
+                return
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not _try_lock(file):
+                if time.monotonic() > deadline:
+                    raise unavailable("database is locked")
+                time.sleep(_POLL_SECONDS)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+    def _check_format(self) -> int:
+        """Refuses a file of another program or a later format. Returns its format, or 0 if it is new."""
         query = "SELECT *, (SELECT COUNT(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         application, version, num_tables = self._connection.execute(query).fetchone()
-        if num_tables and application != _APPLICATION_ID:
+        if num_tables and (application != _APPLICATION_ID or version < 1):
             raise StartupError("it is another program's database")
-        if num_tables and not 1 <= version <= FORMAT_VERSION:
-            raise StartupError(newer_format(version))
-        return not num_tables
+        if num_tables and version > FORMAT_VERSION:
+            raise StartupError(wrong_format(version))
+        return version if num_tables else 0
 
     def _prepare(self) -> None:
-        is_new = self._check_format()
+        """Sets the connection up, and creates or migrates the tables in one transaction."""
+        version = self._check_format()
         for pragma in ("journal_mode = WAL", "foreign_keys = ON", "secure_delete = ON", "fullfsync = ON"):
             self._connection.execute(f"PRAGMA {pragma}")
-        if is_new:
-            schema = Path(__file__).with_name("schema.sql").read_text()
-            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = 1;"
-            self._connection.executescript(f"BEGIN; {schema} {marks} COMMIT;")
-        for table, script in (("sizes", "sizes.sql"), ("labels", "listings.sql")):
-            if not self._connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone():
-                if not is_new:
-                    log.info("migrating the session store: adding its %s", table)
-                additions = Path(__file__).with_name(script).read_text()
-                self._connection.executescript(f"BEGIN IMMEDIATE; {additions} COMMIT;")
+        if version == FORMAT_VERSION:
+            return
+        if version:
+            log.info("migrating the session store from format %d to %d", version, FORMAT_VERSION)
+        present = {name for (name,) in self._connection.execute("SELECT name FROM sqlite_master")}
+        files = [file for name, file in {"sessions": "schema.sql", **_ADDITIONS}.items() if name not in present]
+        scripts = "".join(Path(__file__).with_name(file).read_text() for file in files)
+        marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+        self._connection.executescript(f"BEGIN IMMEDIATE; {scripts} {marks} COMMIT;")
 
     def _reserve_state(self) -> tuple[int, int]:
         """Returns the reserve's present size, and the free bytes beyond a whole one, which may be negative."""
@@ -223,6 +235,14 @@ class Database:
         except sqlite3.DatabaseError as error:
             is_full = getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE)
             raise (full if is_full else unavailable)(error) from error
+
+
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _connect(path: Path | None) -> sqlite3.Connection:

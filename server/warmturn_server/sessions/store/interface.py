@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from warmturn_server.errors import Reason, RequestError
 
-# Of the tables or keys, and of the records in them. A store stays in format 1, which older replicas can share, until it
-# gets its first label or detached turn. They would lose those, so format 2 shuts them out.
-FORMAT_VERSION = 2
+# Of the tables or keys, and of the records in them. An older store is migrated as it is opened.
+FORMAT_VERSION = 3
 REMOVALS_KEPT = 10_000
 TIMEOUT_SECONDS = 3
 UNLIMITED = 1 << 52
@@ -18,7 +17,7 @@ UNLIMITED = 1 << 52
 SLICE_MESSAGES, SLICE_BYTES = 256, 256 << 10
 SCAN_LIMIT = 1024
 # Staged messages that no one has added to for this long are taken to be left by a crash.
-STAGING_SECONDS = 600
+STAGING_SECONDS = 15
 
 
 class SessionKey(NamedTuple):
@@ -32,7 +31,7 @@ class Row(NamedTuple):
     """A stored session without its messages. Of `setup` and `state`, the store reads only `state`'s `updated_at`."""
 
     id: str
-    uid: str  # unlike the id, never used again
+    uid: str  # unlike the id, never used again. A change that removes text gives the session a new one
     etag: str
     message_count: int
     setup: bytes  # what seldom changes, and may be large
@@ -46,6 +45,7 @@ class Found(NamedTuple):
     row: Row
     messages: list[bytes]
     turn: bytes | None
+    turn_position: int | None = None  # of its reply
 
 
 class TurnRecord(NamedTuple):
@@ -88,7 +88,7 @@ class LogEntry(NamedTuple):
     progress: bytes
     start: int = 0
     steps: Sequence[bytes] = ()
-    has_failed: bool = False  # which drops its request, and frees the session
+    has_failed: bool = False  # which drops its request and steps, and frees the session
 
 
 class Quota(NamedTuple):
@@ -110,7 +110,7 @@ class Change:
     """One commit: a session's next state, and the messages that go with it."""
 
     key: SessionKey
-    uid: str
+    uid: str  # if it is a new one, the old one is reported by `removed_since`
     previous_etag: str  # empty for a new session
     etag: str
     state: bytes
@@ -123,6 +123,20 @@ class Change:
     quota: Quota = Quota()  # noqa: RUF009  (it is immutable)
     byte_quota: ByteQuota = ByteQuota()  # noqa: RUF009
     labels: Sequence[str] = ()  # all of the session's, as in `Listing`
+
+
+@dataclass(frozen=True)
+class Splice:
+    """Removes messages from anywhere in a session, and moves the later ones up with their turns."""
+
+    key: SessionKey
+    uid: str  # a new one
+    previous_etag: str
+    etag: str
+    state: bytes  # with the same `updated_at`
+    positions: range  # of the messages that go, with their turns
+    request_id: str = ""  # of a committed or failed turn whose record goes too
+    expires_without_turns: bool = False  # if no committed or detached turn is left, the session's ttl ends now
 
 
 class Outcome(StrEnum):
@@ -164,7 +178,7 @@ class Store(ABC):
 
     @abstractmethod
     def stored_bytes(self, tenant: str) -> int:
-        """Returns the size of a tenant's sessions, with those that are staged or not yet purged."""
+        """Returns the size of a tenant's sessions, with detached turns and what is staged or not yet purged."""
 
     @abstractmethod
     def tenants(self) -> list[str]:
@@ -184,7 +198,10 @@ class Store(ABC):
         quota: ByteQuota,
         turns: Sequence[TurnRecord] = (),
     ) -> Outcome:
-        """Stores messages, from `position` on, and turns for a new session. No one sees them until its commit."""
+        """Stores messages, from `position` on, and turns for a new session. No one sees them until its commit.
+
+        Each call, even with no messages, keeps them for `STAGING_SECONDS` more.
+        """
 
     @abstractmethod
     def discard(self, uid: str) -> None:
@@ -202,6 +219,10 @@ class Store(ABC):
         """Applies a change if its previous etag is current. The change is durable once this returns."""
 
     @abstractmethod
+    def splice(self, splice: Splice) -> Outcome:
+        """Durably applies a splice if its previous etag is current. It ignores the lease, and ends no running turn."""
+
+    @abstractmethod
     def delete(self, key: SessionKey, etag: str) -> Outcome:
         """Deletes a session if its etag is current."""
 
@@ -217,8 +238,13 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
-        """Stores a detached turn durably, as `run_id`'s to log. Without a `request`, it takes the stored turn over."""
+    def start_turn(
+        self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
+    ) -> Outcome:
+        """Stores a detached turn durably, as `run_id`'s to log, and starts the session's ttl again.
+
+        Without a `request`, it only takes the stored turn over.
+        """
 
     @abstractmethod
     def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
@@ -227,13 +253,6 @@ class Store(ABC):
     @abstractmethod
     def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
         """Returns a session's detached turn with a range of its steps, and the request id on the session's lease."""
-
-    @abstractmethod
-    def drop_turn(self, key: SessionKey, request_id: str) -> int:
-        """Durably deletes the record of a committed or failed turn, but not its messages.
-
-        Returns how many of the session's messages lead up to the end of the last turn that still has a record.
-        """
 
     @abstractmethod
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
@@ -261,7 +280,7 @@ class Store(ABC):
 
     @abstractmethod
     def removed_since(self, cursor: int | None) -> tuple[int, list[str] | None]:
-        """Returns the next cursor, and the uids of sessions deleted since `cursor`, or None if some are forgotten."""
+        """Returns the next cursor, and the uids deleted or replaced since `cursor`, or None if some are forgotten."""
 
     @abstractmethod
     def missing(self, uids: Sequence[str]) -> list[str]:
@@ -270,6 +289,17 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None:
         """Closes the connection."""
+
+    def data_loss_risk(self) -> str | None:
+        """Returns why the store could lose a commit and how to mend that, or None if it is durable."""
+        return None
+
+    def is_outdated(self) -> bool:
+        """Returns whether the store has an older format, so that `prepare` would stop the replicas that use it."""
+        return False
+
+    def prepare(self) -> None:  # noqa: B027  (SQLite does this as it opens its file)
+        """Creates the store's tables or keys, or migrates them from an older format."""
 
 
 class StoreError(RequestError):
@@ -290,6 +320,8 @@ def full(cause: object) -> StoreError:
     return StoreError(Reason.STORE_FULL, f"the session store is full ({cause}): free some space, and retry", cause)
 
 
-def newer_format(version: object) -> str:
-    """Describes a store that a later release wrote."""
-    return f"it has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade warmturn"
+def wrong_format(version: int) -> str:
+    """Describes a store of another format than this release's."""
+    if version > FORMAT_VERSION:
+        return f"it has format {version}, and this release reads up to {FORMAT_VERSION}: upgrade warmturn"
+    return f"it has gone back to format {version}: restart the server, which migrates it"

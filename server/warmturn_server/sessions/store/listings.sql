@@ -1,5 +1,4 @@
--- Lists sessions by time and by label, and holds detached turns. It is added to a store that lacks it. An older release
--- keeps the index by time up without knowing it, and the tables stay empty until format 2 has shut that release out.
+-- Format 2: lists sessions by time and by label, and holds detached turns.
 
 -- Without its Z, a time that has no fraction of a second sorts before those that have one.
 ALTER TABLE sessions ADD COLUMN recency TEXT AS (

@@ -1,6 +1,5 @@
 """Opens the store that `--store` names, and checks that it works."""
 
-import errno
 import logging
 import os
 import re
@@ -25,14 +24,28 @@ _VALKEY_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
 _POSTGRES_SCHEMES = ("postgresql", "postgres")
 # libpq gives no code for a failure to connect. These are of one that waiting would not mend.
 _POSTGRES_REFUSALS = re.compile(r"authentication|password|pg_hba|does not exist|invalid|certificate")
+_OR_ALLOW = "To run at that risk, pass --allow-data-loss"
+
+_IsStarting = Callable[[StoreError], bool]  # whether waiting may mend a failure
 
 
 def open_store(
-    url: str | None, data_dir: Path, *, password: str | None = None, wait_seconds: float = 0, flag: str = "--store"
+    url: str | None,
+    data_dir: Path,
+    *,
+    password: str | None = None,
+    wait_seconds: float = 0,
+    flag: str = "--store",
+    allows_data_loss: bool = False,
+    migrates: bool = True,
 ) -> Store:
-    """Opens the store at `url`, or else SQLite in the data directory. Waits up to `wait_seconds` for a server."""
+    """Opens the store at `url`, or else SQLite in the data directory. Waits up to `wait_seconds` for a server.
+
+    A store that could lose a commit is refused before anything is written to it, without `allows_data_loss`.
+    Without `migrates`, a database server's older format is left to `finish_opening`.
+    """
     if not url:
-        return _open_default(data_dir)
+        return _open_default(data_dir, allows_data_loss)
     if path := sqlite_path(url):
         return _open_sqlite(path)
     scheme, _, rest = url.strip().partition(":")
@@ -45,11 +58,18 @@ def open_store(
         if has_stray_at or (scheme in _POSTGRES_SCHEMES and parts.netloc.count("@") > 1):  # libpq splits at the first
             raise ValueError
         description = f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        return (_open_postgres if scheme in _POSTGRES_SCHEMES else _open_valkey)(
-            url, description, password, wait_seconds
-        )
+        connect = _connect_postgres if scheme in _POSTGRES_SCHEMES else _connect_valkey
+        return _wait_for(*connect(url, description, password), wait_seconds, allows_data_loss, migrates)
     except (ValueError, TypeError):  # their messages may quote the password
         raise StartupError(f"{flag} has a bad port or option, or a password that is not percent-encoded") from None
+
+
+def finish_opening(store: Store) -> None:
+    """Migrates a store of an older format, which stops the older replicas that use it."""
+    try:
+        store.prepare()
+    except StoreError as error:
+        raise StartupError(f"cannot use the store at {store.description}: {error.cause}") from error
 
 
 def sqlite_path(url: str) -> Path | None:
@@ -58,50 +78,38 @@ def sqlite_path(url: str) -> Path | None:
     return user_path(name) if scheme.lower() == "sqlite" and (name := rest.removeprefix("//")) else None
 
 
-def _open_valkey(url: str, description: str, password: str | None, wait_seconds: float) -> Store:
-    def prepare() -> None:
-        store.expire(0)  # a write that changes nothing
-        if store.purge(None):
-            log.info("migrating the session store: indexing what an older release has written")
-            while store.purge(None):
-                pass
-
+def _connect_valkey(url: str, description: str, password: str | None) -> tuple[Store, _IsStarting]:
     def is_starting(error: StoreError) -> bool:
         is_away = isinstance(error.cause, valkey.ConnectionError | valkey.TimeoutError | valkey.ReadOnlyError)
         return is_away and not isinstance(error.cause, valkey.AuthenticationError)
 
-    _wait_for(store := ValkeyStore(url, description, password), prepare, is_starting, wait_seconds)
-    store.warn_of_settings()
-    return store
+    return ValkeyStore(url, description, password), is_starting
 
 
-def _open_postgres(url: str, description: str, password: str | None, wait_seconds: float) -> Store:
+def _connect_postgres(url: str, description: str, password: str | None) -> tuple[Store, _IsStarting]:
     import psycopg  # it takes a while, and most servers do not need it
 
     from warmturn_server.sessions.store.postgres import PostgresStore
-
-    def prepare() -> None:
-        store.prepare()
-        store.expire(0)  # which checks the format
 
     def is_starting(error: StoreError) -> bool:
         return isinstance(error.__cause__, psycopg.OperationalError) and not _POSTGRES_REFUSALS.search(str(error.cause))
 
     try:
-        store = PostgresStore(url, description, password)
+        return PostgresStore(url, description, password), is_starting
     except psycopg.ProgrammingError:
         raise ValueError from None
-    _wait_for(store, prepare, is_starting, wait_seconds)
-    return store
 
 
-def _wait_for(
-    store: Store, prepare: Callable[[], None], is_starting: Callable[[StoreError], bool], seconds: float
-) -> None:
+def _wait_for(store: Store, is_starting: _IsStarting, seconds: float, allows_data_loss: bool, migrates: bool) -> Store:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            return prepare()
+            if (risk := store.data_loss_risk()) and not allows_data_loss:
+                store.close()
+                raise StartupError(f"the store at {store.description} could lose finished turns, {risk}. {_OR_ALLOW}")
+            if migrates or not store.is_outdated():
+                store.prepare()
+                store.expire(0)  # a write that changes nothing, and checks the format
         except StoreError as error:
             if not is_starting(error) or time.monotonic() > deadline:
                 store.close()
@@ -109,18 +117,25 @@ def _wait_for(
                 raise StartupError(f"cannot use the store at {store.description}: {error.cause}{hint}") from error
             log.info("waiting for the store at %s", store.description)
             time.sleep(1)
+        else:
+            if risk:
+                log.warning("the store at %s could lose finished turns, %s", store.description, risk)
+            return store
 
 
-def _open_default(data_dir: Path) -> Store:
-    """Falls back to memory, with a warning, since a compiled folder can be served with nothing writable."""
+def _open_default(data_dir: Path, allows_data_loss: bool) -> Store:
+    """Opens the data directory's store. If there can be none, `allows_data_loss` keeps sessions in memory."""
     path = data_dir / _DEFAULT_FILE
     try:
         return _open_sqlite(path)
     except StartupError as error:
-        cause = error.__cause__
-        if not isinstance(cause, OSError) or cause.errno in (errno.ENOSPC, errno.EDQUOT) or os.path.lexists(path):
+        if not isinstance(error.__cause__, OSError) or os.path.lexists(path):
             raise
-        log.warning("%s. SESSIONS WILL BE LOST when the server stops: set --data-dir or --store", error)
+        if not allows_data_loss:
+            raise StartupError(
+                f"{error}. Set --data-dir or --store to a place that can be written. {_OR_ALLOW}"
+            ) from error
+        log.warning("%s. Sessions are kept in memory, and will be lost when the server stops", error)
         return SqliteStore(None)
 
 
@@ -128,5 +143,5 @@ def _open_sqlite(path: Path) -> Store:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return SqliteStore(path)
-    except (OSError, sqlite3.Error, StartupError) as error:
+    except (OSError, sqlite3.Error, StartupError, StoreError) as error:
         raise StartupError(f"cannot use the store at {path}: {error}") from error

@@ -29,6 +29,7 @@ from warmturn_server.sessions.store.interface import (
     Quota,
     Row,
     SessionKey,
+    Splice,
     Store,
     TurnRecord,
 )
@@ -59,24 +60,32 @@ class PostgresStore(Store):
         self.description = description
         self._holder = uuid.uuid4().hex
         self._pool = Pool(url, password, 2 * self.max_threads)
-        self.prepare = self._pool.prepare
+
+    def is_outdated(self) -> bool:
+        return self._pool.is_outdated()
+
+    def prepare(self) -> None:
+        self._pool.prepare()
+
+    def data_loss_risk(self) -> str | None:
+        return None if self._pool.has_fsync() else "since fsync is off. Set `fsync = on`"
 
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
         values = _at(key, request_id=request_id.encode())
         with self._pool.reading() as sql:
-            query = f"""SELECT transcript, {_ROW},
-                (SELECT turn FROM turns WHERE transcript = own.transcript AND request_id = %(request_id)s)
-                FROM {_SESSIONS} WHERE {_KEY} AND NOT {_EXPIRED}"""
+            query = f"""SELECT own.transcript, {_ROW}, turn, position FROM {_SESSIONS}
+                LEFT JOIN turns ON turns.transcript = own.transcript AND request_id = %(request_id)s
+                WHERE {_KEY} AND NOT {_EXPIRED}"""
             if not (found := sql.execute(query, values).fetchone()):
                 return None
-            transcript, row, texts = found[0], Row(*found[1:-1]), []
+            transcript, row, texts = found[0], Row(*found[1:-2]), []
             if positions := messages[: max(0, row.message_count - messages.start)]:
                 query = """SELECT message FROM (
                     SELECT position, message, SUM(length(message)) OVER (ORDER BY position) - length(message) AS earlier
                     FROM messages WHERE transcript = %s AND position >= %s AND position < %s
                 ) AS part WHERE earlier <= %s ORDER BY position"""
                 texts = _column(sql, query, (transcript, positions.start, positions.stop, max_bytes))
-            return Found(row, texts, found[-1])
+            return Found(row, texts, *found[-2:])
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         with self._pool.reading() as sql:
@@ -171,8 +180,9 @@ class PostgresStore(Store):
                 return Outcome.CONFLICT
             if is_new and (refusal := _check_counts(sql, tenant, change.quota)):
                 return refusal
-            query = f"SELECT transcript, message_count, bytes, length(setup) FROM {_SESSIONS} WHERE {_KEY}"
-            old, old_count, old_bytes, old_setup = sql.execute(query, _at(change.key)).fetchone() or (None, 0, 0, 0)
+            query = f"SELECT uid, transcript, message_count, bytes, length(setup) FROM {_SESSIONS} WHERE {_KEY}"
+            found = sql.execute(query, _at(change.key)).fetchone()
+            old_uid, old, old_count, old_bytes, old_setup = found or (change.uid, None, 0, 0, 0)
             transcript, size = old, old_bytes
             if is_new and change.num_kept:
                 if not (staged := _staged(sql, change.uid, change.num_kept)):
@@ -183,7 +193,7 @@ class PostgresStore(Store):
                 query = "INSERT INTO transcripts (tenant) VALUES (%s) RETURNING transcript"
                 (transcript,), size = _column(sql, query, (tenant,)), 0
             elif change.num_kept < old_count:
-                size -= _cut(sql, transcript, change.num_kept)
+                size -= _cut(sql, transcript, range(change.num_kept, old_count))
             size += self._write(sql, change, transcript, size)
             setup_size = old_setup if change.setup is None else len(change.setup)
             growth = size + setup_size - old_bytes - old_setup
@@ -192,7 +202,36 @@ class PostgresStore(Store):
             if old not in (None, transcript):  # a large one that was cleared counts until it is purged
                 sql.execute("UPDATE transcripts SET purge_at = '-infinity' WHERE transcript = %s", (old,))
                 growth += old_bytes
+            if old_uid != change.uid:
+                _log_removal(sql, old_uid)
             return _charge(sql, tenant, is_new, growth)
+
+    def splice(self, splice: Splice) -> Outcome:
+        values = _at(splice.key, **{**vars(splice), "request_id": splice.request_id.encode()})
+        values |= {"stop": splice.positions.stop, "shift": len(splice.positions)}
+        with self._locking(splice.key, durably=True) as sql:
+            query = f"SELECT uid, transcript FROM sessions WHERE {_KEY} AND etag = %(previous_etag)s"
+            if not (found := sql.execute(query, values).fetchone()):
+                return Outcome.CONFLICT
+            (old_uid, transcript), own = found, "WHERE transcript = %(transcript)s"
+            values["transcript"] = transcript
+            query = f"DELETE FROM turns {own} AND request_id = %(request_id)s RETURNING length(turn)"
+            values["freed"] = freed = sum(_column(sql, query, values)) + _cut(sql, transcript, splice.positions)
+            later = f"{own} AND position >= %(stop)s"
+            for statement in (
+                f"DELETE FROM detached WHERE {_KEY} AND request_id = %(request_id)s AND run_id IS NULL",
+                # By way of negative positions, since they must be unique after each row.
+                f"UPDATE messages SET position = -1 - position {later}",
+                f"UPDATE messages SET position = -1 - position - %(shift)s {own} AND position < 0",
+                f"UPDATE turns SET position = position - %(shift)s {later}",
+                f"UPDATE transcripts SET message_count = message_count - %(shift)s, bytes = bytes - %(freed)s {own}",
+                f"UPDATE sessions SET uid = %(uid)s, etag = %(etag)s, state = %(state)s WHERE {_KEY}",
+                f"""UPDATE sessions SET expires_at = '-infinity' WHERE {_KEY} AND %(expires_without_turns)s
+                    AND NOT EXISTS (SELECT FROM turns {own} UNION ALL SELECT FROM detached WHERE {_KEY})""",
+            ):
+                sql.execute(statement, values)
+            _log_removal(sql, old_uid)
+            return _charge(sql, splice.key.tenant, 0, -freed)
 
     def delete(self, key: SessionKey, etag: str) -> Outcome:
         with self._locking(key, durably=True) as sql:
@@ -229,21 +268,26 @@ class PostgresStore(Store):
                 _delete(sql, key, "true")
             return is_acquired
 
-    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
-        values = _at(
-            key, run_id=run_id, request_id=turn.request_id.encode(), request=turn.request, progress=turn.progress
-        )
+    def start_turn(
+        self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
+    ) -> Outcome:
+        values = _at(key, run_id=run_id, seconds=ttl_seconds or None, **turn._asdict())
+        values["request_id"] = turn.request_id.encode()
         with self._locking(key, durably=True) as sql:
             if not self._may_change(sql, key, etag):
                 return Outcome.CONFLICT
-            if turn.request:
-                sql.execute(f"DELETE FROM detached WHERE {_KEY}", values)
-                query = """INSERT INTO detached
-                    VALUES (%(tenant)s, %(id)s, %(request_id)s, %(request)s, %(run_id)s, false, %(progress)s)"""
-            else:
+            if not turn.request:
                 query = f"""UPDATE detached SET run_id = %(run_id)s, progress = %(progress)s
                     WHERE {_KEY} AND request_id = %(request_id)s AND run_id IS NOT NULL"""
-            return Outcome.DONE if sql.execute(query, values).rowcount else Outcome.CONFLICT
+                return Outcome.DONE if sql.execute(query, values).rowcount else Outcome.CONFLICT
+            sql.execute(f"DELETE FROM detached WHERE {_KEY}", values)
+            sql.execute(f"UPDATE sessions SET expires_at = {_AFTER_SECONDS} WHERE {_KEY}", values)
+            if refusal := _within(sql, quota, key.tenant, 0, len(turn.request) + len(turn.progress)):
+                return refusal
+            query = """INSERT INTO detached
+                VALUES (%(tenant)s, %(id)s, %(request_id)s, %(request)s, %(run_id)s, false, %(progress)s)"""
+            sql.execute(query, values)
+        return Outcome.DONE
 
     def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
         with self._pool.writing(durably=True) as sql:
@@ -263,18 +307,6 @@ class PostgresStore(Store):
             ((leased_to, request_id, *rest),) = sql.execute(query, values, binary=True)
         turn = None if request_id is None else DetachedTurn(request_id.decode(), *rest)
         return turn, None if leased_to is None else leased_to.decode()
-
-    def drop_turn(self, key: SessionKey, request_id: str) -> int:
-        values = _at(key, request_id=request_id.encode())
-        with self._locking(key, durably=True) as sql:
-            sql.execute(f"DELETE FROM detached WHERE {_KEY} AND request_id = %(request_id)s AND run_id IS NULL", values)
-            query = f"""DELETE FROM turns WHERE transcript = {_TRANSCRIPT} AND request_id = %(request_id)s
-                RETURNING length(turn)"""
-            values["freed"] = freed = sum(_column(sql, query, values))
-            sql.execute(f"UPDATE transcripts SET bytes = bytes - %(freed)s WHERE transcript = {_TRANSCRIPT}", values)
-            _charge(sql, key.tenant, 0, -freed)
-            query = f"SELECT COALESCE(MAX(position) + 1, 0) FROM turns WHERE transcript = {_TRANSCRIPT}"
-            return int(*_column(sql, query, values))
 
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         query = (
@@ -368,8 +400,9 @@ class PostgresStore(Store):
             "seconds": change.ttl_seconds or None,
         }
         if change.previous_etag:
-            session = f"""UPDATE sessions SET etag = %(etag)s, transcript = %(transcript)s, state = %(state)s,
-                setup = COALESCE(%(setup)s, setup), recency = %(recency)s, expires_at = {_AFTER_SECONDS} WHERE {_KEY}"""
+            session = f"""UPDATE sessions SET uid = %(uid)s, etag = %(etag)s, transcript = %(transcript)s,
+                state = %(state)s, setup = COALESCE(%(setup)s, setup), recency = %(recency)s,
+                expires_at = {_AFTER_SECONDS} WHERE {_KEY}"""
         else:
             session = f"""INSERT INTO sessions VALUES (%(tenant)s, %(id)s, %(uid)s, %(etag)s, %(transcript)s,
                 %(setup)s, %(state)s, %(recency)s, {_AFTER_SECONDS})"""
@@ -384,7 +417,7 @@ class PostgresStore(Store):
         return added
 
 
-def _at(key: SessionKey, **more: object) -> dict[str, Any]:
+def _at(key: SessionKey, /, **more: object) -> dict[str, Any]:
     return {**key._asdict(), **more}
 
 
@@ -410,7 +443,9 @@ def _count(sql: Connection, tenant: str) -> Quota:
 
 
 def _stored_bytes(sql: Connection, tenant: str) -> int:
-    return int(*_column(sql, "SELECT COALESCE(SUM(bytes), 0) FROM usage WHERE tenant = %s", (tenant,)))
+    query = """SELECT COALESCE(SUM(bytes), 0) FROM (SELECT bytes FROM usage WHERE tenant = %(tenant)s UNION ALL
+        SELECT length(request) + length(progress) + step_bytes FROM detached WHERE tenant = %(tenant)s) AS parts"""
+    return int(*_column(sql, query, {"tenant": tenant}))
 
 
 def _check_counts(sql: Connection, tenant: str, quota: Quota) -> Outcome | None:
@@ -468,13 +503,19 @@ def _add(
     return size
 
 
-def _cut(sql: Connection, transcript: int, num_kept: int) -> int:
-    """Deletes the later messages and their turns, and returns their bytes."""
-    later = "WHERE transcript = %(transcript)s AND position >= %(kept)s"
-    query = f"""WITH cut AS (DELETE FROM messages {later} RETURNING length(message) AS size),
-        also AS (DELETE FROM turns {later} RETURNING length(turn) AS size)
+def _cut(sql: Connection, transcript: int, positions: range) -> int:
+    """Deletes messages and their turns, and returns their bytes."""
+    inside = "WHERE transcript = %(transcript)s AND position >= %(start)s AND position < %(stop)s"
+    query = f"""WITH cut AS (DELETE FROM messages {inside} RETURNING length(message) AS size),
+        also AS (DELETE FROM turns {inside} RETURNING length(turn) AS size)
         SELECT COALESCE(SUM(size), 0) FROM (TABLE cut UNION ALL TABLE also) AS sizes"""
-    return int(*_column(sql, query, {"transcript": transcript, "kept": num_kept}))
+    return int(*_column(sql, query, {"transcript": transcript, "start": positions.start, "stop": positions.stop}))
+
+
+def _log_removal(sql: Connection, uid: str) -> None:
+    (number,) = _column(sql, "UPDATE removal_count SET count = count + 1 RETURNING count")
+    query = "WITH forgotten AS (DELETE FROM removals WHERE number = %s) INSERT INTO removals VALUES (%s, %s)"
+    sql.execute(query, (number - REMOVALS_KEPT, number, uid))
 
 
 def _delete(sql: Connection, key: SessionKey, condition: str, **values: object) -> bool:
@@ -490,9 +531,7 @@ def _delete(sql: Connection, key: SessionKey, condition: str, **values: object) 
     else:
         sql.execute("DELETE FROM transcripts WHERE transcript = %s", (transcript,))
         freed += size
-    (number,) = _column(sql, "UPDATE removal_count SET count = count + 1 RETURNING count")
-    query = "WITH forgotten AS (DELETE FROM removals WHERE number = %s) INSERT INTO removals VALUES (%s, %s)"
-    sql.execute(query, (number - REMOVALS_KEPT, number, uid))
+    _log_removal(sql, uid)
     _charge(sql, key.tenant, -1, -freed)
     return True
 
@@ -517,10 +556,13 @@ def _candidates(sql: Connection, listing: Listing, after: str, limit: int) -> li
 
 
 def _log(sql: Connection, entry: LogEntry) -> bool:
-    values = _at(entry.key, run_id=entry.run_id, progress=entry.progress, start=entry.start, steps=list(entry.steps))
+    start, steps = (0, []) if entry.has_failed else (entry.start, list(entry.steps))
+    values = _at(entry.key, run_id=entry.run_id, progress=entry.progress, start=start, steps=steps)
     failure = ", run_id = NULL, request = ''" * entry.has_failed
-    query = f"UPDATE detached SET progress = %(progress)s{failure} WHERE {_KEY} AND run_id = %(run_id)s"
-    if not sql.execute(query, values).rowcount:
+    query = f"""UPDATE detached SET progress = %(progress)s{failure}, step_bytes = step_bytes + %(added)s - (
+            SELECT COALESCE(SUM(length(step)), 0) FROM steps WHERE {_KEY} AND position >= %(start)s
+        ) WHERE {_KEY} AND run_id = %(run_id)s"""
+    if not sql.execute(query, {**values, "added": sum(map(len, steps))}).rowcount:
         return False
     sql.execute(f"DELETE FROM steps WHERE {_KEY} AND position >= %(start)s", values)
     query = """INSERT INTO steps SELECT %(tenant)s, %(id)s, %(start)s + rank - 1, step

@@ -1,4 +1,4 @@
--- The PostgreSQL store's tables. Request ids are bytes, since text cannot hold a NUL. "C" sorts as the other stores do.
+-- Format 2, PostgreSQL's first. Request ids are bytes, since text cannot hold a NUL. "C" sorts as the other stores do.
 CREATE TABLE format (version integer NOT NULL);
 INSERT INTO format VALUES (2);
 

@@ -11,7 +11,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
-from warmturn_server.sessions.store.interface import FORMAT_VERSION, TIMEOUT_SECONDS, full, newer_format, unavailable
+from warmturn_server.sessions.store.interface import FORMAT_VERSION, TIMEOUT_SECONDS, full, unavailable, wrong_format
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +23,20 @@ _DEFAULTS = {"application_name": "warmturn", "connect_timeout": TIMEOUT_SECONDS,
 _SETTINGS = f"""SET LOCAL search_path = warmturn; SET LOCAL jit = off;
     SET LOCAL idle_in_transaction_session_timeout = '{TIMEOUT_SECONDS}s';
     SET LOCAL lock_timeout = '{TIMEOUT_SECONDS}s'"""
+# Any other value waits for the disk already, and may ask more of a standby than "on" does.
+_DURABLY = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
+_MIGRATION_SECONDS = 600
+_MIGRATIONS = {0: "postgres.sql", 2: "postgres_detached_sizes.sql"}  # by the format that each starts from
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     """Gives up on a server that does not answer. No timeout on the server's side covers one that is frozen."""
 
+    timeout_seconds = TIMEOUT_SECONDS
+
     def wait(self, gen: PQGen[Result], interval: float = 0.1, timeout: float | None = None) -> Result:
         try:
-            return super().wait(gen, interval, timeout or TIMEOUT_SECONDS)
+            return super().wait(gen, interval, timeout or self.timeout_seconds)
         except psycopg.errors._WaitTimeout:
             # It is not cancelled, since that would release a commit that a synchronous standby does not have yet.
             self.pgconn.finish()
@@ -43,7 +49,9 @@ class Pool:
     def __init__(self, url: str, password: str | None, max_size: int) -> None:
         logging.getLogger("psycopg").setLevel(logging.ERROR)  # calls report their own failures
         given = {**_DEFAULTS, **({"password": password} if password else {}), **conninfo_to_dict(url)}
-        self._options: dict[str, Any] = {**given, "autocommit": True, "prepare_threshold": None}
+        # Without an encoding, a database in SQL_ASCII would give its text as bytes.
+        fixed = {"autocommit": True, "prepare_threshold": None, "client_encoding": "UTF8"}
+        self._options: dict[str, Any] = {**given, **fixed}
         # An attempt to connect is soon given up, or its growing pauses would outlast the outage.
         self._pool = ConnectionPool(
             connection_class=Connection,
@@ -55,21 +63,30 @@ class Pool:
             open=True,
         )
 
+    def has_fsync(self) -> bool:
+        """Returns whether the server writes its commits through to the disk."""
+        with _as_store_errors(), Connection.connect(**self._options) as sql:
+            return sql.execute("SHOW fsync").fetchone() == ("on",)
+
+    def is_outdated(self) -> bool:
+        """Returns whether the tables are of an older format."""
+        with _as_store_errors(), Connection.connect(**self._options) as sql:
+            return 0 < _format_of(sql) < FORMAT_VERSION
+
     def prepare(self) -> None:
-        """Creates the tables if they are not there, and warns of settings under which commits can be lost."""
+        """Creates or migrates the tables, in one transaction."""
         with _as_store_errors(), Connection.connect(**self._options) as sql, sql.transaction():
+            sql.timeout_seconds = _MIGRATION_SECONDS
             sql.execute("SELECT pg_advisory_xact_lock(hashtextextended('warmturn', 0))")
-            query = "SELECT to_regnamespace('warmturn'), to_regclass('warmturn.format')"
-            ((has_schema, has_tables),) = sql.execute(query)
+            ((has_schema,),) = sql.execute("SELECT to_regnamespace('warmturn')")
             if not has_schema:  # a role may own the schema, and have no right to create one
                 sql.execute("CREATE SCHEMA warmturn")
-            if not has_tables:
-                sql.execute(
-                    b"SET LOCAL search_path = warmturn;" + Path(__file__).with_name("postgres.sql").read_bytes()
-                )
-            query = "SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'"
-            if names := [name for (name,) in sql.execute(query)]:
-                log.warning("the store can lose finished turns while %s is off", " or ".join(names))
+            sql.execute("SET LOCAL search_path = warmturn")
+            if 0 < (version := _format_of(sql)) < FORMAT_VERSION:
+                log.info("migrating the session store from format %d to %d", version, FORMAT_VERSION)
+                sql.execute("LOCK TABLE format")  # every transaction of another replica begins by reading it
+            for file in (file for start, file in _MIGRATIONS.items() if start >= version):
+                sql.execute(Path(__file__).with_name(file).read_bytes())
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -80,8 +97,8 @@ class Pool:
     @contextmanager
     def writing(self, *, durably: bool) -> Iterator[Connection]:
         """Runs a write transaction. `durably` makes its commit wait for the disk, and for a synchronous standby."""
-        haste = "" if durably else "; SET LOCAL synchronous_commit = off"
-        with self._transaction(f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE{haste}") as sql:
+        waiting = _DURABLY if durably else "SET LOCAL synchronous_commit = off"
+        with self._transaction(f"BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; {waiting}") as sql:
             yield sql
 
     def close(self) -> None:
@@ -106,7 +123,7 @@ class Pool:
                 results = sql.execute(f"{begin}; {_SETTINGS}; SELECT version FROM format".encode())
                 # Checked each time, because a newer replica may upgrade the store under this one.
                 if (version := results.set_result(-1).fetchall()[0][0]) != FORMAT_VERSION:
-                    raise unavailable(newer_format(version))
+                    raise unavailable(wrong_format(version))
                 return sql
             except BaseException as error:
                 # An idle connection from before a restart fails at once, and nothing has been done on it.
@@ -115,6 +132,12 @@ class Pool:
                 self._pool.putconn(sql)
                 if not (is_stale and (num_left := num_left - 1)):
                     raise
+
+
+def _format_of(sql: Connection) -> int:
+    """Returns the format of the tables, or 0 if there are none."""
+    ((has_tables,),) = sql.execute("SELECT to_regclass('warmturn.format')")
+    return int(sql.execute("SELECT version FROM warmturn.format").fetchall()[0][0]) if has_tables else 0
 
 
 @contextmanager

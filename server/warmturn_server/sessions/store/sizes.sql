@@ -1,5 +1,4 @@
--- Counts the bytes of each session and tenant. It is added to a store that lacks it, within format 1: triggers keep
--- the counts right also when an older release writes.
+-- Format 2: counts the bytes of each session and tenant.
 CREATE TABLE sizes (
     number INTEGER PRIMARY KEY REFERENCES sessions ON DELETE CASCADE,
     tenant TEXT NOT NULL, -- who pays, also while the session is hidden

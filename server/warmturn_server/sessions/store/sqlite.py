@@ -29,6 +29,7 @@ from warmturn_server.sessions.store.interface import (
     Quota,
     Row,
     SessionKey,
+    Splice,
     Store,
     StoreError,
     TurnRecord,
@@ -84,9 +85,9 @@ class SqliteStore(Store):
                 return None
             query = "SELECT message FROM messages WHERE number = ? AND position >= ? AND position < ? ORDER BY position"
             texts = (text for (text,) in sql.execute(query, (row[0], messages.start, messages.stop)))
-            query = "SELECT turn FROM turns WHERE number = ? AND request_id = ?"
-            turn = sql.execute(query, (row[0], request_id)).fetchone()
-            return Found(Row(*row[1:]), _up_to(max_bytes, texts, len), turn and turn[0])
+            query = "SELECT turn, position FROM turns WHERE number = ? AND request_id = ?"
+            turn, position = sql.execute(query, (row[0], request_id)).fetchone() or (None, None)
+            return Found(Row(*row[1:]), _up_to(max_bytes, texts, len), turn, position)
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         rows: list[tuple[str, Row]] = []
@@ -182,10 +183,37 @@ class SqliteStore(Store):
             if change.request_id:
                 position = change.num_kept + len(change.messages) - 1
                 sql.execute("INSERT INTO turns VALUES (?, ?, ?, ?)", (number, change.request_id, position, change.turn))
-            sql.execute("DELETE FROM detached WHERE number = ?", (number,))
-            self._write_labels(sql, number, change.labels)
+            self._has_deleted |= sql.execute("DELETE FROM detached WHERE number = ?", (number,)).rowcount > 0
+            _write_labels(sql, number, change.labels)
             self._release(sql, change.key)
             return _within(sql, change.byte_quota, number, change.key.tenant, old_size)
+
+    @_works_on_a_full_disk
+    def splice(self, splice: Splice) -> Outcome:
+        values, positions = _at(splice.key, **vars(splice)), splice.positions
+        values |= {"start": positions.start, "stop": positions.stop, "shift": len(positions)}
+        with self._database.writing(durably=True) as sql:
+            query = f"SELECT number, uid FROM sessions WHERE {_KEY} AND etag = :previous_etag"
+            if not (found := sql.execute(query, values).fetchone()):
+                return Outcome.CONFLICT
+            values["number"], old_uid = found
+            own, inside = "WHERE number = :number", "position >= :start AND position < :stop"
+            for statement in (
+                f"DELETE FROM messages {own} AND {inside}",
+                f"DELETE FROM turns {own} AND ({inside} OR request_id = :request_id)",
+                f"DELETE FROM detached {own} AND request_id = :request_id AND run_id IS NULL",
+                # By way of negative positions, since they must be unique after each row.
+                f"UPDATE messages SET position = -1 - position {own} AND position >= :stop",
+                f"UPDATE messages SET position = -1 - position - :shift {own} AND position < 0",
+                f"UPDATE turns SET position = position - :shift {own} AND position >= :stop",
+                f"""UPDATE sessions
+                    SET uid = :uid, etag = :etag, state = :state, message_count = message_count - :shift {own}""",
+                f"""UPDATE sessions SET expires_at = 0 {own} AND :expires_without_turns
+                    AND NOT EXISTS (SELECT 1 FROM turns {own} UNION ALL SELECT 1 FROM detached {own})""",
+            ):
+                sql.execute(statement, values)
+            self._log_removal(sql, old_uid)
+        return Outcome.DONE
 
     @_works_on_a_full_disk
     def delete(self, key: SessionKey, etag: str) -> Outcome:
@@ -220,25 +248,34 @@ class SqliteStore(Store):
         return True
 
     @_works_on_a_full_disk
-    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
-        values = _at(key, run_id=run_id, **turn._asdict())
+    def start_turn(
+        self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
+    ) -> Outcome:
+        values = _at(key, run_id=run_id, ttl=ttl_seconds or None, **turn._asdict())
         with self._database.writing(durably=True) as sql:
             if not self._may_change(sql, key, etag):
                 return Outcome.CONFLICT
             if not turn.request:
-                query = f"""UPDATE detached SET run_id = :run_id, progress = :progress
+                query = f"""UPDATE detached
+                    SET run_id = :run_id, progress = :progress, bytes = bytes + LENGTH(:progress) - LENGTH(progress)
                     WHERE number = {_NUMBER} AND request_id = :request_id AND run_id IS NOT NULL"""
                 return Outcome.DONE if sql.execute(query, values).rowcount else Outcome.CONFLICT
             self._database.require_room(len(turn.request))
-            self._database.shut_out_older_releases()
-            sql.execute(f"DELETE FROM detached WHERE number = {_NUMBER}", values)
-            sql.execute(f"INSERT INTO detached VALUES ({_NUMBER}, :request_id, :run_id, 0, :progress)", values)
+            self._has_deleted |= sql.execute(f"DELETE FROM detached WHERE number = {_NUMBER}", values).rowcount > 0
+            values["size"] = len(turn.request) + len(turn.progress)
+            if _stored_bytes(sql, key.tenant) + values["size"] > quota.of_tenant:
+                sql.rollback()
+                return Outcome.TENANT_BYTES_REACHED
+            query = f"INSERT INTO detached VALUES ({_NUMBER}, :request_id, :run_id, 0, :progress, :tenant, :size)"
+            sql.execute(query, values)
             sql.execute(f"INSERT INTO detached_requests VALUES ({_NUMBER}, :request)", values)
+            sql.execute(f"UPDATE sessions SET expires_at = :now + :ttl WHERE {_KEY}", values)
         return Outcome.DONE
 
     @_works_on_a_full_disk
     def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
         with self._database.writing(durably=False) as sql:
+            self._has_deleted |= any(entry.has_failed for entry in entries)
             return [_log(sql, entry) for entry in entries]
 
     def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
@@ -253,16 +290,6 @@ class SqliteStore(Store):
             query = f"""SELECT step FROM steps
                 WHERE number = {_NUMBER} AND position >= :start AND position < :stop ORDER BY position"""
             return DetachedTurn(*row)._replace(steps=[step for (step,) in sql.execute(query, values)]), leased_to
-
-    @_works_on_a_full_disk
-    def drop_turn(self, key: SessionKey, request_id: str) -> int:
-        values, is_meant = _at(key, request_id=request_id), f"number = {_NUMBER} AND request_id = :request_id"
-        with self._database.writing(durably=True) as sql:
-            sql.execute(f"DELETE FROM turns WHERE {is_meant}", values)
-            sql.execute(f"DELETE FROM detached WHERE {is_meant} AND run_id IS NULL", values)
-            self._has_deleted = True
-            query = f"SELECT COALESCE(MAX(position) + 1, 0) FROM turns WHERE number = {_NUMBER}"
-            return int(sql.execute(query, values).fetchone()[0])
 
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         query = f"""SELECT tenant, id, request_id, (SELECT holder FROM leases
@@ -324,6 +351,8 @@ class SqliteStore(Store):
     def removed_since(self, cursor: int | None) -> tuple[int, list[str] | None]:
         with self._database.reading() as sql:
             (last,) = sql.execute("SELECT COALESCE(MAX(cursor), 0) FROM removals").fetchone()
+            if last != cursor:  # the server that removed them may have died before it emptied the log
+                self._has_deleted = True
             if cursor is None or not 0 <= last - cursor <= REMOVALS_KEPT:
                 return last, None
             return last, [uid for (uid,) in sql.execute("SELECT uid FROM removals WHERE cursor > ?", (cursor,))]
@@ -353,23 +382,27 @@ class SqliteStore(Store):
         """Writes a commit's row and setup, and removes the messages that go. Returns its number and its old size."""
         count, setup, ttl = change.num_kept + len(change.messages), change.setup, change.ttl_seconds
         values = _at(change.key, uid=change.uid, etag=change.etag, count=count, state=change.state, ttl=ttl or None)
-        query = "SELECT number, message_count, bytes FROM sessions JOIN sizes USING (number) WHERE uid = ?"
-        number, old_count, old_size = sql.execute(query, (change.uid,)).fetchone() or (None, 0, 0)
+        own = _KEY if change.previous_etag else "uid = :uid"  # of its staged messages
+        query = f"SELECT number, uid, message_count, {_SIZE} FROM sessions WHERE {own}"
+        number, old_uid, old_count, old_size = sql.execute(query, values).fetchone() or (None, change.uid, 0, 0)
+        if old_uid != change.uid:
+            self._log_removal(sql, old_uid)
         if number and not change.num_kept and (old_count > SLICE_MESSAGES or old_size > SLICE_BYTES):
             # A large session is cleared by starting a new row, and leaving the old one to `purge`.
             if setup is None:
                 (setup,) = sql.execute("SELECT setup FROM setups WHERE number = ?", (number,)).fetchone()
-            _hide(sql, number, uuid.uuid4().hex)
+            _hide(sql, number)
             number, old_count = None, 0
         if number is None:
             query = "INSERT INTO sessions VALUES (NULL, :tenant, :id, :uid, :etag, :count, :state, :now + :ttl)"
             number = sql.execute(query, values).lastrowid
         else:
-            changes = "etag = :etag, message_count = :count, state = :state, expires_at = :now + :ttl"
+            changes = "uid = :uid, etag = :etag, message_count = :count, state = :state, expires_at = :now + :ttl"
             name = "" if change.previous_etag else ", tenant = :tenant, id = :id"  # which shows staged messages
-            sql.execute(f"UPDATE sessions SET {changes}{name} WHERE uid = :uid", values)
+            sql.execute(f"UPDATE sessions SET {changes}{name} WHERE {own}", values)
         if setup is not None:
             sql.execute("REPLACE INTO setups VALUES (?, ?)", (number, setup))
+            self._has_deleted |= bool(change.previous_etag)
         if change.num_kept < old_count:
             for table in ("messages", "turns"):
                 sql.execute(f"DELETE FROM {table} WHERE number = ? AND position >= ?", (number, change.num_kept))
@@ -377,12 +410,10 @@ class SqliteStore(Store):
         assert number is not None
         return number, old_size
 
-    def _write_labels(self, sql: sqlite3.Connection, number: int, labels: Sequence[str]) -> None:
-        sql.execute("DELETE FROM labels WHERE number = ?", (number,))
-        if labels:
-            self._database.shut_out_older_releases()
-            query = "INSERT INTO labels SELECT tenant, ?, id, recency, number FROM sessions WHERE number = ?"
-            sql.executemany(query, ((label, number) for label in labels))
+    def _log_removal(self, sql: sqlite3.Connection, uid: str) -> None:
+        sql.execute("INSERT INTO removals (uid) VALUES (?)", (uid,))
+        _forget_old_removals(sql)
+        self._has_deleted = True
 
     def _delete(self, sql: sqlite3.Connection, condition: str, values: dict[str, Any]) -> int:
         """Deletes sessions up to the size of a slice, and leaves the rest to `purge`. Returns how many there were."""
@@ -391,16 +422,17 @@ class SqliteStore(Store):
         for number, uid, count, size in found:
             total_count, total_size = total_count + count, total_size + size
             if count and (total_count > SLICE_MESSAGES or total_size > SLICE_BYTES):
-                _hide(sql, number, uid)
+                _hide(sql, number)
+                self._log_removal(sql, uid)
             else:
                 sql.execute("DELETE FROM sessions WHERE number = ?", (number,))
         if found:
-            sql.execute("DELETE FROM removals WHERE cursor <= (SELECT MAX(cursor) FROM removals) - ?", (REMOVALS_KEPT,))
+            _forget_old_removals(sql)
             self._has_deleted = True
         return len(found)
 
 
-def _at(key: SessionKey, **more: object) -> dict[str, Any]:
+def _at(key: SessionKey, /, **more: object) -> dict[str, Any]:
     return {**key._asdict(), "now": time.time(), **more}
 
 
@@ -410,7 +442,9 @@ def _count(sql: sqlite3.Connection, tenant: str) -> Quota:
 
 
 def _stored_bytes(sql: sqlite3.Connection, tenant: str) -> int:
-    return int(sql.execute("SELECT TOTAL(bytes) FROM tenant_sizes WHERE tenant = ?", (tenant,)).fetchone()[0])
+    query = """SELECT (SELECT TOTAL(bytes) FROM tenant_sizes WHERE tenant = :tenant)
+        + (SELECT TOTAL(bytes) FROM detached WHERE payer = :tenant)"""
+    return int(sql.execute(query, {"tenant": tenant}).fetchone()[0])
 
 
 def _within(sql: sqlite3.Connection, quota: ByteQuota, number: int, tenant: str, old_size: int) -> Outcome:
@@ -435,7 +469,18 @@ def _add_messages(sql: sqlite3.Connection, number: int, position: int, messages:
     )
 
 
-def _hide(sql: sqlite3.Connection, number: int, uid: str) -> None:
+def _write_labels(sql: sqlite3.Connection, number: int, labels: Sequence[str]) -> None:
+    sql.execute("DELETE FROM labels WHERE number = ?", (number,))
+    query = "INSERT INTO labels SELECT tenant, ?, id, recency, number FROM sessions WHERE number = ?"
+    sql.executemany(query, ((label, number) for label in labels))
+
+
+def _forget_old_removals(sql: sqlite3.Connection) -> None:
+    sql.execute("DELETE FROM removals WHERE cursor <= (SELECT MAX(cursor) FROM removals) - ?", (REMOVALS_KEPT,))
+
+
+def _hide(sql: sqlite3.Connection, number: int) -> None:
+    uid = uuid.uuid4().hex
     query = "UPDATE sessions SET tenant = ?, id = ?, uid = ?, expires_at = 0 WHERE number = ?"
     sql.execute(query, (_HIDDEN, uid, uid, number))
     for table in ("labels", "detached"):
@@ -459,15 +504,22 @@ def _candidates(sql: sqlite3.Connection, listing: Listing, after: str) -> sqlite
 
 
 def _log(sql: sqlite3.Connection, entry: LogEntry) -> bool:
-    query = f"SELECT number FROM detached WHERE number = {_NUMBER} AND run_id = :run_id"
+    query = f"SELECT number, bytes - LENGTH(progress) FROM detached WHERE number = {_NUMBER} AND run_id = :run_id"
     if not (found := sql.execute(query, _at(entry.key, run_id=entry.run_id)).fetchone()):
         return False
-    (number,), run_id = found, None if entry.has_failed else entry.run_id
-    sql.execute("UPDATE detached SET run_id = ?, progress = ? WHERE number = ?", (run_id, entry.progress, number))
-    sql.execute("DELETE FROM steps WHERE number = ? AND position >= ?", (number, entry.start))
-    sql.executemany("INSERT INTO steps VALUES (?, ?, ?)", ((number, *at) for at in enumerate(entry.steps, entry.start)))
+    number, size = found
     if entry.has_failed:
-        sql.execute("DELETE FROM detached_requests WHERE number = ?", (number,))
+        for table in ("detached_requests", "steps"):
+            sql.execute(f"DELETE FROM {table} WHERE number = ?", (number,))
+        size = 0
+    else:
+        replaced, steps = "FROM steps WHERE number = ? AND position >= ?", enumerate(entry.steps, entry.start)
+        size -= sql.execute(f"SELECT TOTAL(LENGTH(step)) {replaced}", (number, entry.start)).fetchone()[0]
+        size += sum(map(len, entry.steps))
+        sql.execute(f"DELETE {replaced}", (number, entry.start))
+        sql.executemany("INSERT INTO steps VALUES (?, ?, ?)", ((number, *at) for at in steps))
+    changes = None if entry.has_failed else entry.run_id, entry.progress, size + len(entry.progress), number
+    sql.execute("UPDATE detached SET run_id = ?, progress = ?, bytes = ? WHERE number = ?", changes)
     return True
 
 

@@ -10,13 +10,13 @@
 --   recent:TENANT            sorted set of positions: "updated_at id"
 --   ids:TENANT/LABEL, recent:TENANT/LABEL   the same, for the sessions that have a label
 --   listed                   hash: "tenant/position/labels" by uid, to take a session out of those sets again
---   detached:PATH            hash: request_id, request, run_id, progress, is_stopping. No request or run_id: it failed
+--   detached:PATH            hash: request_id, request, run_id, progress, is_stopping, bytes. No run_id: it failed
 --   steps:PATH, running      list of that turn's steps; set of the paths whose detached turns have not ended
 --   expiry                   sorted set of paths, by time in milliseconds
 --   staged                   sorted set of the uids whose messages wait for a commit, by when they are given up
 --   sizes, bytes             hashes: "bytes/etag/tenant" by uid, and the total by tenant
---   recount                  hash: the cursors of `purge`
---   removals, removed        list of the latest deleted uids; count of all
+--   migration                hash: the cursors of an unfinished `migrate`
+--   removals, removed        list of the latest deleted or replaced uids; count of all
 
 local holder = ARGV[2]
 local operations = {}
@@ -77,13 +77,17 @@ local function total_length(texts)
   return total
 end
 
--- Returns the bytes of a session's messages from a position on, with their turns.
-local function measure(uid, start)
+local function turns_between(uid, start, stop)
+  return call('ZRANGEBYSCORE', 'replies:' .. uid, start, '(' .. stop)
+end
+
+-- Returns the bytes of a session's messages from `start` up to `stop`, with their turns.
+local function measure(uid, start, stop)
   local total = 0
-  for first = start, call('LLEN', 'messages:' .. uid) - 1, 128 do
-    total = total + total_length(call('LRANGE', 'messages:' .. uid, first, first + 127))
+  for first = start, stop - 1, 128 do
+    total = total + total_length(call('LRANGE', 'messages:' .. uid, first, math.min(first + 128, stop) - 1))
   end
-  for _, request_id in ipairs(call('ZRANGEBYSCORE', 'replies:' .. uid, start, '+inf')) do
+  for _, request_id in ipairs(turns_between(uid, start, stop)) do
     total = total + call('HSTRLEN', 'turns:' .. uid, request_id)
   end
   return total
@@ -120,39 +124,55 @@ local function list(uid, tenant, id, state, labels)
   end
 end
 
--- Moves the store to format 2, and has `purge` look once more for what older releases have written.
-local function shut_out_older_releases()
-  if call('GET', 'format') == FORMAT_VERSION then return end
-  call('SET', 'format', FORMAT_VERSION)
-  call('DEL', 'recount')
-  call('HSET', 'recount', 'keys', 0)
+local function detached_size(path)
+  return tonumber(call('HGET', 'detached:' .. path, 'bytes') or 0)
+end
+
+local function set_detached_size(path, size)
+  call('HINCRBY', 'bytes', path:match('[^/]*'), size - detached_size(path))
+  call('HSET', 'detached:' .. path, 'bytes', size)
+end
+
+local function set_progress(path, progress)
+  set_detached_size(path, detached_size(path) + #progress - call('HSTRLEN', 'detached:' .. path, 'progress'))
+  call('HSET', 'detached:' .. path, 'progress', progress)
 end
 
 local function end_detached(path)
+  if call('EXISTS', 'detached:' .. path) == 0 then return end
+  set_detached_size(path, 0)
   call('UNLINK', 'detached:' .. path, PREFIX .. 'steps:' .. path)
   call('SREM', 'running', path)
 end
 
--- Lists a session and counts its bytes, if an older release was the last to write it. Then it has no labels.
-local function recount(path)
-  local uid, etag, state = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag', 'state'))
-  local tenant, id = path:match('(.-)/(.*)')
-  if select(2, listed_as(uid)) ~= position_of(id, state) then list(uid, tenant, id, state, '') end
-  if etag ~= select(2, size_of(uid)) then
-    set_size(uid, tenant, etag, call('HSTRLEN', 'session:' .. path, 'setup') + measure(uid, 0))
+local function set_ttl(path, milliseconds)
+  if milliseconds == '0' then call('ZREM', 'expiry', path) else call('ZADD', 'expiry', now() + milliseconds, path) end
+end
+
+local function log_removal(uid)
+  call('SREM', 'uids', uid)
+  call('RPUSH', 'removals', uid)
+  call('LTRIM', 'removals', -REMOVALS_KEPT, -1)
+  call('INCR', 'removed')
+end
+
+local function replace_uid(old, new)
+  for _, kind in ipairs({ 'messages:', 'turns:', 'replies:' }) do
+    if call('EXISTS', kind .. old) == 1 then call('RENAME', kind .. old, PREFIX .. kind .. new) end
   end
+  for _, hash in ipairs({ 'sizes', 'listed' }) do
+    call('HSET', hash, new, call('HGET', hash, old))
+    call('HDEL', hash, old)
+  end
+  call('SADD', 'uids', new)
+  log_removal(old)
 end
 
-local function recount_slice(cursor)
-  local following, keys = unpack(redis.call('SCAN', cursor, 'MATCH', PREFIX .. 'session:*', 'COUNT', 100))
-  for _, key in ipairs(keys) do recount(key:sub(#PREFIX + #'session:' + 1)) end
-  return following
-end
-
-local function refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
+-- `freed` is what the tenant gets back beside the session's own size.
+local function refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant, freed)
   if growth <= 0 then return end
   if size_of(uid) + growth > tonumber(most_bytes) then return 'session_bytes_reached' end
-  if stored_bytes(tenant) + growth > tonumber(most_bytes_of_tenant) then return 'tenant_bytes_reached' end
+  if stored_bytes(tenant) - freed + growth > tonumber(most_bytes_of_tenant) then return 'tenant_bytes_reached' end
 end
 
 local function add_messages(uid, messages)
@@ -188,19 +208,18 @@ local function remove(path)
   end_detached(path)
   unlist(uid)
   forget_size(uid)
-  call('SREM', 'uids', uid)
-  call('RPUSH', 'removals', uid)
-  call('LTRIM', 'removals', -REMOVALS_KEPT, -1)
-  call('INCR', 'removed')
+  log_removal(uid)
+end
+
+local function drop_turn(uid, request_id)
+  call('HDEL', 'turns:' .. uid, request_id)
+  call('ZREM', 'replies:' .. uid, request_id)
 end
 
 local function cut_messages(uid, num_kept)
   if num_kept == 0 then return drop_messages(uid) end
   call('LTRIM', 'messages:' .. uid, 0, num_kept - 1)
-  for _, request_id in ipairs(call('ZRANGEBYSCORE', 'replies:' .. uid, num_kept, '+inf')) do
-    call('HDEL', 'turns:' .. uid, request_id)
-    call('ZREM', 'replies:' .. uid, request_id)
-  end
+  for _, request_id in ipairs(turns_between(uid, num_kept, '+inf')) do drop_turn(uid, request_id) end
 end
 
 function operations.read(_, path, start, stop, max_bytes, request_id)
@@ -214,7 +233,8 @@ function operations.read(_, path, start, stop, max_bytes, request_id)
     end
     if room < 0 then break end
   end
-  return { found, messages, call('HGET', 'turns:' .. found[2], request_id) }
+  local position = call('ZSCORE', 'replies:' .. found[2], request_id)
+  return { found, messages, call('HGET', 'turns:' .. found[2], request_id), position and tonumber(position) }
 end
 
 local function has_labels(tenant, id, labels)
@@ -238,8 +258,7 @@ function operations.page(labels, tenant, order, after, limit, max_bytes)
     for _, position in ipairs(positions) do
       local id = position:match('[^ ]*$')
       local found = has_labels(tenant, id, labels) and row(tenant .. '/' .. id)
-      -- An older release leaves the position behind when it deletes a session, whose id may then be used again.
-      if found and (order == 'ids' or select(2, listed_as(found[2])) == position) then
+      if found then
         table.insert(rows, { position, found })
         room = room - #found[5] - #found[6]
       end
@@ -268,7 +287,8 @@ end
 
 -- Each turn is three more items after the messages.
 function operations.stage(messages, tenant, uid, position, milliseconds, most_bytes, most_bytes_of_tenant, num_turns)
-  if call('LLEN', 'messages:' .. uid) ~= tonumber(position) then return 'staging_lost' end
+  local is_lost = position ~= '0' and not call('ZSCORE', 'staged', uid)
+  if is_lost or call('LLEN', 'messages:' .. uid) ~= tonumber(position) then return 'staging_lost' end
   local turns, growth = {}, 0
   for _ = 1, tonumber(num_turns) do
     local turn = {}
@@ -277,7 +297,7 @@ function operations.stage(messages, tenant, uid, position, milliseconds, most_by
     growth = growth + #turn.record
   end
   growth = growth + total_length(messages)
-  local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
+  local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant, 0)
   if refused then return refused end
   call('ZADD', 'staged', now() + milliseconds, uid)
   set_size(uid, tenant, '', size_of(uid) + growth)
@@ -293,73 +313,92 @@ function operations.discard(_, uid)
   end
 end
 
--- A session that an older release has only changed leaves no other sign.
-function operations.patrol(_, cursor)
-  return call('GET', 'format') == '1' and recount_slice(cursor) or 0
+function operations.purge()
+  local uids = call('ZRANGEBYSCORE', 'staged', '-inf', now(), 'LIMIT', 0, 100)
+  for _, uid in ipairs(uids) do operations.discard(nil, uid) end
+  return #uids
 end
 
-function operations.purge()
-  for _, uid in ipairs(call('ZRANGEBYSCORE', 'staged', '-inf', now(), 'LIMIT', 0, 100)) do
-    operations.discard(nil, uid)
+-- Format 1 may lack a session's listing and size, or have outdated ones. Format 2 lacks its detached turn's size.
+local function migrate_session(path)
+  local uid, etag, state = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag', 'state'))
+  local tenant, id = path:match('(.-)/(.*)')
+  if select(2, listed_as(uid)) ~= position_of(id, state) then list(uid, tenant, id, state, '') end
+  if etag ~= select(2, size_of(uid)) then
+    local size = call('HSTRLEN', 'session:' .. path, 'setup') + measure(uid, 0, call('LLEN', 'messages:' .. uid))
+    set_size(uid, tenant, etag, size)
   end
-  -- The counts differ if an older release has created or deleted sessions. A pass then mends sizes and listings.
-  local keys_at, sizes_at = unpack(call('HMGET', 'recount', 'keys', 'sizes'))
-  local count = call('SCARD', 'uids')
-  if not keys_at and call('HLEN', 'listed') == count and call('HLEN', 'sizes') == count + call('ZCARD', 'staged') then
-    return 0
+  if call('EXISTS', 'detached:' .. path) == 1 then
+    if call('SISMEMBER', 'running', path) == 0 then call('UNLINK', 'steps:' .. path) end
+    local size = call('HSTRLEN', 'detached:' .. path, 'request') + call('HSTRLEN', 'detached:' .. path, 'progress')
+    set_detached_size(path, size + total_length(call('LRANGE', 'steps:' .. path, 0, -1)))
   end
-  if not sizes_at then
-    local cursor = recount_slice(keys_at or 0)
-    call('HSET', 'recount', 'keys', cursor)
-    if cursor ~= '0' then return 1 end
+end
+
+function operations.is_outdated()
+  return 0 -- or else the check of the format, below, has answered
+end
+
+-- Does a slice, and returns 1 if more is left. It sets the format first, which stops older replicas from writing.
+function operations.migrate()
+  local version = call('GET', 'format')
+  if version ~= FORMAT_VERSION then
+    call('SET', 'format', FORMAT_VERSION)
+    call('DEL', 'recount') -- format 2's cursors
+    if version then call('HSET', 'migration', 'sessions', 0) end
+    return version and 1 or 0
   end
-  local cursor, entries = unpack(call('HSCAN', 'sizes', sizes_at or 0, 'COUNT', 100))
-  for index = 1, #entries, 2 do
-    local uid = entries[index]
-    if call('SISMEMBER', 'uids', uid) == 0 and not call('ZSCORE', 'staged', uid) then
-      unlist(uid)
-      forget_size(uid)
+  local sessions_at, sizes_at = unpack(call('HMGET', 'migration', 'sessions', 'sizes'))
+  if sizes_at then -- drops what format 1 has left of deleted sessions
+    local cursor, entries = unpack(call('HSCAN', 'sizes', sizes_at, 'COUNT', 100))
+    for index = 1, #entries, 2 do
+      local uid = entries[index]
+      if call('SISMEMBER', 'uids', uid) == 0 and not call('ZSCORE', 'staged', uid) then
+        unlist(uid)
+        forget_size(uid)
+      end
     end
+    if cursor == '0' then call('DEL', 'migration') else call('HSET', 'migration', 'sizes', cursor) end
+  elseif sessions_at then
+    local cursor, keys = unpack(redis.call('SCAN', sessions_at, 'MATCH', PREFIX .. 'session:*', 'COUNT', 100))
+    for _, key in ipairs(keys) do migrate_session(key:sub(#PREFIX + #'session:' + 1)) end
+    call('HSET', 'migration', cursor == '0' and 'sizes' or 'sessions', cursor)
   end
-  if cursor == '0' then
-    call('DEL', 'recount')
-    return 0
-  end
-  call('HSET', 'recount', 'sizes', cursor)
-  return 1
+  return call('EXISTS', 'migration')
 end
 
 function operations.commit(messages, path, uid, previous_etag, etag, state, setup, ttl, num_kept, request_id, turn,
                            most, most_of_tenant, most_bytes, most_bytes_of_tenant, labels)
   local tenant, id = path:match('(.-)/(.*)')
-  local count, old_setup = call('LLEN', 'messages:' .. uid), call('HSTRLEN', 'session:' .. path, 'setup')
+  local old_uid = call('HGET', 'session:' .. path, 'uid') or uid
+  local count, old_setup = call('LLEN', 'messages:' .. old_uid), call('HSTRLEN', 'session:' .. path, 'setup')
   num_kept = tonumber(num_kept)
   if not may_change(path, previous_etag) then return 'conflict' end
   if previous_etag == '' then
     if call('SCARD', 'uids') >= tonumber(most) then return 'total_reached' end
     if call('ZCARD', 'ids:' .. tenant) >= tonumber(most_of_tenant) then return 'tenant_reached' end
     if count ~= num_kept then return 'staging_lost' end
-  else
-    recount(path)
   end
   local growth = total_length(messages) + (setup ~= '' and #setup - old_setup or 0)
   if request_id ~= '' then growth = growth + #turn end
-  if num_kept < count then growth = growth - (num_kept == 0 and size_of(uid) - old_setup or measure(uid, num_kept)) end
-  local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant)
+  if num_kept < count then
+    growth = growth - (num_kept == 0 and size_of(old_uid) - old_setup or measure(old_uid, num_kept, count))
+  end
+  local refused = refusal(old_uid, tenant, growth, most_bytes, most_bytes_of_tenant, detached_size(path))
   if refused then return refused end
+  if old_uid ~= uid then replace_uid(old_uid, uid) end
   if previous_etag == '' then
-    call('SETNX', 'format', 1)
+    call('SETNX', 'format', FORMAT_VERSION)
     call('SADD', 'uids', uid)
     call('ZADD', 'ids:' .. tenant, 0, id)
     call('ZREM', 'staged', uid)
   end
-  if labels ~= '' then shut_out_older_releases() end
   list(uid, tenant, id, state, labels)
   end_detached(path)
   set_size(uid, tenant, etag, size_of(uid) + growth)
   call('HSET', 'session:' .. path, 'uid', uid, 'etag', etag, 'state', state)
   if setup ~= '' then call('HSET', 'session:' .. path, 'setup', setup) end
-  if ttl == '0' then call('ZREM', 'expiry', path) else call('ZADD', 'expiry', now() + ttl, path) end
+  set_ttl(path, ttl)
   if num_kept < count then cut_messages(uid, num_kept) end
   add_messages(uid, messages)
   if request_id ~= '' then add_turn(uid, request_id, num_kept + #messages - 1, turn) end
@@ -391,16 +430,56 @@ local function running_request_id(path)
   return call('SISMEMBER', 'running', path) == 1 and call('HGET', 'detached:' .. path, 'request_id')
 end
 
-function operations.start_turn(_, path, etag, run_id, request_id, request, progress)
+function operations.splice(_, path, uid, previous_etag, etag, state, start, stop, request_id, expires_without_turns)
+  local old_uid, old_etag = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag'))
+  if old_etag ~= previous_etag then return 'conflict' end
+  replace_uid(old_uid, uid)
+  start, stop = tonumber(start), tonumber(stop)
+  local freed = call('HSTRLEN', 'turns:' .. uid, request_id)
+  drop_turn(uid, request_id)
+  set_size(uid, path:match('[^/]*'), etag, size_of(uid) - freed - measure(uid, start, stop))
+  for _, inside in ipairs(turns_between(uid, start, stop)) do drop_turn(uid, inside) end
+  -- A list loses inner items only by their value, and no message is empty.
+  for position = start, stop - 1 do call('LSET', 'messages:' .. uid, position, '') end
+  call('LREM', 'messages:' .. uid, stop - start, '')
+  for _, later in ipairs(turns_between(uid, stop, '+inf')) do call('ZINCRBY', 'replies:' .. uid, start - stop, later) end
+  if call('HGET', 'detached:' .. path, 'request_id') == request_id and not running_request_id(path) then
+    end_detached(path)
+  end
+  call('HSET', 'session:' .. path, 'uid', uid, 'etag', etag, 'state', state)
+  if expires_without_turns == '1' and call('EXISTS', 'turns:' .. uid, PREFIX .. 'detached:' .. path) == 0 then
+    call('ZADD', 'expiry', 0, path)
+  end
+  return 'done'
+end
+
+function operations.start_turn(_, path, etag, run_id, request_id, request, progress, most_bytes_of_tenant, ttl)
   if not may_change(path, etag) or (request == '' and running_request_id(path) ~= request_id) then return 'conflict' end
   if request ~= '' then
-    shut_out_older_releases()
+    local others = stored_bytes(path:match('[^/]*')) - detached_size(path)
+    if others + #request + #progress > tonumber(most_bytes_of_tenant) then return 'tenant_bytes_reached' end
     end_detached(path)
     call('HSET', 'detached:' .. path, 'request_id', request_id, 'request', request)
     call('SADD', 'running', path)
+    set_detached_size(path, #request)
+    set_ttl(path, ttl)
   end
-  call('HSET', 'detached:' .. path, 'run_id', run_id, 'progress', progress)
+  call('HSET', 'detached:' .. path, 'run_id', run_id)
+  set_progress(path, progress)
   return 'done'
+end
+
+local function replace_steps(path, start, steps)
+  local replaced = total_length(call('LRANGE', 'steps:' .. path, start, -1))
+  set_detached_size(path, detached_size(path) + total_length(steps) - replaced)
+  if start == '0' then call('UNLINK', 'steps:' .. path) else call('LTRIM', 'steps:' .. path, 0, start - 1) end
+  if #steps > 0 then call('RPUSH', 'steps:' .. path, unpack(steps)) end
+end
+
+local function fail_detached(path, request_id, progress)
+  end_detached(path)
+  call('HSET', 'detached:' .. path, 'request_id', request_id)
+  set_progress(path, progress)
 end
 
 function operations.log_turns(items)
@@ -408,14 +487,11 @@ function operations.log_turns(items)
   while at <= #items do
     local path, run_id, progress, start, has_failed, count = unpack(items, at, at + 5)
     local is_owner = call('HGET', 'detached:' .. path, 'run_id') == run_id
-    if is_owner then
-      call('HSET', 'detached:' .. path, 'progress', progress)
-      if start == '0' then call('UNLINK', 'steps:' .. path) else call('LTRIM', 'steps:' .. path, 0, start - 1) end
-      if count ~= '0' then call('RPUSH', 'steps:' .. path, unpack(items, at + 6, at + 5 + count)) end
-      if has_failed == '1' then
-        call('HDEL', 'detached:' .. path, 'request', 'run_id', 'is_stopping')
-        call('SREM', 'running', path)
-      end
+    if is_owner and has_failed == '1' then
+      fail_detached(path, running_request_id(path), progress)
+    elseif is_owner then
+      set_progress(path, progress)
+      replace_steps(path, start, { unpack(items, at + 6, at + 5 + count) })
     end
     table.insert(applied, is_owner and 1 or 0)
     at = at + 6 + count
@@ -428,19 +504,6 @@ function operations.read_turn(_, path, start, stop, with_request)
   local request = with_request == '1' and call('HGET', 'detached:' .. path, 'request') or ''
   local steps = start == stop and {} or call('LRANGE', 'steps:' .. path, start, string.format('%d', stop - 1))
   return { request_id and { request_id, request, progress, steps }, call('HGET', 'lease:' .. path, 'request_id') }
-end
-
-function operations.drop_turn(_, path, request_id)
-  local uid, etag = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag'))
-  if not uid then return 0 end
-  if call('HGET', 'detached:' .. path, 'request_id') == request_id and not running_request_id(path) then
-    end_detached(path)
-  end
-  recount(path)
-  set_size(uid, path:match('[^/]*'), etag, size_of(uid) - call('HSTRLEN', 'turns:' .. uid, request_id))
-  call('HDEL', 'turns:' .. uid, request_id)
-  call('ZREM', 'replies:' .. uid, request_id)
-  return (call('ZRANGE', 'replies:' .. uid, -1, -1, 'WITHSCORES')[2] or -1) + 1
 end
 
 function operations.abandoned_turns(_, limit)
@@ -523,7 +586,11 @@ end
 -- A reply is the store's format and the operation's result. The format is checked on every call,
 -- because a newer replica may upgrade the store under this one.
 local version = call('GET', 'format')
-if version and version ~= '1' and version ~= FORMAT_VERSION then return { version, false } end
+if version and version ~= FORMAT_VERSION then
+  local is_older = tonumber(version) < tonumber(FORMAT_VERSION)
+  if is_older and ARGV[1] == 'is_outdated' then return { FORMAT_VERSION, 1 } end
+  if not (is_older and ARGV[1] == 'migrate') then return { version, false } end
+end
 
 -- ARGV[3] counts the single arguments. The rest is a list, which may be too long to unpack.
 local last_single, items = 3 + ARGV[3], {}

@@ -27,16 +27,22 @@ from warmturn_server.sessions.store.interface import (
     Quota,
     Row,
     SessionKey,
+    Splice,
     Store,
     TurnRecord,
     full,
-    newer_format,
     unavailable,
+    wrong_format,
 )
 
 log = logging.getLogger(__name__)
 
-_DURABLE_SETTINGS = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+_DURABLE_SETTINGS = {
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "no-appendfsync-on-rewrite": "no",
+    "maxmemory-policy": "noeviction",
+}
 
 
 class ValkeyStore(Store):
@@ -47,7 +53,6 @@ class ValkeyStore(Store):
     def __init__(self, url: str, description: str, password: str | None = None) -> None:
         self.description = description
         self._holder = uuid.uuid4().hex
-        self._patrol_cursor = 0
         self._client: Any = valkey.Valkey.from_url(
             url, password=password, socket_timeout=TIMEOUT_SECONDS, socket_connect_timeout=TIMEOUT_SECONDS
         )
@@ -62,15 +67,28 @@ class ValkeyStore(Store):
             for flags in ("", ",allow-oom", ",no-writes")
         )
 
-    def warn_of_settings(self) -> None:
-        """Logs a warning if the Valkey server is configured so that it can lose commits."""
+    def data_loss_risk(self) -> str | None:
         try:
             settings = self._client.config_get(*_DURABLE_SETTINGS)
-        except valkey.ValkeyError:  # hosted services hide them
-            log.info("cannot read the store's settings, so see for yourself that they make it durable")
-            return
-        if wrong := [f"`{name} {value}`" for name, value in _DURABLE_SETTINGS.items() if settings.get(name) != value]:
-            log.warning("the store can lose finished turns unless it has %s", " and ".join(wrong))
+        except valkey.ResponseError:  # hosted services hide them
+            settings = {}
+        except valkey.ValkeyError as error:
+            raise unavailable(error) from error
+        wrong = ", ".join(
+            f"`{name} {value}`" for name, value in _DURABLE_SETTINGS.items() if settings.get(name) != value
+        )
+        if not settings:
+            return f"since its settings cannot be read. Permit CONFIG GET, so that the server can check for {wrong}"
+        return f"because of its settings. Set {wrong}" if wrong else None
+
+    def is_outdated(self) -> bool:
+        return bool(self._run(self._reading, "is_outdated"))
+
+    def prepare(self) -> None:
+        if self._run(self._writing, "migrate"):
+            log.info("migrating the session store to format %d", FORMAT_VERSION)
+            while self._run(self._writing, "migrate"):
+                pass
 
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
         found = self._run(self._reading, "read", _path(key), messages.start, messages.stop, max_bytes, request_id)
@@ -113,10 +131,7 @@ class ValkeyStore(Store):
         self._run(self._writing, "discard", uid)
 
     def purge(self, tenant: str | None) -> bool:
-        if tenant is not None:  # Valkey frees large values by itself
-            return False
-        self._patrol_cursor = self._run(self._writing, "patrol", self._patrol_cursor)
-        return bool(self._run(self._writing, "purge"))
+        return tenant is None and bool(self._run(self._writing, "purge"))  # Valkey frees large values by itself
 
     def commit(self, change: Change) -> Outcome:
         script = self._growing if change.messages or not change.previous_etag else self._writing
@@ -127,6 +142,13 @@ class ValkeyStore(Store):
             *change.byte_quota,
             " ".join(change.labels),
             items=change.messages,
+        )
+        return Outcome(outcome.decode())
+
+    def splice(self, splice: Splice) -> Outcome:
+        outcome = self._run(
+            *(self._writing, "splice", _path(splice.key), splice.uid, splice.previous_etag, splice.etag, splice.state),
+            *(splice.positions.start, splice.positions.stop, splice.request_id, int(splice.expires_without_turns)),
         )
         return Outcome(outcome.decode())
 
@@ -141,11 +163,11 @@ class ValkeyStore(Store):
         turn = () if request_id is None else (request_id, int(detach))
         return bool(self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), *turn))
 
-    def start_turn(self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn) -> Outcome:
-        script, arguments = (
-            self._growing if turn.request else self._writing,
-            (turn.request_id, turn.request, turn.progress),
-        )
+    def start_turn(
+        self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
+    ) -> Outcome:
+        script = self._growing if turn.request else self._writing
+        arguments = turn.request_id, turn.request, turn.progress, quota.of_tenant, _milliseconds(ttl_seconds)
         return Outcome(self._run(script, "start_turn", _path(key), etag, run_id, *arguments).decode())
 
     def log_turns(self, entries: Sequence[LogEntry]) -> list[bool]:
@@ -159,9 +181,6 @@ class ValkeyStore(Store):
     def read_turn(self, key: SessionKey, steps: range, with_request: bool) -> tuple[DetachedTurn | None, str | None]:
         turn, leased_to = self._run(self._reading, "read_turn", _path(key), steps.start, steps.stop, int(with_request))
         return turn and DetachedTurn(turn[0].decode(), *turn[1:]), None if leased_to is None else leased_to.decode()
-
-    def drop_turn(self, key: SessionKey, request_id: str) -> int:
-        return int(self._run(self._writing, "drop_turn", _path(key), request_id))
 
     def abandoned_turns(self, limit: int) -> list[tuple[SessionKey, str]]:
         found = self._run(self._reading, "abandoned_turns", limit)
@@ -207,7 +226,7 @@ class ValkeyStore(Store):
                 raise full(error) from error
             raise unavailable(error) from error
         if version.decode() != str(FORMAT_VERSION):
-            raise unavailable(newer_format(version.decode()))
+            raise unavailable(wrong_format(int(version)))
         return result
 
 
