@@ -120,12 +120,10 @@ def test_running_requests_wait_or_are_preempted_and_give_what_they_give_alone(ne
 def test_only_what_alone_exceeds_the_budget_fails(new_engine):
     engine = new_engine(blocks=5)
     fits, too_long = Caller(engine, 0, prompt(0, 70), 11), Caller(engine, 1, prompt(1, 81))
-    outgrows = Caller(engine, 2, prompt(2, 70), 12)
-    finish(engine, fits, too_long, outgrows)
+    finish(engine, fits, too_long)
     assert (fits.error, len(fits.generated)) == (None, 11)
-    for caller in (too_long, outgrows):
-        assert caller.error.reason is Reason.KV_BUDGET_EXCEEDED
-        assert caller.error.metadata == {"actual": "81", "maximum": "80"}
+    assert too_long.error.reason is Reason.KV_BUDGET_EXCEEDED
+    assert too_long.error.metadata == {"actual": "81", "maximum": "80"}
 
 
 def test_a_full_queue_refuses_the_newcomer(new_engine):
@@ -220,7 +218,7 @@ def test_tenants_share_the_prompt_tokens_of_a_step_and_the_queue(new_engine):
 
 def test_a_mask_that_is_not_ready_holds_up_only_its_own_request(new_engine):
     engine, mask = new_engine(), Future()
-    constraint = SimpleNamespace(forbidden=lambda: mask, advance=lambda token_id: None)
+    constraint = SimpleNamespace(is_active=True, forbidden=lambda: mask, advance=lambda token_id: None)
     held = Caller(engine, "held", prompt(0, 4), 3, constraint=constraint)
     assert len(finish(engine, Caller(engine, "free", prompt(1, 4), 20)).generated) == 20
     assert (held.generated, held.ended) == ([], False)

@@ -121,7 +121,7 @@ class Engine:
         if num_tokens > self.capacity:
             message = (
                 f"this conversation alone needs a KV cache of {num_tokens} tokens, and the server's whole budget "
-                f"holds {self.capacity}: shorten it, lower max_tokens, or raise --kv-memory"
+                f"holds {self.capacity}: shorten it, or raise --kv-memory"
             )
             raise RequestError(Reason.KV_BUDGET_EXCEEDED, message, actual=num_tokens, maximum=self.capacity)
 
@@ -289,14 +289,12 @@ class Engine:
         does, that run's token for this request is thrown away.
         """
         request.token_ids.append(token_id)
-        fits = len(request.token_ids) <= self.capacity
-        if may_defer and fits and not request.listener.is_last(token_id):
+        if may_defer and not request.listener.is_last(token_id):
             self._unpublished[request] = token_id, logprobs
             return True
         if not request.listener.on_token(token_id, logprobs):
             self._end(request)
             return False
-        self.check_fits(len(request.token_ids))
         return True
 
     def _publish(self) -> None:

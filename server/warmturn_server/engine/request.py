@@ -58,7 +58,7 @@ class TokenListener(Protocol):
         """Returns whether the next token ends the reply whatever its text is, as an end token or a limit does."""
 
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
-        """Takes the next token, and returns whether to generate another.
+        """Takes the next token, and returns whether to generate another, which the KV budget must hold.
 
         On a GPU it is called during the next step, unless the token `is_last`.
         """

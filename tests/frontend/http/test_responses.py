@@ -276,7 +276,7 @@ def test_a_failure_in_mid_reply_ends_a_stream_and_is_kept_for_a_background_respo
     *_, last = respond(api, "Go", text=text, stream=True)
     assert (last.type, list(server.client.list_sessions())) == ("response.failed", [])
     chat = {"messages": [{"role": "user", "content": "Go"}], "extra_body": LETTERS, "stream": True}
-    with pytest.raises(openai.APIError, match="schema"):
+    with pytest.raises(openai.APIError, match="does not hold"):
         list(
             api.chat.completions.create(
                 model="m", response_format={"type": "json_schema", "json_schema": impossible}, **chat
