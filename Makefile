@@ -70,14 +70,20 @@ bench: $(PACKAGE) .venv/.group-integration build/templates/.installed .venv/.gro
 generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-stubs: $(GENERATOR)/.installed
+blocking_client = $(BIN)/python client/generate_blocking.py > $(1) && $(BIN)/ruff check --quiet --fix --unsafe-fixes $(1) \
+	&& $(BIN)/ruff format --quiet $(1)
+
+stubs: $(GENERATOR)/.installed .venv/.group-lint
 	rm -f client/warmturn/v1/*_pb2*
 	$(call generate,client)
+	$(call blocking_client,client/warmturn/client.py)
 
-check-stubs: $(GENERATOR)/.installed
+check-stubs: $(GENERATOR)/.installed .venv/.group-lint
 	rm -rf build/stubs && mkdir build/stubs
 	$(call generate,build/stubs)
+	$(call blocking_client,build/stubs/client.py)
 	@diff -r -x __init__.py -x __pycache__ build/stubs/warmturn/v1 client/warmturn/v1 \
+		&& diff build/stubs/client.py client/warmturn/client.py \
 		|| { echo "The stubs are out of date: run make stubs"; exit 1; }
 
 clean:

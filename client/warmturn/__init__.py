@@ -1,7 +1,8 @@
 """The client for warmturn, a server of stateful chat sessions."""
 
-from warmturn.aio import AsyncClient, AsyncSession, AsyncTurn
-from warmturn.client import Client, Session, Turn
+from warmturn._turn import AsyncTurn, Turn
+from warmturn.aio import AsyncClient, AsyncSession
+from warmturn.client import Client, Session
 from warmturn.errors import (
     CancelledError,
     ContextExceededError,

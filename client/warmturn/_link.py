@@ -28,6 +28,8 @@ _CUT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.
 
 
 class Link:
+    """A client's address, credentials and retry policy."""
+
     def __init__(
         self, address: str, timeout: float | None, retry_seconds: float, api_key: str | None, tls: Tls | bool
     ) -> None:
@@ -57,7 +59,7 @@ class Link:
         ]
 
     def open_channel(self, api: Any) -> Any:
-        """`api` is `grpc` or `grpc.aio`."""
+        """Opens a channel with `grpc` or `grpc.aio`."""
         if not (tls := self._tls):
             return api.insecure_channel(self._address, self._channel_options)
         if (tls.cert is None) != (tls.key is None):
@@ -67,11 +69,13 @@ class Link:
         return api.secure_channel(self._address, credentials, self._channel_options + name)
 
     def attempts(self, routing_key: str = "", timeout: float | None = None, *, is_safe: bool = True) -> "Attempts":
-        """For one call. It `is_safe` if making it twice does no harm."""
+        """Starts the retries of one call. Only one that `is_safe` to make twice is retried."""
         return Attempts(self, routing_key, self.timeout if timeout is None else timeout, is_safe)
 
 
 class Attempts:
+    """The deadline and retries of one call."""
+
     def __init__(self, link: Link, routing_key: str, timeout: float | None, is_safe: bool) -> None:
         self._link = link
         self._is_safe = is_safe
@@ -84,8 +88,8 @@ class Attempts:
         self.was_cut = False  # so an earlier attempt may have taken effect
 
     def options(self) -> dict[str, Any]:
-        """For the next attempt. gRPC's own errors for a closed channel differ between its two APIs."""
-        if self._link.is_closed:
+        """Returns gRPC's call options for the next attempt."""
+        if self._link.is_closed:  # gRPC's own errors for that differ between its two APIs
             raise errors.CancelledError("the client is closed", grpc.StatusCode.CANCELLED)
         return {"timeout": self._deadline and self._deadline - time.monotonic(), "metadata": self._metadata}
 
@@ -93,7 +97,7 @@ class Attempts:
         self._link.has_answered, self._failing_since = True, None
 
     def delay_after(self, error: errors.WarmturnError) -> float:
-        """Seconds to wait before the next attempt. Raises `error` if there is to be none."""
+        """Returns the seconds to wait before the next attempt. Raises `error` if there is to be none."""
         link, now = self._link, time.monotonic()
         link.has_answered |= error.reason is not None
         is_cut = isinstance(error, errors.UnavailableError) or (error.reason is None and error.code in _CUT)

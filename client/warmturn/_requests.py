@@ -37,7 +37,7 @@ def new_id() -> str:
 
 
 def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Built:
-    """A protobuf message. Values that it cannot hold fail like those that the server refuses."""
+    """Builds a protobuf message. Values that it cannot hold fail like those that the server refuses."""
     try:
         return kind(**fields)
     except (TypeError, ValueError, OverflowError, AttributeError) as error:
@@ -157,7 +157,7 @@ def rewind(session_id: str, keep_message_count: int, etag: str) -> pb.RewindSess
 
 
 def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessionRequest], str]:
-    """The requests, and their routing key."""
+    """Returns the requests that upload an export, and their routing key."""
     if not isinstance(data, bytes | bytearray):
         raise invalid_field("data", f"must be the bytes of an export, not a {type(data).__name__}")
     first = build(pb.ImportSessionRequest, session_id=session_id)
@@ -249,7 +249,7 @@ def _ttl(ttl: Ttl | None) -> timedelta | None:
 
 
 def _seeded(settings: Settings) -> generation_pb2.Settings:
-    """So that a retry without a session gives the same reply."""
+    """Returns settings that have a seed, so that a retry without a session gives the same reply."""
     return _settings(settings if settings.get("seed") is not None else {**settings, "seed": secrets.randbits(53)})
 
 

@@ -6,7 +6,6 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC
-from itertools import zip_longest
 from typing import Any, cast
 
 import grpc
@@ -54,7 +53,7 @@ def translating_errors() -> Iterator[None]:
 
 
 def event(response: Any) -> Event | Finish | None:
-    """From a response of Generate, Chat or Complete. None is a kind that this client does not know."""
+    """Returns the event in a response of Generate, Chat or Complete, or None if this client does not know its kind."""
     match response.WhichOneof("event"):
         case "token":
             return Token(response.token.text, tuple(response.token.ids), _logprobs(response.token.logprobs))
@@ -130,9 +129,7 @@ def _running_turn(turn: session_service_pb2.RunningTurn) -> RunningTurn:
 
 
 def stored_messages(page: session_service_pb2.ListMessagesResponse) -> Iterator[StoredMessage]:
-    # An older server sends no infos.
-    for item, info in zip_longest(page.messages, page.message_infos):
-        known = info or session_service_pb2.MessageInfo()
+    for item, known in zip(page.messages, page.message_infos, strict=True):
         yield StoredMessage(
             message(item),
             known.id,

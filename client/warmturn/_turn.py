@@ -1,8 +1,11 @@
-"""A turn's events, across the attempts that it takes to get them."""
+"""A streamed reply, for the blocking and the asyncio client. A retry goes on where the broken stream stopped."""
 
+import asyncio
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -43,8 +46,8 @@ class _Repeat:
         return event if calls else None
 
 
-class TurnState:
-    """`start` makes an attempt, given gRPC's call options. `skip_none` has later ones start at the first token."""
+class _TurnState:
+    """What a turn has received so far, over all of its attempts."""
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class TurnState:
         request_id: str = "",
         skip_none: Callable[[], None] | None = None,
     ) -> None:
+        """`start` makes an attempt, given gRPC's call options. `skip_none` has later ones start at the first token."""
         self._start = start
         self._skip_none = skip_none
         self._attempts = attempts
@@ -134,7 +138,7 @@ class TurnState:
 
     @property
     def _awaits_status(self) -> bool:
-        """Dropping a finished call would reset its stream, and the next could find this one still within the quota."""
+        """Whether the call's end is still unread. Dropped now, it could count against the next call's quota."""
         return bool(self.finish) and not (self._unread or self._call.done())
 
     def _hand_out(self, *, is_watched: bool) -> Event | None:
@@ -155,6 +159,101 @@ class TurnState:
         ids = tuple(token_id for token in tokens for token_id in token.ids)
         logprobs = tuple(step for token in tokens for step in token.logprobs)
         return Reply(self.text, ids, self._require_finish(), self.tool_calls, self.reasoning, logprobs)
+
+
+class Turn(_TurnState):
+    """An iterator over a reply's tokens. Leaving its `with` block early, or dropping it, cancels it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        return next(event for event in iter(self._next_event, None) if isinstance(event, Token))
+
+    def events(self) -> Iterator[Event]:
+        """Yields reasoning and tool calls as well as tokens."""
+        return iter(self._next_event, None)
+
+    def result(self) -> Reply:
+        """Reads the rest of the reply, and returns all of it."""
+        while self._next_event(is_watched=False):
+            pass
+        return self._reply()
+
+    def _next_event(self, *, is_watched: bool = True) -> Event | None:
+        while self._needs_response:
+            try:
+                with _responses.translating_errors():
+                    response = next(self._call, None)
+                self._receive(response)
+            except errors.WarmturnError as error:
+                time.sleep(self._delay_after(error))
+                self._try_again()
+        if self._awaits_status:
+            with suppress(grpc.RpcError):
+                next(self._call, None)
+        return self._hand_out(is_watched=is_watched)
+
+
+class AsyncTurn(_TurnState):
+    """An async iterator over a reply's tokens. Leaving its `async with` block early, or dropping it, cancels it."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        # Unlike a blocking call, an asyncio one is kept alive by its own tasks.
+        with suppress(RuntimeError, AttributeError):  # the event loop has closed, or the call never began
+            self._call.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        while event := await self._next_event():
+            if isinstance(event, Token):
+                return event
+        raise StopAsyncIteration
+
+    async def events(self) -> AsyncIterator[Event]:
+        """Yields reasoning and tool calls as well as tokens."""
+        while event := await self._next_event():
+            yield event
+
+    async def result(self) -> Reply:
+        """Reads the rest of the reply, and returns all of it."""
+        while await self._next_event(is_watched=False):
+            pass
+        return self._reply()
+
+    async def _next_event(self, *, is_watched: bool = True) -> Event | None:
+        try:
+            while self._needs_response:
+                try:
+                    with _responses.translating_errors():
+                        response = await self._call.read()
+                    self._receive(None if response is grpc.aio.EOF else response)
+                except errors.WarmturnError as error:
+                    await asyncio.sleep(self._delay_after(error))
+                    self._try_again()
+            if self._awaits_status:
+                with suppress(grpc.RpcError):
+                    await self._call.read()
+        except asyncio.CancelledError:
+            self.cancel()
+            # gRPC raises this for a cancelled call too, which must not look like a cancelled task.
+            if (task := asyncio.current_task()) is None or task.cancelling():
+                raise
+        return self._hand_out(is_watched=is_watched)
 
 
 def _text(events: Sequence[Event], kind: type[Token | Reasoning]) -> str:

@@ -1,8 +1,7 @@
-"""The asyncio client, method for method like the blocking one in `client.py`."""
+"""The asyncio client. `make stubs` generates the blocking one in client.py from it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -11,10 +10,9 @@ import grpc
 from warmturn import _requests, _responses, errors
 from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
 from warmturn._requests import Text, build
-from warmturn._turn import TurnState
+from warmturn._turn import AsyncTurn
 from warmturn.types import (
     AnyMessage,
-    Event,
     ImportReport,
     Json,
     Labels,
@@ -28,7 +26,6 @@ from warmturn.types import (
     Settings,
     StoredMessage,
     Tls,
-    Token,
     Tool,
     Ttl,
 )
@@ -37,7 +34,7 @@ from warmturn.v1 import session_service_pb2 as pb
 
 
 class AsyncClient:
-    """A connection to a server, for one event loop.
+    """A connection to a server. Use it in one event loop.
 
     `timeout` bounds each call, in seconds. A call that is safe to repeat is retried for `retry_seconds` if it is cut.
     """
@@ -63,6 +60,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        """Closes the connection, and cancels its open calls."""
         self._link.is_closed = True
         await self._channel.close()
 
@@ -75,6 +73,7 @@ class AsyncClient:
         self._link.retry_seconds = seconds
 
     async def get_model(self) -> ModelInfo:
+        """Returns the served model's name, limits and abilities."""
         return _responses.model_info(await self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
 
     async def create_session(
@@ -89,14 +88,14 @@ class AsyncClient:
         labels: Labels | None = None,
         **settings: Unpack[Settings],
     ) -> "AsyncSession":
-        """A `raw` session uses no chat template: the model continues its joined texts."""
+        """Creates a session. A `raw` one uses no chat template: the model continues its joined texts."""
         request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, labels, settings)
         return await self._add(
             self._sessions.CreateSession, request, AsyncSession(self, request.session_id), not session_id
         )
 
     async def import_session(self, data: bytes, *, session_id: str = "") -> "AsyncSession":
-        """Takes what `Session.export` gave. With no `session_id` it keeps the one that it had."""
+        """Creates a session from an export. With no `session_id`, it keeps the id that it had."""
         pieces, routing_key = _requests.import_pieces(data, session_id)
         response = await self._call(
             self._sessions.ImportSession, pieces, self._link.attempts(routing_key, is_safe=False)
@@ -106,7 +105,7 @@ class AsyncClient:
         return session
 
     def session(self, session_id: str, *, routing_key: str = "") -> "AsyncSession":
-        """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
+        """Returns a handle to an existing session, with no call. A fork needs its `routing_key` to reach its cache."""
         return AsyncSession(self, session_id, routing_key)
 
     async def list_sessions(
@@ -117,7 +116,7 @@ class AsyncClient:
         omit_system_prompts: bool = False,
         page_size: int = 0,
     ) -> AsyncIterator[SessionInfo]:
-        """The sessions that have all of `labels`, by id or by their last change."""
+        """Yields the sessions that have all of `labels`, by id or by their last change."""
         request = _requests.list_sessions(labels, newest_first, omit_system_prompts, page_size)
         async for page in self._pages(self._sessions.ListSessions, request):
             for session in page.sessions:
@@ -135,7 +134,7 @@ class AsyncClient:
         tools: Iterable[Tool] = (),
         timeout: float | None = None,
         **settings: Unpack[Settings],
-    ) -> "AsyncTurn":
+    ) -> AsyncTurn:
         """Streams the reply to a whole conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatRequest, messages, tools, settings)
         return AsyncTurn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
@@ -143,54 +142,58 @@ class AsyncClient:
     async def chat_once(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
     ) -> Reply:
+        """Returns the whole reply to a conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatOnceRequest, messages, tools, settings)
         return _responses.reply(await self._call(self._model.ChatOnce, request))
 
-    def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> "AsyncTurn":
+    def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> AsyncTurn:
         """Continues a text or token ids, with no chat template."""
         return AsyncTurn(
             partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
         )
 
     async def score(self, text: Text, *, context: Text = "") -> Score:
-        """A `context` comes first and is not scored, so calls that share one compute it once."""
+        """Returns each token's log-probability. A `context` comes first and is not scored."""
         return _responses.score(
             [part async for part in self._stream(self._model.Score, _requests.score(text, context))]
         )
 
     async def logits(self, text: Text, *, context: Text = "") -> AsyncIterator[ScoredToken]:
-        """The server computes them as they are read."""
+        """Yields each token with its logits. The server computes them as they are read."""
         async for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
             for token in _responses.scored_tokens(response):
                 yield token
 
     async def embed(self, text: Text, *, pooling: Pooling | None = None, normalize: bool = False) -> list[float]:
+        """Returns the model's hidden states for a text, pooled into one vector. `pooling` defaults to the model's."""
         return (await self._vectors(_requests.embed(text, pooling, normalize)))[0]
 
     async def embed_many(
         self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
     ) -> list[list[float]]:
-        """A vector for each text, computed side by side."""
+        """Returns a vector for each text, computed in one batch."""
         return await self._vectors(_requests.embed_many(texts, pooling, normalize))
 
     async def embed_tokens(self, text: Text, *, normalize: bool = False) -> list[list[float]]:
-        """A vector for each token."""
+        """Returns a vector for each token."""
         return await self._vectors(_requests.embed(text, "per_token", normalize))
 
     async def tokenize(
         self, text: str, *, parse_control_tokens: bool = False, omit_start_token: bool = False
     ) -> list[int]:
+        """Returns a text's token ids."""
         request = _requests.tokenize(text, parse_control_tokens, omit_start_token)
         return list((await self._call(self._model.Tokenize, request)).token_ids)
 
     async def tokenize_chat(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
     ) -> list[int]:
-        """The prompt that `chat` would build."""
+        """Returns the token ids of the prompt that `chat` would build."""
         request = _requests.tokenize_chat(messages, tools, template_options)
         return list((await self._call(self._model.Tokenize, request)).token_ids)
 
     async def detokenize(self, token_ids: Iterable[int], *, include_special_tokens: bool = False) -> str:
+        """Returns the text of token ids."""
         request = _requests.detokenize(token_ids, include_special_tokens)
         return str((await self._call(self._model.Detokenize, request)).text)
 
@@ -258,7 +261,7 @@ class AsyncSession:
         etag: str = "",
         timeout: float | None = None,
         **settings: Unpack[Settings],
-    ) -> "AsyncTurn":
+    ) -> AsyncTurn:
         """Starts a turn. Its errors are raised as it is read.
 
         `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
@@ -283,7 +286,7 @@ class AsyncSession:
             request.request_id,
         )
 
-    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> "AsyncTurn":
+    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> AsyncTurn:
         """Follows a detached turn, or replays a finished one. The result has only what follows the skipped tokens."""
         request = _requests.watch(self.id, request_id, skip_token_count)
         return AsyncTurn(
@@ -299,24 +302,27 @@ class AsyncSession:
         await self._client._call(self._stub.WarmSession, request, self._client._link.attempts(self._routing_key))
 
     async def info(self) -> SessionInfo:
+        """Returns the session's settings, labels and counts."""
         return await self._info_from(
             self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True
         )
 
     async def messages(self, *, page_size: int = 0) -> AsyncIterator[Message]:
+        """Yields the session's messages, oldest first."""
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
         async for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             for message in page.messages:
                 yield _responses.message(message)
 
     async def transcript(self, *, page_size: int = 0) -> AsyncIterator[StoredMessage]:
-        """The messages with their ids and times, and each reply's finish reason and token counts."""
+        """Yields the messages with their ids and times, and each reply's finish reason and token counts."""
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
         async for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             for stored in _responses.stored_messages(page):
                 yield stored
 
     async def append(self, *messages: AnyMessage, etag: str = "") -> SessionInfo:
+        """Adds messages without generating a reply."""
         return await self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
 
     async def update(
@@ -330,13 +336,17 @@ class AsyncSession:
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
-        """A system prompt clears the history, without `keep_history`. A setting or label given as None is removed."""
+        """Changes the session. A setting or label given as None is removed.
+
+        A new system prompt clears the history, unless `keep_history` is set.
+        """
         return await self._info_from(
             self._stub.UpdateSession,
             _requests.update(self.id, system_prompt, tools, ttl, labels, keep_history, etag, settings),
         )
 
     async def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
+        """Forgets the history, and keeps the settings."""
         return await self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
     async def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
@@ -344,6 +354,7 @@ class AsyncSession:
         return await self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
 
     async def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "AsyncSession":
+        """Copies the session, or its first `keep_message_count` messages. The copy shares its cache."""
         request = _requests.fork(self.id, new_session_id, keep_message_count)
         fork = AsyncSession(self._client, request.new_session_id, self._routing_key)
         return await self._client._add(self._stub.ForkSession, request, fork, not new_session_id)
@@ -355,11 +366,13 @@ class AsyncSession:
         return bool((await self._client._call(self._stub.CancelTurn, request, attempts)).cancelled)
 
     async def export(self, *, include_cache: bool = False) -> bytes:
+        """Returns the session as bytes that `import_session` takes."""
         request = build(pb.ExportSessionRequest, session_id=self.id, include_cache=include_cache)
         pieces = self._client._stream(self._stub.ExportSession, request, self._routing_key)
         return b"".join([piece.data async for piece in pieces])
 
     async def delete(self, *, etag: str = "") -> None:
+        """Deletes the session and its caches."""
         request = build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
         attempts = self._client._link.attempts(self._routing_key)
         try:
@@ -373,58 +386,3 @@ class AsyncSession:
         info = _responses.session_info((await self._client._call(method, request, attempts)).session)
         self._routing_key = info.routing_key
         return info
-
-
-class AsyncTurn(TurnState):
-    """An async iterator over a reply's tokens. Leaving its `async with` block early, or dropping it, cancels it."""
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.cancel()
-
-    def __del__(self) -> None:
-        # Unlike a blocking call, an asyncio one is kept alive by its own tasks.
-        with suppress(RuntimeError, AttributeError):  # the event loop has closed, or the call never began
-            self._call.cancel()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Token:
-        while event := await self._next_event():
-            if isinstance(event, Token):
-                return event
-        raise StopAsyncIteration
-
-    async def events(self) -> AsyncIterator[Event]:
-        """Reasoning and tool calls as well as tokens."""
-        while event := await self._next_event():
-            yield event
-
-    async def result(self) -> Reply:
-        """Reads the rest of the reply, and returns all of it."""
-        while await self._next_event(is_watched=False):
-            pass
-        return self._reply()
-
-    async def _next_event(self, *, is_watched: bool = True) -> Event | None:
-        try:
-            while self._needs_response:
-                try:
-                    with _responses.translating_errors():
-                        response = await self._call.read()
-                    self._receive(None if response is grpc.aio.EOF else response)
-                except errors.WarmturnError as error:
-                    await asyncio.sleep(self._delay_after(error))
-                    self._try_again()
-            if self._awaits_status:
-                with suppress(grpc.RpcError):
-                    await self._call.read()
-        except asyncio.CancelledError:
-            self.cancel()
-            # gRPC raises this for a cancelled call too, which must not look like a cancelled task.
-            if (task := asyncio.current_task()) is None or task.cancelling():
-                raise
-        return self._hand_out(is_watched=is_watched)

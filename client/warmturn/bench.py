@@ -51,7 +51,7 @@ class Results:
 
 
 async def run(connect: Callable[[], AsyncClient], workload: Workload) -> Results:
-    """The text is new in each run, so that no cache from an earlier one helps."""
+    """Runs the chats, with text that is new in each run, so that no cache from an earlier one helps."""
     results, system_prompt, waiting = Results(), _text(workload.system_words), iter(range(workload.sessions))
 
     async def work() -> None:

@@ -13,7 +13,8 @@ from prompt_toolkit.completion import WordCompleter
 from rich.console import Console
 
 from warmturn import errors, terminal
-from warmturn.client import Session, Turn
+from warmturn._turn import Turn
+from warmturn.client import Session
 from warmturn.types import Settings
 
 _RECAP_MESSAGES = 4

@@ -1,8 +1,7 @@
-"""The blocking client. `aio.py` is its asyncio twin."""
+"""The blocking client. Generated from aio.py by `make stubs`: do not edit."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -11,10 +10,9 @@ import grpc
 from warmturn import _requests, _responses, errors
 from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
 from warmturn._requests import Text, build
-from warmturn._turn import TurnState
+from warmturn._turn import Turn
 from warmturn.types import (
     AnyMessage,
-    Event,
     ImportReport,
     Json,
     Labels,
@@ -28,7 +26,6 @@ from warmturn.types import (
     Settings,
     StoredMessage,
     Tls,
-    Token,
     Tool,
     Ttl,
 )
@@ -37,7 +34,7 @@ from warmturn.v1 import session_service_pb2 as pb
 
 
 class Client:
-    """A connection to a server, safe to share between threads.
+    """A connection to a server. Threads may share it.
 
     `timeout` bounds each call, in seconds. A call that is safe to repeat is retried for `retry_seconds` if it is cut.
     """
@@ -63,6 +60,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Closes the connection, and cancels its open calls."""
         self._link.is_closed = True
         self._channel.close()
 
@@ -75,6 +73,7 @@ class Client:
         self._link.retry_seconds = seconds
 
     def get_model(self) -> ModelInfo:
+        """Returns the served model's name, limits and abilities."""
         return _responses.model_info(self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
 
     def create_session(
@@ -89,12 +88,12 @@ class Client:
         labels: Labels | None = None,
         **settings: Unpack[Settings],
     ) -> "Session":
-        """A `raw` session uses no chat template: the model continues its joined texts."""
+        """Creates a session. A `raw` one uses no chat template: the model continues its joined texts."""
         request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, labels, settings)
         return self._add(self._sessions.CreateSession, request, Session(self, request.session_id), not session_id)
 
     def import_session(self, data: bytes, *, session_id: str = "") -> "Session":
-        """Takes what `Session.export` gave. With no `session_id` it keeps the one that it had."""
+        """Creates a session from an export. With no `session_id`, it keeps the id that it had."""
         pieces, routing_key = _requests.import_pieces(data, session_id)
         response = self._call(self._sessions.ImportSession, pieces, self._link.attempts(routing_key, is_safe=False))
         session = Session(self, response.session.id)
@@ -102,7 +101,7 @@ class Client:
         return session
 
     def session(self, session_id: str, *, routing_key: str = "") -> "Session":
-        """A handle to an existing session. Makes no call, so a fork needs its `routing_key` to reach its cache."""
+        """Returns a handle to an existing session, with no call. A fork needs its `routing_key` to reach its cache."""
         return Session(self, session_id, routing_key)
 
     def list_sessions(
@@ -113,10 +112,11 @@ class Client:
         omit_system_prompts: bool = False,
         page_size: int = 0,
     ) -> Iterator[SessionInfo]:
-        """The sessions that have all of `labels`, by id or by their last change."""
+        """Yields the sessions that have all of `labels`, by id or by their last change."""
         request = _requests.list_sessions(labels, newest_first, omit_system_prompts, page_size)
         for page in self._pages(self._sessions.ListSessions, request):
-            yield from map(_responses.session_info, page.sessions)
+            for session in page.sessions:
+                yield _responses.session_info(session)
 
     def delete_sessions(self, labels: Labels) -> int:
         """Deletes the sessions that have all of `labels`, busy or not. Returns how many."""
@@ -130,7 +130,7 @@ class Client:
         tools: Iterable[Tool] = (),
         timeout: float | None = None,
         **settings: Unpack[Settings],
-    ) -> "Turn":
+    ) -> Turn:
         """Streams the reply to a whole conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatRequest, messages, tools, settings)
         return Turn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
@@ -138,54 +138,58 @@ class Client:
     def chat_once(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
     ) -> Reply:
+        """Returns the whole reply to a conversation, and keeps nothing."""
         request = _requests.chat(model_service_pb2.ChatOnceRequest, messages, tools, settings)
         return _responses.reply(self._call(self._model.ChatOnce, request))
 
-    def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> "Turn":
+    def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> Turn:
         """Continues a text or token ids, with no chat template."""
         return Turn(
             partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
         )
 
     def score(self, text: Text, *, context: Text = "") -> Score:
-        """A `context` comes first and is not scored, so calls that share one compute it once."""
+        """Returns each token's log-probability. A `context` comes first and is not scored."""
         return _responses.score(list(self._stream(self._model.Score, _requests.score(text, context))))
 
     def logits(self, text: Text, *, context: Text = "") -> Iterator[ScoredToken]:
-        """The server computes them as they are read."""
+        """Yields each token with its logits. The server computes them as they are read."""
         for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
             yield from _responses.scored_tokens(response)
 
     def embed(self, text: Text, *, pooling: Pooling | None = None, normalize: bool = False) -> list[float]:
+        """Returns the model's hidden states for a text, pooled into one vector. `pooling` defaults to the model's."""
         return (self._vectors(_requests.embed(text, pooling, normalize)))[0]
 
     def embed_many(
         self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
     ) -> list[list[float]]:
-        """A vector for each text, computed side by side."""
+        """Returns a vector for each text, computed in one batch."""
         return self._vectors(_requests.embed_many(texts, pooling, normalize))
 
     def embed_tokens(self, text: Text, *, normalize: bool = False) -> list[list[float]]:
-        """A vector for each token."""
+        """Returns a vector for each token."""
         return self._vectors(_requests.embed(text, "per_token", normalize))
 
     def tokenize(self, text: str, *, parse_control_tokens: bool = False, omit_start_token: bool = False) -> list[int]:
+        """Returns a text's token ids."""
         request = _requests.tokenize(text, parse_control_tokens, omit_start_token)
         return list((self._call(self._model.Tokenize, request)).token_ids)
 
     def tokenize_chat(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
     ) -> list[int]:
-        """The prompt that `chat` would build."""
+        """Returns the token ids of the prompt that `chat` would build."""
         request = _requests.tokenize_chat(messages, tools, template_options)
         return list((self._call(self._model.Tokenize, request)).token_ids)
 
     def detokenize(self, token_ids: Iterable[int], *, include_special_tokens: bool = False) -> str:
+        """Returns the text of token ids."""
         request = _requests.detokenize(token_ids, include_special_tokens)
         return str((self._call(self._model.Detokenize, request)).text)
 
     def _vectors(self, request: model_service_pb2.EmbedRequest) -> list[list[float]]:
-        return _responses.vectors(self._stream(self._model.Embed, request))
+        return _responses.vectors(list(self._stream(self._model.Embed, request)))
 
     def _stream(self, method: Any, request: Any, routing_key: str = "") -> Iterator[Any]:
         call = method(request, **self._link.attempts(routing_key).options())
@@ -247,7 +251,7 @@ class Session:
         etag: str = "",
         timeout: float | None = None,
         **settings: Unpack[Settings],
-    ) -> "Turn":
+    ) -> Turn:
         """Starts a turn. Its errors are raised as it is read.
 
         `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
@@ -272,7 +276,7 @@ class Session:
             request.request_id,
         )
 
-    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> "Turn":
+    def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> Turn:
         """Follows a detached turn, or replays a finished one. The result has only what follows the skipped tokens."""
         request = _requests.watch(self.id, request_id, skip_token_count)
         return Turn(
@@ -288,20 +292,24 @@ class Session:
         self._client._call(self._stub.WarmSession, request, self._client._link.attempts(self._routing_key))
 
     def info(self) -> SessionInfo:
+        """Returns the session's settings, labels and counts."""
         return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True)
 
     def messages(self, *, page_size: int = 0) -> Iterator[Message]:
+        """Yields the session's messages, oldest first."""
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
         for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
-            yield from map(_responses.message, page.messages)
+            for message in page.messages:
+                yield _responses.message(message)
 
     def transcript(self, *, page_size: int = 0) -> Iterator[StoredMessage]:
-        """The messages with their ids and times, and each reply's finish reason and token counts."""
+        """Yields the messages with their ids and times, and each reply's finish reason and token counts."""
         request = build(pb.ListMessagesRequest, session_id=self.id, page_size=page_size)
         for page in self._client._pages(self._stub.ListMessages, request, self._routing_key):
             yield from _responses.stored_messages(page)
 
     def append(self, *messages: AnyMessage, etag: str = "") -> SessionInfo:
+        """Adds messages without generating a reply."""
         return self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
 
     def update(
@@ -315,13 +323,17 @@ class Session:
         etag: str = "",
         **settings: Unpack[Settings],
     ) -> SessionInfo:
-        """A system prompt clears the history, without `keep_history`. A setting or label given as None is removed."""
+        """Changes the session. A setting or label given as None is removed.
+
+        A new system prompt clears the history, unless `keep_history` is set.
+        """
         return self._info_from(
             self._stub.UpdateSession,
             _requests.update(self.id, system_prompt, tools, ttl, labels, keep_history, etag, settings),
         )
 
     def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
+        """Forgets the history, and keeps the settings."""
         return self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
 
     def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
@@ -329,6 +341,7 @@ class Session:
         return self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
 
     def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "Session":
+        """Copies the session, or its first `keep_message_count` messages. The copy shares its cache."""
         request = _requests.fork(self.id, new_session_id, keep_message_count)
         fork = Session(self._client, request.new_session_id, self._routing_key)
         return self._client._add(self._stub.ForkSession, request, fork, not new_session_id)
@@ -340,11 +353,13 @@ class Session:
         return bool((self._client._call(self._stub.CancelTurn, request, attempts)).cancelled)
 
     def export(self, *, include_cache: bool = False) -> bytes:
+        """Returns the session as bytes that `import_session` takes."""
         request = build(pb.ExportSessionRequest, session_id=self.id, include_cache=include_cache)
         pieces = self._client._stream(self._stub.ExportSession, request, self._routing_key)
         return b"".join([piece.data for piece in pieces])
 
     def delete(self, *, etag: str = "") -> None:
+        """Deletes the session and its caches."""
         request = build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
         attempts = self._client._link.attempts(self._routing_key)
         try:
@@ -358,43 +373,3 @@ class Session:
         info = _responses.session_info((self._client._call(method, request, attempts)).session)
         self._routing_key = info.routing_key
         return info
-
-
-class Turn(TurnState):
-    """An iterator over a reply's tokens. Leaving its `with` block early, or dropping it, cancels it."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Token:
-        return next(event for event in iter(self._next_event, None) if isinstance(event, Token))
-
-    def events(self) -> Iterator[Event]:
-        """Reasoning and tool calls as well as tokens."""
-        return iter(self._next_event, None)
-
-    def result(self) -> Reply:
-        """Reads the rest of the reply, and returns all of it."""
-        while self._next_event(is_watched=False):
-            pass
-        return self._reply()
-
-    def _next_event(self, *, is_watched: bool = True) -> Event | None:
-        while self._needs_response:
-            try:
-                with _responses.translating_errors():
-                    response = next(self._call, None)
-                self._receive(response)
-            except errors.WarmturnError as error:
-                time.sleep(self._delay_after(error))
-                self._try_again()
-        if self._awaits_status:
-            with suppress(grpc.RpcError):
-                next(self._call, None)
-        return self._hand_out(is_watched=is_watched)

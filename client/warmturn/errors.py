@@ -27,7 +27,7 @@ class WarmturnError(Exception):
 
 
 class InvalidFieldError(WarmturnError):
-    """`metadata["field"]` names the field."""
+    """A field of the request is invalid. `metadata["field"]` names it."""
 
     reason = "INVALID_FIELD"
 
@@ -107,7 +107,7 @@ class SessionLimitError(WarmturnError):
 
 
 class QuotaExceededError(WarmturnError):
-    """`metadata["quota"]` names the tenant's quota."""
+    """The tenant is over a quota. `metadata["quota"]` names it."""
 
     reason = "QUOTA_EXCEEDED"
 
@@ -172,12 +172,12 @@ _BY_CODE: dict[grpc.StatusCode, type[WarmturnError]] = {
 
 
 def invalid_field(field: str, problem: str) -> InvalidFieldError:
-    """For what the client refuses by itself."""
+    """Returns the error for a field that the client refuses by itself."""
     return InvalidFieldError(f"{field}: {problem}", grpc.StatusCode.INVALID_ARGUMENT, {"field": field})
 
 
 def from_rpc_error(error: Any) -> WarmturnError:
-    """Takes the error of a sync or an asyncio call."""
+    """Returns the exception for a failed gRPC call, blocking or asyncio."""
     code, message = error.code(), error.details() or ""
     info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     status = rpc_status.from_call(error) if error.trailing_metadata() else None

@@ -157,7 +157,7 @@ def _json(info: SessionInfo, **more: object) -> str:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """A failure leaves an earlier export as it was."""
+    """Writes a file whole or not at all, so that a failure leaves an earlier export as it was."""
     if path.exists() and not path.is_file():  # a pipe or a device
         path.write_bytes(data)
         return

@@ -33,13 +33,13 @@ def harmless(text: str) -> str:
 
 
 def write(text: str) -> None:
-    """Exact for a pipe, and harmless for a terminal."""
+    """Writes text, without control characters if the output is a terminal."""
     sys.stdout.buffer.write((harmless(text) if sys.stdout.isatty() else text).encode())
     sys.stdout.buffer.flush()
 
 
 def interruptible(tokens: Iterable[Token]) -> Iterator[Token]:
-    """Reads on another thread: an exception from a signal, raised inside gRPC's wait, can break the stream's lock."""
+    """Yields what another thread reads, since a signal's exception inside gRPC's wait can break the stream's lock."""
     events: queue.SimpleQueue[Token | Exception | None] = queue.SimpleQueue()
 
     def read() -> None:

@@ -25,7 +25,7 @@ Schema = Json | str | PydanticModel
 
 
 class Settings(TypedDict, total=False):
-    """Given as keyword arguments. None is the same as leaving one out, except in `update`, where it removes it."""
+    """Generation settings, as keyword arguments. None leaves one unset, and in `update` removes it."""
 
     temperature: float | None
     top_k: int | None
@@ -55,7 +55,7 @@ class Settings(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Tls:
-    """Each is the path of a PEM file, or its bytes."""
+    """TLS credentials. Each is the path of a PEM file, or its bytes."""
 
     ca: bytes | str | PathLike[str] | None = None  # instead of the public authorities
     cert: bytes | str | PathLike[str] | None = None  # with `key`, for mutual TLS
@@ -77,7 +77,7 @@ class ToolCall:
     id: str = ""
 
     def result(self, text: str) -> "Message":
-        """The message that answers this call."""
+        """Returns the message that answers this call."""
         return Message("tool", text, tool_call_id=self.id)
 
 
@@ -132,7 +132,7 @@ class FinishReason(StrEnum):
 
 
 class CacheSource(StrEnum):
-    UNSPECIFIED = "unspecified"  # from an older server, or one that this client does not know yet
+    UNSPECIFIED = "unspecified"  # one that this client does not know yet
     NONE = "none"
     DEVICE = "device"
     SHARED = "shared"
@@ -159,7 +159,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds."""
+    """Where a turn's time went, in seconds."""
 
     queue: float
     prefill: float
@@ -182,7 +182,7 @@ class Finish:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """From the first token to the last; None for a reply of one token."""
+        """The rate from the first token to the last. None for a reply of one token."""
         return (self.usage.generated_token_count - 1) / self.timings.decode if self.timings.decode else None
 
 
@@ -197,7 +197,7 @@ class Reply:
 
     @property
     def message(self) -> Message:
-        """For the history of the next `chat` call."""
+        """The reply as a message, for the history of the next `chat` call."""
         return Message("assistant", self.text, self.tool_calls, reasoning=self.reasoning)
 
 
