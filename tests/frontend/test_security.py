@@ -229,5 +229,5 @@ def test_bad_files_stop_the_start_and_keys_allow_any_address(tmp_path):
         (["--api-keys", tmp_path / "nothing"], "cannot read"),
         (["--api-keys", tmp_path / "keys", "--listen", "0.0.0.0:0"], "cross the network unencrypted"),
     ]:
-        result = run_server_command("serve", "--model", "/", "--listen", "127.0.0.1:0", *options)
+        result = run_server_command("serve", "--model", "/", *options, env={"WARMTURN_LISTEN": "127.0.0.1:0"})
         assert (result.returncode, cause in result.stderr, "Traceback" in result.stderr) == (1, True, False)

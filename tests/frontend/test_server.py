@@ -62,8 +62,8 @@ def test_defaults_on_a_machine_without_a_gpu(serve):
     ],
 )
 def test_bad_options_stop_the_server_with_the_cause(tiny_model, data_dir, options, cause):
-    usual = ["--model", tiny_model, "--data-dir", data_dir, "--listen", "127.0.0.1:0"]
-    result = run_server_command("serve", *usual, *options, env={"CUDA_VISIBLE_DEVICES": ""})
+    usual = {"WARMTURN_MODEL": str(tiny_model), "WARMTURN_LISTEN": "127.0.0.1:0", "CUDA_VISIBLE_DEVICES": ""}
+    result = run_server_command("serve", "--data-dir", data_dir, *options, env=usual)
     assert result.returncode != 0
     assert cause in result.stderr
     assert "Traceback" not in result.stderr

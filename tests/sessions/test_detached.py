@@ -92,7 +92,7 @@ def test_reasoning_calls_and_held_back_text_resume_exactly_at_every_token(serve,
         "ST",
         "!",
         "<tool_call>",
-        '{"name": "f", "arguments": {}}',
+        '\n{"name": "f", "arguments": {}}\n',
         "</tool_call>",
     ]
     bias = write_scripted_model(tmp_path / "model", "qwen3", {"reply": script})["reply"]
