@@ -21,7 +21,7 @@ from tests.support.server import HTTP, Server
 from warmturn_server.errors import invalid
 from warmturn_server.frontend.http.choices import Choices
 
-QUOTAS = {"quiet": {}, "free": {}, "pair": {"max_concurrent_requests": 2}}
+QUOTAS = {"quiet": {}, "free": {}, "bulk": {}, "pair": {"max_concurrent_requests": 2}}
 LARGE = {"model": "m", "input": "Hi", "background": True, "user": "u" * 4_000_000, **LETTERS}
 SCORED = {"model": "m", "prompt": "1234567890" * 400, "echo": True, "logprobs": 20, "max_tokens": 1}
 
@@ -169,8 +169,8 @@ def test_unread_streams_of_large_answers_are_bounded(server):
 
 @pytest.mark.parametrize(("depth", "status"), [(1, 413), (100, 413), (1000, 400)])
 def test_bodies_of_empty_arrays_are_refused_undecoded(server, depth, status):
-    data = many_arrays(depth, 3_900_000)
-    with growing_by_less_than(server, 80), unread(server, "free", 8, "POST", "chat/completions", data) as responses:
+    data = many_arrays(depth, 3_500_000)  # so that all are let in
+    with growing_by_less_than(server, 80), unread(server, "bulk", 8, "POST", "chat/completions", data) as responses:
         assert Counter(own.status for own in responses) == {status: 8}
 
 
