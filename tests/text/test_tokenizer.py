@@ -2,14 +2,17 @@
 
 import json
 import random
+import re
 
 import pytest
 import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import Regex, normalizers, pre_tokenizers
 
 from tests.support.programs import ROOT
 from warmturn_server.errors import RequestError
-from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
+from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError, _longest_of
 
 PROSE = (ROOT / "tests/support/prose.txt").read_text()
 RUNS = [
@@ -84,3 +87,10 @@ def test_a_run_that_cannot_be_split_is_refused(real_model):
     definition = json.loads((real_model / "tokenizer.json").read_text()) | {"normalizer": {"type": "NFC"}}
     with pytest.raises(RequestError, match="a run of over 131072 characters"):
         Tokenizer(definition).encode(["a" + "\u0301\u0316" * 400_000])
+
+
+@given(st.sets(st.text("<a|.", min_size=1, max_size=4), max_size=8), st.text("<a|.", max_size=12))
+def test_control_tokens_are_found_longest_first_by_a_pattern_that_shares_their_prefixes(spellings, text):
+    plain = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    assert re.findall(_longest_of(sorted(spellings)) or "(?!)", text) == re.findall(plain or "(?!)", text)
+    assert _longest_of(sorted(f"<unused{n}>" for n in range(100))).count("unused") == 1

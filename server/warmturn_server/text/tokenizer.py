@@ -6,7 +6,8 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
+from os.path import commonprefix
 from pathlib import Path
 
 import tokenizers
@@ -50,8 +51,7 @@ class Tokenizer:
             if token.special or not _PLAIN_WORD.fullmatch(token.content)
         }
         self.control_spellings = {token_id: text for text, token_id in self.control_ids.items()}
-        longest_first = sorted(self.control_ids, key=len, reverse=True)
-        self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.control_pattern = re.compile(_longest_of(sorted(self.control_ids)) or "(?!)")
         self.longest_token = max(map(len, [*self.vocabulary.token_bytes, *self.control_ids]))
 
         # What the tokenizer itself puts before a text, such as BOS. Chat templates write their own.
@@ -169,6 +169,18 @@ class Tokenizer:
     def _alias(self, token: Json) -> Json:
         alias = self._aliases.get(token["content"])
         return {**token, "content": alias, "normalized": False} if alias else token
+
+
+def _longest_of(texts: Sequence[str]) -> str:
+    """Returns a pattern that matches the longest of the sorted `texts`.
+
+    Common prefixes are factored out. `re` tries alternatives one by one with the GIL held, and Gemma has thousands.
+    """
+    branches = []
+    for _, group in groupby(filter(None, texts), lambda text: text[0]):
+        prefix = commonprefix(own := list(group))  # noqa: RUF071  (they are no paths)
+        branches.append(re.escape(prefix) + _longest_of([text[len(prefix) :] for text in own]))
+    return f"(?:{'|'.join(branches)})" + "?" * ("" in texts) if branches else ""
 
 
 def _with_listed_tokens(definition: Json, listed: Json) -> Json:
