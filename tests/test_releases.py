@@ -184,6 +184,7 @@ def step(*_):
         os.kill(os.getpid(), 9)
 def watched(*arguments, **options):
     (connection := connect(*arguments, **options)).set_progress_handler(step, 500)
+    connection.set_trace_callback(step)
     return connection
 sqlite3.connect, valkey.Valkey.execute_command = watched, lambda *a, **k: step() or execute(*a, **k)
 open_store(sys.argv[1], pathlib.Path())
@@ -196,7 +197,7 @@ def test_the_migration_of_its_store_survives_kills(commit, release, serve, new_s
     old = serve("--store", store_url, env=release)
     names = [old.client.create_session(messages=[Message("user", str(number))]).id for number in range(300)]
     old.stop()
-    num_kills, stride = 0, 2 if kind == "valkey" else 8 if commit == "ffb2aca" else 1
+    num_kills, stride = 0, 16 if (commit, kind) == ("ffb2aca", "sqlite") else 2
     while code := subprocess.run(
         [sys.executable, "-c", KILLED_MIGRATION, store_url, str(stride * num_kills)]
     ).returncode:

@@ -39,7 +39,9 @@ def contents_of(store_url):
     if store_url.startswith("postgresql"):
         with psycopg.connect(store_url) as sql:
             tables = sql.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'warmturn'").fetchall()
-            return repr([sql.execute(f"TABLE warmturn.{name}").fetchall() for (name,) in tables]).encode()
+            sql.execute("SET bytea_output = escape")
+            rows = [sql.execute(f"SELECT own::text FROM warmturn.{name} AS own").fetchall() for (name,) in tables]
+            return repr(rows).encode()
     with closing(valkey.Valkey.from_url(store_url)) as store:
         script = """local readers = {string = {'GET'}, hash = {'HGETALL'}, set = {'SMEMBERS'},
             list = {'LRANGE', 0, -1}, zset = {'ZRANGE', 0, -1}}

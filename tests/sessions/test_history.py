@@ -137,6 +137,9 @@ def test_a_file_that_a_program_wrote_is_checked_like_a_request(client):
     session = client.import_session(sealed({}, {"role": "user", "text": "x" * 200_000}, call))
     assert list(session.messages())[1].tool_calls == (ToolCall("f"),)  # kept, though this model cannot go on with it
     session.delete()
+    session = client.import_session(sealed({}, {"role": "tool", "text": "Dry", "tool_call_id": "of a deleted call"}))
+    assert next(session.messages()).tool_call_id == "of a deleted call"
+    session.delete()
     for bad in [
         sealed({"id": "../x"}),
         sealed({"created_at": "0001-01-01T00:00:00+05:00"}),

@@ -38,3 +38,4 @@ MESSAGES = [*HISTORY, Message("user", "So?"), Message("assistant", "aaa")]
 # Since format 2, the chat has labels, and a replica died in the session "cut" while it ran this turn.
 LABELS = {"user": "zoë", "app": ""}
 DETACHED = {"prompt": "Go on", "request_id": "d1", "detach": True, "max_tokens": 400, "token_bias": {97: 500.0}}
+# Since format 3, "chat" and "cut" have had a splice, which gave them new uids.

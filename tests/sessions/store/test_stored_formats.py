@@ -51,11 +51,12 @@ def test_a_store_and_its_exports(serve, folder, store_url, request, tmp_path):
     assert_is_whole(client.import_session((folder / "chat.export").read_bytes(), session_id="copy"))
 
 
-def test_labels_and_a_detached_turn(serve, store_url, request, tmp_path):
-    load(FORMATS[1], store_url, request, tmp_path)
+@pytest.mark.parametrize("folder", FORMATS[1:], ids=lambda folder: folder.name)
+def test_labels_and_a_detached_turn(serve, folder, store_url, request, tmp_path):
+    load(folder, store_url, request, tmp_path)
     client = serve("--store", store_url, "--chat-template", REAL_TEMPLATES / "qwen3.jinja").client
     assert [info.id for info in client.list_sessions(labels=LABELS)] == ["chat", "fork"]
-    assert client.import_session((FORMATS[1] / "chat.export").read_bytes(), session_id="copy").info().labels == LABELS
+    assert client.import_session((folder / "chat.export").read_bytes(), session_id="copy").info().labels == LABELS
     assert client.session("cut").generate(**DETACHED).result().text == "a" * 400
     assert client.session("cut").info().message_count == 2
 
