@@ -2,10 +2,8 @@
 
 import errno
 import logging
-import os
 import time
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -97,7 +95,7 @@ def _download(name: str, revision: str | None, take: Callable[[Repository], Foun
     found = take(Repository(name, root, offered, fetch, commit))
     # Only now does the branch move in the cache, so that a failed download leaves the earlier copy in use.
     if revision != commit and cached != root:
-        _write_ref(storage / "refs" / (revision or "main"), commit)
+        _with_retries(partial(huggingface_hub.resolve_revision, name, revision=revision))
     return found
 
 
@@ -129,10 +127,3 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
         )
     except hub_errors.LocalEntryNotFoundError:
         return None
-
-
-def _write_ref(path: Path, commit: str) -> None:
-    with suppress(OSError):  # a read-only cache that has all the files still serves
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (staged := path.with_name(f".{path.name}.{os.getpid()}")).write_text(commit)
-        staged.replace(path)
