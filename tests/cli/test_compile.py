@@ -30,8 +30,8 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 
 
 def compile_to(output, model, *options):
-    arguments = ["--model", model, "--output", output, "--data-dir", output.parent / "data", "--device", "cpu"]
-    return run_server_command("compile", *arguments, *options)
+    arguments = ["--model", model, "--output", output, "--data-dir", output.parent / "data"]
+    return run_server_command("compile", *arguments, *options, env={"WARMTURN_DEVICE": "cpu"})
 
 
 def reply_ids(server):

@@ -37,6 +37,8 @@ class Endless:
 
 
 class AnyToken:
+    is_active = True
+
     def forbidden(self):
         (mask := Future()).set_result(np.zeros(served.chat.num_token_ids, bool))
         return mask

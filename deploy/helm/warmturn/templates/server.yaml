@@ -70,7 +70,6 @@ spec:
             - --response-ttl={{ . }}
             {{- end }}
             {{- end }}
-            - --log-format=json
             - --drain={{ $server.drainSeconds }}s
             - --data-dir=/models/warmturn
             - --kv-dir=/caches/kv
@@ -88,7 +87,6 @@ spec:
             - --store=sqlite:/sessions/sessions.db
             {{- else }}
             - {{ printf "--store=%s" (.Values.store.url | default (printf "valkey://%s-store:6379" $name)) | quote }}
-            - --store-wait=5m
             {{- end }}
             {{- if .Values.auth.apiKeys }}
             - --api-keys=/etc/warmturn/keys/keys.toml
@@ -106,6 +104,11 @@ spec:
             - {{ . | quote }}
             {{- end }}
           env:
+            # As variables, so that server.extraArgs can override them.
+            - {name: WARMTURN_LOG_FORMAT, value: json}
+            {{- if not $isEmbedded }}
+            - {name: WARMTURN_STORE_WAIT, value: 5m}
+            {{- end }}
             - {name: HOME, value: /tmp}
             - {name: HF_HOME, value: /models/hub}
             {{- if or (eq .Values.store.type "bundled") (and (not $isEmbedded) .Values.store.existingSecret) }}
