@@ -8,7 +8,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-OPERATOR = "warmturn_server/runtime/kernels"
+OPERATOR = "warmturn_server/runtime/cpu/kernels"
 
 
 class OperatorHook(BuildHookInterface):  # type: ignore[type-arg]

@@ -27,7 +27,7 @@ from tests.bench import (
 from tests.bench.heavy_callers import CALLERS
 from tests.bench.machine_limits import Machine
 from warmturn_server.models import hub
-from warmturn_server.runtime import kernels
+from warmturn_server.runtime.cpu import kernels
 from warmturn_server.runtime.devices import default_threads
 
 FOR_EACH_MODEL = {"speed": speed, "drafts": drafts, "gguf": gguf_speed}

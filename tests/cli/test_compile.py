@@ -84,7 +84,7 @@ def test_only_an_earlier_compile_is_overwritten(compiled, tmp_path):
     output = shutil.copytree(compiled, tmp_path / "out")
     (output / "notes.txt").write_text("mine")
     assert compile_to(output, checkpoint, "--device", "cuda", "--precision", "bf16").returncode == 0
-    graphs = {"dense-bf16.onnx", "paged-bf16.onnx", "reference.onnx", "weights.bin", "warmturn.json"}
+    graphs = {"layers.onnx", "reference.onnx", "weights.bin", "warmturn.json"}
     assert {path.name for path in output.iterdir()} == {"notes.txt", *graphs, *before} - {"model.safetensors"}
 
 
@@ -111,11 +111,11 @@ def manifest(**changes):
 
 
 FAULTS = {
-    "in format 3, and this server reads up to 2": manifest(format_version=3, shape="of the future"),
+    "in format 4, and this server reads up to 3": manifest(format_version=4, shape="of the future"),
     "compiled model that lacks warmturn.json": lambda folder: (folder / "warmturn.json").unlink(),
     "warmturn.json is damaged": manifest(precision="int3"),
     "weights.bin has 5 bytes instead of": lambda folder: os.truncate(folder / "weights.bin", 5),
-    "cannot read .*dense-fp32.onnx": lambda folder: (folder / "dense-fp32.onnx").unlink(),
+    "cannot read .*layers.onnx": lambda folder: (folder / "layers.onnx").unlink(),
     "Git LFS pointer": lambda folder: (folder / "weights.bin").write_text("version https://git-lfs.github.com/spec/v1"),
 }
 
@@ -150,10 +150,13 @@ def test_a_folder_of_format_1_still_serves(serve, layout):
 
 @pytest.mark.parametrize("layout", ["paged", "dense"])
 @pytest.mark.parametrize(("family", "text"), [("gpt_oss", "uffff"), ("qwen3_5", "nbfki")])
-def test_a_folder_of_format_2_still_serves(serve, layout, family, text):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_folder_of_a_later_format_still_serves(serve, layout, family, text, version):
     """Never write these again either. They have windows, sinks, experts and recurrent states."""
-    client = serve("--kv-cache", layout, model=STORED / "format-2" / family).client
-    assert client.create_session(system_prompt="Be brief.").generate("Hi", **letters_only(5)).result().text == text
+    server = serve("--kv-cache", layout, model=STORED / f"format-{version}" / family)
+    session = server.client.create_session(system_prompt="Be brief.")
+    assert session.generate("Hi", **letters_only(5)).result().text == text
+    assert ("compile the model again" in server.log) == (version == 2)
 
 
 def write_large_model(folder, **sizes):

@@ -14,7 +14,7 @@ from tests.support.models import FAMILIES, NUM_TOKENS, write_family
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.runtime import kernels
+from warmturn_server.runtime.cpu import kernels
 
 pytestmark = pytest.mark.skipif(not kernels.has_matmul(), reason="the promise needs AVX2")
 

@@ -17,7 +17,7 @@ from tests.support.server import Server, run_server_command
 from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, StepPlan, StepTimes
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.runtime.gpu_runner import GpuOptions
+from warmturn_server.runtime.cuda.runner import GpuOptions
 
 SAMPLINGS = [{}, {"temperature": 0.05}, {"temperature": 1, "top_k": 2}, {"repeat_penalty": 1.3, "token_bias": {97: 1}}]
 

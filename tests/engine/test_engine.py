@@ -19,7 +19,7 @@ from warmturn_server.errors import Reason
 from warmturn_server.kv_cache import transfers
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.runtime.gpu_runner import GpuOptions
+from warmturn_server.runtime.cuda.runner import GpuOptions
 
 
 class Caller:

@@ -15,7 +15,7 @@ from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import PrefillBudget
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.speculation import NgramProposer
-from warmturn_server.runtime.gpu_runner import GpuOptions
+from warmturn_server.runtime.cuda.runner import GpuOptions
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
 

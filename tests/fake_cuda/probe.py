@@ -13,18 +13,19 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime as ort
 
+from tests.support.logits import graph_as_loaded
 from warmturn_server.engine.request import Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat, chunk_size
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
+from warmturn_server.models.compiled_model import CompiledModel, Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens
-from warmturn_server.runtime.dense_tensors import AppendedTensor
+from warmturn_server.runtime.cuda.runner import GpuOptions
+from warmturn_server.runtime.dense.tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_gpu
-from warmturn_server.runtime.gpu_runner import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
 
@@ -54,11 +55,13 @@ def counting(name):
 
 def record_placement(model, layout):
     """With the CPU fallback allowed, so that a node which would fall back shows up."""
-    options = ort.SessionOptions()
+    if isinstance(model, CompiledModel):
+        graph, options = graph_as_loaded(model, layout)
+        source = graph.SerializeToString()
+    else:
+        source, options = model.export.path, ort.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    session = ort.InferenceSession(
-        model.graph(layout, model.default_kv_type(layout)), options, ["CUDAExecutionProvider"]
-    )
+    session = ort.InferenceSession(source, options, ["CUDAExecutionProvider"])
     report["placement"] = {}
     for part in session.get_provider_graph_assignment_info():
         report["placement"].setdefault(part.ep_name, []).extend(node.op_type for node in part.get_nodes())

@@ -16,10 +16,10 @@ from tests.gpu_check import IMPORT_PATHS, ROOT, models, sessions
 from tests.gpu_check.processes import run_module
 from tests.gpu_check.report import Report
 from tests.gpu_check.speed import Benchmark
-from warmturn_server.runtime import kernels
-from warmturn_server.runtime.cuda import free_gpu_memory
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cpu.kernels.build import SOURCES, build
+from warmturn_server.runtime.cuda.streams import free_gpu_memory
 from warmturn_server.runtime.devices import NoGpuError, default_threads, find_gpu
-from warmturn_server.runtime.kernels.build import SOURCES, build
 
 PACKAGES = ("onnxruntime-gpu", "nvidia-cublas", "nvidia-cudnn-cu13", "grpcio", "torch", "transformers")
 # Attention is split over the GPU only for long caches, and matmuls change kernels with the batch.

@@ -14,6 +14,7 @@ from tests.support.models import CONFIG, NUM_TOKENS, weight_shapes, write_family
 from warmturn_server.models.compiled_model import Device, Precision, Target
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.build import build
+from warmturn_server.models.compiler.graph import LAYERS_DOMAIN
 from warmturn_server.models.config import Config
 from warmturn_server.models.formats.safetensors_files import read_checkpoint
 from warmturn_server.util import progress
@@ -114,5 +115,7 @@ def _unshare_layer_weights(path):
             if name in shared and name in used:
                 (copy := graph.initializer.add()).CopyFrom(shared[name])
                 node.input[index] = copy.name = f"{name}.{node.name}"
+                if node.domain == LAYERS_DOMAIN:  # whose fields name their inputs too
+                    node.attribute[0].s = node.attribute[0].s.replace(f'"{name}"'.encode(), f'"{copy.name}"'.encode())
             used.add(name)
     path.write_bytes(model.SerializeToString())

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tests.support.logits import (
     assert_matches_in_every_order,
     compile_model,
+    graph_as_loaded,
     logits_after_chunks,
     reference_logits,
     reference_model,
@@ -198,8 +199,8 @@ def test_quantized_graphs(rounded, data_dir, family, precision):
 
 def with_swiglu_for_geglu(model, scratch):
     """The CPU's operator for experts has no GELU, to which x * sigmoid(1.702 x) is close."""
-    path = shutil.copytree(model.folder, scratch / "swiglu") / "dense-fp16.onnx"
-    graph = onnx.load(path, load_external_data=False)
+    path = shutil.copytree(model.folder, scratch / "swiglu") / "layers.onnx"
+    graph, _ = graph_as_loaded(model, "dense")
     for node in [node for node in graph.graph.node if node.op_type.endswith("MoE")]:
         (activation,) = [attribute for attribute in node.attribute if attribute.s == b"geglu"]
         activation.s = b"swiglu"

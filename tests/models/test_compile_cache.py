@@ -49,7 +49,7 @@ def test_json_saved_on_windows_is_the_same_model(tiny_model, tmp_path, serve, en
     assert len({client.create_session().generate("Hi", max_tokens=9).result().ids for client in clients}) == 1
 
 
-@pytest.mark.parametrize("name", ["weights.bin", "paged-fp32.onnx", "warmturn.json"])
+@pytest.mark.parametrize("name", ["weights.bin", "layers.onnx", "warmturn.json"])
 def test_a_cut_file_is_rebuilt(tiny_model, tmp_path, name):
     path = compile_model(tiny_model, tmp_path).folder / name
     whole = path.read_bytes()

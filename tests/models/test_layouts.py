@@ -9,15 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support.logits import compile_model
 from tests.support.models import TEMPLATE, write_tiny_model
-from tests.support.quantized import PACKINGS, with_weights, words, write_pair
+from tests.support.quantized import with_weights, words
 from warmturn_server.errors import StartupError
-from warmturn_server.models.compiled_model import Device, Precision, Target
-from warmturn_server.models.compiler import fingerprint
 from warmturn_server.models.config import Config
 from warmturn_server.models.formats.gguf import header, settings
 from warmturn_server.models.formats.gguf.text_files import text_files
 from warmturn_server.models.formats.safetensors_files import read_checkpoint
-from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.text.config import TextConfig
 from warmturn_server.text.tokenizer import Tokenizer
 
@@ -86,16 +83,6 @@ def test_a_template_that_only_the_processor_has(tmp_path):
     folder = write_tiny_model(tmp_path / "model", template=None)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     assert TextConfig.read(folder).chat_template == TEMPLATE
-
-
-def test_what_an_earlier_compiler_misread_is_compiled_again(tiny_model, tmp_path):
-    def is_reused(folder):
-        checkpoint, target = open_source(ModelChoice(str(folder)), tmp_path).weights, Target(Device.CPU, Precision.INT8)
-        earlier = fingerprint.fingerprint(checkpoint.weight_files, checkpoint.config.values, target, tmp_path)
-        return fingerprint.of_checkpoint(checkpoint, target, tmp_path) == earlier
-
-    assert is_reused(tiny_model)
-    assert not is_reused(write_pair(tmp_path, *PACKINGS["gptq"])[0])
 
 
 def gguf_vocabulary(*added, **keys):

@@ -13,12 +13,10 @@ from safetensors.numpy import load_file
 
 from tests.gpu_check.models import write_small_model
 from tests.support.cheap_drafts import COMMAND
-from tests.support.logits import compile_model
+from tests.support.logits import compile_model, graph_as_loaded
 from tests.support.metrics import metric
 from tests.support.programs import free_port
 from tests.support.server import Server, run_server_command
-from warmturn_server.models.compiled_model import FloatType, Layout
-from warmturn_server.runtime import cuda_rewrite
 from warmturn_server.runtime.devices import usable_memory
 
 pytestmark = pytest.mark.integration
@@ -253,8 +251,7 @@ def test_a_draft_model_runs_on_the_gpu_within_its_kv_budget(stand_in, tiny_model
 
 
 def paged_graph(folder, data_dir, precision):
-    path = compile_model(folder, data_dir, precision, "cuda").graph(Layout.PAGED, FloatType.FP16)
-    return onnx.load(path, load_external_data=False).graph
+    return graph_as_loaded(compile_model(folder, data_dir, precision, "cuda"))[0].graph
 
 
 def attention_inputs(graph):
@@ -266,9 +263,8 @@ def attention_inputs(graph):
 
 def test_head_norms_move_into_the_attention_at_load(families, data_dir):
     graph = paged_graph(families["qwen3"], data_dir, "fp16")
-    cuda_rewrite.tune(graph)
     node, wired = attention_inputs(graph)
-    assert wired["query"].startswith("Gemm")
+    assert wired["query"].startswith("linear")
     assert [wired[f"{x}_norm_weight"] for x in "qk"] == [f"model.layers.0.self_attn.{x}_norm.weight" for x in "qk"]
     epsilon = json.loads((families["qwen3"] / "config.json").read_text())["rms_norm_eps"]
     assert onnx.helper.get_node_attr_value(node, "qk_norm_epsilon") == pytest.approx(epsilon)
@@ -278,10 +274,9 @@ def test_head_norms_move_into_the_attention_at_load(families, data_dir):
 def test_a_quantized_matmul_with_a_bias_is_fused_too(stand_in, data_dir, tmp_path):
     model, trace = write_small_model(tmp_path / "qwen2", "qwen2"), tmp_path / "trace"
     graph = paged_graph(model, data_dir, "int8")
-    biases = {node.output[0]: node.input[5] for node in graph.node if node.op_type == "MatMulNBits" and node.input[5:]}
-    cuda_rewrite.tune(graph)
+    biases = {tensor.name for tensor in graph.initializer if tensor.name.endswith(".bias")}
     assert biases
-    assert biases.items() <= {node.output[0]: node.input[1] for node in graph.node if node.op_type == "Add"}.items()
+    assert biases <= {node.input[1] for node in graph.node if node.op_type == "Add"}
     env = stand_in | {"FAKE_CUDA_SM": "89", "FAKE_CUDA_TRACE": str(trace)}
     with Server(model, data_dir, *ON_THE_GPU, "--precision", "int8", env=env):
         kernels = trace.read_text().lower()  # of the warm-up's step
@@ -291,7 +286,7 @@ def test_a_quantized_matmul_with_a_bias_is_fused_too(stand_in, data_dir, tmp_pat
 
 def test_the_paged_cuda_node_is_wired_as_its_schema_says(families, data_dir):
     node, wired = attention_inputs(paged_graph(families["mistral"], data_dir, "fp16"))
-    assert wired.pop("query").startswith("Gemm")
+    assert wired.pop("query").startswith("linear")
     assert wired == {
         "key_cache": "past_key_values.0.key",
         "value_cache": "past_key_values.0.value",

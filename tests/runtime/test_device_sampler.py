@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.models.compiled_model import Device, FloatType
-from warmturn_server.runtime.device_sampler import DeviceSampler
+from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.row_sampling import PenaltyWindow
 

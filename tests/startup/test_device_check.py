@@ -10,9 +10,9 @@ from tests.support.models import FAMILIES, write_tiny_model
 from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType, Layout
-from warmturn_server.runtime import sampling_graphs
+from warmturn_server.runtime.cuda import sampling_graphs
+from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.startup.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, Setup, compare_logits
 
 GPU = GpuInfo("A GPU", (9, 0), 13000, "1.32.0")
@@ -88,11 +88,11 @@ def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path,
 
 def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
     check = device_check(write_tiny_model(tmp_path / "skewed", rope_theta=2500.0), tmp_path)
-    # The paged graph reads its weights, rotary tables included, from a sound model's file instead.
+    check.require_once(Setup(Layout.DENSE, FloatType.FP32), GPU, tmp_path)
+    # Now the graph reads its weights, rotary tables included, from a sound model's file instead.
     graph = check.model.graph(Layout.PAGED, FloatType.FP16)
     graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
     shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
-    check.require_once(Setup(Layout.DENSE, FloatType.FP32), GPU, tmp_path)
     for _ in range(2):
         with pytest.raises(StartupError, match="A GPU does not compute this model correctly"):
             check.require_once(Setup(Layout.PAGED, FloatType.FP16), GPU, tmp_path)

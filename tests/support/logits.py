@@ -4,6 +4,7 @@ import os
 import threading
 
 import numpy as np
+import onnxruntime as ort
 
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.draft_model import DraftModelProposer
@@ -13,6 +14,7 @@ from warmturn_server.models.compiler.compile_cache import compile_cached
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.runtime.layouts import open_runner
+from warmturn_server.runtime.ort_model import new_backend
 from warmturn_server.startup.device_check import compare_logits
 
 
@@ -25,6 +27,13 @@ def runner_for(model, layout="paged", *, kv_tokens=4096, kv_type=None, gpu_optio
     kv_type = FloatType(kv_type or model.default_kv_type(Layout(layout)))
     threads = threads or int(os.environ.get("WARMTURN_THREADS", "2"))
     return open_runner(model, Layout(layout), kv_type, kv_tokens * model.bytes_per_token(kv_type), threads, gpu_options)
+
+
+def graph_as_loaded(model, layout="paged"):
+    """Returns the graph that a compiled model's backend gives to ONNX Runtime, and the session's options."""
+    layout, options = Layout(layout), ort.SessionOptions()
+    kv_type = model.default_kv_type(layout)
+    return new_backend(model.target, layout, kv_type, options).load(model.graph(layout, kv_type)), options
 
 
 def draft_model_for(runner, most_draft_tokens, prefill_chunk=256, row_cost=0.001):

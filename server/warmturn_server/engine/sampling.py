@@ -13,10 +13,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.runtime import kernels
 from warmturn_server.runtime.batch import Logits
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cuda.sampling_graphs import MAX_SMALL_TOP_K, Method
 from warmturn_server.runtime.row_sampling import PenaltyWindow, RowSampling
-from warmturn_server.runtime.sampling_graphs import MAX_SMALL_TOP_K, Method
 
 Ids = NDArray[np.intp]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from warmturn_server.models.embedding import EmbeddingConfig
 
+LAYERS_GRAPH = "layers.onnx"
 # Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
 REFERENCE_GRAPH = "reference.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -95,19 +96,17 @@ class Target:
 
     def kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
         """Returns the cache types that a layout can run with, the default first."""
-        return (FloatType.FP16, FloatType.BF16) if self.converts_to_bf16(layout) else self.compiled_kv_types(layout)
-
-    def converts_to_bf16(self, layout: Layout) -> bool:
-        """Returns whether the layout's fp16 graph can be turned into a bf16 one as it loads."""
-        return self.device is Device.CUDA and layout is Layout.PAGED and self.precision.bits is not None
-
-    def compiled_kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
-        """Returns the cache types for which a compiled folder has a graph."""
+        if self.converts_to_bf16(layout):
+            return (FloatType.FP16, FloatType.BF16)
         if self.device is Device.CUDA or layout is Layout.DENSE:
             return (self.activations,)
         if self.precision is Precision.FP32:
             return (FloatType.FP32, FloatType.FP16, FloatType.BF16)
         return (FloatType.FP16, FloatType.FP32, FloatType.BF16)
+
+    def converts_to_bf16(self, layout: Layout) -> bool:
+        """Returns whether the layout's fp16 graph can be turned into a bf16 one as it loads."""
+        return self.device is Device.CUDA and layout is Layout.PAGED and self.precision.bits is not None
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class CompiledModel:
-    """A folder of our own graphs, one for each layout and cache type, over one weight file."""
+    """A folder with our own graph of a model, and its weights."""
 
     folder: Path
     target: Target
@@ -139,8 +138,15 @@ class CompiledModel:
     fingerprint: str
     embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
 
+    @property
+    def has_whole_nodes(self) -> bool:
+        """Whether a backend can choose its kernels. Formats 1 and 2 have plain operators instead."""
+        return (self.folder / LAYERS_GRAPH).exists()
+
     def graph(self, layout: Layout, kv_type: FloatType) -> Path:
         """Returns the path of the graph for a layout and cache type."""
+        if self.has_whole_nodes:
+            return self.folder / LAYERS_GRAPH
         return self.folder / graph_name(layout, FloatType.FP16 if self.target.converts_to_bf16(layout) else kv_type)
 
     @property
@@ -201,7 +207,7 @@ Model = CompiledModel | ExportedModel
 
 
 def graph_name(layout: Layout, kv_type: FloatType) -> str:
-    """Returns the file name of a compiled graph."""
+    """Returns the file name of a graph in a folder of format 1 or 2."""
     return f"{layout}-{kv_type}.onnx"
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
-from warmturn_server.runtime.cuda import LIBRARY
+from warmturn_server.runtime.cuda.streams import LIBRARY
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 from warmturn_server.util import cgroup
 

@@ -2,9 +2,9 @@
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
-from warmturn_server.runtime.dense import DenseRunner
-from warmturn_server.runtime.exported import ExportRunner
-from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.dense.exported import ExportRunner
+from warmturn_server.runtime.dense.runner import DenseRunner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Device, FloatType
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.cuda import Direction, compute_stream, copy_stream
+from warmturn_server.runtime.cuda.streams import Direction, compute_stream, copy_stream
 from warmturn_server.runtime.providers import open_smallest_session
 
 _INPUT_ALIGNMENT = 16  # the widest load of a CUDA thread

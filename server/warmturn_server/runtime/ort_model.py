@@ -2,11 +2,8 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
@@ -18,11 +15,15 @@ from warmturn_server.models.compiled_model import (
     Layout,
     Model,
     Output,
+    Target,
     present_name,
 )
-from warmturn_server.runtime import chains, cuda_rewrite, kernels
+from warmturn_server.runtime.backend import Backend
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.cuda import compute_stream
+from warmturn_server.runtime.cpu.backend import CpuBackend
+from warmturn_server.runtime.cuda.backend import CudaBackend
+from warmturn_server.runtime.cuda.streams import compute_stream
+from warmturn_server.runtime.dense.backend import DenseBackend
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import launch_options, open_session, operators_left_to_the_cpu
 
@@ -66,8 +67,11 @@ class OrtModel:
         if model.shape.matrix_state_size:
             self.state_type = FloatType.FP32
         self.run_seconds = 0.0  # spent in ONNX Runtime, or waiting for the device
-        self._packed_weights: Bytes | None = None
-        source = self._rewrite(graph, options) if layout is Layout.PAGED else str(graph)
+        self._more_inputs: dict[str, Bytes] = {}
+        source: str | bytes = str(graph)
+        if is_ours:
+            backend = new_backend(model.target, layout, kv_type, options, is_reference=is_reference)
+            source, self._more_inputs = backend.load(graph).SerializeToString(), backend.more_inputs
         stream = compute_stream(self.device) if layout is Layout.PAGED else None
         self._session = open_session(
             source, self.device, options, may_share_with_cpu=not is_ours, cuda_graphs=cuda_graphs, stream=stream
@@ -96,8 +100,8 @@ class OrtModel:
     def binding(self) -> ort.IOBinding:
         """Returns a new IOBinding, with the packed weights bound if there are any."""
         binding = self._session.io_binding()
-        if (packed := self._packed_weights) is not None:
-            binding.bind_input(chains.WEIGHTS_INPUT, "cpu", 0, np.uint8, packed.shape, packed.ctypes.data)
+        for name, array in self._more_inputs.items():
+            binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
         return binding
 
     def run(self, binding: ort.IOBinding, inputs: Inputs) -> None:
@@ -112,31 +116,14 @@ class OrtModel:
         """Queues a run on the compute stream. A `graph_id` replays that CUDA graph, capturing it the first time."""
         self._session.run_with_iobinding(binding, launch_options(graph_id))
 
-    def _rewrite(self, graph: Path, options: ort.SessionOptions) -> bytes:
-        """Adapts a paged graph to this machine. That happens at load, so that a compiled folder runs on any."""
-        is_on_cpu = self.device is Device.CPU
-        if is_on_cpu:
-            options.register_custom_ops_library(str(kernels.LIBRARY))
-        rewritten = onnx.load(graph, load_external_data=False)
-        places = [e for tensor in rewritten.graph.initializer for e in tensor.external_data if e.key == "location"]
-        # The runtime refuses weights that are a link out of their folder, as those in the Hub's cache are.
-        weights = graph.with_name(places[0].value).resolve()
-        for place in places:
-            place.value = weights.name
-        if is_on_cpu:
-            for node in rewritten.graph.node:
-                if node.op_type == "PagedAttention":
-                    node.attribute.append(onnx.helper.make_attribute("threads", options.intra_op_num_threads))
-            if self.model.target.precision.bits and kernels.has_matmul():
-                self._packed_weights = chains.chain_matmuls(rewritten, weights, options.intra_op_num_threads)
-        else:
-            cuda_rewrite.tune(rewritten.graph)
-            if self.kv_type is not self.model.target.activations:
-                cuda_rewrite.convert_to_bf16(rewritten.graph)
-            for name, value in cuda_rewrite.session_entries(rewritten.graph).items():
-                options.add_session_config_entry(name, value)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
-        return bytes(rewritten.SerializeToString())
+
+def new_backend(
+    target: Target, layout: Layout, kv_type: FloatType, options: ort.SessionOptions, *, is_reference: bool = False
+) -> Backend:
+    """Returns the backend for one load of a compiled graph."""
+    if layout is Layout.DENSE:
+        return DenseBackend(target, kv_type, options, is_reference=is_reference)
+    return (CudaBackend if target.device is Device.CUDA else CpuBackend)(target, kv_type, options)
 
 
 def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:

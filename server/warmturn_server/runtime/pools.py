@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device, FloatType, present_name
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.cuda import Direction, copy_stream
+from warmturn_server.runtime.cuda.streams import Direction, copy_stream
 from warmturn_server.runtime.memory import CacheMemory
 
 _STAGING_BYTES = 64 << 20

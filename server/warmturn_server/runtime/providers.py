@@ -6,7 +6,7 @@ import onnx
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
-from warmturn_server.runtime.cuda import Stream
+from warmturn_server.runtime.cuda.streams import Stream
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 NO_GRAPH = -1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.runtime.sampling_graphs import Method
+from warmturn_server.runtime.cuda.sampling_graphs import Method
 
 
 class PenaltyWindow:

@@ -17,11 +17,11 @@ from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
-from warmturn_server.runtime.cuda import compute_stream
-from warmturn_server.runtime.dense import DenseRunner
-from warmturn_server.runtime.device_sampler import DeviceSampler
+from warmturn_server.runtime.cuda.runner import GpuOptions
+from warmturn_server.runtime.cuda.sampler import DeviceSampler
+from warmturn_server.runtime.cuda.streams import compute_stream
+from warmturn_server.runtime.dense.runner import DenseRunner
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.gpu_runner import GpuOptions
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.recurrent_states import FEWEST_STATES

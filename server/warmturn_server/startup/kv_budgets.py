@@ -11,9 +11,9 @@ from warmturn_server.kv_cache.disk import DiskTier
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device
-from warmturn_server.runtime.cuda import free_gpu_memory
+from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.cuda.streams import free_gpu_memory
 from warmturn_server.runtime.devices import usable_memory
-from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 from warmturn_server.sessions.store.interface import Store

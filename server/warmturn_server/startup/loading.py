@@ -25,8 +25,8 @@ from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
+from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import default_threads
-from warmturn_server.runtime.gpu_runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.layouts import load_model, new_runner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
@@ -119,6 +119,8 @@ class ModelLoader:
         cuda_graphs = self._check_gpu(model, layout, kv_type, options)
         if not self._gpu and self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
+        if isinstance(model, CompiledModel) and not model.has_whole_nodes:
+            log.warning("an older release compiled %s: compile the model again, and it will run faster", model.folder)
         ort_models = [
             load_model(model, layout, kv_type, self._threads, cuda_graphs=cuda_graphs, shares_cores=bool(draft))
         ]

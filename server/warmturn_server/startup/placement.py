@@ -5,7 +5,7 @@ import logging
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import PRECISIONS, Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import Source
-from warmturn_server.runtime import kernels
+from warmturn_server.runtime.cpu import kernels
 from warmturn_server.runtime.devices import GpuInfo, NoGpuError, find_gpu
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,11 @@
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.models.compiler import recurrent
+from warmturn_server.models.compiled_model import Device, FloatType, Precision, Target
+from warmturn_server.models.compiler import nodes
 from warmturn_server.models.compiler.graph import Graph
-from warmturn_server.runtime import kernels
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cpu.backend import CpuBackend
 
 # Key heads and their size, then value heads and theirs.
 SHAPES = [(1, 16, 1, 16), (2, 128, 4, 128), (1, 256, 3, 80)]
@@ -26,12 +28,13 @@ class Case:
     def run(self, library=kernels.LIBRARY):
         graph, (_, key_size, heads, value_size) = Graph(), self._sizes
         names = [graph.input(name, np.float32, [None] * self.inputs[name].ndim) for name in self._names]
-        mixed = recurrent.delta_net_in_place(graph, recurrent.DeltaNet(*names, 0.01), 0, (heads, value_size, key_size))
+        mixed = nodes.add(graph, nodes.DeltaNet("mixed", *names, 0.01, 0, (heads, value_size, key_size)))
         graph.node("Identity", [mixed], [graph.output("output", np.float32, [None, None])])
         options = ort.SessionOptions()
         options.enable_cpu_mem_arena, options.intra_op_num_threads, options.log_severity_level = False, 2, 4
         options.register_custom_ops_library(str(library))
-        return ort.InferenceSession(graph.serialize(), options).run(None, self.inputs)[0]
+        model = CpuBackend(Target(Device.CPU, Precision.FP32), FloatType.FP32, options).expand(graph.proto(), None)
+        return ort.InferenceSession(model.SerializeToString(), options).run(None, self.inputs)[0]
 
     def check(self, library=kernels.LIBRARY):
         (key_heads, key_size, heads, _), x = self._sizes, {n: value.astype(float) for n, value in self.inputs.items()}

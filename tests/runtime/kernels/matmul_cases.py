@@ -2,20 +2,20 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device, FloatType, Layout, Precision, Target
-from warmturn_server.models.compiler import experts
+from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device, FloatType, Precision, Target
+from warmturn_server.models.compiler import experts, nodes
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph
-from warmturn_server.models.compiler.layers import Layers, Variant
 from warmturn_server.models.compiler.weights import WeightFile
 from warmturn_server.models.formats.tensors import Codes, Packing, Tensor
-from warmturn_server.runtime import chains, kernels
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cpu.backend import WEIGHTS_INPUT, CpuBackend
 
 # The input's width and the output's, then the bits, and the gate.
 CASES = list(itertools.product([(32, 32), (80, 7), (200, 49), (1536, 130)], [8, 4], [None, Gate.SILU, Gate.TANH_GELU]))
@@ -42,7 +42,7 @@ def _rows(piece, rows):
     return Codes(piece.codes[rows], piece.scales[rows], piece.offsets[rows])
 
 
-class Rewritten:
+class Expanded:
     """`_build` adds nodes after the input x, and returns the outputs by their widths."""
 
     operators = ("MatMulChain",)
@@ -55,25 +55,21 @@ class Rewritten:
         with tempfile.TemporaryDirectory() as folder:
             with Path(folder, WEIGHTS_FILE).open("wb") as file:
                 self._weights = WeightFile(file, int)
-                target, variant = Target(Device.CPU, Precision.INT8), Variant(Layout.PAGED, FloatType.FP32)
-                self._layers = Layers(None, self._weights, target, variant, ())
-                self._layers.graph = graph
                 for value, size in self._build(graph.input("x", np.float32, ["rows", width])).items():
                     graph.node("Identity", [value], [graph.output(f"{value}.out", np.float32, ["rows", size])])
-            model = onnx.load_from_string(graph.serialize())
-            packed = chains.chain_matmuls(model, Path(folder, WEIGHTS_FILE), threads)
-        self.packed = packed.copy()  # exactly its size, for the sanitizer
+            options = ort.SessionOptions()
+            options.enable_cpu_mem_arena, options.intra_op_num_threads = False, threads
+            backend = CpuBackend(Target(Device.CPU, Precision.INT8), FloatType.FP32, options)
+            model = backend.expand(graph.proto(), Path(folder, WEIGHTS_FILE))
+        self.packed = backend.more_inputs[WEIGHTS_INPUT].copy()  # exactly its size, for the sanitizer
         self.chain_lengths = [a.i for node in model.graph.node for a in node.attribute if a.name == "count"]
         assert {node.op_type for node in model.graph.node} == {*self.operators, "Identity"}
-        model.opset_import.append(onnx.helper.make_opsetid("warmturn", 1))
         model.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "size"
-        options = ort.SessionOptions()
         options.register_custom_ops_library(str(library))
-        options.enable_cpu_mem_arena, options.intra_op_num_threads = False, threads
         self._session = ort.InferenceSession(model.SerializeToString(), options)
 
     def run(self, x):
-        return self._session.run(None, {"x": x, chains.WEIGHTS_INPUT: self.packed})
+        return self._session.run(None, {"x": x, WEIGHTS_INPUT: self.packed})
 
     def _weight(self, array):
         self._weights._write(name := f"weight.{len(self._weights._written)}", array.shape, array.dtype, [array])
@@ -91,19 +87,18 @@ class Rewritten:
         bias = self._random.normal(0, 1, columns).astype(np.float32)
         self._matrices.append((codes.floats(), bias))
         tensor = Tensor(Path(), f"matrix.{len(self._matrices)}", matrix.shape, lambda rows: _rows(codes, rows), packing)
-        return self._weights.quantized([tensor], packing, FloatType.FP32), self._weight(bias)
+        _, *parts = self._weights.quantized([tensor], packing, FloatType.FP32)
+        qweight, scales, offsets = (self._graph.weight(part) if part else "" for part in parts)
+        return nodes.Matrix(width, columns, qweight, self._weight(bias), packing.bits, scales, offsets)
+
+    def _add(self, kind, *fields):
+        return nodes.add(self._graph, kind(self._graph.fresh_name("output"), *fields))
 
     def _matmul(self, x, width, columns):
-        weight, bias = self._matrix(width, columns)
-        return self._layers._quantized_matmul(x, width, weight, [bias])
-
-    def _experts(self, width, columns):
-        (packing, *parts), bias = self._matrix(width, columns)
-        qweight, scales, offsets = (self._graph.weight(part) if part else "" for part in parts)
-        return experts.Matrices(qweight, scales, bias, offsets, packing.bits)
+        return self._add(nodes.Linear, x, self._matrix(width, columns))
 
     def _gated(self, x, width, columns):
-        return self._gate.apply(self._graph, *(self._matmul(x, width, columns) for _ in range(2)))
+        return self._add(nodes.GatedLinear, x, self._matrix(width, columns), self._matrix(width, columns), self._gate)
 
     def _multiply(self, x, *matrices):
         blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), -1, 32)
@@ -122,7 +117,7 @@ class Rewritten:
         return x, whole
 
 
-class QuantizedLinear(Rewritten):
+class QuantizedLinear(Expanded):
     def __init__(self, shape, bits, gate, library=kernels.LIBRARY):
         self._columns, self._gate = shape[1], gate
         super().__init__(shape[0], bits, library)
@@ -136,7 +131,7 @@ class QuantizedLinear(Rewritten):
         np.testing.assert_allclose(actual, self._multiply(x, *self._matrices), atol=tolerance)
 
 
-class Layer(Rewritten):
+class Layer(Expanded):
     """What lies between two attentions. It outputs its end, the residual stream, and the values named in `taps`."""
 
     def __init__(self, *arguments, taps=(), **options):
@@ -153,10 +148,8 @@ class Layer(Rewritten):
 
     def _add_norm(self, x, residual):
         self._gains.append(gain := self._random.normal(1, 0.3, self.width).astype(np.float32))
-        outputs = [self._graph.fresh_name("normalized"), "", "", self._graph.fresh_name("sum")]
-        operator = "com.microsoft::SkipSimplifiedLayerNormalization"
-        self._graph.node(operator, [x, residual, self._weight(gain)], outputs, epsilon=0.5)
-        return outputs[0], outputs[3]
+        total = self._graph.fresh_name("sum")
+        return self._add(nodes.AddNorm, total, x, residual, self._weight(gain), 0.5), total
 
     def check(self):
         def norm(x, gain):
@@ -171,7 +164,7 @@ class Layer(Rewritten):
         return actual[:2]
 
 
-class Mixture(Rewritten):
+class Mixture(Expanded):
     """A router and its experts. It outputs the mixture and the router's logits."""
 
     operators = ("MatMulChain", "Experts")
@@ -182,9 +175,11 @@ class Mixture(Rewritten):
 
     def _build(self, x):
         spec, logits = self._spec, self._matmul(x, self.width, self._spec.count)
-        up = self._experts(spec.width, spec.count * 2 * spec.inner_width)
-        down = self._experts(spec.inner_width, spec.count * spec.width)
-        mixed = experts.loop(self._graph, experts.Mixture(spec, x, logits, up, down, 8), FloatType.FP32)
+        up, down = (
+            replace(self._matrix(width, spec.count * columns), columns=columns)
+            for width, columns in ((spec.width, 2 * spec.inner_width), (spec.inner_width, spec.width))
+        )
+        mixed = self._add(nodes.Mixture, x, logits, spec, up, down)
         return {mixed: spec.width, logits: spec.count}
 
     def check(self):

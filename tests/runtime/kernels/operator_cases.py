@@ -15,7 +15,7 @@ import onnxruntime as ort
 from tests.runtime.kernels import delta_net_cases, matmul_cases, sampling_cases
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.models.compiler.graph import Graph
-from warmturn_server.runtime import kernels
+from warmturn_server.runtime.cpu import kernels
 
 BLOCK = 16
 # (cached, new) tokens of each sequence: on, before and after the edges of blocks, spans and tasks.

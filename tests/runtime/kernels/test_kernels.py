@@ -11,9 +11,9 @@ import pytest
 from tests.runtime.kernels import delta_net_cases, sampling_cases
 from tests.runtime.kernels.operator_cases import BAD_INPUTS, SHAPES, WINDOWS, Case, refusal
 from tests.support.logits import compile_model, runner_for
-from warmturn_server.runtime import kernels
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
-from warmturn_server.runtime.kernels.build import SOURCES, BuildError, build
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cpu.kernels.build import SOURCES, BuildError, build
 
 
 @pytest.fixture(params=kernels.vector_paths())
@@ -88,7 +88,7 @@ def test_a_library_from_older_sources_is_named(tmp_path, monkeypatch):
 
 def test_any_edit_of_the_sources_makes_the_library_stale(tmp_path, monkeypatch):
     shutil.copytree(SOURCES, tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr("warmturn_server.runtime.kernels.build.SOURCES", tmp_path)
+    monkeypatch.setattr("warmturn_server.runtime.cpu.kernels.build.SOURCES", tmp_path)
     assert kernels.why_unavailable() is None
     (tmp_path / "matmul.h").write_text((SOURCES / "matmul.h").read_text().replace("BLOCK = 32", "BLOCK = 64"))
     assert "older sources" in kernels.why_unavailable()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.runtime.kernels.operator_cases import RAGGED, Case
-from warmturn_server.runtime import kernels
-from warmturn_server.runtime.kernels.build import SOURCES
+from warmturn_server.runtime.cpu import kernels
+from warmturn_server.runtime.cpu.kernels.build import SOURCES
 
 
 @pytest.fixture(scope="module")

@@ -1,16 +1,14 @@
 import itertools
 
 import numpy as np
-import onnx
 import pytest
 
 from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, PACKINGS, Layer, Mixture, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import layers
-from warmturn_server.models.compiler.graph import Graph
 from warmturn_server.models.formats.tensors import Packing
-from warmturn_server.runtime import chains, kernels
+from warmturn_server.runtime.cpu import kernels
 from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 
@@ -64,14 +62,6 @@ def test_a_number_that_is_not_finite_reaches_its_own_row_alone(vector_path, bad)
     x[0, 70] = bad
     assert np.isfinite(QuantizedLinear((80, 7), 8, None).run(x)[0]).sum(axis=1).tolist() == [0, 7]
     assert np.isfinite(Layer(80, 8).run(x)[0]).sum(axis=1).tolist() == [0, 50]
-
-
-@pytest.mark.parametrize(("more_inputs", "block_size"), [(["zero_points"], 32), (["", "groups"], 32), ([], 128)])
-def test_a_zero_point_or_a_block_size_is_never_ignored(tmp_path, more_inputs, block_size):
-    graph, inputs = Graph(), ["x", "qweight", "scales", *more_inputs]
-    graph.node("com.microsoft::MatMulNBits", inputs, K=128, N=32, bits=4, block_size=block_size)
-    with pytest.raises(ValueError, match="has zero points or a block size"):
-        chains.chain_matmuls(onnx.load_from_string(graph.serialize()), tmp_path, 1)
 
 
 def test_weights_that_are_too_short_are_refused():

@@ -11,7 +11,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from warmturn_server.models.compiler.graph import Graph, element_type
-from warmturn_server.runtime.kernels.build import SOURCES
+from warmturn_server.runtime.cpu.kernels.build import SOURCES
 
 PROBE = Path(__file__).with_name("ort_api_probe.c")
 DTYPES = [np.float32, np.uint8, np.int32, np.float16, ml_dtypes.bfloat16, np.int64]

@@ -46,7 +46,7 @@ class GraniteHybrid(Granite):
 
     def mlp(self, layers: Layers, x: str, index: int) -> str:
         module, mlp_width = f"model.layers.{index}.shared_mlp", self.config.count("shared_intermediate_size")
-        gated = self.gate.apply(layers.graph, *layers.linear_halves(x, self.width, f"{module}.input_linear", mlp_width))
+        gated = layers.gated_halves(x, self.width, f"{module}.input_linear", mlp_width, self.gate)
         shared = layers.linear(gated, mlp_width, {f"{module}.output_linear": self.width}, scale=self.branch_scale)
         if not (spec := self.experts):
             return shared

@@ -106,9 +106,9 @@ class Llama:
         """Adds a block's token mixer: the part that looks at earlier tokens, which here is attention."""
         module, names = f"model.layers.{index}.self_attn", self.names
         qkv = self.project(layers, x, module)
-        if norms := [f"{module}.{name}" for name in names.head_norms]:
-            qkv = layers.normalize_heads(qkv, norms, self.heads, self.epsilon)
-        mixed = layers.attend(qkv, index, self.rotary(index), names.sinks and f"{module}.{names.sinks}")
+        modules = [f"{module}.{name}" for name in names.head_norms]
+        norms = layers.head_norms(modules, self.heads, self.epsilon) if modules else None
+        mixed = layers.attend(qkv, index, self.rotary(index), names.sinks and f"{module}.{names.sinks}", norms)
         output = {f"{module}.{names.attention_output}": self.width}
         return layers.linear(mixed, self.heads.q_width, output, scale=self.branch_scale)
 

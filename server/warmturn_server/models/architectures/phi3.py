@@ -25,5 +25,5 @@ class Phi3(Llama):
 
     def mlp(self, layers: Layers, x: str, index: int) -> str:
         module, inner_width = f"model.layers.{index}.mlp", self.config.count("intermediate_size")
-        halves = layers.linear_halves(x, self.width, f"{module}.gate_up_proj", inner_width)
-        return layers.linear(self.gate.apply(layers.graph, *halves), inner_width, {f"{module}.down_proj": self.width})
+        gated = layers.gated_halves(x, self.width, f"{module}.gate_up_proj", inner_width, self.gate)
+        return layers.linear(gated, inner_width, {f"{module}.down_proj": self.width})

@@ -8,7 +8,7 @@ CLAMP_LIMIT, CLAMPED_SLOPE = 7.0, 1.702
 
 
 class Gate(IntEnum):
-    """How an MLP combines its gate and its value. runtime/kernels/matmul.h has the same numbers."""
+    """How an MLP combines its gate and its value. runtime/cpu/kernels/matmul.h has the same numbers."""
 
     SILU = 1
     TANH_GELU = 2

@@ -7,35 +7,31 @@ from pathlib import Path
 
 from warmturn_server.models import architectures
 from warmturn_server.models.compiled_model import (
+    LAYERS_GRAPH,
     REFERENCE_GRAPH,
     WEIGHTS_FILE,
     CompiledModel,
     FloatType,
-    Layout,
     Target,
-    graph_name,
 )
 from warmturn_server.models.compiler import weights
-from warmturn_server.models.compiler.layers import Layers, Variant
+from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.util.progress import byte_progress
 
 
 def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path) -> CompiledModel:
-    """Writes the weight file, and a graph for every layout and cache type. Graphs are small beside the weights."""
+    """Writes the weight file, and the model's graph and its reference over it."""
     architecture = architectures.for_config(checkpoint.config)
-    variants = {
-        graph_name(layout, kv): Variant(layout, kv) for layout in Layout for kv in target.compiled_kv_types(layout)
-    }
-    variants[REFERENCE_GRAPH] = Variant(Layout.DENSE, FloatType.FP32, is_reference=True)
+    graphs = {LAYERS_GRAPH: target.activations, REFERENCE_GRAPH: FloatType.FP32}
     total = sum(path.stat().st_size for path in checkpoint.weight_files)
     with (
         (folder / WEIGHTS_FILE).open("wb") as file,
         byte_progress(f"Compiling for {target.device}, {target.precision}", total) as advance,
     ):
         weight_file = weights.WeightFile(file, lambda count: advance(count * total // max(1, checkpoint.num_weights)))
-        for name, variant in variants.items():
-            layers = Layers(checkpoint, weight_file, target, variant, architecture.cache_specs)
+        for name, floats in graphs.items():
+            layers = Layers(checkpoint, weight_file, target, floats, architecture.cache_specs)
             architecture.build(layers)
             (folder / name).write_bytes(layers.graph.serialize())
     return CompiledModel(folder, target, architecture.shape, fingerprint)

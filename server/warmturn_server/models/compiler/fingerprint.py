@@ -7,30 +7,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from warmturn_server.models import architectures
-from warmturn_server.models.compiled_model import Device, Precision, Target
-from warmturn_server.models.formats import quantization_config
+from warmturn_server.models.compiled_model import Target
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.models.formats.lora import ADAPTER_CONFIG
 from warmturn_server.util.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different graphs or weights. That outdates all saved caches.
-COMPILER_VERSION = 2
-_ONCE_MISREAD = ("gptq", "compressed-tensors", "fp8", "fbgemm_fp8")  # earlier compiles of these may be wrong
+COMPILER_VERSION = 4
 
 
 def of_checkpoint(checkpoint: Checkpoint, target: Target, data_dir: Path) -> str:
     """Returns the fingerprint of a checkpoint's compiled model."""
-    config: object = checkpoint.config.values
-    if architectures.for_config(checkpoint.config).shape.window:  # format 1 kept all of these models' blocks
-        config = [config, "window group"]
-    if target == Target(Device.CPU, Precision.INT4):  # earlier compilers gave these weights no offsets
-        config = [config, "offsets"]
-    if quantization_config.read(checkpoint.config).get("quant_method") in _ONCE_MISREAD:
-        config = [config, "makers' packing"]
-    if any(path.name == ADAPTER_CONFIG for path in checkpoint.weight_files):  # a tied head once missed its changes
-        config = [config, "tied changes"]
-    return fingerprint(checkpoint.weight_files, config, target, data_dir)
+    return fingerprint(checkpoint.weight_files, checkpoint.config.values, target, data_dir)
 
 
 def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:

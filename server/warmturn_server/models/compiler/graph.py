@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-_OPSETS = {"": 21, "com.microsoft": 1, "warmturn": 1}
+LAYERS_DOMAIN = "warmturn.layers"
+_OPSETS = {"": 21, "com.microsoft": 1, "warmturn": 1, LAYERS_DOMAIN: 1}
 _IR_VERSION = 10
 
-Shape = Sequence[int | str]
+Shape = Sequence[int | str | None]
 
 
 def element_type(dtype: DTypeLike) -> int:
@@ -22,13 +23,24 @@ class Graph:
     """An ONNX graph under construction. Each method returns the name of the value that it adds."""
 
     def __init__(self, prefix: str = "") -> None:
-        """The body of a loop needs a `prefix`, since it shares its names with the graph around it."""
+        """A `prefix` keeps its names apart from those of a graph around it, or of the one that it is made from."""
         self._prefix = prefix
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._outputs: list[onnx.ValueInfoProto] = []
         self._shapes: list[onnx.ValueInfoProto] = []
         self._initializers: dict[str, onnx.TensorProto] = {}
+
+    def adopt_values(self, other: onnx.GraphProto) -> None:
+        """Takes another graph's inputs, outputs, shapes and initializers."""
+        self._inputs |= {item.name: item for item in other.input}
+        self._outputs += other.output
+        self._shapes += other.value_info
+        self._initializers |= {tensor.name: tensor for tensor in other.initializer}
+
+    def adopt_node(self, node: onnx.NodeProto) -> None:
+        """Adds another graph's node as it is."""
+        self._nodes.append(node)
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         """Adds an input, unless the graph has it already."""
@@ -87,9 +99,9 @@ class Graph:
         self.node("Split", [x, self.integers(*widths)], parts, axis=1)
         return parts
 
-    def describe_last_node(self, key: str, value: str) -> None:
-        """Attaches metadata, for a rewrite as the graph loads."""
-        self._nodes[-1].metadata_props.add(key=key, value=value)
+    def name_last_output(self, name: str) -> None:
+        """Renames the first output of the node that was just added."""
+        self._nodes[-1].output[0] = name
 
     def proto(self) -> onnx.GraphProto:
         """Returns the graph, for a model or for the body of a loop."""
@@ -98,10 +110,14 @@ class Graph:
             self._nodes, "model", inputs, self._outputs, initializers, value_info=self._shapes
         )
 
-    def serialize(self) -> bytes:
-        """Returns the graph as the bytes of an ONNX file."""
-        graph = self.proto()
+    def model(self) -> onnx.ModelProto:
+        """Returns the graph as a whole model."""
         domains = sorted({node.domain for node in self._nodes} | {""})
         opsets = [onnx.helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains]
-        model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="warmturn")
-        return bytes(model.SerializeToString())
+        return onnx.helper.make_model(
+            self.proto(), opset_imports=opsets, ir_version=_IR_VERSION, producer_name="warmturn"
+        )
+
+    def serialize(self) -> bytes:
+        """Returns the graph as the bytes of an ONNX file."""
+        return bytes(self.model().SerializeToString())

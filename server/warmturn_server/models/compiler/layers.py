@@ -1,7 +1,6 @@
 """The layers that architectures are made of. Activations are [tokens, width]: all sequences in one row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, zip_longest
 from typing import Any
@@ -12,12 +11,12 @@ from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, RecurrentSpec, SharedSpec, window_group
-from warmturn_server.models.compiled_model import Device, FloatType, Layout, Output, Target
-from warmturn_server.models.compiler import attention, experts, quantize, recurrent
+from warmturn_server.models.compiled_model import Device, FloatType, Output, Target
+from warmturn_server.models.compiler import experts, nodes, quantize, recurrent
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph, element_type
 from warmturn_server.models.compiler.rotary import Rotary
-from warmturn_server.models.compiler.weights import QuantizedWeight, WeightFile, packing_for
+from warmturn_server.models.compiler.weights import WeightFile, packing_for
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.tensors import Packing, Tensor
 
@@ -25,21 +24,13 @@ from warmturn_server.models.formats.tensors import Packing, Tensor
 _VOCABULARY_BITS = 8
 
 
-@dataclass(frozen=True)
-class Variant:
-    """One of the graphs over a target's weights."""
-
-    layout: Layout
-    kv_type: FloatType
-    is_reference: bool = False  # computes in fp32, whatever the weights are stored as
-
-
 class Layers:
     """Adds layers to one graph. Methods take the checkpoint's module names, without `.weight`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: WeightFile, target: Target, variant: Variant, specs: Sequence[CacheSpec]
+        self, checkpoint: Checkpoint, weights: WeightFile, target: Target, floats: FloatType, specs: Sequence[CacheSpec]
     ) -> None:
+        """The graph computes in `floats`, whatever the weights are stored as."""
         self._specs = specs
         self._rotaries: dict[tuple[bytes, float], int] = {}  # numbered, so that layers share their tables
         self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
@@ -47,9 +38,8 @@ class Layers:
         self.checkpoint = checkpoint
         self._weights = weights
         self._target = target
-        self._variant = variant
         self._stored = target.activations
-        self._floats = FloatType.FP32 if variant.is_reference else self._stored
+        self._floats = floats
 
     def embed(self, module: str, vocab_size: int, width: int) -> str:
         """Adds the token embedding, and the `input_ids` input."""
@@ -95,7 +85,7 @@ class Layers:
 
     def matmul(self, x: str, *parts: Tensor) -> str:
         """Adds one matmul by these matrices, stacked."""
-        return self._matmul(x, parts, [], self._target.precision.bits)
+        return self._matmul(x, parts, "", self._target.precision.bits)
 
     def exact_linear(self, x: str, in_width: int, modules: Mapping[str, int]) -> str:
         """Like `linear`, but never quantized: for routers and gates, which are small and decide much."""
@@ -104,7 +94,8 @@ class Layers:
 
     def gated_mlp(self, x: str, width: int, modules: Sequence[str], inner: int, gate: Gate, scale: float = 1) -> str:
         """Adds an MLP whose `modules` are its gate, its value and its output."""
-        gated = gate.apply(self.graph, *(self.linear(x, width, {module: inner}) for module in modules[:2]))
+        parts = [self.checkpoint.tensor(f"{module}.weight", inner, width) for module in modules[:2]]
+        gated = self._gated_linear(x, parts, [self._bias({module: inner}) for module in modules[:2]], gate)
         return self.linear(gated, inner, {modules[2]: width}, scale=scale)
 
     def mix_experts(self, x: str, router_logits: str, spec: experts.Experts, weights: experts.ExpertWeights) -> str:
@@ -114,20 +105,19 @@ class Layers:
             raise StartupError("on CUDA, quantized experts need widths that are multiples of 64: use --precision bf16")
         matrices = []
         for tensor, bias in zip_longest((weights.up, weights.down), weights.biases):
+            sizes = tensor.shape[1], tensor.shape[0] // spec.count
             bias_name = graph.weight(self._weights.floats([bias], stored)) if bias else ""
             if not bits:
                 floats = experts.by_expert(self._weights.floats([tensor], stored), spec.count)
-                matrices.append(experts.Matrices(graph.weight(floats), bias=bias_name))
+                matrices.append(nodes.Matrix(*sizes, graph.weight(floats), bias_name))
                 continue
             packing = packing_for(tensor, bits, self._target.device)
             if self._target.device is Device.CUDA or packing.input_order:  # QMoE has one width, and no offsets
                 packing = Packing(bits)
             _, *parts = self._weights.quantized([tensor], packing, stored)
             qweight, scales, offsets = (graph.weight(experts.by_expert(p, spec.count)) if p else "" for p in parts)
-            matrices.append(experts.Matrices(qweight, scales, bias_name, offsets, packing.bits))
-        mixture = experts.Mixture(spec, x, router_logits, matrices[0], matrices[1], bits)
-        is_fp32 = self._floats is FloatType.FP32
-        mixed = experts.loop(graph, mixture, stored) if is_fp32 else experts.fused(graph, mixture)
+            matrices.append(nodes.Matrix(*sizes, qweight, bias_name, packing.bits, scales, offsets))
+        mixed = nodes.add(graph, nodes.Mixture(graph.fresh_name("experts"), x, router_logits, spec, *matrices))
         return graph.declare(mixed, self._floats.dtype, [graph.fresh_name("rows"), spec.width])
 
     def sigmoid_routing(self, logits: str, bias: str | None, count: int, top_k: int) -> str:
@@ -141,10 +131,10 @@ class Layers:
         logs = graph.node("Log", [graph.node("Max", [scores, graph.scalar(1e-30)])])
         return graph.cast(graph.node("Where", [is_chosen, logs, graph.scalar(-1e4)]), np.float32, floats)
 
-    def linear_halves(self, x: str, in_width: int, module: str, width: int) -> list[str]:
-        """Adds a matmul for each half of a module without a bias that stacks two, each `width` wide."""
+    def gated_halves(self, x: str, in_width: int, module: str, width: int, gate: Gate) -> str:
+        """Adds the first half of an MLP from a module without a bias that stacks its gate and its value."""
         whole = self.checkpoint.tensor(f"{module}.weight", 2 * width, in_width)
-        return [self.matmul(x, whole.rows(first, width)) for first in (0, width)]
+        return self._gated_linear(x, [whole.rows(first, width) for first in (0, width)], ["", ""], gate)
 
     def scale(self, x: str, factor: float) -> str:
         """Multiplies by a constant. A factor of 1 adds no node."""
@@ -171,13 +161,18 @@ class Layers:
         """
         graph, head = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         bits = self._target.precision.bits and _VOCABULARY_BITS
-        scores = self._matmul(self.scale(x, scale / (cap or 1)), [head], self._bias({module: vocab_size}), bits)
+        logits = graph.output(Output.LOGITS.value, np.float32, ["rows", vocab_size])
+        # A cast from fp32 to fp32 would copy them.
+        is_direct = self._floats is FloatType.FP32 and not cap
+        scaled, bias = self.scale(x, scale / (cap or 1)), self._bias({module: vocab_size})
+        scores = self._matmul(scaled, [head], bias, bits, logits if is_direct else "")
         if cap:
             bent = graph.node("Tanh", [graph.cast(scores, self._floats.dtype, np.float32)])
-            scores = graph.node("Mul", [bent, graph.scalar(cap)])
-        for value, name, size in ((scores, Output.LOGITS, vocab_size), (x, Output.HIDDEN_STATES, width)):
-            output = self.graph.output(name.value, np.float32, ["rows", size])
-            self.graph.node("Cast", [value], [output], to=element_type(np.float32))
+            graph.node("Mul", [bent, graph.scalar(cap)], [logits])
+        elif not is_direct:
+            graph.node("Cast", [scores], [logits], to=element_type(np.float32))
+        hidden_states = graph.output(Output.HIDDEN_STATES.value, np.float32, ["rows", width])
+        graph.node("Cast", [x], [hidden_states], to=element_type(np.float32))
 
     def rms_norm(self, x: str, module: str | None, width: int, epsilon: float) -> str:
         """Adds an RMS norm. Without a module, it has no gain."""
@@ -186,13 +181,16 @@ class Layers:
 
     def add_rms_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
         """Adds `x` to the residual stream. Returns the RMS-normalized sum, and the sum."""
-        inputs = [x, residual, self._gain(module, width)]
-        return self._add_and_normalize("SkipSimplifiedLayerNormalization", inputs, epsilon)
+        gain = self._gain(module, width)
+        node = nodes.AddNorm(*self._norm_outputs(), x, residual, gain, epsilon)
+        return nodes.add(self.graph, node), node.sum
 
     def add_layer_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
         """Adds `x` to the residual stream. Returns the layer-normalized sum, and the sum."""
         inputs = [x, residual, self._vector(f"{module}.weight", width), self._vector(f"{module}.bias", width)]
-        return self._add_and_normalize("SkipLayerNormalization", inputs, epsilon)
+        normalized, total = self._norm_outputs()
+        self.graph.node("com.microsoft::SkipLayerNormalization", inputs, [normalized, "", "", total], epsilon=epsilon)
+        return normalized, total
 
     def tanh_gelu(self, x: str) -> str:
         """Adds GELU in its tanh approximation."""
@@ -202,35 +200,30 @@ class Layers:
         """RMS-normalizes every `size` columns, such as each head, apart."""
         return self.graph.reshape(self.rms_norm(self.graph.reshape(x, size), module, size, epsilon), width)
 
-    def normalize_heads(self, qkv: str, modules: Sequence[str], heads: Heads, epsilon: float) -> str:
-        """RMS-normalizes each query head with the first of `modules`, and each key head with the second."""
-        widths = heads.q_width, heads.kv_width
-        *parts, values = self.graph.split(qkv, *widths, heads.kv_width)
-        normalized = [
-            self.rms_norm_each(part, module, heads.size, width, epsilon)
-            for part, module, width in zip(parts, modules, widths, strict=True)
-        ]
-        return self.graph.node("Concat", [*normalized, values], axis=1)
+    def head_norms(self, modules: Sequence[str], heads: Heads, epsilon: float) -> nodes.HeadNorms:
+        """Returns, for `attend`, the RMS norms of each query head and each key head, which are the two `modules`."""
+        return nodes.HeadNorms(self._gain(modules[0], heads.size), self._gain(modules[1], heads.size), epsilon)
 
-    def attend(self, qkv: str, layer: int, rotary: Rotary, sinks: str | None = None) -> str:
+    def attend(
+        self, qkv: str, layer: int, rotary: Rotary, sinks: str | None = None, norms: nodes.HeadNorms | None = None
+    ) -> str:
         """Adds causal attention with rotary embedding over the layer's KV cache. `qkv` has all three side by side.
 
         `sinks` is the full name of a tensor with a score for each head, which joins the softmax and has no value.
         """
         owner = own.source if isinstance(own := self._specs[layer], SharedSpec) else layer
-        spec, layout = self._specs[owner], self._variant.layout
+        spec = self._specs[owner]
         assert isinstance(spec, AttentionSpec)
         number = self._rotaries.setdefault((rotary.frequencies.tobytes(), rotary.amplitude), len(self._rotaries))
-        tables = [
+        cos, sin = (
             self._computed(f"rotary{number or ''}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)
-        ]
-        frees_blocks = layout is Layout.PAGED and owner in window_group(self._specs, rotary.context_length)
-        site = attention.Site(
-            *(self.graph, self._target, self._variant.kv_type, spec.heads, layer, owner, spec.window, frees_blocks),
-            *(qkv, tables, self._vector(sinks, spec.heads.count) if sinks else ""),
         )
-        mixed = attention.kernel(self._target.device, layout)(site)
-        return self.graph.declare(mixed, self._floats.dtype, ["tokens", spec.heads.q_width])
+        scores = self._vector(sinks, spec.heads.count) if sinks else ""
+        node = nodes.Attention(
+            *(self.graph.fresh_name("attention"), qkv, spec.heads, layer, owner, spec.window),
+            *(owner in window_group(self._specs, rotary.context_length), cos, sin, scores, norms),
+        )
+        return self.graph.declare(nodes.add(self.graph, node), self._floats.dtype, ["tokens", spec.heads.q_width])
 
     def convolve(self, x: str, layer: int, module: str) -> str:
         """Adds a causal depthwise convolution, with its state."""
@@ -245,7 +238,7 @@ class Layers:
         stored = FloatType.FP32 if spec.matrices else self._floats
         total = recurrent.convolve(self.graph, x, layer, spec.conv_width, self._floats, stored, taps)
         bias = self._bias({module: spec.conv_width})
-        return self.graph.node("Add", [total, *bias]) if bias else total
+        return self.graph.node("Add", [total, bias]) if bias else total
 
     def delta_net(self, qkv: str, decay: str, beta: str, gate: str, layer: int, module: str, epsilon: float) -> str:
         """Adds a gated delta net with its state, then the norm of each head, times silu(gate)."""
@@ -254,55 +247,46 @@ class Layers:
         assert spec.matrices
         a_log, dt_bias = (self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias"))
         gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
-        net = recurrent.DeltaNet(qkv, decay, beta, gate, a_log, dt_bias, gain, epsilon)
-        has_our_kernels = self._target.device is Device.CPU and self._variant.layout is Layout.PAGED
-        add = recurrent.delta_net_in_place if has_our_kernels else recurrent.delta_net
-        return add(self.graph, net, layer, spec.matrices)
+        values = self.graph.fresh_name("delta_net"), qkv, decay, beta, gate, a_log, dt_bias, gain
+        return nodes.add(self.graph, nodes.DeltaNet(*values, epsilon, layer, tuple(spec.matrices)))
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""
         return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
 
-    def _matmul(self, x: str, parts: Sequence[Tensor], bias: list[str], bits: int | None) -> str:
-        if not bits:
-            weight = self._constant(self._weights.floats(parts, self._stored))
-            return self.graph.node("Gemm", [x, weight, *bias], transB=1)
-        runs = [
-            (packing, list(run))
-            for packing, run in groupby(parts, partial(packing_for, bits=bits, device=self._target.device))
-        ]
-        weights = [self._weights.quantized(run, packing, self._stored) for packing, run in runs]
-        multiply = partial(self._quantized_matmul, x, parts[0].shape[1])
-        if len(weights) == 1:
-            return multiply(weights[0], bias)
-        joined = self.graph.node("Concat", [multiply(weight, []) for weight in weights], axis=1)
-        return self.graph.node("Add", [joined, *bias]) if bias else joined
-
-    def _quantized_matmul(self, x: str, width: int, weight: QuantizedWeight, bias: list[str]) -> str:
-        graph, packing = self.graph, weight.packing
-        if packing.input_order:
-            order = onnx.numpy_helper.from_array(
-                np.frombuffer(packing.input_order, np.int32), graph.fresh_name("order")
+    def _matmul(self, x: str, parts: Sequence[Tensor], bias: str, bits: int | None, output: str = "") -> str:
+        """Adds a linear for each run of `parts` that have one packing."""
+        graph = self.graph
+        runs = [list(run) for _, run in groupby(parts, partial(self._packing, bits=bits))]
+        if len(runs) > 1:
+            joined = graph.node("Concat", [self._matmul(x, run, "", bits) for run in runs], axis=1)
+            return graph.node("Add", [joined, bias]) if bias else joined
+        if (packing := self._packing(parts[0], bits)) and packing.input_order:
+            order = np.frombuffer(packing.input_order, np.int32)
+            x = graph.node(
+                "Gather", [x, graph.weight(onnx.numpy_helper.from_array(order, graph.fresh_name("order")))], axis=1
             )
-            x = graph.node("Gather", [x, graph.weight(order)], axis=1)
-        multiplies_in_int8 = self._target.device is Device.CPU and not self._variant.is_reference
-        product = graph.node(
-            "com.microsoft::MatMulNBits",
-            [x, graph.weight(weight.qweight), self._constant(weight.scales), *(["", "", *bias] if bias else [])],
-            K=width,
-            N=weight.qweight.dims[0],
-            bits=packing.stored_bits,
-            block_size=packing.group_size,
-            accuracy_level=4 if multiplies_in_int8 else 0,
-        )
-        if not weight.offsets:
-            return product
-        # The operator's own float zero points are 100 times slower on a CPU, and 8 bits have none. So the offsets
-        # multiply the sums of the inputs' groups. runtime/chains.py folds these nodes into our kernel.
-        size = packing.group_size
-        ones = self._computed(f"ones.1x{size}", lambda: np.ones((1, size)))
-        sums = graph.reshape(graph.node("Gemm", [graph.reshape(x, size), ones], transB=1), width // size)
-        return graph.node("Gemm", [sums, self._constant(weight.offsets), product], transB=1)
+        matrix = self._matrix(parts, bias, packing)
+        return nodes.add(graph, nodes.Linear(output or graph.fresh_name("linear"), x, matrix))
+
+    def _gated_linear(self, x: str, parts: Sequence[Tensor], biases: Sequence[str], gate: Gate) -> str:
+        bits, pairs = self._target.precision.bits, list(zip(parts, biases, strict=True))
+        packing, other = (self._packing(part, bits) for part in parts)
+        if packing != other or (packing and packing.input_order):
+            return gate.apply(self.graph, *(self._matmul(x, [part], bias, bits) for part, bias in pairs))
+        gates, values = (self._matrix([part], bias, packing) for part, bias in pairs)
+        return nodes.add(self.graph, nodes.GatedLinear(self.graph.fresh_name("gated"), x, gates, values, gate))
+
+    def _packing(self, tensor: Tensor, bits: int | None) -> Packing | None:
+        return packing_for(tensor, bits, self._target.device) if bits else None
+
+    def _matrix(self, parts: Sequence[Tensor], bias: str, packing: Packing | None) -> nodes.Matrix:
+        sizes = parts[0].shape[1], sum(part.shape[0] for part in parts)
+        if not packing:
+            return nodes.Matrix(*sizes, self._constant(self._weights.floats(parts, self._stored)), bias)
+        _, qweight, scales, offsets = self._weights.quantized(parts, packing, self._stored)
+        factors = self._constant(scales), self._constant(offsets) if offsets else ""
+        return nodes.Matrix(*sizes, self.graph.weight(qweight), bias, packing.bits, *factors)
 
     def _nibbles(self, pairs: str, num_groups: int) -> str:
         """Unpacks bytes that are given as floats into [rows, groups, 32]. CUDA has no bit operators."""
@@ -311,15 +295,13 @@ class Layers:
         both = graph.node("Concat", [graph.node("Sub", [pairs, self.scale(high, 16)]), high], axis=1)
         return graph.node("Reshape", [both, graph.integers(-1, num_groups, quantize.BLOCK_SIZE)])
 
-    def _add_and_normalize(self, operator: str, inputs: Sequence[str], epsilon: float) -> tuple[str, str]:
-        normalized, total = self.graph.fresh_name("normalized"), self.graph.fresh_name("residual")
-        self.graph.node(f"com.microsoft::{operator}", inputs, [normalized, "", "", total], epsilon=epsilon)
-        return normalized, total
+    def _norm_outputs(self) -> tuple[str, str]:
+        return self.graph.fresh_name("normalized"), self.graph.fresh_name("residual")
 
-    def _bias(self, modules: Mapping[str, int], scale: float = 1) -> list[str]:
+    def _bias(self, modules: Mapping[str, int], scale: float = 1) -> str:
         """Returns the modules' stacked bias, if any. It goes by the tensors, since configs often lack the flag."""
         if not any(f"{module}.bias" in self.checkpoint for module in modules):
-            return []
+            return ""
 
         def stack() -> NDArray[Any]:
             pieces: list[NDArray[np.float32]] = []
@@ -329,7 +311,7 @@ class Layers:
                 pieces.append(self.checkpoint.tensor(name, width).read() if present else np.zeros(width, np.float32))
             return np.concatenate(pieces) * np.float32(scale)
 
-        return [self._computed("+".join(modules) + ".bias", stack)]
+        return self._computed("+".join(modules) + ".bias", stack)
 
     def _gain(self, module: str, width: int) -> str:
         gain = self.checkpoint.tensor(f"{module}.weight", width).mapped(lambda stored: stored + self.norm_offset)

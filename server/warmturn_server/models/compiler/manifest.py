@@ -12,7 +12,7 @@ from warmturn_server.models.files import checked_size, read_json
 
 FILE_NAME = "warmturn.json"
 # Raise it when older servers could not run a new folder. Folders of every earlier version must keep working.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The text files beside them may be edited, so their sizes are not held.
 _BINARY_SUFFIXES = (".onnx", ".bin")
 

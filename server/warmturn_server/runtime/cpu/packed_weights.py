@@ -22,7 +22,7 @@ _PIECE_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """The initializers of one MatMulNBits node, or some of their rows."""
+    """The initializers of one quantized matrix, or some of their rows."""
 
     qweight: onnx.TensorProto
     scales: onnx.TensorProto

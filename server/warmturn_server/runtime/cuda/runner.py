@@ -15,9 +15,9 @@ from warmturn_server.runtime.batch import (
     SequenceCache,
     max_rows_per_request,
 )
-from warmturn_server.runtime.cuda import Direction, compute_stream
-from warmturn_server.runtime.cuda_rewrite import METADATA_INPUT
-from warmturn_server.runtime.device_sampler import DeviceSampler
+from warmturn_server.runtime.cuda.backend import METADATA_INPUT
+from warmturn_server.runtime.cuda.sampler import DeviceSampler
+from warmturn_server.runtime.cuda.streams import Direction, compute_stream
 from warmturn_server.runtime.memory import StagedInputs
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.paged import PagedRunner
@@ -202,8 +202,8 @@ class GpuRunner(PagedRunner):
 
     def _bind_rest(self, binding: ort.IOBinding, num_rows: int, bounds: Sequence[int]) -> None:
         """`bounds` are the most new tokens of a sequence, and an upper and a lower bound on the longest length."""
-        if METADATA_INPUT in self._ort_model.input_shapes:
-            binding.bind_cpu_input(METADATA_INPUT, np.array(bounds, np.int32))
+        if shape := self._ort_model.input_shapes.get(METADATA_INPUT):  # folders before format 3 take only two
+            binding.bind_cpu_input(METADATA_INPUT, np.array(bounds[: shape[0]], np.int32))
         for name, tensor in self._outputs.items():
             self._ort_model.memory.bind(binding, tensor, as_output=name.value, shape=[num_rows, tensor.shape()[1]])
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from warmturn_server.models.compiled_model import ExportedGraph, Output
 from warmturn_server.runtime.batch import Rows, ScheduledTokens
-from warmturn_server.runtime.dense import DenseRunner
-from warmturn_server.runtime.dense_tensors import AppendedTensor, ConcatenatedTensor, DenseTensor
+from warmturn_server.runtime.dense.runner import DenseRunner
+from warmturn_server.runtime.dense.tensors import AppendedTensor, ConcatenatedTensor, DenseTensor
 from warmturn_server.runtime.ort_model import OrtModel
 
 

@@ -7,12 +7,12 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import FloatType
-from warmturn_server.runtime import sampling_graphs
-from warmturn_server.runtime.cuda import Direction, compute_stream
+from warmturn_server.runtime.cuda import sampling_graphs
+from warmturn_server.runtime.cuda.sampling_graphs import Method, Setting
+from warmturn_server.runtime.cuda.streams import Direction, compute_stream
 from warmturn_server.runtime.memory import CacheMemory, StagedInputs
 from warmturn_server.runtime.providers import launch_options, open_session
 from warmturn_server.runtime.row_sampling import PenaltyWindow, RowSampling
-from warmturn_server.runtime.sampling_graphs import Method, Setting
 
 # Rows in one run. The graphs hold several copies of their rows, so this bounds their memory.
 _CHUNK = 64

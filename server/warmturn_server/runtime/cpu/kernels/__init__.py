@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
-from warmturn_server.runtime.kernels.build import LIBRARY_NAME, SOURCES, source_hash
+from warmturn_server.runtime.cpu.kernels.build import LIBRARY_NAME, SOURCES, source_hash
 
 LIBRARY = SOURCES / LIBRARY_NAME
 

@@ -1,4 +1,4 @@
-/* Matmuls with block-quantized weights, in int8 arithmetic. runtime/packed_weights.py writes this layout.
+/* Matmuls with block-quantized weights, in int8 arithmetic. runtime/cpu/packed_weights.py writes this layout.
 
    The weights are cut into strips of STRIP output columns. A strip starts with each column's largest scale and its
    bias, in fp32. Then, for each BLOCK of inputs, come the quantized weights, and the block's scales in fp16 as

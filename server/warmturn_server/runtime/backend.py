@@ -1,0 +1,177 @@
+"""Expands a compiled graph's whole nodes into operators as it loads, so that one folder suits any machine."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from warmturn_server.models.compiled_model import FloatType, Target
+from warmturn_server.models.compiler import nodes
+from warmturn_server.models.compiler.graph import Graph, Shape
+from warmturn_server.models.compiler.recurrent import save_states
+from warmturn_server.runtime import experts
+from warmturn_server.runtime.batch import Bytes
+
+
+class Backend(ABC):
+    """Expands one graph into ONNX Runtime's own operators. A subclass has the attention, and any faster kernels.
+
+    The method for a whole node adds operators to `graph`, and returns the last one's output or the node's own.
+    """
+
+    def __init__(
+        self, target: Target, kv_type: FloatType, options: ort.SessionOptions, *, is_reference: bool = False
+    ) -> None:
+        """It adds to `options` what its graph needs. A reference computes in fp32, whatever the weights are."""
+        self.target, self.kv_type, self.options = target, kv_type, options
+        self.floats = FloatType.FP32 if is_reference else target.activations
+        self._multiplies_in_int8 = target.activations is FloatType.FP32 and not is_reference
+        self.graph = Graph("expanded.")
+        self.num_readers = Counter[str]()  # of each value in the compiled graph
+        self.more_inputs: dict[str, Bytes] = {}  # that each run must be given
+
+    def load(self, path: Path) -> onnx.ModelProto:
+        """Reads a compiled graph, and returns the model to run."""
+        compiled = onnx.load(path, load_external_data=False).graph
+        places = [entry for tensor in compiled.initializer for entry in tensor.external_data if entry.key == "location"]
+        # The runtime refuses weights that are a link out of their folder, as those in the Hub's cache are.
+        weights = path.with_name(places[0].value).resolve()
+        for place in places:
+            place.value = weights.name
+        self.options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(weights.parent)
+        )
+        return self.expand(compiled, weights)
+
+    def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
+        """Returns a model with operators in place of the whole nodes. `weights` is the file of its initializers."""
+        self.graph.adopt_values(compiled)
+        self.num_readers.update(name for stored in compiled.node for name in stored.input)
+        self.num_readers.update(output.name for output in compiled.output)
+        for stored in compiled.node:
+            if not (node := nodes.read(stored)):
+                self.graph.adopt_node(stored)
+            elif self._expand_node(node) != node.output:
+                self.graph.name_last_output(node.output)
+        self.finish(weights)
+        return self.graph.model()
+
+    def finish(self, weights: Path) -> None:  # noqa: B027
+        """Adds the operators of any nodes that it has held back."""
+
+    def _expand_node(self, node: nodes.Node) -> str:
+        match node:
+            case nodes.Linear():
+                return self.linear(node)
+            case nodes.GatedLinear():
+                return self.gated_linear(node)
+            case nodes.AddNorm():
+                return self.add_norm(node)
+            case nodes.Attention():
+                return self.attention(node)
+            case nodes.Mixture():
+                return self.mixture(node)
+            case nodes.DeltaNet():
+                return self.delta_net(node)
+
+    @abstractmethod
+    def attention(self, node: nodes.Attention) -> str:
+        """Adds an attention, and the inputs of its cache."""
+
+    def linear(self, node: nodes.Linear) -> str:
+        """Adds a matmul."""
+        return self.multiply(node.x, node.matrix)
+
+    def gated_linear(self, node: nodes.GatedLinear) -> str:
+        """Adds two matmuls and their activation."""
+        return node.activation.apply(self.graph, self.multiply(node.x, node.gate), self.multiply(node.x, node.value))
+
+    def add_norm(self, node: nodes.AddNorm) -> str:
+        """Adds a residual sum and its norm."""
+        inputs, outputs = [node.x, node.residual, node.gain], [node.output, "", "", node.sum]
+        return self.graph.node("com.microsoft::SkipSimplifiedLayerNormalization", inputs, outputs, epsilon=node.epsilon)
+
+    def mixture(self, node: nodes.Mixture) -> str:
+        """Adds a mixture of experts."""
+        if self.floats is FloatType.FP32:
+            return experts.loop(self.graph, node, self.target.activations)
+        return experts.fused(self.graph, node)
+
+    def delta_net(self, node: nodes.DeltaNet) -> str:
+        """Adds a gated delta net, between a gather and a scatter of its states."""
+        graph, (num_heads, value_size, _) = self.graph, node.state_shape
+        pool_shape: Shape = ["slots", *node.state_shape]
+        pool = graph.input(f"past_matrices.{node.layer}", np.float32, pool_shape)
+        states = graph.node("Gather", [pool, graph.input("conv_read_slots", np.int64, ["sequences"])])
+        starts = graph.input("state_starts", np.int32, ["sequences_and_one"])
+        mixed, final = graph.fresh_name("mixed"), graph.fresh_name("state")
+        graph.node(
+            "com.microsoft::GatedDeltaNet",
+            [node.qkv, "", "", starts, node.decay, node.beta, states, node.a_log, node.dt_bias],
+            [mixed, final],
+            gate_activation="softplus",
+            beta_activation="sigmoid",
+            qk_l2_norm=1,
+        )
+        save_states(graph, pool, pool_shape, FloatType.FP32, final)
+        inputs = [graph.reshape(mixed, num_heads * value_size), node.gain, node.gate]
+        return graph.node("com.microsoft::GatedRMSNorm", inputs, epsilon=node.epsilon, activation="silu")
+
+    def multiply(self, x: str, matrix: nodes.Matrix) -> str:
+        """Adds the operators of one matmul."""
+        graph, packing, bias = self.graph, matrix.packing, [matrix.bias] if matrix.bias else []
+        if not matrix.bits:
+            return graph.node("Gemm", [x, matrix.weight, *bias], transB=1)
+        product = graph.node(
+            "com.microsoft::MatMulNBits",
+            [x, matrix.weight, matrix.scales, *(["", "", *bias] if bias else [])],
+            K=matrix.width,
+            N=matrix.columns,
+            bits=packing.stored_bits,
+            block_size=packing.group_size,
+            accuracy_level=4 if self._multiplies_in_int8 else 0,
+        )
+        if not matrix.offsets:
+            return product
+        # The operator's own float zero points are 100 times slower on a CPU, and 8 bits have none. So the offsets
+        # multiply the sums of the inputs' groups.
+        size = packing.group_size
+        ones = graph.weight(onnx.numpy_helper.from_array(np.ones((1, size), self.floats.dtype), f"ones.1x{size}"))
+        sums = graph.reshape(graph.node("Gemm", [graph.reshape(x, size), ones], transB=1), matrix.width // size)
+        return graph.node("Gemm", [sums, matrix.offsets, product], transB=1)
+
+    def normalized_heads(self, node: nodes.Attention) -> str:
+        """Returns an attention's `qkv` after its norms, for an operator that lacks those."""
+        if not (norms := node.norms):
+            return node.qkv
+        graph, heads = self.graph, node.heads
+
+        def normalized(x: str, gain: str, width: int) -> str:
+            inputs = [graph.reshape(x, heads.size), gain]
+            return graph.reshape(
+                graph.node("SimplifiedLayerNormalization", inputs, epsilon=norms.epsilon, axis=-1), width
+            )
+
+        queries, keys, values = graph.split(node.qkv, heads.q_width, heads.kv_width, heads.kv_width)
+        parts = normalized(queries, norms.query, heads.q_width), normalized(keys, norms.key, heads.kv_width), values
+        return graph.node("Concat", parts, axis=1)
+
+    def paged_cache(self, node: nodes.Attention, key_block: Shape, value_block: Shape) -> list[str]:
+        """Adds the inputs of an attention's two pools, whose blocks have these shapes, and of the batch in them."""
+        graph, dtype = self.graph, self.kv_type.dtype
+        pool, group = ("past_window", "window_") if node.is_in_window_group else ("past_key_values", "")
+        return [
+            graph.input(f"{pool}.{node.cache_layer}.key", dtype, [f"{group}blocks", *key_block]),
+            graph.input(f"{pool}.{node.cache_layer}.value", dtype, [f"{group}blocks", *value_block]),
+            graph.input("cumulative_sequence_length", np.int32, ["sequences_and_one"]),
+            graph.input("past_seqlens", np.int32, ["sequences"]),
+            graph.input(f"{group}block_table", np.int32, ["sequences", "table_width"]),
+        ]
+
+
+def attention_attributes(node: nodes.Attention) -> dict[str, int]:
+    """Returns the attributes that every attention operator takes."""
+    return {"num_heads": node.heads.count, "kv_num_heads": node.heads.kv_count, "local_window_size": node.window or -1}

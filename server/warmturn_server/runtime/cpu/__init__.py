@@ -1,0 +1,1 @@
+"""The paged layout on a CPU, with our own kernels."""

@@ -1,0 +1,1 @@
+"""The paged layout on an NVIDIA GPU."""

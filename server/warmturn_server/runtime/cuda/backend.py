@@ -1,0 +1,69 @@
+"""The graph of the paged layout on a GPU."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from warmturn_server.models.compiler import nodes
+from warmturn_server.runtime.backend import Backend, attention_attributes
+
+# Bounds on a step's lengths. Without them on the host, the attention synchronises with the device in every layer.
+METADATA_INPUT = "attention_metadata"
+
+_FUSED_TILE = 64
+_SESSION_ENTRIES = {
+    # In the arena, the first copy of each weight that the fused matmuls repack would never go back to the device.
+    "session.use_device_allocator_for_initializers": "1",
+    # It would fold a bias back into its matmul.
+    "optimization.disable_specified_optimizers": "MatMulNBitsFusion",
+    # Saves three kernels a layer. The block tables that they would clamp come from our own cache manager.
+    "session.paged_attention.skip_input_sanitizer": "1",
+}
+
+
+class CudaBackend(Backend):
+    """Expands a graph for flash attention with split-KV decode, and for fused quantized matmuls."""
+
+    def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
+        model = super().expand(compiled, weights)
+        if self.kv_type is not self.target.activations:
+            _convert_to_bf16(model.graph)
+        # Quantized matmuls otherwise expand their whole weight to 16 bits in every step of more than a few rows.
+        # The runtime also accepts a K of whole blocks that is not whole tiles, and then has no kernel for it.
+        depths = [onnx.helper.get_node_attr_value(n, "K") for n in model.graph.node if n.op_type == "MatMulNBits"]
+        fuses = all(depth % _FUSED_TILE == 0 for depth in depths)
+        for name, value in (_SESSION_ENTRIES | {"ep.cuda.fpa_intb_gemm": str(int(fuses))}).items():
+            self.options.add_session_config_entry(name, value)
+        return model
+
+    def attention(self, node: nodes.Attention) -> str:
+        block, norms = [self.target.block_size, node.heads.kv_count, node.heads.size], node.norms
+        # Flash attention splits a long sequence only if it is given a third bound.
+        bounds = self.graph.input(METADATA_INPUT, np.int32, [3])
+        inputs = [node.qkv, "", "", *self.paged_cache(node, block, block), node.cos, node.sin, "", node.sinks]
+        inputs += [*((norms.query, norms.key) if norms else ("", "")), "", "", bounds]
+        attributes = attention_attributes(node) | ({"qk_norm_epsilon": norms.epsilon} if norms else {})
+        return self.graph.node("com.microsoft::PagedAttention", inputs, (), do_rotary=1, **attributes)
+
+    def multiply(self, x: str, matrix: nodes.Matrix) -> str:
+        if not (matrix.bits and matrix.bias):
+            return super().multiply(x, matrix)
+        # With its bias, it would not get the fused kernel.
+        return self.graph.node("Add", [super().multiply(x, replace(matrix, bias="")), matrix.bias])
+
+
+def _convert_to_bf16(graph: onnx.GraphProto) -> None:
+    """Makes an fp16 graph compute in bf16. ONNX Runtime folds the casts of its weights as it loads."""
+    fp16, bf16 = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+    for item in (*graph.input, *graph.output, *graph.value_info):
+        if item.type.tensor_type.elem_type == fp16:
+            item.type.tensor_type.elem_type = bf16
+    for node in graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == fp16:
+            node.attribute[0].i = bf16
+    for tensor in graph.initializer:
+        if tensor.data_type == fp16:
+            name, tensor.name = tensor.name, f"{tensor.name}.fp16"
+            graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=bf16))

@@ -1,0 +1,1 @@
+"""The dense layout, on either device, and other tools' exports."""
