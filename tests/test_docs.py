@@ -1,15 +1,13 @@
-"""The manual's examples run, and its tables know every option."""
+"""The manual's examples run, and its page of options is current."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import typer
-
+from tests.support import options_page
 from tests.support.models import REAL_TEMPLATES
 from tests.support.server import HTTP
-from warmturn_server.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,6 +53,5 @@ def test_the_python_examples_print_what_they_should(serve, real_model):
     assert not wrong, "\n".join(wrong)
 
 
-def test_every_server_option_is_documented():
-    options = {name for parameter in typer.main.get_command(app).commands["serve"].params for name in parameter.opts}
-    assert set(re.findall(r"^\| `(--[a-z-]+)` \|", (ROOT / "docs/server.md").read_text(), re.MULTILINE)) == options
+def test_the_page_of_options_is_current():
+    assert options_page.PAGE.read_text() == options_page.page(), "run python -m tests.support.options_page"

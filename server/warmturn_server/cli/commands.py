@@ -89,50 +89,62 @@ def serve(
         str, option("http-origins", "Web pages that may call it, with commas between.", metavar="URLS")
     ] = "",
     allow_unauthenticated: Annotated[
-        bool, option("allow-unauthenticated", "Permit listening beyond loopback.")
+        bool,
+        option("allow-unauthenticated", "Listen beyond loopback with no keys, so that any caller has every session."),
     ] = False,
     api_keys: Annotated[Path | None, path_option("api-keys", "A TOML file of tenants, with keys and quotas.")] = None,
     tls_cert: Annotated[Path | None, path_option("tls-cert", "A PEM certificate chain. Turns TLS on.")] = None,
-    tls_key: Annotated[Path | None, path_option("tls-key", "Its private key.")] = None,
+    tls_key: Annotated[Path | None, path_option("tls-key", "The private key of --tls-cert.")] = None,
     tls_client_ca: Annotated[
         Path | None, path_option("tls-client-ca", "Demands client certificates from this CA.")
     ] = None,
     health_listen: Annotated[str | None, option("health-listen", "HOST:PORT for plaintext gRPC health alone.")] = None,
     metrics_listen: Annotated[str | None, option("metrics-listen", "HOST:PORT for /metrics and /ready.")] = None,
-    log_format: Annotated[LogFormat, option("log-format", "json also has a line for each call.")] = LogFormat.TEXT,
+    log_format: Annotated[
+        LogFormat, option("log-format", "text, or json, which also has a line for each call.")
+    ] = LogFormat.TEXT,
     otlp_endpoint: Annotated[
         str | None, option("otlp-endpoint", "Sends traces here, over gRPC.", metavar="URL")
     ] = None,
-    drain: Annotated[float, time_option("drain", "For open calls to finish at a shutdown. Default: 10s.")] = 10,
+    drain: Annotated[
+        float, time_option("drain", "For open calls and detached turns to finish at a shutdown. Default: 10s.")
+    ] = 10,
     stuck_after: Annotated[
         float, time_option("stuck-after", "A longer step fails liveness. Default: 5m.", parse_wait)
     ] = 300,
     device: DeviceOption = DeviceChoice.AUTO,
     precision: PrecisionOption = None,
-    kv_cache: Annotated[Layout | None, option("kv-cache", "Default: paged, or dense without the CPU operator.")] = None,
+    kv_cache: Annotated[
+        Layout | None, option("kv-cache", "The KV layout. Default: paged, or dense without our C library.")
+    ] = None,
     kv_memory: Annotated[
         KvMemory | None,
         size_option(
             "kv-memory",
-            "For caches on the device, or such as 80%. Default: what a GPU has free; 2GiB on cpu.",
+            "For KV caches on the device: a size, or a share such as 80%. Default: what a GPU has free; 2GiB on cpu.",
             parse_kv_memory,
         ),
     ] = None,
     kv_dtype: Annotated[
-        FloatType | None, option("kv-dtype", "Default: 16 bits for paged int8, else as computed.")
+        FloatType | None,
+        option("kv-dtype", "The KV cache's float type. Default: 16 bits for paged int8 and int4, else the weights'."),
     ] = None,
     kv_host_memory: Annotated[
-        int | None, size_option("kv-host-memory", "For evicted caches. Default: as --kv-memory on cuda, 0 on cpu.")
+        int | None,
+        size_option("kv-host-memory", "Host memory for evicted caches. Default: as --kv-memory on cuda, 0 on cpu."),
     ] = None,
-    kv_disk: Annotated[int, size_option("kv-disk", "For evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
-    kv_dir: Annotated[Path | None, path_option("kv-dir", "Holds them. Default: kv in --data-dir.", "DIR")] = None,
+    kv_disk: Annotated[int, size_option("kv-disk", "Disk for evicted caches; 0 saves none. Default: 8GiB.")] = 8 << 30,
+    kv_dir: Annotated[
+        Path | None, path_option("kv-dir", "The folder of --kv-disk. Default: kv in --data-dir.", "DIR")
+    ] = None,
     kv_disk_sessionless: Annotated[
         bool, option("kv-disk-sessionless", "Also save the caches of calls without a session, with their tokens.")
     ] = False,
     kv_shared: Annotated[
         str | None, option("kv-shared", "Caches for all replicas: s3://, gs://, az:// or file://.", metavar="URL")
     ] = None,
-    kv_shared_size: Annotated[int, size_option("kv-shared-size", "Its budget. Default: 100GiB.")] = 100 << 30,
+    kv_shared_size: Annotated[int, size_option("kv-shared-size", "The budget of --kv-shared. Default: 100GiB.")] = 100
+    << 30,
     no_prefix_sharing: Annotated[
         bool, option("no-prefix-sharing", "Share cached tokens only between a session and its forks.")
     ] = False,
@@ -141,7 +153,7 @@ def serve(
         option("store", "postgresql://, valkey:// or sqlite:FILE. Default: SQLite in --data-dir.", metavar="URL"),
     ] = None,
     store_password: Annotated[
-        str | None, option("store-password", "If the URL has none. Prefer the variable.", metavar="TEXT")
+        str | None, option("store-password", "For a --store URL that has none. Prefer the variable.", metavar="TEXT")
     ] = None,
     store_wait: Annotated[float, time_option("store-wait", "How long to wait for the store at start. Default: 0.")] = 0,
     allow_data_loss: migrate.AllowDataLossOption = False,
@@ -165,13 +177,13 @@ def serve(
         int,
         option(
             "speculate",
-            "Draft up to this many tokens a step: from the text so far, or by --draft-model.",
+            "The most draft tokens in a step, by prompt lookup or --draft-model. Default: 0, or 8 with a draft model.",
             min=0,
             max=23,
         ),
     ] = 0,
     draft_model: Annotated[
-        str | None, option("draft-model", "A small model of the same vocabulary, which drafts up to 8 tokens a step.")
+        str | None, option("draft-model", "A small model of the same vocabulary, for speculation.")
     ] = None,
     draft_gguf_file: Annotated[str | None, option("draft-gguf-file", "As --gguf-file, for the draft model.")] = None,
     draft_revision: Annotated[str | None, option("draft-revision", "As --revision, for the draft model.")] = None,
@@ -185,22 +197,28 @@ def serve(
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
-        int, size_option("max-message-size", "Of one request. Default: 4MiB.", parse_message_size)
+        int, size_option("max-message-size", "The largest request. Default: 4MiB.", parse_message_size)
     ] = Limits.max_message_size,
-    max_stop_strings: Annotated[int, option("max-stop-strings", "In one Settings.", min=0)] = Limits.max_stop_strings,
-    max_stop_length: Annotated[int, option("max-stop-length", "In characters.", min=1)] = Limits.max_stop_length,
-    max_bias_entries: Annotated[int, option("max-bias-entries", "In one Settings.", min=0)] = Limits.max_bias_entries,
+    max_stop_strings: Annotated[
+        int, option("max-stop-strings", "Stop strings in one request.", min=0)
+    ] = Limits.max_stop_strings,
+    max_stop_length: Annotated[
+        int, option("max-stop-length", "Characters in a stop string.", min=1)
+    ] = Limits.max_stop_length,
+    max_bias_entries: Annotated[
+        int, option("max-bias-entries", "Token biases in one request.", min=0)
+    ] = Limits.max_bias_entries,
     max_grammar_size: Annotated[
-        int, size_option("max-grammar-size", "Of a schema, a regex, all choices or all tools. Default: 256KiB.")
+        int, size_option("max-grammar-size", "The largest schema, regex, or set of choices or tools. Default: 256KiB.")
     ] = Limits.max_grammar_size,
     max_session_size: Annotated[
-        int, size_option("max-session-size", "Of a session in the store. Default: 256MiB.")
+        int, size_option("max-session-size", "The largest session in the store. Default: 256MiB.")
     ] = Limits.max_session_size,
     max_import_size: Annotated[
-        int | None, size_option("max-import-size", "Of an imported transcript. Default: whatever can be stored.")
+        int | None, size_option("max-import-size", "The largest imported transcript. Default: whatever can be stored.")
     ] = None,
     max_bytes_in_flight: Annotated[
-        int, size_option("max-bytes-in-flight", "In one tenant's large requests and responses. Default: 64MiB.")
+        int, size_option("max-bytes-in-flight", "One tenant's open requests and unread responses. Default: 64MiB.")
     ] = Limits.max_bytes_in_flight,
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""

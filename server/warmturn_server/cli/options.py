@@ -118,20 +118,28 @@ ModelOption = Annotated[
 ]
 OnnxFileOption = Annotated[str | None, option("onnx-file", "Which of the model's ONNX files to run.")]
 GgufFileOption = Annotated[
-    str | None, option("gguf-file", "Which of its GGUF files: a name, or a part such as Q4_K_M.")
+    str | None, option("gguf-file", "Which of the model's GGUF files: a name, or a part such as Q4_K_M.")
 ]
 RevisionOption = Annotated[str | None, option("revision", "A branch, tag or commit on the Hub. Default: main.")]
 AdapterOption = Annotated[str | None, option("adapter", "A PEFT LoRA adapter to merge: a Hub id or a folder.")]
 ChatTemplateOption = Annotated[Path | None, path_option("chat-template", "A Jinja file to use instead of the model's.")]
-DeviceOption = Annotated[DeviceChoice, option("device", "auto takes a working GPU, else the CPU.")]
+DeviceOption = Annotated[
+    DeviceChoice, option("device", "cpu, cuda, or auto, which takes a working GPU if there is one.")
+]
 PrecisionOption = Annotated[
     Precision | None,
-    option("precision", "Default: int8 on cpu; on cuda, bf16 if checkpoint and GPU have it, else fp16."),
+    option(
+        "precision", "Of the weights. Default: int8 on cpu; on cuda, bf16 if checkpoint and GPU have it, else fp16."
+    ),
 ]
 ThreadsOption = Annotated[
     int | None, option("threads", "CPU threads. Default: one per physical core, within the CPU quota.", min=1, max=1024)
 ]
 DataDirOption = Annotated[
     Path | None,
-    path_option("data-dir", "Holds compiled models, sessions and caches. Default: ~/.local/share/warmturn.", "DIR"),
+    path_option(
+        "data-dir",
+        "Holds compiled models, sessions and caches. Default: warmturn in $XDG_DATA_HOME or ~/.local/share.",
+        "DIR",
+    ),
 ]
