@@ -124,7 +124,12 @@ class DiskTier:
 
         Without `has_removals`, it skips the folders that have not changed since it last looked.
         """
-        for path in self.path.parent.glob("[0-9]*/"):
+        try:
+            folders = list(self.path.parent.glob("[0-9]*/"))
+        except OSError:  # as when the process is out of descriptors
+            self._swept.clear()  # so that the next sweep makes up for this one
+            return
+        for path in folders:
             with suppress(OSError, Timeout):  # a running server sweeps its own
                 is_swept = self._swept.pop(path, None) == path.stat().st_mtime_ns
                 if path == self.path or not path.name.isdigit():
