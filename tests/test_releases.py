@@ -110,7 +110,8 @@ def test_what_it_stored_counts_against_byte_quotas_and_opens_past_them(release, 
         assert refuses(client.create_session, warmturn.QuotaExceededError)
         client.session("b").delete()
         client.create_session()
-        assert client.session("a").export() == export
+        # All but the format's version, and so the checksum.
+        assert client.session("a").export().splitlines()[1:-1] == export.splitlines()[1:-1]
         with pytest.raises(warmturn.SessionTooLargeError):
             client.session("a").generate("Hi").result()
         client.session("a").rewind(2)

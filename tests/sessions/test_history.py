@@ -118,7 +118,7 @@ def test_a_cut_or_damaged_file_keeps_the_transcript_where_that_is_whole(client, 
         lines[:200]: "cut short",
         lines[:-9]: "checksum",
         lines.replace(b"Question", b"Questian"): "checksum",
-        lines.replace(b"session 1", b"session 3"): "format '3'.*upgrade",
+        lines.replace(b"session 2", b"session 3"): "format '3'.*upgrade",
     }
     for bad, cause in causes.items():
         with pytest.raises(warmturn.InvalidFieldError, match=cause):

@@ -11,7 +11,7 @@ from warmturn_server.sessions.session import Session, Setup
 from warmturn_server.sessions.store.interface import SLICE_BYTES, SLICE_MESSAGES
 from warmturn_server.text.messages import Message
 
-VERSION = 2  # which is written only for a session with labels, so that older releases read all the others
+VERSION = 2
 _NAME = b"warmturn-session "
 _CHECKSUM = b"sha256 "
 
@@ -29,10 +29,7 @@ class Header:
 async def write_lines(session: Session, slices: AsyncIterable[list[bytes]]) -> AsyncIterator[bytes]:
     """Yields the text part of an export. A message's line is its stored record."""
     header = Header(session.key.id, session.state.created_at, session.setup, session.state.num_omitted)
-    checksum, lines = (
-        hashlib.sha256(),
-        [b"%s%d" % (_NAME, VERSION if session.setup.labels else 1), records.encode(header)],
-    )
+    checksum, lines = hashlib.sha256(), [b"%s%d" % (_NAME, VERSION), records.encode(header)]
     async for messages in slices:
         checksum.update(text := b"\n".join([*lines, *messages, b""]))
         lines = []
