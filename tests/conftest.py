@@ -53,6 +53,10 @@ LONGEST = (
     "test_agent_loop",
     "test_tools_that_connect",
     "test_releases",
+    "test_hub",
+    "test_compile",
+    "test_tools",
+    "test_remote",
 )
 
 

@@ -6,7 +6,6 @@ import subprocess
 
 import gguf
 import numpy as np
-import torch
 
 from tests.bench.contenders import NATIVE_SERVER
 from tests.support.llama_cpp import LLAMA_CPP
@@ -18,6 +17,8 @@ from warmturn_server.text.tokenizer import Tokenizer
 
 def gguf_logits(checkpoint, token_ids, kind):
     """With llama.cpp's weights but fp32 arithmetic, so it is spared the rounding of activations."""
+    import torch  # only here, since `make test` collects this module without it
+
     peer = reference_model(checkpoint)
     for name, matrix in peer.named_parameters():
         if matrix.ndim == 2:
@@ -36,6 +37,8 @@ class Quality:
     """Each method gives the figures for prose and for code, as text."""
 
     def __init__(self, checkpoint):
+        import torch
+
         self._texts = [sample_ids(checkpoint, kind) for kind in ("prose", "code")]
         self._expected = reference_model(checkpoint)(torch.tensor(self._texts)).logits.numpy()
 

@@ -41,7 +41,7 @@ class Scheduler:
     """
 
     def __init__(self, caches: CacheManager, limits: BatchLimits, max_length: int, stats: EngineStats) -> None:
-        """No cache can be longer than `max_length`."""
+        """`max_length` limits the tokens of one sequence."""
         self._caches = caches
         self._limits = limits
         self._max_length = max_length
