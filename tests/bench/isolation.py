@@ -93,6 +93,8 @@ def watch_quiet_tenant(server, client, seconds):
                 time.sleep(0.1)
         finally:
             over.set()
+    for failure in failures[:3]:
+        print(f"A quiet call failed: {failure!r}", file=sys.stderr)
     return Sample(count.result() / elapsed, latencies.result(), len(failures), peak)
 
 

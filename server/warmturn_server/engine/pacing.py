@@ -11,7 +11,8 @@ _CONVERSING_SECONDS = 2
 _FULL_STEPS_BETWEEN_TIMINGS = 64
 # In fair steps. With many tenants even those are slow, and the rest of their work must still advance.
 _LEAST_ALLOWANCE = 1.25
-# In lone steps. It is under 2 because a turn also waits for its prompt, and a busy host makes even lone steps slower.
+# How long a step may take, as a multiple of a tenant's step alone. It is under 2 because a turn also waits for its
+# prompt, and a busy host makes even lone steps slower.
 _USUAL_ALLOWANCE = 1.7
 # A tenant's last steps alone are slowed by the arrival of the others, and would raise its allowance while they stay.
 _QUIET_RISE_PER_STEP = 1.002

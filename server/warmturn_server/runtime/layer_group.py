@@ -28,7 +28,7 @@ class Demand(NamedTuple):
 class LayerGroup(ABC):
     """Allocates rows to caches, which share them by reference count.
 
-    A row's key is the shortest length of a cache that can hold it.
+    A cache's rows are indexed by the sequence length that first needs them.
     """
 
     tokens_per_saved_row: int | None  # a bound on how closely a cache's keys follow each other, if it has many

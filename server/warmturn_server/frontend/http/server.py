@@ -34,6 +34,7 @@ ENDPOINTS: list[Endpoint] = [
     *conversations.ENDPOINTS,
 ]
 
+_DEFER_SECONDS = 7  # which the kernel would round up to 1, 3, 7 or 15
 _BACKLOG = 2048
 # Finds clients that vanished, whose turns would keep their sessions busy.
 _TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}
@@ -132,6 +133,8 @@ def _listen(address: Address) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit these
     for option, value in {**_TCP_KEEPALIVE, socket.TCP_NODELAY: 1, socket.TCP_NOTSENT_LOWAT: _UNSENT_BYTES}.items():
         listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Linux keeps a silent connection meanwhile, and lets callers pass it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_SECONDS)
     return listener
 
 
