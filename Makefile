@@ -31,7 +31,7 @@ run: $(PACKAGE)
 test: $(FOR_TESTS)
 	$(PYTEST) -m "not integration" --require-programs $(ARGS)
 
-# The tests that need torch, other programs, exporters, installs, old releases or real models.
+# The tests that need torch, other programs, exporters, installs, downloads, old releases, real models or long waits.
 test-integration: $(FOR_INTEGRATION)
 	$(PYTEST) -m integration $(ARGS)
 

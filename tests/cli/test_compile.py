@@ -175,6 +175,7 @@ SMALL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 20
 LARGE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("sizes", "precision"),
     [

@@ -137,6 +137,7 @@ def test_broken_requests_and_clients_that_hang_up_are_not_logged_as_faults(serve
     assert [line for line in server.log[logged:].splitlines() if " INFO " not in line] == []
 
 
+@pytest.mark.integration
 def test_handshakes_and_headers_time_out_but_idle_connections_stay(server, tiny_model, data_dir, tmp_path):
     Authority().write(tmp_path, "127.0.0.1")
     tls = f"--tls-cert={tmp_path}/tls.crt", f"--tls-key={tmp_path}/tls.key"

@@ -205,5 +205,6 @@ def test_threads_and_the_kv_budget_follow_those_limits(tiny_model, data_dir, mon
         assert server.client.get_model().kv_capacity_tokens * 512 == pytest.approx(budget, rel=0.001)
 
 
+@pytest.mark.integration
 def test_a_short_soak_leaks_no_block(tiny_model, data_dir):
     assert soak(tiny_model, data_dir, seconds=5)[0] == 0

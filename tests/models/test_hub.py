@@ -18,6 +18,8 @@ from tests.support.models import write_tiny_model
 from tests.support.server import SERVER, run_server_command
 from warmturn_server.models.compiler import manifest
 
+pytestmark = pytest.mark.integration
+
 COMMIT, LATER_COMMIT = "a" * 40, "b" * 40
 
 

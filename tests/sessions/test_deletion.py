@@ -341,6 +341,7 @@ def test_saved_chunks_owe_nothing_to_a_turns_context(serve, families, tmp_path, 
         assert data[0] == data[1]
 
 
+@pytest.mark.integration
 def test_a_kill_before_a_chains_first_turn_leaves_no_session(serve, tmp_path):
     options = *HTTP, "--store", f"sqlite:{tmp_path}/s.db", "--max-sessions", 3
     create = connect((server := serve(*options)).base_url).responses.create

@@ -176,6 +176,7 @@ def test_a_replica_that_wakes_after_a_takeover_adds_nothing(serve, valkey_server
     assert list(session.messages()) == [Message("user", "Hi"), Message("assistant", turn.text)]
 
 
+@pytest.mark.integration
 def test_a_drain_waits_for_a_turn_and_a_restart_finishes_one_that_took_too_long(serve, tmp_path):
     options = "--store", f"sqlite:{tmp_path}/sessions.db", "--drain", "4s"
     server = serve(*options)

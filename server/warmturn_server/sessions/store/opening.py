@@ -9,13 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import valkey
-
 from warmturn_server.errors import StartupError
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.interface import Store, StoreError
 from warmturn_server.sessions.store.sqlite import SqliteStore
-from warmturn_server.sessions.store.valkey import ValkeyStore
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +76,10 @@ def sqlite_path(url: str) -> Path | None:
 
 
 def _connect_valkey(url: str, description: str, password: str | None) -> tuple[Store, _IsStarting]:
+    import valkey  # it takes a while, and most servers do not need it
+
+    from warmturn_server.sessions.store.valkey import ValkeyStore
+
     def is_starting(error: StoreError) -> bool:
         is_away = isinstance(error.cause, valkey.ConnectionError | valkey.TimeoutError | valkey.ReadOnlyError)
         return is_away and not isinstance(error.cause, valkey.AuthenticationError)
