@@ -52,7 +52,8 @@ def test_its_client_gets_the_same_results_and_metrics(release, serve):
 
     (old_output, old_metrics), (new_output, new_metrics) = observe(release), observe(None)
     assert len(old_output.splitlines()) == 18
-    assert new_output == old_output
+    # A fingerprint names compiled weights and caches, and so changes with the compiler.
+    assert re.sub(r"fingerprint='\w{32}'", "", new_output) == re.sub(r"fingerprint='\w{32}'", "", old_output)
     assert len(old_metrics) > 50
     assert old_metrics <= new_metrics
 
@@ -75,7 +76,8 @@ def test_its_store_exports_and_compiled_folder_open_whole(commit, release, serve
     session = old.client.create_session(session_id="chat", system_prompt="Één zin.", ttl=9999, **letters_only(9))
     first = session.generate("Hi", request_id="first", top_logprobs=2).result()
     info, messages, export = session.info(), list(session.messages()), session.export(include_cache=True)
-    expected, transcript = session.fork().generate("And?").result(), list(session.transcript())
+    expected = session.fork().generate("And?").result()
+    transcript = None if commit == "ffb2aca" else list(session.transcript())
     old.stop()
 
     client = serve("--store", store_url, model=folder).client

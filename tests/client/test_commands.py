@@ -66,7 +66,7 @@ def test_generate_reads_standard_input_and_continues_a_session(run, server, enco
     options = ["generate", "--session", "kept", "--system", "Be brief.", "--max-tokens", "1"]
     assert run(*options, stdin="één\r\ntwee\r\n".encode(encoding)).returncode == 0
     assert run(*options, "Count:", "-", stdin=b"a b").returncode == 0
-    assert b"another system prompt" in run(*options, "--system", "Ramble.", "Hi").stderr
+    assert b"another system prompt" in run("generate", "--session", "kept", "--system", "Ramble.", "Hi").stderr
     session = server.client.session("kept")
     assert [message.text for message in session.messages()][::2] == ["één\ntwee", "Count: a b"]
     session.delete()
