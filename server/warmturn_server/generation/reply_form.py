@@ -122,7 +122,8 @@ class ReplyForm:
     ) -> list[tuple[str, str, str]]:
         """Returns the field, schema and JSON text of each part of a reply that its grammar does not prove to fit.
 
-        `held_calls` are those that the grammar held from start to end, or None for all. `is_whole` is for the answer.
+        `held_calls` are those that the grammar held from start to end, or None for all. `is_whole` is false if a stop
+        string cut the answer.
         """
         if self._settings.json_schema and not reply.tool_calls and not self._forces_call:
             is_proven = is_whole and not self._schemas[_JSON_FIELD].unenforced

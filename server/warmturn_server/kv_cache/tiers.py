@@ -88,7 +88,7 @@ class Tiers:
         return {"host": self._host_budget, "disk": self._disk.budget if self._disk is not None else 0}
 
     def __contains__(self, key: Hashable) -> bool:
-        """Any thread may ask."""
+        """Returns whether host memory or the disk has a cache, or is about to. Any thread may call it."""
         name = str(key)
         is_coming = any(write.key == name and not write.future.done() for write in list(self._backlog))
         return is_coming or name in self._host.keys or (self._disk is not None and name in self._disk)
@@ -98,7 +98,7 @@ class Tiers:
         return {*self._owned((*(write.key for write in self._unwritten()), *self._host.keys, *(self._disk or ())))}
 
     def sweep_unclaimed(self, gone: Callable[[list[str]], list[str]], *, has_removals: bool) -> None:
-        """Does `DiskTier.sweep_unclaimed`, on the calling thread."""
+        """Deletes the caches that are `gone` from stopped servers' folders, on the calling thread."""
         if self._disk is not None:
             self._disk.sweep_unclaimed(lambda keys: gone(self._owned(keys)), has_removals=has_removals)
 

@@ -172,7 +172,7 @@ class Restorer:
         note_saved: Callable[[Hashable, int], None],
         wake: Callable[[], None],
     ) -> None:
-        """`saved_key` and `note_saved` are the cache manager's."""
+        """`saved_key` finds a request's saved cache, and `note_saved` is told how many tokens came from its own."""
         self._runner = runner
         self._tiers = tiers
         self._saved_key = saved_key

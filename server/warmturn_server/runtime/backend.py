@@ -25,7 +25,7 @@ class Backend(ABC):
     def __init__(
         self, target: Target, kv_type: FloatType, options: ort.SessionOptions, *, is_reference: bool = False
     ) -> None:
-        """It adds to `options` what its graph needs. A reference computes in fp32, whatever the weights are."""
+        """Loading adds the graph's settings to the session's `options`. With `is_reference`, it computes in fp32."""
         self.target, self.kv_type, self.options = target, kv_type, options
         self.floats = FloatType.FP32 if is_reference else target.activations
         self._multiplies_in_int8 = target.activations is FloatType.FP32 and not is_reference
@@ -60,7 +60,7 @@ class Backend(ABC):
         return self.graph.model()
 
     def finish(self, weights: Path) -> None:  # noqa: B027
-        """Adds the operators of any nodes that it has held back."""
+        """Adds the operators of the nodes that a subclass has deferred in order to fuse them."""
 
     def _expand_node(self, node: nodes.Node) -> str:
         match node:
