@@ -249,6 +249,20 @@ def test_a_tenant_keeps_half_its_speed_beside_anothers_load(
     assert sum(count > 30 for count in rows) >= least_full_share * len(rows)
 
 
+def test_tenants_get_as_many_tokens_whatever_their_numbers_of_replies(new_engine, monkeypatch):
+    engine = new_engine(blocks=8192, shares_time=True, prefill_chunk=256)
+    observe = engine.scheduler.time_share.observe
+    monkeypatch.setattr(engine.scheduler.time_share, "observe", lambda *rows: observe(*rows[:2], 1 + sum(rows[:2])))
+    callers = {
+        count: [Caller(engine, (count, n), prompt(n, 4), 10**4, tenant=str(count)) for n in range(count)]
+        for count in (1, 2, 12, 24)
+    }
+    for _ in range(400):
+        engine.step()
+    tokens = [sum(len(caller.generated) for caller in own) for own in callers.values()]
+    assert max(tokens) < 1.1 * min(tokens)
+
+
 def test_a_short_prompt_waits_for_no_other_tenants_work_but_not_twice_in_a_row(new_engine):
     engine = new_engine(blocks=8192, shares_time=True, prefill_chunk=30)
     for key, length in enumerate([4] * 20 + [3000] * 3):
@@ -361,7 +375,7 @@ def test_lone_steps_that_the_others_arrival_slowed_do_not_raise_the_allowance():
             time_share.observe(64 if is_full else 4, 0, 0.15 if is_full else 0.03)
         return sum(steps) / len(steps)
 
-    assert share_of_full_steps(0.035) == share_of_full_steps(0.02) == pytest.approx(0.0625, abs=0.005)
+    assert share_of_full_steps(0.035) == share_of_full_steps(0.02) == pytest.approx(0.0375, abs=0.005)
 
 
 def test_background_work_gets_only_what_other_requests_leave(new_engine):

@@ -218,7 +218,7 @@ def serve(
         int | None, size_option("max-import-size", "The largest imported transcript. Default: whatever can be stored.")
     ] = None,
     max_bytes_in_flight: Annotated[
-        int, size_option("max-bytes-in-flight", "One tenant's open requests and unread responses. Default: 64MiB.")
+        int, size_option("max-bytes-in-flight", "Open requests and unread responses, of all tenants. Default: 64MiB.")
     ] = Limits.max_bytes_in_flight,
 ) -> None:
     """Runs the server until SIGTERM or Ctrl-C."""

@@ -10,10 +10,10 @@ _MIN_CHUNK = 16
 _CONVERSING_SECONDS = 2
 _FULL_STEPS_BETWEEN_TIMINGS = 64
 # In fair steps. With many tenants even those are slow, and the rest of their work must still advance.
-_LEAST_ALLOWANCE = 1.25
+_LEAST_ALLOWANCE = 1.15
 # How long a step may take, as a multiple of a tenant's step alone. It is under 2 because a turn also waits for its
 # prompt, and a busy host makes even lone steps slower.
-_USUAL_ALLOWANCE = 1.7
+_USUAL_ALLOWANCE = 1.6
 # A tenant's last steps alone are slowed by the arrival of the others, and would raise its allowance while they stay.
 _QUIET_RISE_PER_STEP = 1.002
 _LONGEST_QUICK_PROMPT = 64
@@ -48,7 +48,7 @@ class PrefillBudget:
 class TimeShare:
     """Keeps the tenant with the fewest replies at about half of its lone speed or more, whatever others run.
 
-    A *fair step* has as many replies of each tenant as that one has, and no prompt. A *full step* has everything. What
+    A *fair step* has no more replies of any tenant than that one has, and no prompt. A *full step* has everything. What
     full steps take beyond an allowance is a debt, which fair steps pay off. So on a device where more rows cost
     little, nearly every step is full.
     """
@@ -58,18 +58,19 @@ class TimeShare:
         self._quiet_seconds_by_rows: dict[int, float] = {}  # the same, but slow to follow a busy host
         self._num_fair_rows = 0  # of the step that is running; 0 if no tenant has more than another
         self._num_lone_rows = 0
-        self._num_full_steps = 0
+        self._num_full_steps = self.num_fair_steps = 0  # in a row
         self._debt_seconds = 0.0
         self._replied_at: dict[str, float] = {}  # by tenant
         self._num_steps = 0
         self._repaid_at_step: dict[str, int] = {}  # by tenant: when its last quick prompt is made up for
 
     def allows_full_step(self, num_lone_rows: int, num_tenants: int) -> bool:
-        """Decides the next step, given the fewest replies that any of the replying tenants has."""
+        """Decides the next step, given how many replies a fair one would have of how many tenants."""
         self._num_lone_rows, self._num_fair_rows = num_lone_rows, (num_fair_rows := num_lone_rows * num_tenants)
         is_timed = num_fair_rows in self._seconds_by_rows and self._num_full_steps < _FULL_STEPS_BETWEEN_TIMINGS
         is_full = is_timed and self._debt_seconds <= 0
         self._num_full_steps = self._num_full_steps + 1 if is_full else 0
+        self.num_fair_steps = 0 if is_full else self.num_fair_steps + 1
         return is_full
 
     def allows_quick_prompt(self, tenant: str, num_tokens: int) -> bool:

@@ -168,7 +168,7 @@ class Scheduler:
         return quick
 
     def _fair_step(self, batch: Batch, prompts: Collection[Request]) -> Batch | None:
-        """Returns the same number of replies of each tenant, if one tenant's work has had more than its time."""
+        """Returns a step that evens out the tenants' tokens, if one tenant's work has had more than its time."""
         replies = Counter([request.tenant for request in batch if type(request) is GenerationRequest])
         if not replies:
             return None
@@ -176,14 +176,16 @@ class Scheduler:
         has_bystander = bool(prefilling and replies.keys() - prefilling)
         if replies.total() == fewest * len(replies) and not has_bystander:
             return None
-        if self.time_share.allows_full_step(fewest, len(replies)):
+        # A tenant that had many rows in the last full step sits out until the others have had as many.
+        caught_up = fewest * (self.time_share.num_fair_steps + 2)
+        places = Counter({tenant: fewest for tenant, count in replies.items() if count < caught_up})
+        if self.time_share.allows_full_step(fewest, len(places)):
             return None
         fair: Batch = {}
-        for request in reversed(batch):  # a tenant's oldest replies are the ones that stay
-            if type(request) is GenerationRequest and replies[request.tenant] > fewest:
-                replies[request.tenant] -= 1
-            elif type(request) is GenerationRequest:
-                fair[request] = batch[request]
+        for request, scheduled in batch.items():  # a tenant's oldest replies come first
+            if type(request) is GenerationRequest and places[request.tenant]:
+                places[request.tenant] -= 1
+                fair[request] = scheduled
         return fair
 
     def _expects_a_turn(self, prompts: Collection[Request]) -> bool:

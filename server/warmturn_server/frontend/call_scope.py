@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from warmturn_server.errors import Reason, RequestError
@@ -17,7 +18,7 @@ from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.telemetry.call import Call, current_call
 from warmturn_server.util.fair_pool import current_tenant
-from warmturn_server.util.host_time import host_time
+from warmturn_server.util.host_time import LOOP_SECONDS_PER_BYTE, host_time
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +27,15 @@ Headers = Mapping[str, str]
 # A drain lasts this long after the last call, for requests that were on their way and for peers to hang up.
 QUIET_SECONDS = 1
 _LARGE_BYTES = 64 << 10  # smaller messages are bounded by the number of calls
-_LOOP_SECONDS_PER_BYTE = 10e-9
+_REFUSAL_SECONDS = 0.002
 _LOGGABLE_ID = re.compile(r"[\w.:@/+=-]{1,128}", re.ASCII)
 
 
 class _HeldBytes:
     """The bytes that one call holds in memory. They count against its tenant once they are many."""
 
-    def __init__(self, large_calls: set["_HeldBytes"], maximum: int, is_quota_exempt: bool) -> None:
-        """`large_calls` are the tenant's, and may hold `maximum` bytes together."""
+    def __init__(self, large_calls: set["_HeldBytes"], maximum: Callable[[], int], is_quota_exempt: bool) -> None:
+        """`large_calls` are the tenant's, and may hold `maximum()` bytes together."""
         self._large_calls, self._maximum, self._is_quota_exempt = large_calls, maximum, is_quota_exempt
         self.size = self._num_tasks = 0
 
@@ -49,7 +50,7 @@ class _HeldBytes:
         if self.size + size >= _LARGE_BYTES and self._num_tasks:
             others = self._large_calls - {self}
             if may_refuse and any(other._is_quota_exempt or not self._is_quota_exempt for other in others):
-                _check_bytes(others, self.size + size, self._maximum)
+                _check_bytes(others, self.size + size, self._maximum())
             self._large_calls.add(self)
         self.size += size
 
@@ -80,7 +81,7 @@ class CallScope:
         max_calls: int,
         max_bytes: int,
     ) -> None:
-        """`max_calls` and `max_bytes` bound what each tenant has in flight, whatever its quotas."""
+        """`max_calls` bounds each tenant's open calls, whatever its quotas. Tenants share `max_bytes` in flight."""
         self.max_calls, self._max_bytes = max_calls, max_bytes
         self._num_calls: Counter[tuple[str, bool]] = Counter()
         self._large_calls: defaultdict[str, set[_HeldBytes]] = defaultdict(set)  # by tenant
@@ -94,7 +95,13 @@ class CallScope:
         """Authenticates a call, and records how it ends. Every failure leaves the block as a `RequestError`."""
         with self._recording(call, headers):
             _act_as(call, tenant := self._limiter.authenticate(headers))
-            yield tenant
+            try:
+                yield tenant
+            except RequestError as error:
+                if error.retry_seconds:  # a refusal is work too, so a tenant with many is asked to stay away longer
+                    host_time.charge(tenant.name, _REFUSAL_SECONDS)
+                    error.retry_seconds = max(error.retry_seconds, host_time.delay(tenant.name))
+                raise
 
     @contextmanager
     def _recording(self, call: Call, headers: Headers) -> Iterator[None]:
@@ -125,15 +132,21 @@ class CallScope:
             message = f"this tenant has {self.max_calls} calls open, which fill the queue (--max-queue): retry shortly"
             raise RequestError(Reason.QUEUE_FULL, message, maximum=self.max_calls)
         _count_until_the_task_ends(self._num_calls, key)
-        large_calls = self._large_calls[tenant.name]
-        _held_bytes.set(held := _HeldBytes(large_calls, self._max_bytes, is_quota_exempt))
+        large_calls, max_bytes = self._large_calls[tenant.name], partial(self._max_bytes_of, tenant.name)
+        _held_bytes.set(held := _HeldBytes(large_calls, max_bytes, is_quota_exempt))
         held.keep_until_the_task_ends()
         if is_quota_exempt:
             return nullcontext()
         # The answer of a call that changed something is never refused, so the calls after it have to be.
         if len(large_calls) > 1:
-            _check_bytes(large_calls, 0, self._max_bytes)
+            _check_bytes(large_calls, 0, max_bytes())
         return self._limiter.working(tenant, self._tokens_by_tenant, current_call.get() or object())
+
+    def _max_bytes_of(self, tenant: str) -> int:
+        """Returns the bytes in flight that other tenants leave to one, and at least its equal share."""
+        others = [calls for name, calls in self._large_calls.items() if calls and name != tenant]
+        left = self._max_bytes - sum(call.size for calls in others for call in calls)
+        return max(left, self._max_bytes // (1 + len(others)))
 
     @contextmanager
     def detached(self, key: SessionKey, request_id: str) -> Iterator[None]:
@@ -155,7 +168,7 @@ class CallScope:
         """Charges a large message's copying and parsing, which the event loop does, and waits out the tenant's debt."""
         if size >= _LARGE_BYTES:
             await host_time.wait(tenant.name)
-            host_time.charge(tenant.name, size * _LOOP_SECONDS_PER_BYTE)
+            host_time.charge(tenant.name, size * LOOP_SECONDS_PER_BYTE)
 
     def within_rate(self, tenant: str, num_tokens: int) -> AbstractAsyncContextManager[None]:
         """Waits until a running call's tenant may compute more tokens."""

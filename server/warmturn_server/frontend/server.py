@@ -1,10 +1,10 @@
 """The server's life: start the engine, listen, serve until a signal, drain, and save the caches."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
@@ -31,6 +31,8 @@ from warmturn_server.util.watched import Watched
 log = logging.getLogger(__name__)
 
 _LEAST_OPEN_CALLS = 1024
+# A call takes the GIL about ten times, and by default would wait 5 ms each time for a busy worker thread.
+_GIL_SECONDS = 0.001
 _SHARING_SECONDS = 10  # at a shutdown, for the last turns' caches to reach the other replicas
 
 
@@ -71,7 +73,8 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    gc.freeze()  # or else each full collection would walk all that has loaded, and stall every stream for 100 ms
+    heap.calm_collector()
+    sys.setswitchinterval(_GIL_SECONDS)
     engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers, model.draft_model))
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
     # One more call than the engine can take would be refused there, but only after all the work of preparing it.

@@ -13,11 +13,12 @@ from warmturn_server.util import cgroup
 
 # Shorter jobs are what every call has, and are not counted.
 BULK_SECONDS = 0.001
-_CORES_FOR_BULK = (cgroup.cpu_limit() or os.cpu_count() or 1) / 8
-_FREE_SECONDS = 0.1  # so that a long prompt now and then never waits
+LOOP_SECONDS_PER_BYTE = 10e-9  # to copy and parse a large message on the event loop
+_POLL_SECONDS = 0.25  # a delay ends early if the others leave
+_CORES_FOR_BULK = (cgroup.cpu_limit() or os.cpu_count() or 1) / 16
+_FREE_SECONDS = 0.1  # so that a long prompt now and then never waits. The tenants with a debt share it
 _MOST_DEBT_SECONDS = 0.3
-_ACTIVE_SECONDS = 1
-_POLL_SECONDS = 0.05
+_ACTIVE_SECONDS = 5  # longer than a burst of calls can keep a tenant from being heard
 
 
 class HostTime:
@@ -41,23 +42,24 @@ class HostTime:
             self._settle()
             self._debts[tenant] = min(self._debts.get(tenant, 0) + seconds, _MOST_DEBT_SECONDS)
 
-    def must_wait(self, tenant: str) -> bool:
-        """Returns whether a tenant has used up its time, and another that has used little is calling."""
+    def delay(self, tenant: str) -> float:
+        """Returns the seconds until a tenant may go on. They are 0 unless another that has used little is calling."""
         with self._lock:
             self._settle()
-            if self._debts.get(tenant, 0) <= _FREE_SECONDS:
-                return False
+            if tenant not in self._debts or (excess := self._debts[tenant] - _FREE_SECONDS / len(self._debts)) <= 0:
+                return 0
             since = self._settled_at - _ACTIVE_SECONDS
             self._called_at = {name: at for name, at in self._called_at.items() if at > since}
-            return any(self._debts.get(name, 0) < _FREE_SECONDS / 2 for name in self._called_at)
+            is_needed = any(self._debts.get(name, 0) < _FREE_SECONDS / 2 for name in self._called_at.keys() - {tenant})
+            return excess * len(self._debts) / self._cores if is_needed else 0
 
     async def wait(self, tenant: str) -> None:
         """Returns once a tenant may start more bulk work."""
-        if self.must_wait(tenant):
+        if self.delay(tenant):
             # Only the first in line polls, since a thousand waiting calls would keep the event loop busy.
             async with self._lines.setdefault(tenant, asyncio.Lock()):
-                while self.must_wait(tenant):
-                    await asyncio.sleep(_POLL_SECONDS)
+                while seconds := self.delay(tenant):
+                    await asyncio.sleep(min(seconds, _POLL_SECONDS))
 
     def _settle(self) -> None:
         then, self._settled_at = self._settled_at, time.monotonic()

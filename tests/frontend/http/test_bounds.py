@@ -62,7 +62,8 @@ def assert_most_are_refused(responses, most_admitted):
     refused = [own for own in responses if own.status != 200]
     assert 1 <= len(responses) - len(refused) <= most_admitted
     for own in refused:
-        assert (own.status, own.headers["retry-after"], b"--max-bytes-in-flight" in own.read()) == (429, "1", True)
+        assert (own.status, b"--max-bytes-in-flight" in own.read()) == (429, True)
+        assert 1 <= int(own.headers["retry-after"]) <= 30
 
 
 def once_admitted(server, tenant, method, path, body=None):

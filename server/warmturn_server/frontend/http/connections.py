@@ -14,12 +14,14 @@ from enum import Enum, auto
 
 import h11
 import uvicorn
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.frontend.call_scope import clear_frames
 from warmturn_server.util import descriptors
-from warmturn_server.util.host_time import host_time
+from warmturn_server.util.host_time import LOOP_SECONDS_PER_BYTE, host_time
+from warmturn_server.util.workers import SMALL_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ _COMPLAINT_SECONDS = 60
 _SMALL_READ_BYTES, _LARGE_READ_BYTES = 4 << 10, 256 << 10
 _MANY_LINES, _SECONDS_PER_LINE = 64, 5e-6
 _WRITE_BUFFER_BYTES = 64 << 10
+_LONGEST_PAUSE = 500  # as a multiple of a read's work, so that a body of 4 MiB still arrives within its time
 
 # asyncio fills a buffer of this size for each TLS connection, before its handshake. Its default is 256 KiB.
 sslproto.SSLProtocol.max_size = 32 << 10
@@ -163,6 +166,32 @@ class Connections:
             log.warning("the HTTP port %s", problem)
 
 
+class _PacedReading(FlowControl):
+    """Reads a connection's bodies only as fast as its tenant's host time allows, also those of refused requests."""
+
+    tenant = "/"  # of its latest request. Callers without a key share this name, which no tenant can have
+    _timer: asyncio.TimerHandle | None = None
+    _resumes = False  # whether uvicorn wants more, once the pause is over
+
+    def charge(self, seconds: float) -> None:
+        """Counts the work of a read, and pauses reading until that is paid for."""
+        host_time.charge(self.tenant, seconds)
+        self._resumes = not self.read_paused
+        if not self._timer and (delay := host_time.delay(self.tenant)):
+            self.pause_reading()
+            self._timer = asyncio.get_running_loop().call_later(min(delay, _LONGEST_PAUSE * seconds), self._go_on)
+
+    def resume_reading(self) -> None:
+        self._resumes = True
+        if not self._timer:
+            super().resume_reading()
+
+    def _go_on(self) -> None:
+        self._timer = None
+        if self._resumes:
+            super().resume_reading()
+
+
 class Connection(H11Protocol, asyncio.BufferedProtocol):
     """One connection. A request finds it in its ASGI scope, as `state["connection"]`."""
 
@@ -199,6 +228,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.flow = self.reading = _PacedReading(transport)
         transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -213,8 +243,11 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._num_plain_bytes -= nbytes
         self.data_received(data := bytes(self._port.read_buffer[:nbytes]))
         if self.conn.their_state is h11.SEND_BODY:
-            if self._is_chunked and (num_lines := data.count(b"\n")) > _MANY_LINES:
-                self._slow_down(num_lines)
+            num_lines = data.count(b"\n") if self._is_chunked else 0
+            if num_lines > _MANY_LINES and self.cycle.response_complete:
+                self.drop()
+            elif num_lines > _MANY_LINES or nbytes > SMALL_BYTES:
+                self.reading.charge(num_lines * _SECONDS_PER_LINE + nbytes * LOOP_SECONDS_PER_BYTE)
         elif len(self.conn.trailing_data[0]) > 2 * MAX_HEADER_BYTES:  # of pipelined requests
             self.drop()
 
@@ -240,15 +273,6 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
             super().send_400_response(msg)
         else:
             self.transport.close()
-
-    def _slow_down(self, num_lines: int) -> None:
-        """Charges the parsing of many small chunks, and reads no more until the call asks for them."""
-        if self.cycle.response_complete:
-            self.drop()
-        elif self.cycle.body:
-            self.flow.pause_reading()
-        for tenant in self.tenants:
-            host_time.charge(tenant, num_lines * _SECONDS_PER_LINE)
 
     def _update_phase(self) -> None:
         if self.tenants:

@@ -161,6 +161,7 @@ class Exchange:
     async def _run(self, browsers: BrowserPolicy, task: asyncio.Task[Any]) -> None:
         scope, is_exempt = self.backend.scope, self._endpoint.is_quota_exempt
         with scope.open(self._call, self.headers) as self._tenant:
+            self._connection.reading.tenant = self.tenant
             browsers.check(self.headers)
             with (
                 scope.admit(self._tenant, is_quota_exempt=is_exempt),
@@ -174,7 +175,7 @@ class Exchange:
                     watch.cancel()
 
     async def _receive_body(self) -> None:
-        scope, limit = self.backend.scope, self.backend.generator.limits.max_message_size
+        limit = self.backend.generator.limits.max_message_size
         if (num_held := int(self.headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
         if (encoding := self.headers.get("content-encoding", "identity")) != "identity":
@@ -186,16 +187,14 @@ class Exchange:
                     self._body += piece
                     if len(self._body) > limit:
                         raise _too_large(limit)
-                    if len(self._body) > num_held:  # it is chunked, and the connection has charged for its chunks
+                    if len(self._body) > num_held:  # it is chunked
                         self.hold(len(self._body) - num_held)
                         num_held = len(self._body)
-                        await pace_bulk_work()
         except ClientDisconnect:
             self._is_dropped = True
             raise asyncio.CancelledError from None
         except TimeoutError:
             raise HttpError(408, "request_timeout", f"the body took over {BODY_SECONDS} seconds to arrive") from None
-        await scope.pace_request(self._tenant, len(self._body))
 
     async def _cancel_if_dropped(self, task: asyncio.Task[Any]) -> None:
         await self.request.receive()  # after the body, it returns only at the connection's or the response's end

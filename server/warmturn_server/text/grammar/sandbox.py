@@ -37,7 +37,7 @@ def _run(job: str, data: bytes, tenant: str) -> Any:
             while True:
                 checkpoint()
                 if time.monotonic() > paced_from:
-                    must_wait = host_time.must_wait(tenant)
+                    must_wait = host_time.delay(tenant) > 0
                     process.send_signal(signal.SIGSTOP if must_wait else signal.SIGCONT)
                     host_time.charge(tenant, 0 if must_wait else _POLL_SECONDS)
                 with suppress(TimeoutExpired):
