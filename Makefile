@@ -114,7 +114,7 @@ $(PACKAGE): .venv/.created $(PINS) $(wildcard $(KERNELS)/*.[ch]) $(KERNELS)/buil
 # Test material, unpacked beside the environment: the GPU wheel, and real chat templates.
 $(GPU_WHEEL): .venv/.created constraints.txt
 	rm -rf $(@D)
-	$(BIN)/python $(INSTALL) --no-deps --target $(@D) onnxruntime-gpu
+	$(BIN)/python $(INSTALL) --no-deps --target $(@D) onnxruntime-gpu cuda-bindings cuda-pathfinder
 	@touch $@
 
 build/templates/.installed: .venv/.created constraints.txt

@@ -24,13 +24,14 @@ rounds = st.lists(st.dictionaries(st.integers(0, 4), st.integers(1, 150), min_si
 SHORT_FORM = [("llama", "int8"), ("llama", "int4"), ("qwen3_5_moe", "int8"), ("gemma4", "int4")]
 
 
-class RecordingEngine(Engine):
-    def _sample(self, request, logits):
-        self.rows.append((tuple(request.token_ids), logits.copy()))
-        return super()._sample(request, logits)
+def record_logits(sampler, rows):
+    sample = sampler.sample
+    sampler.sample = lambda logits, history: rows.append((tuple(history), logits.copy())) or sample(logits, history)
 
 
 def converse(engine, history, seen):
+    """Returns the logits that each token was sampled from, with the tokens before it."""
+    rows = []
     texts = {}
     for number, turns in enumerate(history):
         callers = {}
@@ -38,10 +39,13 @@ def converse(engine, history, seen):
             text = texts.get(key, prompt(0, 40)) + prompt(10 * number + key + 1, length)
             # The bias makes a random model repeat itself, so that prompt lookup finds drafts.
             callers[key] = Caller(engine, key, text, 9, namespace="", temperature=1, token_bias={97: 50, 98: 49})
+            record_logits(callers[key].request.sampler, rows)
         finish(engine, *callers.values())
         assert [caller.error for caller in callers.values()] == [None] * len(callers)
         texts |= {key: caller.request.token_ids for key, caller in callers.items()}
         seen.update(caller.request.cache_hit.source.value for caller in callers.values())
+    assert len(rows) == 9 * sum(map(len, history))
+    return rows
 
 
 @pytest.mark.parametrize(
@@ -84,12 +88,11 @@ def check_same_logits(model, drafter, one_case_in):
         limits = BatchLimits(prefill_chunk, max_draft=4 if drafts else 0)
         draft_model = draft_model_for(runner_for(drafter, threads=1), 4) if drafts == "model" else None
         runner = runner_for(model, kv_tokens=KV_TOKENS, threads=threads)
-        engine = RecordingEngine(runner, limits, NUM_TOKENS, Tiers(1 << 28), draft_model)
-        engine.rows = []
-        converse(engine, history, seen)
+        engine = Engine(runner, limits, NUM_TOKENS, Tiers(1 << 28), draft_model)
+        rows = converse(engine, history, seen)
         seen[drafts] += engine.stats.num_accepted_draft_tokens
-        for token_ids, logits in engine.rows:
-            np.testing.assert_array_equal(logits.view(np.uint32), cold_logits(token_ids).view(np.uint32))
+        for token_ids, logits in rows:
+            np.testing.assert_array_equal(logits.view(np.uint32), cold_logits(token_ids)[:NUM_TOKENS].view(np.uint32))
 
     check()
     assert all(seen[kind] for kind in ("none", "device", "lookup", "model")), seen

@@ -11,7 +11,7 @@ import pytest
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.pacing import TimeShare
+from warmturn_server.engine.pacing import Contest, TimeShare
 from warmturn_server.engine.request import GenerationRequest, Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.engine.scheduler import BatchLimits
@@ -27,13 +27,9 @@ class Caller:
         self.generated, self.max_tokens, self.ended, self.error = [], max_tokens, False, None
         arguments = list(prompt), CacheQuery(key, namespace), tenant
         sampler = Sampler(SamplingParams(**sampling), constraint)
-        self.request = (
-            GenerationRequest(*arguments, sampler=sampler, listener=self) if max_tokens else Request(*arguments)
-        )
+        more = {"sampler": sampler, "listener": self, "max_length": len(prompt) + max_tokens}
+        self.request = GenerationRequest(*arguments, **more) if max_tokens else Request(*arguments)
         engine.submit(self.request, self.on_end)
-
-    def is_last(self, token_id):
-        return len(self.generated) + 1 == self.max_tokens
 
     def on_token(self, token_id, logprobs):
         self.generated.append(token_id)
@@ -235,9 +231,9 @@ def test_a_tenant_keeps_half_its_speed_beside_anothers_load(
     engine, rows = new_engine(blocks=8192, shares_time=True, prefill_chunk=30), []
     observe = engine.scheduler.time_share.observe
 
-    def simulated(num_decoding, num_prompt_tokens, _):
+    def simulated(num_decoding, num_prompt_tokens, _, contest):
         rows.append(num_decoding + num_prompt_tokens)
-        observe(num_decoding, num_prompt_tokens, 1 + row_seconds * rows[-1])
+        observe(num_decoding, num_prompt_tokens, 1 + row_seconds * rows[-1], contest)
 
     monkeypatch.setattr(engine.scheduler.time_share, "observe", simulated)
     quiet = Caller(engine, "quiet", prompt(0, 4), 200, tenant="quiet")
@@ -252,7 +248,7 @@ def test_a_tenant_keeps_half_its_speed_beside_anothers_load(
 def test_tenants_get_as_many_tokens_whatever_their_numbers_of_replies(new_engine, monkeypatch):
     engine = new_engine(blocks=8192, shares_time=True, prefill_chunk=256)
     observe = engine.scheduler.time_share.observe
-    monkeypatch.setattr(engine.scheduler.time_share, "observe", lambda *rows: observe(*rows[:2], 1 + sum(rows[:2])))
+    monkeypatch.setattr(engine.scheduler.time_share, "observe", lambda a, b, _, c: observe(a, b, 1 + a + b, c))
     callers = {
         count: [Caller(engine, (count, n), prompt(n, 4), 10**4, tenant=str(count)) for n in range(count)]
         for count in (1, 2, 12, 24)
@@ -369,10 +365,10 @@ def test_lone_steps_that_the_others_arrival_slowed_do_not_raise_the_allowance():
     def share_of_full_steps(last_lone_seconds):
         time_share, steps = TimeShare(), []
         for seconds in [0.02] * 50 + [last_lone_seconds] * 10:
-            time_share.observe(1, 0, seconds)
+            time_share.observe(1, 0, seconds, Contest())
         for _ in range(1000):
-            steps.append(is_full := time_share.allows_full_step(1, 4))
-            time_share.observe(64 if is_full else 4, 0, 0.15 if is_full else 0.03)
+            steps.append(is_full := (contest := time_share.decide(1, 4)).is_full)
+            time_share.observe(64 if is_full else 4, 0, 0.15 if is_full else 0.03, contest)
         return sum(steps) / len(steps)
 
     assert share_of_full_steps(0.035) == share_of_full_steps(0.02) == pytest.approx(0.0375, abs=0.005)

@@ -14,7 +14,8 @@ from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import PrefillBudget
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.speculation import NgramProposer
+from warmturn_server.engine.speculation import NgramIndex
+from warmturn_server.runtime.batch import IN_FLIGHT, StepOutput
 from warmturn_server.runtime.cuda.runner import GpuOptions
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
@@ -23,7 +24,7 @@ FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats 
 def replies(model, samplings, layout="paged", gpu_options=None, kv_tokens=4096, **limits):
     """Also gives the feeds of each step."""
     runner, steps = runner_for(model, layout, kv_tokens=kv_tokens, gpu_options=gpu_options), []
-    runner.run = lambda batch, run=runner.run, **more: steps.append(batch) or run(batch, **more)
+    runner.launch = lambda batch, launch=runner.launch: steps.append(batch) or launch(batch)
     engine = Engine(runner, BatchLimits(**limits), NUM_TOKENS)
     requests = [
         Caller(engine, n, prompt(n, 5 + 200 * n % 503), 40 + 9 * n, seed=n, **s) for n, s in enumerate(samplings)
@@ -75,16 +76,16 @@ def test_speculation_with_states_and_windows(families, data_dir, family, layout)
 
 
 def test_a_draft_follows_the_passage_that_is_being_copied():
-    proposer, passage = NgramProposer(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
+    proposer, passage = NgramIndex(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
     assert proposer.propose(passage[:9], 9) == ()
     assert proposer.propose([*passage, 1, 2, 3], 9) == [4, 5]
     assert proposer.propose([*passage, 1, 2, 3, 4, 5, 6], 9) == [7, 8, 9, 4, 5]
-    assert NgramProposer().propose([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
+    assert NgramIndex().propose([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
 
 
 @given(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40), st.integers(1, 9))
 def test_a_draft_is_always_what_once_followed_the_last_tokens(token_ids, most):
-    proposer = NgramProposer()
+    proposer = NgramIndex()
     for end in range(1, len(token_ids) + 1):
         text, draft = token_ids[:end], list(proposer.propose(token_ids[:end], most))
         runs = [text[start : start + 3 + len(draft)] for start in range(end - 3)]
@@ -124,6 +125,7 @@ def test_the_gpu_runner_gives_the_same_tokens(families, data_dir, family, option
     actual, steps = replies(model, samplings, gpu_options=GpuOptions(NUM_TOKENS, **options), kv_tokens=8192)
     assert actual == expected
     assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.sampling} == set(range(8))
+    assert {own.cache.key for batch in steps for own in batch if IN_FLIGHT in own.token_ids} == set(range(8))
 
 
 def test_preemption_and_speculation_leave_the_gpu_runner_its_tokens(tiny_model, data_dir):
@@ -156,37 +158,79 @@ def test_a_gpu_samples_every_token_that_a_constraint_leaves_free(tiny_model, dat
     assert [batch[0].sampling is None for batch in steps[1:]] == [token % 2 == 1 for token in actual[:-1]]
 
 
+def gpu_engine(model, spoil=lambda number, result: result, **options):
+    """Logs launches and collects. `spoil` may change the result of each step, or raise."""
+    runner, log = runner_for(model, gpu_options=GpuOptions(NUM_TOKENS, cuda_graphs=True), **options), []
+
+    def launch(batch, real=runner.launch):
+        collect, number = real(batch), sum(kind == "launch" for kind, _ in log)
+        log.append(("launch", number))
+        return lambda: log.append(("collect", number)) or spoil(number, collect())
+
+    runner.launch = launch
+    return Engine(runner, BatchLimits(prefill_chunk=32), NUM_TOKENS), log
+
+
+def test_a_gpu_gets_its_next_step_before_the_last_is_collected(tiny_model, data_dir):
+    engine, log = gpu_engine(compile_model(tiny_model, data_dir))
+    assert len(finish(engine, Caller(engine, 0, prompt(0, 40), 3)).generated) == 3
+    launches, collects = ([log.index((kind, number)) for number in range(4)] for kind in ("launch", "collect"))
+    assert len(log) == 8  # two chunks and two tokens: none is computed past the limit
+    assert all(launch < collect for launch, collect in zip(launches[1:], collects, strict=False))
+
+
 class StopsAtText(Caller):
     """Like a stop string, it learns of its end only from a token's text."""
 
-    def is_last(self, token_id):
-        return False
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.request.max_length += 99
 
     def on_stop(self):
         self.generated.append("stopped")
 
 
-def test_on_a_gpu_a_token_is_published_during_the_next_run(tiny_model, data_dir):
-    runner = runner_for(compile_model(tiny_model, data_dir), gpu_options=GpuOptions(NUM_TOKENS))
-    engine, during_runs = Engine(runner, BatchLimits(), NUM_TOKENS), []
-
-    def run(batch, while_running, real=runner.run):
-        def watched():
-            before = len(by_limit.generated)
-            while_running()
-            during_runs.append(len(by_limit.generated) - before)
-
-        return real(batch, watched)
-
-    runner.run = run
+def test_a_reply_that_ends_with_a_step_in_flight_gets_no_more_tokens(tiny_model, data_dir):
+    engine, _ = gpu_engine(compile_model(tiny_model, data_dir))
     by_limit, by_text, stopped = (
         kind(engine, n, prompt(0, 9), 5) for n, kind in enumerate([Caller, *[StopsAtText] * 2])
     )
-    engine.step()
-    engine.step()
+    while len(stopped.generated) < 2:
+        engine.step()
     engine.finish(stopped.request)
     finish(engine, by_limit, by_text, stopped)
-    assert during_runs == [0, 1, 1, 1, 1, 0]  # the last token comes at once, and a stop string costs one more run
     assert by_text.generated == by_limit.generated
     assert stopped.generated == [*by_limit.generated[:2], "stopped"]
-    assert engine.caches.idle[1].token_ids == engine.caches.idle[0].token_ids
+    text = by_limit.request.token_ids
+    assert [engine.caches.idle[key].token_ids for key in range(3)] == [text[:-1], text, text[:10]]
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2", "qwen3_5", "gemma4"])
+def test_steps_in_flight_survive_failures_pauses_and_preemption(families, data_dir, family):
+    model, random = compile_model(families[family], data_dir), np.random.default_rng(0)
+
+    def spoil(number, result):
+        if len(result.outputs) > 1 and random.random() < 0.05:
+            raise RuntimeError("a step failed")
+        unsampled = [StepOutput() if own.rows is None and random.random() < 0.05 else own for own in result.outputs]
+        return result._replace(outputs=unsampled)
+
+    def start(engine):
+        cases = [{"repeat_penalty": 3, "repeat_window": size} for size in (None, 1, 2)] + [{"top_logprobs": 1}, {}]
+        return [
+            Caller(engine, n, prompt(0, 20 + 9 * n), 40, namespace="", temperature=1, seed=n, **FEW_TOKENS | case)
+            for n, case in enumerate(cases)
+        ]
+
+    plain = Engine(runner_for(model), BatchLimits(), NUM_TOKENS)
+    finish(plain, *(expected := start(plain)))
+    engine, _ = gpu_engine(model, spoil, kv_tokens=256 if family == "llama" else 4096)
+    callers = start(engine)
+    while not all(caller.ended for caller in callers):
+        if random.random() < 0.1:
+            engine.pause(request := random.choice(callers).request)
+            engine.resume(request)
+        engine.step()
+    assert [(own.error, own.generated) for own in callers] == [(None, own.generated) for own in expected]
+    assert engine.stats.num_preemptions or family != "llama"
+    assert engine.caches.blocks.num_unpinned == engine._runner.num_blocks

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
+SOURCES = {"libcudart.so.13": "cudart.c", "libcuda.so.1": "driver.c"}
 RETURNS_A_HANDLE = {"cublasCreate_v2", "cublasLtCreate"}
 
 
@@ -16,7 +17,7 @@ def build(wheel, folder):
     """`wheel` is where the GPU wheel is unpacked. Returns the libraries' paths."""
     libraries = []
     for library, names in _imported_symbols(wheel).items():
-        runtime = [Path(__file__).with_name("cudart.c")] if "cudart" in library else []
+        runtime = [Path(__file__).with_name(SOURCES[library])] if library in SOURCES else []
         link = ["-o", folder / library, f"-Wl,-soname,{library}", "-Wl,--default-symver"]
         source = "".join(map(_no_op, sorted(names)))
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", *runtime, *link], input=source, text=True, check=True)

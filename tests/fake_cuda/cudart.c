@@ -92,10 +92,16 @@ int cudaMallocHost(void **pointer, size_t size) { return posix_memalign(pointer,
 int cudaHostAlloc(void **pointer, size_t size) { return cudaMallocHost(pointer, size); }
 int cudaFreeHost(void *pointer) { return free(pointer), 0; }
 
-/* The page before an allocation holds its size. */
+/* Device memory has a range of addresses to itself. The page before an allocation holds its size. */
+#define FIRST_ADDRESS ((char *)0x100000000000)
+static char *next_address = FIRST_ADDRESS;
+static int is_on_device(const char *pointer) { return pointer >= FIRST_ADDRESS && pointer < next_address; }
+
 int cudaMalloc(void **pointer, size_t size) {
     if (counters.live + size > total_bytes()) return TRACE("out-of-memory %zu\n", size), OUT_OF_MEMORY;
-    char *region = mmap(0, PAGE + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+    char *region = mmap(next_address, PAGE + size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    next_address += (size / PAGE + 3) * PAGE;
     if (region == MAP_FAILED) return OUT_OF_MEMORY;
     *pointer = region + PAGE;
     if (!is_real_size()) memset(*pointer, 0xff, size); /* NaN in every float type, as fresh device memory may be */
@@ -112,6 +118,7 @@ int cudaFree(char *pointer) {
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
+    if (!kind) kind = !is_on_device(to) ? DEVICE_TO_HOST : is_on_device(from) ? DEVICE_TO_DEVICE : HOST_TO_DEVICE;
     *(kind == HOST_TO_DEVICE ? &counters.to_device : kind == DEVICE_TO_DEVICE ? &counters.on_device : &counters.to_host) += size;
     TRACE("%s %zu\n", kind == HOST_TO_DEVICE ? "to-device" : kind == DEVICE_TO_DEVICE ? "on-device" : "to-host", size);
     if (is_real_size() && kind == DEVICE_TO_HOST) return memset(to, 0, size), 0;
@@ -134,9 +141,11 @@ int cudaMemcpyFromSymbol(void *to, void *symbol, size_t size) {
 int cudaMemset(void *to, int value, size_t size) { return memset(to, value, is_only_counted(size) ? 0 : size), 0; }
 int cudaMemsetAsync(void *to, int value, size_t size) { return cudaMemset(to, value, size); }
 
-/* Time. A run starts with a graph, or with the kernel that writes a layer's keys and values. */
+/* Time. A run starts with a graph, or with the kernel that writes a layer's keys and values. It is whole once the
+   host waits or records an event, and the next is queued behind it. */
 
 static long busy_until;
+static int is_queueing;
 
 static long microseconds(void) {
     struct timespec now;
@@ -144,17 +153,21 @@ static long microseconds(void) {
 }
 
 static void start_run(void) {
-    long now = microseconds();
-    if (!idle_file || now < busy_until) return;
-    fprintf(idle_file, "%ld\n", now - busy_until), fflush(idle_file);
-    busy_until = now + setting("FAKE_CUDA_RUN_US", 0);
+    if (!idle_file || is_queueing) return;
+    long now = microseconds(), start = now > busy_until ? now : busy_until;
+    fprintf(idle_file, "%ld\n", start - busy_until), fflush(idle_file);
+    busy_until = start + setting("FAKE_CUDA_RUN_US", 0), is_queueing = 1;
 }
 
-static int wait_for_run(void) {
-    long left = busy_until - microseconds();
+int wait_until(long time) {
+    long left = time - microseconds();
     if (left > 0) usleep(left);
     return counters.synchronizations++, TRACE("wait\n"), is_lost() ? LAUNCH_FAILURE : 0;
 }
+
+static int wait_for_run(void) { return is_queueing = 0, wait_until(busy_until); }
+int new_event(long **event) { return *event = calloc(1, sizeof(long)), 0; }
+int record_event(long *event) { return is_queueing = 0, *event = busy_until, 0; }
 
 /* Kernels. */
 

@@ -29,9 +29,6 @@ keys = itertools.count()
 
 
 class Endless:
-    def is_last(self, token_id):
-        return False
-
     def on_token(self, token_id, logprobs):
         return True
 

@@ -205,7 +205,11 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
     ("options", "env", "cause"),
     [
         ([], {}, "Stand-in GPU does not compute this model correctly"),
-        (["--device", "cuda"], {"FAKE_CUDA_NO_DEVICE": "1"}, "CUDA finds no usable GPU (no CUDA-capable device)"),
+        (
+            ["--device", "cuda"],
+            {"FAKE_CUDA_NO_DEVICE": "1"},
+            "CUDA finds no usable GPU (CUDA error 100: CUDA_ERROR_NO_DEVICE)",
+        ),
         (["--device", "cuda"], {"FAKE_CUDA_SM": "61"}, "compute capability 6.1"),
         (["--device", "cuda"], {"FAKE_CUDA_SM": "100"}, "Stand-in GPU, and probably has no code for its compute"),
         (["--cuda-graphs", "--device", "cpu"], {}, "--cuda-graphs needs a GPU"),

@@ -27,8 +27,8 @@ def on_device(logits, samplers, histories):
     """Rows that pad the head get the highest logits of all."""
     memory, tensor, sampler = device(logits.shape[1])
     memory.write(tensor, 0, np.pad(logits, ((0, 0), (0, PADDING)), constant_values=999).view(np.uint8))
-    sampler.launch({row: own.for_device(histories[row]) for row, own in enumerate(samplers)})
-    tokens = [sampler.results().get(row) for row in range(len(samplers))]
+    results = sampler.launch({row: own.for_device(histories[row]) for row, own in enumerate(samplers)})()
+    tokens = [results.get(row) for row in range(len(samplers))]
     for own, token_id in zip(samplers, tokens, strict=True):
         own.advance(token_id)
     return tokens

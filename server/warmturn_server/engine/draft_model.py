@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
 from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, StepPlan
-from warmturn_server.engine.request import GenerationRequest, Request
+from warmturn_server.engine.request import Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams, log_normalizer
+from warmturn_server.engine.speculation import Proposer
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
@@ -43,7 +44,7 @@ class _Reply:
         return self.token_ids[:-1]
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
     """Runs the draft model for all replies in batches. Its tokens only save time, so its faults fail no request.
 
     Its caches have a manager of their own, under the same keys as the served model's. So they stay warm between turns
@@ -52,30 +53,28 @@ class DraftModelProposer:
 
     def __init__(self, runner: Runner, policy: DraftPolicy, num_token_ids: int, prefill_chunk: int) -> None:
         self.runner, self.policy = runner, policy
+        self.most_replies = policy.most_rows - 1
         self.caches = CacheManager(runner, Tiers())
         self._num_token_ids = num_token_ids
         self._prefill_chunk = prefill_chunk
         self._replies: dict[Request, _Reply] = {}
         self._failed: WeakSet[Request] = WeakSet()
 
+    @property
+    def run_seconds(self) -> float:
+        return self.runner.run_seconds
+
     def propose(
-        self,
-        batch: Mapping[Request, ScheduledTokens],
-        room: Mapping[GenerationRequest, int],
-        running: Container[Request],
-        while_running: Callable[[], None],
-    ) -> dict[GenerationRequest, list[int]]:
-        """Returns drafts for some of the requests in `room`, which has the most tokens that each may get."""
+        self, batch: Mapping[Request, ScheduledTokens], room: Mapping[Request, int], running: Container[Request]
+    ) -> Mapping[Request, Sequence[int]]:
         try:
             for request, reply in list(self._replies.items()):
                 self._learn_from_last_draft(reply, request in room)
                 if request not in running:
                     self.release(request)
             num_rows = sum([len(scheduled.token_ids) for scheduled in batch.values()])
-            ready = self._catch_up(self._worth_drafting_for(batch), num_rows, while_running)
-            return self._draft(
-                {request: room[request] for request in ready if request in room}, num_rows, while_running
-            )
+            ready = self._catch_up(self._worth_drafting_for(batch), num_rows)
+            return self._draft({request: room[request] for request in ready if request in room}, num_rows)
         except Exception:
             log.exception("the draft model failed, so the running replies go on without it")
             for request, reply in list(self._replies.items()):
@@ -85,14 +84,15 @@ class DraftModelProposer:
             return {}
 
     def release(self, request: Request) -> None:
-        """Makes a request's draft cache idle, if it has one."""
         if (reply := self._replies.pop(request, None)) and reply.cache:
             self._drop_rejected(reply)
             self.caches.unpin(reply.cache_query.key)
 
     def trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
-        """Cuts an idle draft cache back to its common prefix with `keep`."""
         self.caches.trim(cache_key, keep)
+
+    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+        self.caches.commit(cache_key, token_ids, new_key)
 
     def _learn_from_last_draft(self, reply: _Reply, is_decoding: bool) -> None:
         if not reply.draft:
@@ -111,10 +111,10 @@ class DraftModelProposer:
             self.caches.rewind(reply.cache, min(length, len(reply.token_ids) - 1))
         reply.draft, reply.doubts = [], []
 
-    def _worth_drafting_for(self, batch: Mapping[Request, ScheduledTokens]) -> list[GenerationRequest]:
+    def _worth_drafting_for(self, batch: Mapping[Request, ScheduledTokens]) -> list[Request]:
         """Returns the requests that would get drafts if all were decoding. The others cost the draft model nothing."""
-        requests = [request for request in batch if isinstance(request, GenerationRequest)]
-        if not 0 < len(requests) < self.policy.most_rows:
+        requests = [request for request in batch if request.is_reply]
+        if not 0 < len(requests) <= self.most_replies:
             return []
         prospects = []
         for request in requests:
@@ -124,9 +124,7 @@ class DraftModelProposer:
         counts = self.policy.choose(StepPlan(0, 0), prospects, needs_first_rows=True)
         return [request for request, count in zip(requests, counts, strict=True) if count > 1]
 
-    def _catch_up(
-        self, requests: Sequence[GenerationRequest], num_rows: int, while_running: Callable[[], None]
-    ) -> list[GenerationRequest]:
+    def _catch_up(self, requests: Sequence[Request], num_rows: int) -> list[Request]:
         """Runs one chunk for the caches that are behind their requests, and returns the other requests."""
         affordable = int(_CATCH_UP_SHARE * self.policy.target.of(num_rows) / self.policy.draft.row_seconds)
         budget = min(self._prefill_chunk, max(affordable, _MOST_MISSING))
@@ -142,17 +140,17 @@ class DraftModelProposer:
                 chunks.append(ScheduledTokens(cache, request.token_ids[start : start + count], num_rows=0))
                 budget -= count
         if chunks:
-            self.runner.run(chunks, while_running)
+            self.runner.run(chunks)
         for chunk in chunks:
             chunk.cache.token_ids += chunk.token_ids
         return ready
 
-    def _cache_of(self, request: GenerationRequest) -> SequenceCache | None:
+    def _cache_of(self, request: Request) -> SequenceCache | None:
         """Returns a request's draft cache, with blocks for all its tokens, or None if there is no room."""
         if request not in self._replies:
             own = request.cache_query
             query = CacheQuery(own.key, own.prefix_namespace, checkpoint_positions=own.checkpoint_positions)
-            sampler = Sampler(SamplingParams(token_bias=request.sampler.params.token_bias))
+            sampler = Sampler(SamplingParams(token_bias=request.token_bias))
             self._replies[request] = _Reply(request.token_ids, query, sampler)
         reply = self._replies[request]
         if not (cache := reply.cache or self.caches.pin(reply)):
@@ -162,12 +160,10 @@ class DraftModelProposer:
         cache.checkpoint_positions = [*reply.cache_query.checkpoint_positions[1 - MAX_CHECKPOINTS :], length]
         return cache if self.caches.extend(cache, length) else None
 
-    def _draft(
-        self, room: Mapping[GenerationRequest, int], num_rows: int, while_running: Callable[[], None]
-    ) -> dict[GenerationRequest, list[int]]:
+    def _draft(self, room: Mapping[Request, int], num_rows: int) -> dict[Request, list[int]]:
         """Adds a token to each draft in every run of the draft model, for as long as the policy finds that worth it."""
         step = StepPlan(num_rows - len(room), num_rows - len(room))
-        drafts: dict[GenerationRequest, list[int]] = {}
+        drafts: dict[Request, list[int]] = {}
         worths = dict.fromkeys(room, 1.0)  # of each reply's newest row, which at first is that of its last token
         needs_first_rows = True
         while worths:
@@ -182,17 +178,17 @@ class DraftModelProposer:
                 if count > 1 and reply.cache and self.caches.extend(reply.cache, length):
                     going_on[request] = reply
             if going_on:
-                step.seconds += self._add_tokens(list(going_on.values()), while_running)
+                step.seconds += self._add_tokens(list(going_on.values()))
             worths = {key: worths[key] * reply.acceptance.chance(reply.doubts[-1]) for key, reply in going_on.items()}
             needs_first_rows = False
         return drafts
 
-    def _prospect(self, request: GenerationRequest, worth: float, room: int) -> Prospect:
+    def _prospect(self, request: Request, worth: float, room: int) -> Prospect:
         reply = self._replies[request]
         most = min(room, self.runner.max_length - len(reply.token_ids))
         return Prospect(worth, reply.acceptance.chance(), 1 + most - len(reply.draft))
 
-    def _add_tokens(self, replies: Sequence[_Reply], while_running: Callable[[], None]) -> float:
+    def _add_tokens(self, replies: Sequence[_Reply]) -> float:
         """Runs the draft model once, adds its greedy token to each draft, and returns the usual time of such a run."""
         batch = []
         for reply in replies:
@@ -200,11 +196,11 @@ class DraftModelProposer:
             reply.start, missing = len(reply.token_ids), reply.token_ids[len(reply.cache.token_ids) :]
             sampling = reply.sampler.for_device(reply.token_ids)
             batch.append(ScheduledTokens(reply.cache, missing or reply.draft[-1:], num_rows=1, sampling=sampling))
-        for reply, scheduled, output in zip(replies, batch, self.runner.run(batch, while_running), strict=True):
-            if isinstance(output, int):  # a GPU keeps the logits
-                token_id, doubt = output, None
+        for reply, scheduled, output in zip(replies, batch, self.runner.launch(batch)().outputs, strict=True):
+            if output.rows is None:  # a GPU keeps the logits
+                token_id, doubt = output.token_id or 0, None
             else:
-                token_id = reply.sampler.sample(logits := output[0, : self._num_token_ids], reply.token_ids)
+                token_id = reply.sampler.sample(logits := output.rows[0, : self._num_token_ids], reply.token_ids)
                 doubt = 1 - math.exp(float(logits[token_id]) - log_normalizer(logits))
             scheduled.cache.token_ids += scheduled.token_ids
             reply.draft.append(token_id)

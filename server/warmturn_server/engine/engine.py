@@ -1,24 +1,24 @@
-"""The engine's step loop: schedule a batch, execute it, and update its requests."""
+"""The engine's step loop: schedule a batch, launch it, and give the requests the outputs of the step before."""
 
 import logging
 import queue
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
-from typing import TypeVar, cast
+from typing import NoReturn, TypeVar
 
-from warmturn_server.engine.draft_model import DraftModelProposer
-from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest, SnapshotRequest
-from warmturn_server.engine.sampling import Logprobs, logprobs_of
+from warmturn_server.engine.pacing import Contest
+from warmturn_server.engine.request import EngineParts, GenerationRequest, Request, UnsampledError
 from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler
+from warmturn_server.engine.speculation import PromptLookup, Proposer
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers import Tiers
-from warmturn_server.kv_cache.transfers import Restorer, SnapshotCopy
-from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, Logits, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.kv_cache.transfers import Restorer
+from warmturn_server.runtime.batch import Collect, ScheduledTokens, StepOutput
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineLoad, EngineStats
 
@@ -29,6 +29,18 @@ OnEnd = Callable[[RequestError | None], None]
 
 # After this many failed runs in a row, a trivial run tells whether the device is at fault.
 _FAILURES_BEFORE_PROBE = 3
+_NO_OUTPUT = StepOutput()
+
+
+@dataclass
+class _Step:
+    """A launched batch."""
+
+    batch: Batch  # a request leaves it when it takes its output, or is taken back
+    launched: Batch  # those that have tokens, in the order of the outputs
+    contest: Contest
+    collect: Collect | None = None
+    outputs: dict[Request, StepOutput] | None = None
 
 
 class Engine:
@@ -44,23 +56,19 @@ class Engine:
         limits: BatchLimits,
         num_token_ids: int,
         tiers: Tiers | None = None,
-        draft_model: DraftModelProposer | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
         """`num_token_ids` is the vocabulary size without the rows that only pad the model's head.
 
-        Without a `draft_model`, the drafts that `limits` allow come from prompt lookup.
+        Without a `proposer`, the drafts that `limits` allow come from prompt lookup.
         """
         self._runner = runner
-        self._draft_model = draft_model
-        self._num_token_ids = num_token_ids
+        self._proposer = proposer or (PromptLookup() if limits.max_draft else Proposer())
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._on_end: dict[Request, OnEnd] = {}
         self._wake_callers: Callable[[], None] = lambda: None
-        self._unpublished: dict[GenerationRequest, tuple[int, Logprobs | None]] = {}
-        self._ended_during_run: dict[Request, Exception | None] = {}
-        self._awaiting_masks: list[GenerationRequest] = []
+        self._last_step: _Step | None = None
         self._last_run_ended_at = 0.0  # 0 if the last step ran nothing
-        self._moved_caches: bool | None = None  # in this step; None until it has tried
         self._num_failed_runs = 0
         self._stopping = False
         self.limits = limits
@@ -72,6 +80,7 @@ class Engine:
         self.caches = CacheManager(runner, self.tiers, self.call)
         self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self.caches.note_saved, self._wake)
+        self._parts = EngineParts(runner, self.caches, self.stats, num_token_ids, self._wake)
 
     def submit(self, request: Request, on_end: OnEnd) -> None:
         """Queues a request. Unless it is cancelled, the engine thread calls `on_end` once, with its error if any."""
@@ -136,7 +145,7 @@ class Engine:
             self.stats.busy_since = started_at = time.monotonic()
             run_seconds, is_busy = self._run_seconds, self.step()
             self.stats.add_step(time.monotonic() - started_at, self._run_seconds - run_seconds)
-            if not self.scheduler.running or self._run_seconds == run_seconds:  # no next run may come soon
+            if not (self.scheduler.running and is_busy):  # no next run may come soon
                 wake_callers()
             if not is_busy and not self._stopping:
                 self._inbox.get()()
@@ -146,189 +155,117 @@ class Engine:
         self.caches.save_all()
 
     def step(self) -> bool:
-        """Advances the running requests by one batch. Returns False if only a message can bring more work."""
+        """Launches a batch. Returns False if only a message can bring more work.
+
+        On a GPU, the last step is still running then, and this one mostly stays in flight until the next is launched.
+        """
         while not self._inbox.empty():
             self._inbox.get()()
-        self._sample_with_new_masks()
-        batch, self._moved_caches = self.scheduler.schedule(), None
+        batch = self.scheduler.schedule()
+        self._wake_callers()
         if self.limits.max_draft:
-            self.scheduler.add_drafts(batch, self._propose(batch))
-        outputs = self._execute(batch)
-        self._update(batch, outputs)
-        return self._move_caches() or bool(batch)
+            room = self.scheduler.room_for_drafts(batch)
+            self.scheduler.add_drafts(batch, self._proposer.propose(batch, room, self.scheduler.running))
+        last, self._last_step = self._last_step, self._launch(batch) if batch else None
+        if last:
+            self._take_outputs(last, list(last.batch))
+            self.scheduler.in_flight.popleft()
+        is_moving = self._restorer.advance(self.scheduler.running.items(), self.scheduler.prefill_budget.token_seconds)
+        is_moving |= self.caches.save_ahead()
+        if not (step := self._last_step):
+            self._last_run_ended_at = 0
+        else:
+            # A draft follows a token that the host knows.
+            runs_ahead = self._runner.is_asynchronous and len(batch) > self._proposer.most_replies
+            due = [
+                own
+                for own, part in batch.items()
+                if not (runs_ahead and part.token_ids and own.may_stay_in_flight(part))
+            ]
+            if due:
+                self._take_outputs(step, due)
+        return bool(is_moving or step or last)
 
     @property
     def _run_seconds(self) -> float:
-        return self._runner.run_seconds + (self._draft_model.runner.run_seconds if self._draft_model else 0)
+        return self._runner.run_seconds + self._proposer.run_seconds
 
-    def _propose(self, batch: Batch) -> Mapping[GenerationRequest, Sequence[int]]:
-        """Returns draft tokens for some of the batch's decoding requests."""
-        room = self.scheduler.room_for_drafts(batch)
-        if self._draft_model:
-            return self._draft_model.propose(batch, room, self.scheduler.running, self._wake_callers)
-        if (share := MAX_ROWS_WITH_DRAFTS // max(1, len(room)) - 1) < 1:
-            return {}
-        return {
-            request: request.proposer.propose(request.token_ids, min(most, share)) for request, most in room.items()
-        }
-
-    def _execute(self, batch: Batch) -> dict[Request, Rows | int]:
-        """Runs the model. If the batch fails, runs its requests one by one, so that only the faulty ones end."""
-        if not all(scheduled.token_ids for scheduled in batch.values()):
-            batch = {request: scheduled for request, scheduled in batch.items() if scheduled.token_ids}
-        if not batch:
-            self._last_run_ended_at = 0
-            return {}
-        started_at = time.monotonic()
+    def _launch(self, batch: Batch) -> _Step:
+        step = _Step(batch, {own: part for own, part in batch.items() if part.token_ids}, self.scheduler.contest)
+        self.scheduler.in_flight.append(batch)
         try:
-            outputs = self._runner.run(list(batch.values()), while_running=partial(self._while_running, batch))
+            step.collect = self._runner.launch(list(step.launched.values())) if step.launched else None
         except Exception as error:
-            if len(batch) > 1:
-                return {key: rows for item in batch.items() for key, rows in self._execute(dict([item])).items()}
-            self._publish()
-            self._end(request := next(iter(batch)), self._ended_during_run.pop(request, error))
-            self._note_failed_run()
-            return {}
-        self._num_failed_runs, self.stats.is_device_lost = 0, False
-        self._record_run(batch, time.monotonic() - started_at)
-        return dict(zip(batch, outputs, strict=True))
+            step.collect = partial(_raise, error)  # so that the step before is taken first
+        for request, scheduled in step.launched.items():
+            scheduled.cache.num_in_flight += len(scheduled.token_ids)
+            request.num_in_flight += scheduled.sampling is not None
+        return step
 
-    def _while_running(self, batch: Batch) -> None:
-        """Does the work that the next run does not depend on. A GPU is running the batch meanwhile."""
-        self._publish()
-        self._wake_callers()
-        for request, scheduled in batch.items():
-            if not scheduled.sampling and scheduled.num_rows and isinstance(request, GenerationRequest):
-                request.sampler.pending_mask()
-        if self._runner.is_asynchronous:
-            self._move_caches()
-
-    def _update(self, batch: Batch, outputs: dict[Request, Rows | int]) -> None:
-        """Adds the computed tokens to each cache, takes the new tokens, and ends the requests that are done."""
-        self._publish()  # if nothing ran
-        while self._ended_during_run:
-            request, error = self._ended_during_run.popitem()
-            if request in self._on_end:
-                self._end(request, error)
-        for request, scheduled in batch.items():
-            if request not in self._on_end:
-                continue
-            try:
-                if type(output := outputs.get(request)) is int:
-                    assert isinstance(request, GenerationRequest)
-                    scheduled.cache.token_ids += scheduled.token_ids
-                    request.sampler.advance(output)
-                    self._add_token(request, output, None, may_defer=True)
-                else:
-                    self._update_from_rows(request, scheduled, cast(Rows, output))
-            except Exception as error:
-                self._end(request, error)
-
-    def _update_from_rows(self, request: Request, scheduled: ScheduledTokens, rows: Rows) -> None:
-        cache, num_known = scheduled.cache, len(scheduled.token_ids) - scheduled.num_draft_tokens
-        cache.token_ids += scheduled.token_ids[:num_known]
-        if isinstance(request, ScoringRequest) and scheduled.num_rows:
-            request.add_rows(rows)
-        if len(cache.token_ids) < len(request.token_ids):  # more prefill chunks follow
-            return
-        if isinstance(request, GenerationRequest):
-            self.stats.num_draft_tokens += scheduled.num_draft_tokens
-            self._sample_rows(request, cache, rows, scheduled.token_ids[num_known:])
-        elif isinstance(request, SnapshotRequest):
-            request.copy = request.copy or SnapshotCopy(self._runner, cache)
-            if request.copy.advance(cache):
-                self._end(request)
-        else:
-            self._end(request)
-
-    def _sample_rows(self, request: GenerationRequest, cache: SequenceCache, rows: Rows, draft: Sequence[int]) -> None:
-        """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
-        for index, (row, draft_id) in enumerate(zip_longest(rows, draft)):
-            if mask := request.sampler.pending_mask():  # no step waits for one request's grammar
-                request.unsampled = rows[index:].copy(), draft[index:]
-                self._awaiting_masks.append(request)
-                mask.add_done_callback(lambda _: self._wake())
-                return
-            token_id, logprobs = self._sample(request, row)
-            may_defer = self._runner.is_asynchronous and draft_id != token_id
-            if not self._add_token(request, token_id, logprobs, may_defer=may_defer):
-                return
-            if draft_id != token_id:
-                if draft_id is not None:
-                    self.caches.rewind(cache, len(cache.token_ids))
-                return
-            cache.token_ids.append(draft_id)
-            self.stats.tokens_by_tenant[request.tenant] += 1
-            self.stats.num_accepted_draft_tokens += 1
-
-    def _sample_with_new_masks(self) -> None:
-        """Samples for the requests whose masks were not ready with their logits, and are now."""
-        awaiting, self._awaiting_masks = self._awaiting_masks, []
-        for request in dict.fromkeys(awaiting):
-            if request.unsampled and request.sampler.pending_mask():
-                self._awaiting_masks.append(request)
-            elif unsampled := request.unsampled:
-                request.unsampled = None
+    def _take_outputs(self, step: _Step, requests: Sequence[Request]) -> None:
+        """Waits for a step, and gives some of its requests their outputs."""
+        if step.outputs is None:
+            step.outputs = self._collect(step)
+        for request in requests:
+            if scheduled := step.batch.pop(request, None):
                 try:
-                    self._sample_rows(request, self.scheduler.running[request], *unsampled)
+                    self._take_output(request, scheduled, step.outputs.get(request, _NO_OUTPUT))
                 except Exception as error:
                     self._end(request, error)
 
-    def _wake(self) -> None:
-        self._inbox.put(lambda: None)
-
-    def _sample(self, request: GenerationRequest, logits: Logits) -> tuple[int, Logprobs | None]:
-        num_top, scratch = request.sampler.params.top_logprobs, logits[: self._num_token_ids]
-        token_id = request.sampler.sample(scratch if num_top is None else scratch.copy(), request.token_ids)
-        return token_id, None if num_top is None else logprobs_of(logits, token_id, num_top, self._num_token_ids)
-
-    def _add_token(self, request: GenerationRequest, token_id: int, logprobs: Logprobs | None, may_defer: bool) -> bool:
-        """Appends a token, and returns whether the request goes on.
-
-        A deferred token reaches the listener during the next run. If its text then ends the reply, as a stop string
-        does, that run's token for this request is thrown away.
-        """
-        request.token_ids.append(token_id)
-        if may_defer and not request.listener.is_last(token_id):
-            self._unpublished[request] = token_id, logprobs
-            return True
-        if not request.listener.on_token(token_id, logprobs):
+    def _take_output(self, request: Request, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        cache, start = scheduled.cache, len(scheduled.cache.token_ids)
+        cache.token_ids += request.token_ids[start : start + len(scheduled.token_ids) - scheduled.num_draft_tokens]
+        cache.num_in_flight -= len(scheduled.token_ids)
+        request.num_in_flight -= scheduled.sampling is not None
+        try:
+            request.take(self._parts, scheduled, output)
+        except UnsampledError:
+            self.scheduler.take_back(request)
+            self.caches.rewind(cache, len(request.token_ids) - 1)
+        if request.is_done and not cache.num_in_flight:
             self._end(request)
-            return False
-        return True
 
-    def _publish(self) -> None:
-        """Gives the deferred tokens to their listeners. The requests that this ends are left for `_update`."""
-        unpublished, self._unpublished = self._unpublished, {}
-        for request, token in unpublished.items():
+    def _collect(self, step: _Step) -> dict[Request, StepOutput]:
+        """Waits for a step. If it has failed, its requests repeat it one by one, so that only the faulty ones end."""
+        if not step.collect:
+            self._last_run_ended_at = 0
+            return {}
+        try:
+            outputs, seconds = step.collect()
+        except Exception as error:
+            for request in [request for request in step.launched if request in step.batch]:
+                self.scheduler.take_back(request, is_suspect=True)
+                if len(step.launched) == 1:
+                    self._end(request, error)
+                    self._note_failed_run()
+            return {}
+        self._num_failed_runs, self.stats.is_device_lost = 0, False
+        self._record_run(step, seconds)
+        return dict(zip(step.launched, outputs, strict=True))
+
+    def _wake(self, request: Request | None = None) -> None:
+        self._inbox.put(partial(self._proceed, request))
+
+    def _proceed(self, request: Request | None) -> None:
+        if request and (cache := self.scheduler.running.get(request)):
             try:
-                if not request.listener.on_token(*token):
-                    self._ended_during_run[request] = None
+                request.proceed(self._parts, cache)
+                if request.is_done and not cache.num_in_flight:
+                    self._end(request)
             except Exception as error:
-                self._ended_during_run[request] = error
+                self._end(request, error)
 
-    def _move_caches(self) -> bool:
-        """Restores and saves a slice, once in each step. Returns whether there was any to move."""
-        if self._moved_caches is None:
-            restored = self._restorer.advance(
-                self.scheduler.running.items(), self.scheduler.prefill_budget.token_seconds
-            )
-            self._moved_caches = self.caches.save_ahead() or restored
-        return self._moved_caches
-
-    def _record_run(self, batch: Batch, seconds: float) -> None:
-        counts = [len(scheduled.token_ids) - scheduled.num_draft_tokens for scheduled in batch.values()]
-        tenants = [request.tenant for request in batch]
-        if len(set(tenants)) == 1:
-            self.stats.tokens_by_tenant[tenants[0]] += sum(counts)
-        else:
-            for tenant, count in zip(tenants, counts, strict=True):
-                self.stats.tokens_by_tenant[tenant] += count
-        self.stats.on_run(len(batch), seconds)
+    def _record_run(self, step: _Step, seconds: float) -> None:
+        counts = [len(scheduled.token_ids) - scheduled.num_draft_tokens for scheduled in step.launched.values()]
+        for request, count in zip(step.launched, counts, strict=True):
+            self.stats.tokens_by_tenant[request.tenant] += count
+        self.stats.on_run(len(counts), seconds)
         rows, now = (counts.count(1), sum(counts) - counts.count(1)), time.monotonic()
         self.scheduler.prefill_budget.observe(*rows, seconds)
         # A reply also waits for what happens between two runs.
-        self.scheduler.time_share.observe(*rows, now - self._last_run_ended_at if self._last_run_ended_at else seconds)
+        waited = now - self._last_run_ended_at if self._last_run_ended_at else seconds
+        self.scheduler.time_share.observe(*rows, waited, step.contest)
         self._last_run_ended_at = now
 
     def _note_failed_run(self) -> None:
@@ -359,8 +296,7 @@ class Engine:
         if request not in self._on_end:
             return
         try:
-            token = self._unpublished.pop(request, None)
-            if not token or request.listener.on_token(*token):
+            if not request.is_done:
                 request.listener.on_stop()
         except Exception as error:
             self._end(request, error)
@@ -383,21 +319,16 @@ class Engine:
 
     def _remove(self, request: Request) -> None:
         self._on_end.pop(request, None)
-        if isinstance(request, GenerationRequest):
-            self._unpublished.pop(request, None)
         self.scheduler.remove(request)
-        if self._draft_model:
-            self._draft_model.release(request)
+        self._proposer.release(request)
 
     def _trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
         self.caches.trim(cache_key, keep)
-        if self._draft_model:
-            self._draft_model.trim(cache_key, keep)
+        self._proposer.trim(cache_key, keep)
 
     def _commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
         self.caches.commit(cache_key, token_ids, new_key)
-        if self._draft_model:
-            self._draft_model.caches.commit(cache_key, token_ids, new_key)
+        self._proposer.commit(cache_key, token_ids, new_key)
 
     def _load(self) -> EngineLoad:
         scheduler, tiers = self.scheduler, self.tiers
@@ -416,3 +347,7 @@ class Engine:
             num_evictions={"device": self.caches.num_evictions, **evictions},
             num_dropped_caches=self.caches.num_dropped + tiers.num_dropped,
         )
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

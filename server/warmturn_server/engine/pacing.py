@@ -1,6 +1,7 @@
 """Uses the measured time of steps to keep replies flowing beside long prompts, and beside other tenants' work."""
 
 from time import monotonic
+from typing import NamedTuple
 
 # A prefill chunk beside running replies may take as long as this many decode steps.
 _DECODE_STEPS_PER_CHUNK = 5
@@ -45,6 +46,14 @@ class PrefillBudget:
             self.token_seconds = _moving_average(self.token_seconds, own / num_prompt_tokens)
 
 
+class Contest(NamedTuple):
+    """What `TimeShare` knew as it decided a step. The default is for one in which no tenant has more than another."""
+
+    num_lone_rows: int = 0
+    num_fair_rows: int = 0
+    is_full: bool = True
+
+
 class TimeShare:
     """Keeps the tenant with the fewest replies at about half of its lone speed or more, whatever others run.
 
@@ -56,22 +65,20 @@ class TimeShare:
     def __init__(self) -> None:
         self._seconds_by_rows: dict[int, float] = {}  # of steps that only decode
         self._quiet_seconds_by_rows: dict[int, float] = {}  # the same, but slow to follow a busy host
-        self._num_fair_rows = 0  # of the step that is running; 0 if no tenant has more than another
-        self._num_lone_rows = 0
         self._num_full_steps = self.num_fair_steps = 0  # in a row
         self._debt_seconds = 0.0
         self._replied_at: dict[str, float] = {}  # by tenant
         self._num_steps = 0
         self._repaid_at_step: dict[str, int] = {}  # by tenant: when its last quick prompt is made up for
 
-    def allows_full_step(self, num_lone_rows: int, num_tenants: int) -> bool:
+    def decide(self, num_lone_rows: int, num_tenants: int) -> Contest:
         """Decides the next step, given how many replies a fair one would have of how many tenants."""
-        self._num_lone_rows, self._num_fair_rows = num_lone_rows, (num_fair_rows := num_lone_rows * num_tenants)
+        num_fair_rows = num_lone_rows * num_tenants
         is_timed = num_fair_rows in self._seconds_by_rows and self._num_full_steps < _FULL_STEPS_BETWEEN_TIMINGS
         is_full = is_timed and self._debt_seconds <= 0
         self._num_full_steps = self._num_full_steps + 1 if is_full else 0
         self.num_fair_steps = 0 if is_full else self.num_fair_steps + 1
-        return is_full
+        return Contest(num_lone_rows, num_fair_rows, is_full)
 
     def allows_quick_prompt(self, tenant: str, num_tokens: int) -> bool:
         """Decides whether a short prompt joins the next step whole. A tenant's may average one token a step."""
@@ -80,7 +87,7 @@ class TimeShare:
         self._repaid_at_step[tenant] = self._num_steps + num_tokens
         return True
 
-    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float) -> None:
+    def observe(self, num_decoding: int, num_prompt_tokens: int, seconds: float, contest: Contest) -> None:
         """Updates the debt and the estimates with a step that has run."""
         self._num_steps += 1
         if not num_prompt_tokens:
@@ -88,13 +95,12 @@ class TimeShare:
             self._seconds_by_rows[num_decoding] = usual
             quiet = self._quiet_seconds_by_rows.get(num_decoding, usual)
             self._quiet_seconds_by_rows[num_decoding] = min(usual, quiet * _QUIET_RISE_PER_STEP)
-        fair_seconds, self._num_fair_rows = self._seconds_by_rows.get(self._num_fair_rows), 0
-        if not fair_seconds:
+        if not (fair_seconds := self._seconds_by_rows.get(contest.num_fair_rows)):
             self._debt_seconds = 0
             return
-        lone_seconds = self._quiet_seconds_by_rows.get(self._num_lone_rows, fair_seconds)
+        lone_seconds = self._quiet_seconds_by_rows.get(contest.num_lone_rows, fair_seconds)
         allowed = min(max(_USUAL_ALLOWANCE * lone_seconds, _LEAST_ALLOWANCE * fair_seconds), 2 * fair_seconds)
-        spent = seconds if self._num_full_steps else fair_seconds  # a fair step pays, even if it was slow
+        spent = seconds if contest.is_full else fair_seconds  # a fair step pays, even if it was slow
         self._debt_seconds = max(0, self._debt_seconds + spent - allowed)
 
     def note_reply(self, tenant: str) -> None:

@@ -1,17 +1,33 @@
-"""The kinds of work that the engine does: prefill, generation, scoring, and copying a cache to or from the device."""
+"""The kinds of work that the engine does: prefill, generation, scoring, and copying a cache to or from the device.
 
+Each kind says what it needs of a step, and consumes its own output.
+"""
+
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from itertools import zip_longest
+from typing import ClassVar, NamedTuple, Protocol
 
-from warmturn_server.engine.sampling import Logprobs, Sampler
-from warmturn_server.engine.speculation import NgramProposer
+from warmturn_server.engine.sampling import Logprobs, Sampler, logprobs_of
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
+from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.transfers import SnapshotCopy
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import Rows
-from warmturn_server.runtime.row_sampling import RowSampling
+from warmturn_server.runtime.batch import IN_FLIGHT, Rows, ScheduledTokens, SequenceCache, StepOutput
+from warmturn_server.runtime.runner import Runner
+from warmturn_server.telemetry.engine_stats import EngineStats
+
+
+class EngineParts(NamedTuple):
+    """What a request may use of its engine."""
+
+    runner: Runner
+    caches: CacheManager
+    stats: EngineStats
+    num_token_ids: int  # the vocabulary size, without the rows that only pad the model's head
+    wake: Callable[["Request"], None]  # from any thread, has the engine call a request's `proceed` between steps
 
 
 @dataclass(eq=False)
@@ -21,13 +37,24 @@ class Request:
     The engine owns a request from its submission until it ends.
     """
 
+    is_reply: ClassVar[bool] = False  # someone reads it token by token, so its pace matters
+
     token_ids: list[int]  # the prompt, then what was generated
     cache_query: CacheQuery
     tenant: str = ""  # tenants get equal shares of the batch
     is_background: bool = False  # it runs only on what other requests leave
+    output: Output = Output.LOGITS
     cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
     submitted_at: float = field(default_factory=time.monotonic, init=False)
     started_at: float | None = field(default=None, init=False)  # when it first joined the batch
+    num_in_flight: int = field(default=0, init=False)  # tokens after `token_ids` that the device is sampling
+    is_waiting: bool = field(default=False, init=False)  # it sits steps out until it is woken
+    is_done: bool = field(default=False, init=False)  # it ends as soon as no step in flight has it
+
+    @property
+    def length(self) -> int:
+        """The tokens that its cache should hold."""
+        return len(self.token_ids)
 
     @property
     def num_rows_wanted(self) -> int:
@@ -39,8 +66,34 @@ class Request:
         """The leading tokens that may come from a cache. A token whose output is wanted must be run again."""
         return self.token_ids[: len(self.token_ids) - self.num_rows_wanted]
 
+    @property
+    def token_bias(self) -> Mapping[int, float]:
+        """What is added to its logits, and so to a draft model's."""
+        return {}
+
     def on_cached(self, length: int) -> None:
         """Learns that its cache is ready, with `length` tokens, and that the rest is about to be computed."""
+
+    def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
+        """Returns its part of the next step, with `count` tokens."""
+        end = cache.length + count
+        num_rows = max(0, end - (len(self.token_ids) - self.num_rows_wanted))
+        return ScheduledTokens(cache, self.token_ids[end - count : end], num_rows, self.output)
+
+    def may_stay_in_flight(self, scheduled: ScheduledTokens) -> bool:
+        """Returns whether a GPU's next step may be launched before the host has this one's output."""
+        return not scheduled.num_rows
+
+    def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        """Consumes a step's output. The cache has that step's tokens, but not its draft."""
+        self.is_done = len(scheduled.cache.token_ids) == len(self.token_ids)
+
+    def proceed(self, engine: EngineParts, cache: SequenceCache) -> None:
+        """Goes on with what it was waiting for."""
+
+    def take_back(self) -> None:
+        """Forgets its steps in flight, and any output that it has not used. Those tokens will be computed again."""
+        self.num_in_flight, self.is_waiting = 0, False
 
 
 @dataclass(eq=False)
@@ -54,14 +107,8 @@ class RestoreRequest(Request):
 class TokenListener(Protocol):
     """Receives a request's tokens. It is called on the engine thread, so it must not block."""
 
-    def is_last(self, token_id: int) -> bool:
-        """Returns whether the next token ends the reply whatever its text is, as an end token or a limit does."""
-
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
-        """Takes the next token, and returns whether to generate another, which the KV budget must hold.
-
-        On a GPU it is called during the next step, unless the token `is_last`.
-        """
+        """Takes the next token, and returns whether to generate another, which the KV budget must hold."""
 
     def on_stop(self) -> None:
         """Learns that `Engine.finish` is about to end the request early."""
@@ -71,27 +118,97 @@ class TokenListener(Protocol):
 class GenerationRequest(Request):
     """Samples tokens after the prompt until its listener has had enough."""
 
+    is_reply = True
+
     sampler: Sampler
     listener: TokenListener
-    proposer: NgramProposer = field(default_factory=NgramProposer, init=False)
-    # Logits that wait for the grammar's mask, with the draft tokens that they verify. The request sits steps out.
-    unsampled: tuple[Rows, Sequence[int]] | None = field(default=None, init=False)
+    max_length: int = sys.maxsize  # of `token_ids`, at which the listener is sure to stop
+    # Logits that are not sampled yet, with the draft tokens that they verify.
+    _unsampled: tuple[Rows, Sequence[int]] | None = field(default=None, init=False)
+    _needs_logits: bool = field(default=False, init=False)
 
     @property
-    def device_sampling(self) -> RowSampling | None:
-        """How a GPU samples the next token, unless the host has to."""
-        return self.sampler.for_device(self.token_ids)
+    def length(self) -> int:
+        return 0 if self.is_done else min(len(self.token_ids) + self.num_in_flight, self.max_length - 1)
 
     @property
     def num_rows_wanted(self) -> int:
         return 1
 
+    @property
+    def token_bias(self) -> Mapping[int, float]:
+        return self.sampler.params.token_bias
+
+    def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
+        if self.num_in_flight and count:
+            return ScheduledTokens(
+                cache, (IN_FLIGHT,), 1, self.output, 0, self.sampler.for_device(self.token_ids, True)
+            )
+        token_ids = self.token_ids[cache.length : cache.length + count]
+        if not count or cache.length + count < len(self.token_ids):
+            return ScheduledTokens(cache, token_ids, 0)
+        if self._needs_logits or not (sampling := self.sampler.for_device(self.token_ids)):
+            self.sampler.pending_mask()  # which is then computed during the step
+            return ScheduledTokens(cache, token_ids, 1)
+        return ScheduledTokens(cache, token_ids, 1, self.output, 0, sampling)
+
+    def may_stay_in_flight(self, scheduled: ScheduledTokens) -> bool:
+        # A constraint that leaves this token free may hold for the next.
+        return not scheduled.num_rows or (scheduled.sampling is not None and not self.sampler.constraint)
+
+    def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        if self.is_done or not scheduled.num_rows:
+            return
+        self._needs_logits = False
+        if output.token_id is not None:
+            self.sampler.advance(output.token_id)
+            self._add_token(output.token_id, None)
+        elif output.rows is not None:
+            engine.stats.num_draft_tokens += scheduled.num_draft_tokens
+            self._unsampled = output.rows, scheduled.token_ids[len(scheduled.token_ids) - scheduled.num_draft_tokens :]
+            self.proceed(engine, scheduled.cache)
+        else:  # the device could not sample it
+            self._needs_logits = True
+            raise UnsampledError
+
+    def proceed(self, engine: EngineParts, cache: SequenceCache) -> None:
+        """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
+        if not self._unsampled:
+            return
+        (rows, draft), self._unsampled, self.is_waiting = self._unsampled, None, False
+        num_top, width = self.sampler.params.top_logprobs, engine.num_token_ids
+        for index, (row, draft_id) in enumerate(zip_longest(rows, draft)):
+            if mask := self.sampler.pending_mask():  # no step waits for one request's grammar
+                self._unsampled, self.is_waiting = (rows[index:].copy(), draft[index:]), True
+                mask.add_done_callback(lambda _: engine.wake(self))
+                return
+            token_id = self.sampler.sample(row[:width] if num_top is None else row[:width].copy(), self.token_ids)
+            self._add_token(token_id, None if num_top is None else logprobs_of(row, token_id, num_top, width))
+            if self.is_done or draft_id != token_id:
+                if draft_id is not None:
+                    engine.caches.rewind(cache, len(cache.token_ids))
+                return
+            cache.token_ids.append(draft_id)
+            engine.stats.tokens_by_tenant[self.tenant] += 1
+            engine.stats.num_accepted_draft_tokens += 1
+
+    def take_back(self) -> None:
+        super().take_back()
+        self._unsampled = None
+
+    def _add_token(self, token_id: int, logprobs: Logprobs | None) -> None:
+        self.token_ids.append(token_id)
+        self.is_done = not self.listener.on_token(token_id, logprobs)
+
+
+class UnsampledError(Exception):
+    """A GPU gave no token for a row, so the request has to repeat that step and sample on the host."""
+
 
 @dataclass(eq=False, kw_only=True)
 class ScoringRequest(Request):
-    """Fills `rows` with the logits or hidden states of the last `len(rows)` tokens."""
+    """Fills `rows` with the `output` of the last `len(rows)` tokens."""
 
-    output: Output
     rows: Rows
     _num_filled: int = field(default=0, init=False)
 
@@ -99,10 +216,11 @@ class ScoringRequest(Request):
     def num_rows_wanted(self) -> int:
         return len(self.rows) - self._num_filled
 
-    def add_rows(self, rows: Rows) -> None:
-        """Stores the output of one prefill chunk."""
-        self.rows[self._num_filled : self._num_filled + len(rows)] = rows
-        self._num_filled += len(rows)
+    def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        if scheduled.num_rows:
+            self.rows[self._num_filled : self._num_filled + scheduled.num_rows] = output.rows
+            self._num_filled += scheduled.num_rows
+        super().take(engine, scheduled, output)
 
 
 @dataclass(eq=False)
@@ -110,3 +228,8 @@ class SnapshotRequest(Request):
     """Prefills, and then copies the cache off the device for an export."""
 
     copy: SnapshotCopy | None = field(default=None, init=False)
+
+    def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        if len((cache := scheduled.cache).token_ids) == len(self.token_ids):
+            self.copy = self.copy or SnapshotCopy(engine.runner, cache)
+            self.is_done = self.copy.advance(cache)

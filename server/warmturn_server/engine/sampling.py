@@ -72,23 +72,29 @@ class Sampler:
         self.constraint = constraint
         self._biased = np.array(list(params.token_bias), np.intp)
         self._biases = np.array(list(params.token_bias.values()), np.float64)
-        self._window = PenaltyWindow(params.repeat_window) if params.repeat_penalty != 1 else None
+        penalizes = params.repeat_penalty != 1 and params.repeat_window != 0
+        self._window = PenaltyWindow(params.repeat_window) if penalizes else None
         self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
         self._adjusts_always = bool(params.token_bias or self._window) or self._counts is not None
         self._is_greedy = params.temperature < _GREEDY_BELOW
         self._inv_temperature = 1 if self._is_greedy else max(1 / params.temperature, 1e-30)
-        self._randoms = itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed)
-        self._row = RowSampling(*self._device_settings(), params.token_bias, self._window, next(self._randoms))
+        self._randoms = itertools.pairwise(itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed))
+        self.random, self._random_after = next(self._randoms)
+        self._row = RowSampling(*self._device_settings(), params.token_bias, self._window, 0)
 
-    def for_device(self, history: Sequence[int]) -> RowSampling | None:
-        """Returns what the device needs to sample the next token, or None if the host needs its logits."""
-        self._row.history = history
+    def for_device(self, history: Sequence[int], is_ahead: bool = False) -> RowSampling | None:
+        """Returns what the device needs to sample the next token, or None if the host needs its logits.
+
+        With `is_ahead` it is for the token after that, while the device still has the next.
+        """
+        row = self._row
+        row.history, row.is_ahead, row.random = history, is_ahead, self._random_after if is_ahead else self.random
         needs_logits = self._is_constrained or self.params.top_logprobs is not None or self._counts is not None
-        return None if needs_logits else self._row
+        return None if needs_logits else row
 
     def advance(self, token_id: int) -> None:
         """Moves past a token. `sample` does this itself, so it is for those that the device has sampled."""
-        self._row.random = next(self._randoms)
+        self.random, self._random_after = next(self._randoms)
         if self._counts is not None:
             self._counts[token_id] += 1
         if self.constraint:
@@ -122,7 +128,7 @@ class Sampler:
 
     def _sample_randomly(self, logits: Logits) -> int:
         params = self.params
-        settings = self._inv_temperature, params.top_p, params.min_p, self._row.random
+        settings = self._inv_temperature, params.top_p, params.min_p, self.random
         if not 0 < params.top_k < len(logits):
             return sample_logits(logits, *settings)
         argmax(logits)  # raises for NaN, which compares with nothing

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from itertools import chain
 from time import monotonic
 
-from warmturn_server.engine.pacing import PrefillBudget, TimeShare
-from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest
+from warmturn_server.engine.pacing import Contest, PrefillBudget, TimeShare
+from warmturn_server.engine.request import Request
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.prefix_index import common_length
-from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.telemetry.engine_stats import EngineStats
 
@@ -19,7 +18,6 @@ Batch = dict[Request, ScheduledTokens]
 
 # A request waits for another to compute their common prefix only if that saves this many tokens.
 _MIN_PREFIX_TO_WAIT_FOR = 32
-_LOGITS = Output.LOGITS  # looking an enum's member up takes longer than the rest of scheduling a token
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,9 @@ class Scheduler:
         self.waiting_for_prefix: dict[Request, tuple[Request, int]] = {}
         self.paused: set[Request] = set()  # they hold no place, and their caches are idle
         self._newly_admitted: set[Request] = set()  # running, but not yet scheduled
-        self._is_fair_step = False
+        self._suspects: set[Request] = set()  # they were in a step that failed, so each takes its next alone
+        self.in_flight: deque[Batch] = deque()  # what is left to take of the launched steps
+        self.contest = Contest()  # of the latest batch
 
     def add(self, request: Request) -> Request | None:
         """Queues a request. If that overfills the queue, returns the one to refuse: this one, or another tenant's."""
@@ -73,9 +73,10 @@ class Scheduler:
         """Forgets a request, if it is here. Its cache becomes idle."""
         self.paused.discard(request)
         if request in self.running:
+            self.take_back(request)
             del self.running[request]
-            if isinstance(request, GenerationRequest):
-                request.unsampled = None  # if it comes back, its last token is computed again
+            self._suspects.discard(request)
+            if request.is_reply:
                 self.time_share.note_reply(request.tenant)
             self._newly_admitted.discard(request)
             self._caches.unpin(request.cache_query.key)
@@ -83,6 +84,15 @@ class Scheduler:
             del self.waiting_for_prefix[request]
         elif request in (queue := self._queue_of(request)):
             queue.remove(request)
+
+    def take_back(self, request: Request, *, is_suspect: bool = False) -> None:
+        """Undoes a running request's part of the steps in flight, once the device is done with them."""
+        for batch in self.in_flight:
+            batch.pop(request, None)
+        request.take_back()
+        self._caches.take_back(self.running[request])
+        if is_suspect:
+            self._suspects.add(request)
 
     def pause(self, request: Request) -> None:
         """Sets a request aside until `resume`."""
@@ -98,8 +108,15 @@ class Scheduler:
     def schedule(self) -> Batch:
         """Returns the next batch: a token of every decoding request, then prefill chunks up to the budget.
 
-        A request whose tokens are all cached is in the batch with none.
+        It counts tokens in flight as computed. A request that has none left to compute is in the batch with none.
         """
+        batch = self._plan()
+        if self._suspects and (suspect := next((request for request in batch if request in self._suspects), None)):
+            self._suspects.remove(suspect)
+            return {suspect: batch[suspect]}
+        return batch
+
+    def _plan(self) -> Batch:
         self._make_room_to_decode()
         self._requeue_prefix_waiters()
         self._admit_waiting()
@@ -109,59 +126,53 @@ class Scheduler:
                 self._record_cache_hit(request, len(cache.token_ids))
         batch: Batch = {}
         prompts: dict[Request, int] = {}  # with the tokens that each has left
-        num_decoding = 0
-        # This loop and the engine's are most of the time between two runs, so decoding takes a short way through it.
         for request, cache in self.running.items():
-            if not cache.is_restored:
+            if not cache.is_restored or request.is_waiting:
                 continue
-            if (count := len(request.token_ids) - len(cache.token_ids)) > 1:
+            if (count := request.length - cache.length) > 1:
                 prompts[request] = count
-            elif type(request) is GenerationRequest:
-                if count:  # or else its logits wait for a mask
-                    sampling = request.device_sampling
-                    batch[request] = ScheduledTokens(cache, request.token_ids[-1:], 1, _LOGITS, 0, sampling)
-                    num_decoding += 1
             else:
-                batch[request] = self._next_tokens(request, count)
-                num_decoding += count
+                batch[request] = request.next_tokens(cache, max(0, count))
         if foreground := {request: count for request, count in prompts.items() if not request.is_background}:
             prompts = foreground
         quick = self._take_quick_prompts(batch, prompts) if self._limits.shares_time and batch else {}
-        fair = self._fair_step(batch, prompts) if self._limits.shares_time else None
-        self._is_fair_step = bool(fair)
-        if fair:
+        self.contest = Contest()
+        if self._limits.shares_time and (fair := self._fair_step(batch, prompts)):
             return fair | quick
         if prompts:
             budget = self._limits.prefill_chunk - sum(len(scheduled.token_ids) for scheduled in quick.values())
-            if self._limits.paces_prefill and (num_decoding or self._expects_a_turn(prompts)):
+            is_decoding = any(scheduled.token_ids for scheduled in batch.values())
+            if self._limits.paces_prefill and (is_decoding or self._expects_a_turn(prompts)):
                 budget = self.prefill_budget.chunk(budget)
             for request, count in _split_among_tenants(prompts, budget).items():
                 batch[request] = self._next_tokens(request, count)
         return batch | quick
 
-    def room_for_drafts(self, batch: Batch) -> dict[GenerationRequest, int]:
+    def room_for_drafts(self, batch: Batch) -> dict[Request, int]:
         """Returns the most draft tokens that each decoding request of the latest batch may have."""
         return {
             request: most
             for request, scheduled in batch.items()
-            if isinstance(request, GenerationRequest) and not self._is_fair_step
+            if request.is_reply and self.contest.is_full and not request.num_in_flight
             if len(scheduled.token_ids) == scheduled.num_rows == 1
             if (most := min(self._limits.max_draft, self._max_length - len(request.token_ids))) > 0
         }
 
-    def add_drafts(self, batch: Batch, drafts: Mapping[GenerationRequest, Sequence[int]]) -> None:
+    def add_drafts(self, batch: Batch, drafts: Mapping[Request, Sequence[int]]) -> None:
         """Adds the drafts that the KV pool has room for. The host samples their rows, one after another."""
         for request, draft in drafts.items():
             cache, token_ids, *_ = batch[request]
             if draft and self._caches.extend(cache, len(request.token_ids) + len(draft)):
-                batch[request] = ScheduledTokens(cache, [*token_ids, *draft], 1 + len(draft), _LOGITS, len(draft))
+                batch[request] = ScheduledTokens(
+                    cache, [*token_ids, *draft], 1 + len(draft), request.output, len(draft)
+                )
 
     def _take_quick_prompts(self, batch: Batch, prompts: dict[Request, int]) -> Batch:
         """Takes the short prompts of tenants with no reply running out of `prompts`: they wait for no full step."""
         quick: Batch = {}
         replying, room = {request.tenant for request in batch} if prompts else set(), self._limits.prefill_chunk
         for request, count in list(prompts.items()):
-            is_first = type(request) is GenerationRequest and request.tenant not in replying and count <= room
+            is_first = request.is_reply and request.tenant not in replying and count <= room
             if is_first and self.time_share.allows_quick_prompt(request.tenant, count):
                 quick[request] = self._next_tokens(request, prompts.pop(request))
                 room -= count
@@ -169,8 +180,8 @@ class Scheduler:
 
     def _fair_step(self, batch: Batch, prompts: Collection[Request]) -> Batch | None:
         """Returns a step that evens out the tenants' tokens, if one tenant's work has had more than its time."""
-        replies = Counter([request.tenant for request in batch if type(request) is GenerationRequest])
-        if not replies:
+        decoding = [request for request, scheduled in batch.items() if request.is_reply and scheduled.token_ids]
+        if not (replies := Counter([request.tenant for request in decoding])):
             return None
         fewest, prefilling = min(replies.values()), {request.tenant for request in prompts}
         has_bystander = bool(prefilling and replies.keys() - prefilling)
@@ -179,13 +190,14 @@ class Scheduler:
         # A tenant that had many rows in the last full step sits out until the others have had as many.
         caught_up = fewest * (self.time_share.num_fair_steps + 2)
         places = Counter({tenant: fewest for tenant, count in replies.items() if count < caught_up})
-        if self.time_share.allows_full_step(fewest, len(places)):
+        self.contest = self.time_share.decide(fewest, len(places))
+        if self.contest.is_full:
             return None
         fair: Batch = {}
-        for request, scheduled in batch.items():  # a tenant's oldest replies come first
-            if type(request) is GenerationRequest and places[request.tenant]:
+        for request in decoding:  # a tenant's oldest replies come first
+            if places[request.tenant]:
                 places[request.tenant] -= 1
-                fair[request] = scheduled
+                fair[request] = batch[request]
         return fair
 
     def _expects_a_turn(self, prompts: Collection[Request]) -> bool:
@@ -194,10 +206,8 @@ class Scheduler:
 
     def _make_room_to_decode(self) -> None:
         size = self._caches.block_size
-        for request, cache in [
-            item for item in self.running.items() if len(item[0].token_ids) > size * len(item[1].blocks)
-        ]:
-            while request in self.running and not self._caches.extend(cache, len(request.token_ids)):
+        for request, cache in [item for item in self.running.items() if item[0].length > size * len(item[1].blocks)]:
+            while request in self.running and not self._caches.extend(cache, request.length):
                 self._preempt(_choose_to_preempt(self.running))
 
     def _preempt(self, request: Request) -> None:
@@ -280,12 +290,7 @@ class Scheduler:
 
     def _next_tokens(self, request: Request, count: int) -> ScheduledTokens:
         cache = self.running[request]
-        count = min(count, self._caches.step_limit(cache) or count)
-        start, end = len(cache.token_ids), len(cache.token_ids) + count
-        num_rows = max(0, end - (len(request.token_ids) - request.num_rows_wanted))
-        output = request.output if isinstance(request, ScoringRequest) else Output.LOGITS
-        sampling = request.device_sampling if num_rows and isinstance(request, GenerationRequest) else None
-        return ScheduledTokens(cache, request.token_ids[start:end], num_rows, output, 0, sampling)
+        return request.next_tokens(cache, min(count, self._caches.step_limit(cache) or count))
 
 
 def _choose_to_preempt(requests: Collection[Request]) -> Request:

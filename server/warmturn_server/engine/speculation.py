@@ -1,14 +1,64 @@
-"""Speculative decoding by prompt lookup: proposes what followed the same tokens earlier in the sequence."""
+"""Speculative decoding: the interface of what proposes draft tokens, and prompt lookup, which needs no model."""
 
 from array import array
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Container, Hashable, Mapping, Sequence
+
+from warmturn_server.engine.request import Request
+from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, ScheduledTokens
 
 _SHORTEST_MATCH = 3
 _WIDTH = array("i").itemsize
 
 
-class NgramProposer:
-    """Proposes draft tokens for one sequence. They only save time: the model still decides every token."""
+class Proposer:
+    """Proposes draft tokens, which only save time: the served model decides every token. This one proposes none."""
+
+    most_replies = 0  # of a step that gets drafts
+
+    @property
+    def run_seconds(self) -> float:
+        """The total time that it has spent inside ONNX Runtime."""
+        return 0
+
+    def propose(
+        self, batch: Mapping[Request, ScheduledTokens], room: Mapping[Request, int], running: Container[Request]
+    ) -> Mapping[Request, Sequence[int]]:
+        """Returns drafts for some of the requests in `room`, which has the most tokens that each may get."""
+        return {}
+
+    def release(self, request: Request) -> None:
+        """Learns that a request has ended."""
+
+    def trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
+        """Follows `Engine.trim`, if it has caches of its own."""
+
+    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+        """Follows `Engine.commit`, if it has caches of its own."""
+
+
+class PromptLookup(Proposer):
+    """Proposes what followed the same tokens earlier in each sequence."""
+
+    most_replies = MAX_ROWS_WITH_DRAFTS // 2
+
+    def __init__(self) -> None:
+        self._indexes: defaultdict[Request, NgramIndex] = defaultdict(NgramIndex)
+
+    def propose(
+        self, batch: Mapping[Request, ScheduledTokens], room: Mapping[Request, int], running: Container[Request]
+    ) -> Mapping[Request, Sequence[int]]:
+        if not 0 < len(room) <= self.most_replies:
+            return {}
+        share = MAX_ROWS_WITH_DRAFTS // len(room) - 1
+        return {own: self._indexes[own].propose(own.token_ids, min(most, share)) for own, most in room.items()}
+
+    def release(self, request: Request) -> None:
+        self._indexes.pop(request, None)
+
+
+class NgramIndex:
+    """Finds the earlier occurrences of one growing sequence's last tokens."""
 
     def __init__(self) -> None:
         self._text = bytearray()  # searched in C

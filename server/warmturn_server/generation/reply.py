@@ -57,6 +57,7 @@ class Reply:
         self._call_ids.update(array("i", prompt_ids))
         query = cache.query(prompt_ids, self._message_end_ids)
         request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
+        request.max_length = len(prompt_ids) + min(self._settings.max_tokens or self._room, self._room)
         self._stream.request = request
 
         async def finish_early() -> None:
@@ -93,9 +94,6 @@ class Reply:
             cut_tool_call=self._cut_call,
         )
         return Answer(message, tuple(self._ids), tuple(self._logprobs), finish, self._steps)
-
-    def is_last(self, token_id: int) -> bool:
-        return self._reason_to_end(token_id) is not None
 
     def on_token(self, token_id: int, logprobs: Logprobs | None) -> bool:
         self._last_token_at = time.monotonic()

@@ -169,6 +169,13 @@ class CacheManager:
         """Cuts a pinned cache back to `length` after rejected draft tokens, or further for a recurrent state."""
         self._truncate(cache, length)
 
+    def take_back(self, cache: SequenceCache) -> None:
+        """Drops a pinned cache's tokens in flight, once their steps no longer write to blocks that may be freed."""
+        if cache.num_in_flight:
+            self._runner.wait()
+            cache.num_in_flight = 0
+            self._truncate(cache, len(cache.token_ids))
+
     def unpin(self, key: Hashable) -> None:
         """Makes a cache idle, and frees its blocks beyond the tokens that were computed."""
         if key in self._held:
@@ -294,7 +301,7 @@ class CacheManager:
 
     def _demand(self, cache: SequenceCache, num_blocks: int) -> Demand:
         num_held = len(self._runner.group.held.get(cache, ())) if self._runner.group else 0
-        return Demand(len(cache.token_ids), num_blocks * self.block_size, cache.checkpoint_positions, num_held)
+        return Demand(cache.length, num_blocks * self.block_size, cache.checkpoint_positions, num_held)
 
     def _take_blocks(
         self, cache: SequenceCache, source: SequenceCache | None, length: int, needed: int, *, appends: bool

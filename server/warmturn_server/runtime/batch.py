@@ -1,6 +1,6 @@
 """The values that the engine passes to a runner, and gets back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
 MAX_CHECKPOINTS = 4
+IN_FLIGHT = -1  # stands for a token that the step before is still sampling, and that stays on the device
 # Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
 MAX_ROWS_WITH_DRAFTS = 24
 
@@ -30,6 +31,7 @@ class SequenceCache:
 
     token_ids: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
+    num_in_flight: int = 0  # tokens after those, which launched steps are computing
     # Up to MAX_CHECKPOINTS lengths that the sequence may be cut back to. Windows and states are kept there.
     checkpoint_positions: Sequence[int] = ()
     # Only the cache manager uses the rest.
@@ -38,6 +40,11 @@ class SequenceCache:
     is_restored: bool = True  # no copy in a lower tier has more tokens to add
     is_worth_saving: bool = False  # it has tokens that it computed itself, and a later request could find it
     is_saved: bool = False
+
+    @property
+    def length(self) -> int:
+        """Where its next tokens go."""
+        return len(self.token_ids) + self.num_in_flight
 
 
 class ScheduledTokens(NamedTuple):
@@ -48,15 +55,32 @@ class ScheduledTokens(NamedTuple):
     num_rows: int  # the output is wanted for this many of the last tokens
     output: Output = Output.LOGITS
     num_draft_tokens: int = 0  # this many of the last tokens stay in the cache only if they are accepted
-    sampling: RowSampling | None = None  # if set, the runner samples the one row and returns a token
+    sampling: RowSampling | None = None  # if set, a GPU samples the one row
 
     @property
     def positions(self) -> range:
         """The tokens' positions in the sequence."""
-        start = len(self.cache.token_ids)
+        start = self.cache.length
         return range(start, start + len(self.token_ids))
 
     @property
     def rows(self) -> range:
         """The indices in `token_ids` whose output is wanted."""
         return range(len(self.token_ids) - self.num_rows, len(self.token_ids))
+
+
+class StepOutput(NamedTuple):
+    """One sequence's result: the rows that it wanted, or the token that the device sampled. Neither if that failed."""
+
+    rows: Rows | None = None
+    token_id: int | None = None
+
+
+class StepResult(NamedTuple):
+    """The outputs of a batch, in its order, and the time that the device spent on it."""
+
+    outputs: Sequence[StepOutput]
+    seconds: float
+
+
+Collect = Callable[[], StepResult]  # waits for a launched step. It may be called again

@@ -1,7 +1,7 @@
 """Binds the inputs and outputs of our own graphs, and runs them."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 import onnxruntime as ort
@@ -24,7 +24,7 @@ class RowsBinding:
         self._inputs: Inputs = {}
         self._lent: dict[Output, tuple[memoryview, weakref.ref[Rows]]] = {}
 
-    def run(self, inputs: Inputs, while_running: Callable[[], None] | None = None) -> dict[Output, Rows]:
+    def run(self, inputs: Inputs) -> dict[Output, Rows]:
         """Runs the graph, and returns each output's rows at the input `logit_rows`."""
         for name, array in inputs.items():
             if (bound := self._inputs.get(name)) is not None and bound.shape == array.shape:
@@ -34,8 +34,6 @@ class RowsBinding:
                 if self._ort_model.device is Device.CPU:  # a GPU takes a copy as it binds
                     self._inputs[name] = own
         results = {output: self._bound_rows(output, len(inputs["logit_rows"])) for output in self._outputs}
-        if while_running:
-            while_running()
         self._ort_model.run(self._binding, {})
         return results
 

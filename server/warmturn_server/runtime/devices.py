@@ -11,13 +11,13 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
-from warmturn_server.runtime.cuda.streams import LIBRARY
+from warmturn_server.runtime.cuda.streams import checked, driver
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 from warmturn_server.util import cgroup
 
-_PROVIDER_LIBRARIES = ("libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
-_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE = 75, 76
-_OLDEST_CAPABILITY = (7, 5)
+_PROVIDER_LIBRARIES = ("libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
+_CAPABILITY = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY"
+_OLDEST_CAPABILITY, _OLDEST_DRIVER = (7, 5), 13000
 
 
 class NoGpuError(Exception):
@@ -56,7 +56,10 @@ def find_gpu() -> GpuInfo:
         raise NoGpuError(f"{gpu.name} has compute capability {major}.{minor}, and onnxruntime-gpu needs 7.5 or later")
     # For a missing library, ONNX Runtime's own error speaks only of the CPU fallback.
     for library in _PROVIDER_LIBRARIES:
-        _load(library)
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            raise NoGpuError(f"a CUDA 13 library is missing ({error}); the `gpu` extra installs it") from error
     try:
         session = open_smallest_session(Device.CUDA)
     except Exception as error:  # the runtime's exceptions share no narrower base
@@ -72,32 +75,21 @@ def find_gpu() -> GpuInfo:
 
 
 def _describe_gpu() -> GpuInfo:
-    cuda = _load(LIBRARY)
-    cuda.cudaGetErrorString.restype = ctypes.c_char_p
-
-    def check(status: int) -> None:
-        if status:
-            cause = cuda.cudaGetErrorString(status).decode()
-            raise NoGpuError(f"CUDA finds no usable GPU ({cause}); it needs an NVIDIA driver for CUDA 13")
-
-    def integer(function: str, *arguments: int) -> int:
-        value = ctypes.c_int()
-        check(getattr(cuda, function)(ctypes.byref(value), *arguments))
-        return value.value
-
-    if not integer("cudaGetDeviceCount"):
-        raise NoGpuError("CUDA finds no GPU")
-    properties = ctypes.create_string_buffer(4096)  # more than the struct, which starts with the name
-    check(cuda.cudaGetDeviceProperties(properties, 0))
-    major, minor = (integer("cudaDeviceGetAttribute", which, 0) for which in (_MAJOR_ATTRIBUTE, _MINOR_ATTRIBUTE))
-    return GpuInfo(properties.value.decode(), (major, minor), integer("cudaDriverGetVersion"), ort.__version__)
-
-
-def _load(library: str) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(library)
-    except OSError as error:
-        raise NoGpuError(f"a CUDA 13 library is missing ({error}); the `gpu` extra installs it") from error
+        cuda = driver()
+        checked(*cuda.cuInit(0))
+        (name,), (version,) = checked(*cuda.cuDeviceGetName(256, 0)), checked(*cuda.cuDriverGetVersion())
+        (major,), (minor,) = (
+            checked(*cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"{_CAPABILITY}_{part}"), 0))
+            for part in ("MAJOR", "MINOR")
+        )
+    except ImportError as error:
+        raise NoGpuError("cuda-bindings is missing; the `gpu` extra installs it") from error
+    except RuntimeError as error:  # also where there is no driver
+        raise NoGpuError(f"CUDA finds no usable GPU ({error}); it needs an NVIDIA driver for CUDA 13") from error
+    if version < _OLDEST_DRIVER:
+        raise NoGpuError(f"the NVIDIA driver is for CUDA {version // 1000}, and onnxruntime-gpu needs one for 13")
+    return GpuInfo(name.partition(b"\0")[0].decode(), (major, minor), version, ort.__version__)
 
 
 def default_threads() -> int:

@@ -1,6 +1,7 @@
 """Allocates, copies and frees cache tensors on a device."""
 
 import ctypes
+import itertools
 import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Device, FloatType
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.cuda.streams import Direction, compute_stream, copy_stream
+from warmturn_server.runtime.cuda.streams import compute_stream, copy_stream
 from warmturn_server.runtime.providers import open_smallest_session
 
 _INPUT_ALIGNMENT = 16  # the widest load of a CUDA thread
@@ -57,9 +58,7 @@ class CacheMemory:
         self, source: ort.OrtValue, target: ort.OrtValue, source_offset: int, target_offset: int, size: int
     ) -> None:
         """Copies bytes, on the tensors' device."""
-        self._stream.copy(
-            target.data_ptr() + target_offset, source.data_ptr() + source_offset, size, Direction.ON_DEVICE
-        )
+        self._stream.copy(target.data_ptr() + target_offset, source.data_ptr() + source_offset, size)
         self._stream.wait()
 
     def read(self, tensor: ort.OrtValue, offset: int, size: int) -> Bytes:
@@ -105,19 +104,25 @@ class StagedInputs:
         self._stream = compute_stream(memory.device)
         self._allocate(capacity)
 
-    def upload(self, inputs: Mapping[str, NDArray[Any]], binding: ort.IOBinding | None = None) -> None:
-        """Queues the copy, and points `binding` at the inputs. The run before must have ended."""
+    def upload(self, inputs: Mapping[str, NDArray[Any]], binding: ort.IOBinding | None = None) -> dict[str, int]:
+        """Queues the copy, points `binding` at the inputs, and returns their addresses.
+
+        The copy before the last must have run.
+        """
         sizes = [-(-array.nbytes // _INPUT_ALIGNMENT) * _INPUT_ALIGNMENT for array in inputs.values()]
-        if sum(sizes) > len(self._host):
+        if sum(sizes) > self._tensor.tensor_size_in_bytes():
+            self._stream.wait()  # a run may still read the old memory
             self._allocate(2 * sum(sizes))
-        address, offset = self._tensor.data_ptr(), 0
+        host, start, offset, addresses = next(self._hosts), self._tensor.data_ptr(), 0, {}
         for (name, array), size in zip(inputs.items(), sizes, strict=True):
-            self._host[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+            host[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+            addresses[name] = start + offset
             if binding:
-                binding.bind_input(name, self._memory.device.value, 0, array.dtype, array.shape, address + offset)
+                binding.bind_input(name, self._memory.device.value, 0, array.dtype, array.shape, start + offset)
             offset += size
-        self._stream.copy(address, self._host.ctypes.data, offset, Direction.TO_DEVICE)
+        self._stream.copy(start, host.ctypes.data, offset)
+        return addresses
 
     def _allocate(self, capacity: int) -> None:
         self._tensor = self._memory.zeros([-(-capacity // 4)], FloatType.FP32)
-        self._host = self._stream.pinned(capacity)
+        self._hosts = itertools.cycle([self._stream.pinned(self._tensor.tensor_size_in_bytes()) for _ in range(2)])

@@ -1,6 +1,6 @@
 """The paged layout: one pool of blocks per layer, and every sequence in one run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -36,14 +36,12 @@ class PagedRunner(Runner):
     def copy_block(self, source: int, target: int) -> None:
         self._pools.copy(source, target)
 
-    def run(
-        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
-    ) -> Sequence[Rows | int]:
+    def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         inputs, spans = self._inputs(batch)
         outputs = frozenset([scheduled.output for scheduled in batch])
         if outputs not in self._bindings:
             self._bindings[outputs] = RowsBinding(self._ort_model, self._new_binding(), outputs)
-        results = self._bindings[outputs].run(inputs, while_running)
+        results = self._bindings[outputs].run(inputs)
         return [results[scheduled.output][span] for scheduled, span in zip(batch, spans, strict=True)]
 
     def _inputs(self, batch: Sequence[ScheduledTokens]) -> tuple[Inputs, list[slice]]:
@@ -52,7 +50,7 @@ class PagedRunner(Runner):
         rows: list[int] = []
         for scheduled in batch:
             starts.append(end := starts[-1] + len(scheduled.token_ids))
-            past.append(len(scheduled.cache.token_ids))
+            past.append(scheduled.cache.length)
             spans.append(slice(len(rows), len(rows) + scheduled.num_rows))
             rows += range(end - scheduled.num_rows, end)
         inputs = self._token_inputs(batch)

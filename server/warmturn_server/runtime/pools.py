@@ -9,7 +9,7 @@ import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device, FloatType, present_name
 from warmturn_server.runtime.batch import Bytes
-from warmturn_server.runtime.cuda.streams import Direction, copy_stream
+from warmturn_server.runtime.cuda.streams import compute_stream, copy_stream
 from warmturn_server.runtime.memory import CacheMemory
 
 _STAGING_BYTES = 64 << 20
@@ -26,6 +26,7 @@ class Pools:
         self._widths = [prod(shape) * float_type.dtype.itemsize for shape in row_shapes.values()]
         self.row_bytes = sum(self._widths)
         self._stream = copy_stream(memory.device)
+        self.wait_for_steps = compute_stream(memory.device).wait
 
     def read(self, indices: Sequence[int]) -> Bytes:
         """Returns a copy of the rows at `indices`."""
@@ -40,7 +41,7 @@ class Pools:
                 part[:] = self._view(tensor)[indices]
             return
         for start in range(0, len(rows), len(self._staging)):
-            staged = self._copy_staged(indices[start : start + len(self._staging)], Direction.TO_HOST)
+            staged = self._copy_staged(indices[start : start + len(self._staging)], to_host=True)
             rows[start : start + len(staged)] = staged
 
     def write(self, indices: Sequence[int], rows: Bytes) -> None:
@@ -52,13 +53,13 @@ class Pools:
         for start in range(0, len(rows), len(self._staging)):
             some = rows[start : start + len(self._staging)]
             self._staging[: len(some)] = some
-            self._copy_staged(indices[start : start + len(some)], Direction.TO_DEVICE)
+            self._copy_staged(indices[start : start + len(some)], to_host=False)
 
     def copy(self, source: int, target: int) -> None:
         """Copies one row to another, on the device."""
         for tensor, width in zip(self.tensors.values(), self._widths, strict=True):
             start = tensor.data_ptr()
-            self._stream.copy(start + target * width, start + source * width, width, Direction.ON_DEVICE)
+            self._stream.copy(start + target * width, start + source * width, width)
         self._stream.wait()
 
     def bind(self, binding: ort.IOBinding, outputs: Container[str] = ()) -> None:
@@ -89,7 +90,7 @@ class Pools:
             -1, self.row_bytes
         )
 
-    def _copy_staged(self, indices: Sequence[int], direction: Direction) -> Bytes:
+    def _copy_staged(self, indices: Sequence[int], *, to_host: bool) -> Bytes:
         """Copies between the pools' rows at `indices` and the first staging rows, and returns those."""
         staged = self._staging[: len(indices)]
         try:
@@ -97,8 +98,8 @@ class Pools:
                 width = part.shape[1]
                 for index, row in zip(indices, part, strict=True):
                     ends = row.ctypes.data, tensor.data_ptr() + index * width
-                    target, source = ends if direction is Direction.TO_HOST else ends[::-1]
-                    self._stream.copy(target, source, width, direction)
+                    target, source = ends if to_host else ends[::-1]
+                    self._stream.copy(target, source, width)
         finally:
             self._stream.wait()
         return staged

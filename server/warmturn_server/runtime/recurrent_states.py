@@ -51,7 +51,7 @@ class RecurrentStates(LayerGroup):
         return own + min(sum(d.num_tokens // self._interval for d in demands), self._num_intervals + len(demands))
 
     def step_limit(self, cache: SequenceCache) -> int | None:
-        start = len(cache.token_ids)
+        start = cache.length
         ahead = [at - start for at in cache.checkpoint_positions if at > start]
         return None if self._interval else min(ahead, default=None)
 

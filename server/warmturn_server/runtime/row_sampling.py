@@ -27,10 +27,11 @@ class PenaltyWindow:
         """The distinct tokens, in no order."""
         return self._ids[: len(self._places)]
 
-    def advance(self, history: Sequence[int]) -> None:
-        """Moves the window to the end of `history`, which must extend the one before."""
-        start = 0 if self._size is None else max(0, len(history) - self._size)
-        left, entered = history[self._start : min(start, self._end)], history[max(start, self._end) :]
+    def advance(self, history: Sequence[int], num_ahead: int = 0) -> None:
+        """Moves the window's end to `num_ahead` tokens after `history`, which must extend the one before."""
+        start = 0 if self._size is None else max(0, len(history) + num_ahead - self._size)
+        left = history[self._start : min(start, self._end)]
+        entered = [*history[start : self._start], *history[max(start, self._end) :]]
         self._start, self._end = start, len(history)
         self._counts.update(entered)
         for token_id in dict.fromkeys(entered):
@@ -63,3 +64,5 @@ class RowSampling:
     penalty_window: PenaltyWindow | None
     random: float  # for the next token
     history: Sequence[int] = ()  # the request's own list, which grows
+    is_ahead: bool = False  # a token follows `history` that only the device has yet
+    place: int = 0  # of the latest token, among those that the device keeps

@@ -1,15 +1,17 @@
 """The interface that the engine runs a model through, and what the KV layouts have in common."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Layout
-from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import Bytes, Collect, Rows, ScheduledTokens, SequenceCache, StepOutput, StepResult
+from warmturn_server.runtime.cuda.streams import CudaError, compute_stream
 from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.recurrent_states import RecurrentStates
@@ -116,14 +118,22 @@ class Runner(ABC):
         """Frees the memory of blocks that `cache` no longer owns."""
 
     @abstractmethod
-    def run(
-        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
-    ) -> Sequence[Rows | int]:
-        """Runs the model, and returns the wanted rows of each sequence, or its token if the device sampled one.
+    def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
+        """Runs the model, and returns the wanted rows of each sequence.
 
-        It calls `while_running` once the inputs are ready, for work that can overlap with the run. The caller extends
-        `cache.token_ids` afterwards, so a failed run can be repeated.
+        The caller extends `cache.token_ids` afterwards, so a failed run can be repeated.
         """
+
+    def launch(self, batch: Sequence[ScheduledTokens]) -> Collect:
+        """Starts a step. A CPU does all of it here, and a GPU returns at once, even with the last step running."""
+        started_at = time.monotonic()
+        result = StepResult(list(map(StepOutput, self.run(batch))), time.monotonic() - started_at)
+        return lambda: result
+
+    def wait(self) -> None:
+        """Blocks until the launched steps have run, or failed."""
+        with suppress(CudaError):  # `Collect` reports it
+            compute_stream(self._ort_model.device).wait()
 
     @property
     @abstractmethod

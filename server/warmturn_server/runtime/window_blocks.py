@@ -95,6 +95,7 @@ class WindowBlocks(LayerGroup):
             return row
         copy = self._allocate()
         try:
+            self.pools.wait_for_steps()  # one in flight may write the block, or read the copy's place
             self.pools.copy(row, copy)
         except BaseException:
             self._release(copy)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
-from warmturn_server.runtime.batch import Logits, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import IN_FLIGHT, Logits, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.cuda.runner import GpuOptions
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.cuda.streams import compute_stream
@@ -220,24 +220,27 @@ def _samples_like_the_host(device: Device, num_token_ids: int) -> bool:
     ]
     logits = (random.normal(0, 3, (len(cases), num_token_ids)) * 16).round().astype(np.float32) / 16
     histories = np.argsort(logits)[:, -5:].tolist()
-    rows = {row: Sampler(params).for_device(histories[row]) for row, params in enumerate(cases)}
+    rows = {row: own for row, case in enumerate(cases) if (own := Sampler(case).for_device(histories[row]))}
     try:
         memory.write(tensor := memory.zeros(logits.shape, FloatType.FP32), 0, logits.view(np.uint8))
         sampler = DeviceSampler(memory, tensor, num_token_ids, len(cases))
-        sampler.launch({row: sampling for row, sampling in rows.items() if sampling})
+        results = sampler.launch(rows)
+        fed = memory.zeros([2 * len(cases)], FloatType.FP32)  # int64
+        memory.write(fed, 0, np.array([IN_FLIGHT - row.place for row in rows.values()], np.int64).view(np.uint8))
+        sampler.feed(fed.data_ptr(), len(cases))
         compute_stream(device).wait()
     except Exception as error:  # the runtime's exceptions share no narrower base
         raise StartupError(f"the sampler does not run on {device}: {error}") from error
 
     def on_host(row: int, shift: float) -> int:
         host = Sampler(cases[row])
-        if sampling := host.for_device(histories[row]):
-            sampling.random = min(max(sampling.random + shift, 0), 1 - 1e-9)
+        host.random = min(max(host.random + shift, 0), 1 - 1e-9)
         return host.sample(logits[row].copy(), histories[row])
 
     # Tokens are drawn in order of id, so rounding can move the result only as far as a slightly other number would.
-    tokens = sampler.results()
-    return all(on_host(row, -1e-3) <= tokens.get(row, -1) <= on_host(row, 1e-3) for row in rows)
+    tokens = results()
+    is_fed = memory.read(fed, 0, 8 * len(cases)).view(np.int64).tolist() == [tokens.get(row) for row in rows]
+    return is_fed and all(on_host(row, -1e-3) <= tokens[row] <= on_host(row, 1e-3) for row in rows)
 
 
 def _run_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
@@ -251,7 +254,7 @@ def _run_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
                 batch.append(ScheduledTokens(cache, sequence[len(cache.token_ids) : end], num_rows=1))
         for scheduled, row in zip(batch, runner.run(batch), strict=True):
             scheduled.cache.token_ids += scheduled.token_ids
-            rows[scheduled.cache].append(cast(Rows, row)[0])
+            rows[scheduled.cache].append(row[0])
     return np.concatenate(list(rows.values()))
 
 

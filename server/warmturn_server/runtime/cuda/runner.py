@@ -1,23 +1,30 @@
 """The paged layout on a GPU. A step is queued as a whole, so that the host can work while the device runs it."""
 
+import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import FloatType, Output
 from warmturn_server.runtime.batch import (
+    IN_FLIGHT,
     MAX_ROWS_WITH_DRAFTS,
+    Collect,
     Rows,
     ScheduledTokens,
     SequenceCache,
+    StepOutput,
+    StepResult,
     max_rows_per_request,
 )
 from warmturn_server.runtime.cuda.backend import METADATA_INPUT
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
-from warmturn_server.runtime.cuda.streams import Direction, compute_stream
+from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.memory import StagedInputs
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.paged import PagedRunner
@@ -41,7 +48,7 @@ class GpuOptions:
 
 
 class GpuRunner(PagedRunner):
-    """Queues a step's inputs, model, sampler and outputs on one stream, and then waits once."""
+    """Queues a step's inputs, model, sampler and outputs on one stream, behind those of the step before."""
 
     is_asynchronous = True
 
@@ -64,18 +71,24 @@ class GpuRunner(PagedRunner):
         widest_table = _graph_length(self.context_length) // self.block_size
         self._graph_inputs = StagedInputs(memory, 4096 + options.max_batch * (1024 + 8 * widest_table))
         self._graphs: dict[tuple[int, int], tuple[int, ort.IOBinding]] = {}  # by batch size and length
+        self._uncollected: deque[Collect] = deque()
+        self._has_rows_out, self._idle_since = False, 0.0
 
-    def run(
-        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
-    ) -> Sequence[Rows | int]:
+    def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
+        return [output.rows for output in self.launch(batch)().outputs if output.rows is not None]
+
+    def launch(self, batch: Sequence[ScheduledTokens]) -> Collect:
         groups = list(self._split(batch))
         if len(groups) == 1:
-            return self._run_group(batch, while_running)
-        results: dict[int, Rows | int] = {}
-        for group in groups:
-            results |= zip(group, self._run_group([batch[index] for index in group], while_running), strict=True)
-            while_running = None
-        return [results[index] for index in range(len(batch))]
+            return self._launch_group(batch)
+        launched = [self._launch_group([batch[index] for index in group]) for group in groups]
+
+        def collect() -> StepResult:
+            results = [collect_group() for collect_group in launched]
+            outputs = dict(zip(chain(*groups), chain(*(result.outputs for result in results)), strict=True))
+            return StepResult([outputs[at] for at in range(len(batch))], sum(result.seconds for result in results))
+
+        return collect
 
     def warm_up(self, prefill_chunk: int, max_length: int) -> None:
         """Runs the largest step that the scheduler can make.
@@ -126,42 +139,58 @@ class GpuRunner(PagedRunner):
         if group:
             yield group
 
-    def _run_group(
-        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None
-    ) -> list[Rows | int]:
-        started_at = time.monotonic()
+    def _launch_group(self, batch: Sequence[ScheduledTokens]) -> Collect:
+        # Pinned inputs have room for two runs, and pinned rows for one.
+        while len(self._uncollected) > (0 if self._has_rows_out else 1):
+            self._uncollected.popleft()()
+        launched_at = time.monotonic()
         try:
             starts = self._launch_model(batch)
-            self._sampler.launch({row: item.sampling for item, row in zip(batch, starts, strict=True) if item.sampling})
-            for scheduled, row in zip(batch, starts, strict=True):
-                if not scheduled.sampling:
-                    self._copy_to_host(scheduled, row)
-            if while_running:
-                self._ort_model.run_seconds += time.monotonic() - started_at
-                while_running()
-                started_at = time.monotonic()
-        finally:  # after an error too, since the next step reuses the pinned buffers
-            self._stream.wait()
-            self._ort_model.run_seconds += time.monotonic() - started_at
-        tokens = self._sampler.results()
-        if len(tokens) == len(batch):
-            return [tokens[row] for row in starts]
-        return [
-            tokens[row] if item.sampling and row in tokens else self._host_rows(item, row)
-            for item, row in zip(batch, starts, strict=True)
-        ]
+            samplings = {row: item.sampling for item, row in zip(batch, starts, strict=True) if item.sampling}
+            sampled = self._sampler.launch(samplings)
+            on_host = {
+                row: item for item, row in zip(batch, starts, strict=True) if item.num_rows and not item.sampling
+            }
+            for row, scheduled in on_host.items():
+                rows = self._host_rows(scheduled, row)
+                source = self._outputs[scheduled.output].data_ptr() + row * rows[0].nbytes
+                self._stream.copy(rows.ctypes.data, source, rows.nbytes)
+            wait = self._stream.mark()
+        except Exception:
+            self.wait()
+            raise
+        self._ort_model.run_seconds += time.monotonic() - launched_at
 
-    def _copy_to_host(self, scheduled: ScheduledTokens, first: int) -> None:
-        if scheduled.num_rows:
-            rows = self._host_outputs[scheduled.output][first : first + scheduled.num_rows]
-            source = self._outputs[scheduled.output].data_ptr() + first * rows[0].nbytes
-            self._stream.copy(rows.ctypes.data, source, rows.nbytes, Direction.TO_HOST)
+        @functools.cache
+        def collect() -> StepResult:
+            asked_at = time.monotonic()
+            wait()
+            began_at, self._idle_since = max(launched_at, self._idle_since), time.monotonic()
+            self._ort_model.run_seconds += self._idle_since - asked_at
+            tokens = sampled()
+            outputs = [
+                StepOutput(None, tokens.get(row)) if item.sampling else StepOutput(self._host_rows(item, row).copy())
+                for item, row in zip(batch, starts, strict=True)
+            ]
+            return StepResult(outputs, self._idle_since - began_at)
+
+        self._uncollected.append(collect)
+        self._has_rows_out = bool(on_host)
+        return collect
 
     def _host_rows(self, scheduled: ScheduledTokens, first: int) -> Rows:
-        if scheduled.sampling:  # the device gave no token, so its logits are not here yet
-            self._copy_to_host(scheduled, first)
-            self._stream.wait()
-        return self._host_outputs[scheduled.output][first : first + scheduled.num_rows].copy()
+        return self._host_outputs[scheduled.output][first : first + scheduled.num_rows]
+
+    def _upload(
+        self, staged: StagedInputs, inputs: Inputs, batch: Sequence[ScheduledTokens], binding: ort.IOBinding | None
+    ) -> None:
+        """Queues the copy of a run's inputs, and fills in the tokens that are still on the device."""
+        token_ids = inputs["input_ids"]
+        if places := [item.sampling.place for item in batch if item.sampling and item.token_ids[0] == IN_FLIGHT]:
+            token_ids[token_ids == IN_FLIGHT] -= places
+        address = staged.upload(inputs, binding)["input_ids"]
+        if places:
+            self._sampler.feed(address, len(token_ids))
 
     def _launch_model(self, batch: Sequence[ScheduledTokens]) -> Sequence[int]:
         """Returns the first output row of each sequence."""
@@ -171,14 +200,14 @@ class GpuRunner(PagedRunner):
         inputs, spans = self._inputs(batch)
         counts = np.diff(inputs["cumulative_sequence_length"])
         longest = (counts + inputs["past_seqlens"]).max()
-        self._eager_inputs.upload(inputs, self._eager_binding)
+        self._upload(self._eager_inputs, inputs, batch, self._eager_binding)
         self._bind_rest(self._eager_binding, len(inputs["logit_rows"]), [counts.max(), longest, longest])
         self._ort_model.launch(self._eager_binding, NO_GRAPH)
         return [span.start for span in spans]
 
     def _launch_graph(self, batch: Sequence[ScheduledTokens]) -> None:
         """Replays the CUDA graph for a decode step of this size, capturing it the first time."""
-        past = [len(item.cache.token_ids) for item in batch]
+        past = [item.cache.length for item in batch]
         size, length = min(_graph_size(len(batch)), self._options.max_batch), _graph_length(max(past) + 1)
         # Padding repeats the shortest sequence, which writes the same values to the same place in its cache.
         shortest = past.index(min(past))
@@ -191,9 +220,9 @@ class GpuRunner(PagedRunner):
             **self._block_tables(padded, length // self.block_size),
         }
         if (size, length) in self._graphs:
-            self._graph_inputs.upload(inputs)
+            self._upload(self._graph_inputs, inputs, padded, None)
         else:
-            self._graph_inputs.upload(inputs, binding := self._new_binding())
+            self._upload(self._graph_inputs, inputs, padded, binding := self._new_binding())
             # A replay cannot change them, so these bounds hold for every step that this graph serves.
             self._bind_rest(binding, size, [1, length, 1 if length == _SHORTEST_GRAPH_LENGTH else length // 2 + 1])
             self._graphs[size, length] = len(self._graphs) + 1, binding

@@ -1,6 +1,6 @@
 """Samples a batch's tokens where its logits are, so that four bytes a token come back to the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.cuda import sampling_graphs
 from warmturn_server.runtime.cuda.sampling_graphs import Method, Setting
-from warmturn_server.runtime.cuda.streams import Direction, compute_stream
+from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.memory import CacheMemory, StagedInputs
 from warmturn_server.runtime.providers import launch_options, open_session
 from warmturn_server.runtime.row_sampling import PenaltyWindow, RowSampling
@@ -46,34 +46,58 @@ class DeviceSampler:
         self._rows, self._settings, self._token_ids = (
             memory.zeros([chunk, width], FloatType.FP32) for width in (num_token_ids, len(Setting), 1)
         )
-        self._host_settings = self._stream.pinned(max_batch * len(Setting) * 4).view(np.float32)
-        self._host_settings = self._host_settings.reshape(max_batch, len(Setting))
-        self._host_token_ids = self._stream.pinned(max_batch * 4).view(np.float32)
-        self._order: list[int] = []
+        # Each row of a launch takes the next place in a ring, so that the last step's tokens outlast this one's.
+        num_places, self._next_place = 4 * max(_CHUNK, max_batch), 0
+        self._sampled = memory.zeros([num_places], FloatType.FP32)
+        self._host_settings = (
+            self._stream.pinned(num_places * len(Setting) * 4).view(np.float32).reshape(num_places, -1)
+        )
+        self._host_token_ids = self._stream.pinned(num_places * 4).view(np.float32)
+        self._feed_session = self._open(sampling_graphs.feed_graph())
 
-    def launch(self, samplings: Mapping[int, RowSampling]) -> None:
-        """Starts sampling these rows of the logits. Wait for the stream before `results`, or another launch."""
+    def launch(self, samplings: Mapping[int, RowSampling]) -> Callable[[], dict[int, int]]:
+        """Starts sampling these rows of the logits.
+
+        The result, once the stream has got there, gives each row's token. It leaves out those that were not sampled.
+        """
+        if not samplings:
+            return dict
         by_method: dict[Method, list[int]] = {}
         for row, sampling in samplings.items():
             by_method.setdefault(sampling.method, []).append(row)
-        self._order = [row for rows in by_method.values() for row in rows]
-        if not samplings:
-            return
+        ordered = {row: samplings[row] for rows in by_method.values() for row in rows}
         self._update_table([item for item in samplings.values() if item.bias or item.penalty_window])
-        ordered = ((row, samplings[row]) for row in self._order)
-        self._host_settings[: len(samplings)] = [
-            (row, self._slots.get(item, _NEUTRAL_SLOT), item.random, *item.settings) for row, item in ordered
+        end = self._next_place if self._next_place + len(ordered) <= len(self._host_token_ids) else 0
+        places, self._next_place = slice(end, end + len(ordered)), end + len(ordered)
+        self._host_settings[places] = [
+            (
+                row,
+                self._slots.get(item, _NEUTRAL_SLOT),
+                item.place if item.is_ahead else -1,
+                item.random,
+                *item.settings,
+            )
+            for row, item in ordered.items()
         ]
-        end = 0
+        for place, item in enumerate(ordered.values(), end):
+            item.place = place
         for method, rows in by_method.items():
             start, end = end, end + len(rows)
             for first in range(start, end, _CHUNK):
                 self._launch_chunk(method, slice(first, min(first + _CHUNK, end)))
+        token_ids = self._host_token_ids[places]
+        self._stream.copy(token_ids.ctypes.data, self._sampled.data_ptr() + 4 * places.start, token_ids.nbytes)
+        return lambda: {
+            row: int(id_) for row, id_ in zip(ordered, token_ids.tolist(), strict=True) if 0 <= id_ < self._width
+        }
 
-    def results(self) -> dict[int, int]:
-        """Returns the token of each row. A row that the device could not sample is left out."""
-        token_ids = self._host_token_ids[: len(self._order)].tolist()
-        return {row: int(id_) for row, id_ in zip(self._order, token_ids, strict=True) if 0 <= id_ < self._width}
+    def feed(self, address: int, count: int) -> None:
+        """Queues the filling in of `count` input ids on the device. Each negative one is `IN_FLIGHT` less a place."""
+        binding = self._feed_session.io_binding()
+        self._memory.bind(binding, self._sampled, "sampled")
+        for bind, name in ((binding.bind_input, "input_ids"), (binding.bind_output, "fed")):
+            bind(name, self._memory.device.value, 0, np.int64, [count], address)
+        self._feed_session.run_with_iobinding(binding, self._options)
 
     def warm_up(self) -> None:
         """Runs every graph at its largest size, so that none needs more memory later."""
@@ -85,11 +109,11 @@ class DeviceSampler:
                 self._stream.wait()
 
     def _launch_chunk(self, method: Method, span: slice) -> None:
-        settings, token_ids = self._host_settings[span], self._host_token_ids[span]
-        self._stream.copy(self._settings.data_ptr(), settings.ctypes.data, settings.nbytes, Direction.TO_DEVICE)
+        settings = self._host_settings[span]
+        self._stream.copy(self._settings.data_ptr(), settings.ctypes.data, settings.nbytes)
         for kind in (bool(settings[:, Setting.SLOT].any()), method):
             self._sessions[kind].run_with_iobinding(self._binding(kind, len(settings)), self._options)
-        self._stream.copy(token_ids.ctypes.data, self._token_ids.data_ptr(), token_ids.nbytes, Direction.TO_HOST)
+        self._stream.copy(self._sampled.data_ptr() + 4 * span.start, self._token_ids.data_ptr(), 4 * len(settings))
 
     def _binding(self, kind: Method | bool, count: int) -> ort.IOBinding:
         if (kind, count) not in self._bindings:
@@ -103,6 +127,7 @@ class DeviceSampler:
                 bind(binding, self._rows, as_output="rows", shape=[count, self._width])
                 if kind:
                     bind(binding, self._table, "table")
+                    bind(binding, self._sampled, "sampled")
             self._bindings[kind, count] = binding
         return self._bindings[kind, count]
 
@@ -114,7 +139,7 @@ class DeviceSampler:
             self._free_slots_for(samplings)
             for sampling in samplings:
                 if window := sampling.penalty_window:
-                    window.advance(sampling.history)
+                    window.advance(sampling.history, sampling.is_ahead)
                 changes = self._changes(sampling, window)
                 indices += changes
                 values += changes.values()

@@ -22,6 +22,7 @@ class Setting(IntEnum):
 
     ROW = 0  # of the model's logits
     SLOT = auto()  # of the adjustment table
+    LAST_PLACE = auto()  # of the token before, if only the device has it yet. Otherwise -1
     RANDOM = auto()  # in [0, 1)
     REPEAT_PENALTY = auto()
     INV_TEMPERATURE = auto()
@@ -53,6 +54,9 @@ def gather_graph(vocab_size: int, num_token_ids: int, *, adjusts: bool) -> bytes
         table = g.input("table", np.float32, ["table_rows", num_token_ids])
         first = g.node("Mul", [g.setting(Setting.SLOT), g.number(2)])
         bias, is_seen = (g.node("Gather", [table, g.flat_indices(g.add(first, g.number(i)))]) for i in (0, 1))
+        last = g.node("Gather", [g.input("sampled", np.float32, ["places"]), g.indices(g.setting(Setting.LAST_PLACE))])
+        last = g.node("Where", [g.node("Less", [g.setting(Setting.LAST_PLACE), g.number(0)]), g.number(-1), last])
+        is_seen = g.add(is_seen, g.test("Equal", g.range(num_token_ids), last))
         x, penalty = g.add(x, bias), g.setting(Setting.REPEAT_PENALTY)
         penalized = g.node("Where", [g.node("Less", [x, g.number(0)]), g.mul(x, penalty), g.node("Div", [x, penalty])])
         x = g.node("Where", [g.node("Greater", [is_seen, g.number(0)]), penalized, x])
@@ -66,6 +70,18 @@ def update_graph() -> bytes:
     table = g.input("table", np.float32, ["size"])
     changes = [g.input("indices", np.int64, ["count"]), g.input("values", np.float32, ["count"])]
     g.node("ScatterElements", [table, *changes], [g.output("updated", np.float32, ["size"])])
+    return g.serialize()
+
+
+def feed_graph() -> bytes:
+    """Returns the graph that replaces each negative input id by the token that was sampled at place `-1 - id`."""
+    g = _SamplingGraph()
+    given = g.node("Cast", [g.input("input_ids", np.int64, ["tokens"])], to=onnx.TensorProto.FLOAT)
+    places = g.node("Max", [g.node("Sub", [g.number(-1), given]), g.number(0)])
+    sampled = g.node("Gather", [g.input("sampled", np.float32, ["places"]), g.indices(places)])
+    sampled = g.node("Where", [g.node("Greater", [sampled, g.number(0)]), sampled, g.number(0)])  # NaN is no index
+    token_ids = g.node("Where", [g.node("Less", [given, g.number(0)]), sampled, given])
+    g.node("Cast", [token_ids], [g.output("fed", np.int64, ["tokens"])], to=onnx.TensorProto.INT64)
     return g.serialize()
 
 

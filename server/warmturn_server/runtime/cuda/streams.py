@@ -1,9 +1,11 @@
-"""The few calls of the CUDA runtime that ONNX Runtime does not offer: streams, pinned memory and free memory."""
+"""The few calls of CUDA's driver that ONNX Runtime does not offer: streams, events, pinned memory and free memory."""
 
 import ctypes
 import functools
+import itertools
+import threading
 import weakref
-from enum import IntEnum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,24 +13,12 @@ import numpy as np
 from warmturn_server.models.compiled_model import Device
 from warmturn_server.runtime.batch import Bytes
 
-LIBRARY = "libcudart.so.13"
-_NON_BLOCKING = 1
-
-# A block is copied in a small piece for each tensor, and winning the GIL back after each would take far longer.
-_copy_holding_gil = ctypes.PyDLL(None).memmove
-_copy_holding_gil.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+_NUM_EVENTS = 4  # more than the steps that can be in flight
+_this_thread = threading.local()
 
 
 class CudaError(RuntimeError):
-    """A call of the CUDA runtime failed."""
-
-
-class Direction(IntEnum):
-    """The values of cudaMemcpyKind."""
-
-    TO_DEVICE = 1
-    TO_HOST = 2
-    ON_DEVICE = 3
+    """A call of CUDA's driver failed."""
 
 
 class Stream:
@@ -36,9 +26,9 @@ class Stream:
 
     handle = 0
 
-    def copy(self, target: int, source: int, size: int, direction: Direction) -> None:
-        """Queues a copy between two addresses. The host's side must be memory from `pinned`."""
-        _copy_holding_gil(target, source, size)
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queues a copy between two addresses. One on the host must be in memory from `pinned`."""
+        _keeping_gil(None, "memmove", 3)(target, source, size)
 
     def zero(self, target: int, size: int) -> None:
         """Queues the zeroing of device memory."""
@@ -47,6 +37,10 @@ class Stream:
     def wait(self) -> None:
         """Blocks until all that was queued has run."""
 
+    def mark(self) -> Callable[[], object]:
+        """Returns a function that blocks until all that is queued now has run."""
+        return self.wait
+
     def pinned(self, size: int) -> Bytes:
         """Allocates host memory that the device can copy to and from while the host does other work."""
         return np.empty(size, np.uint8)
@@ -54,24 +48,29 @@ class Stream:
 
 class _CudaStream(Stream):
     def __init__(self) -> None:
-        handle = ctypes.c_void_p()
-        _check(_runtime().cudaStreamCreateWithFlags(ctypes.byref(handle), _NON_BLOCKING))
-        self.handle = handle.value or 0
+        self.handle = int(*_call("cuStreamCreate", driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+        untimed = driver().CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._events = itertools.cycle([_call("cuEventCreate", untimed)[0] for _ in range(_NUM_EVENTS)])
 
-    def copy(self, target: int, source: int, size: int, direction: Direction) -> None:
-        _check(_runtime().cudaMemcpyAsync(target, source, size, direction, self.handle))
+    def copy(self, target: int, source: int, size: int) -> None:
+        _enter_context()
+        if status := _keeping_gil("libcuda.so.1", "cuMemcpyAsync", 4)(target, source, size, self.handle):
+            checked(driver().CUresult(status))
 
     def zero(self, target: int, size: int) -> None:
-        _check(_runtime().cudaMemsetAsync(target, 0, size, self.handle))
+        _call("cuMemsetD8Async", target, 0, size, self.handle)
 
     def wait(self) -> None:
-        _check(_runtime(ctypes.CDLL).cudaStreamSynchronize(self.handle))
+        _call("cuStreamSynchronize", self.handle)
+
+    def mark(self) -> Callable[[], object]:
+        _call("cuEventRecord", event := next(self._events), self.handle)
+        return functools.partial(_call, "cuEventSynchronize", event)
 
     def pinned(self, size: int) -> Bytes:
-        pointer = ctypes.c_void_p()
-        _check(_runtime().cudaHostAlloc(ctypes.byref(pointer), size, 0))
-        memory = (ctypes.c_ubyte * size).from_address(pointer.value or 0)
-        weakref.finalize(memory, _runtime().cudaFreeHost, pointer).atexit = False
+        (address,) = _call("cuMemHostAlloc", size, 0)
+        memory = (ctypes.c_ubyte * size).from_address(address)
+        weakref.finalize(memory, driver().cuMemFreeHost, address).atexit = False
         return np.frombuffer(memoryview(memory), np.uint8)
 
 
@@ -89,24 +88,39 @@ def copy_stream(device: Device) -> Stream:
 
 def free_gpu_memory() -> int:
     """Returns the bytes that the first visible GPU has free."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    _check(_runtime().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total)))
-    return free.value
+    return int(_call("cuMemGetInfo")[0])
 
 
 @functools.cache
-def _runtime(loader: type[ctypes.CDLL] = ctypes.PyDLL) -> Any:
-    """By default calls keep the GIL, since they return at once and winning it back can take milliseconds."""
-    library, pointer, size = loader(LIBRARY), ctypes.c_void_p, ctypes.c_size_t
-    library.cudaMemcpyAsync.argtypes = [pointer, pointer, size, ctypes.c_int, pointer]
-    library.cudaMemsetAsync.argtypes = [pointer, ctypes.c_int, size, pointer]
-    library.cudaStreamSynchronize.argtypes = [pointer]
-    library.cudaHostAlloc.argtypes = [pointer, size, ctypes.c_uint]
-    library.cudaGetErrorString.restype = ctypes.c_char_p
-    return library
+def driver() -> Any:
+    """Returns the driver's bindings, which only the `gpu` extra installs."""
+    import cuda.bindings.driver
+
+    return cuda.bindings.driver
 
 
-def _check(status: int) -> None:
+def checked(status: Any, *results: Any) -> tuple[Any, ...]:
+    """Returns the results of a call of the driver, or raises its error."""
     if status:
-        _runtime().cudaGetLastError()  # clears it, or ONNX Runtime would blame its own next kernel
-        raise CudaError(f"CUDA error {status}: {_runtime().cudaGetErrorString(status).decode()}")
+        raise CudaError(f"CUDA error {int(status)}: {status.name}")
+    return results
+
+
+def _call(name: str, *arguments: object) -> tuple[Any, ...]:
+    _enter_context()
+    return checked(*getattr(driver(), name)(*arguments))
+
+
+def _enter_context() -> None:
+    """Makes the first GPU's primary context, which ONNX Runtime uses too, this thread's."""
+    if not hasattr(_this_thread, "context"):
+        checked(*driver().cuInit(0))
+        (context,) = checked(*driver().cuDevicePrimaryCtxRetain(0))
+        checked(*driver().cuCtxSetCurrent(context))
+        _this_thread.context = context
+
+
+@functools.cache
+def _keeping_gil(library: str | None, name: str, num_arguments: int) -> Any:
+    """A block is copied in a piece for each tensor. Beside a busy event loop, each release of the GIL costs 1 ms."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * num_arguments)((name, ctypes.PyDLL(library)))

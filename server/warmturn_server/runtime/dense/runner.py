@@ -1,6 +1,6 @@
 """The dense layout: each sequence has its own tensors, grown by doubling, and its own run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -45,14 +45,10 @@ class DenseRunner(Runner):
             del self._tensors[cache]
             self._ort_model.memory.return_unused()
 
-    def run(
-        self, batch: Sequence[ScheduledTokens], while_running: Callable[[], None] | None = None
-    ) -> Sequence[Rows | int]:
+    def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         for scheduled in batch:
             if (total := scheduled.positions.stop) > len(scheduled.cache.blocks) * _BLOCK_SIZE:  # CUDA would not notice
                 raise ValueError(f"{total} tokens do not fit in a cache of {len(scheduled.cache.blocks)} blocks")
-        if while_running:
-            while_running()
         return [
             self.output_at(scheduled, scheduled.rows or [len(scheduled.token_ids) - 1])[: scheduled.num_rows]
             for scheduled in batch
