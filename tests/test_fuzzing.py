@@ -17,10 +17,11 @@ import warmturn
 from tests.support.models import letters_only, write_model_for_template
 from tests.text.test_reply import FORMATS, FRAGMENTS, parsed
 from warmturn import Message, Tool, ToolCall
-from warmturn_server.kv_cache.disk import DiskTier
-from warmturn_server.kv_cache.manifest import Manifest
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot, SnapshotFormat
+from warmturn_server.kv_cache.tiers.folder import CacheFolder
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 from warmturn_server.models.compiled_model import FloatType
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.text import json_text, messages
 
 ODD_VALUES = [
@@ -131,18 +132,18 @@ def test_cache_files(cases, serve, families):
 
 def test_manifests(cases, tmp_path):
     """The disk tier starts on any manifest, and either reads what was saved or refuses it."""
-    saved_as, outcomes = SnapshotFormat("model", 16, 8, FloatType.FP32, 0, FloatType.FP32), Counter()
-    manifest = Manifest.of(saved_as, "0" * 32, range(70), ())
-    snapshot = Snapshot(manifest.token_ids, {0: np.ones((4, 8), np.uint8), 1: np.ones((1, 8), np.uint8)})
+    saved_as, outcomes = SnapshotFormat("model", 16, 8, FloatType.FP32), Counter()
+    manifest = Manifest.of(saved_as, "0" * 32, Prompt([*range(70)]), ())
+    snapshot = Snapshot(manifest.prompt, {0: np.ones((4, 8), np.uint8), 1: np.ones((1, 8), np.uint8)})
     first_line, _, body = manifest.encode()[:-4].partition(b"\n")
     for dice in cases(300):
-        with closing(DiskTier(tmp_path, 1 << 20, saved_as)) as disk:
+        with closing(CacheFolder(tmp_path, 1 << 20, saved_as)) as disk:
             disk.write("key", manifest, snapshot)
         data = first_line + b"\n" + (mutated(dice, body) if dice.random() < 0.9 else body)
         (disk.path / "key.kv").write_bytes(data + zlib.crc32(data).to_bytes(4))
-        with closing(DiskTier(tmp_path, 1 << 20, saved_as)) as disk:
+        with closing(CacheFolder(tmp_path, 1 << 20, saved_as)) as disk:
             try:
-                np.testing.assert_equal(vars(disk.read("key", manifest.token_ids, 0)), vars(snapshot))
+                np.testing.assert_equal(vars(disk.read("key", manifest.prompt, 0)), vars(snapshot))
                 outcomes[None] += 1
             except (CorruptSnapshotError, ForeignSnapshotError) as error:
                 outcomes[type(error)] += 1

@@ -14,7 +14,7 @@ from tests.support.programs import eventually
 from tests.support.s3 import S3
 from tests.support.server import Server
 from warmturn import Message
-from warmturn_server.kv_cache.manifest import Manifest
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 
 TIMES_SOONER, WARM_SHARE, DISK_SHARE, RATE_SHARE = 8, 0.9, 0.2, 0.95
 GREEDY = {"temperature": 0, "ignore_eos": True}

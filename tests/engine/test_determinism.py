@@ -9,11 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.engine.test_engine import Caller, finish, prompt
-from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, runner_for
+from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, record_logits, runner_for
 from tests.support.models import FAMILIES, NUM_TOKENS, write_family
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.host import HostTier
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.runtime.cpu import kernels
 
 pytestmark = pytest.mark.skipif(not kernels.has_matmul(), reason="the promise needs AVX2")
@@ -22,11 +23,6 @@ KV_TOKENS = 2048
 # Each turn is its conversation, and how many tokens it adds. A round's turns run together.
 rounds = st.lists(st.dictionaries(st.integers(0, 4), st.integers(1, 150), min_size=1), min_size=2, max_size=3)
 SHORT_FORM = [("llama", "int8"), ("llama", "int4"), ("qwen3_5_moe", "int8"), ("gemma4", "int4")]
-
-
-def record_logits(sampler, rows):
-    sample = sampler.sample
-    sampler.sample = lambda logits, history: rows.append((tuple(history), logits.copy())) or sample(logits, history)
 
 
 def converse(engine, history, seen):
@@ -88,7 +84,7 @@ def check_same_logits(model, drafter, one_case_in):
         limits = BatchLimits(prefill_chunk, max_draft=4 if drafts else 0)
         draft_model = draft_model_for(runner_for(drafter, threads=1), 4) if drafts == "model" else None
         runner = runner_for(model, kv_tokens=KV_TOKENS, threads=threads)
-        engine = Engine(runner, limits, NUM_TOKENS, Tiers(1 << 28), draft_model)
+        engine = Engine(runner, limits, NUM_TOKENS, Tiers(HostTier(1 << 28)), draft_model)
         rows = converse(engine, history, seen)
         seen[drafts] += engine.stats.num_accepted_draft_tokens
         for token_ids, logits in rows:

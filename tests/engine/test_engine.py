@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import Future
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +19,8 @@ from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import Reason
 from warmturn_server.kv_cache import transfers
 from warmturn_server.kv_cache.lookup import CacheQuery
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.host import HostTier
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.runtime.cuda.runner import GpuOptions
 
 
@@ -69,6 +71,23 @@ def test_a_wholly_cached_prompt_feeds_its_last_token_again(new_engine):
     warm = finish(engine, Caller(engine, "a", prompt(0, 32), 5))
     assert (cold.request.cache_hit.num_tokens, warm.request.cache_hit.num_tokens) == (0, 31)
     assert warm.generated == cold.generated
+
+
+@pytest.mark.parametrize("route", ["own", "shared", "saved", "saved by another"])
+def test_a_cache_serves_only_its_own_adapter_and_images(new_engine, route):
+    def num_cached(**difference):
+        engine = new_engine(blocks=32, tiers=Tiers(HostTier(1 << 30)))
+        first = CacheQuery("a", "", adapter="x", images=((40, "cat"), (150, "dog")))
+        second = replace(first, key="a" if route in ("own", "saved") else "b", **difference)
+        evicting = [Request(prompt(1, 512), CacheQuery("other"))] * route.startswith("saved")
+        for request in [Request(prompt(0, 192), first), *evicting, Request(prompt(0, 192), second)]:
+            engine.submit(request, lambda error: None)
+            while engine.step():
+                pass
+        return request.cache_hit.num_tokens
+
+    assert (num_cached(), num_cached(adapter="y"), num_cached(images=((40, "cow"),)) <= 40) == (192, 0, True)
+    assert num_cached(images=((40, "cat"), (150, "cow"))) == num_cached(images=((40, "cat"),)) == 150
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(new_engine):
@@ -160,7 +179,7 @@ def test_rows_that_pad_the_head_are_never_sampled(new_engine):
 
 def test_saving_and_restoring_leave_a_running_stream_its_token_in_every_step(new_engine, monkeypatch):
     monkeypatch.setattr(transfers, "_SLICE_BYTES", 1)
-    engine = new_engine(blocks=40, tiers=Tiers(1 << 30))
+    engine = new_engine(blocks=40, tiers=Tiers(HostTier(1 << 30)))
     runner, moved = engine._runner, []
     monkeypatch.setattr(runner, "_read", lambda *args, real=runner._read: moved.append(len(args[2])) or real(*args))
     monkeypatch.setattr(runner, "_write", lambda *args, real=runner._write: moved.append(len(args[2])) or real(*args))
@@ -295,7 +314,7 @@ def test_the_device_is_lost_only_if_a_trivial_run_fails_too(new_engine, monkeypa
 
 
 def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
-    engine = new_engine(blocks=4, tiers=Tiers(16 * 512 * 4))  # each holds two of these caches
+    engine = new_engine(blocks=4, tiers=Tiers(HostTier(16 * 512 * 4)))  # each holds two of these caches
     for key in range(5):
         finish(engine, Caller(engine, str(key), prompt(key, 32), max_tokens=0))
     load = engine.stats.load()
@@ -309,15 +328,15 @@ def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
 
 
 def test_a_restored_snapshot_is_freed_without_a_garbage_collection(new_engine, monkeypatch):
-    engine, snapshots = new_engine(blocks=4, tiers=Tiers(1 << 30)), []
+    engine, snapshots = new_engine(blocks=4, tiers=Tiers(HostTier(1 << 30))), []
 
-    def fetch(*arguments, real=engine.tiers.fetch):
-        snapshots.append(weakref.ref((result := real(*arguments).result())[0]))
+    def fetch(*arguments, real=engine.tiers.all[0].fetch):
+        snapshots.append(weakref.ref(result := real(*arguments).result()))
         (reading := Future()).set_running_or_notify_cancel()
         engine.call(lambda: reading.set_result(result))  # after the engine has added its callback
         return reading
 
-    monkeypatch.setattr(engine.tiers, "fetch", fetch)
+    monkeypatch.setattr(engine.tiers.all[0], "fetch", fetch)
     gc.disable()
     try:
         callers = [finish(engine, Caller(engine, key, prompt(ord(key), 60))) for key in "aba"]
@@ -328,12 +347,11 @@ def test_a_restored_snapshot_is_freed_without_a_garbage_collection(new_engine, m
 
 
 def test_a_slow_file_holds_up_no_other_restore(new_engine, monkeypatch):
-    engine = new_engine(blocks=8, tiers=Tiers(1 << 30))
+    engine = new_engine(blocks=8, tiers=Tiers(HostTier(1 << 30)))
     for seed, key in enumerate("abcd"):
         finish(engine, Caller(engine, key, prompt(seed, 60)))
-    monkeypatch.setattr(
-        engine.tiers, "fetch", lambda key, *rest, real=engine.tiers.fetch: Future() if key == "a" else real(key, *rest)
-    )
+    (host,) = engine.tiers.all
+    monkeypatch.setattr(host, "fetch", lambda wanted, real=host.fetch: Future() if "a" in wanted.keys else real(wanted))
     slow, quick = Caller(engine, "a", prompt(0, 60)), Caller(engine, "b", prompt(1, 60))
     finish(engine, quick)
     assert (slow.ended, quick.request.cache_hit.source) == (False, "host")
@@ -341,7 +359,7 @@ def test_a_slow_file_holds_up_no_other_restore(new_engine, monkeypatch):
 
 def test_a_gpu_computes_what_it_has_measured_to_be_slower_to_restore(tiny_model, data_dir, monkeypatch):
     runner = runner_for(compile_model(tiny_model, data_dir), kv_tokens=128, gpu_options=GpuOptions(NUM_TOKENS))
-    engine, clock = Engine(runner, BatchLimits(), NUM_TOKENS, Tiers(1 << 30)), [0]
+    engine, clock = Engine(runner, BatchLimits(), NUM_TOKENS, Tiers(HostTier(1 << 30))), [0]
     monkeypatch.setattr(transfers, "_SMALLEST_TIMED_BYTES", 1)
     monkeypatch.setattr(transfers, "monotonic", lambda: clock[0])
     monkeypatch.setattr(engine.scheduler.prefill_budget, "observe", lambda *_: None)

@@ -16,18 +16,19 @@ import onnxruntime as ort
 from tests.support.logits import graph_as_loaded
 from warmturn_server.engine.request import Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams
+from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat, chunk_size
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.models.compiled_model import CompiledModel, Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens
 from warmturn_server.runtime.cuda.runner import GpuOptions
 from warmturn_server.runtime.dense.tensors import AppendedTensor
 from warmturn_server.runtime.devices import find_gpu
-from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
+from warmturn_server.runtime.prompt import Prompt
 
 COUNTERS = (
     "to_device",
@@ -91,7 +92,7 @@ def record_steps(model, layout):
     with counting("release"):
         for key in range(2):
             caches.unpin(key)
-            caches.trim(key, ())
+            caches.trim(key, Prompt())
 
 
 def record_sampled_steps(model, captures):
@@ -123,24 +124,24 @@ def record_transfers(runner, cache):
     runner.truncate(cache, 0)
     random, group, size = np.random.default_rng(0), runner.group, chunk_size(runner.block_size)
     chunks = random.integers(1, 256, (512 // size, size // runner.block_size, runner.saved_block_bytes), np.uint8)
-    snapshot = Snapshot([1] * 512, dict(enumerate(chunks)))
+    snapshot = Snapshot(Prompt([1] * 512), dict(enumerate(chunks)))
     cache.checkpoint_positions = [300]
-    keys = sorted(group._wanted(range(513), 512, [300])) if group else []
-    snapshot.states = {key: random.integers(1, 256, runner.group_row_bytes, np.uint8) for key in keys}
+    keys = sorted(group._wanted(range(513), 512, [300])) if group.pools else []
+    snapshot.states = {key: random.integers(1, 256, runner.group.row_bytes, np.uint8) for key in keys}
     with counting("restore"):
         snapshot.write_to(runner, cache, 512)
     with counting("save"):
-        (copy := Snapshot([1] * 512)).read_from(runner, cache, range(len(cache.blocks)))
+        (copy := Snapshot(Prompt([1] * 512))).read_from(runner, cache, range(len(cache.blocks)))
     report["snapshot_bytes"] = snapshot.size
     report["snapshot_is_exact"] = encoded(runner, copy) == encoded(runner, snapshot)
     runner.truncate(cache, 300)
-    (cut := Snapshot([1] * 300)).read_from(runner, cache, range(len(cache.blocks)))
+    (cut := Snapshot(Prompt([1] * 300))).read_from(runner, cache, range(len(cache.blocks)))
     per_token = runner.saved_block_bytes // runner.block_size
     report["snapshot_holds_no_more"] = int(sum(map(np.count_nonzero, cut.chunks.values()))) == 300 * per_token
     if runner._ort_model.frees_window_blocks:
         num_filled = sum(min(runner.block_size, 301 - key) for key in cut.states)
         num_bytes = sum(map(np.count_nonzero, cut.states.values()))
-        report["snapshot_holds_no_more"] &= int(num_bytes) == num_filled * runner.group_row_bytes // runner.block_size
+        report["snapshot_holds_no_more"] &= int(num_bytes) == num_filled * runner.group.row_bytes // runner.block_size
 
 
 def encoded(runner, snapshot):

@@ -18,10 +18,11 @@ from tests.support.models import letters_only, write_tiny_model
 from tests.support.programs import eventually, free_port
 from tests.support.s3 import KEYS, S3
 from tests.support.server import run_server_command
-from warmturn_server.kv_cache.bucket import Bucket
-from warmturn_server.kv_cache.manifest import Manifest
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
+from warmturn_server.kv_cache.tiers.bucket import Bucket
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 from warmturn_server.models.compiled_model import FloatType
+from warmturn_server.runtime.prompt import Prompt
 
 SYSTEM = "Mind the rules. " * 20
 GREEDY = letters_only(9, temperature=0)
@@ -128,7 +129,7 @@ def test_a_deletion_that_no_replica_saw_is_made_up_for_and_other_files_stay(on_a
 @pytest.mark.parametrize("num_written", range(4))
 def test_a_writer_that_dies_at_any_piece_leaves_nothing_that_a_delete_misses(tmp_path, num_written):
     bucket, allowed = Bucket(f"file://{tmp_path}"), iter(range(2 + num_written))
-    saved_as = SnapshotFormat("model", 16, 8, FloatType.FP32, 0, FloatType.FP32)
+    saved_as = SnapshotFormat("model", 16, 8, FloatType.FP32)
 
     async def parts_of(piece):
         if next(allowed, None) is None:
@@ -137,9 +138,9 @@ def test_a_writer_that_dies_at_any_piece_leaves_nothing_that_a_delete_misses(tmp
         return [np.zeros(piece.size, np.uint8)]
 
     async def main():
-        await bucket.write("key", first := Manifest.of(saved_as, "0" * 32, range(100), ()), parts_of)
+        await bucket.write("key", first := Manifest.of(saved_as, "0" * 32, Prompt([*range(100)]), ()), parts_of)
         with pytest.raises(InterruptedError):
-            await bucket.write("key", Manifest.of(saved_as, "0" * 32, range(300), ()), parts_of)
+            await bucket.write("key", Manifest.of(saved_as, "0" * 32, Prompt([*range(300)]), ()), parts_of)
         whole, unfinished = await bucket.stamps("key")
         assert (await bucket.manifest("key", whole), unfinished.endswith(".new")) == (first, True)
         await bucket.remove("key")

@@ -9,7 +9,7 @@ from tests.support.programs import eventually
 from warmturn import Message
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.kv_cache.lookup import CacheHit
-from warmturn_server.kv_cache.manifest import Manifest
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 
 SMALL = ["--precision", "fp32", "--kv-memory", "200KiB"]  # 400 tokens
 
@@ -94,7 +94,7 @@ def test_a_bad_cache_file_costs_a_recompute(serve, client, tmp_path):
     pieces["i"].unlink()
     files["c"].write_bytes(b"")
     files["d"].write_bytes(files["g"].read_bytes())
-    files["e"].write_bytes(files["e"].read_bytes().replace(b"cache 2", b"cache 1"))
+    files["e"].write_bytes(files["e"].read_bytes().replace(b"cache 3", b"cache 2"))
     (orphan := files["g"].with_stem("of-a-deleted-session")).write_bytes(data)
     (stray := pieces["g"].with_stem("0" * 32)).write_bytes(data)
     server = serve(*options)

@@ -20,11 +20,11 @@ from tests.support.logits import (
 )
 from tests.support.models import FAMILIES, IM_END, is_router, write_family
 from warmturn_server.errors import StartupError
+from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.models.architectures import for_config
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.config import Config
 from warmturn_server.models.sources import ModelChoice, open_source
-from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 from warmturn_server.text.config import TextConfig
 

@@ -18,7 +18,7 @@ from tests.support.openai_api import LETTERS, connect
 from tests.support.programs import eventually
 from tests.support.server import HTTP
 from warmturn import Message
-from warmturn_server.kv_cache.manifest import Manifest
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 
 PADDING = "." * 70  # over a chunk, below which a call without a session is never saved
 
@@ -334,8 +334,8 @@ def test_saved_chunks_owe_nothing_to_a_turns_context(serve, families, tmp_path, 
         session.generate("Two", context=text).result()
     server.stop()
     first, second = (Manifest.decode(path.read_bytes()) for path in tmp_path.glob("0/*.kv"))
-    assert first.token_ids == second.token_ids
-    assert len(first.token_ids) % 16 == 2  # so the context begins in the last block
+    assert first.prompt == second.prompt
+    assert len(first.prompt.token_ids) % 16 == 2  # so the context begins in the last block
     for ours, theirs in zip(first.pieces, second.pieces, strict=True):
         data = [(tmp_path / f"0/{piece.name}.chunk").read_bytes()[: piece.size] for piece in (ours, theirs)]
         assert data[0] == data[1]

@@ -11,7 +11,7 @@ from tests.support.heavy import long_export
 from tests.support.models import TEMPLATE, letters_only, write_tiny_model
 from warmturn import Message
 from warmturn.v1 import session_service_pb2 as pb
-from warmturn_server.kv_cache.manifest import Manifest
+from warmturn_server.kv_cache.tiers.manifest import Manifest
 
 SYSTEM = "Answer briefly, and in lowercase."
 SYSTEM_TOKENS = len(f"<system\n{SYSTEM}>\n<user\n")  # one per byte, and one per control token
@@ -171,6 +171,6 @@ def test_a_template_prints_todays_date_and_stays_warm_all_day(serve, tmp_path):
     (_, length, _), (_, _, num_cached) = turn(session), turn(session)
     days.add(datetime.now(UTC).date())
     server.stop()
-    (prompt,) = (Manifest.decode(path.read_bytes()).token_ids for path in tmp_path.glob("kv/0/*.kv"))
+    (prompt,) = (Manifest.decode(path.read_bytes()).prompt.token_ids for path in tmp_path.glob("kv/0/*.kv"))
     assert bytes(prompt[:10]).decode() in map(str, days)
     assert num_cached >= length or len(days) > 1

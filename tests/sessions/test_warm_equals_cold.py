@@ -15,7 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.exports import open_export
-from tests.support.logits import compile_model, logits_after_chunks, runner_for
+from tests.support.logits import compile_model, logits_after_chunks, record_logits, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
@@ -26,10 +26,12 @@ from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
 from warmturn_server.generation.settings import Settings
 from warmturn_server.kv_cache import transfers
-from warmturn_server.kv_cache.disk import DiskTier
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.disk import DiskTier
+from warmturn_server.kv_cache.tiers.folder import CacheFolder
+from warmturn_server.kv_cache.tiers.host import HostTier
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.services import SessionServices, open_sessions
 from warmturn_server.sessions.session import Setup, TurnRequest
@@ -68,9 +70,10 @@ class WatchedEngine(Engine):
         super().__init__(runner, BatchLimits(prefill_chunk=24, max_draft=3), num_token_ids, tiers)
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
-    def _sample(self, request, logits):
-        self.logits.append((list(request.token_ids), logits.copy()))
-        return super()._sample(request, logits)
+    def submit(self, request, on_end):
+        if request.is_reply:
+            record_logits(request.sampler, self.logits)
+        super().submit(request, on_end)
 
     def step(self):
         running = set(self.scheduler.running)
@@ -85,7 +88,7 @@ class WatchedEngine(Engine):
         )
         assert sorted(blocks.free_blocks) == [block for block, users in enumerate(blocks.ref_counts) if not users]
         assert all(len(cache.token_ids) <= 16 * len(cache.blocks) for cache in caches)
-        if group := self._runner.group:
+        if (group := self._runner.group).pools:
             assert set(group.held) <= set(caches)
             holders = Counter(row for held in group.held.values() for row in held.values())
             assert holders == Counter(dict(enumerate(group._ref_counts)))
@@ -138,7 +141,7 @@ class Actor:
         start = messages.pop().text if request.continue_reply else ""
         shown = [*messages[:-1], Message(Role.USER, f"{request.context}\n\n{text}")] if request.context else messages
         prompt = [*self.render(shown), *start.encode()]
-        assert any(fed == prompt for fed, _ in self.engine.logits)
+        assert any(list(fed) == prompt for fed, _ in self.engine.logits)
         self.engine.seen[finish.cache_source] += 1
         self.messages = [*messages, Message(Role.ASSISTANT, start + "".join(token.text for token in tokens))]
         return finish
@@ -326,15 +329,17 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
     @example(in_turn, 9)
     def check(history, host_share):
         runner = runner_for(model, layout, kv_tokens=kv_tokens)
-        pool_bytes = runner.budget_bytes if runner.group else runner.num_blocks * runner.saved_block_bytes
+        pool_bytes = runner.budget_bytes if runner.group.pools else runner.num_blocks * runner.saved_block_bytes
         pool_bytes *= 2 if model.shape.matrix_state_size else 1  # a snapshot is mostly its states
         with tempfile.TemporaryDirectory() as disk:
-            tiers = Tiers(int(host_share * pool_bytes), DiskTier(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
+            files = DiskTier(CacheFolder(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
+            tiers = Tiers(host := HostTier(int(host_share * pool_bytes), files), files)
             engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)
             asyncio.run(play(history, chat_model, engine))
-        assert (len(engine.caches.blocks.free_blocks), tiers.host_bytes, tiers.disk_bytes) == (engine.num_blocks, 0, 0)
+        assert (len(engine.caches.blocks.free_blocks), host.size, files.size) == (engine.num_blocks, 0, 0)
         for token_ids, logits in engine.logits:
-            np.testing.assert_allclose(logits, cold_logits(tuple(token_ids)), atol=1e-4)
+            np.testing.assert_allclose(logits, cold_logits(token_ids)[: len(logits)], atol=1e-4)
+        seen["logits"] += len(engine.logits)
 
     @functools.cache
     def cold_logits(token_ids):
@@ -342,6 +347,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
 
     with mock.patch.object(transfers, "_SLICE_BYTES", 1):  # a block at a time, as a real model's would go
         check()
+    assert seen["logits"] > 100
     actions = ["generate", "cancel", "stop", "append", "clear", "update", "recreate", "rewind", "fork", "reimport"]
     actions += [name for name, *_ in newer]
     assert all(

@@ -9,11 +9,11 @@ import onnxruntime as ort
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.draft_model import DraftModelProposer
 from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
+from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.compiler.compile_cache import compile_cached
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
-from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.ort_model import new_backend
 from warmturn_server.startup.device_check import compare_logits
 
@@ -40,6 +40,12 @@ def draft_model_for(runner, most_draft_tokens, prefill_chunk=256, row_cost=0.001
     """With step times that are given and not measured, so that the drafts are the same in every run."""
     times = StepTimes([1, 2], [1, 1 + row_cost]), StepTimes([1, 2], [0.01, 0.011])
     return DraftModelProposer(runner, DraftPolicy(*times, most_draft_tokens, 24), NUM_TOKENS, prefill_chunk)
+
+
+def record_logits(sampler, rows):
+    """Has a sampler append to `rows` the tokens before each one that it samples, with the logits."""
+    sample = sampler.sample
+    sampler.sample = lambda logits, history: rows.append((tuple(history), logits.copy())) or sample(logits, history)
 
 
 def logits_after_chunks(runner, token_ids, chunk_sizes):

@@ -44,11 +44,12 @@ from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import watch_certificate
 from warmturn_server.generation.limits import Limits
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.opening import finish_opening, open_store
-from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_remote, open_tiers
+from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_local_tiers, open_remote
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
@@ -283,7 +284,7 @@ def serve(
         )
         finish_opening(sessions)  # only now, so that older replicas serve on while the model loads, or if it cannot
         device_bytes, saved_as = served.runner.num_blocks * served.runner.block_bytes, SnapshotFormat.of(served.runner)
-        tiers = open_tiers(
+        tiers = open_local_tiers(
             loader.target.device,
             device_bytes,
             saved_as,
@@ -293,7 +294,7 @@ def serve(
             saves_sessionless=kv_disk_sessionless,
         )
         if bucket:
-            tiers.remote = open_remote(bucket, kv_shared_size, saved_as, sessions)
+            tiers.append(open_remote(bucket, kv_shared_size, saved_as, sessions))
         options = server.ServerOptions(
             address=address,
             http_address=http_address,
@@ -307,7 +308,7 @@ def serve(
             drain_seconds=drain,
             shares_prefixes=not no_prefix_sharing,
         )
-        asyncio.run(server.serve(served, sessions, tiers, operations, options))
+        asyncio.run(server.serve(served, sessions, Tiers(*tiers), operations, options))
 
 
 @app.command("compile")

@@ -12,9 +12,9 @@ from warmturn_server.engine.sampling import Sampler, SamplingParams, log_normali
 from warmturn_server.engine.speculation import Proposer
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
-from warmturn_server.kv_cache.prefix_index import common_length
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.prompt import Prompt, common_length
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,12 @@ class _Reply:
     doubts: list[float | None] = field(default_factory=list)
 
     @property
-    def cacheable_ids(self) -> list[int]:
-        return self.token_ids[:-1]
+    def prompt(self) -> Prompt:
+        return Prompt(self.token_ids)
+
+    @property
+    def cacheable(self) -> Prompt:
+        return Prompt(self.token_ids[:-1])
 
 
 class DraftModelProposer(Proposer):
@@ -80,7 +84,7 @@ class DraftModelProposer(Proposer):
             for request, reply in list(self._replies.items()):
                 self._failed.add(request)
                 self.release(request)
-                self.trim(reply.cache_query.key, ())
+                self.trim(reply.cache_query.key, Prompt())
             return {}
 
     def release(self, request: Request) -> None:
@@ -88,11 +92,11 @@ class DraftModelProposer(Proposer):
             self._drop_rejected(reply)
             self.caches.unpin(reply.cache_query.key)
 
-    def trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
-        self.caches.trim(cache_key, keep)
+    def trim(self, cache_key: Hashable, keep: Prompt) -> None:
+        self.caches.trim(cache_key, Prompt(keep.token_ids))
 
-    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
-        self.caches.commit(cache_key, token_ids, new_key)
+    def commit(self, cache_key: Hashable, stored: Prompt, new_key: Hashable) -> None:
+        self.caches.commit(cache_key, Prompt(stored.token_ids), new_key)
 
     def _learn_from_last_draft(self, reply: _Reply, is_decoding: bool) -> None:
         if not reply.draft:

@@ -16,9 +16,10 @@ from warmturn_server.engine.speculation import PromptLookup, Proposer
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.kv_cache.transfers import Restorer
 from warmturn_server.runtime.batch import Collect, ScheduledTokens, StepOutput
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineLoad, EngineStats
 
@@ -109,13 +110,15 @@ class Engine:
         self._inbox.put(lambda: result.set_result(fn()))
         return result
 
-    def trim(self, cache_key: Hashable, keep: Sequence[int] = ()) -> None:
+    def trim(self, cache_key: Hashable, keep: Prompt | None = None) -> None:
         """Cuts an idle cache back to its common prefix with `keep`, and deletes its saved copies."""
-        self._inbox.put(partial(self._trim, cache_key, keep))
+        for owner in (self.caches, self._proposer):
+            self._inbox.put(partial(owner.trim, cache_key, keep or Prompt()))
 
-    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
-        """Tells an idle cache that the store holds the text of `token_ids`. See `CacheManager.commit`."""
-        self._inbox.put(partial(self._commit, cache_key, token_ids, new_key))
+    def commit(self, cache_key: Hashable, stored: Prompt, new_key: Hashable) -> None:
+        """Tells an idle cache that the store holds the text of a prompt. See `CacheManager.commit`."""
+        for owner in (self.caches, self._proposer):
+            self._inbox.put(partial(owner.commit, cache_key, stored, new_key))
 
     def release(self, cache_key: Hashable) -> None:
         """Stops keeping a cache on the device for its `commit`, as is done once a request that awaits one succeeds."""
@@ -314,7 +317,8 @@ class Engine:
             on_end(error)
             return
         log.error("a request failed in the engine", exc_info=error)
-        self._trim(query.key, ())  # it may hold what caused the fault
+        for owner in (self.caches, self._proposer):
+            owner.trim(query.key, Prompt())  # it may hold what caused the fault
         on_end(RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
 
     def _remove(self, request: Request) -> None:
@@ -322,30 +326,24 @@ class Engine:
         self.scheduler.remove(request)
         self._proposer.release(request)
 
-    def _trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
-        self.caches.trim(cache_key, keep)
-        self._proposer.trim(cache_key, keep)
-
-    def _commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
-        self.caches.commit(cache_key, token_ids, new_key)
-        self._proposer.commit(cache_key, token_ids, new_key)
-
     def _load(self) -> EngineLoad:
-        scheduler, tiers = self.scheduler, self.tiers
-        used, budgets, evictions = (
-            {"host": tiers.host_bytes, "disk": tiers.disk_bytes},
-            tiers.budgets,
-            tiers.num_evictions,
-        )
-        if remote := tiers.remote:
-            used["remote"], budgets["remote"], evictions["remote"] = remote.size, remote.budget, remote.num_evictions
+        scheduler, caches, tiers = self.scheduler, self.caches, self.tiers.all
+        absent = {"host": 0, "disk": 0}
         return EngineLoad(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(scheduler.waiting_for_prefix) + len(scheduler.paused),
-            kv_used_bytes={"device": self.caches.used_bytes, **used},
-            kv_budget_bytes={"device": self._runner.budget_bytes, **budgets},
-            num_evictions={"device": self.caches.num_evictions, **evictions},
-            num_dropped_caches=self.caches.num_dropped + tiers.num_dropped,
+            kv_used_bytes={"device": caches.used_bytes, **absent, **{own.source: own.size for own in tiers}},
+            kv_budget_bytes={
+                "device": self._runner.budget_bytes,
+                **absent,
+                **{own.source: own.budget for own in tiers},
+            },
+            num_evictions={
+                "device": caches.num_evictions,
+                **absent,
+                **{own.source: own.num_evictions for own in tiers},
+            },
+            num_dropped_caches=caches.num_dropped + sum(tier.num_dropped for tier in tiers),
         )
 
 

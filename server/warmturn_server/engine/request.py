@@ -16,6 +16,7 @@ from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.transfers import SnapshotCopy
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import IN_FLIGHT, Rows, ScheduledTokens, SequenceCache, StepOutput
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineStats
 
@@ -62,9 +63,14 @@ class Request:
         return 0
 
     @property
-    def cacheable_ids(self) -> list[int]:
+    def prompt(self) -> Prompt:
+        """Its tokens, as caches know them."""
+        return Prompt(self.token_ids, self.cache_query.adapter, self.cache_query.images)
+
+    @property
+    def cacheable(self) -> Prompt:
         """The leading tokens that may come from a cache. A token whose output is wanted must be run again."""
-        return self.token_ids[: len(self.token_ids) - self.num_rows_wanted]
+        return self.prompt.prefix(len(self.token_ids) - self.num_rows_wanted)
 
     @property
     def token_bias(self) -> Mapping[int, float]:

@@ -10,7 +10,6 @@ from warmturn_server.engine.pacing import Contest, PrefillBudget, TimeShare
 from warmturn_server.engine.request import Request
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
-from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
 from warmturn_server.telemetry.engine_stats import EngineStats
 
@@ -264,11 +263,11 @@ class Scheduler:
         if query.prefix_namespace is None or query.imported_snapshot is not None:
             return None
         best: tuple[Request, int] | None = None
-        wanted = request.cacheable_ids
+        wanted = request.cacheable
         for other, cache in self.running.items():
             is_prefilling = len(cache.token_ids) < len(other.token_ids) - 1 and not other.is_background
             if is_prefilling and cache.prefix_namespace == query.prefix_namespace:
-                shared = common_length(other.token_ids, wanted)
+                shared = other.prompt.common_length(wanted)
                 if shared > max(len(cache.token_ids), best[1] if best else 0):
                     best = other, shared
         if best and best[1] >= self._caches.best_source(request)[1] + _MIN_PREFIX_TO_WAIT_FOR:

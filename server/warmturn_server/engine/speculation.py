@@ -6,6 +6,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 
 from warmturn_server.engine.request import Request
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS, ScheduledTokens
+from warmturn_server.runtime.prompt import Prompt
 
 _SHORTEST_MATCH = 3
 _WIDTH = array("i").itemsize
@@ -30,10 +31,10 @@ class Proposer:
     def release(self, request: Request) -> None:
         """Learns that a request has ended."""
 
-    def trim(self, cache_key: Hashable, keep: Sequence[int]) -> None:
+    def trim(self, cache_key: Hashable, keep: Prompt) -> None:
         """Follows `Engine.trim`, if it has caches of its own."""
 
-    def commit(self, cache_key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
+    def commit(self, cache_key: Hashable, stored: Prompt, new_key: Hashable) -> None:
         """Follows `Engine.commit`, if it has caches of its own."""
 
 

@@ -70,7 +70,7 @@ class EngineThread:
     def may_restore(self, cache_key: Hashable) -> bool:
         """Returns whether a lower tier may have more of a cache than the device."""
         tiers = self._engine.tiers
-        return tiers.remote is not None or (cache_key not in self._engine.caches.idle and cache_key in tiers)
+        return bool(tiers.shared) or (cache_key not in self._engine.caches.idle and cache_key in tiers)
 
     def call_soon(self, callback: Callable[[], None]) -> None:
         """From the engine thread, has the event loop run `callback`. One wake-up serves all of a step's callbacks."""

@@ -21,7 +21,7 @@ from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import Certificate
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.sessions.services import open_sessions
 from warmturn_server.sessions.store.interface import Store
 from warmturn_server.startup.loading import ServedModel
@@ -68,7 +68,8 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     health, stopping, hurried = operations.health, asyncio.Event(), asyncio.Event()
 
     def on_signal() -> None:
-        tiers.is_hurried = stopping.is_set()
+        for tier in tiers.all:
+            tier.is_hurried = stopping.is_set()
         (hurried if stopping.is_set() else stopping).set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -107,8 +108,6 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             )
     finally:
         trimming.cancel()
-        if tiers.remote:
-            tiers.remote.close()
         await _stop_engine(engine, health)
 
 
@@ -117,7 +116,7 @@ async def _first_of(*events: Awaitable[object]) -> None:
 
 
 async def _shared_caches_written(tiers: Tiers) -> None:
-    while tiers.remote and tiers.remote.is_busy:
+    while any(tier.is_busy for tier in tiers.all):
         await asyncio.sleep(POLL_SECONDS)
 
 

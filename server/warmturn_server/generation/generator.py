@@ -17,7 +17,7 @@ from warmturn_server.generation.limits import Limits
 from warmturn_server.generation.reply import Reply
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import ContextPolicy, Settings
-from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
 from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.telemetry.call import record_reply
@@ -75,25 +75,27 @@ class Generator:
         if form.grammar:
             await self._grammars.check(form.grammar)
 
-    async def chat_prompt(self, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings) -> Prompt:
+    async def chat_prompt(
+        self, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings
+    ) -> FittedPrompt:
         """Validates and renders a conversation that has no session."""
         await self.check(settings, tools, messages)
         if not messages or messages[-1].role is Role.ASSISTANT:
             raise invalid("messages", "must end with a message for the model to answer")
         return await self.prompt(Conversation(messages, datetime.now(UTC), tools, settings.options), settings)
 
-    async def text_prompt(self, text: str, token_ids: Sequence[int], settings: Settings) -> Prompt:
+    async def text_prompt(self, text: str, token_ids: Sequence[int], settings: Settings) -> FittedPrompt:
         """Validates and tokenizes plain text or token ids that are to be continued."""
         await self.check(settings, raw=True)
         if settings.context_policy is ContextPolicy.DROP_OLDEST:
             raise invalid("settings.context_policy", "drops whole turns, and plain text has none")
         work = len(text) + len(token_ids) // 16
-        return Prompt(await off_loop(work, self.model.input_ids, text, token_ids, needs_reply=True))
+        return FittedPrompt(await off_loop(work, self.model.input_ids, text, token_ids, needs_reply=True))
 
     async def stream(
         self,
         cache: CachePlan,
-        prompt: Prompt,
+        prompt: FittedPrompt,
         settings: Settings,
         tools: Sequence[Tool],
         send: Send,
@@ -106,12 +108,12 @@ class Generator:
 
     async def prompt(
         self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
-    ) -> Prompt:
+    ) -> FittedPrompt:
         """Renders a conversation, dropping old turns if the settings allow. Its last prompt omitted `num_omitted`."""
         encode: Callable[[Conversation], list[int]] = self.model.prompt_ids if for_reply else self.model.prefill_ids
         work = settings.weight + weight(conversation.messages, conversation.tools)
         if settings.context_policy is not ContextPolicy.DROP_OLDEST:
-            return Prompt(await off_loop(work, encode, conversation))
+            return FittedPrompt(await off_loop(work, encode, conversation))
         size = self.max_length
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
         return await off_loop(work, truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
@@ -138,7 +140,7 @@ class Generator:
     async def answer(
         self,
         cache: CachePlan,
-        prompt: Prompt,
+        prompt: FittedPrompt,
         settings: Settings,
         tools: Sequence[Tool],
         stream: EventSink,

@@ -14,7 +14,7 @@ _WARM_TURNS = 6
 
 
 @dataclass(frozen=True)
-class Prompt:
+class FittedPrompt:
     """A conversation's tokens, and how many of its oldest messages they leave out."""
 
     token_ids: list[int]
@@ -23,7 +23,7 @@ class Prompt:
 
 def fit(
     encode: Callable[[Conversation], list[int]], conversation: Conversation, num_omitted: int, limit: int
-) -> Prompt:
+) -> FittedPrompt:
     """Returns a prompt of at most `limit` tokens, dropping old turns if need be.
 
     It starts where the last prompt did, at `num_omitted`, for as long as that fits, so that the cache stays warm. The
@@ -36,8 +36,8 @@ def fit(
     starts = starts[bisect.bisect_right(starts, num_omitted) - 1 :]
 
     @functools.cache
-    def prompt_from(start: int) -> Prompt:
-        return Prompt(encode(replace(conversation, messages=system + history[start:])), start)
+    def prompt_from(start: int) -> FittedPrompt:
+        return FittedPrompt(encode(replace(conversation, messages=system + history[start:])), start)
 
     def first_within(most: float, candidates: Sequence[int]) -> int:
         def fits(start: int) -> bool:

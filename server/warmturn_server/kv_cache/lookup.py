@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from typing import Protocol
 
 from warmturn_server.kv_cache.snapshot import Snapshot
+from warmturn_server.runtime.prompt import Images, Prompt
 
 
 class CacheSource(StrEnum):
@@ -54,6 +55,8 @@ class CacheQuery:
     imported_snapshot: Snapshot | None = None  # restored instead of a saved cache
     expected_length: int = 0  # a cache with fewer tokens is behind the session, so another replica may have saved more
     awaits_commit: bool = False  # no store holds its new tokens yet, so they are not saved until `Engine.commit`
+    adapter: str = ""  # see Prompt
+    images: Images = ()
 
 
 @dataclass
@@ -75,5 +78,9 @@ class CacheUser(Protocol):
     cache_hit: CacheHit
 
     @property
-    def cacheable_ids(self) -> list[int]:
+    def prompt(self) -> Prompt:
+        """All of its tokens."""
+
+    @property
+    def cacheable(self) -> Prompt:
         """The leading tokens that may come from a cache."""

@@ -2,19 +2,21 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from warmturn_server.kv_cache.block_pool import BlockPool
 from warmturn_server.kv_cache.lookup import CacheSource, CacheUser, ScratchKey
-from warmturn_server.kv_cache.manifest import Piece, scope_of
-from warmturn_server.kv_cache.prefix_index import STEP, PrefixIndex, common_length
+from warmturn_server.kv_cache.prefix_index import STEP, PrefixIndex
 from warmturn_server.kv_cache.snapshot import SnapshotFormat, chunk_size
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.manifest import Piece, scope_of
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.kv_cache.transfers import Saver, copy_piece, is_behind, manifest_of
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, SequenceCache
 from warmturn_server.runtime.layer_group import Demand
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -50,34 +52,30 @@ class CacheManager:
         self.blocks = BlockPool(runner.num_blocks)
         self.pinned: dict[Hashable, SequenceCache] = {}
         self.idle: OrderedDict[Hashable, SequenceCache] = OrderedDict()  # least recently used first
-        if runner.group:
-            runner.group.evict = self._evict_if_any
+        runner.group.evict = self._evict_if_any
 
     @property
     def used_bytes(self) -> int:
         """The part of the device's budget that caches hold."""
-        runner, group = self._runner, self._runner.group
-        num_rows = group.num_rows - 1 - len(group.free_rows) if group else 0
-        return (
-            runner.num_blocks - len(self.blocks.free_blocks)
-        ) * runner.block_bytes + num_rows * runner.group_row_bytes
+        runner = self._runner
+        return (runner.num_blocks - len(self.blocks.free_blocks)) * runner.block_bytes + runner.group.used_bytes
 
     def best_source(self, request: CacheUser) -> tuple[SequenceCache | None, int]:
         """Returns the cache on the device that saves a request the most work, and how many tokens it gives."""
-        wanted = request.cacheable_ids
+        wanted, group = request.cacheable, self._runner.group
 
         def gives(cache: SequenceCache) -> int:
-            return self._runner.resumable(cache, common_length(cache.token_ids, wanted))
+            return group.resumable(group.keys_of(cache), cache.prompt.common_length(wanted))
 
         own = self.idle.get(request.cache_query.key)
         length = gives(own) if own else 0
-        if request.cache_query.prefix_namespace is None or length == len(wanted):
+        if request.cache_query.prefix_namespace is None or length == len(wanted.token_ids):
             return own, length
         for cache in self.pinned.values():
             self._index.update(cache)
         other = max(self._index.candidates(request.cache_query.prefix_namespace, wanted), key=gives, default=None)
         # A few tokens are not worth a copy.
-        if other and gives(other) >= min(length + STEP, len(wanted)):
+        if other and gives(other) >= min(length + STEP, len(wanted.token_ids)):
             return other, gives(other)
         return own, length
 
@@ -92,7 +90,7 @@ class CacheManager:
         if query.prefix_namespace is None:
             return None
         scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
-        found, length = self._tiers.find(scope, request.cacheable_ids, self._chunk_size)
+        found, length = self._tiers.find(scope, request.cacheable, self._chunk_size)
         if found is None:
             return None
         on_device = len(own.token_ids) if (own := self.pinned.get(query.key)) else self.best_source(request)[1]
@@ -127,14 +125,15 @@ class CacheManager:
         self._disposable.pop(key, None)
         self._saver.abandon(cache)
         if request.cache_query.awaits_commit:
-            num_unchanged = common_length(cache.token_ids, request.token_ids)
+            num_unchanged = cache.prompt.common_length(request.prompt)
             self._num_committed[key] = min(self._committed_length(cache), num_unchanged)
         else:
             self._num_committed.pop(key, None)
         request.cache_hit.held_length = len(cache.token_ids)
         cache.checkpoint_positions = request.cache_query.checkpoint_positions[-MAX_CHECKPOINTS:]
         cache.is_restored = is_restored
-        self._truncate(cache, common_length(cache.token_ids, request.cacheable_ids))
+        self._truncate(cache, cache.prompt.common_length(request.cacheable))
+        cache.prompt = replace(request.prompt, token_ids=cache.token_ids)
         source = None if source is cache else source
         if runner.shares_blocks:
             self._take_blocks(cache, source, length, needed, appends=length < len(request.token_ids))
@@ -144,7 +143,7 @@ class CacheManager:
             self._evict_oldest()
         is_borrowed = source is not None and len(cache.token_ids) == length
         request.cache_hit.latest_source = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
-        if self._tiers.remote and is_behind(request, len(cache.token_ids)):
+        if self._tiers.shared and is_behind(request, len(cache.token_ids)):
             cache.is_restored = False
         if len(cache.token_ids) < len(request.token_ids):
             cache.is_worth_saving = not isinstance(key, ScratchKey) or self._can_be_found_again(key, request)
@@ -163,7 +162,7 @@ class CacheManager:
 
     def step_limit(self, cache: SequenceCache) -> int | None:
         """Returns the most tokens that a pinned cache may take in its next step, if there is a limit."""
-        return self._runner.group.step_limit(cache) if self._runner.group else None
+        return self._runner.group.step_limit(cache)
 
     def rewind(self, cache: SequenceCache, length: int) -> None:
         """Cuts a pinned cache back to `length` after rejected draft tokens, or further for a recurrent state."""
@@ -199,21 +198,21 @@ class CacheManager:
             self._held.remove(key)
             self.unpin(key)
 
-    def commit(self, key: Hashable, token_ids: Sequence[int], new_key: Hashable) -> None:
-        """Lets an idle cache's common prefix with `token_ids` be saved, and queues that for the remote tier.
+    def commit(self, key: Hashable, stored: Prompt, new_key: Hashable) -> None:
+        """Lets an idle cache's common prefix with `stored` be saved, and queues that for shared tiers.
 
         With a `new_key` that differs, only that prefix stays, under that key, and all saved copies are deleted.
         """
         self.release(key)
         if new_key != key:
             is_taken = new_key in self.idle or new_key in self.pinned
-            self.trim(key, () if is_taken else token_ids)
+            self.trim(key, Prompt() if is_taken else stored)
             if key not in self.idle:
                 return
             self._rename(key, new_key)
         if cache := self.idle.get(new_key):
             self._saver.abandon(cache)
-            self._num_committed[new_key], cache.is_saved = common_length(cache.token_ids, token_ids), False
+            self._num_committed[new_key], cache.is_saved = cache.prompt.common_length(stored), False
             self.publish(new_key)
 
     def note_saved(self, key: Hashable, length: int) -> None:
@@ -222,9 +221,9 @@ class CacheManager:
             self._num_committed[key] = max(self._num_committed[key], length)
 
     def publish(self, key: Hashable) -> None:
-        """Queues a session's idle cache for the remote tier, even if all its tokens came from a shared prefix."""
-        remote, between_steps, cache = self._tiers.remote, self._between_steps, self.idle.get(key)
-        if not (remote and between_steps and isinstance(key, str) and cache and cache.is_restored):
+        """Queues a session's idle cache for the shared tiers, even if all its tokens came from a shared prefix."""
+        shared, between_steps, cache = self._tiers.shared, self._between_steps, self.idle.get(key)
+        if not (shared and between_steps and isinstance(key, str) and cache and cache.is_restored):
             return
         if not (length := self._committed_length(cache)):
             return
@@ -233,7 +232,8 @@ class CacheManager:
         def copy(piece: Piece) -> list[Bytes] | None:
             return copy_piece(self._runner, self.idle.get(key) or self.pinned.get(key), manifest, piece)
 
-        remote.publish(key, manifest, lambda piece: between_steps(lambda: copy(piece)))
+        for tier in shared:
+            tier.publish(key, manifest, lambda piece: between_steps(lambda: copy(piece)))
 
     def touch(self, key: Hashable) -> None:
         """Marks a cache as recently used, in every tier."""
@@ -241,8 +241,8 @@ class CacheManager:
         if key in self.idle:
             self.idle.move_to_end(key)
 
-    def trim(self, key: Hashable, token_ids: Sequence[int]) -> None:
-        """Cuts an idle cache back to its common prefix with `token_ids`, and deletes its saved copies.
+    def trim(self, key: Hashable, keep: Prompt) -> None:
+        """Cuts an idle cache back to its common prefix with `keep`, and deletes its saved copies.
 
         A cache that a request is running on stays whole, but is not saved again.
         """
@@ -252,13 +252,12 @@ class CacheManager:
             self._num_committed[key] = 0
         if cache := self.idle.get(key):
             cache.is_saved = False
-            self._cut(key, common_length(cache.token_ids, token_ids))
+            self._cut(key, cache.prompt.common_length(keep))
 
     def save_ahead(self) -> bool:
         """While blocks are short, saves a slice of the next cache to be evicted. Returns whether it did."""
         is_short = self._awaits_saving or len(self.blocks.free_blocks) <= self._runner.num_blocks // 16
-        if group := self._runner.group:
-            is_short |= len(group.free_rows) <= max(MAX_CHECKPOINTS, group.num_rows // 16)
+        is_short |= self._runner.group.is_short
         self._awaits_saving = False
         return bool(is_short and self.idle and self._saver.save_slice(next(iter(self.idle.values()))))
 
@@ -280,7 +279,7 @@ class CacheManager:
 
     def _can_be_found_again(self, key: ScratchKey, request: CacheUser) -> bool:
         is_shared = key.may_be_saved and request.cache_query.prefix_namespace is not None
-        return is_shared and len(request.token_ids) > self._chunk_size and self._tiers.can_hold(key, 1)
+        return is_shared and len(request.token_ids) > self._chunk_size and bool(self._tiers.taking(key, 1))
 
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []
@@ -294,13 +293,11 @@ class CacheManager:
 
     def _group_has_room(self, demand: Demand, instead_of: SequenceCache | None = None) -> bool:
         """Returns whether evicting idle caches would always find the pinned ones their windows or states."""
-        if not (group := self._runner.group):
-            return True
-        others = [self._demand(cache, len(cache.blocks)) for cache in self.pinned.values() if cache is not instead_of]
-        return group.most_rows([*others, demand]) < group.num_rows
+        others = (self._demand(cache, len(cache.blocks)) for cache in self.pinned.values() if cache is not instead_of)
+        return self._runner.group.has_room(demand, others)
 
     def _demand(self, cache: SequenceCache, num_blocks: int) -> Demand:
-        num_held = len(self._runner.group.held.get(cache, ())) if self._runner.group else 0
+        num_held = len(self._runner.group.keys_of(cache))
         return Demand(cache.length, num_blocks * self.block_size, cache.checkpoint_positions, num_held)
 
     def _take_blocks(
@@ -345,7 +342,7 @@ class CacheManager:
         while len(self.blocks.free_blocks) < num_blocks and self.idle:
             if (oldest := next(iter(self.idle.values()))) in spared:
                 break
-            if self._saver.wants(oldest):
+            if self._saver.tier_for(oldest):
                 self._awaits_saving = True
                 return False
             self._evict_oldest()

@@ -1,20 +1,13 @@
 """Finds the caches that start with the same tokens as a prompt."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from itertools import islice
 
 from warmturn_server.runtime.batch import SequenceCache
+from warmturn_server.runtime.prompt import Prompt
 
 STEP = 16
 _CANDIDATES = 8
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Returns the length of two sequences' common prefix."""
-    length, start = min(len(first), len(second)), 0
-    while start < length and first[start : start + 256] == second[start : start + 256]:
-        start += 256
-    return next((index for index in range(start, length) if first[index] != second[index]), length)
 
 
 class PrefixIndex:
@@ -37,16 +30,16 @@ class PrefixIndex:
             if not holders:
                 self._holders.pop(link, None)
         while len(chain) < size:
-            chain.append(_link(chain[-1], cache.token_ids, len(chain)) if chain else hash(cache.prefix_namespace))
+            chain.append(_link(chain[-1], cache.prompt, len(chain)) if chain else hash(cache.prefix_namespace))
             self._holders.setdefault(chain[-1], {})[cache] = None
         if not chain:
             del self._chains[cache]
 
-    def candidates(self, prefix_namespace: Hashable, token_ids: Sequence[int]) -> list[SequenceCache]:
-        """Returns the few most recent of the caches that share the longest indexed prefix with `token_ids`."""
+    def candidates(self, prefix_namespace: Hashable, prompt: Prompt) -> list[SequenceCache]:
+        """Returns the few most recent of the caches that share the longest indexed prefix with a prompt."""
         link = hash(prefix_namespace)
-        for depth in range(1, len(token_ids) // STEP + 1):
-            if (deeper := _link(link, token_ids, depth)) not in self._holders:
+        for depth in range(1, len(prompt.token_ids) // STEP + 1):
+            if (deeper := _link(link, prompt, depth)) not in self._holders:
                 break
             link = deeper
         return [
@@ -56,5 +49,5 @@ class PrefixIndex:
         ]
 
 
-def _link(previous: int, token_ids: Sequence[int], depth: int) -> int:
-    return hash((previous, *token_ids[(depth - 1) * STEP : depth * STEP]))
+def _link(previous: int, prompt: Prompt, depth: int) -> int:
+    return hash((previous, prompt.part((depth - 1) * STEP, depth * STEP)))

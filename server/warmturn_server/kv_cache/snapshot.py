@@ -10,6 +10,7 @@ import numpy as np
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, SequenceCache
 from warmturn_server.runtime.layer_group import LayerGroup
+from warmturn_server.runtime.prompt import Images, Prompt
 from warmturn_server.runtime.runner import Runner
 
 _NAME = b"warmturn-cache "
@@ -39,9 +40,14 @@ class Snapshot:
     It may lack the chunks that its destination already has.
     """
 
-    token_ids: list[int]
+    prompt: Prompt
     chunks: dict[int, Bytes] = field(default_factory=dict)  # by index. Each has a row for each block, with all layers
     states: dict[int, Bytes] = field(default_factory=dict)  # the rows of the runner's `group`, by key
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Its tokens."""
+        return self.prompt.token_ids
 
     @property
     def size(self) -> int:
@@ -64,10 +70,6 @@ class Snapshot:
             runner.write(cache, positions, self.chunks[index][rows], self.states)
             cache.token_ids += self.token_ids[len(cache.token_ids) : positions.stop]
 
-    def resumable(self, runner: Runner, length: int) -> int:
-        """Returns the longest prefix, up to `length`, from which the model can go on."""
-        return runner.group.resumable(self.states, length) if runner.group else length
-
 
 def _by_chunk(block_size: int, start: int, end: int) -> Iterator[tuple[int, range, slice]]:
     """Splits positions, from a block's start on. Yields each chunk's index, its positions, and their rows in it."""
@@ -86,6 +88,8 @@ class _Header:
     signature: str
     token_ids: list[int]
     state_positions: list[int]
+    adapter: str = ""
+    images: Images = ()
 
 
 @dataclass(frozen=True)
@@ -96,25 +100,23 @@ class SnapshotFormat:
     block_size: int
     block_bytes: int
     kv_type: FloatType
-    state_bytes: int
-    state_type: FloatType
-    group: LayerGroup | None = None  # whose rows the states are
+    group: LayerGroup = field(default_factory=LayerGroup)  # whose rows the states are
 
     @classmethod
     def of(cls, runner: Runner) -> "SnapshotFormat":
         """Returns the format of a runner's snapshots."""
-        blocks = runner.block_size, runner.saved_block_bytes, runner.kv_type
-        return cls(runner.signature, *blocks, runner.group_row_bytes, runner.group_type, runner.group)
+        return cls(runner.signature, runner.block_size, runner.saved_block_bytes, runner.kv_type, runner.group)
 
     def largest_size(self, num_tokens: int) -> int:
         """Returns a bound on the encoded size."""
-        spacing = self.group.tokens_per_saved_row if self.group else None
+        spacing = self.group.tokens_per_saved_row
         num_states = 2 * MAX_CHECKPOINTS + (num_tokens // spacing if spacing else 0)
         return 4096 + 16 * num_tokens + self._data_size(num_tokens, num_states)
 
     def encode(self, snapshot: Snapshot) -> Iterator[bytes | memoryview]:
         """Yields the snapshot's bytes in pieces, without copying its blocks."""
-        header = msgspec.json.encode(_Header(self.signature, snapshot.token_ids, list(snapshot.states)))
+        prompt, keys = snapshot.prompt, list(snapshot.states)
+        header = msgspec.json.encode(_Header(self.signature, prompt.token_ids, keys, prompt.adapter, prompt.images))
         chunks = (snapshot.chunks[index] for index in range(len(snapshot.chunks)))
         start, checksum = _FIRST_LINE + len(header).to_bytes(_NUMBER_SIZE) + header, 0
         for piece in (
@@ -145,20 +147,21 @@ class SnapshotFormat:
         if len(body) - end != self._data_size(num_tokens, len(positions)) or not num_tokens:
             raise CorruptSnapshotError
         blocks, states = np.split(np.frombuffer(body[end:], np.uint8), [self._data_size(num_tokens, 0)])
-        by_position = dict(zip(positions, states.reshape(len(positions), self.state_bytes), strict=True))
+        by_position = dict(zip(positions, states.reshape(len(positions), self.group.row_bytes), strict=True))
         rows, step = blocks.reshape(-1, self.block_bytes), chunk_size(self.block_size) // self.block_size
-        return Snapshot(header.token_ids, dict(enumerate(np.split(rows, range(step, len(rows), step)))), by_position)
+        prompt = Prompt(header.token_ids, header.adapter, header.images)
+        return Snapshot(prompt, dict(enumerate(np.split(rows, range(step, len(rows), step)))), by_position)
 
     def is_whole(self, snapshot: Snapshot) -> bool:
         """Returns whether the model can go on from the snapshot's end."""
         length = len(snapshot.token_ids)
-        return not self.group or self.group.resumable(snapshot.states, length) == length
+        return self.group.resumable(snapshot.states, length) == length
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         """Returns whether the snapshot is free of NaN and infinity."""
         rows = [(row, self.kv_type) for row in snapshot.chunks.values()]
-        rows += [(row, self.state_type) for row in snapshot.states.values()]
+        rows += [(row, self.group.float_type) for row in snapshot.states.values()]
         return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)
 
     def _data_size(self, num_tokens: int, num_states: int) -> int:
-        return -(-num_tokens // self.block_size) * self.block_bytes + num_states * self.state_bytes
+        return -(-num_tokens // self.block_size) * self.block_bytes + num_states * self.group.row_bytes

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from time import monotonic
 
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource, CacheUser
-from warmturn_server.kv_cache.manifest import Manifest, Piece, scope_of
-from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.kv_cache.snapshot import Snapshot, SnapshotFormat, chunk_size
-from warmturn_server.kv_cache.tiers import Fetched, Saving, Tiers, fetched
+from warmturn_server.kv_cache.tiers.manifest import Manifest, Piece, scope_of
+from warmturn_server.kv_cache.tiers.stack import Tiers
+from warmturn_server.kv_cache.tiers.tier import Fetched, Saving, Tier, Wanted, fetched
 from warmturn_server.runtime.batch import Bytes, SequenceCache
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.runtime.window_blocks import WindowBlocks
 
 log = logging.getLogger(__name__)
 
@@ -26,27 +25,29 @@ _RESTORES_AT_ONCE = 4
 # A restore is skipped only if that saves this long, and timed only if it is large enough to show the speed.
 _SECONDS_WORTH_SAVING = 0.05
 _SMALLEST_TIMED_BYTES = 4 << 20
-_REMOTE_SECONDS = 2  # that a read may take while the speed of computing is not known yet
+_UNTIMED_SECONDS = 2  # that a read may take while the speed of computing is not known yet
 
 
 def _blocks_in_a_slice(runner: Runner) -> int:
-    block_bytes = runner.saved_block_bytes + runner.group_row_bytes * isinstance(runner.group, WindowBlocks)
+    spacing = runner.group.tokens_per_saved_row
+    block_bytes = runner.saved_block_bytes + (runner.group.row_bytes * runner.block_size // spacing if spacing else 0)
     return max(1, _SLICE_BYTES * (_OVERLAPPED_SLICES if runner.is_asynchronous else 1) // block_bytes)
 
 
 def manifest_of(runner: Runner, cache: SequenceCache, length: int) -> Manifest:
     """Returns the manifest of a cache's first `length` tokens: the content hashes of their chunks and states."""
-    saved_as, token_ids = SnapshotFormat.of(runner), cache.token_ids[:length]
-    state_keys = [key for key in runner.group.held.get(cache, ()) if key <= length] if runner.group else []
-    return Manifest.of(saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), token_ids, state_keys)
+    saved_as, state_keys = SnapshotFormat.of(runner), [key for key in runner.group.keys_of(cache) if key <= length]
+    return Manifest.of(
+        saved_as, scope_of(saved_as, cache.prefix_namespace, cache.key), cache.prompt.prefix(length), state_keys
+    )
 
 
 def copy_piece(runner: Runner, cache: SequenceCache | None, manifest: Manifest, piece: Piece) -> list[Bytes] | None:
     """Copies one piece off the device, unless the cache has since lost it. The cache may have grown, and be running."""
-    end = min((piece.index + 1) * (size := chunk_size(runner.block_size)), len(manifest.token_ids))
-    if not cache or cache.token_ids[:end] != manifest.token_ids[:end]:
+    end = min((piece.index + 1) * (size := chunk_size(runner.block_size)), len(manifest.prompt.token_ids))
+    if not cache or cache.prompt.common_length(manifest.prompt) < end:
         return None
-    snapshot, num_blocks = Snapshot(manifest.token_ids), size // runner.block_size
+    snapshot, num_blocks = Snapshot(manifest.prompt), size // runner.block_size
     try:
         snapshot.read_from(runner, cache, range(piece.index * num_blocks, (piece.index + 1) * num_blocks))
     except Exception:
@@ -67,7 +68,7 @@ class SnapshotCopy:
     ) -> None:
         """Copies the given `chunks` into `snapshot`. By default it copies all chunks into a new one."""
         self._runner = runner
-        self.snapshot = snapshot or Snapshot(list(cache.token_ids))
+        self.snapshot = snapshot or Snapshot(cache.prompt.prefix(len(cache.token_ids)))
         size = runner.block_size
         step, end = chunk_size(size) // size, -(-len(self.snapshot.token_ids) // size)
         starts = range(0, end, step) if chunks is None else (index * step for index in chunks)
@@ -93,30 +94,33 @@ class Saver:
         self._length_of = length_of
         self._runner = runner
         self._tiers = tiers
-        self._current: tuple[SequenceCache, Saving, SnapshotCopy] | None = None
+        self._current: tuple[SequenceCache, Tier, Saving, SnapshotCopy] | None = None
 
-    def wants(self, cache: SequenceCache) -> bool:
-        """Returns whether a cache has tokens that no tier holds yet, and would fit in one."""
+    def tier_for(self, cache: SequenceCache) -> Tier | None:
+        """Returns the tier that would take a cache, if it has tokens that none holds yet."""
         # One that is half restored would replace a longer copy.
         is_news = cache.is_worth_saving and cache.is_restored and not cache.is_saved
         runner, length = self._runner, self._length_of(cache)
-        num_rows = len(runner.group.held.get(cache, ())) if runner.group else 0
         size = -(-length // runner.block_size) * runner.saved_block_bytes
-        return is_news and length > 0 and self._tiers.can_hold(cache.key, size + num_rows * runner.group_row_bytes)
+        size += len(runner.group.keys_of(cache)) * runner.group.row_bytes
+        return self._tiers.taking(cache.key, size) if is_news and length else None
 
     def save_slice(self, cache: SequenceCache) -> bool:
         """Copies the next slice of a cache that needs saving. Returns whether there was anything to do."""
-        if not self.wants(cache):
+        if not (tier := self.tier_for(cache)):
             return False
         try:
             if not self._current or self._current[0] is not cache:
                 self._abandon_current()
-                saving = self._tiers.begin(cache.key, manifest_of(self._runner, cache, self._length_of(cache)))
-                self._current = cache, saving, SnapshotCopy(self._runner, cache, saving.snapshot, saving.missing_chunks)
-            _, saving, copy = self._current
+                manifest = manifest_of(self._runner, cache, self._length_of(cache))
+                saving = Saving(str(cache.key), manifest, Snapshot(manifest.prompt))
+                copy = SnapshotCopy(self._runner, cache, saving.snapshot, sorted(tier.begin(saving)))
+                self._current = cache, tier, saving, copy
+            _, tier, saving, copy = self._current
             if not copy.advance(cache):
                 return True
-            self._tiers.put(saving)
+            self._tiers.moved_up(cache.key)  # an older copy
+            tier.put(saving)
             self._current = None
         except Exception:
             log.exception("could not save a cache; it will be computed again")
@@ -143,16 +147,17 @@ class Saver:
 
     def _abandon_current(self) -> None:
         if self._current:
-            self._tiers.abandon(self._current[1])
+            self._current[1].abandon(self._current[2])
         self._current = None
 
 
 @dataclass
 class _Restore:
     request: CacheUser
-    key: Hashable | None
-    tier: CacheSource
+    key: Hashable | None  # of the saved cache, unless it is an import or is asked of a shared tier
+    source: CacheSource
     fetched: Future[Fetched]
+    later_tiers: Sequence[Tier] = ()
     read_seconds: float = 0
     copy_seconds: float = 0
     num_tokens: int = 0  # copied so far
@@ -161,7 +166,7 @@ class _Restore:
 class Restorer:
     """Fills pinned caches from their saved copies. A few go at once, so that a slow file holds up no other.
 
-    A cache that is still behind its session after this replica's own tiers goes on with the one that replicas share.
+    A cache that is still behind its session after this replica's own tiers goes on with those that replicas share.
     """
 
     def __init__(
@@ -205,31 +210,28 @@ class Restorer:
 
     def _begin(self, request: CacheUser, cache: SequenceCache) -> None:
         if imported := request.cache_query.imported_snapshot:
-            self._await(cache, _Restore(request, None, CacheSource.HOST, fetched((imported, CacheSource.HOST))))
-            return
-        key = self._saved_key(request)
-        tier = self._tiers.tier_of(key)
-        if key is None or self._is_slower_than_prefill(tier, request, cache):
-            self._begin_remote(request, cache, key)
+            self._await(cache, _Restore(request, None, CacheSource.HOST, fetched(imported)))
         else:
-            reading = self._tiers.fetch(key, request.cacheable_ids, len(cache.token_ids))
-            self._await(cache, _Restore(request, key, tier, reading))
+            key = self._saved_key(request)
+            self._try_tiers(request, cache, key, [*self._tiers.holding(key), *self._tiers.shared])
 
-    def _begin_remote(self, request: CacheUser, cache: SequenceCache, local_key: Hashable | None) -> None:
-        query, remote, start = request.cache_query, self._tiers.remote, len(cache.token_ids)
-        if local_key == query.key:
-            self._tiers.moved_up(local_key)
-        if not (remote and is_behind(request, start)) or self._is_slower_than_prefill(
-            CacheSource.REMOTE, request, cache
-        ):
-            self._end(cache)
+    def _try_tiers(self, request: CacheUser, cache: SequenceCache, key: Hashable | None, tiers: Sequence[Tier]) -> None:
+        """Starts reading from the first of these tiers that may save time, or else ends the restore."""
+        query, start = request.cache_query, len(cache.token_ids)
+        for index, tier in enumerate(tiers, 1):
+            if (tier.is_shared and not is_behind(request, start)) or self._is_slower_than_prefill(tier, request, cache):
+                continue
+            own = [own for own in (query.key, query.parent_key) if isinstance(own, str)]
+            scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
+            seconds = self._prefill_token_seconds * (query.expected_length - start) / 2 or _UNTIMED_SECONDS
+            reading = tier.fetch(
+                Wanted(own if tier.is_shared else [str(key)], scope, request.cacheable, start, seconds)
+            )
+            self._await(cache, _Restore(request, None if tier.is_shared else key, tier.source, reading, tiers[index:]))
             return
-        keys = [key for key in (query.key, query.parent_key) if isinstance(key, str)]
-        scope = scope_of(SnapshotFormat.of(self._runner), query.prefix_namespace, query.key)
-        prefill_seconds = self._prefill_token_seconds * (query.expected_length - start)
-        seconds = prefill_seconds / 2 if self._prefill_token_seconds else _REMOTE_SECONDS
-        reading = remote.fetch(keys, scope, request.cacheable_ids, start, seconds)
-        self._await(cache, _Restore(request, None, CacheSource.REMOTE, reading))
+        self._tiers.moved_up(query.key)
+        cache.is_restored = True
+        self._restores.pop(cache, None)
 
     def _await(self, cache: SequenceCache, restore: _Restore) -> None:
         self._restores[cache], began_at = restore, monotonic()
@@ -243,12 +245,12 @@ class Restorer:
 
         restore.fetched.add_done_callback(on_read)
 
-    def _is_slower_than_prefill(self, tier: CacheSource, request: CacheUser, cache: SequenceCache) -> bool:
+    def _is_slower_than_prefill(self, tier: Tier, request: CacheUser, cache: SequenceCache) -> bool:
         """Returns whether computing would be quicker. Only a GPU can prefill faster than its own disk reads."""
-        excess = self._token_seconds.get(tier, 0) - self._prefill_token_seconds
-        can_be_slower = self._prefill_token_seconds and (self._runner.is_asynchronous or tier is CacheSource.REMOTE)
+        excess = self._token_seconds.get(tier.source, 0) - self._prefill_token_seconds
+        can_be_slower = self._prefill_token_seconds and (self._runner.is_asynchronous or tier.is_shared)
         if can_be_slower and excess * (len(request.token_ids) - len(cache.token_ids)) > _SECONDS_WORTH_SAVING:
-            self._token_seconds[tier] *= 0.9  # so that a tier that was slow for a while gets measured again
+            self._token_seconds[tier.source] *= 0.9  # so that a tier that was slow for a while gets measured again
             return True
         return False
 
@@ -256,13 +258,13 @@ class Restorer:
         """Copies up to `num_blocks` to the device, and returns how many it did."""
         runner, hit, result = self._runner, restore.request.cache_hit, restore.fetched.result()
         if isinstance(result, CacheMiss):
-            hit.miss = hit.miss if result is CacheMiss.ABSENT and restore.tier is CacheSource.REMOTE else result
-            self._try_next_tier(cache, restore)
+            hit.miss = hit.miss if result is CacheMiss.ABSENT and restore.key is None else result
+            self._try_tiers(restore.request, cache, None, restore.later_tiers)
             return 0
-        (snapshot, tier), start, started_at = result, len(cache.token_ids), monotonic()
+        snapshot, tier, start, started_at = result, restore.source, len(cache.token_ids), monotonic()
         if restore.key in (None, restore.request.cache_query.key, restore.request.cache_query.parent_key):
             hit.held_length = max(hit.held_length, len(snapshot.token_ids))
-        length = snapshot.resumable(runner, common_length(snapshot.token_ids, restore.request.cacheable_ids))
+        length = runner.group.resumable(snapshot.states, snapshot.prompt.common_length(restore.request.cacheable))
         if restore.key == cache.key:
             self._note_saved(cache.key, length)
         end = min(length, (start // runner.block_size + num_blocks) * runner.block_size)
@@ -280,22 +282,12 @@ class Restorer:
             if restore.num_tokens * runner.saved_block_bytes >= _SMALLEST_TIMED_BYTES * runner.block_size:
                 cost = (restore.read_seconds + restore.copy_seconds) / restore.num_tokens
                 self._token_seconds[tier] = (cost + self._token_seconds.get(tier, cost)) / 2
-            self._try_next_tier(cache, restore)
+            self._try_tiers(restore.request, cache, None, restore.later_tiers)
         return max(0, -(-end // runner.block_size) - start // runner.block_size) if end > start else 0
-
-    def _try_next_tier(self, cache: SequenceCache, restore: _Restore) -> None:
-        if restore.key is None:  # it was an import's, or the last tier
-            self._end(cache)
-        else:
-            self._begin_remote(restore.request, cache, restore.key)
-
-    def _end(self, cache: SequenceCache) -> None:
-        cache.is_restored = True
-        self._restores.pop(cache, None)
 
 
 def is_behind(request: CacheUser, length: int) -> bool:
     """Returns whether a request with `length` cached tokens lacks some that its session has computed elsewhere."""
-    expected = min(request.cache_query.expected_length, len(request.cacheable_ids))
+    expected = min(request.cache_query.expected_length, len(request.cacheable.token_ids))
     # A cache that held that many is current, and its prompt has changed.
     return max(length, request.cache_hit.held_length) < expected

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Output
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.row_sampling import RowSampling
 
 Bytes = NDArray[np.uint8]
@@ -29,7 +30,7 @@ def max_rows_per_request(vocab_size: int) -> int:
 class SequenceCache:
     """The KV cache of one sequence: the tokens that have been computed, and the blocks that hold them."""
 
-    token_ids: list[int] = field(default_factory=list)
+    prompt: Prompt = field(default_factory=Prompt)
     blocks: list[int] = field(default_factory=list)
     num_in_flight: int = 0  # tokens after those, which launched steps are computing
     # Up to MAX_CHECKPOINTS lengths that the sequence may be cut back to. Windows and states are kept there.
@@ -40,6 +41,15 @@ class SequenceCache:
     is_restored: bool = True  # no copy in a lower tier has more tokens to add
     is_worth_saving: bool = False  # it has tokens that it computed itself, and a later request could find it
     is_saved: bool = False
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The tokens that have been computed."""
+        return self.prompt.token_ids
+
+    @token_ids.setter
+    def token_ids(self, token_ids: list[int]) -> None:
+        self.prompt.token_ids = token_ids
 
     @property
     def length(self) -> int:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from warmturn_server.models.compiled_model import Layout, Output
 from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.runtime.window_blocks import WindowBlocks
 
 
 class PagedRunner(Runner):
@@ -21,14 +21,13 @@ class PagedRunner(Runner):
     layout = Layout.PAGED
     shares_blocks = True
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
+    def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup) -> None:
         block_size = ort_model.model.target.block_size
-        super().__init__(ort_model, kv_bytes, block_size, ort_model.main_bytes_per_token * block_size)
+        super().__init__(ort_model, kv_bytes, group, block_size, ort_model.main_bytes_per_token * block_size)
         shapes = {name: ort_model.input_shapes[name][1:] for name in ort_model.cache_names}
         self._pools = Pools(ort_model.memory, self.num_blocks, shapes, ort_model.kv_type)
         self._bindings: dict[frozenset[Output], RowsBinding] = {}
         self._table: tuple[list[list[int]], NDArray[np.int32]] = [], np.empty((0, 0), np.int32)
-        self._is_trial = False  # the sequences are made up, and own no window blocks
 
     def shrink(self, cache: SequenceCache) -> None:
         """Does nothing, since blocks go back to a pool that stays allocated."""
@@ -53,19 +52,12 @@ class PagedRunner(Runner):
             past.append(scheduled.cache.length)
             spans.append(slice(len(rows), len(rows) + scheduled.num_rows))
             rows += range(end - scheduled.num_rows, end)
-        inputs = self._token_inputs(batch)
+        inputs = self._token_inputs(batch, width := max([len(scheduled.cache.blocks) for scheduled in batch]))
         inputs["logit_rows"] = np.array(rows or [0], np.int64)  # not every kernel takes an empty batch
         inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
         inputs["past_seqlens"] = np.array(past, np.int32)
-        inputs |= self._block_tables(batch, max([len(scheduled.cache.blocks) for scheduled in batch]))
+        inputs["block_table"] = self._block_table(batch, width)
         return inputs, spans
-
-    def _block_tables(self, batch: Sequence[ScheduledTokens], width: int) -> Inputs:
-        """Returns the table of each group of layers that has blocks."""
-        tables = {"block_table": (main := self._block_table(batch, width))}
-        if isinstance(self.group, WindowBlocks):
-            tables["window_block_table"] = np.zeros_like(main) if self._is_trial else self.group.table(batch, width)
-        return tables
 
     def _block_table(self, batch: Sequence[ScheduledTokens], width: int) -> NDArray[np.int32]:
         """Returns each sequence's blocks, padded with -1. Most steps have the same as the step before."""

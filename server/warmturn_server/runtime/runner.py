@@ -14,8 +14,6 @@ from warmturn_server.runtime.batch import Bytes, Collect, Rows, ScheduledTokens,
 from warmturn_server.runtime.cuda.streams import CudaError, compute_stream
 from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
-from warmturn_server.runtime.recurrent_states import RecurrentStates
-from warmturn_server.runtime.window_blocks import WindowBlocks
 
 
 class Runner(ABC):
@@ -24,33 +22,26 @@ class Runner(ABC):
     layout: Layout
     shares_blocks: bool  # or else a borrowed prefix is a copy
     is_asynchronous = False  # the device runs while the host works, and samples the rows that have `sampling`
+    _is_trial = False  # the sequences of this run are made up
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int, block_size: int, block_bytes: int) -> None:
+    def __init__(
+        self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup, block_size: int, block_bytes: int
+    ) -> None:
         self._ort_model = ort_model
         self.output_widths = ort_model.output_widths
         self.context_length = ort_model.model.shape.context_length
         self.block_size = block_size
         self.block_bytes = block_bytes  # of the budget
-        # The layers that keep only part of the past. No architecture has both kinds.
-        self.group: LayerGroup | None = None
-        most_blocks = kv_bytes // block_bytes
-        if ort_model.model.shape.state_size:
-            self.group = RecurrentStates(ort_model, kv_bytes)
-            most_blocks = kv_bytes // ort_model.bytes_per_token // block_size
-        elif ort_model.frees_window_blocks:
-            self.group = WindowBlocks(ort_model, kv_bytes, block_size)
-            most_blocks = self.group.most_main_blocks
-        self.group_row_bytes = self.group.pools.row_bytes if self.group else 0
-        group_bytes = self.group.num_rows * self.group_row_bytes if self.group else 0
-        self.num_blocks = min(most_blocks, (kv_bytes - group_bytes) // block_bytes)
+        self.group = group
+        group_bytes = group.num_rows * group.row_bytes
+        self.num_blocks = min(group.most_tokens // block_size, (kv_bytes - group_bytes) // block_bytes)
         if self.num_blocks < 1:
-            least = block_bytes + group_bytes + self.group_row_bytes
+            least = block_bytes + group_bytes + group.row_bytes
             raise StartupError(f"--kv-memory of {kv_bytes} bytes is less than this model's smallest cache, of {least}")
         self.capacity = self.num_blocks * block_size  # tokens
         self.max_length = min(self.capacity, self.context_length)  # of one sequence
         self.budget_bytes = self.num_blocks * block_bytes + group_bytes
         self.kv_type = ort_model.kv_type
-        self.group_type = ort_model.state_type if ort_model.model.shape.state_size else self.kv_type
         # Saved caches can be exchanged only between runners with the same signature.
         parts = ort_model.model.fingerprint, ort_model.device, self.layout, self.kv_type, block_size
         self.signature = "/".join(map(str, parts))
@@ -64,21 +55,15 @@ class Runner(ABC):
         """Returns how many blocks a cache of this length must own."""
         return -(-num_tokens // self.block_size)
 
-    def resumable(self, cache: SequenceCache, length: int) -> int:
-        """Returns the longest prefix of a cache, up to `length`, from which the model can go on."""
-        return self.group.resumable(self.group.held.get(cache, ()), length) if self.group else length
-
     def truncate(self, cache: SequenceCache, length: int) -> None:
         """Drops the tokens from `length` on, and earlier ones too if the model cannot resume there."""
         del cache.token_ids[length:]
-        if self.group:
-            self.group.rewind(cache)
+        self.group.rewind(cache)
 
     def borrow(self, cache: SequenceCache, source: SequenceCache, length: int) -> None:
         """Gives an empty cache a resumable prefix of `source`. If blocks are shared, it already owns the right ones."""
         cache.token_ids = source.token_ids[:length]
-        if self.group:
-            self.group.borrow(cache, source)
+        self.group.borrow(cache, source)
 
     def copy_block(self, source: int, target: int) -> None:
         """Copies one block to another. Only a layout that shares blocks has it."""
@@ -105,13 +90,12 @@ class Runner(ABC):
     def read(self, cache: SequenceCache, positions: range, rows: Bytes) -> dict[int, Bytes]:
         """Copies the blocks at `positions` into `rows`, and returns the other group's rows among them by key."""
         self._read(cache, positions, rows)
-        return self.group.save(cache, positions) if self.group else {}
+        return self.group.save(cache, positions)
 
     def write(self, cache: SequenceCache, positions: range, rows: Bytes, states: Mapping[int, Bytes]) -> None:
         """Copies what `read` gave into blocks that the cache owns. The caller then extends `cache.token_ids`."""
         self._write(cache, positions, rows)
-        if self.group:
-            self.group.load(cache, states, positions)
+        self.group.load(cache, states, positions)
 
     @abstractmethod
     def shrink(self, cache: SequenceCache) -> None:
@@ -149,13 +133,13 @@ class Runner(ABC):
 
     def _new_binding(self) -> ort.IOBinding:
         binding = self._ort_model.binding()
-        if self.group:
+        if self.group.pools:
             self.group.pools.bind(binding, self._ort_model.output_names)
         return binding
 
-    def _token_inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
+    def _token_inputs(self, batch: Sequence[ScheduledTokens], table_width: int = 0) -> Inputs:
         """Returns the inputs of our own graphs that do not depend on the layout."""
-        inputs = self.group.inputs(batch) if isinstance(self.group, RecurrentStates) else {}
+        inputs = self.group.inputs(batch, table_width, is_trial=self._is_trial)
         inputs["input_ids"] = np.array([token for scheduled in batch for token in scheduled.token_ids], np.int64)
         if "position_ids" in self._ort_model.input_shapes:
             inputs["position_ids"] = np.array(

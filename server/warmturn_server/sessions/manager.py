@@ -11,7 +11,8 @@ from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
-from warmturn_server.generation.truncation import Prompt, reaches_further_back
+from warmturn_server.generation.truncation import FittedPrompt, reaches_further_back
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.repository import SessionRepository, Transcript
 from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
@@ -241,7 +242,7 @@ class SessionManager:
         with self._sweeper.using_cache(session):
             yield
             if token_ids or session.uid != previous.uid:
-                self._engine.commit(previous.cache_key, token_ids, session.cache_key)
+                self._engine.commit(previous.cache_key, Prompt(list(token_ids)), session.cache_key)
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
@@ -271,12 +272,12 @@ class SessionManager:
         *,
         for_reply: bool,
         continues_reply: bool = False,
-    ) -> Prompt:
+    ) -> FittedPrompt:
         """Returns the prompt for a reply, or else the tokens that the next prompt will probably start with."""
         conversation = replace(session.conversation(history.messages, settings, tools), continues_reply=continues_reply)
         num_omitted = max(0, session.state.num_omitted - history.start)
         prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
-        return Prompt(prompt.token_ids, history.start + prompt.num_omitted)
+        return FittedPrompt(prompt.token_ids, history.start + prompt.num_omitted)
 
     async def _prefilled(self, session: Session, history: History) -> tuple[Session, list[int]]:
         """Computes the session's prompt into its cache. Returns the session ready to commit, and that prompt."""

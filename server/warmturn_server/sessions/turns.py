@@ -11,10 +11,10 @@ from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Finish, Send
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.settings import Settings
-from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
 from warmturn_server.kv_cache.lookup import ScratchKey
-from warmturn_server.kv_cache.prefix_index import common_length
+from warmturn_server.runtime.prompt import common_length
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager, check_etag, check_kept
@@ -44,7 +44,7 @@ class PreparedTurn:
     request_id: str
     settings: Settings
     tools: tuple[Tool, ...]
-    prompt: Prompt
+    prompt: FittedPrompt
     cache: CachePlan
     continued: Message | None
 

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.errors import StartupError
+from warmturn_server.kv_cache.allocation import open_runner
+from warmturn_server.kv_cache.groups.recurrent_states import FEWEST_STATES
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.batch import IN_FLIGHT, Logits, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.cuda.runner import GpuOptions
@@ -22,9 +24,7 @@ from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.dense.runner import DenseRunner
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.runtime.memory import CacheMemory
-from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 from warmturn_server.runtime.runner import Runner
 
 log = logging.getLogger(__name__)

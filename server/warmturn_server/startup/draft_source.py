@@ -6,10 +6,10 @@ from pathlib import Path
 
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.kv_cache.allocation import load_model
 from warmturn_server.models.compiled_model import Device, Layout
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.devices import GpuInfo
-from warmturn_server.runtime.layouts import load_model
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.startup import placement
 from warmturn_server.text.tokenizer import Tokenizer

@@ -7,21 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from warmturn_server.kv_cache.disk import DiskTier
+from warmturn_server.kv_cache.allocation import new_runner
+from warmturn_server.kv_cache.groups.recurrent_states import FEWEST_STATES
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.disk import DiskTier
+from warmturn_server.kv_cache.tiers.folder import CacheFolder
+from warmturn_server.kv_cache.tiers.host import HostTier
+from warmturn_server.kv_cache.tiers.tier import Tier
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.cuda.streams import free_gpu_memory
 from warmturn_server.runtime.devices import usable_memory
 from warmturn_server.runtime.ort_model import OrtModel
-from warmturn_server.runtime.recurrent_states import FEWEST_STATES
 from warmturn_server.sessions.store.interface import Store
 from warmturn_server.sessions.sweeper import orphaned_caches
 
 if TYPE_CHECKING:
-    from warmturn_server.kv_cache.bucket import Bucket
-    from warmturn_server.kv_cache.remote import RemoteTier
+    from warmturn_server.kv_cache.tiers.bucket import Bucket
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +72,8 @@ def paged_gpu_bytes(wanted: KvMemory, ort_model: OrtModel, options: GpuOptions, 
     size = (8 * (prefill_chunk + options.max_batch) if shape.state_size else 512) * ort_model.bytes_per_token
     if shape.matrix_state_size:
         size = max(size, min(free // 2, 4 * (options.max_batch + FEWEST_STATES) * shape.most_state_bytes))
-    trial = GpuRunner(ort_model, size, replace(options, cuda_graphs=False))
+    trial = new_runner(ort_model, size, replace(options, cuda_graphs=False))
+    assert isinstance(trial, GpuRunner)
     trial.warm_up(prefill_chunk, max(1, free // ort_model.main_bytes_per_token))
     free = free_gpu_memory() + trial.budget_bytes
     del trial
@@ -88,7 +91,7 @@ def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
     return max(limit for limit in _BATCH_LIMITS if limit <= max(streams, _BATCH_LIMITS[0]))
 
 
-def open_tiers(
+def open_local_tiers(
     device: Device,
     device_bytes: int,
     saved_as: SnapshotFormat,
@@ -97,27 +100,28 @@ def open_tiers(
     folder: Path,
     *,
     saves_sessionless: bool,
-) -> Tiers:
+) -> list[Tier]:
     """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
     if host_bytes is None:  # on the CPU, host memory is the device's
         host_bytes = min(max(device_bytes, _USUAL_HOST_BYTES), usable_memory() // 4) if device is Device.CUDA else 0
-    try:  # a budget of 0 empties a folder from before
-        files = DiskTier(folder, disk_bytes, saved_as) if disk_bytes or folder.exists() else None
+    try:
+        if disk_bytes or folder.exists():  # a budget of 0 empties a folder from before
+            disk = DiskTier(CacheFolder(folder, disk_bytes, saved_as), saves_sessionless=saves_sessionless)
+            return [HostTier(host_bytes, disk), disk]
     except OSError as error:
         log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
-        files = None
-    return Tiers(host_bytes, files, saves_sessionless=saves_sessionless)
+    return [HostTier(host_bytes)]
 
 
 def open_bucket(url: str) -> "Bucket":
     """Checks the URL of `--kv-shared`. A store that is down is no error, since caches can be computed."""
-    from warmturn_server.kv_cache.bucket import Bucket  # most servers do not need its library
+    from warmturn_server.kv_cache.tiers.bucket import Bucket  # most servers do not need its library
 
     return Bucket(url)
 
 
-def open_remote(bucket: "Bucket", budget: int, saved_as: SnapshotFormat, sessions: Store) -> "RemoteTier":
+def open_remote(bucket: "Bucket", budget: int, saved_as: SnapshotFormat, sessions: Store) -> Tier:
     """Starts the tier that replicas share."""
-    from warmturn_server.kv_cache.remote import RemoteTier
+    from warmturn_server.kv_cache.tiers.remote import RemoteTier
 
     return RemoteTier(bucket, budget, saved_as, partial(orphaned_caches, sessions))

@@ -11,6 +11,7 @@ from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.kv_cache.allocation import load_model, new_runner
 from warmturn_server.models.compiled_model import (
     CompiledModel,
     Device,
@@ -27,7 +28,6 @@ from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import default_threads
-from warmturn_server.runtime.layouts import load_model, new_runner
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kv_budgets, placement

@@ -5,11 +5,11 @@ import pytest
 
 from tests.runtime.kernels.matmul_cases import CASES, MIXTURES, PACKINGS, Layer, Mixture, QuantizedLinear
 from tests.support.logits import compile_model, logits_after_chunks, runner_for
+from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import layers
 from warmturn_server.models.formats.tensors import Packing
 from warmturn_server.runtime.cpu import kernels
-from warmturn_server.runtime.layouts import open_runner
 from warmturn_server.startup.device_check import compare_logits
 
 PATHS = kernels.vector_paths()[:-1]

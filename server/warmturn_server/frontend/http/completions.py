@@ -20,7 +20,7 @@ from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Token, discard
 from warmturn_server.generation.limits import MAX_TOP_LOGPROBS
 from warmturn_server.generation.scoring import Scores
-from warmturn_server.generation.truncation import Prompt
+from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.models.files import Json
 from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
 from warmturn_server.util.fair_pool import checkpoint
@@ -137,7 +137,11 @@ async def create(http: Exchange) -> None:
 
         finish, rest = None, Token("", ())
         if request.max_tokens:
-            arguments = Prompt(list(prompts[index // request.n])), choices.for_choice(settings, index % request.n), ()
+            arguments = (
+                FittedPrompt(list(prompts[index // request.n])),
+                choices.for_choice(settings, index % request.n),
+                (),
+            )
             answer = await generator.stream(
                 runner.cache(), *arguments, send if request.stream else discard, continues_text=True
             )

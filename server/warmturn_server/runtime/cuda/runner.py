@@ -25,11 +25,12 @@ from warmturn_server.runtime.batch import (
 from warmturn_server.runtime.cuda.backend import METADATA_INPUT
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.cuda.streams import compute_stream
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.memory import StagedInputs
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.paged import PagedRunner
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.providers import NO_GRAPH
-from warmturn_server.runtime.recurrent_states import RecurrentStates
 
 # A CUDA graph serves every length up to a power of two, from this one on.
 _SHORTEST_GRAPH_LENGTH = 512
@@ -52,8 +53,8 @@ class GpuRunner(PagedRunner):
 
     is_asynchronous = True
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int, options: GpuOptions) -> None:
-        super().__init__(ort_model, kv_bytes)
+    def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup, options: GpuOptions) -> None:
+        super().__init__(ort_model, kv_bytes, group)
         memory, widths = ort_model.memory, self.output_widths
         self._options = options
         is_too_wide = any(ort_model.input_shapes[name][-1] > _WIDEST_FLASH_HEAD for name in ort_model.cache_names)
@@ -97,7 +98,7 @@ class GpuRunner(PagedRunner):
         """
         self._sampler.warm_up()
         max_length = min(max_length, self.context_length)
-        states = self.group if isinstance(self.group, RecurrentStates) else None
+        states = self.group if self._ort_model.model.shape.state_size else None
         num_sequences = min(self._options.max_batch, (states.num_rows - 1) // 2 if states else self.num_blocks)
         num_tokens = prefill_chunk + self._options.max_batch
         if states:  # their slots are few, and exist only for tokens that were run
@@ -109,7 +110,7 @@ class GpuRunner(PagedRunner):
         batch, spare_rows = [], self._max_rows - len(counts)
         for count in counts:
             past = 0 if states else max_length - count if count > 1 else 0
-            cache = SequenceCache([0] * past, [0] * self.blocks_for(past + count))  # all in one block
+            cache = SequenceCache(Prompt([0] * past), [0] * self.blocks_for(past + count))  # all in one block
             batch.append(ScheduledTokens(cache, [0] * count, num_rows := min(count, 1 + spare_rows)))
             spare_rows -= num_rows - 1
         self._is_trial = True
@@ -213,11 +214,11 @@ class GpuRunner(PagedRunner):
         shortest = past.index(min(past))
         padded = [*batch, *[batch[shortest]] * (size - len(batch))]
         inputs: Inputs = {
-            **self._token_inputs(padded),
+            **self._token_inputs(padded, length // self.block_size),
             "logit_rows": np.arange(size, dtype=np.int64),
             "cumulative_sequence_length": np.arange(size + 1, dtype=np.int32),
             "past_seqlens": np.array(past + [past[shortest]] * (size - len(batch)), np.int32),
-            **self._block_tables(padded, length // self.block_size),
+            "block_table": self._block_table(padded, length // self.block_size),
         }
         if (size, length) in self._graphs:
             self._upload(self._graph_inputs, inputs, padded, None)

@@ -8,6 +8,7 @@ from warmturn_server.models.compiled_model import ExportedGraph, Output
 from warmturn_server.runtime.batch import Rows, ScheduledTokens
 from warmturn_server.runtime.dense.runner import DenseRunner
 from warmturn_server.runtime.dense.tensors import AppendedTensor, ConcatenatedTensor, DenseTensor
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import OrtModel
 
 
@@ -15,7 +16,7 @@ class ExportRunner(DenseRunner):
     """Adapts the dense layout to an export's inputs, and to exports that take or give one token at a time."""
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int, export: ExportedGraph) -> None:
-        super().__init__(ort_model, kv_bytes)
+        super().__init__(ort_model, kv_bytes, LayerGroup())
         self._export = export
         self._last_row_only: set[Output] = set()  # a graph's shapes do not always tell, so a run does
 

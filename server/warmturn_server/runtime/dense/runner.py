@@ -9,6 +9,7 @@ from warmturn_server.models.compiled_model import Layout
 from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.dense.tensors import AppendedTensor, DenseTensor
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
 from warmturn_server.runtime.runner import Runner
 
@@ -21,10 +22,10 @@ class DenseRunner(Runner):
     layout = Layout.DENSE
     shares_blocks = False
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
+    def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup) -> None:
         block_bytes = ort_model.main_bytes_per_token * _BLOCK_SIZE
-        # While a cache is resized, one of its tensors exists twice.
-        super().__init__(ort_model, kv_bytes, _BLOCK_SIZE, block_bytes + block_bytes // len(ort_model.cache_names))
+        spare = block_bytes // len(ort_model.cache_names)  # while a cache is resized, one of its tensors exists twice
+        super().__init__(ort_model, kv_bytes, group, _BLOCK_SIZE, block_bytes + spare)
         self._most_blocks = min(self.num_blocks, -(-ort_model.model.shape.context_length // _BLOCK_SIZE))
         self._tensors: dict[SequenceCache, list[DenseTensor]] = {}
 

@@ -9,11 +9,11 @@ from math import prod
 
 import numpy as np
 
+from warmturn_server.kv_cache.groups.pooled import ZEROS, PooledGroup
 from warmturn_server.models.compiled_model import TOKENS_PER_STATE
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, ScheduledTokens, SequenceCache
-from warmturn_server.runtime.layer_group import ZEROS, Demand, LayerGroup
+from warmturn_server.runtime.layer_group import Demand
 from warmturn_server.runtime.ort_model import Inputs, OrtModel
-from warmturn_server.runtime.pools import Pools
 
 _INTERVAL = 2 * TOKENS_PER_STATE
 _ROWS_OF_A_STEP = 2  # the one that it reads, and the one that it writes
@@ -21,7 +21,7 @@ _ROWS_OF_A_STEP = 2  # the one that it reads, and the one that it writes
 FEWEST_STATES = MAX_CHECKPOINTS + _ROWS_OF_A_STEP + 2
 
 
-class RecurrentStates(LayerGroup):
+class RecurrentStates(PooledGroup):
     """Holds each cache's recurrent states, and builds the indices that a run reads and writes them by.
 
     A model with only convolutions has small states, which are also kept at intervals and saved in mid-step.
@@ -33,17 +33,17 @@ class RecurrentStates(LayerGroup):
         shapes = {name: shape[1:] for name, shape in ort_model.input_shapes.items() if name.startswith(kinds)}
         self._history: int = next(shape[0] for name, shape in shapes.items() if name.startswith(kinds[0]))
         self._interval = self.tokens_per_saved_row = None if ort_model.model.shape.matrix_state_size else _INTERVAL
-        capacity = kv_bytes // ort_model.bytes_per_token
+        capacity = self.most_tokens = kv_bytes // ort_model.bytes_per_token
         self._num_intervals = capacity // self._interval if self._interval else 0
         row_bytes = sum(map(prod, shapes.values())) * ort_model.state_type.dtype.itemsize
         share = (kv_bytes - capacity * ort_model.main_bytes_per_token) // row_bytes
         num_rows = max(share, self._num_intervals + FEWEST_STATES)
-        super().__init__(Pools(ort_model.memory, num_rows, shapes, ort_model.state_type), num_rows)
+        super().__init__(ort_model.memory, num_rows, shapes, ort_model.state_type)
 
     def resumable(self, keys: Collection[int], length: int) -> int:
         return max((at for at in keys if 0 < at <= length), default=0)
 
-    def most_rows(self, demands: Sequence[Demand]) -> int:
+    def _most_rows(self, demands: Sequence[Demand]) -> int:
         own = sum(len({*demand.checkpoint_positions} - {0}) + _ROWS_OF_A_STEP for demand in demands)
         if not self._interval:
             return own
@@ -55,7 +55,7 @@ class RecurrentStates(LayerGroup):
         ahead = [at - start for at in cache.checkpoint_positions if at > start]
         return None if self._interval else min(ahead, default=None)
 
-    def inputs(self, batch: Sequence[ScheduledTokens]) -> Inputs:
+    def inputs(self, batch: Sequence[ScheduledTokens], table_width: int, *, is_trial: bool = False) -> Inputs:
         """Returns the indices that a run reads and writes. A sequence that pads a batch writes its state again."""
         for scheduled in batch:
             self._release_unwanted(scheduled.cache, scheduled.positions.start)

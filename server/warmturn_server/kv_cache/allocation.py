@@ -1,10 +1,13 @@
-"""Loads a model in one of the KV layouts, and gives it a runner."""
+"""Loads a model in one of the KV layouts, and allocates its caches: a runner's blocks, and a layer group's rows."""
 
 from warmturn_server.errors import StartupError
+from warmturn_server.kv_cache.groups.recurrent_states import RecurrentStates
+from warmturn_server.kv_cache.groups.window_blocks import WindowBlocks
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.dense.exported import ExportRunner
 from warmturn_server.runtime.dense.runner import DenseRunner
+from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
@@ -44,11 +47,14 @@ def new_runner(ort_model: OrtModel, kv_bytes: int, gpu_options: GpuOptions | Non
     try:
         if isinstance(model, ExportedModel):
             return ExportRunner(ort_model, kv_bytes, model.export)
+        group = LayerGroup()
+        if model.shape.state_size or ort_model.frees_window_blocks:  # no architecture has both
+            group = (RecurrentStates if model.shape.state_size else WindowBlocks)(ort_model, kv_bytes)
         if ort_model.layout is Layout.DENSE:
-            return DenseRunner(ort_model, kv_bytes)
+            return DenseRunner(ort_model, kv_bytes, group)
         if gpu_options or device is Device.CUDA:
-            return GpuRunner(ort_model, kv_bytes, gpu_options or GpuOptions(model.shape.vocab_size))
-        return PagedRunner(ort_model, kv_bytes)
+            return GpuRunner(ort_model, kv_bytes, group, gpu_options or GpuOptions(model.shape.vocab_size))
+        return PagedRunner(ort_model, kv_bytes, group)
     except StartupError:
         raise
     except Exception as error:

@@ -4,10 +4,8 @@ A chunk's name is a hash of the one before and of its own tokens, and the first 
 with the same prefix have the same pieces, and a longer cache has all but the last of its shorter self's.
 """
 
-import hashlib
 import zlib
-from array import array
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Annotated
@@ -23,12 +21,12 @@ from warmturn_server.kv_cache.snapshot import (
     chunk_size,
 )
 from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.prompt import Count, Prompt, digest
 
 _NAME = b"warmturn-cache "
-_FIRST_LINE = _NAME + b"2\n"  # version 1 had the whole snapshot in one file
+_FIRST_LINE = _NAME + b"3\n"  # the format's version
 _CHECKSUM_SIZE = 4
 _Digest = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]  # it becomes a file's name
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +34,9 @@ class Piece:
     """One chunk's KV blocks, or else the window blocks or recurrent states that begin in that chunk."""
 
     name: _Digest
-    index: _Count
+    index: Count
     size: Annotated[int, msgspec.Meta(ge=0)]  # in bytes
-    state_keys: tuple[_Count, ...] = ()
+    state_keys: tuple[Count, ...] = ()
 
     def parts_in(self, snapshot: Snapshot) -> list[Bytes] | None:
         """Returns its arrays, if the snapshot has them all."""
@@ -71,22 +69,22 @@ class Manifest:
 
     signature: str
     scope: _Digest
-    token_ids: list[_Count]
+    prompt: Prompt
     pieces: list[Piece]
 
     @classmethod
-    def of(
-        cls, saved_as: SnapshotFormat, scope: str, token_ids: Sequence[int], state_keys: Iterable[int]
-    ) -> "Manifest":
+    def of(cls, saved_as: SnapshotFormat, scope: str, prompt: Prompt, state_keys: Iterable[int]) -> "Manifest":
         """Names the pieces of a cache."""
         size, pieces = chunk_size(saved_as.block_size), []
         keys_by_chunk = {index: tuple(keys) for index, keys in groupby(sorted(state_keys), lambda at: (at - 1) // size)}
-        for index, name in enumerate(chunk_names(scope, token_ids, size)):
-            num_blocks = -(-min(size, len(token_ids) - index * size) // saved_as.block_size)
+        for index, name in enumerate(prompt.chunk_names(scope, size)):
+            num_blocks = -(-min(size, len(prompt.token_ids) - index * size) // saved_as.block_size)
             pieces.append(Piece(name, index, num_blocks * saved_as.block_bytes))
             if keys := keys_by_chunk.get(index):
-                pieces.append(Piece(_digest(f"{name}{keys}".encode()), index, len(keys) * saved_as.state_bytes, keys))
-        return cls(saved_as.signature, scope, list(token_ids), pieces)
+                pieces.append(
+                    Piece(digest(f"{name}{keys}".encode()), index, len(keys) * saved_as.group.row_bytes, keys)
+                )
+        return cls(saved_as.signature, scope, prompt, pieces)
 
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
@@ -114,7 +112,9 @@ class Manifest:
         if self.signature != saved_as.signature:
             raise ForeignSnapshotError
         state_keys = {key for piece in self.pieces for key in piece.state_keys}
-        if self != Manifest.of(saved_as, self.scope, self.token_ids, state_keys) or (state_keys and not saved_as.group):
+        if self != Manifest.of(saved_as, self.scope, self.prompt, state_keys) or (
+            state_keys and not saved_as.group.row_bytes
+        ):
             raise CorruptSnapshotError
 
     @property
@@ -122,8 +122,9 @@ class Manifest:
         """The bytes of all its pieces."""
         return sum(piece.size for piece in self.pieces)
 
-    def needed_for(self, positions: range, size: int) -> list[Piece]:
-        """Returns the pieces that take a cache through `positions`, in chunks of `size`, and earlier states."""
+    def needed_for(self, wanted: Prompt, start: int, size: int) -> list[Piece]:
+        """Returns the chunks of `size` that a cache of `start` tokens lacks of `wanted`, and the states up to there."""
+        positions = range(start, self.prompt.common_length(wanted))
         return [
             piece
             for piece in (self.pieces if positions else ())
@@ -137,18 +138,7 @@ class Manifest:
 
 def scope_of(saved_as: SnapshotFormat, namespace: Hashable, key: Hashable) -> str:
     """Returns what keeps chunks apart: those of other models, of other tenants, and of caches that share with none."""
-    return _digest(repr((saved_as.signature, namespace, str(key) if namespace is None else "")).encode())
-
-
-def chunk_names(scope: str, token_ids: Sequence[int], size: int) -> Iterator[str]:
-    """Yields the name of each chunk of `size` tokens. The last may be shorter."""
-    name = scope
-    for start in range(0, len(token_ids), size):
-        yield (name := _digest(name.encode() + array("i", token_ids[start : start + size]).tobytes()))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    return digest(repr((saved_as.signature, namespace, str(key) if namespace is None else "")).encode())
 
 
 def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:

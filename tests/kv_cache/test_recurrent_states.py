@@ -128,7 +128,7 @@ def test_large_states_are_kept_only_where_a_session_may_return(families, data_di
     caller.request.cache_query = CacheQuery("a", checkpoint_positions=(7, 333, 890, 900))
     finish(engine, caller)
     assert sorted(runner.group.held[engine.caches.idle["a"]]) == [7, 333, 890, 900, 919]
-    assert runner.group.num_rows * runner.group_row_bytes == pytest.approx(runner.budget_bytes / 2, rel=0.02)
+    assert runner.group.num_rows * runner.group.row_bytes == pytest.approx(runner.budget_bytes / 2, rel=0.02)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])

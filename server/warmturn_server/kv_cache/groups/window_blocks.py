@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from warmturn_server.kv_cache.groups.pooled import ZEROS, PooledGroup
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, ScheduledTokens, SequenceCache
-from warmturn_server.runtime.layer_group import ZEROS, Demand, LayerGroup
-from warmturn_server.runtime.ort_model import OrtModel
-from warmturn_server.runtime.pools import Pools
+from warmturn_server.runtime.layer_group import Demand
+from warmturn_server.runtime.ort_model import Inputs, OrtModel
 
 # A step's blocks exist beside its window's, so this bounds what a prompt holds. It is no less than a usual chunk.
 _BLOCKS_PER_STEP = 16
@@ -16,12 +15,12 @@ _BLOCKS_PER_STEP = 16
 _MAIN_BLOCKS_PER_WINDOW_BLOCK = 4
 
 
-class WindowBlocks(LayerGroup):
+class WindowBlocks(PooledGroup):
     """Holds each cache's sliding-window blocks, keyed by their first position plus one, and builds their table."""
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int, block_size: int) -> None:
+    def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
         """Takes its share of `kv_bytes`: enough for any one sequence that the rest can hold."""
-        shape = ort_model.model.shape
+        shape, block_size = ort_model.model.shape, ort_model.model.target.block_size
         self._size = self.tokens_per_saved_row = block_size
         self._window = shape.window
         self._window_blocks = -(-shape.window // block_size) + 1
@@ -31,9 +30,9 @@ class WindowBlocks(LayerGroup):
         share = spare // (main * _MAIN_BLOCKS_PER_WINDOW_BLOCK + own)
         num_rows = 1 + min(max(share, for_one), spare // (main + own))
         # With too few rows for a long sequence, the main group must not hold more tokens than they do.
-        self.most_main_blocks = kv_bytes // main if num_rows > for_one else num_rows - 1
+        self.most_tokens = block_size * (kv_bytes // main if num_rows > for_one else num_rows - 1)
         shapes = {name: dims[1:] for name, dims in ort_model.input_shapes.items() if name.startswith("past_window.")}
-        super().__init__(Pools(ort_model.memory, num_rows, shapes, ort_model.kv_type), num_rows)
+        super().__init__(ort_model.memory, num_rows, shapes, ort_model.kv_type)
 
     def resumable(self, keys: Collection[int], length: int) -> int:
         size = self._size
@@ -44,27 +43,28 @@ class WindowBlocks(LayerGroup):
             length = max((min(key - 1 + size, missing - 1) for key in keys if 0 < key < missing), default=0)
         return 0
 
-    def most_rows(self, demands: Sequence[Demand]) -> int:
+    def _most_rows(self, demands: Sequence[Demand]) -> int:
         return sum(max(demand.num_held, self._most_rows_of(demand)) for demand in demands)
 
     def step_limit(self, cache: SequenceCache) -> int:
         return _BLOCKS_PER_STEP * self._size
 
-    def table(self, batch: Sequence[ScheduledTokens], width: int) -> NDArray[np.int32]:
+    def inputs(self, batch: Sequence[ScheduledTokens], table_width: int, *, is_trial: bool = False) -> Inputs:
         """Gives each sequence blocks of its own for its new tokens, and returns the block table.
 
         Freed places name the block of zeros, since kernels read whole tiles and only mask what lies before the window.
         """
+        table = np.full((len(batch), table_width), ZEROS, np.int32)
+        batch = () if is_trial else batch  # whose sequences are made up, and own no blocks
         for scheduled in batch:
             self._release_unwanted(scheduled.cache, scheduled.positions.start)
-        table = np.full((len(batch), width), ZEROS, np.int32)
-        for table_row, scheduled in zip(table, batch, strict=True):
+        for table_row, scheduled in zip(table, batch, strict=False):
             held, positions = self.held.setdefault(scheduled.cache, {}), scheduled.positions
             for key in self._keys(positions.start, positions.stop):
                 held[key] = self._own_copy(held[key]) if key in held else self._allocate()
             visible = self._keys(positions.start + 1 - self._window, positions.stop)
             table_row[visible.start // self._size :][: len(visible)] = [held[key] for key in visible]
-        return table
+        return {"window_block_table": table}
 
     def save(self, cache: SequenceCache, positions: range) -> dict[int, Bytes]:
         saved = super().save(cache, positions)

@@ -5,13 +5,21 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple
 
 from warmturn_server.errors import RequestError
-from warmturn_server.kv_cache.bucket import (
+from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
+from warmturn_server.kv_cache.snapshot import (
+    CorruptSnapshotError,
+    ForeignSnapshotError,
+    Snapshot,
+    SnapshotFormat,
+    chunk_size,
+)
+from warmturn_server.kv_cache.tiers.bucket import (
     FAILURES,
     STAGING_SECONDS,
     Bucket,
@@ -21,22 +29,11 @@ from warmturn_server.kv_cache.bucket import (
     for_each,
     is_being_written,
 )
-from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
-from warmturn_server.kv_cache.manifest import Manifest, Piece
-from warmturn_server.kv_cache.prefix_index import common_length
-from warmturn_server.kv_cache.snapshot import (
-    CorruptSnapshotError,
-    ForeignSnapshotError,
-    Snapshot,
-    SnapshotFormat,
-    chunk_size,
-)
-from warmturn_server.kv_cache.tiers import Fetched, fetched
+from warmturn_server.kv_cache.tiers.manifest import Manifest, Piece
+from warmturn_server.kv_cache.tiers.tier import Fetched, Orphans, ReadPiece, Tier, Wanted, fetched
 from warmturn_server.runtime.batch import Bytes
 
 log = logging.getLogger(__name__)
-
-ReadPiece = Callable[[Piece], Future[list[Bytes] | None]]  # from the device, if the cache still has it
 
 _LOOKUP_SECONDS = 0.5  # for a manifest
 _PAUSE_SECONDS = 5  # of reads and writes, after the store has failed or been slow
@@ -55,14 +52,14 @@ class _Write(NamedTuple):
     read_piece: ReadPiece
 
 
-class RemoteTier:
+class RemoteTier(Tier):
     """It has an event loop and a thread of its own. Its methods never wait, and any thread may call them."""
 
-    def __init__(
-        self, bucket: Bucket, budget: int, saved_as: SnapshotFormat, missing: Callable[[Sequence[str]], list[str]]
-    ) -> None:
-        """`missing` returns those of the keys that no stored session has."""
-        self._bucket, self._format, self._missing = bucket, saved_as, missing
+    source, is_shared = CacheSource.REMOTE, True
+
+    def __init__(self, bucket: Bucket, budget: int, saved_as: SnapshotFormat, orphans: Orphans) -> None:
+        super().__init__()
+        self._bucket, self._format, self._orphans = bucket, saved_as, orphans
         self._pending: dict[str, _Write] = {}  # the next write of each session
         self._writing: set[str] = set()
         self._removals: dict[str, float] = {}  # with when each is due, earliest first
@@ -71,7 +68,6 @@ class RemoteTier:
         self._paused_until, self._is_failing = 0.0, False
         self._bytes_since_survey = 0
         self.budget = budget
-        self.size = self.num_evictions = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="cache-remote", daemon=True)
         self._thread.start()
@@ -80,7 +76,6 @@ class RemoteTier:
             asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def publish(self, key: str, manifest: Manifest, read_piece: ReadPiece) -> None:
-        """Writes a session's cache soon. A later change to the same session replaces one that has not begun."""
         if manifest.size <= self.budget * _LOW_WATER:
             self._loop.call_soon_threadsafe(self._queue_write, key, _Write(manifest, read_piece))
 
@@ -88,20 +83,17 @@ class RemoteTier:
         """Deletes a session's cache soon, and keeps trying if the store is down."""
         self._loop.call_soon_threadsafe(self._queue_removal, key)
 
-    def fetch(
-        self, keys: Sequence[str], scope: str, wanted: Sequence[int], start: int, seconds: float
-    ) -> Future[Fetched]:
-        """Starts reading the first of these caches that exists. After `seconds` it gives the prefix that it has."""
+    def fetch(self, wanted: Wanted) -> Future[Fetched]:
+        """Starts reading a cache. When its time is up, it gives the prefix that it has."""
         if time.monotonic() < self._paused_until:
             return fetched(CacheMiss.ABSENT)
-        return asyncio.run_coroutine_threadsafe(self._fetch(keys, scope, wanted, start, seconds), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._fetch(wanted), self._loop)
 
     @property
     def is_busy(self) -> bool:
-        """Whether it has changes to make, and the store is working."""
         return bool(self._pending or self._writing or self._removals) and not self._is_failing
 
-    def close(self) -> None:
+    def close(self, by_age: Sequence[str]) -> None:
         """Gives up what is pending."""
 
         async def stop() -> None:
@@ -114,14 +106,12 @@ class RemoteTier:
         asyncio.run_coroutine_threadsafe(stop(), self._loop)
         self._thread.join(1)
 
-    async def _fetch(
-        self, keys: Sequence[str], scope: str, wanted: Sequence[int], start: int, seconds: float
-    ) -> Fetched:
-        deadline = self._loop.time() + max(seconds, _LOOKUP_SECONDS)
+    async def _fetch(self, wanted: Wanted) -> Fetched:
+        deadline = self._loop.time() + max(wanted.seconds, _LOOKUP_SECONDS)
         try:
-            for key in keys:
+            for key in wanted.keys:
                 if stamp := await self._latest(key, deadline):
-                    return await self._read(key, stamp, scope, wanted, start, deadline)
+                    return await self._read(key, stamp, wanted, deadline)
         except ForeignSnapshotError:
             return CacheMiss.FOREIGN
         except CorruptSnapshotError:  # the next write replaces the manifest
@@ -146,16 +136,14 @@ class RemoteTier:
                 return None
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _read(
-        self, key: str, stamp: str, scope: str, wanted: Sequence[int], start: int, deadline: float
-    ) -> Fetched:
+    async def _read(self, key: str, stamp: str, wanted: Wanted, deadline: float) -> Fetched:
         async with asyncio.timeout(_LOOKUP_SECONDS):
             manifest = await self._bucket.manifest(key, stamp)
         manifest.check_suits(self._format)
-        if manifest.scope != scope:
+        if manifest.scope != wanted.scope:
             raise ForeignSnapshotError
-        size, snapshot = chunk_size(self._format.block_size), Snapshot(manifest.token_ids)
-        needed = manifest.needed_for(range(start, common_length(manifest.token_ids, wanted)), size)
+        size, snapshot = chunk_size(self._format.block_size), Snapshot(manifest.prompt)
+        needed = manifest.needed_for(wanted.prompt, wanted.start, size)
         bad: dict[str, CacheMiss] = {}
 
         async def read_piece(piece: Piece) -> None:
@@ -173,10 +161,10 @@ class RemoteTier:
         except FAILURES as error:
             self._fail(error)
         if lacking := [piece.index for piece in needed if not piece.state_keys and piece.index not in snapshot.chunks]:
-            if lacking[0] * size <= start:
+            if lacking[0] * size <= wanted.start:
                 return next(iter(bad.values()), CacheMiss.ABSENT)
             del snapshot.token_ids[lacking[0] * size :]
-        return snapshot, CacheSource.REMOTE
+        return snapshot
 
     def _queue_write(self, key: str, write: _Write) -> None:
         if key in self._pending or len(self._pending) < _MAX_PENDING_WRITES:
@@ -236,7 +224,7 @@ class RemoteTier:
                 return await asyncio.wrap_future(write.read_piece(piece))
 
         added = await self._bucket.write(key, write.manifest, parts_of)
-        self.size += added
+        self.index.size += added
         self._bytes_since_survey += added
         # Other replicas write too, so it also looks when it has used up its own share of the headroom.
         if self.size > self.budget or self._bytes_since_survey > self.budget * (1 - _LOW_WATER):
@@ -266,7 +254,7 @@ class RemoteTier:
         found = await self._bucket.survey()
         by_age, orphans, names_of = sorted(found.stamps, key=found.stamps.__getitem__), [], defaultdict(list)
         with suppress(RequestError):  # the session store is down, and the budget still holds
-            orphans = await asyncio.to_thread(self._missing, list(found.keys))
+            orphans = await asyncio.to_thread(self._orphans, list(found.keys))
         for name, keys in found.holders.items():
             for key in keys:
                 names_of[key].append(name)
@@ -282,7 +270,7 @@ class RemoteTier:
             if found.size > self.budget * _LOW_WATER and key in names_of:
                 await remove(key)
                 self.num_evictions += 1
-        self.size = found.size
+        self.index.size = found.size
         return found
 
     def _fail(self, error: BaseException) -> None:

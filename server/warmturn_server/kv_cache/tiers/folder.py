@@ -1,11 +1,11 @@
-"""The disk tier: a file for each cache's manifest and for each piece, within a budget."""
+"""A folder of caches: a file for each cache's manifest and for each piece, within a budget."""
 
 import itertools
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +13,6 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from warmturn_server.kv_cache.manifest import Manifest, Piece
-from warmturn_server.kv_cache.piece_index import PieceIndex
-from warmturn_server.kv_cache.prefix_index import common_length
 from warmturn_server.kv_cache.snapshot import (
     CorruptSnapshotError,
     ForeignSnapshotError,
@@ -23,7 +20,10 @@ from warmturn_server.kv_cache.snapshot import (
     SnapshotFormat,
     chunk_size,
 )
+from warmturn_server.kv_cache.tiers.manifest import Manifest, Piece
+from warmturn_server.kv_cache.tiers.piece_index import PieceIndex
 from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.prompt import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _READS_AT_ONCE = 8  # the system reads ahead within a file, but not into the nex
 _MOST_LEFT_FREE = 1 << 30
 
 
-class DiskTier:
+class CacheFolder:
     """Keeps snapshots as files, and evicts the least recently used. Only one thread may change it.
 
     Servers that share `root` each take a numbered folder in it.
@@ -55,14 +55,13 @@ class DiskTier:
     def __contains__(self, key: Hashable) -> bool:
         return key in self.index.keys
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self.index.keys))
-
-    def read(self, key: str, wanted: Sequence[int], start: int) -> Snapshot:
+    def read(self, key: str, wanted: Prompt, start: int) -> Snapshot:
         """Reads and verifies a cache's chunks, from token `start` to the end of its common prefix with `wanted`."""
         (manifest := _read_manifest(self.path, key)).check_suits(self._format)
-        snapshot, positions = Snapshot(manifest.token_ids), range(start, common_length(manifest.token_ids, wanted))
-        pieces = manifest.needed_for(positions, chunk_size(self._format.block_size))
+        snapshot, pieces = (
+            Snapshot(manifest.prompt),
+            manifest.needed_for(wanted, start, chunk_size(self._format.block_size)),
+        )
         # Allocated here, since glibc keeps what each reader has freed for that thread alone.
         buffers = [np.empty(piece.size + _MOST_HEADER_BYTES, np.uint8) for piece in pieces]
         reads = [self._readers.submit(self._read_piece, *pair) for pair in zip(pieces, buffers, strict=True)]

@@ -13,8 +13,10 @@ from warmturn_server.engine.request import Request
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.snapshot import Snapshot
-from warmturn_server.kv_cache.tiers import Tiers
+from warmturn_server.kv_cache.tiers.host import HostTier
+from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
+from warmturn_server.runtime.prompt import Prompt
 
 WINDOW = 21
 
@@ -64,8 +66,8 @@ def test_a_snapshot_holds_no_token_that_was_cut(model):
     snapshots = []
     for key, tail in enumerate([[1] * 2, [2] * 2]):
         finish(engine, Caller(engine, key, prompt(0, 38) + tail, 0))
-        engine.caches.trim(key, prompt(0, 38))
-        snapshots.append(snapshot := Snapshot((cache := engine.caches.idle[key]).token_ids))
+        engine.caches.trim(key, Prompt(prompt(0, 38)))
+        snapshots.append(snapshot := Snapshot((cache := engine.caches.idle[key]).prompt))
         snapshot.read_from(runner, cache, range(len(cache.blocks)))
     assert 33 in snapshots[0].states
     np.testing.assert_equal(snapshots[0].states, snapshots[1].states)
@@ -94,7 +96,7 @@ def test_requests_wait_or_evict_when_a_group_is_short(families, data_dir, family
     @given(st.lists(st.lists(turns, min_size=6, max_size=6), min_size=2, max_size=3))
     def check(rounds):
         runner = runner_for(model, kv_tokens=kv_tokens)
-        engine, group = Engine(runner, BatchLimits(max_draft=2), NUM_TOKENS, Tiers(1 << 26)), runner.group
+        engine, group = Engine(runner, BatchLimits(max_draft=2), NUM_TOKENS, Tiers(HostTier(1 << 26))), runner.group
         group.evict = lambda evict=group.evict: seen.add("evicted") or evict()
         for number, requests in enumerate(rounds):
             callers = []
@@ -106,7 +108,7 @@ def test_requests_wait_or_evict_when_a_group_is_short(families, data_dir, family
                 alone = finish(roomy, Caller(roomy, object(), prompt(text, length), max_tokens))
                 assert (caller.error, caller.generated) == (None, alone.generated)
         for key in range(18):
-            engine.caches.trim(key, ())
+            engine.caches.trim(key, Prompt())
         assert engine.caches.used_bytes == 0
 
     crowded = [(key, 200 + key, 30, [30 + key, 90 + key, 150 + key, 170]) for key in range(6)]

@@ -29,8 +29,8 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, from_url
 
 from warmturn_server.errors import StartupError
-from warmturn_server.kv_cache.manifest import Manifest, Piece
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError
+from warmturn_server.kv_cache.tiers.manifest import Manifest, Piece
 from warmturn_server.models.files import user_path
 from warmturn_server.runtime.batch import Bytes
 
