@@ -11,7 +11,7 @@ from warmturn_server.generation.events import Finish, Send, Step
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import check_etag
-from warmturn_server.sessions.repository import SessionRepository, Transcript
+from warmturn_server.sessions.repository import SessionRepository, Transcript, transcript_of
 from warmturn_server.sessions.session import CommittedTurn, Failure, Progress, RunningTurn, Session, TurnRequest, new_id
 from warmturn_server.sessions.store.interface import SLICE_MESSAGES, DetachedTurn, LogEntry, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
@@ -122,8 +122,8 @@ class DetachedTurns:
         async def run() -> None:
             try:
                 with self._scope(key, request_id):
-                    async with self._leases.hold(key, request_id, detach=True) as stop:
-                        found = await self._repository.read(key, request_id=request_id)
+                    async with self._leases.hold(key, request_id, detach=True) as lease:
+                        found, stop = transcript_of(key, *lease.leased), lease.stop
                         with self._sweeper.using_cache(found.session):
                             if new:
                                 await self._start(found, request_id, new, stop)

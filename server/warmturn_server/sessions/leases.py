@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.sessions.repository import SessionRepository
-from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.sessions.store.interface import Leased, SessionKey
 
 # A client's next request can overtake its cancellation of the last one, so a busy session gets a moment.
 _BUSY_GRACE_SECONDS = 0.25
@@ -17,13 +17,18 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass
-class _Lease:
+class Lease:
+    """One request's hold on a session."""
+
     request_id: str | None
     detach: bool
+    leased: Leased = Leased(None, 0)  # noqa: RUF009  (it is immutable)
+    stop: asyncio.Event = field(default_factory=asyncio.Event)  # set when its turn should stop
     holder: asyncio.Task[object] | None = field(default_factory=asyncio.current_task)
     is_acquired: bool = False
+    needs_release: bool = True  # a commit ends it in the store
+    was_retaken: bool = False  # perhaps just after that commit
     in_store: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that no retaking follows the release
-    stop: asyncio.Event = field(default_factory=asyncio.Event)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -34,43 +39,30 @@ class Leases:
         self._repository = repository
         self._store = repository.store
         self._seconds = seconds
-        self._held: dict[SessionKey, _Lease] = {}
+        self._held: dict[SessionKey, Lease] = {}
         self._has_any = asyncio.Event()
         self.yielding: dict[SessionKey, asyncio.Task[None]] = {}  # see `run_until_needed`
+        repository.on_lease_ended = self._note_end
 
     @asynccontextmanager
     async def hold(
         self, key: SessionKey, request_id: str | None = None, *, detach: bool = False
-    ) -> AsyncIterator[asyncio.Event]:
-        """Leases a session, or raises if it is busy. Yields an event that is set when the turn should stop.
-
-        Only a turn has a `request_id`.
-        """
+    ) -> AsyncIterator[Lease]:
+        """Leases and reads a session, or raises if it is busy. Only a turn has a `request_id`."""
         await self._wait_for_local_holder(key)
-        deadline = time.monotonic() + _BUSY_GRACE_SECONDS
-        lease = self._held[key] = _Lease(request_id, detach)
-        needs_release = True
+        lease = self._held[key] = Lease(request_id, detach)
         try:
             if task := self.yielding.get(key):
                 task.cancel()
                 await asyncio.wait([task])
-            try:
-                while not await self._repository.run(self._store.acquire, key, self._seconds, request_id, detach):
-                    if time.monotonic() > deadline:
-                        raise _busy(key)
-                    await asyncio.sleep(_RETRY_SECONDS)
-            except RequestError:
-                needs_release = False
-                raise
-            lease.is_acquired = True
-            self._has_any.set()
-            yield lease.stop
+            await self._acquire(key, lease)
+            yield lease
         finally:
             try:
                 with suppress(RequestError):  # the lease will expire, and this replica need not wait for that
                     lease.is_acquired = False
                     async with lease.in_store:
-                        if needs_release:
+                        if lease.needs_release or lease.was_retaken:
                             await self._repository.run(self._store.release, key)
             finally:
                 self._held.pop(key).released.set()
@@ -116,6 +108,23 @@ class Leases:
         while self._held:
             await next(iter(self._held.values())).released.wait()
 
+    async def _acquire(self, key: SessionKey, lease: Lease) -> None:
+        deadline, arguments = time.monotonic() + _BUSY_GRACE_SECONDS, (self._seconds, lease.request_id, lease.detach)
+        try:
+            while not (taken := await self._repository.lease(key, *arguments)):
+                if time.monotonic() > deadline:
+                    raise _busy(key)
+                await asyncio.sleep(_RETRY_SECONDS)
+        except RequestError:
+            lease.needs_release = False
+            raise
+        lease.is_acquired, lease.leased = True, taken
+        self._has_any.set()
+
+    def _note_end(self, key: SessionKey) -> None:
+        if lease := self._held.get(key):
+            lease.is_acquired = lease.needs_release = False
+
     async def _wait_for_local_holder(self, key: SessionKey) -> None:
         """Gives a running call a moment to end, and a cancelled one as long as it takes: its caller has seen it end."""
         deadline = time.monotonic() + _BUSY_GRACE_SECONDS
@@ -132,6 +141,7 @@ class Leases:
         for key in await self._repository.run(self._store.renew, list(leases), self._seconds):
             async with (lease := leases[key]).in_store:  # it ran out while the store was away, or just ended
                 if lease.is_acquired:
+                    lease.was_retaken = True
                     await self._repository.run(self._store.acquire, key, self._seconds, lease.request_id, lease.detach)
 
     async def _pass_on_stops(self) -> None:

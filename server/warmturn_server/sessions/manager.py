@@ -13,8 +13,8 @@ from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt, reaches_further_back
 from warmturn_server.runtime.prompt import Prompt
-from warmturn_server.sessions.leases import Leases
-from warmturn_server.sessions.repository import SessionRepository, Transcript
+from warmturn_server.sessions.leases import Lease, Leases
+from warmturn_server.sessions.repository import SessionRepository, Transcript, transcript_of
 from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
 from warmturn_server.sessions.store.interface import SLICE_BYTES, UNLIMITED, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
@@ -111,7 +111,7 @@ class SessionManager:
             setup = found.session.setup
             history = await self.history(found.session, setup.settings, messages)
             await self._generator.check(Settings(), (), messages, history.messages, raw=setup.raw)
-            await self._repository.check_can_grow(found, messages)
+            self._repository.check_can_grow(found, messages)
             session = found.session.extended(len(messages)).previewing(history := history.extended(messages))
             session, token_ids = await self._prefilled(session, history) if prefills else (session.stamped(), [])
             with self.committing(found.session, session, token_ids):
@@ -223,12 +223,12 @@ class SessionManager:
             self._leases.run_until_needed(key, warm)
 
     @asynccontextmanager
-    async def adding(self, session: Session, request_id: str | None = None) -> AsyncIterator[asyncio.Event]:
+    async def adding(self, session: Session, request_id: str | None = None) -> AsyncIterator[Lease]:
         """Leases a session that is about to be stored, as `Leases.hold` does. A failure leaves no cache behind."""
         await self._repository.check_can_add(session.key)
-        async with self._leases.hold(session.key, request_id) as stop:
+        async with self._leases.hold(session.key, request_id) as lease:
             try:
-                yield stop
+                yield lease
             except BaseException:
                 self._engine.trim(session.cache_key)
                 raise
@@ -247,20 +247,21 @@ class SessionManager:
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
         """Leases a session, reads it without its messages, and checks its etag."""
-        async with self._leases.hold(key):
-            found = await self._repository.read(key)
-            check_etag(found.session, etag)
+        async with self._leases.hold(key) as lease:
+            check_etag((found := transcript_of(key, *lease.leased)).session, etag)
             with self._sweeper.using_cache(found.session):
                 yield found
 
-    async def history(self, session: Session, settings: Settings, added: Messages = ()) -> History:
+    async def history(
+        self, session: Session, settings: Settings, added: Messages = (), found: Transcript | None = None
+    ) -> History:
         """Reads the messages that can be in the session's next prompt, however long its transcript is."""
         model = self._generator.model
         most = model.context_length, model.max_characters
         start = session.state.num_omitted if settings.context_policy is ContextPolicy.DROP_OLDEST else 0
-        history = await self._repository.read_last(session, start, *most)
+        history = await self._repository.read_last(session, start, *most, found)
         if start and history.start == start and reaches_further_back(history.messages, added, raw=session.setup.raw):
-            return await self._repository.read_last(session, 0, *most)
+            return await self._repository.read_last(session, 0, *most, found)
         return history
 
     async def prompt(

@@ -13,7 +13,7 @@ from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.limits import Limits
 from warmturn_server.sessions import records
 from warmturn_server.sessions.session import CommittedTurn, History, Messages, Session, new_message_info
-from warmturn_server.sessions.store import interface
+from warmturn_server.sessions.store import interface, rules
 from warmturn_server.sessions.store.interface import (
     SLICE_BYTES,
     SLICE_MESSAGES,
@@ -24,6 +24,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    Leased,
     Listing,
     Outcome,
     Page,
@@ -49,6 +50,8 @@ class Transcript:
     messages: Messages
     turn: CommittedTurn | None
     size: int  # of the whole session, in the store
+    tenant_size: int = 0  # known only under a lease, as is the next
+    recent: Sequence[bytes] = ()  # a slice from the start of its last SLICE_MESSAGES
 
 
 @dataclass
@@ -73,6 +76,7 @@ class SessionRepository:
         self._limits = limits
         self._writers, self._readers = FairPool(store.max_threads, "store"), FairPool(store.max_threads, "store-read")
         self._failed_at = 0.0
+        self.on_lease_ended: Callable[[SessionKey], None] = lambda key: None  # by a commit or a delete
 
     async def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         """Runs a store call on a thread. If cancelled, it still waits for the call, so that cleanup comes after it."""
@@ -87,14 +91,12 @@ class SessionRepository:
     ) -> Transcript:
         """Returns a session with a short range of its messages, or raises SESSION_NOT_FOUND."""
 
-        def read() -> Transcript:
-            found = self.find(key, messages, max_bytes, request_id)
-            session = records.session_from(key.tenant, found.row)
-            return Transcript(
-                session, records.decode_messages(found.messages), records.turn_from(found), found.row.size
-            )
+        return await self.run_read(lambda: transcript_of(key, self.store.read(key, messages, max_bytes, request_id)))
 
-        return await self.run_read(read)
+    async def lease(self, key: SessionKey, seconds: float, request_id: str | None, detach: bool) -> Leased | None:
+        """Takes a session's lease unless it is busy. A turn's comes with the last messages, for `read_last`."""
+        start = UNLIMITED if request_id is None else -SLICE_MESSAGES
+        return await self.run(self.store.acquire, key, seconds, request_id, detach, start)
 
     async def read_slices(self, key: SessionKey, stop: int = UNLIMITED) -> tuple[Session, Slices]:
         """Returns a session, and the messages before `stop` that it has now. No lease is needed."""
@@ -108,12 +110,17 @@ class SessionRepository:
 
         return session, slices()
 
-    async def read_last(self, session: Session, start: int, max_messages: int, max_characters: int) -> History:
-        """Returns the messages from `start` on. If they pass a limit, it returns only the last ones that pass it."""
+    async def read_last(
+        self, session: Session, start: int, max_messages: int, max_characters: int, found: Transcript | None = None
+    ) -> History:
+        """Returns the messages from `start` on. If they pass a limit, it returns only the last ones that pass it.
+
+        It reads none that were `found` with the session's lease.
+        """
         kept: deque[tuple[Messages, int]] = deque()
         positions = range(max(start, session.message_count - max_messages - 1), session.message_count)
         num_characters = 0
-        async for stored in self._slices(session, positions):
+        async for stored in self._slices(session, positions, found):
             messages = records.decode_messages(stored)
             kept.append((messages, size := sum(len(message.text) for message in messages)))
             num_characters += size
@@ -133,26 +140,16 @@ class SessionRepository:
 
     async def check_can_add(self, key: SessionKey) -> None:
         """Raises if the id is taken or the quota is full, before work is spent on a new session."""
-        quota = self._quota(key.tenant)
+        if await self.run_read(self.store.read, key, range(0)):
+            raise _exists(key)
+        used = await self.run_read(self.store.count, key.tenant)
+        self._require(rules.refusal_to_add(used, self._quota(key.tenant)), key.tenant)
 
-        def check() -> Outcome:
-            if self.store.read(key, range(0)):
-                raise _exists(key)
-            if (used := self.store.count(key.tenant)).total >= quota.total:
-                return Outcome.TOTAL_REACHED
-            return Outcome.TENANT_REACHED if used.of_tenant >= quota.of_tenant else Outcome.DONE
-
-        self._require(await self.run_read(check), key.tenant)
-
-    async def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
-        """Raises if there is no room for these messages, before work is spent on them."""
-        tenant, growth = found.session.key.tenant, sum(len(message.text) for message in added)
-        quota = self._byte_quota(tenant)
-        if found.size + growth >= quota.of_session:
-            self._require(Outcome.SESSION_BYTES_REACHED, tenant)
-        stored = await self.run_read(self.store.stored_bytes, tenant) if quota.of_tenant < UNLIMITED else 0
-        if stored + growth >= quota.of_tenant:
-            self._require(Outcome.TENANT_BYTES_REACHED, tenant)
+    def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
+        """Raises if a leased session has no room for these messages, before work is spent on them."""
+        tenant, growth = found.session.key.tenant, 1 + sum(len(message.text) for message in added)
+        sizes = growth, found.size + growth, lambda: found.tenant_size + growth
+        self._require(rules.refusal_to_grow(self._byte_quota(tenant), *sizes), tenant)
 
     @asynccontextmanager
     async def drafting(self, tenant: str, uid: str) -> AsyncIterator[Draft]:
@@ -230,6 +227,7 @@ class SessionRepository:
         """Deletes a session, unless it has changed since it was read."""
         if await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
             raise await self.why_overtaken(session.key)
+        self.on_lease_ended(session.key)
 
     async def why_overtaken(self, key: SessionKey) -> RequestError:
         """Returns the error for a change that the store refused under its lease, or raises if the session is gone."""
@@ -274,12 +272,14 @@ class SessionRepository:
     def find(self, key: SessionKey, messages: range, max_bytes: int, request_id: str = "") -> Found:
         """Reads from the store on the calling thread, or raises SESSION_NOT_FOUND."""
         if not (found := self.store.read(key, messages, max_bytes, request_id)):
-            message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
-            raise RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
+            raise _not_found(key)
         return found
 
-    async def _slices(self, session: Session, positions: range) -> Slices:
+    async def _slices(self, session: Session, positions: range, leased: Transcript | None = None) -> Slices:
         """Yields messages of `session`. It may grow meanwhile, but if it is cut, they are no longer its own."""
+        if leased and (offset := positions.start - max(0, leased.session.message_count - SLICE_MESSAGES)) >= 0:
+            yield (known := list(leased.recent[offset : offset + len(positions)]))
+            positions = positions[len(known) :]
         while positions:
             found = await self.run_read(self.find, session.key, positions[:SLICE_MESSAGES], SLICE_BYTES)
             if found.row.etag != session.etag:
@@ -323,6 +323,7 @@ class SessionRepository:
         if (outcome := await self.run(self.store.commit, change)) is Outcome.CONFLICT:
             raise await self.why_overtaken(session.key) if previous else _exists(session.key)
         self._require(outcome, tenant)
+        self.on_lease_ended(session.key)
         return session
 
     def _quota(self, tenant: str) -> Quota:
@@ -331,7 +332,7 @@ class SessionRepository:
     def _byte_quota(self, tenant: str) -> ByteQuota:
         return ByteQuota(self._limits.max_session_size, self._limits.max_stored_bytes_of(tenant) or UNLIMITED)
 
-    def _require(self, outcome: Outcome, tenant: str) -> None:
+    def _require(self, outcome: Outcome | None, tenant: str) -> None:
         """Raises the error for a write that the store refused."""
         match outcome:
             case Outcome.TOTAL_REACHED:
@@ -361,6 +362,21 @@ async def _encoded(messages: Sequence[Message]) -> list[bytes]:
         return [records.encode(item if item.info else replace(item, info=new_message_info())) for item in messages]
 
     return await off_loop_if_large(weight(messages), encode)
+
+
+def transcript_of(key: SessionKey, found: Found | None, tenant_size: int | None = None) -> Transcript:
+    """Decodes a read, or raises SESSION_NOT_FOUND. A lease's has a `tenant_size`, and its messages stay encoded."""
+    if not found:
+        raise _not_found(key)
+    session, turn, size = records.session_from(key.tenant, found.row), records.turn_from(found), found.row.size
+    if tenant_size is None:
+        return Transcript(session, records.decode_messages(found.messages), turn, size)
+    return Transcript(session, (), turn, size, tenant_size, found.messages)
+
+
+def _not_found(key: SessionKey) -> RequestError:
+    message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
+    return RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
 
 
 def _exists(key: SessionKey) -> RequestError:

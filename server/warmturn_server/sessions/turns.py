@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,13 +13,13 @@ from warmturn_server.generation.events import Answer, Finish, Send
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import FittedPrompt
-from warmturn_server.generation.turn_stream import EventSink, open_stream
+from warmturn_server.generation.turn_stream import EventSink, TurnStream, open_stream
 from warmturn_server.kv_cache.lookup import ScratchKey
 from warmturn_server.runtime.prompt import common_length
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager, check_etag, check_kept
-from warmturn_server.sessions.repository import SessionRepository, Transcript
+from warmturn_server.sessions.repository import SessionRepository, Transcript, transcript_of
 from warmturn_server.sessions.session import (
     CommittedTurn,
     History,
@@ -70,30 +71,29 @@ class TurnService:
 
     async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
         """Sends the reply's events, commits the turn, and returns how it finished."""
-        found = await self._repository.read(key, request_id=request_id)
-        if not found.turn:
-            async with open_stream(self._engine, send) as stream, self._leases.hold(key, request_id) as stop:
-                found = await self._repository.read(key, request_id=request_id)
-                if not found.turn:  # it may have committed while this request waited
-                    check_etag(found.session, etag)
-                    with self._sweeper.using_cache(found.session):
-                        turn = await self.prepare(found, request, request_id)
-                        answer = await self.answer(turn, stream, stop)
-                        await stream.flush(stop)
-                        return await self.commit(turn, answer, Rewrites())
+        async with open_stream(self._engine, send) as stream, AsyncExitStack() as stack:
+            try:
+                lease = await stack.enter_async_context(self._leases.hold(key, request_id))
+                found = transcript_of(key, *lease.leased)
+            except RequestError as error:  # a replay needs no lease
+                is_busy = error.reason is Reason.SESSION_BUSY
+                if not (is_busy and (found := await self._repository.read(key, request_id=request_id)).turn):
+                    raise
+            if not found.turn:
+                check_etag(found.session, etag)
+                with self._sweeper.using_cache(found.session):
+                    return await self._run(await self.prepare(found, request, request_id), stream, lease.stop)
         return await self._replay(found, request, request_id, send)
 
     async def generate_first(self, session: Session, request: TurnRequest, request_id: str, send: Send) -> Finish:
         """Like `generate`, in a new session that is stored only with this turn."""
-        async with open_stream(self._engine, send) as stream, self._sessions.adding(session, request_id) as stop:
-            turn = replace(await self.prepare(Transcript(session, (), None, 0), request, request_id), previous=None)
-            answer = await self.answer(turn, stream, stop)
-            await stream.flush(stop)
-            return await self.commit(turn, answer, Rewrites())
+        async with open_stream(self._engine, send) as stream, self._sessions.adding(session, request_id) as lease:
+            turn = await self.prepare(Transcript(session, (), None, 0, lease.leased.tenant_size), request, request_id)
+            return await self._run(replace(turn, previous=None), stream, lease.stop)
 
     async def generate_unstored(self, session: Session, request: TurnRequest, send: Send) -> Finish:
         """Answers as a turn would, but changes neither the session nor its cache, and so needs no lease."""
-        turn = await self._render(session, session, request, "", stores=False)
+        turn = await self._render(Transcript(session, (), None, 0), session, request, "", stores=False)
         # A saved copy would outlast the session's deletion.
         cache = replace(
             turn.cache, key=ScratchKey(may_be_saved=False), parent_key=session.cache_key, awaits_commit=False
@@ -114,9 +114,9 @@ class TurnService:
         session = found.session
         if (num_kept := check_kept(session, request.keep_message_count)) < session.message_count:
             session = session.cut_to(num_kept)
-        turn = await self._render(found.session, session, request, request_id)
+        turn = await self._render(found, session, request, request_id)
         if num_kept == found.session.message_count:  # or else only the commit knows whether it grows
-            await self._repository.check_can_grow(found, request.messages)
+            self._repository.check_can_grow(found, request.messages)
         return turn
 
     async def answer(self, turn: PreparedTurn, sink: EventSink, stop: asyncio.Event) -> Answer:
@@ -156,6 +156,11 @@ class TurnService:
                 raise RequestError(Reason.SESSION_BUSY, message, session_id=key.id)
             turn = reply.turn  # a splice has moved it
 
+    async def _run(self, turn: PreparedTurn, stream: TurnStream, stop: asyncio.Event) -> Finish:
+        answer = await self.answer(turn, stream, stop)
+        await stream.flush(stop)
+        return await self.commit(turn, answer, Rewrites())
+
     async def _store_turn(
         self, turn: PreparedTurn, previous: Session | None, session: Session, answer: Answer, rewrites: Rewrites
     ) -> Finish:
@@ -179,14 +184,11 @@ class TurnService:
         return current if current.etag != previous.etag and current.commit_etag == previous.commit_etag else None
 
     async def _render(
-        self, previous: Session, session: Session, request: TurnRequest, request_id: str, *, stores: bool = True
+        self, found: Transcript, session: Session, request: TurnRequest, request_id: str, *, stores: bool = True
     ) -> PreparedTurn:
-        raw, system_prompt = (
-            session.setup.raw,
-            "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions))),
-        )
-        settings = session.setup.settings.overridden_by(request.settings)
-        history = await self._sessions.history(session, settings, request.messages)
+        system_prompt = "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions)))
+        raw, settings = session.setup.raw, session.setup.settings.overridden_by(request.settings)
+        history = await self._sessions.history(session, settings, request.messages, found)
         await self._check(session, request, settings, history.messages)
         if request_id and settings.seed is None:
             settings = replace(settings, seed=_seed_for(session, request_id))
@@ -209,15 +211,14 @@ class TurnService:
             cache = cache.lasting_within(shared, self._generator.model.end_token_ids)
         continued = history.messages[-1] if request.continue_reply else None
         session = session.previewing(history)
-        return PreparedTurn(previous, session, request, request_id, settings, tools, prompt, cache, continued)
+        return PreparedTurn(found.session, session, request, request_id, settings, tools, prompt, cache, continued)
 
     async def _check(self, session: Session, request: TurnRequest, settings: Settings, earlier: Messages) -> None:
+        # The session's own settings and tools too: another model, or a server with other limits, may have stored them.
         generator, raw = self._generator, session.setup.raw
-        await generator.check(request.settings, request.tools, request.messages, earlier, raw=raw)
-        # Another model, or a server with other limits, may have stored the session's.
         if session.setup.tools and not request.tools and settings.tool_choice != "none":
             generator.model.tool_support.require('the session has tools, so remove those or set tool_choice to "none"')
-        await generator.check(settings, () if request.tools else session.setup.tools, raw=raw)
+        await generator.check(settings, request.tools or session.setup.tools, request.messages, earlier, raw=raw)
         last = next(reversed(request.messages or earlier), None)
         if request.continue_reply:
             if not last or last.role is not Role.ASSISTANT or last.tool_calls:

@@ -93,6 +93,15 @@ def test_what_one_replica_commits_another_reads(replica):
     assert reader.read(SessionKey("other", "a"), ALL) is None
 
 
+def test_a_lease_comes_with_its_session_and_its_last_messages(replica):
+    store = replica()
+    assert store.acquire(KEY, 60) == (None, 0)
+    store.commit(new(messages=[b"a", b"b", b"c"], request_id="r", turn=b"t"))
+    for start, messages in [(-2, [b"b", b"c"]), (-9, [b"a", b"b", b"c"]), (9, [])]:
+        assert store.acquire(KEY, 60, "r", start=start) == (Found(store.read(KEY, ALL).row, messages, b"t", 2), 9)
+    assert store.acquire(KEY, 60).found.messages == []
+
+
 def test_of_many_commits_on_one_etag_one_wins(replica):
     stores, change = [replica() for _ in range(4)], None
     with ThreadPoolExecutor(4) as pool:
@@ -229,7 +238,9 @@ def test_a_detached_turn_keeps_its_session_until_a_commit_and_obeys_only_its_las
         False,
         True,
     )
-    assert [second.acquire(KEY, 60, *turn) for turn in [(), ("r",), ("x", True), ("r", True)]] == [False] * 3 + [True]
+    assert [bool(second.acquire(KEY, 60, *turn)) for turn in [(), ("r",), ("x", True), ("r", True)]] == [False] * 3 + [
+        True
+    ]
     assert (start_turn(second, "e1", "2", DetachedTurn("r", b"", b"p2")), second.stopping([KEY])) == (
         Outcome.DONE,
         [KEY],

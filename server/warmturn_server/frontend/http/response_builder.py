@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from warmturn_server.frontend.http import choices, items
+from warmturn_server.frontend.http.response_request import handling_in
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, FinishReason, Token
 from warmturn_server.models.files import Json
@@ -36,8 +39,9 @@ class _OpenItem:
 class ResponseBuilder:
     """The same events in give the same events out, so a stream is resumed by building it again."""
 
-    def __init__(self, response_id: str, reply_id: str, echo: Json, model: ChatModel) -> None:
-        self._id, self._reply_id, self._echo, self._model = response_id, reply_id, echo, model
+    def __init__(self, response_id: str, reply_id: str, note: str, model: ChatModel) -> None:
+        self._id, self._reply_id, self._model, self._handling = response_id, reply_id, model, handling_in(note)
+        self._echo = msgspec.json.decode(note, type=dict[str, msgspec.Raw])  # still encoded, since it can be large
         self._output: list[Json] = []
         self._open: _OpenItem | None = None
         self._logprobs: list[Json] = []  # of tokens that have given no text yet
@@ -45,8 +49,8 @@ class ResponseBuilder:
         self._num_events = self._num_reasoning_tokens = self._num_calls = 0
         self._used_prefixes: set[str] = set()
         self.size = 0  # roughly, of the output as JSON
-        self._emit("response.created", response=self.response("queued" if echo["background"] else "in_progress"))
-        if echo["background"]:
+        self._emit("response.created", response=self.response("queued" if self._handling.background else "in_progress"))
+        if self._handling.background:
             self._emit("response.queued", response=self.response("queued"))
         self._emit("response.in_progress", response=self.response("in_progress"))
 
@@ -93,7 +97,7 @@ class ResponseBuilder:
         }
         if is_whole:
             seconds = finish.queue_seconds + finish.prefill_seconds + finish.decode_seconds
-            response = self.response("completed", usage=usage, completed_at=self._echo["created_at"] + round(seconds))
+            response = self.response("completed", usage=usage, completed_at=self._handling.created_at + round(seconds))
         elif finish.reason is FinishReason.CANCELLED:
             response = self.response("cancelled", usage=usage)
         else:

@@ -17,7 +17,7 @@ from warmturn_server.models.files import Json
 from warmturn_server.sessions.session import TurnRequest
 from warmturn_server.text import json_text
 
-CALLERS_JSON = "tools", "tool_choice", "text"  # the echoed fields that can hold any JSON
+_CALLERS_JSON = "tools", "tool_choice", "text"  # the echoed fields that can hold any JSON
 _ECHOED_AS_GIVEN = (
     "background",
     "instructions",
@@ -66,12 +66,22 @@ class _Request(fields.Conversing, kw_only=True):
     prompt_cache_key: str | None = None
 
 
+class Handling(Struct):
+    """The echoed fields that decide what the server does with a response."""
+
+    created_at: int
+    store: bool
+    background: bool
+    previous_response_id: str | None
+    conversation: _Conversation | None
+
+
 @dataclass(frozen=True)
 class ResponseRequest:
     """A valid request for a response."""
 
-    turn: TurnRequest  # its `reply_id` is also its request id, and its `note` is `echo` as JSON
-    echo: Json  # the fields of the response that never change. Stores hold them
+    turn: TurnRequest  # its `reply_id` is also its request id, and its `note` the response's fixed fields, as JSON
+    handling: Handling
     stream: bool
 
 
@@ -100,7 +110,7 @@ def read_request(backend: Backend, body: Json) -> ResponseRequest:
     if request.truncation == "auto":
         settings = settings.overridden_by(Settings(context_policy=ContextPolicy.DROP_OLDEST))
     echo = _echo(request, model.defaults.overridden_by(settings), backend.model.identity.name)
-    for name in CALLERS_JSON:  # parts of them reach no other check
+    for name in _CALLERS_JSON:  # parts of them reach no other check
         json_text.read_object(name, json_text.write({name: echo[name]}))
     turn = TurnRequest(
         items.read_items(given, "input"),
@@ -110,7 +120,12 @@ def read_request(backend: Backend, body: Json) -> ResponseRequest:
         reply_id=secrets.token_hex(8),
         note=msgspec.json.encode(echo).decode(),
     )
-    return ResponseRequest(turn, echo, request.stream)
+    return ResponseRequest(turn, msgspec.convert(echo, Handling), request.stream)
+
+
+def handling_in(note: str) -> Handling:
+    """Reads a turn's note."""
+    return msgspec.json.decode(note, type=Handling)
 
 
 def _echo(request: _Request, settings: Settings, model: str) -> Json:

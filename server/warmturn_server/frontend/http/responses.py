@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 
 from warmturn_server.errors import Reason, RequestError
@@ -13,7 +12,7 @@ from warmturn_server.frontend.http import choices, conversations, errors, fields
 from warmturn_server.frontend.http.errors import HttpError
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
 from warmturn_server.frontend.http.response_builder import ResponseBuilder
-from warmturn_server.frontend.http.response_request import CALLERS_JSON, ResponseRequest, read_request
+from warmturn_server.frontend.http.response_request import ResponseRequest, handling_in, read_request
 from warmturn_server.generation.events import Event, Finish, Token
 from warmturn_server.generation.limits import is_session_id
 from warmturn_server.models.files import Json
@@ -40,11 +39,11 @@ class _RetrieveQuery(Struct):
 async def create(http: Exchange) -> None:
     """Runs a turn in the session that the request names, or in a new one."""
     request = await http.read(partial(read_request, http.backend))
-    echo, creation = request.echo, _Creation(http, request)
-    previous = await _find_previous(http, echo["previous_response_id"]) if echo["previous_response_id"] else None
-    if echo["conversation"]:
-        await creation.run_in(await conversations.find(http, echo["conversation"]["id"], "conversation"))
-    elif echo["store"]:
+    handling, creation = request.handling, _Creation(http, request)
+    previous = await _find_previous(http, handling.previous_response_id) if handling.previous_response_id else None
+    if handling.conversation:
+        await creation.run_in(await conversations.find(http, handling.conversation.id, "conversation"))
+    elif handling.store:
         await (creation.run_after(previous) if previous else creation.begin_chain())
     else:
         await creation.run_in(_up_to(previous) if previous else new_session(SessionKey(http.tenant, ""), Setup()))
@@ -71,7 +70,7 @@ async def cancel(http: Exchange) -> None:
 async def delete(http: Exchange) -> None:
     """Deletes a response, with its input and output. A conversation keeps its items."""
     turn = await _find(http)
-    await http.backend.sessions.chains.delete(turn, with_messages=not _echo_of(turn)["conversation"])
+    await http.backend.sessions.chains.delete(turn, with_messages=not handling_in(turn.state.note).conversation)
     await http.send_json({"id": _response_id(turn.session, turn.request_id), "object": "response", "deleted": True})
 
 
@@ -95,14 +94,14 @@ class _Creation:
         """Runs the turn in a new chain. Only a background turn needs that to be stored before its own commit."""
         http, key = self._http, self._http.headers.get("x-routing-key", "")
         chain = new_chain(http.tenant, key if is_session_id(key) else "", http.backend.response_ttl_seconds)
-        if self._request.echo["background"]:
+        if self._request.handling.background:
             await self._sessions.chains.begin(chain, self.run_in)
         else:
             await self.run_in(chain, is_new=True)
 
     async def run_after(self, previous: StoredTurn) -> None:
         """Appends the turn to the chain that `previous` ends, or else starts a branch."""
-        http, may_append = self._http, not _echo_of(previous)["conversation"]
+        http, may_append = self._http, not handling_in(previous.state.note).conversation
         while True:
             try:
                 if may_append and previous.is_last:
@@ -112,25 +111,25 @@ class _Creation:
                 if http.has_started or error.reason not in _OVERTAKEN:
                     raise
                 may_append &= error.reason is not Reason.SESSION_BUSY
-            previous = await _find_previous(http, self._request.echo["previous_response_id"])
+            previous = await _find_previous(http, self._request.handling.previous_response_id or "")
 
     async def run_in(self, session: Session, *, is_new: bool = False) -> None:
         """Runs the turn and streams all but its last events, or starts it in the background."""
-        http, echo, turn, turns = self._http, self._request.echo, self._request.turn, self._sessions.turns
+        http, handling, turn, turns = self._http, self._request.handling, self._request.turn, self._sessions.turns
         defaults = fields.defaults_for_replies(model := http.backend.model.chat).overridden_by(session.setup.settings)
         turn = replace(turn, settings=defaults.overridden_by(turn.settings))
         self._key, request_id = session.key, turn.reply_id
-        self._builder = ResponseBuilder(_response_id(session, request_id), request_id, echo, model)
+        self._builder = ResponseBuilder(_response_id(session, request_id), request_id, turn.note, model)
         http.failure_event = self._builder.failed
         http.identify(session.key.id)
-        etag = "" if echo["conversation"] else session.etag
-        if echo["background"]:
+        etag = "" if handling.conversation else session.etag
+        if handling.background:
             await self._sessions.detached.start(session.key, turn, request_id, etag)
         elif is_new:
             self._finish = await turns.generate_first(session, turn, request_id, self._send)
-        elif echo["store"] or echo["conversation"]:
+        elif handling.store or handling.conversation:
             self._finish = await turns.generate(
-                session.key, turn, request_id if echo["store"] else "", etag, self._send
+                session.key, turn, request_id if handling.store else "", etag, self._send
             )
         else:
             self._finish = await turns.generate_unstored(session, turn, self._send)
@@ -259,7 +258,7 @@ def _up_to(turn: StoredTurn) -> Session:
 
 
 def _require_background(turn: StoredTurn, action: str) -> None:
-    if not _echo_of(turn)["background"]:
+    if not handling_in(turn.state.note).background:
         raise HttpError(400, "invalid_value", f"only a response that was created with background can be {action}")
 
 
@@ -273,13 +272,7 @@ def _size_of(turn: StoredTurn) -> int:
 def _builder_for(http: Exchange, turn: StoredTurn) -> ResponseBuilder:
     http.hold(2 * _size_of(turn), may_refuse=http.is_repeatable)  # the response is built from further copies
     response_id = _response_id(turn.session, turn.request_id)
-    return ResponseBuilder(response_id, turn.request_id, _echo_of(turn), http.backend.model.chat)
-
-
-def _echo_of(turn: StoredTurn) -> Json:
-    """Returns the request's stored fields. Those with a caller's own JSON stay encoded, since they can be large."""
-    echo = msgspec.json.decode(turn.state.note, type=dict[str, msgspec.Raw])
-    return {name: own if name in CALLERS_JSON else msgspec.json.decode(own) for name, own in echo.items()}
+    return ResponseBuilder(response_id, turn.request_id, turn.state.note, http.backend.model.chat)
 
 
 def _describe(failure: Failure) -> Json:

@@ -48,6 +48,13 @@ class Found(NamedTuple):
     turn_position: int | None = None  # of its reply
 
 
+class Leased(NamedTuple):
+    """What a lease is taken with, so that a turn needs no other read."""
+
+    found: Found | None
+    tenant_size: int  # see `stored_bytes`
+
+
 class TurnRecord(NamedTuple):
     """A committed turn, as `stage` takes it."""
 
@@ -166,7 +173,10 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
-        """Returns a session, if it exists, with a range of messages that ends once `max_bytes` is passed."""
+        """Returns a session, if it exists, with a range of messages that ends once `max_bytes` is passed.
+
+        A negative start counts from the session's end.
+        """
 
     @abstractmethod
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
@@ -231,10 +241,17 @@ class Store(ABC):
         """Deletes sessions whatever their etags and leases, and asks their turns to stop. Returns their uids."""
 
     @abstractmethod
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
-        """Takes a session's lease, unless another holder has it. Only a turn has a `request_id`, maybe empty.
+    def acquire(
+        self,
+        key: SessionKey,
+        seconds: float,
+        request_id: str | None = None,
+        detach: bool = False,
+        start: int = UNLIMITED,
+    ) -> Leased | None:
+        """Takes a session's lease, unless another holder has it, and reads a slice of its messages from `start` on.
 
-        While the session has a detached turn, only that turn gets the lease.
+        Only a turn has a `request_id`, maybe empty. While the session has a detached turn, only that gets the lease.
         """
 
     @abstractmethod

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
     SCAN_LIMIT,
@@ -22,6 +23,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    Leased,
     Listing,
     LogEntry,
     Outcome,
@@ -71,21 +73,8 @@ class PostgresStore(Store):
         return None if self._pool.has_fsync() else "since fsync is off. Set `fsync = on`"
 
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
-        values = _at(key, request_id=request_id.encode())
         with self._pool.reading() as sql:
-            query = f"""SELECT own.transcript, {_ROW}, turn, position FROM {_SESSIONS}
-                LEFT JOIN turns ON turns.transcript = own.transcript AND request_id = %(request_id)s
-                WHERE {_KEY} AND NOT {_EXPIRED}"""
-            if not (found := sql.execute(query, values).fetchone()):
-                return None
-            transcript, row, texts = found[0], Row(*found[1:-2]), []
-            if positions := messages[: max(0, row.message_count - messages.start)]:
-                query = """SELECT message FROM (
-                    SELECT position, message, SUM(length(message)) OVER (ORDER BY position) - length(message) AS earlier
-                    FROM messages WHERE transcript = %s AND position >= %s AND position < %s
-                ) AS part WHERE earlier <= %s ORDER BY position"""
-                texts = _column(sql, query, (transcript, positions.start, positions.stop, max_bytes))
-            return Found(row, texts, *found[-2:])
+            return _read(sql, key, messages, max_bytes, request_id)
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         with self._pool.reading() as sql:
@@ -98,14 +87,11 @@ class PostgresStore(Store):
                 WHERE tenant = %s AND NOT {_EXPIRED}
             ) AS part WHERE earlier <= %s"""
             by_id = {row[0]: Row(*row) for row in sql.execute(query, (ids, listing.tenant, max_bytes), binary=True)}
-        rows = []
-        for count, (position, session_id) in enumerate(candidates, 1):
-            if row := by_id.get(session_id):
-                rows.append((position, row))
-                max_bytes -= len(row.setup) + len(row.state)
-            if (len(ids) == limit and session_id == ids[-1]) or max_bytes < 0 or count == SCAN_LIMIT:
-                return Page(rows, position)
-        return Page(rows, "")
+        # A full set of ids ends the page even if some have expired, since later sessions were not read.
+        last = next((position for position, own in candidates if own == ids[-1]), "") if len(ids) == limit else ""
+        seen = candidates[: [position for position, _ in candidates].index(last) + 1] if last else candidates
+        page = rules.page_of(((position, by_id.get(own)) for position, own in seen), limit, max_bytes)
+        return Page(page.rows, page.resume_after or last)
 
     def count(self, tenant: str) -> Quota:
         with self._pool.reading() as sql:
@@ -189,7 +175,7 @@ class PostgresStore(Store):
                     return Outcome.STAGING_LOST
                 transcript, size = staged
                 old_bytes = size  # which is charged already
-            elif is_new or (not change.num_kept and _is_large(old_count, old_bytes)):
+            elif is_new or (not change.num_kept and rules.is_large(old_count, old_bytes)):
                 query = "INSERT INTO transcripts (tenant) VALUES (%s) RETURNING transcript"
                 (transcript,), size = _column(sql, query, (tenant,)), 0
             elif change.num_kept < old_count:
@@ -251,22 +237,32 @@ class PostgresStore(Store):
                 removed += [row.uid] * _delete(sql, key, "uid = %(uid)s", uid=row.uid)
         return removed
 
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
+    def acquire(
+        self,
+        key: SessionKey,
+        seconds: float,
+        request_id: str | None = None,
+        detach: bool = False,
+        start: int = UNLIMITED,
+    ) -> Leased | None:
         encoded = None if request_id is None else request_id.encode()
         values = _at(key, holder=self._holder, seconds=seconds, request_id=encoded)
         with self._locking(key, durably=False) as sql:
             query = f"""SELECT (SELECT request_id FROM detached WHERE {_KEY} AND run_id IS NOT NULL),
                 (SELECT expires_at <= statement_timestamp() FROM sessions WHERE {_KEY})"""
             ((running, is_overdue),) = sql.execute(query, values)
-            if running is not None and not (detach and running == encoded):
-                return False
+            if not rules.may_lease(running and running.decode(), request_id, detach):
+                return None
             query = f"""INSERT INTO leases VALUES (%(tenant)s, %(id)s, %(holder)s, {_AFTER_SECONDS}, %(request_id)s)
                 ON CONFLICT (tenant, id) DO UPDATE SET holder = excluded.holder, ends_at = excluded.ends_at,
                     request_id = excluded.request_id, is_stopping = false
                 WHERE leases.holder = excluded.holder OR leases.ends_at <= statement_timestamp()"""
-            if (is_acquired := sql.execute(query, values).rowcount > 0) and is_overdue and running is None:
+            if not sql.execute(query, values).rowcount:
+                return None
+            if is_overdue and running is None:
                 _delete(sql, key, "true")
-            return is_acquired
+            found = _read(sql, key, range(start, UNLIMITED), SLICE_BYTES, request_id or "")
+            return Leased(found, _stored_bytes(sql, key.tenant))
 
     def start_turn(
         self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
@@ -360,7 +356,7 @@ class PostgresStore(Store):
     def removed_since(self, cursor: int | None) -> tuple[int, list[str] | None]:
         with self._pool.reading() as sql:
             (last,) = _column(sql, "SELECT count FROM removal_count")
-            if cursor is None or not 0 <= last - cursor <= REMOVALS_KEPT:
+            if not rules.remembers_removals(cursor, last):
                 return last, None
             return last, _column(sql, "SELECT uid FROM removals WHERE number > %s ORDER BY number", (cursor,))
 
@@ -433,8 +429,20 @@ def _lock(sql: Connection, name: str) -> None:
     sql.execute("SELECT pg_advisory_xact_lock(hashtextextended('warmturn ' || %s, 0))", (name,))
 
 
-def _is_large(message_count: int, size: int) -> bool:
-    return message_count > SLICE_MESSAGES or size > SLICE_BYTES
+def _read(sql: Connection, key: SessionKey, messages: range, max_bytes: int, request_id: str) -> Found | None:
+    query = f"""SELECT own.transcript, {_ROW}, turn, position FROM {_SESSIONS}
+        LEFT JOIN turns ON turns.transcript = own.transcript AND request_id = %(request_id)s
+        WHERE {_KEY} AND NOT {_EXPIRED}"""
+    if not (found := sql.execute(query, _at(key, request_id=request_id.encode())).fetchone()):
+        return None
+    transcript, row, texts = found[0], Row(*found[1:-2]), []
+    if positions := rules.positions_in(messages, row.message_count):
+        query = """SELECT message FROM (
+            SELECT position, message, SUM(length(message)) OVER (ORDER BY position) - length(message) AS earlier
+            FROM messages WHERE transcript = %s AND position >= %s AND position < %s
+        ) AS part WHERE earlier <= %s ORDER BY position"""
+        texts = _column(sql, query, (transcript, positions.start, positions.stop, max_bytes))
+    return Found(row, texts, *found[-2:])
 
 
 def _count(sql: Connection, tenant: str) -> Quota:
@@ -454,23 +462,19 @@ def _check_counts(sql: Connection, tenant: str, quota: Quota) -> Outcome | None:
     if used.total + _CREATIONS_AT_ONCE >= quota.total or used.of_tenant + _CREATIONS_AT_ONCE >= quota.of_tenant:
         _lock(sql, "creating")
         used = _count(sql, tenant)
-    if used.total >= quota.total:
-        return Outcome.TOTAL_REACHED
-    return Outcome.TENANT_REACHED if used.of_tenant >= quota.of_tenant else None
+    return rules.refusal_to_add(used, quota)
 
 
 def _within(sql: Connection, quota: ByteQuota, tenant: str, size: int, growth: int) -> Outcome | None:
     """Rolls the transaction back if it grows a session to `size` and past a quota, and returns why."""
-    if growth <= 0:
-        return None
-    if size <= quota.of_session:
-        if quota.of_tenant == UNLIMITED:
-            return None
+
+    def tenant_size() -> int:
         _lock(sql, f"bytes of {tenant}")
-        if _stored_bytes(sql, tenant) + growth <= quota.of_tenant:
-            return None
-    sql.rollback()
-    return Outcome.SESSION_BYTES_REACHED if size > quota.of_session else Outcome.TENANT_BYTES_REACHED
+        return _stored_bytes(sql, tenant) + growth
+
+    if refusal := rules.refusal_to_grow(quota, growth, size, tenant_size):
+        sql.rollback()
+    return refusal
 
 
 def _charge(sql: Connection, tenant: str, num_sessions: int, num_bytes: int) -> Outcome:
@@ -526,7 +530,7 @@ def _delete(sql: Connection, key: SessionKey, condition: str, **values: object) 
     if not (found := sql.execute(query, _at(key, **values)).fetchone()):
         return False
     uid, transcript, count, size, freed = found
-    if _is_large(count, size):
+    if rules.is_large(count, size):
         sql.execute("UPDATE transcripts SET purge_at = '-infinity' WHERE transcript = %s", (transcript,))
     else:
         sql.execute("DELETE FROM transcripts WHERE transcript = %s", (transcript,))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from warmturn_server.errors import Reason
+from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.database import Database
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
@@ -22,6 +23,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    Leased,
     Listing,
     LogEntry,
     Outcome,
@@ -81,27 +83,16 @@ class SqliteStore(Store):
 
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
         with self._database.reading() as sql:
-            if not (row := sql.execute(f"{_ROWS} WHERE {_KEY} AND NOT {_EXPIRED}", _at(key)).fetchone()):
-                return None
-            query = "SELECT message FROM messages WHERE number = ? AND position >= ? AND position < ? ORDER BY position"
-            texts = (text for (text,) in sql.execute(query, (row[0], messages.start, messages.stop)))
-            query = "SELECT turn, position FROM turns WHERE number = ? AND request_id = ?"
-            turn, position = sql.execute(query, (row[0], request_id)).fetchone() or (None, None)
-            return Found(Row(*row[1:]), _up_to(max_bytes, texts, len), turn, position)
+            return _read(sql, key, messages, max_bytes, request_id)
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
-        rows: list[tuple[str, Row]] = []
+        def row_of(number: int | None) -> Row | None:
+            query = f"{_ROWS} WHERE number = :number AND NOT {_EXPIRED}"
+            found = number and sql.execute(query, {"number": number, "now": time.time()}).fetchone()
+            return Row(*found[1:]) if found else None
+
         with self._database.reading() as sql, closing(_candidates(sql, listing, after)) as candidates:
-            for count, (position, number) in enumerate(candidates, 1):
-                values = {"number": number, "now": time.time()}
-                if number and (
-                    row := sql.execute(f"{_ROWS} WHERE number = :number AND NOT {_EXPIRED}", values).fetchone()
-                ):
-                    rows.append((position, found := Row(*row[1:])))
-                    max_bytes -= len(found.setup) + len(found.state)
-                if len(rows) == limit or max_bytes < 0 or count == SCAN_LIMIT:
-                    return Page(rows, position)
-        return Page(rows, "")
+            return rules.page_of(((position, row_of(number)) for position, number in candidates), limit, max_bytes)
 
     def count(self, tenant: str) -> Quota:
         with self._database.reading() as sql:
@@ -171,11 +162,8 @@ class SqliteStore(Store):
             if change.messages or not change.previous_etag:
                 self._database.require_room(sum(map(len, [*change.messages, change.turn, change.setup or b""])))
             if not change.previous_etag:
-                used = _count(sql, change.key.tenant)
-                if used.total >= change.quota.total:
-                    return Outcome.TOTAL_REACHED
-                if used.of_tenant >= change.quota.of_tenant:
-                    return Outcome.TENANT_REACHED
+                if refusal := rules.refusal_to_add(_count(sql, change.key.tenant), change.quota):
+                    return refusal
                 if change.num_kept and _staged(sql, change.uid, change.num_kept) is None:
                     return Outcome.STAGING_LOST
             number, old_size = self._write_session(sql, change)
@@ -235,17 +223,25 @@ class SqliteStore(Store):
         return removed
 
     @_works_on_a_full_disk
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
+    def acquire(
+        self,
+        key: SessionKey,
+        seconds: float,
+        request_id: str | None = None,
+        detach: bool = False,
+        start: int = UNLIMITED,
+    ) -> Leased | None:
         values = _at(key, holder=self._database.holder, seconds=seconds, request_id=request_id)
         with self._database.writing(durably=False) as sql:
             query = f"SELECT request_id FROM detached WHERE number = {_NUMBER} AND run_id IS NOT NULL"
-            running = sql.execute(query, values).fetchone()
-            if self._is_anothers(sql, key) or (running and not (detach and running[0] == request_id)):
-                return False
-            if not running:
+            (running,) = sql.execute(query, values).fetchone() or (None,)
+            if self._is_anothers(sql, key) or not rules.may_lease(running, request_id, detach):
+                return None
+            if running is None:
                 self._delete(sql, f"{_KEY} AND expires_at <= :now", values)
             sql.execute("REPLACE INTO leases VALUES (:tenant, :id, :holder, :now + :seconds, :request_id, 0)", values)
-        return True
+            found = _read(sql, key, range(start, UNLIMITED), SLICE_BYTES, request_id or "")
+            return Leased(found, _stored_bytes(sql, key.tenant))
 
     @_works_on_a_full_disk
     def start_turn(
@@ -262,10 +258,10 @@ class SqliteStore(Store):
                 return Outcome.DONE if sql.execute(query, values).rowcount else Outcome.CONFLICT
             self._database.require_room(len(turn.request))
             self._has_deleted |= sql.execute(f"DELETE FROM detached WHERE number = {_NUMBER}", values).rowcount > 0
-            values["size"] = len(turn.request) + len(turn.progress)
-            if _stored_bytes(sql, key.tenant) + values["size"] > quota.of_tenant:
+            values["size"] = size = len(turn.request) + len(turn.progress)
+            if refusal := rules.refusal_to_grow(quota, size, 0, lambda: _stored_bytes(sql, key.tenant) + size):
                 sql.rollback()
-                return Outcome.TENANT_BYTES_REACHED
+                return refusal
             query = f"INSERT INTO detached VALUES ({_NUMBER}, :request_id, :run_id, 0, :progress, :tenant, :size)"
             sql.execute(query, values)
             sql.execute(f"INSERT INTO detached_requests VALUES ({_NUMBER}, :request)", values)
@@ -353,7 +349,7 @@ class SqliteStore(Store):
             (last,) = sql.execute("SELECT COALESCE(MAX(cursor), 0) FROM removals").fetchone()
             if last != cursor:  # the server that removed them may have died before it emptied the log
                 self._has_deleted = True
-            if cursor is None or not 0 <= last - cursor <= REMOVALS_KEPT:
+            if not rules.remembers_removals(cursor, last):
                 return last, None
             return last, [uid for (uid,) in sql.execute("SELECT uid FROM removals WHERE cursor > ?", (cursor,))]
 
@@ -387,7 +383,7 @@ class SqliteStore(Store):
         number, old_uid, old_count, old_size = sql.execute(query, values).fetchone() or (None, change.uid, 0, 0)
         if old_uid != change.uid:
             self._log_removal(sql, old_uid)
-        if number and not change.num_kept and (old_count > SLICE_MESSAGES or old_size > SLICE_BYTES):
+        if number and not change.num_kept and rules.is_large(old_count, old_size):
             # A large session is cleared by starting a new row, and leaving the old one to `purge`.
             if setup is None:
                 (setup,) = sql.execute("SELECT setup FROM setups WHERE number = ?", (number,)).fetchone()
@@ -421,7 +417,7 @@ class SqliteStore(Store):
         found, total_count, total_size = sql.execute(query, values).fetchall(), 0, 0
         for number, uid, count, size in found:
             total_count, total_size = total_count + count, total_size + size
-            if count and (total_count > SLICE_MESSAGES or total_size > SLICE_BYTES):
+            if count and rules.is_large(total_count, total_size):
                 _hide(sql, number)
                 self._log_removal(sql, uid)
             else:
@@ -450,10 +446,21 @@ def _stored_bytes(sql: sqlite3.Connection, tenant: str) -> int:
 def _within(sql: sqlite3.Connection, quota: ByteQuota, number: int, tenant: str, old_size: int) -> Outcome:
     """Rolls the transaction back if it has grown a session past a quota."""
     (size,) = sql.execute("SELECT bytes FROM sizes WHERE number = ?", (number,)).fetchone()
-    if size <= old_size or (size <= quota.of_session and _stored_bytes(sql, tenant) <= quota.of_tenant):
-        return Outcome.DONE
-    sql.rollback()
-    return Outcome.SESSION_BYTES_REACHED if size > quota.of_session else Outcome.TENANT_BYTES_REACHED
+    if refusal := rules.refusal_to_grow(quota, size - old_size, size, lambda: _stored_bytes(sql, tenant)):
+        sql.rollback()
+    return refusal or Outcome.DONE
+
+
+def _read(sql: sqlite3.Connection, key: SessionKey, messages: range, max_bytes: int, request_id: str) -> Found | None:
+    if not (found := sql.execute(f"{_ROWS} WHERE {_KEY} AND NOT {_EXPIRED}", _at(key)).fetchone()):
+        return None
+    number, row = found[0], Row(*found[1:])
+    positions = rules.positions_in(messages, row.message_count)
+    query = "SELECT message FROM messages WHERE number = ? AND position >= ? AND position < ? ORDER BY position"
+    texts = (text for (text,) in sql.execute(query, (number, positions.start, positions.stop)))
+    query = "SELECT turn, position FROM turns WHERE number = ? AND request_id = ?"
+    turn, position = sql.execute(query, (number, request_id)).fetchone() or (None, None)
+    return Found(row, _up_to(max_bytes, texts, len), turn, position)
 
 
 def _staged(sql: sqlite3.Connection, uid: str, count: int) -> int | None:

@@ -225,8 +225,8 @@ end
 function operations.read(_, path, start, stop, max_bytes, request_id)
   local found, messages, room = row(path), {}, tonumber(max_bytes)
   if not found then return false end
-  stop = math.min(tonumber(stop), found[4])
-  for first = tonumber(start), stop - 1, 16 do
+  start, stop = tonumber(start), math.min(tonumber(stop), found[4])
+  for first = start < 0 and math.max(0, found[4] + start) or start, stop - 1, 16 do
     for _, message in ipairs(call('LRANGE', 'messages:' .. found[2], first, math.min(first + 16, stop) - 1)) do
       if room >= 0 then table.insert(messages, message) end
       room = room - #message
@@ -514,14 +514,15 @@ function operations.abandoned_turns(_, limit)
   return found
 end
 
-function operations.acquire(_, path, milliseconds, request_id, detach)
+function operations.acquire(_, path, milliseconds, start, max_bytes, request_id, detach)
   local running = running_request_id(path)
-  if is_anothers(path) or (running and not (detach == '1' and running == request_id)) then return 0 end
+  if is_anothers(path) or (running and not (detach == '1' and running == request_id)) then return false end
   if is_overdue(path) and not running then remove(path) end
   call('DEL', 'lease:' .. path)
   call('HSET', 'lease:' .. path, 'holder', holder)
   if request_id then call('HSET', 'lease:' .. path, 'request_id', request_id) end
-  return call('PEXPIRE', 'lease:' .. path, milliseconds)
+  call('PEXPIRE', 'lease:' .. path, milliseconds)
+  return { operations.read(nil, path, start, math.huge, max_bytes, request_id or ''), stored_bytes(path:match('[^/]*')) }
 end
 
 function operations.renew(paths, milliseconds)

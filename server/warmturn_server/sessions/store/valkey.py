@@ -13,6 +13,7 @@ from warmturn_server.sessions.store.interface import (
     FORMAT_VERSION,
     REMOVALS_KEPT,
     SCAN_LIMIT,
+    SLICE_BYTES,
     STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
@@ -20,6 +21,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    Leased,
     Listing,
     LogEntry,
     Outcome,
@@ -92,7 +94,7 @@ class ValkeyStore(Store):
 
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
         found = self._run(self._reading, "read", _path(key), messages.start, messages.stop, max_bytes, request_id)
-        return Found(_row(*found[0]), *found[1:]) if found else None
+        return _found(found)
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         arguments = listing.tenant, "recent" if listing.newest_first else "ids", after, limit, max_bytes
@@ -159,9 +161,17 @@ class ValkeyStore(Store):
         named = (part for row in rows for part in (_path(SessionKey(tenant, row.id)), row.uid))
         return [uid.decode() for uid in self._run(self._writing, "remove", items=named)]
 
-    def acquire(self, key: SessionKey, seconds: float, request_id: str | None = None, detach: bool = False) -> bool:
+    def acquire(
+        self,
+        key: SessionKey,
+        seconds: float,
+        request_id: str | None = None,
+        detach: bool = False,
+        start: int = UNLIMITED,
+    ) -> Leased | None:
         turn = () if request_id is None else (request_id, int(detach))
-        return bool(self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), *turn))
+        leased = self._run(self._writing, "acquire", _path(key), _milliseconds(seconds), start, SLICE_BYTES, *turn)
+        return Leased(_found(leased[0]), leased[1]) if leased else None
 
     def start_turn(
         self, key: SessionKey, etag: str, run_id: str, turn: DetachedTurn, quota: ByteQuota, ttl_seconds: float
@@ -236,6 +246,10 @@ def _path(key: SessionKey) -> str:
 
 def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
+
+
+def _found(reply: list[Any] | None) -> Found | None:
+    return Found(_row(*reply[0]), *reply[1:]) if reply else None
 
 
 def _row(session_id: bytes, uid: bytes, etag: bytes, message_count: int, setup: bytes, state: bytes, size: int) -> Row:
