@@ -67,8 +67,9 @@ native-peer: $(LLAMA_CPP)
 bench: $(PACKAGE) .venv/.group-integration build/templates/.installed .venv/.group-bench $(GPU_WHEEL) build/exporters/genai/.installed build/openvino/.installed build/tools/.installed native-peer $(LLAMA_QUANTIZE)
 	$(BIN)/python -m tests.bench.run $(ARGS)
 
-generate = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto \
-	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+protoc = PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" $(GENERATOR)/bin/python -m grpc_tools.protoc -Iproto $(1)
+generate = $(call protoc,--python_out=$(1) --mypy_out=quiet:$(1) $(PROTOS)) \
+	&& $(call protoc,--grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) $(filter %_service.proto,$(PROTOS)))
 
 blocking_client = $(BIN)/python client/generate_blocking.py > $(1) && $(BIN)/ruff check --quiet --fix --unsafe-fixes $(1) \
 	&& $(BIN)/ruff format --quiet $(1)

@@ -1,4 +1,4 @@
-"""Builds the requests of the sync and asyncio clients."""
+"""Builds the requests of the blocking and asyncio clients."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 from google.protobuf import field_mask_pb2
 
 from warmturn.errors import invalid_field
-from warmturn.types import AnyMessage, Json, Labels, Message, PydanticModel, Schema, Settings, Tool, ToolCall, Ttl
+from warmturn.types import AnyMessage, Json, Message, PydanticModel, Schema, Settings, Tool, ToolCall, Ttl
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import model_service_pb2 as model_pb
 from warmturn.v1 import session_service_pb2 as pb
@@ -22,14 +22,7 @@ Item = TypeVar("Item")
 Text = str | Iterable[int]  # or its token ids
 
 _IMPORT_PIECE_BYTES = 1 << 18
-_MESSAGE_KEYS = (
-    "role",
-    "content",
-    "tool_calls",
-    "tool_call_id",
-    "reasoning_content",
-    "name",
-)  # no template shows a name
+_MESSAGE_KEYS = "role", "content", "tool_calls", "tool_call_id", "reasoning_content", "name"  # no template shows it
 
 
 def new_id() -> str:
@@ -37,123 +30,25 @@ def new_id() -> str:
 
 
 def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Built:
-    """Builds a protobuf message. Values that it cannot hold fail like those that the server refuses."""
+    """Builds a protobuf message from a caller's values. Those that it cannot hold fail as the server's refusals do."""
+    converted = {name: _CONVERTERS[name](value) if name in _CONVERTERS else value for name, value in fields.items()}
     try:
-        return kind(**fields)
+        return kind(**converted)
     except (TypeError, ValueError, OverflowError, AttributeError) as error:
-        if len(fields) > 1:  # protobuf does not say which field
-            for name, value in fields.items():
-                build(kind, prefix, **{name: value})
-        raise invalid_field(prefix + next(iter(fields)), str(error)) from error
+        for name, value in converted.items():  # protobuf does not say which field
+            try:
+                kind(**{name: value})
+            except (TypeError, ValueError, OverflowError, AttributeError):
+                raise invalid_field(prefix + name, str(error)) from error
+        raise
 
 
-def create(
-    session_id: str,
-    system_prompt: str,
-    messages: Iterable[AnyMessage],
-    tools: Iterable[Tool],
-    raw: bool,
-    ttl: Ttl | None,
-    labels: Labels | None,
-    settings: Settings,
-) -> pb.CreateSessionRequest:
-    return build(
-        pb.CreateSessionRequest,
-        session_id=session_id or new_id(),
-        system_prompt=system_prompt,
-        messages=_messages(messages),
-        tools=_tools(tools),
-        raw=raw,
-        labels=labels,
-        ttl=_ttl(ttl),
-        settings=_settings(settings),
-    )
-
-
-def generate(
-    session_id: str,
-    prompt: str,
-    messages: Iterable[AnyMessage],
-    tools: Iterable[Tool],
-    request_id: str,
-    etag: str,
-    settings: Settings,
-    **others: object,
-) -> pb.GenerateRequest:
-    return build(
-        pb.GenerateRequest,
-        session_id=session_id,
-        prompt=prompt,
-        messages=_messages(messages),
-        tools=_tools(tools),
-        request_id=request_id or new_id(),
-        etag=etag,
-        settings=_settings(settings),
-        **others,
-    )
-
-
-def update(
-    session_id: str,
-    system_prompt: str | None,
-    tools: Iterable[Tool] | None,
-    ttl: Ttl | None,
-    labels: Mapping[str, str | None] | None,
-    keep_history: bool,
-    etag: str,
-    settings: Settings,
-) -> pb.UpdateSessionRequest:
-    paths = [f"settings.{name}" for name in settings] + [f"labels.{key}" for key in labels or ()]
-    others = {"system_prompt": system_prompt, "tools": tools, "ttl": ttl}
-    paths += [name for name, value in others.items() if value is not None]
-    return build(
-        pb.UpdateSessionRequest,
-        session_id=session_id,
-        system_prompt=system_prompt,
-        settings=_settings(settings),
-        tools=_tools(tools or ()),
-        ttl=_ttl(ttl),
-        labels={key: value for key, value in (labels or {}).items() if value is not None},
-        keep_history=keep_history,
-        update_mask=field_mask_pb2.FieldMask(paths=paths),
-        etag=etag,
-    )
-
-
-def list_sessions(
-    labels: Labels | None, newest_first: bool, omit_system_prompts: bool, page_size: int
-) -> pb.ListSessionsRequest:
-    order = pb.SESSION_ORDER_LAST_UPDATED if newest_first else None
-    return build(
-        pb.ListSessionsRequest, labels=labels, order=order, omit_system_prompts=omit_system_prompts, page_size=page_size
-    )
-
-
-def watch(session_id: str, request_id: str, skip_token_count: int) -> pb.WatchTurnRequest:
-    if not request_id:  # after a broken stream, the running turn might be another
-        raise invalid_field("request_id", "is required: `info().running_turn` has the running turn's")
-    return build(pb.WatchTurnRequest, session_id=session_id, request_id=request_id, skip_token_count=skip_token_count)
-
-
-def append(session_id: str, messages: Iterable[AnyMessage], etag: str) -> pb.AppendMessagesRequest:
-    return build(pb.AppendMessagesRequest, session_id=session_id, messages=_messages(messages), etag=etag)
-
-
-def clear(session_id: str, include_system_prompt: bool, etag: str) -> pb.ClearSessionRequest:
-    return build(pb.ClearSessionRequest, session_id=session_id, include_system_prompt=include_system_prompt, etag=etag)
-
-
-def fork(session_id: str, new_session_id: str, keep_message_count: int | None) -> pb.ForkSessionRequest:
-    return build(
-        pb.ForkSessionRequest,
-        session_id=session_id,
-        new_session_id=new_session_id or new_id(),
-        keep_message_count=keep_message_count,
-    )
-
-
-def rewind(session_id: str, keep_message_count: int, etag: str) -> pb.RewindSessionRequest:
-    return build(pb.RewindSessionRequest, session_id=session_id, keep_message_count=keep_message_count, etag=etag)
+def update(labels: Mapping[str, str | None], settings: Settings, **fields: Any) -> dict[str, Any]:
+    """Returns an update's fields and mask: the settings and labels given, and other fields that are not None."""
+    paths = [f"settings.{name}" for name in settings] + [f"labels.{key}" for key in labels]
+    paths += [name for name in ("system_prompt", "tools", "ttl") if fields[name] is not None]
+    kept = {key: value for key, value in labels.items() if value is not None}
+    return {**fields, "labels": kept, "settings": settings, "update_mask": field_mask_pb2.FieldMask(paths=paths)}
 
 
 def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessionRequest], str]:
@@ -169,60 +64,18 @@ def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessi
     return itertools.chain([first], rest), session_id
 
 
-def chat(
-    kind: Callable[..., Built], messages: Iterable[AnyMessage], tools: Iterable[Tool], settings: Settings
-) -> Built:
-    return build(kind, messages=_messages(messages), tools=_tools(tools), settings=_seeded(settings))
-
-
-def complete(prompt: Text, settings: Settings) -> model_pb.CompleteRequest:
-    return build(model_pb.CompleteRequest, **_text(prompt), settings=_seeded(settings))
-
-
 def score(text: Text, context: Text, include_logits: bool = False) -> model_pb.ScoreRequest:
     first = {"context" if isinstance(context, str | bytes) else "context_token_ids": context}
-    return build(model_pb.ScoreRequest, **_text(text), **first, include_logits=include_logits)
-
-
-def _pooling(name: str | None) -> str | None:
-    return None if name is None else f"POOLING_{name}".upper()
+    return build(model_pb.ScoreRequest, **text_or_ids(text), **first, include_logits=include_logits)
 
 
 def embed(text: Text, pooling: str | None, normalize: bool) -> model_pb.EmbedRequest:
-    given = {"texts": [text]} if isinstance(text, str) else _text(text)
-    return build(model_pb.EmbedRequest, **given, pooling=_pooling(pooling), normalize=normalize)
+    given = {"texts": [text]} if isinstance(text, str) else text_or_ids(text)
+    return build(model_pb.EmbedRequest, **given, pooling=pooling, normalize=normalize)
 
 
-def embed_many(texts: Iterable[str], pooling: str | None, normalize: bool) -> model_pb.EmbedRequest:
-    texts = _listed("texts", texts)
-    return build(model_pb.EmbedRequest, texts=texts, pooling=_pooling(pooling), normalize=normalize)
-
-
-def tokenize(text: str, parse_control_tokens: bool, omit_start_token: bool) -> model_pb.TokenizeRequest:
-    return build(
-        model_pb.TokenizeRequest,
-        text=text,
-        parse_control_tokens=parse_control_tokens,
-        omit_start_token=omit_start_token,
-    )
-
-
-def tokenize_chat(
-    messages: Iterable[AnyMessage], tools: Iterable[Tool], options: Json | str | None
-) -> model_pb.TokenizeRequest:
-    return build(
-        model_pb.TokenizeRequest,
-        messages=_messages(messages),
-        tools=_tools(tools),
-        template_options=_json("template_options", options),
-    )
-
-
-def detokenize(token_ids: Iterable[int], include_special_tokens: bool) -> model_pb.DetokenizeRequest:
-    return build(model_pb.DetokenizeRequest, token_ids=token_ids, include_special_tokens=include_special_tokens)
-
-
-def _text(text: Text) -> dict[str, Any]:
+def text_or_ids(text: Text) -> dict[str, Any]:
+    """Returns a text, or its token ids, as the field of a request."""
     return {"text": text} if isinstance(text, str | bytes) else {"token_ids": text}
 
 
@@ -248,9 +101,9 @@ def _ttl(ttl: Ttl | None) -> timedelta | None:
         raise invalid_field("ttl", f"must be a timedelta or a number of seconds: {error}") from error
 
 
-def _seeded(settings: Settings) -> generation_pb2.Settings:
+def seeded(settings: Settings) -> Settings:
     """Returns settings that have a seed, so that a retry without a session gives the same reply."""
-    return _settings(settings if settings.get("seed") is not None else {**settings, "seed": secrets.randbits(53)})
+    return settings if settings.get("seed") is not None else {**settings, "seed": secrets.randbits(53)}
 
 
 def _settings(settings: Settings) -> generation_pb2.Settings:
@@ -275,7 +128,7 @@ def _each(field: str, items: Iterable[Item], kind: type[Item], form: str) -> Ite
         yield f"{field}[{index}].", item
 
 
-def _tools(tools: Iterable[Tool]) -> list[generation_pb2.Tool]:
+def _tools(tools: Iterable[Tool] | None) -> list[generation_pb2.Tool]:
     return [
         build(
             generation_pb2.Tool,
@@ -284,7 +137,7 @@ def _tools(tools: Iterable[Tool]) -> list[generation_pb2.Tool]:
             description=tool.description,
             parameters=_json(f"{prefix}parameters", tool.parameters),
         )
-        for prefix, tool in _each("tools", tools, Tool, "Tool(name, description, parameters)")
+        for prefix, tool in _each("tools", () if tools is None else tools, Tool, "Tool(name, description, parameters)")
     ]
 
 
@@ -332,3 +185,15 @@ def _from_dict(field: str, given: Json) -> Message:
         raise invalid_field(f"{field}.tool_calls", "must each have a function, with a name and arguments") from None
     role: Any = "system" if given.get("role") == "developer" else given.get("role")
     return Message(role, content, calls, given.get("tool_call_id") or "", given.get("reasoning_content") or "")
+
+
+# By the name of a request's field.
+_CONVERTERS: dict[str, Callable[[Any], object]] = {
+    "messages": _messages,
+    "tools": _tools,
+    "settings": _settings,
+    "ttl": _ttl,
+    "texts": lambda texts: _listed("texts", texts),
+    "template_options": lambda options: _json("template_options", options),
+    "pooling": lambda name: None if name is None else f"POOLING_{name}".upper(),
+}

@@ -1,4 +1,4 @@
-"""Reads the responses of the sync and asyncio clients."""
+"""Reads the responses of the blocking and asyncio clients."""
 
 import json
 import sys

@@ -9,7 +9,7 @@ import grpc
 
 from warmturn import _requests, _responses, errors
 from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
-from warmturn._requests import Text, build
+from warmturn._requests import Text, build, new_id, seeded, text_or_ids
 from warmturn._turn import Turn
 from warmturn.types import (
     AnyMessage,
@@ -29,7 +29,8 @@ from warmturn.types import (
     Tool,
     Ttl,
 )
-from warmturn.v1 import model_service_pb2, model_service_pb2_grpc, session_service_pb2_grpc
+from warmturn.v1 import model_service_pb2 as model_pb
+from warmturn.v1 import model_service_pb2_grpc, session_service_pb2_grpc
 from warmturn.v1 import session_service_pb2 as pb
 
 
@@ -74,7 +75,7 @@ class Client:
 
     def get_model(self) -> ModelInfo:
         """Returns the served model's name, limits and abilities."""
-        return _responses.model_info(self._call(self._model.GetModel, model_service_pb2.GetModelRequest()))
+        return _responses.model_info(self._call(self._model.GetModel, model_pb.GetModelRequest()))
 
     def create_session(
         self,
@@ -89,13 +90,16 @@ class Client:
         **settings: Unpack[Settings],
     ) -> "Session":
         """Creates a session. A `raw` one uses no chat template: the model continues its joined texts."""
-        request = _requests.create(session_id, system_prompt, messages, tools, raw, ttl, labels, settings)
-        return self._add(self._sessions.CreateSession, request, Session(self, request.session_id), not session_id)
+        session = Session(self, session_id or new_id())
+        given = {"system_prompt": system_prompt, "messages": messages, "tools": tools, "settings": settings}
+        request = build(pb.CreateSessionRequest, session_id=session.id, raw=raw, ttl=ttl, labels=labels, **given)
+        return self._add(self._sessions.CreateSession, request, session, not session_id)
 
     def import_session(self, data: bytes, *, session_id: str = "") -> "Session":
         """Creates a session from an export. With no `session_id`, it keeps the id that it had."""
         pieces, routing_key = _requests.import_pieces(data, session_id)
-        response = self._call(self._sessions.ImportSession, pieces, self._link.attempts(routing_key, is_safe=False))
+        attempts = self._link.attempts(routing_key, is_safe=False)
+        response = self._call(self._sessions.ImportSession, pieces, attempts)
         session = Session(self, response.session.id)
         session.imported = _responses.import_report(response)
         return session
@@ -113,7 +117,9 @@ class Client:
         page_size: int = 0,
     ) -> Iterator[SessionInfo]:
         """Yields the sessions that have all of `labels`, by id or by their last change."""
-        request = _requests.list_sessions(labels, newest_first, omit_system_prompts, page_size)
+        form = {"omit_system_prompts": omit_system_prompts, "page_size": page_size}
+        order = pb.SESSION_ORDER_LAST_UPDATED if newest_first else None
+        request = build(pb.ListSessionsRequest, labels=labels, order=order, **form)
         for page in self._pages(self._sessions.ListSessions, request):
             for session in page.sessions:
                 yield _responses.session_info(session)
@@ -132,25 +138,25 @@ class Client:
         **settings: Unpack[Settings],
     ) -> Turn:
         """Streams the reply to a whole conversation, and keeps nothing."""
-        request = _requests.chat(model_service_pb2.ChatRequest, messages, tools, settings)
+        request = build(model_pb.ChatRequest, messages=messages, tools=tools, settings=seeded(settings))
         return Turn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     def chat_once(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
     ) -> Reply:
         """Returns the whole reply to a conversation, and keeps nothing."""
-        request = _requests.chat(model_service_pb2.ChatOnceRequest, messages, tools, settings)
+        request = build(model_pb.ChatOnceRequest, messages=messages, tools=tools, settings=seeded(settings))
         return _responses.reply(self._call(self._model.ChatOnce, request))
 
     def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> Turn:
         """Continues a text or token ids, with no chat template."""
-        return Turn(
-            partial(self._model.Complete, _requests.complete(prompt, settings)), self._link.attempts(timeout=timeout)
-        )
+        request = build(model_pb.CompleteRequest, **text_or_ids(prompt), settings=seeded(settings))
+        return Turn(partial(self._model.Complete, request), self._link.attempts(timeout=timeout))
 
     def score(self, text: Text, *, context: Text = "") -> Score:
         """Returns each token's log-probability. A `context` comes first and is not scored."""
-        return _responses.score(list(self._stream(self._model.Score, _requests.score(text, context))))
+        parts = self._stream(self._model.Score, _requests.score(text, context))
+        return _responses.score(list(parts))
 
     def logits(self, text: Text, *, context: Text = "") -> Iterator[ScoredToken]:
         """Yields each token with its logits. The server computes them as they are read."""
@@ -165,7 +171,7 @@ class Client:
         self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
     ) -> list[list[float]]:
         """Returns a vector for each text, computed in one batch."""
-        return self._vectors(_requests.embed_many(texts, pooling, normalize))
+        return self._vectors(build(model_pb.EmbedRequest, texts=texts, pooling=pooling, normalize=normalize))
 
     def embed_tokens(self, text: Text, *, normalize: bool = False) -> list[list[float]]:
         """Returns a vector for each token."""
@@ -173,22 +179,23 @@ class Client:
 
     def tokenize(self, text: str, *, parse_control_tokens: bool = False, omit_start_token: bool = False) -> list[int]:
         """Returns a text's token ids."""
-        request = _requests.tokenize(text, parse_control_tokens, omit_start_token)
-        return list((self._call(self._model.Tokenize, request)).token_ids)
+        return self._ids(text=text, parse_control_tokens=parse_control_tokens, omit_start_token=omit_start_token)
 
     def tokenize_chat(
         self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
     ) -> list[int]:
         """Returns the token ids of the prompt that `chat` would build."""
-        request = _requests.tokenize_chat(messages, tools, template_options)
-        return list((self._call(self._model.Tokenize, request)).token_ids)
+        return self._ids(messages=messages, tools=tools, template_options=template_options)
 
     def detokenize(self, token_ids: Iterable[int], *, include_special_tokens: bool = False) -> str:
         """Returns the text of token ids."""
-        request = _requests.detokenize(token_ids, include_special_tokens)
+        request = build(model_pb.DetokenizeRequest, token_ids=token_ids, include_special_tokens=include_special_tokens)
         return str((self._call(self._model.Detokenize, request)).text)
 
-    def _vectors(self, request: model_service_pb2.EmbedRequest) -> list[list[float]]:
+    def _ids(self, **fields: object) -> list[int]:
+        return list((self._call(self._model.Tokenize, build(model_pb.TokenizeRequest, **fields))).token_ids)
+
+    def _vectors(self, request: model_pb.EmbedRequest) -> list[list[float]]:
         return _responses.vectors(list(self._stream(self._model.Embed, request)))
 
     def _stream(self, method: Any, request: Any, routing_key: str = "") -> Iterator[Any]:
@@ -257,43 +264,27 @@ class Session:
         `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
         the assistant's last message. With `detach`, the turn runs on by itself once its first event has been read.
         """
-        request = _requests.generate(
-            self.id,
-            prompt,
-            messages,
-            tools,
-            request_id,
-            etag,
-            settings,
-            context=context,
-            keep_message_count=keep_message_count,
-            continue_reply=continue_reply,
-            detach=detach,
-        )
-        return Turn(
-            partial(self._stub.Generate, request),
-            self._client._link.attempts(self._routing_key, timeout),
-            request.request_id,
-        )
+        request_id = request_id or new_id()
+        given = {"prompt": prompt, "messages": messages, "tools": tools, "context": context, "settings": settings}
+        edits = {"keep_message_count": keep_message_count, "continue_reply": continue_reply, "etag": etag}
+        request = build(pb.GenerateRequest, session_id=self.id, request_id=request_id, detach=detach, **given, **edits)
+        return Turn(partial(self._stub.Generate, request), self._attempts(timeout), request_id)
 
     def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> Turn:
         """Follows a detached turn, or replays a finished one. The result has only what follows the skipped tokens."""
-        request = _requests.watch(self.id, request_id, skip_token_count)
-        return Turn(
-            partial(self._stub.WatchTurn, request),
-            self._client._link.attempts(self._routing_key, timeout),
-            request_id,
-            partial(request.ClearField, "skip_token_count") if skip_token_count else None,
-        )
+        if not request_id:  # after a broken stream, the running turn might be another
+            raise errors.invalid_field("request_id", "is required: `info().running_turn` has the running turn's")
+        request = self._request("WatchTurn", request_id=request_id, skip_token_count=skip_token_count)
+        skip_none = partial(request.ClearField, "skip_token_count") if skip_token_count else None
+        return Turn(partial(self._stub.WatchTurn, request), self._attempts(timeout), request_id, skip_none)
 
     def warm(self) -> None:
         """Has the server start on the session's cache, as when its user begins to type. Returns at once."""
-        request = build(pb.WarmSessionRequest, session_id=self.id)
-        self._client._call(self._stub.WarmSession, request, self._client._link.attempts(self._routing_key))
+        self._call("WarmSession", self._attempts())
 
     def info(self) -> SessionInfo:
         """Returns the session's settings, labels and counts."""
-        return self._info_from(self._stub.GetSession, build(pb.GetSessionRequest, session_id=self.id), is_safe=True)
+        return self._info_in(self._call("GetSession", self._attempts()))
 
     def messages(self, *, page_size: int = 0) -> Iterator[Message]:
         """Yields the session's messages, oldest first."""
@@ -310,7 +301,7 @@ class Session:
 
     def append(self, *messages: AnyMessage, etag: str = "") -> SessionInfo:
         """Adds messages without generating a reply."""
-        return self._info_from(self._stub.AppendMessages, _requests.append(self.id, messages, etag))
+        return self._change("AppendMessages", messages=messages, etag=etag)
 
     def update(
         self,
@@ -327,30 +318,27 @@ class Session:
 
         A new system prompt clears the history, unless `keep_history` is set.
         """
-        return self._info_from(
-            self._stub.UpdateSession,
-            _requests.update(self.id, system_prompt, tools, ttl, labels, keep_history, etag, settings),
-        )
+        changes = _requests.update(labels or {}, settings, system_prompt=system_prompt, tools=tools, ttl=ttl)
+        return self._change("UpdateSession", keep_history=keep_history, etag=etag, **changes)
 
     def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         """Forgets the history, and keeps the settings."""
-        return self._info_from(self._stub.ClearSession, _requests.clear(self.id, include_system_prompt, etag))
+        return self._change("ClearSession", include_system_prompt=include_system_prompt, etag=etag)
 
     def rewind(self, keep_message_count: int, *, etag: str = "") -> SessionInfo:
         """Removes the later messages. To replace them, `generate` takes the same count."""
-        return self._info_from(self._stub.RewindSession, _requests.rewind(self.id, keep_message_count, etag))
+        return self._change("RewindSession", keep_message_count=keep_message_count, etag=etag)
 
     def fork(self, new_session_id: str = "", *, keep_message_count: int | None = None) -> "Session":
         """Copies the session, or its first `keep_message_count` messages. The copy shares its cache."""
-        request = _requests.fork(self.id, new_session_id, keep_message_count)
-        fork = Session(self._client, request.new_session_id, self._routing_key)
+        fork = Session(self._client, new_session_id or new_id(), self._routing_key)
+        request = self._request("ForkSession", new_session_id=fork.id, keep_message_count=keep_message_count)
         return self._client._add(self._stub.ForkSession, request, fork, not new_session_id)
 
     def cancel_turn(self, request_id: str = "") -> bool:
         """Stops the running turn, and keeps its reply so far. Returns whether there was one."""
-        request = build(pb.CancelTurnRequest, session_id=self.id, request_id=request_id)
-        attempts = self._client._link.attempts(self._routing_key, is_safe=bool(request_id))
-        return bool((self._client._call(self._stub.CancelTurn, request, attempts)).cancelled)
+        attempts = self._attempts(is_safe=bool(request_id))
+        return bool((self._call("CancelTurn", attempts, request_id=request_id)).cancelled)
 
     def export(self, *, include_cache: bool = False) -> bytes:
         """Returns the session as bytes that `import_session` takes."""
@@ -360,16 +348,24 @@ class Session:
 
     def delete(self, *, etag: str = "") -> None:
         """Deletes the session and its caches."""
-        request = build(pb.DeleteSessionRequest, session_id=self.id, etag=etag)
-        attempts = self._client._link.attempts(self._routing_key)
         try:
-            self._client._call(self._stub.DeleteSession, request, attempts)
+            self._call("DeleteSession", attempts := self._attempts(), etag=etag)
         except errors.SessionNotFoundError:
             if not attempts.was_cut:  # or else an earlier attempt deleted it
                 raise
 
-    def _info_from(self, method: Any, request: Any, *, is_safe: bool = False) -> SessionInfo:
-        attempts = self._client._link.attempts(self._routing_key, is_safe=is_safe)
-        info = _responses.session_info((self._client._call(method, request, attempts)).session)
-        self._routing_key = info.routing_key
+    def _attempts(self, timeout: float | None = None, *, is_safe: bool = True) -> Attempts:
+        return self._client._link.attempts(self._routing_key, timeout, is_safe=is_safe)
+
+    def _request(self, rpc: str, **fields: object) -> Any:
+        return build(getattr(pb, f"{rpc}Request"), session_id=self.id, **fields)
+
+    def _call(self, rpc: str, attempts: Attempts, **fields: object) -> Any:
+        return self._client._call(getattr(self._stub, rpc), self._request(rpc, **fields), attempts)
+
+    def _change(self, rpc: str, **fields: object) -> SessionInfo:
+        return self._info_in(self._call(rpc, self._attempts(is_safe=False), **fields))
+
+    def _info_in(self, response: Any) -> SessionInfo:
+        self._routing_key = (info := _responses.session_info(response.session)).routing_key
         return info

@@ -7,11 +7,17 @@ import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
+_BY_REASON: dict[str, type["WarmturnError"]] = {}
+
 
 class WarmturnError(Exception):
     """Any failed call. `metadata` holds the details that errors.proto lists for the reason."""
 
     reason: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, reason: str | None = None) -> None:
+        if reason:
+            cls.reason, _BY_REASON[reason] = reason, cls
 
     def __init__(
         self,
@@ -26,128 +32,96 @@ class WarmturnError(Exception):
         self.retry_after = retry_after  # seconds, where the server suggests a retry
 
 
-class InvalidFieldError(WarmturnError):
+class InvalidFieldError(WarmturnError, reason="INVALID_FIELD"):
     """A field of the request is invalid. `metadata["field"]` names it."""
 
-    reason = "INVALID_FIELD"
 
-
-class TemplateRejectedError(WarmturnError):
+class TemplateRejectedError(WarmturnError, reason="TEMPLATE_REJECTED"):
     """The model's chat template refused the conversation."""
 
-    reason = "TEMPLATE_REJECTED"
 
-
-class NoChatTemplateError(WarmturnError):
+class NoChatTemplateError(WarmturnError, reason="NO_CHAT_TEMPLATE"):
     """The model can only continue plain text."""
 
-    reason = "NO_CHAT_TEMPLATE"
 
-
-class ToolsUnsupportedError(WarmturnError):
+class ToolsUnsupportedError(WarmturnError, reason="TOOLS_UNSUPPORTED"):
     """The model's chat template ignores tools, or has a call format that the server cannot read."""
 
-    reason = "TOOLS_UNSUPPORTED"
 
-
-class NoHiddenStatesError(WarmturnError):
+class NoHiddenStatesError(WarmturnError, reason="NO_HIDDEN_STATES"):
     """The model's graph cannot give embeddings."""
 
-    reason = "NO_HIDDEN_STATES"
+
+class SessionNotFoundError(WarmturnError, reason="SESSION_NOT_FOUND"):
+    """The session was never created, was deleted, or has expired."""
 
 
-class SessionNotFoundError(WarmturnError):
-    reason = "SESSION_NOT_FOUND"
-
-
-class TurnNotFoundError(WarmturnError):
+class TurnNotFoundError(WarmturnError, reason="TURN_NOT_FOUND"):
     """The session has no such turn, running or committed."""
 
-    reason = "TURN_NOT_FOUND"
+
+class SessionExistsError(WarmturnError, reason="SESSION_EXISTS"):
+    """The new session's id is taken."""
 
 
-class SessionExistsError(WarmturnError):
-    reason = "SESSION_EXISTS"
-
-
-class SessionBusyError(WarmturnError):
+class SessionBusyError(WarmturnError, reason="SESSION_BUSY"):
     """Another call is changing the session."""
 
-    reason = "SESSION_BUSY"
+
+class StaleEtagError(WarmturnError, reason="STALE_ETAG"):
+    """The session has changed since the `etag` was read."""
 
 
-class StaleEtagError(WarmturnError):
-    reason = "STALE_ETAG"
-
-
-class ContextExceededError(WarmturnError):
+class ContextExceededError(WarmturnError, reason="CONTEXT_EXCEEDED"):
     """The conversation leaves no room for a reply."""
 
-    reason = "CONTEXT_EXCEEDED"
 
-
-class KvBudgetExceededError(WarmturnError):
+class KvBudgetExceededError(WarmturnError, reason="KV_BUDGET_EXCEEDED"):
     """The prompt alone is larger than the server's KV budget."""
 
-    reason = "KV_BUDGET_EXCEEDED"
 
-
-class SchemaViolatedError(WarmturnError):
+class SchemaViolatedError(WarmturnError, reason="SCHEMA_VIOLATED"):
     """The model's reply, or a tool call in it, breaks the schema that `metadata["field"]` names."""
 
-    reason = "SCHEMA_VIOLATED"
+
+class QueueFullError(WarmturnError, reason="QUEUE_FULL"):
+    """The server, or the tenant's share of it, is full. Wait for `retry_after`."""
 
 
-class QueueFullError(WarmturnError):
-    reason = "QUEUE_FULL"
+class SessionLimitError(WarmturnError, reason="SESSION_LIMIT"):
+    """The store or the tenant has as many sessions as it may."""
 
 
-class SessionLimitError(WarmturnError):
-    reason = "SESSION_LIMIT"
-
-
-class QuotaExceededError(WarmturnError):
+class QuotaExceededError(WarmturnError, reason="QUOTA_EXCEEDED"):
     """The tenant is over a quota. `metadata["quota"]` names it."""
 
-    reason = "QUOTA_EXCEEDED"
 
-
-class SessionTooLargeError(WarmturnError):
+class SessionTooLargeError(WarmturnError, reason="SESSION_TOO_LARGE"):
     """The session would be over the server's --max-session-size."""
 
-    reason = "SESSION_TOO_LARGE"
 
-
-class UnauthenticatedError(WarmturnError):
+class UnauthenticatedError(WarmturnError, reason="UNAUTHENTICATED"):
     """The API key is missing or unknown."""
 
-    reason = "UNAUTHENTICATED"
 
-
-class InternalError(WarmturnError):
-    reason = "INTERNAL"
+class InternalError(WarmturnError, reason="INTERNAL"):
+    """The server failed. Its log has the details."""
 
 
 class UnavailableError(WarmturnError):
     """The server cannot be reached, or went away."""
 
 
-class StoreUnavailableError(UnavailableError):
+class StoreUnavailableError(UnavailableError, reason="STORE_UNAVAILABLE"):
     """The server cannot reach its session store."""
 
-    reason = "STORE_UNAVAILABLE"
 
-
-class StoreFullError(WarmturnError):
+class StoreFullError(WarmturnError, reason="STORE_FULL"):
     """The session store's disk or memory is full."""
 
-    reason = "STORE_FULL"
 
-
-class ReplyRestartedError(WarmturnError):
+class ReplyRestartedError(WarmturnError, reason="REPLY_RESTARTED"):
     """A stream broke, and its retry differs from what was read. Reading on gives the new reply from its start."""
-
-    reason = "REPLY_RESTARTED"
 
 
 class DeadlineExceededError(WarmturnError):
@@ -162,8 +136,6 @@ class CancelledError(WarmturnError):
     """The turn was cancelled, or the client closed."""
 
 
-_KINDS: list[type[WarmturnError]] = [*WarmturnError.__subclasses__(), StoreUnavailableError]
-_BY_REASON = {error.reason: error for error in _KINDS if error.reason}
 _BY_CODE: dict[grpc.StatusCode, type[WarmturnError]] = {
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,

@@ -65,6 +65,8 @@ class Tls:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Schema | None = None  # a JSON Schema for the object of arguments
@@ -72,6 +74,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The model's call of a tool."""
+
     name: str
     arguments: Json = field(default_factory=dict)
     id: str = ""
@@ -83,6 +87,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation."""
+
     role: Role
     text: str
     tool_calls: Sequence[ToolCall] = ()
@@ -95,6 +101,8 @@ AnyMessage = Message | Json  # or {"role": ..., "content": ...}, as in OpenAI's 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A token, and its log-probability at one position."""
+
     id: int
     text: str
     logprob: float
@@ -102,12 +110,16 @@ class Candidate:
 
 @dataclass(frozen=True)
 class TokenLogprobs:
+    """The token that was chosen at one position, and the likeliest ones."""
+
     chosen: Candidate
     top: tuple[Candidate, ...]  # best first
 
 
 @dataclass(frozen=True)
 class Token:
+    """The next piece of a reply. It may have several tokens."""
+
     text: str
     ids: tuple[int, ...]
     logprobs: tuple[TokenLogprobs, ...] = ()  # one for each id, under `top_logprobs`
@@ -115,6 +127,8 @@ class Token:
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next piece of the model's reasoning."""
+
     text: str
 
 
@@ -152,6 +166,8 @@ class CacheMiss(StrEnum):
 
 @dataclass(frozen=True)
 class Usage:
+    """A turn's token counts. The cached ones are part of the prompt's."""
+
     prompt_token_count: int
     cached_token_count: int
     generated_token_count: int
@@ -168,6 +184,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Finish:
+    """How a turn ended."""
+
     reason: FinishReason
     usage: Usage
     timings: Timings
@@ -188,6 +206,8 @@ class Finish:
 
 @dataclass(frozen=True)
 class Reply:
+    """A whole reply."""
+
     text: str
     ids: tuple[int, ...]
     finish: Finish
@@ -203,6 +223,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class Score:
+    """How likely the model finds a text."""
+
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]  # of each token. Without a context, the first has none
     perplexity: float | None  # None if there are no `logprobs`
@@ -212,6 +234,8 @@ class Score:
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """One token of a text, with the model's logits after it."""
+
     id: int
     logprob: float | None  # None for the first token
     logits: "array[float]"  # for the token that follows
@@ -219,6 +243,8 @@ class ScoredToken:
 
 @dataclass(frozen=True)
 class StoredMessage:
+    """A message, with what the server has recorded about it."""
+
     message: Message
     id: str
     create_time: datetime | None  # None if an older release stored it
@@ -238,6 +264,8 @@ class RunningTurn:
 
 @dataclass(frozen=True)
 class SessionInfo:
+    """A session without its messages."""
+
     id: str
     etag: str
     system_prompt: str
@@ -257,12 +285,16 @@ class SessionInfo:
 
 @dataclass(frozen=True)
 class ImportReport:
+    """What became of the cache in an imported file."""
+
     cached_token_count: int
     cache_miss: CacheMiss | None  # why the file's cache was left out
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The served model, and its limits."""
+
     name: str
     context_length: int
     device: str
