@@ -16,7 +16,7 @@ from pathlib import Path
 
 from tests.support.models import write_tiny_model
 from tests.support.programs import ROOT
-from tests.support.releases import RELEASES
+from tests.support.releases import RELEASES, chart_of_release
 
 CHART = "deploy/helm/warmturn"
 # Sets the pod's interface down. Unlike a kill, that closes no socket, just as when its node dies.
@@ -128,8 +128,6 @@ def _run(*command, given=None):
 
 
 def check(cluster, options, folder):
-    _run("git", "-C", ROOT, "archive", f"--output={folder}/release.tar", RELEASES[-1], CHART)
-    _run("tar", "-C", folder, "-xf", folder / "release.tar")
     cluster.kubectl("create", "configmap", "tiny", f"--from-file={write_tiny_model(folder / 'tiny')}")
     # On one node every pod can mount it.
     claim = {"accessModes": [options.access_mode], "resources": {"requests": {"storage": "1Gi"}}}
@@ -141,10 +139,17 @@ def check(cluster, options, folder):
         )
 
     with cluster.stage(f"Installing {RELEASES[-1]}"):
-        cluster.install(folder / CHART, options.release_image)
+        cluster.install(chart_of_release(RELEASES[-1], folder), options.release_image)
         cluster.start_load()
-    with cluster.stage("Upgrading"):
+    with cluster.stage("Upgrading to the new store format"):
+        cluster.kubectl("exec", "load", "--", "touch", "/tmp/pause")
+        cluster.progress(lambda now: now["is_paused"])
+        cluster.kubectl("delete", "statefulset", "warmturn", "--cascade=foreground")
         install(2)
+        cluster.kubectl("exec", "load", "--", "rm", "/tmp/pause")
+    with cluster.stage("Replacing the pods one at a time"):
+        cluster.kubectl("rollout", "restart", "statefulset/warmturn")
+        cluster.wait_until_settled()
     for count in (1, 3):
         with cluster.stage(f"Scaling to {count}"):
             install(count)

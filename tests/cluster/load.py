@@ -14,9 +14,10 @@ NUM_SESSIONS = 6
 # The tiny model then writes a letter for each token, for long enough that some turn is always open.
 SETTINGS = {"token_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 50), "max_tokens": 100, "temperature": 1}
 TURNS_IN_A_SESSION = 20
-STOP_FILE = Path("/tmp/stop")
+STOP_FILE, PAUSE_FILE = Path("/tmp/stop"), Path("/tmp/pause")
 
 turns, sources, failures, longest = [0] * NUM_SESSIONS, Counter(), [], [0.0]
+paused = set()
 
 
 def talk(number):
@@ -32,6 +33,10 @@ def talk(number):
                     turns[number] += 1
                     sources[reply.finish.cache_source] += 1
                     time.sleep(0.3)
+                    while PAUSE_FILE.exists():
+                        paused.add(number)
+                        time.sleep(0.3)
+                    paused.discard(number)
                 if [message.text for message in session.messages()] != said:
                     failures.append(f"session {session.id} does not hold each turn once")
             except Exception as error:
@@ -48,4 +53,4 @@ if __name__ == "__main__":
         time.sleep(1)
         is_running = any(thread.is_alive() for thread in threads)
         progress = {"turns": turns, "sources": sources, "failures": failures[:9], "longest": round(max(longest), 1)}
-        print(json.dumps({**progress, "is_running": is_running}), flush=True)
+        print(json.dumps({**progress, "is_running": is_running, "is_paused": len(paused) == NUM_SESSIONS}), flush=True)

@@ -11,6 +11,8 @@ import pytest
 from tests.deploy.chart import CHART, helm_template, render
 from tests.support.certificates import Authority
 from tests.support.programs import eventually, free_port, program
+from tests.support.releases import chart_of_release
+from warmturn_server.sessions.store.interface import FORMAT_VERSION
 
 pytestmark = pytest.mark.integration
 
@@ -164,6 +166,23 @@ def test_an_upgrade_keeps_the_secrets_that_the_install_made(cluster):
 
     assert "api-key" in (first := secrets())
     assert secrets("--set=replicaCount=3,image.tag=newer") == first
+
+
+@pytest.mark.parametrize("store", ["bundled", "embedded"])
+def test_an_upgrade_to_another_store_format_waits_until_the_older_servers_have_stopped(cluster, tmp_path, store):
+    def upgrade(chart):
+        return cluster("helm", "upgrade", "--install", store, chart, f"--set=store.type={store},replicaCount=1")
+
+    assert upgrade(chart_of_release("7c00b82", tmp_path)).returncode == 0
+    # The one replica that has an embedded store stops before the next starts.
+    if store != "embedded":
+        refused = upgrade(CHART)
+        assert refused.returncode != 0
+        assert f"to format {FORMAT_VERSION}" in refused.stderr
+        assert f"delete statefulset {store}-warmturn" in refused.stderr
+        assert cluster("kubectl", "delete", "statefulset", f"{store}-warmturn").returncode == 0
+    for _ in range(2):
+        assert (result := upgrade(CHART)).returncode == 0, result.stderr
 
 
 def test_profiles_ask_for_their_resources_and_time_to_drain():

@@ -10,6 +10,13 @@ from tests.support.programs import ROOT
 RELEASES = ["ffb2aca", "7c00b82"]
 
 
+def chart_of_release(commit, folder):
+    """Unpacks a release's Helm chart under `folder`, and returns its path."""
+    archive = subprocess.check_output(["git", "archive", commit, "deploy/helm"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder / "deploy/helm/warmturn"
+
+
 def install_release(commit, folder):
     """Installs a release into `folder`, and returns the environment in which Python runs it instead of this code."""
     command = ["git", "rev-parse", "--verify", f"{commit}^{{commit}}"]

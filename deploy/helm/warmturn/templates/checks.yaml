@@ -42,3 +42,11 @@
 {{- fail "Istio cannot read the routing key inside TLS: leave tls.enabled off, and let the mesh's mutual TLS encrypt" }}
 {{- end }}
 {{- end }}
+
+{{- /* In a rolling update, the first new pod would migrate the store while the older ones still take calls. */}}
+{{- $name := include "warmturn.name" . }}
+{{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $format := index .Chart.Annotations "warmturn/store-format" }}
+{{- if and $running (ne .Values.store.type "embedded") (ne $format (dig "metadata" "annotations" "warmturn/store-format" "" $running)) }}
+{{- fail (printf "this version moves the session store to format %s, which the running servers cannot use. Back up the store, stop them with `kubectl -n %s delete statefulset %s --cascade=foreground`, and upgrade again" $format .Release.Namespace $name) }}
+{{- end }}

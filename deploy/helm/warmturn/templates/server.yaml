@@ -13,6 +13,8 @@ kind: StatefulSet
 metadata:
   name: {{ $name }}
   labels: {{- include "warmturn.labels" $component | nindent 4 }}
+  annotations:
+    warmturn/store-format: {{ index .Chart.Annotations "warmturn/store-format" | quote }}
 spec:
   serviceName: {{ $name }}-pods
   {{- if not .Values.autoscaling.enabled }}
