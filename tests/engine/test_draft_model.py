@@ -14,7 +14,7 @@ from tests.support.metrics import metric
 from tests.support.models import NUM_TOKENS, sentencepiece_tokenizer, write_tiny_model
 from tests.support.programs import free_port
 from tests.support.server import Server, run_server_command
-from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, StepPlan, StepTimes
+from warmturn_server.engine.draft_policy import Acceptance, Candidate, DraftPolicy, StepPlan, StepTimes
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.runtime.cuda.runner import GpuOptions
@@ -184,10 +184,10 @@ def test_a_draft_model_that_is_full_or_fails_costs_no_reply(model, similar, capl
 )
 def test_the_policy_takes_the_rows_that_pay(row_seconds, chances, expected):
     policy = DraftPolicy(StepTimes([1, 2], [1, 1 + row_seconds]), StepTimes([1, 2], [0.05, 0.051]), 8, 24)
-    assert policy.choose(StepPlan(0, 0), [Prospect(1, p, 9) for p in chances], needs_first_rows=True) == expected
+    assert policy.choose(StepPlan(0, 0), [Candidate(1, p, 9) for p in chances], needs_first_rows=True) == expected
 
 
-def test_acceptance_learns_from_doubt_and_forgets_while_idle():
+def test_acceptance_learns_from_uncertainty_and_forgets_while_idle():
     acceptance = Acceptance()
     for _ in range(50):
         acceptance.observe(0.05, True)

@@ -6,7 +6,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
-from warmturn_server.engine.draft_policy import Acceptance, DraftPolicy, Prospect, StepPlan
+from warmturn_server.engine.draft_policy import Acceptance, Candidate, DraftPolicy, StepPlan
 from warmturn_server.engine.request import Request
 from warmturn_server.engine.sampling import Sampler, SamplingParams, log_normalizer
 from warmturn_server.engine.speculation import Proposer
@@ -34,10 +34,10 @@ class _Reply:
     cache_hit: CacheHit = field(default_factory=CacheHit)
     acceptance: Acceptance = field(default_factory=Acceptance)
     cache: SequenceCache | None = None
-    # The latest draft: where it starts, its tokens, and the doubt of each.
+    # The latest draft: where it starts, its tokens, and the uncertainty of each.
     start: int = 0
     draft: list[int] = field(default_factory=list)
-    doubts: list[float | None] = field(default_factory=list)
+    uncertainties: list[float | None] = field(default_factory=list)
 
     @property
     def prompt(self) -> Prompt:
@@ -103,8 +103,10 @@ class DraftModelProposer(Proposer):
             if is_decoding:
                 reply.acceptance.observe_idle_step()
             return
-        for drafted, doubt, actual in zip(reply.draft, reply.doubts, reply.token_ids[reply.start :], strict=False):
-            reply.acceptance.observe(doubt, drafted == actual)
+        for drafted, uncertainty, actual in zip(
+            reply.draft, reply.uncertainties, reply.token_ids[reply.start :], strict=False
+        ):
+            reply.acceptance.observe(uncertainty, drafted == actual)
             if drafted != actual:
                 break
         self._drop_rejected(reply)
@@ -113,19 +115,19 @@ class DraftModelProposer(Proposer):
         if reply.cache and reply.draft:
             length = reply.start + common_length(reply.draft, reply.token_ids[reply.start :])
             self.caches.rewind(reply.cache, min(length, len(reply.token_ids) - 1))
-        reply.draft, reply.doubts = [], []
+        reply.draft, reply.uncertainties = [], []
 
     def _worth_drafting_for(self, batch: Mapping[Request, ScheduledTokens]) -> list[Request]:
         """Returns the requests that would get drafts if all were decoding. The others cost the draft model nothing."""
         requests = [request for request in batch if request.is_reply]
         if not 0 < len(requests) <= self.most_replies:
             return []
-        prospects = []
+        candidates = []
         for request in requests:
             acceptance = self._replies[request].acceptance if request in self._replies else Acceptance()
             room = 0 if request in self._failed else max(0, self.runner.max_length - len(request.token_ids))
-            prospects.append(Prospect(1, acceptance.chance(), 1 + min(room, self.policy.most_draft_tokens)))
-        counts = self.policy.choose(StepPlan(0, 0), prospects, needs_first_rows=True)
+            candidates.append(Candidate(1, acceptance.chance(), 1 + min(room, self.policy.most_draft_tokens)))
+        counts = self.policy.choose(StepPlan(0, 0), candidates, needs_first_rows=True)
         return [request for request, count in zip(requests, counts, strict=True) if count > 1]
 
     def _catch_up(self, requests: Sequence[Request], num_rows: int) -> list[Request]:
@@ -165,32 +167,35 @@ class DraftModelProposer(Proposer):
         return cache if self.caches.extend(cache, length) else None
 
     def _draft(self, room: Mapping[Request, int], num_rows: int) -> dict[Request, list[int]]:
-        """Adds a token to each draft in every run of the draft model, for as long as the policy finds that worth it."""
+        """Adds a token to each draft in every run of the draft model, for as long as the policy finds that it pays."""
         step = StepPlan(num_rows - len(room), num_rows - len(room))
         drafts: dict[Request, list[int]] = {}
-        worths = dict.fromkeys(room, 1.0)  # of each reply's newest row, which at first is that of its last token
+        survivals = dict.fromkeys(room, 1.0)  # of each reply's newest row, which at first is that of its last token
         needs_first_rows = True
-        while worths:
-            prospects = [self._prospect(request, worth, room[request]) for request, worth in worths.items()]
-            counts, going_on = self.policy.choose(step, prospects, needs_first_rows=needs_first_rows), {}
-            for (request, worth), count in zip(worths.items(), counts, strict=True):
+        while survivals:
+            candidates = [self._candidate(request, survival, room[request]) for request, survival in survivals.items()]
+            counts, going_on = self.policy.choose(step, candidates, needs_first_rows=needs_first_rows), {}
+            for (request, survival), count in zip(survivals.items(), counts, strict=True):
                 reply = self._replies[request]
                 if count:
-                    step.num_rows, step.num_tokens = step.num_rows + 1, step.num_tokens + worth
+                    step.num_rows, step.num_tokens = step.num_rows + 1, step.num_tokens + survival
                     drafts[request] = list(reply.draft)
                 length = len(reply.token_ids) + len(reply.draft)
                 if count > 1 and reply.cache and self.caches.extend(reply.cache, length):
                     going_on[request] = reply
             if going_on:
                 step.seconds += self._add_tokens(list(going_on.values()))
-            worths = {key: worths[key] * reply.acceptance.chance(reply.doubts[-1]) for key, reply in going_on.items()}
+            survivals = {
+                key: survivals[key] * reply.acceptance.chance(reply.uncertainties[-1])
+                for key, reply in going_on.items()
+            }
             needs_first_rows = False
         return drafts
 
-    def _prospect(self, request: Request, worth: float, room: int) -> Prospect:
+    def _candidate(self, request: Request, survival: float, room: int) -> Candidate:
         reply = self._replies[request]
         most = min(room, self.runner.max_length - len(reply.token_ids))
-        return Prospect(worth, reply.acceptance.chance(), 1 + most - len(reply.draft))
+        return Candidate(survival, reply.acceptance.chance(), 1 + most - len(reply.draft))
 
     def _add_tokens(self, replies: Sequence[_Reply]) -> float:
         """Runs the draft model once, adds its greedy token to each draft, and returns the usual time of such a run."""
@@ -202,11 +207,11 @@ class DraftModelProposer(Proposer):
             batch.append(ScheduledTokens(reply.cache, missing or reply.draft[-1:], num_rows=1, sampling=sampling))
         for reply, scheduled, output in zip(replies, batch, self.runner.launch(batch)().outputs, strict=True):
             if output.rows is None:  # a GPU keeps the logits
-                token_id, doubt = output.token_id or 0, None
+                token_id, uncertainty = output.token_id or 0, None
             else:
                 token_id = reply.sampler.sample(logits := output.rows[0, : self._num_token_ids], reply.token_ids)
-                doubt = 1 - math.exp(float(logits[token_id]) - log_normalizer(logits))
+                uncertainty = 1 - math.exp(float(logits[token_id]) - log_normalizer(logits))
             scheduled.cache.token_ids += scheduled.token_ids
             reply.draft.append(token_id)
-            reply.doubts.append(doubt)
+            reply.uncertainties.append(uncertainty)
         return float(self.policy.draft.of(len(batch)))

@@ -1,4 +1,4 @@
-"""Decides how many draft tokens are worth their time, from measured step times and each reply's acceptance rate."""
+"""Decides how many draft tokens pay for their time, from measured step times and each reply's acceptance rate."""
 
 import time
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from warmturn_server.runtime.runner import Runner
 
 _TIMED_ROWS = 1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256
 _TIMING_ROUNDS = 3
-# A draft token's worth is discounted, since step times are measured with no context and leave out sampling.
+# A draft token's expected gain is discounted, since step times are measured with no context and leave out sampling.
 _DISCOUNT = 0.9
 # What is assumed of a reply until its own drafts have been verified.
-_USUAL_MISS_RATE, _USUAL_DOUBT = 0.3, 0.4
+_USUAL_MISS_RATE, _USUAL_UNCERTAINTY = 0.3, 0.4
 _WEIGHT_OF_A_TOKEN, _WEIGHT_OF_AN_IDLE_STEP = 0.1, 0.02
 
 
@@ -55,33 +55,35 @@ class StepTimes:
 class Acceptance:
     """Estimates how likely one reply's draft tokens are to be accepted, from its recent ones.
 
-    A token's *doubt* is 1 minus the probability that the draft model gave it. Rejections grow in proportion to that.
+    A token's *uncertainty* is 1 minus the probability that the draft model gave it. Rejections grow in proportion.
     """
 
     def __init__(self) -> None:
-        self._miss_rate, self._doubt = _USUAL_MISS_RATE, _USUAL_DOUBT
+        self._miss_rate, self._uncertainty = _USUAL_MISS_RATE, _USUAL_UNCERTAINTY
 
-    def chance(self, doubt: float | None = None) -> float:
-        """Returns the chance of a token with this doubt, or of one whose doubt is not known."""
-        return min(max(1 - self._miss_rate * (1 if doubt is None else doubt / self._doubt), 0), 0.99)
+    def chance(self, uncertainty: float | None = None) -> float:
+        """Returns the chance of a token with this uncertainty, or of one whose uncertainty is not known."""
+        return min(max(1 - self._miss_rate * (1 if uncertainty is None else uncertainty / self._uncertainty), 0), 0.99)
 
-    def observe(self, doubt: float | None, is_accepted: bool) -> None:
+    def observe(self, uncertainty: float | None, is_accepted: bool) -> None:
         """Takes in a token that has been verified."""
-        self._move(not is_accepted, self._doubt if doubt is None else max(doubt, 0.01), _WEIGHT_OF_A_TOKEN)
+        self._move(
+            not is_accepted, self._uncertainty if uncertainty is None else max(uncertainty, 0.01), _WEIGHT_OF_A_TOKEN
+        )
 
     def observe_idle_step(self) -> None:
         """Forgets a little, so that a reply whose drafts have stopped tries again."""
-        self._move(_USUAL_MISS_RATE, _USUAL_DOUBT, _WEIGHT_OF_AN_IDLE_STEP)
+        self._move(_USUAL_MISS_RATE, _USUAL_UNCERTAINTY, _WEIGHT_OF_AN_IDLE_STEP)
 
-    def _move(self, miss_rate: float, doubt: float, weight: float) -> None:
+    def _move(self, miss_rate: float, uncertainty: float, weight: float) -> None:
         self._miss_rate += weight * (miss_rate - self._miss_rate)
-        self._doubt += weight * (doubt - self._doubt)
+        self._uncertainty += weight * (uncertainty - self._uncertainty)
 
 
-class Prospect(NamedTuple):
+class Candidate(NamedTuple):
     """A reply's next row, whose token is known, and the rows that more runs of the draft model could add."""
 
-    worth: float  # the chance that this row gives a token
+    survival: float  # the chance that all drafts before this row are accepted, so that it gives a token
     chance: float  # that each further draft token is accepted
     most_rows: int
 
@@ -110,15 +112,15 @@ class DraftPolicy:
     @property
     def may_pay(self) -> bool:
         """Whether a lone reply with the usual acceptance rate gets drafts. If not, none ever does."""
-        prospect = Prospect(1, Acceptance().chance(), 1 + self.most_draft_tokens)
-        return self.choose(StepPlan(0, 0), [prospect], needs_first_rows=True) != [1]
+        candidate = Candidate(1, Acceptance().chance(), 1 + self.most_draft_tokens)
+        return self.choose(StepPlan(0, 0), [candidate], needs_first_rows=True) != [1]
 
-    def choose(self, step: StepPlan, prospects: Sequence[Prospect], *, needs_first_rows: bool) -> list[int]:
-        """Returns how many rows each prospect should add to the step, which with `needs_first_rows` is at least one."""
-        worth, chance, most = np.array(prospects).T[:, :, np.newaxis]
+    def choose(self, step: StepPlan, candidates: Sequence[Candidate], *, needs_first_rows: bool) -> list[int]:
+        """Returns how many rows each candidate should add to the step: with `needs_first_rows`, at least one."""
+        survival, chance, most = np.array(candidates).T[:, :, np.newaxis]
         depths = np.arange(int(most.max()))
-        gains = np.where(depths < most, worth * chance**depths * np.where(depths, _DISCOUNT, 1), -1)
-        least = len(prospects) * needs_first_rows
+        gains = np.where(depths < most, survival * chance**depths * np.where(depths, _DISCOUNT, 1), -1)
+        least = len(candidates) * needs_first_rows
         room = max(least, min(int(most.sum()), self.most_rows - step.num_rows))
         # A reply's gains fall with depth, so the best rows overall are a prefix of each reply's.
         best = np.argsort(-gains, axis=None, kind="stable")[:room]
@@ -129,4 +131,4 @@ class DraftPolicy:
         seconds = step.seconds + np.append(0, drafting) + self.target.of(step.num_rows + np.arange(len(best) + 1))
         rates = (step.num_tokens + np.append(0, np.cumsum(gains.flat[best]))) / seconds
         count = least + int(rates[least:].argmax())
-        return list(np.bincount(owners[:count], minlength=len(prospects)).tolist())
+        return list(np.bincount(owners[:count], minlength=len(candidates)).tolist())

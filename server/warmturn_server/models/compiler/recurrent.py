@@ -1,7 +1,7 @@
 """Recurrent layers over packed sequences, whose states live in pools on the device.
 
 A convolution's state is the last few inputs before some position. The step's *rows* are each sequence's starting
-state, followed by the new tokens; runtime/recurrent_states.py says which rows to read and which to save.
+state, followed by the new tokens; kv_cache/groups/recurrent_states.py says which to read and which to save.
 """
 
 from collections.abc import Sequence

@@ -110,7 +110,7 @@ def _longrope(base: Frequencies, context_length: int, rope: Config) -> Rotary:
 
 
 def _slow_down(base: Frequencies, factor: float, kept: NDArray[np.float64]) -> Frequencies:
-    """Divides frequencies by `factor`. `kept` is 1 for channels that stay as they are, and 0 for all of it."""
+    """Blends each frequency between itself, where `kept` is 1, and itself divided by `factor`, where it is 0."""
     return np.asarray(base * (kept + (1 - kept) / factor), np.float32)
 
 

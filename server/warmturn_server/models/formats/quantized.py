@@ -177,7 +177,7 @@ class _Parts:
         return Tensor(self.main.file, self.main.name, self.main.shape, fetch)
 
     def mxfp4(self, name: str) -> Tensor:
-        """gpt-oss's experts. Their floats have inputs before outputs, and their blocks the other way round."""
+        """Reads gpt-oss's MXFP4 experts, transposed to (experts, inputs, outputs) as its float checkpoints are."""
         count, height, num_blocks, _ = _checked(self.main, ["U8"], None, None, None, 16).shape
         exponents = self._part(f"{name}_scales", ["U8"], count, height, num_blocks).as_matrix()
         nibbles = replace(self.main, shape=(count * height, num_blocks * 16))

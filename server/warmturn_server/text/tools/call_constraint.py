@@ -14,7 +14,7 @@ from warmturn_server.text.tools.call_format import CallFormat
 class CallConstraint:
     """The sampler's constraint under `tool_choice` auto: what other servers call a lazy grammar.
 
-    It reads the reply with a parser of its own, since on a GPU the reply's parser is a step behind the sampler.
+    It reads the reply with a parser of its own, since it takes each token as it is sampled, before the reply does.
     """
 
     is_finished = False  # only the model ends the reply

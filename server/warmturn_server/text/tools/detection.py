@@ -70,7 +70,7 @@ class TemplateProbe:
 
     def _system_place(self) -> SystemPlace:
         def loses(*messages: Message) -> bool:
-            """A template that raises instead has named the cause."""
+            """Returns whether the template silently drops one of these system messages."""
             text = self._render(messages, tools=())
             return _QUESTION.text in text and any(m.text not in text for m in messages if m.role is Role.SYSTEM)
 

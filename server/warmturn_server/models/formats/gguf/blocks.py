@@ -50,7 +50,7 @@ def _half(blocks: Blocks, start: int) -> Floats:
 
 
 def _codes(unsigned: NDArray[Any], middle: int, scales: Floats, lowest: Floats | None = None) -> Codes:
-    """`middle` is the code for zero or, given the `lowest` value of each group, just the one to count from."""
+    """Centers unsigned codes on `middle`. With `lowest`, code 0 has that value; otherwise `middle` means zero."""
     offsets = np.zeros_like(scales) if lowest is None else lowest + np.float32(middle) * scales
     return Codes(unsigned.view(np.int8) - np.int8(middle), scales, offsets)
 

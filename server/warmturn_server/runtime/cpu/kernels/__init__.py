@@ -48,7 +48,7 @@ def has_matmul() -> bool:
 
 
 def sampler(library: Path | None = None) -> NativeSampler | None:
-    """Returns the C sampler, if it was built. It keeps the GIL, since winning that back could take longer than it."""
+    """Returns the C sampler, if it was built. A call keeps the GIL, as it is shorter than the wait to regain it."""
     if why_unavailable():
         return None
     find = ctypes.CDLL(str(library or LIBRARY)).warmturn_sampler
