@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
+from warmturn_server.engine import pacing
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import Contest, TimeShare
 from warmturn_server.engine.request import GenerationRequest, Request
@@ -276,6 +277,29 @@ def test_tenants_get_as_many_tokens_whatever_their_numbers_of_replies(new_engine
         engine.step()
     tokens = [sum(len(caller.generated) for caller in own) for own in callers.values()]
     assert max(tokens) < 1.1 * min(tokens)
+
+
+def test_steps_stay_short_for_a_moment_after_a_quiet_tenants_turn(new_engine, monkeypatch):
+    engine, clock, rows = new_engine(blocks=8192, shares_time=True, prefill_chunk=256), [0], []
+    observe = engine.scheduler.time_share.observe
+
+    def simulated(num_decoding, num_prompt_tokens, _, contest):
+        rows.append(num_decoding + num_prompt_tokens)
+        observe(num_decoding, num_prompt_tokens, 1 + rows[-1], contest)
+
+    def rows_of_next_steps():
+        for _ in range(20):
+            engine.step()
+        return rows[-20:]
+
+    monkeypatch.setattr(engine.scheduler.time_share, "observe", simulated)
+    monkeypatch.setattr(pacing, "monotonic", lambda: clock[0])
+    for key in range(30):
+        Caller(engine, key, prompt(key, 4), 10**4, tenant="heavy")
+    finish(engine, Caller(engine, "quiet", prompt(99, 4), 50, tenant="quiet"))
+    assert rows_of_next_steps().count(1) >= 19
+    clock[0] += 1
+    assert rows_of_next_steps() == [30] * 20
 
 
 def test_a_short_prompt_waits_for_no_other_tenants_work_but_not_twice_in_a_row(new_engine):

@@ -9,6 +9,8 @@ _DECODE_STEPS_PER_CHUNK = 5
 _MIN_CHUNK = 16
 # A tenant's next turn is expected for this long after its reply.
 _CONVERSING_SECONDS = 2
+# For this long it also counts as having a reply, so that a turn that follows at once waits for no long step.
+_BETWEEN_TURNS_SECONDS = 0.2
 _FULL_STEPS_BETWEEN_TIMINGS = 64
 # In fair steps. With many tenants even those are slow, and the rest of their work must still advance.
 _LEAST_ALLOWANCE = 1.15
@@ -109,9 +111,17 @@ class TimeShare:
 
     def expects_another(self, tenants: set[str]) -> bool:
         """Returns whether tenants are conversing, and these are not the only one."""
-        since = monotonic() - _CONVERSING_SECONDS
-        self._replied_at = {tenant: at for tenant, at in self._replied_at.items() if at > since}
-        return bool(self._replied_at) and len(tenants | self._replied_at.keys()) > 1
+        conversing = self._replied_within(_CONVERSING_SECONDS)
+        return bool(conversing) and len(tenants | conversing) > 1
+
+    def between_turns(self) -> set[str]:
+        """Returns the tenants whose replies have only just ended."""
+        return self._replied_within(_BETWEEN_TURNS_SECONDS)
+
+    def _replied_within(self, seconds: float) -> set[str]:
+        now = monotonic()
+        self._replied_at = {tenant: at for tenant, at in self._replied_at.items() if now - at < _CONVERSING_SECONDS}
+        return {tenant for tenant, at in self._replied_at.items() if now - at < seconds}
 
 
 def _moving_average(old: float, new: float) -> float:

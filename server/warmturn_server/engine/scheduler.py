@@ -182,13 +182,15 @@ class Scheduler:
         decoding = [request for request, scheduled in batch.items() if request.is_reply and scheduled.token_ids]
         if not (replies := Counter([request.tenant for request in decoding])):
             return None
-        fewest, prefilling = min(replies.values()), {request.tenant for request in prompts}
+        fewest = 1 if self.time_share.between_turns() - replies.keys() else min(replies.values())
+        prefilling = {request.tenant for request in prompts}
         has_bystander = bool(prefilling and replies.keys() - prefilling)
         if replies.total() == fewest * len(replies) and not has_bystander:
             return None
         # A tenant that had many rows in the last full step sits out until the others have had as many.
         caught_up = fewest * (self.time_share.num_fair_steps + 2)
-        places = Counter({tenant: fewest for tenant, count in replies.items() if count < caught_up})
+        sharing = [tenant for tenant, count in replies.items() if count < caught_up] or list(replies)
+        places = Counter(dict.fromkeys(sharing, fewest))
         self.contest = self.time_share.decide(fewest, len(places))
         if self.contest.is_full:
             return None
