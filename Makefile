@@ -39,7 +39,7 @@ test-integration: $(FOR_INTEGRATION)
 test-full: $(FOR_INTEGRATION) $(LLAMA_QUANTIZE)
 	$(PYTEST) --full --timeout=3600 $(ARGS)
 
-# Runs the chart under load on the cluster that ARGS names. docs/kubernetes.md has the steps for kind.
+# Runs the chart under load on the cluster that ARGS names. docs/development.md has the steps for kind.
 test-cluster: $(PACKAGE) .venv/.group-test build/tools/.installed
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/python -m tests.cluster $(ARGS)
 

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its page of options is current."""
+"""The manual's examples run, its links lead somewhere, and its page of options is current."""
 
 import re
 import subprocess
@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 
 # What each page's examples print, in order. The model's own words are held only where they are certain.
 PRINTED = {
-    "README.md": [r".*\bblue\b.*", r".*\bParis\b.*"],
+    "README.md": [r".*\bblue\b.*"],
+    "getting-started.md": [r".+ device\n", r".*\bParis\b.*"],
     "openai.md": [r".+\nTrue\n"],
     "chat-products.md": [
         r"Rivers \| Name a river\.\n\w{16} 20[^\n]* user None\n\w{16} 20[^\n]* assistant max_tokens\n1\n",
@@ -51,6 +52,20 @@ def test_the_python_examples_print_what_they_should(serve, real_model):
             if not (output.strip() and re.fullmatch(pattern, output, re.DOTALL)):
                 wrong.append(f"{page.name} printed {output!r}")
     assert not wrong, "\n".join(wrong)
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken
 
 
 def test_the_page_of_options_is_current():

@@ -109,7 +109,7 @@ def test_an_agent_calls_its_tool_and_answers_from_the_result(granite, route):
     assert second.input_tokens_details.cached_tokens >= first.input_tokens > 0
 
 
-# docs/openai.md explains these.
+# Models run as text only, and write no summaries of their reasoning.
 @pytest.mark.parametrize(
     ("suite", "failures"), [("openai-chat", {"chat-image-input"}), ("open-responses", {"image-input"})]
 )
