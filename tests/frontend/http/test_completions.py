@@ -74,6 +74,12 @@ def test_choices_have_their_own_seeds_and_count_their_prompt_once(api):
         assert [choice.message.content for choice in stream.until_done().current_completion_snapshot.choices] == texts
 
 
+def test_streamed_choices_all_open_in_order_before_any_text(api):
+    chunks = [chunk.choices[0] for chunk in chat(api, n=40, stream=True)]
+    assert [(own.index, own.delta.role) for own in chunks[:40]] == [(index, "assistant") for index in range(40)]
+    assert not any(own.delta.role for own in chunks[40:])
+
+
 def test_structured_output(api):
     class Answer(pydantic.BaseModel):
         is_sure: bool

@@ -1,5 +1,7 @@
 """POST /v1/chat/completions."""
 
+import asyncio
+from collections import Counter
 from functools import partial
 
 import msgspec
@@ -61,16 +63,15 @@ async def create(http: Exchange) -> None:
     request, messages, settings, tools = await http.read(partial(_read, http.backend))
     prompt = await generator.chat_prompt(messages, tools, settings)
     runner = Choices(http, "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion")
-    num_reasoning_tokens = 0
+    chunks, num_reasoning_tokens = _Chunks(http, runner.head, request.n), 0
 
     async def choice(index: int) -> tuple[Finish, msgspec.Raw]:
         nonlocal num_reasoning_tokens
-        chunks = _Chunks(http, runner.head, index)
-        send = chunks.send if request.stream else discard
+        send = partial(chunks.send, index) if request.stream else discard
         answer = await generator.stream(runner.cache(), prompt, choices.for_choice(settings, index), tools, send)
         num_reasoning_tokens += sum(bool(step.reasoning) for step in answer.steps)
         if request.stream:
-            await chunks.finish(answer.finish)
+            await chunks.finish(index, answer.finish)
             return answer.finish, msgspec.Raw()
         size = answer.message.size + choices.logprobs_size(answer.logprobs)
         return answer.finish, await off_loop_if_large(size, _encode_choice, index, answer, request.logprobs, model)
@@ -84,36 +85,45 @@ async def create(http: Exchange) -> None:
 
 
 class _Chunks:
-    """Streams one choice."""
+    """Streams a request's choices."""
 
-    def __init__(self, http: Exchange, head: Json, index: int) -> None:
-        self._http, self._head, self._index = http, head, index
-        self._opening = [self._chunk({"role": "assistant", "content": ""})]
-        self._num_calls = 0
+    def __init__(self, http: Exchange, head: Json, count: int) -> None:
+        self._http, self._head = http, head
+        self._unopened, self._opening = range(count), asyncio.Lock()
+        self._num_calls = Counter[int]()  # by choice
 
-    async def send(self, event: Event) -> None:
+    async def send(self, index: int, event: Event) -> None:
+        chunk = partial(self._chunk, index)
         if isinstance(event, Token):
             logprobs = event.logprobs and choices.write_logprobs(
                 event.ids, event.logprobs, self._http.backend.model.chat
             )
-            chunks = [self._chunk({"content": event.text}, logprobs or None)] if event.text or logprobs else []
+            chunks = [chunk({"content": event.text}, logprobs or None)] if event.text or logprobs else []
         elif isinstance(event, ToolCall):
-            chunks = [self._chunk({"tool_calls": [{"index": self._num_calls, **_write_call(event)}]})]
-            self._num_calls += 1
+            chunks = [chunk({"tool_calls": [{"index": self._num_calls[index], **_write_call(event)}]})]
+            self._num_calls[index] += 1
         else:
-            chunks = [self._chunk({"reasoning_content": event.text})]
-        opening, self._opening = self._opening, []
-        await self._http.send_events(*opening, *chunks)
+            chunks = [chunk({"reasoning_content": event.text})]
+        await self._write(*chunks)
 
-    async def finish(self, finish: Finish) -> None:
-        await self._http.send_events(*self._opening, self._chunk({}, finish_reason=_finish_reason(finish)))
+    async def finish(self, index: int, finish: Finish) -> None:
+        await self._write(self._chunk(index, {}, finish_reason=_finish_reason(finish)))
 
-    def _chunk(self, delta: Json, logprobs: list[Json] | None = None, finish_reason: str | None = None) -> Json:
+    async def _write(self, *chunks: Json) -> None:
+        # Any choice may have the first token, but OpenAI's SDK fails unless they all first appear in order.
+        async with self._opening:
+            if self._unopened:
+                role = {"role": "assistant", "content": ""}
+                await self._http.send_events(*(self._chunk(index, role) for index in self._unopened))
+                self._unopened = range(0)
+        await self._http.send_events(*chunks)
+
+    def _chunk(
+        self, index: int, delta: Json, logprobs: list[Json] | None = None, finish_reason: str | None = None
+    ) -> Json:
         shown = logprobs and {"content": logprobs, "refusal": None}
-        return {
-            **self._head,
-            "choices": [{"index": self._index, "delta": delta, "logprobs": shown, "finish_reason": finish_reason}],
-        }
+        choice = {"index": index, "delta": delta, "logprobs": shown, "finish_reason": finish_reason}
+        return {**self._head, "choices": [choice]}
 
 
 def _read(backend: Backend, body: Json) -> tuple[_Request, tuple[Message, ...], Settings, tuple[Tool, ...]]:
