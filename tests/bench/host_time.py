@@ -1,4 +1,4 @@
-"""What the host costs a GPU at 256 streams, beside the first release. The GPU is the stand-in, which computes nothing.
+"""What the host costs a GPU at 256 streams, beside the latest release. The GPU is the stand-in, which computes nothing.
 
 The model has one narrow layer and a vocabulary of 152,000, so that all of the time is the server's own.
 """
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import grpc
 
+from tests.bench.release import FLOOR
 from tests.fake_cuda.build import stand_in_environment
 from tests.gpu_check.models import SHAPES, write_llama
 from tests.support.releases import RELEASES, install_release
@@ -49,13 +50,15 @@ def idle_milliseconds(server, idle_file, settings):
     idle_file.write_text("")
     stream_all(server, settings, length := 160)
     gaps = list(map(int, idle_file.read_text().split()))
+    if len(gaps) >= 2 * (length - 5):
+        raise RuntimeError(f"the streams never all ran together, in {len(gaps)} runs:\n{server.log[-2000:]}")
     # The last stream starts `length` runs before the end, and the first ends `length` runs after the start.
     return statistics.mean(gaps[len(gaps) - length + 5 : length - 5]) / 1000
 
 
 def measure(checkpoint, scratch, options):
     """Prints a table, and returns whether the targets are met."""
-    release, model = RELEASES[0], scratch / "vocabulary"
+    release, model = RELEASES[-1], scratch / "vocabulary"
     write_llama(model, SHAPES["tiny"] | {"vocab_size": VOCABULARY, "num_hidden_layers": 1})
     stand_in = stand_in_environment(scratch) | {"FAKE_CUDA_GIB": "80"}
     old_path = os.pathsep.join([install_release(release, scratch / release)["PYTHONPATH"], stand_in["PYTHONPATH"]])
@@ -86,6 +89,6 @@ def measure(checkpoint, scratch, options):
     print(f"\n| 256 streams over the stand-in | warmturn | {release} | Ratio |\n{'|---' * 4}|")
     medians = [[statistics.median(by_name[name]) for name in envs] for by_name in samples.values()]
     for row, (ours, theirs) in zip(rows, medians, strict=True):
-        print(f"| {row} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} |", flush=True)
+        print(f"| {row} | {ours:,.2f} | {theirs:,.2f} | {ours / theirs:.2f} |", flush=True)
     greedy, sampled, rate, _ = medians
-    return greedy[0] <= greedy[1] / 3 and sampled[0] <= 1.5 * greedy[0] and rate[0] >= 3 * rate[1]
+    return greedy[0] <= greedy[1] / 3 and sampled[0] <= sampled[1] / 3 and rate[0] >= FLOOR * rate[1]
