@@ -227,3 +227,5 @@ def test_a_small_budget_slows_sessions_but_changes_no_answer(serve, client, layo
     assert reply.finish.reason is FinishReason.CONTEXT_FULL
     assert reply.finish.usage.prompt_token_count + len(reply.ids) == capacity
     assert list(session.messages())[1].text == reply.text
+    filling = small.complete([97] * capacity, **letters_only(9)).result()
+    assert (len(filling.ids), filling.finish.reason) == (1, "context_full")

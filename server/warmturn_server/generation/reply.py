@@ -57,7 +57,8 @@ class Reply:
         self._call_ids.update(array("i", prompt_ids))
         query = cache.query(prompt_ids, self._message_end_ids)
         request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
-        request.max_length = len(prompt_ids) + min(self._settings.max_tokens or self._room, self._room)
+        # A prompt that fills the KV budget still gives one token, which needs no place in the cache.
+        request.max_length = len(prompt_ids) + max(1, min(self._settings.max_tokens or self._room, self._room))
         self._stream.request = request
 
         async def finish_early() -> None:
