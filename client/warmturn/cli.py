@@ -1,6 +1,5 @@
 """The `warmturn` command."""
 
-import asyncio
 import json
 import sys
 from collections.abc import Iterator
@@ -12,10 +11,9 @@ from typing import Annotated, cast
 
 import typer
 
-from warmturn import bench, errors, sessions_cli, terminal
-from warmturn._command import Address, connect, credentials, fail, new_app
+from warmturn import bench_cli, errors, sessions_cli, terminal
+from warmturn._command import Address, connect, fail, new_app
 from warmturn._link import DEFAULT_ADDRESS
-from warmturn.aio import AsyncClient
 from warmturn.client import Client, Session
 from warmturn.types import Settings
 
@@ -152,28 +150,7 @@ def generate(
         typer.echo(note, err=True)
 
 
-@app.command("bench")
-def run_bench(
-    address: Address = DEFAULT_ADDRESS,
-    sessions: Annotated[int, typer.Option(min=1, help="Conversations in all.")] = 32,
-    turns: Annotated[int, typer.Option(min=1, help="In each.")] = 4,
-    concurrency: Annotated[int, typer.Option(min=1, help="Conversations at once.")] = 8,
-    system_words: Annotated[int, typer.Option(min=0, max=10**6, help="In the system prompt, which all share.")] = 500,
-    prompt_words: Annotated[int, typer.Option(min=1, max=10**6, help="In each message.")] = 20,
-    reply_tokens: Annotated[int, typer.Option(min=1, help="In each reply.")] = 32,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
-) -> None:
-    """Loads a server with multi-turn chats, and reports its speed. Exits 1 if any of them fails."""
-    workload = bench.Workload(sessions, turns, concurrency, system_words, prompt_words, reply_tokens)
-    with connect(address):  # for its handling of errors
-        results = asyncio.run(bench.run(lambda: AsyncClient(address, **credentials()), workload))
-        summary = results.summary()
-        lines = (
-            f"{name.replace('_', ' '):26}{round(value, 2):g}" for name, value in summary.items() if value is not None
-        )
-        terminal.write((json.dumps(summary) if as_json else "\n".join(lines)) + "\n")
-    if results.failures:
-        fail(f"{len(results.failures)} of {sessions} sessions failed. The first: {results.failures[0]}")
+app.command("bench")(bench_cli.run_bench)
 
 
 def _settings(context: typer.Context) -> Settings:

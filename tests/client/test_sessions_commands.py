@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -69,6 +70,27 @@ def test_bench_reports_its_turns_and_leaves_no_session(run, client):
         *options, "--prompt-words", "30000", code=1
     )
     assert not list(client.list_sessions())
+
+
+def test_bench_compares_grpc_with_a_url_and_draws_a_chart(run, shared_server, tmp_path):
+    options = ["bench", "--sessions", "2", "--turns", "2", "--system-words", "9", "--reply-tokens", "4"]
+    address, url, chart = shared_server.address, shared_server.base_url, tmp_path / "chart.svg"
+    both = [*options, "--address", address, "--url", url]
+    reports = json.loads(run(*both, "--json", "--chart", str(chart)))
+    assert {name: (own["turns"], own["tokens_per_reply"]) for name, own in reports.items()} == {
+        address: (4, 4),
+        url: (4, 4),
+    }
+    assert 0 < reports[url]["first_token_ms_median"] <= reports[url]["first_token_ms_p99"]
+    labels = [label.text for label in ElementTree.parse(chart).iterfind(".//{*}text")]
+    assert f"{reports[url]['tokens_per_second']:,.1f}, {url}" in labels
+    assert b"#" * 30 in run(*both)
+    agent = json.loads(
+        run(*options, "--url", url, "--workload", "agent", "--prompt-words", "9", "--pause-seconds", "0", "--json")
+    )
+    assert agent["turns"] == 4
+    assert b"/v2/models answered 404" in run(*options, "--url", url.replace("/v1", "/v2"), code=1)
+    assert b"2 of 2 sessions failed" in run(*options, "--url", url, "--prompt-words", "30000", code=1)
 
 
 def test_labels_and_previews_in_the_list(run, client):
