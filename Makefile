@@ -43,9 +43,9 @@ test-full: $(FOR_INTEGRATION) $(LLAMA_QUANTIZE)
 test-cluster: $(PACKAGE) .venv/.group-test build/tools/.installed
 	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/python -m tests.cluster $(ARGS)
 
-# Checks a GPU against the CPU and measures it. Writes build/gpu-check.md.
-gpu-check: $(PACKAGE) .venv/.group-integration
-	$(BIN)/python -m tests.gpu_check $(ARGS)
+# Measures a GPU and checks it against the CPU.
+gpu-check: $(PACKAGE)
+	$(BIN)/warmturn-server check-gpu --report build/gpu-check.md $(ARGS)
 
 lint: $(PACKAGE) .venv/.group-lint check-stubs
 	$(BIN)/ruff check .
@@ -102,7 +102,7 @@ endef
 	@touch $@
 
 # The CPU and GPU runtimes overwrite each other's files, so a switch removes both first.
-$(PACKAGE): .venv/.created $(PINS) $(wildcard $(KERNELS)/*.[ch]) $(KERNELS)/build.py
+$(PACKAGE): .venv/.created $(PINS) $(wildcard $(KERNELS)/*.[ch] $(KERNELS)/../../cuda/kernels/*.c) $(KERNELS)/build.py
 	@if ls .venv/.package-* 2>/dev/null | grep -qv $@; then \
 		$(BIN)/python -m pip uninstall --quiet --yes onnxruntime onnxruntime-gpu && rm .venv/.package-*; fi
 	$(BIN)/python $(INSTALL) --editable '.[$(RUNTIME)]'
@@ -115,7 +115,7 @@ $(PACKAGE): .venv/.created $(PINS) $(wildcard $(KERNELS)/*.[ch]) $(KERNELS)/buil
 # Test material, unpacked beside the environment: the GPU wheel, and real chat templates.
 $(GPU_WHEEL): .venv/.created constraints.txt
 	rm -rf $(@D)
-	$(BIN)/python $(INSTALL) --no-deps --target $(@D) onnxruntime-gpu cuda-bindings cuda-pathfinder
+	$(BIN)/python $(INSTALL) --no-deps --target $(@D) onnxruntime-gpu cuda-bindings cuda-pathfinder triton
 	@touch $@
 
 build/templates/.installed: .venv/.created constraints.txt

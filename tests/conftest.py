@@ -19,7 +19,7 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import warmturn  # noqa: E402
-from tests.fake_cuda.build import stand_in_environment  # noqa: E402
+from tests.fake_cuda.build import stand_in_environment, with_interpreter  # noqa: E402
 from tests.support.exports import export  # noqa: E402
 from tests.support.models import FAMILIES, REAL_MODEL, write_family, write_tiny_model  # noqa: E402
 from tests.support.postgres import Postgres, pgbouncer  # noqa: E402
@@ -47,7 +47,9 @@ def pytest_configure(config):
 LONGEST = (
     "test_install",
     "test_real_model",
+    "test_cuda_interpreter",
     "test_cuda_stand_in",
+    "test_real_size",
     "test_warm_equals_cold",
     "test_fuzzing",
     "test_agent_loop",
@@ -137,7 +139,14 @@ def exports(families, tmp_path_factory):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """The environment in which a process runs the real GPU wheel over the stand-in CUDA runtime."""
-    return stand_in_environment(tmp_path_factory.mktemp("cuda"))
+    folder = tmp_path_factory.mktemp("cuda")
+    return stand_in_environment(folder) | {"TRITON_CACHE_DIR": str(folder / "kernels")}
+
+
+@pytest.fixture(scope="session")
+def interpreter(stand_in):
+    """The same, where the stand-in computes: our kernels in Triton's interpreter, and the rest on the CPU."""
+    return with_interpreter(stand_in)
 
 
 @pytest.fixture(scope="session")

@@ -1,94 +1,70 @@
-"""What the host costs a GPU at 256 streams, beside the latest release. The GPU is the stand-in, which computes nothing.
+"""What the host costs a GPU in a chat on stored sessions, beside the latest release.
 
-The model has one narrow layer and a vocabulary of 152,000, so that all of the time is the server's own.
+The GPU is the stand-in, which computes nothing and takes 8 ms for each run. The model has one narrow layer and a
+vocabulary of 152,000, so that all other time is the server's own. Its client shares the machine.
 """
 
-import asyncio
 import os
 import statistics
-import time
+import string
 from contextlib import ExitStack
 
-import grpc
-
-from tests.bench.release import FLOOR
 from tests.fake_cuda.build import stand_in_environment
-from tests.gpu_check.models import SHAPES, write_llama
+from tests.support.models import CONFIG, write_large_vocabulary
 from tests.support.releases import RELEASES, install_release
 from tests.support.server import Server
-from warmturn.v1 import model_service_pb2 as pb
-from warmturn.v1.model_service_pb2_grpc import ModelServiceStub
+from warmturn import bench
 
-STREAMS, VOCABULARY = 256, 152_000
-GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95, "repeat_penalty": 1.1}
-RUN_MICROSECONDS = 15_000  # about what a step of 256 takes an 8B model on an H100, by its bandwidth
+RUN_SECONDS = 0.008
+MOST_IDLE, LEAST_RATIO = 0.05, 3  # at 64 sessions, and at 256
+SETTINGS = {"temperature": 0.8, "top_p": 0.95, "token_bias": dict.fromkeys(map(ord, string.ascii_letters), 100)}
 _OPTIONS = ["--device", "cuda", "--precision", "fp16", "--skip-device-check", "--cuda-graphs", "--threads", 1]
-_OPTIONS += ["--max-batch", STREAMS, "--kv-memory", "256MiB", "--kv-disk", 0]
+_OPTIONS += ["--max-batch", 256, "--kv-memory", "2GiB", "--kv-disk", 0]
 
 
-def stream_all(server, settings, num_tokens):
-    """Returns the tokens a second that all streams got together."""
+def chat(server, idle_file, sessions, turns=5):
+    """Returns the tokens a second, and the device's idle share.
 
-    async def stream(stub, index):
-        request = pb.CompleteRequest(
-            token_ids=[300 + index] * 16, settings={**settings, "max_tokens": num_tokens, "ignore_eos": True}
-        )
-        assert sum([len(response.token.ids) async for response in stub.Complete(request)]) == num_tokens
-
-    async def run():
-        async with grpc.aio.insecure_channel(server.address) as channel:
-            await channel.channel_ready()
-            start = time.perf_counter()
-            await asyncio.gather(*(stream(ModelServiceStub(channel), index) for index in range(STREAMS)))
-            return STREAMS * num_tokens / (time.perf_counter() - start)
-
-    return asyncio.run(run())
-
-
-def idle_milliseconds(server, idle_file, settings):
-    """Returns the mean time from the end of one run to the start of the next, while all streams are decoding."""
+    Sessions share a system prompt of 1,000 tokens, and each turn has 100 in and 64 to 192 out.
+    """
     idle_file.write_text("")
-    stream_all(server, settings, length := 160)
-    gaps = list(map(int, idle_file.read_text().split()))
-    if len(gaps) >= 2 * (length - 5):
-        raise RuntimeError(f"the streams never all ran together, in {len(gaps)} runs:\n{server.log[-2000:]}")
-    # The last stream starts `length` runs before the end, and the first ends `length` runs after the start.
-    return statistics.mean(gaps[len(gaps) - length + 5 : length - 5]) / 1000
+    results = bench.run(
+        bench.Grpc(server.address, {}, SETTINGS), bench.Workload(sessions, turns, sessions, 160, 16, 128, spread=0.5)
+    )
+    assert not results.failures, results.failures[0]
+    num_runs = len(idle_file.read_text().split())
+    return results.counts["generated"] / results.seconds, 1 - num_runs * RUN_SECONDS / results.seconds
+
+
+def start_servers(stack, scratch, names):
+    """Returns each one's server, and the file that gets a line for each of its runs."""
+    model = write_large_vocabulary(scratch / "vocabulary", CONFIG | {"vocab_size": 152_000, "num_hidden_layers": 1})
+    stand_in, servers = stand_in_environment(scratch) | {"FAKE_CUDA_GIB": "80"}, {}
+    for name in names:
+        idle_file, own = scratch / f"{name}.idle", ["--kernels", "own"] * (name not in RELEASES)
+        env = stand_in | {"FAKE_CUDA_RUN_US": str(round(1e6 * RUN_SECONDS)), "FAKE_CUDA_IDLE": str(idle_file)}
+        if name in RELEASES:
+            env["PYTHONPATH"] = os.pathsep.join(
+                [install_release(name, scratch / name)["PYTHONPATH"], env["PYTHONPATH"]]
+            )
+        servers[name] = stack.enter_context(Server(model, scratch, *_OPTIONS, *own, env=env)), idle_file
+        chat(*servers[name], 256, turns=1)  # a release captures its graphs as it goes
+    return servers
 
 
 def measure(checkpoint, scratch, options):
     """Prints a table, and returns whether the targets are met."""
-    release, model = RELEASES[-1], scratch / "vocabulary"
-    write_llama(model, SHAPES["tiny"] | {"vocab_size": VOCABULARY, "num_hidden_layers": 1})
-    stand_in = stand_in_environment(scratch) | {"FAKE_CUDA_GIB": "80"}
-    old_path = os.pathsep.join([install_release(release, scratch / release)["PYTHONPATH"], stand_in["PYTHONPATH"]])
-    envs = {"warmturn": stand_in, release: stand_in | {"PYTHONPATH": old_path}}
-    samples = {}
+    names, samples = ["warmturn", RELEASES[-1]], {}
     with ExitStack() as stack:
-        instant, timed = {}, {}
-        for name, env in envs.items():
-            timing = {"FAKE_CUDA_RUN_US": str(RUN_MICROSECONDS), "FAKE_CUDA_IDLE": str(scratch / f"{name}.idle")}
-            instant[name] = stack.enter_context(Server(model, scratch, *_OPTIONS, env=env))
-            timed[name] = stack.enter_context(Server(model, scratch, *_OPTIONS, env=env | timing))
-
-        def idle(name, settings):
-            return idle_milliseconds(timed[name], scratch / f"{name}.idle", settings)
-
-        rows = {
-            "Host ms between runs, greedy": lambda name: idle(name, GREEDY),
-            "Host ms between runs, top-p and penalty": lambda name: idle(name, SAMPLED),
-            "Tokens a second, runs take no time": lambda name: stream_all(instant[name], GREEDY, 300),
-            "Tokens a second, runs take 15 ms": lambda name: stream_all(timed[name], GREEDY, 300),
-        }
-        for server in (*instant.values(), *timed.values()):
-            stream_all(server, GREEDY, 20)
+        servers = start_servers(stack, scratch, names)
         for number in range(options.rounds):
-            for row, work in rows.items():
-                for name in list(envs)[:: -1 if number % 2 else 1]:
-                    samples.setdefault(row, {}).setdefault(name, []).append(work(name))
-    print(f"\n| 256 streams over the stand-in | warmturn | {release} | Ratio |\n{'|---' * 4}|")
-    medians = [[statistics.median(by_name[name]) for name in envs] for by_name in samples.values()]
-    for row, (ours, theirs) in zip(rows, medians, strict=True):
-        print(f"| {row} | {ours:,.2f} | {theirs:,.2f} | {ours / theirs:.2f} |", flush=True)
-    greedy, sampled, rate, _ = medians
-    return greedy[0] <= greedy[1] / 3 and sampled[0] <= sampled[1] / 3 and rate[0] >= FLOOR * rate[1]
+            for sessions in (64, 256):
+                for name in names[:: -1 if number % 2 else 1]:
+                    samples.setdefault((sessions, name), []).append(chat(*servers[name], sessions))
+    rates, idle = ({key: statistics.median(own[at] for own in runs) for key, runs in samples.items()} for at in (0, 1))
+    print(f"\n| Sessions | Tokens a second | {names[1]} | Ratio | Device idle | {names[1]} |\n{'|---' * 6}|")
+    for sessions in (64, 256):
+        ours, theirs = ((sessions, name) for name in names)
+        figures = f"{rates[ours]:,.0f} | {rates[theirs]:,.0f} | {rates[ours] / rates[theirs]:.2f}"
+        print(f"| {sessions} | {figures} | {idle[ours]:.0%} | {idle[theirs]:.0%} |", flush=True)
+    return idle[64, names[0]] < MOST_IDLE and rates[256, names[0]] >= LEAST_RATIO * rates[256, names[1]]

@@ -1,5 +1,6 @@
 """Speculation, pacing and the GPU runner change how a reply is computed, and never the reply."""
 
+import threading
 from concurrent.futures import Future
 from itertools import pairwise
 
@@ -13,8 +14,12 @@ from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import PrefillBudget
+from warmturn_server.engine.request import ScoringRequest
+from warmturn_server.engine.sampling import Logprobs, logprobs_of
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.engine.speculation import NgramIndex
+from warmturn_server.kv_cache.lookup import CacheQuery
+from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import IN_FLIGHT, StepOutput
 from warmturn_server.runtime.cuda.runner import GpuOptions
 
@@ -120,42 +125,78 @@ def test_the_gpu_runner_gives_the_same_tokens(families, data_dir, family, option
     model, hot = compile_model(families[family], data_dir), {"temperature": 9}
     samplings = [{}, *(hot | {"top_k": k, "top_p": 0.9} for k in (0, 5, 64, 65)), hot | {"min_p": 0.8}]
     samplings += [{"repeat_penalty": 2}, hot | FEW_TOKENS | {"repeat_penalty": 9, "repeat_window": 1}]
-    samplings += [hot | {"top_logprobs": 1}]
+    samplings += [hot | {"top_logprobs": 1}, FEW_TOKENS | {"presence_penalty": 1, "frequency_penalty": 0.3}]
     expected = replies(model, samplings, kv_tokens=8192)[0]
     actual, steps = replies(model, samplings, gpu_options=GpuOptions(NUM_TOKENS, **options), kv_tokens=8192)
     assert actual == expected
-    assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.sampling} == set(range(8))
-    assert {own.cache.key for batch in steps for own in batch if IN_FLIGHT in own.token_ids} == set(range(8))
+    assert {scheduled.cache.key for batch in steps for scheduled in batch if scheduled.sampling} == set(range(10))
+    assert {own.cache.key for batch in steps for own in batch if IN_FLIGHT in own.token_ids} == set(range(10))
 
 
 def test_preemption_and_speculation_leave_the_gpu_runner_its_tokens(tiny_model, data_dir):
     model, options = compile_model(tiny_model, data_dir), GpuOptions(NUM_TOKENS, True, max_batch=2)
-    samplings = [FEW_TOKENS | {"temperature": 2, "repeat_penalty": 1.01, "repeat_window": 5}] * 6
+    samplings = [
+        FEW_TOKENS | {"temperature": 2, "repeat_penalty": 1.01, "repeat_window": 5, "frequency_penalty": 0.1}
+    ] * 6
     expected = replies(model, samplings)[0]
     assert replies(model, samplings, gpu_options=options, kv_tokens=640, max_batch=2, max_draft=3)[0] == expected
 
 
 class ZeroAfterEachOddToken:
-    """A constraint that comes and goes, as that of tool calls does."""
+    """A constraint that comes and goes, as that of tool calls does. Every third mask takes longer than a step."""
 
     is_active = is_finished = False
+    num_masks = 0
 
     def forbidden(self):
-        (mask := Future()).set_result(np.arange(NUM_TOKENS) != 0)
-        return mask
+        return self.mask
+
+    def forbidden_after(self, draft):
+        (masks := Future()).set_result([np.arange(NUM_TOKENS) != 0] * len(draft))
+        return masks
 
     def advance(self, token_id):
-        self.is_active = token_id % 2 == 1
+        self.is_active, self.mask, self.num_masks = token_id % 2 == 1, Future(), self.num_masks + 1
+        threading.Timer(0.02 * (self.num_masks % 3 == 0), self.mask.set_result, [np.arange(NUM_TOKENS) != 0]).start()
 
 
-def test_a_gpu_samples_every_token_that_a_constraint_leaves_free(tiny_model, data_dir):
-    model, sampling = compile_model(tiny_model, data_dir), {"temperature": 9, "repeat_penalty": 2, "repeat_window": 3}
-    (expected,), _ = replies(model, [sampling | {"constraint": ZeroAfterEachOddToken()}])
-    options = GpuOptions(NUM_TOKENS)
-    (actual,), steps = replies(model, [sampling | {"constraint": ZeroAfterEachOddToken()}], gpu_options=options)
-    assert actual == expected
+@pytest.mark.parametrize(("family", "max_draft"), [("llama", 0), ("llama", 4), ("qwen3_5", 0), ("gemma4", 4)])
+def test_a_gpu_samples_under_a_constraint_whenever_its_masks_come(families, data_dir, family, max_draft):
+    model = compile_model(families[family], data_dir)
+    sampling = {"temperature": 1, "token_bias": {0: 48, 97: 50, 98: 50}, "repeat_penalty": 1.01, "repeat_window": 3}
+
+    def reply(gpu_options, max_draft):
+        runner, steps = runner_for(model, gpu_options=gpu_options), []
+        runner.launch = lambda batch, launch=runner.launch: steps.extend(batch) or launch(batch)
+        engine = Engine(runner, BatchLimits(max_draft=max_draft), NUM_TOKENS)
+        caller = Caller(engine, 0, prompt(0, 9), 60, constraint=ZeroAfterEachOddToken(), **sampling)
+        while not caller.ended:
+            engine.step()
+        return caller.generated, steps, engine.stats.num_accepted_draft_tokens
+
+    actual, steps, num_accepted = reply(GpuOptions(NUM_TOKENS), max_draft)
+    assert actual == reply(None, 0)[0]
     assert {following for token, following in pairwise(actual) if token % 2} == {0}
-    assert [batch[0].sampling is None for batch in steps[1:]] == [token % 2 == 1 for token in actual[:-1]]
+    assert all(scheduled.sampling for scheduled in steps if scheduled.num_rows)
+    assert num_accepted if max_draft else any(IN_FLIGHT in scheduled.token_ids for scheduled in steps)
+
+
+def test_a_gpu_scores_tokens_as_the_host_does(tiny_model, data_dir):
+    model, token_ids, results = compile_model(tiny_model, data_dir), prompt(0, 150), {}
+    engine = Engine(runner_for(model, gpu_options=GpuOptions(NUM_TOKENS)), BatchLimits(prefill_chunk=100), NUM_TOKENS)
+    for output in (Output.LOGITS, Output.LOGPROBS):
+        results[output] = np.empty((120, engine.output_widths[output]), np.float32)
+        request = ScoringRequest(
+            token_ids[:-1], CacheQuery(), output=output, rows=results[output], next_token_id=token_ids[-1]
+        )
+        engine.submit(request, results.setdefault("errors", []).append)
+    finish(engine, Caller(engine, 0, prompt(1, 9), 20, top_logprobs=2))
+    assert results["errors"] == [None, None]
+    for logits, row, token_id in zip(results[Output.LOGITS], results[Output.LOGPROBS], token_ids[30:], strict=True):
+        actual, expected = Logprobs.from_device(row, 20), logprobs_of(logits, token_id, 20, NUM_TOKENS)
+        np.testing.assert_allclose(
+            [actual.chosen, *np.ravel(actual.top)], [expected.chosen, *np.ravel(expected.top)], atol=1e-4
+        )
 
 
 def gpu_engine(model, spoil=lambda number, result: result, **options):

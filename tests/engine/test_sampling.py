@@ -113,4 +113,3 @@ def test_presence_and_frequency_penalties_count_only_the_replys_own_tokens():
     assert draws(logits, 5, prompt, presence_penalty=1) == [0] * 5
     assert draws(logits, 5, prompt, presence_penalty=2) == [0, 1, 0, 0, 0]
     assert draws(logits, 7, prompt, frequency_penalty=0.9) == [0, 0, 1, 0, 1, 0, 1]
-    assert Sampler(SamplingParams(frequency_penalty=1)).for_device(prompt) is None

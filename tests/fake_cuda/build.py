@@ -25,6 +25,12 @@ def build(wheel, folder):
     return libraries
 
 
+def with_interpreter(stand_in):
+    """Returns the environment in which the stand-in computes: see interpreter.py."""
+    paths = [stand_in["PYTHONPATH"], Path(__file__).with_name("site"), Path(__file__).parents[2]]
+    return stand_in | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TRITON_INTERPRET": "1"}
+
+
 def stand_in_environment(folder):
     """Builds the libraries, and returns the environment in which a process runs the real GPU wheel over them."""
     assert GPU_WHEEL.exists(), "`make test-integration` unpacks the GPU wheel"

@@ -26,13 +26,13 @@ struct {
     long to_device, to_host, on_device; /* bytes copied */
     long live, peak;                    /* bytes of device memory */
     long launches, synchronizations;
-    long allocations, graph_launches;
+    long allocations, graph_launches, captures;
 } counters;
 
 static FILE *trace_file, *idle_file;
 #define TRACE(...) (void)(trace_file && (fprintf(trace_file, __VA_ARGS__), fflush(trace_file)))
 
-__attribute__((constructor)) static void open_trace(void) {
+__attribute__((constructor)) void open_trace(void) {
     if (getenv("FAKE_CUDA_TRACE")) trace_file = fopen(getenv("FAKE_CUDA_TRACE"), "a");
     if (getenv("FAKE_CUDA_IDLE")) idle_file = fopen(getenv("FAKE_CUDA_IDLE"), "a");
 }
@@ -45,6 +45,8 @@ static long total_bytes(void) { return setting("FAKE_CUDA_GIB", 8) << 30; }
 static int is_real_size(void) { return getenv("FAKE_CUDA_GIB") != NULL; }
 static int is_lost(void) { return getenv("FAKE_CUDA_LOST") && !access(getenv("FAKE_CUDA_LOST"), F_OK); }
 static int is_only_counted(size_t size) { return size > LARGE_COPY && is_real_size(); }
+
+static int most_shared_bytes(void) { return capability() == 90 ? 232448 : capability() == 80 ? 166912 : 101376; }
 
 /* The device: roughly an H100. */
 
@@ -81,7 +83,7 @@ int cudaGetDeviceProperties(char *properties) {
 int cudaDeviceGetAttribute(int *value, int attribute) {
     const int values[256] = {
         [1] = 1024, [5] = 2147483647, [8] = 49152, [10] = 32, [16] = 132, [39] = 2048,
-        [75] = capability() / 10, [76] = capability() % 10, [81] = 233472, [95] = 1, [97] = 232448,
+        [75] = capability() / 10, [76] = capability() % 10, [81] = 233472, [95] = 1, [97] = most_shared_bytes(),
     };
     return *value = attribute < 256 ? values[attribute] : 0, 0;
 }
@@ -141,7 +143,7 @@ int cudaMemcpyFromSymbol(void *to, void *symbol, size_t size) {
 int cudaMemset(void *to, int value, size_t size) { return memset(to, value, is_only_counted(size) ? 0 : size), 0; }
 int cudaMemsetAsync(void *to, int value, size_t size) { return cudaMemset(to, value, size); }
 
-/* Time. A run starts with a graph, or with the kernel that writes a layer's keys and values. It is whole once the
+/* Time. A run starts with a graph, or with one of our kernels or the runtime's that writes a layer's keys and values. It is whole once the
    host waits or records an event, and the next is queued behind it. */
 
 static long busy_until;
@@ -208,6 +210,7 @@ int cudaLaunchKernel(const void *function, dim3 grid) {
     return TRACE("kernel %u %s\n", grid.x * grid.y * grid.z, at < num_kernels ? kernels[at].name : "unknown"), 0;
 }
 
+int own_kernel(unsigned blocks) { return start_run(), counters.launches++, TRACE("kernel %u own\n", blocks), 0; }
 int __cudaLaunchKernel(const void *function, dim3 grid) { return cudaLaunchKernel(function, grid); }
 int cudaLaunchCooperativeKernel(const void *function, dim3 grid) { return cudaLaunchKernel(function, grid); }
 int cudaLaunchKernelExC(const Launch *launch, const void *function) { return cudaLaunchKernel(function, launch->grid); }
@@ -225,7 +228,7 @@ int cudaFuncGetAttributes(char *attributes) {
 
 static int is_capturing;
 
-int cudaStreamBeginCapture(void) { return is_capturing = 1, TRACE("capture\n"), 0; }
+int cudaStreamBeginCapture(void) { return is_capturing = 1, counters.captures++, TRACE("capture\n"), 0; }
 int cudaStreamEndCapture(void *stream, void **graph) { return (void)stream, is_capturing = 0, new_handle(graph); }
 int cudaGraphInstantiate(void **runnable) { return new_handle(runnable); }
 int cudaGraphLaunch(void) { return start_run(), counters.graph_launches++, TRACE("graph\n"), 0; }

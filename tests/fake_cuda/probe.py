@@ -100,10 +100,15 @@ def record_sampled_steps(model, captures):
     runner = open_runner(model, Layout.PAGED, model.default_kv_type(Layout.PAGED), KV_BYTES, 1, options)
     manager = CacheManager(runner, Tiers())
     caches = [manager.pin(Request([1] * 400, CacheQuery(key))) for key in range(4)]
-    greedy = Sampler(SamplingParams()).for_device(())
 
-    def step(count, sampling=greedy, fresh=1):
-        runner.run([ScheduledTokens(cache, [1] * fresh, 1, sampling=sampling) for cache in caches[:count]])
+    def step(count, samples=True, fresh=1):
+        samplings = [Sampler(SamplingParams()).for_device(()) if samples else None for _ in range(count)]
+        runner.run(
+            [
+                ScheduledTokens(cache, [1] * fresh, 1, sampling=own)
+                for cache, own in zip(caches, samplings, strict=False)
+            ]
+        )
         for cache in caches[:count]:
             cache.token_ids += [1] * fresh
 
@@ -116,7 +121,7 @@ def record_sampled_steps(model, captures):
     with counting(f"{name} decode"):
         step(3)
     with counting(f"{name} logits"):
-        step(4, None)
+        step(4, False)
 
 
 def record_transfers(runner, cache):

@@ -1,6 +1,6 @@
 """Starts an engine as `serve` does, over a stand-in GPU of real size, and prints JSON of what its steps did there.
 
-python -m tests.fake_cuda.real_size MODEL graphs|eager
+python -m tests.fake_cuda.real_size MODEL DATA_DIR own|runtime [TRACE]
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import os
 import sys
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +21,13 @@ from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Device, Output
 from warmturn_server.models.sources import ModelChoice
+from warmturn_server.startup.kernel_choice import KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 
-_, TO_HOST, _, LIVE = range(4)
-counters = (ctypes.c_long * 4).in_dll(ctypes.CDLL("libcudart.so.13"), "counters")
+TO_HOST, LIVE, GRAPH_LAUNCHES, CAPTURES = 1, 3, 8, 9
+runtime = ctypes.CDLL("libcudart.so.13")
+counters = (ctypes.c_long * 10).in_dll(runtime, "counters")
 keys = itertools.count()
 
 
@@ -39,6 +42,10 @@ class AnyToken:
     def forbidden(self):
         (mask := Future()).set_result(np.zeros(served.chat.num_token_ids, bool))
         return mask
+
+    def forbidden_after(self, draft):
+        (masks := Future()).set_result([self.forbidden().result()] * len(draft))
+        return masks
 
     def advance(self, token_id):
         pass
@@ -55,48 +62,88 @@ def start(length, constraint=None, **sampling):
     return request
 
 
-def decode(*requests):
-    """Prefills, and then returns the kernels of one decode step with their largest grids, and its bytes to the host."""
-    lengths = [len(request.token_ids) for request in requests]
-    while any(len(request.token_ids) == length for request, length in zip(requests, lengths, strict=True)):
-        engine.step()
+def measured_step():
+    """Returns the kernels of one step with their largest grids, its graph launches and its bytes to the host."""
     trace.read()
-    before = counters[TO_HOST]
+    before = list(counters)
     engine.step()
-    lines = [line.split() for line in trace.read().splitlines()]
-    grids = Counter()
+    lines, grids = [line.split() for line in trace.read().splitlines()], Counter()
     for _, grid, name in (line for line in lines if line[0] == "kernel"):
         grids[name] = max(grids[name], int(grid))
-    step = {"kernels": grids, "to_host": counters[TO_HOST] - before, "waits": lines.count(["wait"])}
+    to_host, graphs = (counters[index] - before[index] for index in (TO_HOST, GRAPH_LAUNCHES))
+    return {"kernels": grids, "to_host": to_host, "graphs": graphs, "waits": lines.count(["wait"])}
+
+
+def decode(*requests, skipped=0):
+    """Prefills, and then measures a step."""
+    lengths = [len(request.token_ids) + skipped for request in requests]
+    while any(len(request.token_ids) <= length for request, length in zip(requests, lengths, strict=True)):
+        engine.step()
+    step = measured_step()
     for request in requests:
         engine.cancel(request)
+    engine.step()
     return step
 
 
-if __name__ == "__main__":
-    loader = ModelLoader(ModelOptions(ModelChoice(sys.argv[1]), Path(sys.argv[1]), Device.CUDA, threads=1))
-    served = loader.load(EngineOptions(None, None, KvMemory(), sys.argv[2] == "graphs", True, 2048, None, 1024, 0))
-    engine, limits = Engine(served.runner, served.batch_limits, served.chat.num_token_ids), served.batch_limits
-    after_warm_up, trace = counters[LIVE], open(os.environ["FAKE_CUDA_TRACE"])  # noqa: PTH123, SIM115
-    report = {"kv_bytes": engine.stats.load().kv_budget_bytes["device"], "max_batch": limits.max_batch}
-    report |= {"kv_type": served.kv_type, "used": after_warm_up, "long": decode(start(12_000))}
+def score(output):
+    rows = np.empty((32, engine.output_widths[output]), np.float32)
+    engine.submit(ScoringRequest([7] * 32, CacheQuery(), output=output, rows=rows), fail)
 
+
+def take_steps():
+    global engine
+    engine = Engine(served.runner, limits, served.chat.num_token_ids)
+    report = {"long": decode(start(min(12_000, engine.capacity // 2)))}
     # Steps that grow are the worst case for the arena.
-    for size in (1, 3, 9, 17, 40, limits.max_batch - 1):
-        decode(*(start(4) for _ in range(size)), start(8 * size))
-    for length in (300, 700, 1500, 2048, 9000):
+    most = min(limits.max_batch, served.runner.num_blocks - 8, (served.runner.group.num_rows or sys.maxsize) // 3)
+    for size in (1, 3, 9, 17, 40, most - 1):
+        decode(*(start(4) for _ in range(min(size, most - 1))), start(8 * size))
+    few = min(31, most // 2)
+    for length in (300, 700, 1500, 2048, min(9000, engine.capacity // 4)):
         decode(
-            *(start(4, temperature=1, top_p=0.9, top_k=k % 3 * 50, repeat_penalty=2) for k in range(31)), start(length)
+            *(start(4, temperature=1, top_p=0.9, top_k=k % 3 * 50, repeat_penalty=2) for k in range(few)), start(length)
         )
     for _ in range(40):
-        rows = np.empty((32, engine.output_widths[Output.LOGITS]), np.float32)
-        engine.submit(ScoringRequest([7] * 32, CacheQuery(), output=Output.LOGITS, rows=rows), fail)
+        score(Output.LOGITS)
     decode(start(4))
+    while engine.step():
+        pass
 
-    nucleus = {"temperature": 1, "top_p": 0.9}
-    report["greedy"] = decode(*(start(9) for _ in range(64)))
-    report["top-p"] = decode(*(start(9, **nucleus) for _ in range(64)))
-    report["all"] = decode(*(start(9, **nucleus, top_k=40, repeat_penalty=1.1, token_bias={1: 2}) for _ in range(64)))
-    report["logprobs"] = decode(*(start(9) for _ in range(63)), start(9, top_logprobs=2))
-    report["grammar"] = decode(*(start(9) for _ in range(63)), start(9, AnyToken()))
-    print(json.dumps(report | {"growth": counters[LIVE] - after_warm_up}))
+    nucleus, count = {"temperature": 1, "top_p": 0.9}, min(64, most)
+    penalties = {"repeat_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1, "token_bias": {1: 2}}
+    for name, settings in {
+        "greedy": {},
+        "top-p": nucleus,
+        "penalties": penalties,
+        "logprobs": {"top_logprobs": 20},
+    }.items():
+        report[name] = decode(*(start(9, **settings) for _ in range(count)))
+    report["grammar"] = decode(*(start(9, AnyToken()) for _ in range(count)))
+    score(Output.LOGPROBS)
+    report["score"] = measured_step()
+    prompt = start(80)
+    report["prompt"] = measured_step()
+    decode(prompt)
+    engine = Engine(served.runner, replace(limits, max_draft=7), served.chat.num_token_ids)
+    report["drafts"] = decode(start(9, AnyToken(), top_logprobs=20, **penalties), skipped=20)
+    return report | {"streams": count, "most": most, "num_draft_tokens": engine.stats.num_draft_tokens}
+
+
+if __name__ == "__main__":
+    model, data_dir, whose, *trace_path = sys.argv[1:]
+    loader = ModelLoader(ModelOptions(ModelChoice(model), Path(data_dir), Device.CUDA, threads=1))
+    options = EngineOptions(None, None, KvMemory(), whose == "own", True, None, None, 1024, 0, None, KernelWish(whose))
+    served = loader.load(options)
+    limits, at_the_start = replace(served.batch_limits, paces_prefill=False), list(counters)
+    os.environ["FAKE_CUDA_TRACE"] = trace_path[0] if trace_path else os.devnull
+    runtime.open_trace()
+    with Path(os.environ["FAKE_CUDA_TRACE"]).open() as trace:
+        report = served.thread.submit(take_steps).result()
+    report |= {"kv_bytes": served.runner.budget_bytes, "max_batch": limits.max_batch, "kv_type": served.kv_type}
+    report |= {"used": at_the_start[LIVE], "growth": counters[LIVE] - at_the_start[LIVE]}
+    print(
+        json.dumps(
+            report | {"captured": at_the_start[CAPTURES], "captured_later": counters[CAPTURES] - at_the_start[CAPTURES]}
+        )
+    )

@@ -11,10 +11,10 @@ import pytest
 from onnxruntime.capi._pybind_state import get_all_operator_schema
 from safetensors.numpy import load_file
 
-from tests.gpu_check.models import write_small_model
 from tests.support.cheap_drafts import COMMAND
 from tests.support.logits import compile_model, graph_as_loaded
 from tests.support.metrics import metric
+from tests.support.models import write_small_model
 from tests.support.programs import free_port
 from tests.support.server import Server, run_server_command
 from warmturn_server.runtime.devices import usable_memory
@@ -165,10 +165,10 @@ def test_everything_stays_on_the_device(stand_in, real_model, data_dir, layout, 
     if layout == "dense":  # a cache of 302 tokens moved, and caches of 1,024 and 64 went back to the driver
         assert report["growth"]["on_device"] == 302 * KV_BYTES_PER_TOKEN
         assert report["release"]["live"] == pytest.approx(-(1024 + 64) * KV_BYTES_PER_TOKEN, rel=0.01)
-    else:  # the weights, a pool that was not rounded up, and for each of 64 rows four vectors that the sampler uses
+    else:  # the weights, a pool that was not rounded up, and the logits, table and chunk of the sampler
         assert_graphs_and_sampling_work(report, LOGIT_BYTES)
         assert report["growth"]["on_device"] == 0
-        assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20) + 64 * 4 * LOGIT_BYTES, rel=0.03)
+        assert report["load"]["live"] == pytest.approx(269e6 + (100 << 20) + (88 + 3 * 89 + 64) * LOGIT_BYTES, rel=0.03)
     assert report["allocation"]["live"] == pytest.approx(3 * 3000 * 64 * 2, rel=0.01)
     assert (report["fresh_is_zero"], report["copy_is_exact"], report["rest_is_zero"]) == (True, True, True)
 
@@ -199,6 +199,7 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
     assert "paged: MISMATCH" in result.stdout
     assert "dense: MISMATCH" in result.stdout
     assert "paged with CUDA graphs: MISMATCH" in result.stdout
+    assert "paged with CUDA graphs, our attention: MISMATCH" in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -215,6 +216,10 @@ def test_check_reports_a_card_that_computes_nothing(stand_in, tiny_model, tmp_pa
         (["--cuda-graphs", "--device", "cpu"], {}, "--cuda-graphs needs a GPU"),
         (["--cuda-graphs", "--kv-cache", "dense"], {}, "--cuda-graphs needs --kv-cache paged"),
         (["--precision", "bf16"], {"FAKE_CUDA_SM": "75"}, "has no bf16"),
+        (["--precision", "fp8"], {"FAKE_CUDA_SM": "86"}, "has no fp8, which needs compute capability 8.9"),
+        (["--kv-dtype", "fp8", "--kernels", "runtime"], {}, "--kv-dtype fp8 needs our attention kernel"),
+        (["--kernels", "own", "--kv-cache", "dense"], {}, "--kernels own cannot be used: they need --kv-cache paged"),
+        (["--kernels", "own", "--device", "cpu"], {}, "--kernels needs a GPU"),
         (["--device", "cuda", "--precision", "fp32"], {}, "--precision fp32 does not run on cuda"),
         (["--skip-device-check", "--kv-memory", "64GiB"], {}, "cannot allocate --kv-memory"),
     ],

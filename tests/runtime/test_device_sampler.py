@@ -1,13 +1,14 @@
 """The device's sampling graphs, on the CPU provider, against the host's sampler."""
 
 import functools
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmturn_server.engine.sampling import Sampler, SamplingParams
+from warmturn_server.engine.sampling import Logprobs, Sampler, SamplingParams, logprobs_of
 from warmturn_server.models.compiled_model import Device, FloatType
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.memory import CacheMemory
@@ -23,15 +24,43 @@ def device(num_token_ids):
     return memory, tensor, DeviceSampler(memory, tensor, num_token_ids, MAX_BATCH)
 
 
-def on_device(logits, samplers, histories):
-    """Rows that pad the head get the highest logits of all."""
+def outputs_of(logits, samplings):
+    """Rows that pad the head get high logits, which must not be chosen."""
     memory, tensor, sampler = device(logits.shape[1])
-    memory.write(tensor, 0, np.pad(logits, ((0, 0), (0, PADDING)), constant_values=999).view(np.uint8))
-    results = sampler.launch({row: own.for_device(histories[row]) for row, own in enumerate(samplers)})()
-    tokens = [results.get(row) for row in range(len(samplers))]
+    memory.write(tensor, 0, padded(logits).view(np.uint8))
+    return sampler.launch(samplings)()
+
+
+def padded(logits):
+    return np.pad(logits, ((0, 0), (0, PADDING)), constant_values=30)
+
+
+def on_device(logits, samplers, histories):
+    results = outputs_of(logits, {row: own.for_device(histories[row]) for row, own in enumerate(samplers)})
+    tokens = [next(iter(results[row].token_ids), None) for row in range(len(samplers))]
     for own, token_id in zip(samplers, tokens, strict=True):
         own.advance(token_id)
     return tokens
+
+
+class AfterEachToken:
+    """Forbids about half of the tokens, by the last one."""
+
+    is_active, last = True, 0
+
+    def __init__(self, width):
+        self.masks = np.random.default_rng(0).random((width, width)) < 0.5
+
+    def forbidden(self):
+        (mask := Future()).set_result(self.masks[self.last])
+        return mask
+
+    def forbidden_after(self, draft):
+        (masks := Future()).set_result(list(self.masks[draft]))
+        return masks
+
+    def advance(self, token_id):
+        self.last = token_id
 
 
 settings = st.fixed_dictionaries(
@@ -42,6 +71,8 @@ settings = st.fixed_dictionaries(
         "min_p": st.sampled_from([0.01, 0.3, 1]),
         "repeat_penalty": st.sampled_from([0.5, 2, 16]),
         "repeat_window": st.sampled_from([0, 1, 3]),
+        "presence_penalty": st.sampled_from([-2, 0.5]),
+        "frequency_penalty": st.sampled_from([-1, 2]),
         "token_bias": st.dictionaries(st.integers(0, 29), st.sampled_from([-1e30, -100, -1, 3, 100]), max_size=4),
     },
 )
@@ -59,6 +90,27 @@ def test_it_chooses_the_tokens_that_the_host_does(cases, width, steps_per_unit):
         assert on_device(logits, devices, histories) == expected
         for history, token_id in zip(histories, expected, strict=True):
             history.append(token_id)
+
+
+@given(settings, st.booleans(), st.sampled_from([30, 301]), st.lists(st.integers(0, 5), min_size=1, max_size=4))
+def test_draft_rows_masks_and_logprobs_are_those_of_the_host(case, has_grammar, width, draft_lengths):
+    random, params = np.random.default_rng(width), SamplingParams(**case, top_logprobs=3)
+    host, own = (Sampler(params, AfterEachToken(width) if has_grammar else None) for _ in range(2))
+    history = random.integers(0, width, 9).tolist()
+    for length in draft_lengths:
+        logits, before = random.normal(0, 2, (3 + length, width)).astype(np.float32), list(history)
+        logits[:, :4] += 3  # so that tokens repeat
+        for row in logits[2:]:
+            history.append(host.sample(row.copy(), history))
+        expected = history[len(before) :]
+        output = outputs_of(logits, {2: own.for_device(before, expected[:-1])})[2]
+        assert output.token_ids == expected
+        for token_id, row, logprobs in zip(expected, padded(logits)[2:], output.logprobs, strict=True):
+            own.advance(token_id)
+            actual, wanted = Logprobs.from_device(logprobs, 3), logprobs_of(row, token_id, 3, width)
+            np.testing.assert_allclose(
+                [actual.chosen, *np.ravel(actual.top)], [wanted.chosen, *np.ravel(wanted.top)], atol=1e-4
+            )
 
 
 @pytest.mark.integration

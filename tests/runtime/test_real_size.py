@@ -1,53 +1,86 @@
-"""An 8B model's widths and depth on a stand-in GPU of 80 GiB. This proves what is launched and copied, not numbers."""
+"""Real models' shapes on stand-in GPUs of real sizes. This proves what is launched and copied, not numbers."""
 
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.gpu_check import models
+from warmturn_server.gpu_check.random_models import SHAPES, compile_model
+from warmturn_server.models.compiled_model import Device, Precision, Target
 
 pytestmark = pytest.mark.integration
 
-CONFIG = models.SHAPES["8B"]
-ROW_BYTES = CONFIG["vocab_size"] * 4
 MIB, GIB = 1 << 20, 1 << 30
-USUAL = [("75", "fp16"), ("90", "int4")]
-SETUPS = [
-    pytest.param((sm, precision), id=f"sm{sm}-{precision}", marks=[] if (sm, precision) in USUAL else pytest.mark.full)
-    for sm in ("75", "89", "90")
-    for precision in ("fp16", "int8", "int4")
+USUAL = [("75", "fp16", "runtime"), ("90", "int4", "runtime"), ("90", "fp16", "own"), ("qwen3.5-9b", "bf16", 80, "own")]
+SETUPS_OF_8B = [(sm, precision, "runtime") for sm in ("75", "89", "90") for precision in ("fp16", "int8", "int4")]
+SETUPS_OF_8B += [
+    ("80", "bf16", "own"),
+    ("90", "fp16", "own"),
+    ("90", "int4", "own"),
+    ("89", "fp8", "own"),
+    ("89", "fp8", "runtime"),
+]
+# For each size of GPU, the widest precision that fits.
+FITTING = {
+    "llama-8b": ("bf16", "bf16", "bf16"),
+    "qwen3.5-9b": ("bf16", "bf16", "bf16"),
+    "qwen3.5-27b": ("int4", "fp8", "bf16"),
+    "gemma4-12b": ("fp8", "bf16", "bf16"),
+    "qwen3-30b-a3b": ("int4", "fp8", "bf16"),
+}
+CARDS = [
+    (shape, precision, gib, whose)
+    for shape, precisions in FITTING.items()
+    for precision, gib in zip(precisions, (24, 48, 80), strict=True)
+    for whose in ("own", "runtime")
 ]
 
 
+def some_in_full(cases):
+    return [
+        pytest.param(own, id="-".join(map(str, own)), marks=() if own in USUAL else pytest.mark.full) for own in cases
+    ]
+
+
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("8B")
-    one_layer = models.write_llama(folder / "one-layer", CONFIG | {"num_hidden_layers": 1})
+def run_steps(stand_in, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
 
     @functools.cache
-    def in_precision(precision):
-        models.compile_at_full_depth(one_layer, CONFIG, precision, folder / precision)
-        return folder / precision
+    def compiled(shape, precision):
+        return compile_model(SHAPES[shape], Target(Device.CUDA, Precision(precision)), folder / f"{shape}-{precision}")
 
-    yield in_precision
-    for path in [*folder.glob("*/*.safetensors"), *folder.glob("*/*.bin")]:  # gigabytes, which pytest would keep
-        path.unlink()
+    def run(shape, precision, sm, gib, whose, *trace):
+        env = os.environ | stand_in | {"FAKE_CUDA_SM": sm, "FAKE_CUDA_GIB": str(gib)}
+        command = [sys.executable, "-m", "tests.fake_cuda.real_size", compiled(shape, precision), folder, whose, *trace]
+        result = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert "onnxruntime" not in result.stderr
+        return json.loads(result.stdout) | {"sm": sm, "precision": precision, "whose": whose}
+
+    yield run
+    shutil.rmtree(folder)  # gigabytes, which pytest would keep
 
 
-@pytest.fixture(scope="module", params=SETUPS)
-def report(request, stand_in, compiled, tmp_path_factory):
-    sm, precision = request.param
-    trace = tmp_path_factory.mktemp("trace") / "trace"
-    env = os.environ | stand_in | {"FAKE_CUDA_SM": sm, "FAKE_CUDA_GIB": "80", "FAKE_CUDA_TRACE": str(trace)}
-    command = [sys.executable, "-m", "tests.fake_cuda.real_size", compiled(precision), "eager"]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+@pytest.mark.parametrize("card", some_in_full(CARDS))
+def test_every_shape_starts_on_default_options_and_runs_its_largest_batch(run_steps, card):
+    shape, precision, gib, whose = card
+    report = run_steps(shape, precision, "89", gib, whose)
+    assert report["used"] + report["growth"] < (gib - 0.5) * GIB
+    assert report["growth"] < 256 * MIB
+    assert report["captured_later"] == 0
+
+
+@pytest.fixture(scope="module", params=some_in_full(SETUPS_OF_8B))
+def report(request, run_steps, tmp_path_factory):
+    (sm, precision, whose), trace = request.param, tmp_path_factory.mktemp("trace") / "trace"
+    report = run_steps("llama-8b", precision, sm, 80, whose, trace)
     trace.unlink()
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout) | {"sm": sm, "precision": precision}
+    return report
 
 
 def kernels(step, word):
@@ -65,20 +98,29 @@ def test_no_order_of_steps_allocates_much_after_the_warm_up(report):
 
 
 def test_quantized_weights_are_held_once_and_never_expanded(report):
-    bits = {"fp16": 16, "int8": 8.5, "int4": 4.5}[report["precision"]]
-    assert report["used"] - report["kv_bytes"] < 7.5e9 * bits / 8 + 4 * GIB
-    assert not kernels(report["greedy"], "dequantize")
-    assert bool(kernels(report["greedy"], "fpaintb")) == (bits < 16)
-    assert report["kv_type"] == ("bf16" if bits < 16 and report["sm"] != "75" else "fp16")
+    # With its head and embedding, which are kept wider.
+    bits = {"fp16": 16, "bf16": 16, "fp8": 9.9, "int8": 8.5, "int4": 5}[report["precision"]]
+    assert report["used"] - report["kv_bytes"] < 8.03e9 * bits / 8 + 4 * GIB
+    if report["whose"] == "runtime" and report["precision"] != "fp8":  # its steps are not graphs, so kernels show
+        assert not kernels(report["greedy"], "dequantize")
+        assert bool(kernels(report["greedy"], "fpaintb")) == (bits < 16)
+    assert report["kv_type"] == ("fp16" if report["precision"] == "fp16" or report["sm"] == "75" else "bf16")
 
 
-def test_a_long_decode_is_split(report):
-    assert kernels(report["long"], "reduce" if report["sm"] == "75" else "combine")
-    assert max(kernels(report["long"], "split").values()) >= 128  # thread blocks, for 132 multiprocessors
+def test_steps_are_graphs_that_were_captured_at_the_start_or_else_split_a_long_decode(report):
+    if report["whose"] == "own":
+        assert (report["captured"] > 0, report["captured_later"]) == (True, 0)
+        assert [report[step]["graphs"] for step in ("long", "greedy", "prompt", "drafts")] == [1] * 4
+        assert not kernels(report["prompt"], "own")
+    else:
+        assert kernels(report["long"], "reduce" if report["sm"] == "75" else "combine")
+        assert max(kernels(report["long"], "split").values()) >= 128  # thread blocks, for 132 multiprocessors
 
 
-def test_only_rows_that_need_logits_copy_any(report):
-    for settings in ("greedy", "top-p", "all"):
-        assert (report[settings]["to_host"], report[settings]["waits"]) == (64 * 4, 1)
-    for settings in ("logprobs", "grammar"):
-        assert report[settings]["to_host"] == 63 * 4 + ROW_BYTES
+def test_no_setting_copies_logits_to_the_host(report):
+    with_logprobs = 4 + 4 * 41
+    for settings, each in {"greedy": 4, "top-p": 4, "penalties": 4, "grammar": 4, "logprobs": with_logprobs}.items():
+        assert (report[settings]["to_host"], report[settings]["waits"]) == (64 * each, 1), settings
+    assert report["score"]["to_host"] == 32 * 4 * 41
+    assert report["num_draft_tokens"] > 0
+    assert with_logprobs < report["drafts"]["to_host"] <= 8 * with_logprobs

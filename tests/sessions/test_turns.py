@@ -220,7 +220,8 @@ def test_a_small_budget_slows_sessions_but_changes_no_answer(serve, client, layo
     session = small.create_session()
     with pytest.raises(warmturn.KvBudgetExceededError, match="raise --kv-memory") as raised:
         session.generate("x" * 600, **ENDLESS).result()
-    assert int(raised.value.metadata["maximum"]) == (capacity := small.get_model().kv_capacity_tokens) <= 512
+    capacity = small.get_model().kv_capacity_tokens
+    assert int(raised.value.metadata["maximum"]) == capacity <= 512
     assert session.info().message_count == 0
 
     reply = session.generate("Hi", **ENDLESS).result()

@@ -1,19 +1,24 @@
 import logging
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.support.logits import compile_model
-from tests.support.models import FAMILIES, write_tiny_model
+from tests.support.models import FAMILIES
 from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import FloatType, Layout
+from warmturn_server.runtime.cpu.backend import CpuBackend
 from warmturn_server.runtime.cuda import sampling_graphs
-from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
+from warmturn_server.runtime.cuda.kernels import Kernel
+from warmturn_server.runtime.cuda.runner import GpuOptions
 from warmturn_server.runtime.devices import GpuInfo
+from warmturn_server.runtime.ort_model import OrtModel
+from warmturn_server.startup import gpu_trial, kernel_choice
 from warmturn_server.startup.device_check import FULL_LENGTHS, SAMPLE_TEXT, DeviceCheck, Setup, compare_logits
+from warmturn_server.startup.gpu_trial import Trial, Verdict
+from warmturn_server.startup.kernel_choice import KernelWish
 
 GPU = GpuInfo("A GPU", (9, 0), 13000, "1.32.0")
 
@@ -59,26 +64,39 @@ def test_wrong_sampling_is_caught(tiny_model, data_dir, monkeypatch):
     assert "the device samples wrong tokens" in str(comparisons[0])
 
 
-def test_graphs_that_fail_are_turned_off_until_they_pass(tiny_model, tmp_path, monkeypatch, caplog):
-    check, setup = device_check(tiny_model, tmp_path), Setup(Layout.PAGED, FloatType.FP16, GpuOptions(261, True))
-    with monkeypatch.context() as patch:
-        patch.setattr(GpuRunner, "_launch_graph", lambda *_: None)  # a replay that does nothing
-        assert not check.passes_with_graphs(setup, GPU, tmp_path)
-        check.require_once(setup._replace(gpu_options=GpuOptions(261)), GPU, tmp_path)
-    assert "running without CUDA graphs, which failed their check: A GPU does not compute" in caplog.text
-    assert not check.passes_with_graphs(setup, GPU, tmp_path)
-    check.require_once(setup, GPU, tmp_path)  # as --cuda-graphs does
-    assert check.passes_with_graphs(setup, GPU, tmp_path)
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Trials then see a test's patches, and time one small step."""
+    monkeypatch.setattr(Trial, "in_child", Trial.run)
+    monkeypatch.setattr(gpu_trial, "TIMED_STEPS", [gpu_trial.TimedStep((1,), 9, 1)])
 
 
-def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path, caplog):
+def choose(check, data_dir, gpu=GPU, layout=Layout.PAGED, cuda_graphs=None):
+    setup = Setup(layout, check.model.default_kv_type(layout), GpuOptions(261) if layout is Layout.PAGED else None)
+    return kernel_choice.choose(check, setup, gpu, data_dir, KernelWish.RUNTIME, cuda_graphs)
+
+
+def test_graphs_that_fail_stay_off_until_they_are_asked_for(tiny_model, tmp_path, in_this_process, monkeypatch, caplog):
+    check, launch = device_check(tiny_model, tmp_path), OrtModel.launch
+    with monkeypatch.context() as patch:  # a replay that does nothing
+        patch.setattr(
+            OrtModel, "launch", lambda self, binding, graph_id: graph_id > 0 or launch(self, binding, graph_id)
+        )
+        assert not choose(check, tmp_path).cuda_graphs
+    caplog.clear()
+    assert not choose(check, tmp_path).cuda_graphs
+    assert "not using CUDA graphs, which failed their check: the output of" in caplog.text
+    assert choose(check, tmp_path, cuda_graphs=True).cuda_graphs
+
+
+def test_the_first_start_check_runs_once_for_each_card_and_layout(tiny_model, tmp_path, in_this_process, caplog):
     check = device_check(tiny_model, tmp_path)
 
     def ran(layout, gpu):
         caplog.clear()
         with caplog.at_level(logging.INFO):
-            check.require_once(Setup(layout, check.model.default_kv_type(layout)), gpu, tmp_path)
-        return "comparing its logits" in caplog.text
+            choose(check, tmp_path, gpu, layout)
+        return "first start of this model" in caplog.text
 
     assert ran(Layout.PAGED, GPU)
     assert not ran(Layout.PAGED, GPU)
@@ -86,16 +104,42 @@ def test_the_short_form_runs_once_for_each_card_and_layout(tiny_model, tmp_path,
     assert ran(Layout.PAGED, replace(GPU, driver_version=13010))
 
 
-def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path):
-    check = device_check(write_tiny_model(tmp_path / "skewed", rope_theta=2500.0), tmp_path)
-    check.require_once(Setup(Layout.DENSE, FloatType.FP32), GPU, tmp_path)
-    # Now the graph reads its weights, rotary tables included, from a sound model's file instead.
-    graph = check.model.graph(Layout.PAGED, FloatType.FP16)
-    graph.write_bytes(graph.read_bytes().replace(b"weights.bin", b"another.bin"))
-    shutil.copy(compile_model(tiny_model, tmp_path, "int8").folder / "weights.bin", graph.with_name("another.bin"))
+def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path, in_this_process, monkeypatch):
+    check, attention = device_check(tiny_model, tmp_path), CpuBackend.attention
+    monkeypatch.setattr(
+        CpuBackend, "attention", lambda self, node: attention(self, replace(node, cos=node.sin, sin=node.cos))
+    )
+    choose(check, tmp_path, layout=Layout.DENSE)
     for _ in range(2):
-        with pytest.raises(StartupError, match="A GPU does not compute this model correctly"):
-            check.require_once(Setup(Layout.PAGED, FloatType.FP16), GPU, tmp_path)
+        with pytest.raises(StartupError, match="A GPU does not compute this model correctly: the output of Attention"):
+            choose(check, tmp_path)
+
+
+OURS, CUDNN, STATES = Kernel.ATTENTION, Kernel.CUDNN_ATTENTION, Kernel.RECURRENT
+
+
+@pytest.mark.parametrize(
+    ("costs", "expected"),
+    [
+        ({OURS: -2, CUDNN: -1, STATES: -1}, {OURS, STATES}),
+        ({OURS: -1, CUDNN: -2, STATES: 1}, {CUDNN}),
+        ({OURS: None, CUDNN: 1, STATES: -1}, {STATES}),
+    ],
+)
+def test_the_fastest_kernels_that_are_right_are_chosen(costs, expected):
+    def verdict_of(graphs, kernels):
+        own = [costs[kernel] for kernel in kernels]
+        return Verdict("it is wrong") if None in own else Verdict(seconds=10 + sum(own))
+
+    choice = kernel_choice.fastest_right(verdict_of, [True, False], frozenset(), [CUDNN, OURS, STATES], "A GPU")
+    assert (choice.cuda_graphs, choice.kernels, len(choice.faults)) == (True, expected, None in costs.values())
+
+
+def test_our_kernel_serves_where_the_runtimes_is_wrong():
+    def verdict_of(graphs, kernels):
+        return Verdict(seconds=9) if kernels else Verdict("it is wrong")
+
+    assert kernel_choice.fastest_right(verdict_of, [True, False], frozenset(), [OURS], "A GPU").kernels == {OURS}
 
 
 @pytest.mark.parametrize("wrong", [0, np.nan, np.inf])

@@ -9,6 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from warmturn_server.gpu_check import random_models
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_TEMPLATES = Path(__file__).parents[2] / "build/templates/trl/chat_templates"
 RECORDED_FAMILIES = Path(__file__).with_name("families.json")  # see record_families.py
@@ -163,13 +165,7 @@ FAMILIES = {
 
 def byte_tokenizer():
     """One token per byte, with the byte as its id, so that tests can count tokens and steer replies."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    shifted = iter(character for character in alphabet if ord(character) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(shifted): byte for byte in range(256)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>"])
+    tokenizer = random_models.byte_tokenizer()
     tokenizer.add_tokens([AddedToken(text, special=False, normalized=False) for text in ("<think>", "</think>")])
     return tokenizer
 
@@ -231,6 +227,13 @@ def write_tiny_model(folder, *, seed=0, biases=(), template=TEMPLATE, without=()
     return folder
 
 
+def write_large_vocabulary(folder, config):
+    """A Llama whose tokenizer has a token for every row of its head."""
+    write_tiny_model(folder, **config)
+    (folder / "tokenizer.json").write_text(json.dumps(random_models.padded_tokenizer(config["vocab_size"])))
+    return folder
+
+
 def write_family(folder, family, *, template=TEMPLATE, without=(), **overrides):
     """The tensors' names and shapes are transformers', so that they owe nothing to our compiler.
 
@@ -240,6 +243,13 @@ def write_family(folder, family, *, template=TEMPLATE, without=(), **overrides):
     write_text_files(folder, config, template)
     is_recorded = config == FAMILIES[family]
     write_weights(folder, config, recorded_families()[family]["tensors"] if is_recorded else tensors_of(folder))
+    return folder
+
+
+def write_small_model(folder, family):
+    """With the head sizes and widths of real models, by which CUDA picks its kernels."""
+    write_text_files(folder, config := random_models.FAMILIES[family])
+    write_weights(folder, config, tensors_of(folder))
     return folder
 
 

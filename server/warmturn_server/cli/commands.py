@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from warmturn._command import new_app
-from warmturn_server.cli import migrate, models
+from warmturn_server.cli import check_gpu, migrate, models
 from warmturn_server.cli.options import (
     AdapterOption,
     ChatTemplateOption,
@@ -49,6 +49,7 @@ from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.opening import finish_opening, open_store
+from warmturn_server.startup.kernel_choice import KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_local_tiers, open_remote
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
@@ -57,6 +58,7 @@ log = logging.getLogger(__name__)
 
 app = new_app("Serves a language model as stateful chat sessions over gRPC.")
 app.add_typer(models.app, name="models")
+app.command("check-gpu")(check_gpu.check_gpu)
 app.command()(migrate.migrate)
 
 
@@ -128,7 +130,10 @@ def serve(
     ] = None,
     kv_dtype: Annotated[
         FloatType | None,
-        option("kv-dtype", "The KV cache's float type. Default: 16 bits for paged int8 and int4, else the weights'."),
+        option(
+            "kv-dtype",
+            "The KV cache's float type. Default: 16 bits, or fp32 on cpu if the weights or a dense layout are.",
+        ),
     ] = None,
     kv_host_memory: Annotated[
         int | None,
@@ -190,8 +195,12 @@ def serve(
     draft_revision: Annotated[str | None, option("draft-revision", "As --revision, for the draft model.")] = None,
     cuda_graphs: Annotated[
         bool | None,
-        option("cuda-graphs/--no-cuda-graphs", "Replay decode steps as CUDA graphs. Default: if they pass the check."),
+        option("cuda-graphs/--no-cuda-graphs", "Replay steps as CUDA graphs. Default: if they pass the check."),
     ] = None,
+    kernels: Annotated[
+        KernelWish,
+        option("kernels", "Whose kernels a GPU runs: our own, ONNX Runtime's, or whichever are right and faster."),
+    ] = KernelWish.AUTO,
     max_batch: Annotated[
         int | None, option("max-batch", "Requests that run at once. Default: 64, or up to 256 on a GPU.", min=1)
     ] = None,
@@ -279,6 +288,7 @@ def serve(
                 max_batch=max_batch,
                 max_queue=max_queue,
                 max_draft=speculate,
+                kernels=kernels,
                 draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
             )
         )

@@ -128,9 +128,7 @@ DeviceOption = Annotated[
 ]
 PrecisionOption = Annotated[
     Precision | None,
-    option(
-        "precision", "Of the weights. Default: int8 on cpu; on cuda, bf16 if checkpoint and GPU have it, else fp16."
-    ),
+    option("precision", "Of the weights. Default: int8 on cpu; on cuda, the checkpoint's own if the GPU has it."),
 ]
 ThreadsOption = Annotated[
     int | None, option("threads", "CPU threads. Default: one per physical core, within the CPU quota.", min=1, max=1024)

@@ -207,7 +207,7 @@ class DraftModelProposer(Proposer):
             batch.append(ScheduledTokens(reply.cache, missing or reply.draft[-1:], num_rows=1, sampling=sampling))
         for reply, scheduled, output in zip(replies, batch, self.runner.launch(batch)().outputs, strict=True):
             if output.rows is None:  # a GPU keeps the logits
-                token_id, uncertainty = output.token_id or 0, None
+                token_id, uncertainty = next(iter(output.token_ids), 0), None
             else:
                 token_id = reply.sampler.sample(logits := output.rows[0, : self._num_token_ids], reply.token_ids)
                 uncertainty = 1 - math.exp(float(logits[token_id]) - log_normalizer(logits))

@@ -4,7 +4,7 @@ import logging
 import queue
 import time
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -70,6 +70,7 @@ class Engine:
         self._wake_callers: Callable[[], None] = lambda: None
         self._last_step: _Step | None = None
         self._last_run_ended_at = 0.0  # 0 if the last step ran nothing
+        self._step_seconds = 0.0  # of the latest that was collected
         self._num_failed_runs = 0
         self._stopping = False
         self.limits = limits
@@ -173,6 +174,8 @@ class Engine:
         if last:
             self._take_outputs(last, list(last.batch))
             self.scheduler.in_flight.popleft()
+        if self._last_step and self._runner.is_asynchronous:
+            self._sample(self._last_step)
         is_moving = self._restorer.advance(self.scheduler.running.items(), self.scheduler.prefill_budget.token_seconds)
         is_moving |= self.caches.save_ahead()
         if not (step := self._last_step):
@@ -204,6 +207,21 @@ class Engine:
             scheduled.cache.num_in_flight += len(scheduled.token_ids)
             request.num_in_flight += scheduled.sampling is not None
         return step
+
+    def _sample(self, step: _Step) -> None:
+        """Has a GPU sample the step that it is running. Grammars' masks get up to half of that time to be ready."""
+        parts = {request: scheduled for request, scheduled in step.batch.items() if scheduled.sampling}
+        deadline = time.monotonic() + self._step_seconds / 2
+        while masks := [mask for request, scheduled in parts.items() if (mask := request.awaited_mask(scheduled))]:
+            self._wake_callers()
+            if wait(masks, deadline - time.monotonic()).not_done:
+                break
+        for request, scheduled in parts.items():
+            try:
+                request.prepare_sampling(scheduled)
+            except Exception as error:
+                self._end(request, error)
+        self._runner.sample()
 
     def _take_outputs(self, step: _Step, requests: Sequence[Request]) -> None:
         """Waits for a step, and gives some of its requests their outputs."""
@@ -243,7 +261,7 @@ class Engine:
                     self._end(request, error)
                     self._note_failed_run()
             return {}
-        self._num_failed_runs, self.stats.is_device_lost = 0, False
+        self._num_failed_runs, self.stats.is_device_lost, self._step_seconds = 0, False, seconds
         self._record_run(step, seconds)
         return dict(zip(step.launched, outputs, strict=True))
 

@@ -6,9 +6,10 @@ Each kind says what it needs of a step, and consumes its own output.
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from warmturn_server.engine.sampling import Logprobs, Sampler, logprobs_of
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
@@ -90,6 +91,13 @@ class Request:
         """Returns whether a GPU's next step may be launched before the host has this one's output."""
         return not scheduled.num_rows
 
+    def awaited_mask(self, scheduled: ScheduledTokens) -> Future[Any] | None:
+        """Returns what a GPU's sampler still lacks for its part of a step that is running."""
+        return None
+
+    def prepare_sampling(self, scheduled: ScheduledTokens) -> None:
+        """Completes `scheduled.sampling`, now that it has the output of the step before."""
+
     def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
         """Consumes a step's output. The cache has that step's tokens, but not its draft."""
         self.is_done = len(scheduled.cache.token_ids) == len(self.token_ids)
@@ -147,31 +155,37 @@ class GenerationRequest(Request):
 
     def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
         if self.num_in_flight and count:
-            return ScheduledTokens(
-                cache, (IN_FLIGHT,), 1, self.output, 0, self.sampler.for_device(self.token_ids, True)
-            )
+            return ScheduledTokens(cache, (IN_FLIGHT,), 1, self.output, 0, self.sampler.on_device)
         token_ids = self.token_ids[cache.length : cache.length + count]
         if not count or cache.length + count < len(self.token_ids):
             return ScheduledTokens(cache, token_ids, 0)
-        if self._needs_logits or not (sampling := self.sampler.for_device(self.token_ids)):
-            self.sampler.pending_mask()  # which is then computed during the step
-            return ScheduledTokens(cache, token_ids, 1)
-        return ScheduledTokens(cache, token_ids, 1, self.output, 0, sampling)
+        self.sampler.pending_mask()  # which is then computed during the step
+        return ScheduledTokens(
+            cache, token_ids, 1, self.output, 0, None if self._needs_logits else self.sampler.on_device
+        )
 
     def may_stay_in_flight(self, scheduled: ScheduledTokens) -> bool:
-        # A constraint that leaves this token free may hold for the next.
-        return not scheduled.num_rows or (scheduled.sampling is not None and not self.sampler.constraint)
+        return not scheduled.num_rows or (scheduled.sampling is not None and not scheduled.num_draft_tokens)
+
+    def awaited_mask(self, scheduled: ScheduledTokens) -> Future[Any] | None:
+        return self.sampler.pending_mask(scheduled.draft) if self.sampler.constraint and not self.is_done else None
+
+    def prepare_sampling(self, scheduled: ScheduledTokens) -> None:
+        if not self.is_done:
+            self.is_waiting = not self.sampler.for_device(self.token_ids, scheduled.draft).randoms
 
     def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
         if self.is_done or not scheduled.num_rows:
             return
         self._needs_logits = False
-        if output.token_id is not None:
-            self.sampler.advance(output.token_id)
-            self._add_token(output.token_id, None)
+        engine.stats.num_draft_tokens += scheduled.num_draft_tokens
+        if output.token_ids:
+            self._take_sampled(engine, scheduled, output)
         elif output.rows is not None:
-            engine.stats.num_draft_tokens += scheduled.num_draft_tokens
-            self._unsampled = output.rows, scheduled.token_ids[len(scheduled.token_ids) - scheduled.num_draft_tokens :]
+            self._unsampled = output.rows, scheduled.draft
+            self.proceed(engine, scheduled.cache)
+        elif self.is_waiting:  # its mask came too late for this step, which it repeats
+            engine.caches.rewind(scheduled.cache, len(self.token_ids) - 1)
             self.proceed(engine, scheduled.cache)
         else:  # the device could not sample it
             self._needs_logits = True
@@ -180,23 +194,52 @@ class GenerationRequest(Request):
     def proceed(self, engine: EngineParts, cache: SequenceCache) -> None:
         """Samples one token, and one more for each draft token that turns out to be what the sampler chose."""
         if not self._unsampled:
+            if self.is_waiting and not cache.num_in_flight:
+                self._wait_for_mask(engine)
             return
-        (rows, draft), self._unsampled, self.is_waiting = self._unsampled, None, False
+        (rows, draft), self._unsampled = self._unsampled, None
         num_top, width = self.sampler.params.top_logprobs, engine.num_token_ids
         for index, (row, draft_id) in enumerate(zip_longest(rows, draft)):
-            if mask := self.sampler.pending_mask():  # no step waits for one request's grammar
-                self._unsampled, self.is_waiting = (rows[index:].copy(), draft[index:]), True
-                mask.add_done_callback(lambda _: engine.wake(self))
+            if self._wait_for_mask(engine):
+                self._unsampled = rows[index:].copy(), draft[index:]
                 return
             token_id = self.sampler.sample(row[:width] if num_top is None else row[:width].copy(), self.token_ids)
             self._add_token(token_id, None if num_top is None else logprobs_of(row, token_id, num_top, width))
-            if self.is_done or draft_id != token_id:
-                if draft_id is not None:
-                    engine.caches.rewind(cache, len(cache.token_ids))
+            if not self._accepts(engine, cache, draft_id):
                 return
-            cache.token_ids.append(draft_id)
-            engine.stats.tokens_by_tenant[self.tenant] += 1
-            engine.stats.num_accepted_draft_tokens += 1
+
+    def _take_sampled(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
+        sampler, draft, was_constrained = self.sampler, scheduled.draft, self.sampler.is_constrained
+        for index, token_id in enumerate(output.token_ids):
+            sampler.advance(token_id)
+            num_top = sampler.params.top_logprobs or 0
+            self._add_token(
+                token_id, None if output.logprobs is None else Logprobs.from_device(output.logprobs[index], num_top)
+            )
+            if index == len(draft):
+                return
+            # A grammar that has just begun or ended outdates the rows that follow.
+            has_next = index + 1 < len(output.token_ids) and sampler.is_constrained == was_constrained
+            if not self._accepts(engine, scheduled.cache, draft[index] if has_next else IN_FLIGHT):
+                return
+
+    def _accepts(self, engine: EngineParts, cache: SequenceCache, draft_id: int | None) -> bool:
+        """Keeps a draft token in the cache if it was just sampled, and else drops the rest of the draft."""
+        if self.is_done or draft_id != self.token_ids[-1]:
+            if draft_id is not None:
+                engine.caches.rewind(cache, len(cache.token_ids))
+            return False
+        cache.token_ids.append(self.token_ids[-1])
+        engine.stats.tokens_by_tenant[self.tenant] += 1
+        engine.stats.num_accepted_draft_tokens += 1
+        return True
+
+    def _wait_for_mask(self, engine: EngineParts) -> bool:
+        """Sits steps out if the grammar's mask is not ready, since no step waits for one request. Returns whether."""
+        if mask := self.sampler.pending_mask():
+            mask.add_done_callback(lambda _: engine.wake(self))
+        self.is_waiting = mask is not None
+        return self.is_waiting
 
     def take_back(self) -> None:
         super().take_back()
@@ -216,11 +259,19 @@ class ScoringRequest(Request):
     """Fills `rows` with the `output` of the last `len(rows)` tokens."""
 
     rows: Rows
+    next_token_id: int = 0  # after `token_ids`, for the last row of LOGPROBS
     _num_filled: int = field(default=0, init=False)
 
     @property
     def num_rows_wanted(self) -> int:
         return len(self.rows) - self._num_filled
+
+    def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
+        scheduled, end = super().next_tokens(cache, count), cache.length + count
+        if self.output is not Output.LOGPROBS:
+            return scheduled
+        following = [*self.token_ids[end - scheduled.num_rows + 1 : end + 1], self.next_token_id]
+        return scheduled._replace(scored_ids=following[: scheduled.num_rows])
 
     def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
         if scheduled.num_rows:

@@ -2,21 +2,19 @@
 
 import ctypes
 import functools
-import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.runtime.batch import Logits
+from warmturn_server.runtime.batch import Logits, Rows
 from warmturn_server.runtime.cpu import kernels
-from warmturn_server.runtime.cuda.sampling_graphs import MAX_SMALL_TOP_K, Method
-from warmturn_server.runtime.row_sampling import PenaltyWindow, RowSampling
+from warmturn_server.runtime.row_sampling import MAX_SMALL_TOP_K, Method, PenaltyWindow, ReplyPenalties, RowSampling
 
 Ids = NDArray[np.intp]
 
@@ -57,6 +55,9 @@ class Constraint(Protocol):
     def forbidden(self) -> Future[NDArray[np.bool_]]:
         """Returns the future mask of the tokens that may not come next. At least one token is left."""
 
+    def forbidden_after(self, draft: Sequence[int]) -> Future[list[NDArray[np.bool_]]]:
+        """Returns the masks that follow each draft token, while those are allowed. `forbidden` must be ready."""
+
     def advance(self, token_id: int) -> None:
         """Moves past the token that was chosen."""
 
@@ -74,44 +75,70 @@ class Sampler:
         self._biases = np.array(list(params.token_bias.values()), np.float64)
         penalizes = params.repeat_penalty != 1 and params.repeat_window != 0
         self._window = PenaltyWindow(params.repeat_window) if penalizes else None
-        self._counts = Counter[int]() if params.presence_penalty or params.frequency_penalty else None
-        self._adjusts_always = bool(params.token_bias or self._window) or self._counts is not None
+        counts_tokens = params.presence_penalty or params.frequency_penalty
+        self._penalties = ReplyPenalties(params.presence_penalty, params.frequency_penalty) if counts_tokens else None
+        self._adjusts_always = bool(params.token_bias or self._window or self._penalties)
         self._is_greedy = params.temperature < _GREEDY_BELOW
         self._inv_temperature = 1 if self._is_greedy else max(1 / params.temperature, 1e-30)
-        self._randoms = itertools.pairwise(itertools.repeat(0.0) if self._is_greedy else _random_numbers(params.seed))
-        self.random, self._random_after = next(self._randoms)
-        self._row = RowSampling(*self._device_settings(), params.token_bias, self._window, 0)
+        self._generator = None if self._is_greedy else np.random.default_rng(params.seed)
+        self.randoms = deque(self._draw())  # for the next tokens
+        self._draft_masks: tuple[Sequence[int], Future[list[NDArray[np.bool_]]]] | None = None
+        method, settings = self._device_settings()
+        self.on_device = RowSampling(
+            method, settings, params.token_bias, self._window, self._penalties, params.top_logprobs is not None
+        )
 
-    def for_device(self, history: Sequence[int], is_ahead: bool = False) -> RowSampling | None:
-        """Returns what the device needs to sample the next token, or None if the host needs its logits.
+    def for_device(self, history: Sequence[int], draft: Sequence[int] = ()) -> RowSampling:
+        """Readies `on_device` for the token after `history`, and one after each draft token. Returns it.
 
-        With `is_ahead` it is for the token after that, while the device still has the next.
+        It leaves out the rows whose grammar masks are not ready, which may be all.
         """
-        row = self._row
-        row.history, row.is_ahead, row.random = history, is_ahead, self._random_after if is_ahead else self.random
-        needs_logits = self._is_constrained or self.params.top_logprobs is not None or self._counts is not None
-        return None if needs_logits else row
+        row, count = self.on_device, 1 + len(draft)
+        row.history, row.draft, row.masks = history, draft, ()
+        if mask := self._mask():
+            later = self._masks_after(draft) if draft and mask.done() else None
+            row.masks = [mask.result(), *(later.result() if later and later.done() else ())] if mask.done() else ()
+            count = len(row.masks)
+        while len(self.randoms) < count:
+            self.randoms += self._draw()
+        row.randoms = [self.randoms[index] for index in range(count)]
+        return row
 
     def advance(self, token_id: int) -> None:
         """Moves past a token. `sample` does this itself, so it is for those that the device has sampled."""
-        self.random, self._random_after = next(self._randoms)
-        if self._counts is not None:
-            self._counts[token_id] += 1
+        self.randoms.popleft()
+        if not self.randoms:
+            self.randoms += self._draw()
+        if self._penalties:
+            self._penalties.add(token_id)
         if self.constraint:
+            self._draft_masks = None
             self.constraint.advance(token_id)
 
-    def pending_mask(self) -> Future[NDArray[np.bool_]] | None:
-        """Starts on the grammar's mask for the next token, if there is one. Returns it unless it is ready."""
-        return mask if (mask := self._mask()) and not mask.done() else None
+    def pending_mask(self, draft: Sequence[int] = ()) -> Future[Any] | None:
+        """Starts on the grammar's mask for the next token, and then on a draft's. Returns one that is not ready."""
+        mask: Future[Any] | None = self._mask()
+        if draft and mask and mask.done() and not mask.exception():
+            mask = self._masks_after(draft)
+        return mask if mask and not mask.done() else None
 
     def sample(self, logits: Logits, history: Sequence[int]) -> int:
         """Returns the next token. It overwrites `logits`."""
-        if self._adjusts_always or self._is_constrained:
+        if self._adjusts_always or self.is_constrained:
             argmax(logits)  # raises now for what a bias or a mask could hide
             self._adjust(logits, history)
         token_id = argmax(logits) if self._is_greedy else self._sample_randomly(logits)
         self.advance(token_id)
         return token_id
+
+    def _draw(self) -> list[float]:
+        return self._generator.random(64).tolist() if self._generator else [0.0] * 64
+
+    def _masks_after(self, draft: Sequence[int]) -> Future[list[NDArray[np.bool_]]]:
+        assert self.constraint
+        if not self._draft_masks or self._draft_masks[0] != draft:
+            self._draft_masks = draft, self.constraint.forbidden_after(draft)
+        return self._draft_masks[1]
 
     def _device_settings(self) -> tuple[Method, tuple[float, ...]]:
         params = self.params
@@ -128,7 +155,7 @@ class Sampler:
 
     def _sample_randomly(self, logits: Logits) -> int:
         params = self.params
-        settings = self._inv_temperature, params.top_p, params.min_p, self.random
+        settings = self._inv_temperature, params.top_p, params.min_p, self.randoms[0]
         if not 0 < params.top_k < len(logits):
             return sample_logits(logits, *settings)
         argmax(logits)  # raises for NaN, which compares with nothing
@@ -141,24 +168,19 @@ class Sampler:
         if self._window:
             self._window.advance(history)
             penalize(logits, self._window.ids, self.params.repeat_penalty)
-        if counts := self._counts:
+        if counts := self._penalties and self._penalties.counts:
             ids, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
             logits[ids] -= self.params.presence_penalty + self.params.frequency_penalty * times
         if mask := self._mask():
             np.putmask(logits, mask.result(), -np.inf)
 
     @property
-    def _is_constrained(self) -> bool:
+    def is_constrained(self) -> bool:
+        """Whether a grammar limits the next token."""
         return self.constraint is not None and self.constraint.is_active
 
     def _mask(self) -> Future[NDArray[np.bool_]] | None:
-        return self.constraint.forbidden() if self.constraint and self._is_constrained else None
-
-
-def _random_numbers(seed: int) -> Iterator[float]:
-    generator = np.random.default_rng(seed)
-    while True:
-        yield from generator.random(64).tolist()
+        return self.constraint.forbidden() if self.constraint and self.is_constrained else None
 
 
 def _highest(values: Logits, count: int) -> Ids:
@@ -239,6 +261,13 @@ class Logprobs:
 
     chosen: float
     top: tuple[tuple[int, float], ...]  # token ids with their log-probabilities, best first
+
+    @classmethod
+    def from_device(cls, row: Rows, num_top: int) -> "Logprobs":
+        """Reads a row of the output LOGPROBS."""
+        chosen, *rest = row.tolist()
+        top = zip(map(int, rest[len(rest) // 2 :]), rest, strict=False)
+        return cls(chosen, tuple(sorted(top, key=lambda pair: (-pair[1], pair[0]))[:num_top]))
 
 
 def log_normalizer(logits: Logits) -> float:

@@ -158,12 +158,13 @@ class Scheduler:
         }
 
     def add_drafts(self, batch: Batch, drafts: Mapping[Request, Sequence[int]]) -> None:
-        """Adds the drafts that the KV pool has room for. The host samples their rows, one after another."""
+        """Adds the drafts that the KV pool has room for."""
         for request, draft in drafts.items():
-            cache, token_ids, *_ = batch[request]
-            if draft and self._caches.extend(cache, len(request.token_ids) + len(draft)):
-                batch[request] = ScheduledTokens(
-                    cache, [*token_ids, *draft], 1 + len(draft), request.output, len(draft)
+            scheduled = batch[request]
+            if draft and self._caches.extend(scheduled.cache, len(request.token_ids) + len(draft)):
+                token_ids = [*scheduled.token_ids, *draft]
+                batch[request] = scheduled._replace(
+                    token_ids=token_ids, num_rows=len(token_ids), num_draft_tokens=len(draft)
                 )
 
     def _take_quick_prompts(self, batch: Batch, prompts: dict[Request, int]) -> Batch:

@@ -25,8 +25,8 @@ _COMMIT_SECONDS = 1
 class EngineThread:
     """Starts the engine, and offers those of its methods and facts that are safe to use from the event loop."""
 
-    def __init__(self, engine: Engine) -> None:
-        """Call it on the running event loop."""
+    def __init__(self, engine: Engine, thread: ThreadPoolExecutor | None = None) -> None:
+        """Call it on the running event loop. `thread` is for a runner that must stay on the one that warmed it up."""
         self._engine = engine
         self.finish, self.trim, self.check_fits = engine.finish, engine.trim, engine.check_fits
         self.pause, self.resume, self.commit = engine.pause, engine.resume, engine.commit
@@ -40,7 +40,7 @@ class EngineThread:
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
-        self.ended = self._loop.run_in_executor(ThreadPoolExecutor(1, "engine"), engine.run, self._wake_loop)
+        self.ended = self._loop.run_in_executor(thread or ThreadPoolExecutor(1, "engine"), engine.run, self._wake_loop)
         self.ended.add_done_callback(self._close_pipe)
 
     async def run(self, request: Request) -> None:

@@ -76,7 +76,9 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     heap.calm_collector()
     sys.setswitchinterval(_GIL_SECONDS)
-    engine = EngineThread(Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers, model.draft_model))
+    engine = EngineThread(
+        Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers, model.draft_model), model.thread
+    )
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
     # One more call than the engine can take would be refused there, but only after all the work of preparing it.
     max_calls = max(_LEAST_OPEN_CALLS, engine.limits.max_batch + engine.limits.max_queue)

@@ -83,10 +83,16 @@ class Scorer:
         logprobs: list[Logprobs] = []  # of the tokens after `first_row`
         greedy: list[bool] = []
 
-        def measure(start: int, logits: Rows) -> None:
-            for row, following in zip(logits, ids[start + 1 : start + 1 + len(logits)], strict=False):
-                logprobs.append(logprobs_of(row, following, num_top, self._model.num_token_ids))
-                greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)
+        output = Output.LOGPROBS if Output.LOGPROBS in self._widths and not include_logits else Output.LOGITS
+
+        def measure(start: int, rows: Rows) -> None:
+            for row, following in zip(rows, ids[start + 1 : start + 1 + len(rows)], strict=False):
+                if output is Output.LOGPROBS:
+                    logprobs.append(Logprobs.from_device(row, num_top))
+                    greedy.append(Logprobs.from_device(row, 1).top[0][0] == following)
+                else:
+                    logprobs.append(logprobs_of(row, following, num_top, self._model.num_token_ids))
+                    greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)
 
         async def consume(start: int, logits: Rows) -> None:
             await off_loop(logits.size // 64, measure, start, logits)
@@ -102,7 +108,7 @@ class Scorer:
 
         namespace = cache.query(ids, ()).prefix_namespace if num_skipped else None
         query = CacheQuery(prefix_namespace=namespace, checkpoint_positions=(first_row,) if namespace else ())
-        await self._read(ids, Output.LOGITS, first_row, consume, query)
+        await self._read(ids, output, first_row, consume, query)
 
     async def embed(
         self,
@@ -204,6 +210,7 @@ class Scorer:
                     async with self._throttle(end - num_computed):
                         ids, num_computed = list(token_ids[:end]), end
                         request = ScoringRequest(ids, query, self._tenant, output=output, rows=rows)
+                        request.next_token_id = token_ids[min(end, len(token_ids) - 1)]
                         await self._engine.run(request)
                     if start == first:
                         self._num_cached = request.cache_hit.num_tokens

@@ -9,7 +9,8 @@ from typing import Any
 
 from warmturn_server.engine.sampling import SamplingParams
 from warmturn_server.errors import invalid, quoted
-from warmturn_server.generation.limits import MAX_TOP_LOGPROBS, Limits, check_count
+from warmturn_server.generation.limits import Limits, check_count
+from warmturn_server.runtime.batch import MAX_TOP_LOGPROBS
 from warmturn_server.text import json_text
 
 TOOL_MODES = ("auto", "none", "required")

@@ -4,6 +4,7 @@ from warmturn_server.errors import StartupError
 from warmturn_server.kv_cache.groups.recurrent_states import RecurrentStates
 from warmturn_server.kv_cache.groups.window_blocks import WindowBlocks
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
+from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.dense.exported import ExportRunner
 from warmturn_server.runtime.dense.runner import DenseRunner
@@ -20,12 +21,11 @@ def load_model(
     threads: int,
     *,
     cuda_graphs: bool = False,
+    kernels: Kernels = frozenset(),
     is_reference: bool = False,
     shares_cores: bool = False,
 ) -> OrtModel:
     """Loads a model's weights onto its device, or with `is_reference` onto the CPU for comparisons."""
-    if cuda_graphs and layout is not Layout.PAGED:
-        raise StartupError("--cuda-graphs needs --kv-cache paged")
     try:
         return OrtModel(
             model,
@@ -33,6 +33,7 @@ def load_model(
             kv_type,
             threads,
             cuda_graphs=cuda_graphs,
+            kernels=kernels,
             is_reference=is_reference,
             shares_cores=shares_cores,
         )
@@ -71,7 +72,12 @@ def open_runner(
     *,
     is_reference: bool = False,
 ) -> Runner:
-    """Loads a model, and allocates `kv_bytes` of KV cache for it."""
-    cuda_graphs = bool(gpu_options and gpu_options.cuda_graphs)
-    ort_model = load_model(model, layout, kv_type, threads, cuda_graphs=cuda_graphs, is_reference=is_reference)
-    return new_runner(ort_model, kv_bytes, gpu_options)
+    """Loads a model, allocates `kv_bytes` of KV cache for it, and captures any CUDA graphs."""
+    graphs, kernels = (gpu_options.cuda_graphs, gpu_options.kernels) if gpu_options else (False, Kernels())
+    ort_model = load_model(
+        model, layout, kv_type, threads, cuda_graphs=graphs, kernels=kernels, is_reference=is_reference
+    )
+    runner = new_runner(ort_model, kv_bytes, gpu_options)
+    if isinstance(runner, GpuRunner):
+        runner.capture_graphs()
+    return runner

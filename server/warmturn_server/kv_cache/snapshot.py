@@ -158,7 +158,10 @@ class SnapshotFormat:
         return self.group.resumable(snapshot.states, length) == length
 
     def is_finite(self, snapshot: Snapshot) -> bool:
-        """Returns whether the snapshot is free of NaN and infinity."""
+        """Returns whether the snapshot is free of NaN and infinity, which ONNX Runtime's attention would spread.
+
+        An fp8 cache passes as it is. Only our attention takes one, and that reads nothing of other sequences.
+        """
         rows = [(row, self.kv_type) for row in snapshot.chunks.values()]
         rows += [(row, self.group.float_type) for row in snapshot.states.values()]
         return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)

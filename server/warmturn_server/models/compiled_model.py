@@ -38,6 +38,7 @@ class Output(StrEnum):
 
     LOGITS = "logits"
     HIDDEN_STATES = "hidden_states"
+    LOGPROBS = "logprobs"  # of given tokens. No graph has it: a GPU's runner computes it from the logits
 
 
 class FloatType(StrEnum):
@@ -46,12 +47,13 @@ class FloatType(StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
+    FP8 = "fp8"  # only for caches
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
-        """Its numpy type."""
+        """Its numpy type. An fp8 cache is plain bytes, since it holds scales too."""
         scalars: dict[str, type[np.generic]] = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
-        return np.dtype(scalars[self])
+        return np.dtype(np.uint8 if self is FloatType.FP8 else scalars[self])
 
 
 class Precision(StrEnum):
@@ -60,18 +62,19 @@ class Precision(StrEnum):
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
+    FP8 = "fp8"
     INT8 = "int8"
     INT4 = "int4"
 
     @property
     def bits(self) -> int | None:
-        """The bits of a quantized weight, or None for floats."""
+        """The bits of an integer weight, or None for floats."""
         return {"int8": 8, "int4": 4}.get(self)
 
 
 PRECISIONS = {
     Device.CPU: (Precision.INT8, Precision.INT4, Precision.FP32),
-    Device.CUDA: (Precision.BF16, Precision.FP16, Precision.INT8, Precision.INT4),
+    Device.CUDA: (Precision.BF16, Precision.FP16, Precision.FP8, Precision.INT8, Precision.INT4),
 }
 
 
@@ -86,7 +89,7 @@ class Target:
     def activations(self) -> FloatType:
         """The float type that the graph computes in."""
         if not self.precision.bits:
-            return FloatType(self.precision)
+            return FloatType.BF16 if self.precision is Precision.FP8 else FloatType(self.precision)
         return FloatType.FP16 if self.device is Device.CUDA else FloatType.FP32
 
     @property
@@ -97,12 +100,22 @@ class Target:
     def kv_types(self, layout: Layout) -> tuple[FloatType, ...]:
         """Returns the cache types that a layout can run with, the default first."""
         if self.converts_to_bf16(layout):
-            return (FloatType.FP16, FloatType.BF16)
-        if self.device is Device.CUDA or layout is Layout.DENSE:
+            return (FloatType.FP16, FloatType.BF16, FloatType.FP8)
+        if layout is Layout.DENSE:
             return (self.activations,)
+        if self.device is Device.CUDA:
+            return (self.activations, FloatType.FP8)
         if self.precision is Precision.FP32:
             return (FloatType.FP32, FloatType.FP16, FloatType.BF16)
         return (FloatType.FP16, FloatType.FP32, FloatType.BF16)
+
+    def compute_type(self, kv_type: FloatType) -> FloatType:
+        """Returns the type of the activations with such a cache. On a GPU, a 16-bit cache decides it."""
+        if self.device is Device.CPU:
+            return self.activations
+        if kv_type is FloatType.FP8:
+            return FloatType.BF16 if self.precision.bits else self.activations
+        return kv_type
 
     def converts_to_bf16(self, layout: Layout) -> bool:
         """Returns whether the layout's fp16 graph can be turned into a bf16 one as it loads."""

@@ -62,6 +62,11 @@ class Source:
         return isinstance(self.weights, Checkpoint) and self.weights.is_bf16
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether it is a checkpoint with fp8 weights."""
+        return isinstance(self.weights, Checkpoint) and self.weights.is_fp8
+
+    @property
     def overflows_fp16(self) -> bool:
         """Whether our graphs of it can have activations past fp16's range. An export's types are its exporter's."""
         model_type = read_json(self.folder / "config.json", optional=True).get("model_type")

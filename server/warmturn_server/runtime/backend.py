@@ -11,8 +11,7 @@ import onnxruntime as ort
 from warmturn_server.models.compiled_model import FloatType, Target
 from warmturn_server.models.compiler import nodes
 from warmturn_server.models.compiler.graph import Graph, Shape
-from warmturn_server.models.compiler.recurrent import save_states
-from warmturn_server.runtime import experts
+from warmturn_server.runtime import experts, recurrent
 from warmturn_server.runtime.batch import Bytes
 
 
@@ -31,6 +30,7 @@ class Backend(ABC):
         self._multiplies_in_int8 = target.activations is FloatType.FP32 and not is_reference
         self.graph = Graph("expanded.")
         self.num_readers = Counter[str]()  # of each value in the compiled graph
+        self.tensors: dict[str, onnx.TensorProto] = {}  # the compiled graph's initializers
         self.more_inputs: dict[str, Bytes] = {}  # that each run must be given
 
     def load(self, path: Path) -> onnx.ModelProto:
@@ -49,6 +49,7 @@ class Backend(ABC):
     def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
         """Returns a model with operators in place of the whole nodes. `weights` is the file of its initializers."""
         self.graph.adopt_values(compiled)
+        self.tensors = {tensor.name: tensor for tensor in compiled.initializer}
         self.num_readers.update(name for stored in compiled.node for name in stored.input)
         self.num_readers.update(output.name for output in compiled.output)
         for stored in compiled.node:
@@ -68,12 +69,16 @@ class Backend(ABC):
                 return self.linear(node)
             case nodes.GatedLinear():
                 return self.gated_linear(node)
+            case nodes.GatedHalves():
+                return self.gated_halves(node)
             case nodes.AddNorm():
                 return self.add_norm(node)
             case nodes.Attention():
                 return self.attention(node)
             case nodes.Mixture():
                 return self.mixture(node)
+            case nodes.Convolution():
+                return self.convolution(node)
             case nodes.DeltaNet():
                 return self.delta_net(node)
 
@@ -89,6 +94,10 @@ class Backend(ABC):
         """Adds two matmuls and their activation."""
         return node.activation.apply(self.graph, self.multiply(node.x, node.gate), self.multiply(node.x, node.value))
 
+    def gated_halves(self, node: nodes.GatedHalves) -> str:
+        """Adds the activation of a matmul that has both a gate and a value."""
+        return node.activation.apply(self.graph, *self.graph.split(node.x, node.width, node.width))
+
     def add_norm(self, node: nodes.AddNorm) -> str:
         """Adds a residual sum and its norm."""
         inputs, outputs = [node.x, node.residual, node.gain], [node.output, "", "", node.sum]
@@ -100,31 +109,31 @@ class Backend(ABC):
             return experts.loop(self.graph, node, self.target.activations)
         return experts.fused(self.graph, node)
 
+    def convolution(self, node: nodes.Convolution) -> str:
+        """Adds a convolution, and the inputs of its state."""
+        return recurrent.convolve(self.graph, node, self.floats)
+
     def delta_net(self, node: nodes.DeltaNet) -> str:
-        """Adds a gated delta net, between a gather and a scatter of its states."""
-        graph, (num_heads, value_size, _) = self.graph, node.state_shape
-        pool_shape: Shape = ["slots", *node.state_shape]
-        pool = graph.input(f"past_matrices.{node.layer}", np.float32, pool_shape)
-        states = graph.node("Gather", [pool, graph.input("conv_read_slots", np.int64, ["sequences"])])
-        starts = graph.input("state_starts", np.int32, ["sequences_and_one"])
-        mixed, final = graph.fresh_name("mixed"), graph.fresh_name("state")
-        graph.node(
-            "com.microsoft::GatedDeltaNet",
-            [node.qkv, "", "", starts, node.decay, node.beta, states, node.a_log, node.dt_bias],
-            [mixed, final],
-            gate_activation="softplus",
-            beta_activation="sigmoid",
-            qk_l2_norm=1,
-        )
-        save_states(graph, pool, pool_shape, FloatType.FP32, final)
-        inputs = [graph.reshape(mixed, num_heads * value_size), node.gain, node.gate]
-        return graph.node("com.microsoft::GatedRMSNorm", inputs, epsilon=node.epsilon, activation="silu")
+        """Adds a gated delta net with the norm of its heads."""
+        inputs = [self.delta_rule(node), node.gain, node.gate]
+        return self.graph.node("com.microsoft::GatedRMSNorm", inputs, epsilon=node.epsilon, activation="silu")
+
+    def delta_rule(self, node: nodes.DeltaNet) -> str:
+        """Adds a gated delta net's recurrence, and the inputs of its state."""
+        return recurrent.delta_net(self.graph, node)
 
     def multiply(self, x: str, matrix: nodes.Matrix) -> str:
         """Adds the operators of one matmul."""
         graph, packing, bias = self.graph, matrix.packing, [matrix.bias] if matrix.bias else []
         if not matrix.bits:
             return graph.node("Gemm", [x, matrix.weight, *bias], transB=1)
+        if matrix.fp8_group and self.floats is not FloatType.FP32:  # it multiplies in 16 bits
+            inputs = [x, matrix.weight, matrix.scales, *(["", *bias] if bias else [])]
+            return graph.node("com.microsoft::MatMulBlockQuantizedFp8Weight", inputs, block_size=matrix.fp8_group)
+        if matrix.fp8_group:
+            codes = graph.reshape(graph.node("Cast", [matrix.weight], to=onnx.TensorProto.FLOAT), matrix.fp8_group)
+            weight = graph.reshape(graph.node("Mul", [codes, graph.reshape(matrix.scales, 1)]), matrix.width)
+            return graph.node("Gemm", [x, weight, *bias], transB=1)
         product = graph.node(
             "com.microsoft::MatMulNBits",
             [x, matrix.weight, matrix.scales, *(["", "", *bias] if bias else [])],

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,12 @@ from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.row_sampling import RowSampling
 
 Bytes = NDArray[np.uint8]
+Inputs = dict[str, NDArray[Any]]  # of a graph, by name
 Logits = NDArray[np.float32]
 Rows = NDArray[np.float32]  # logits or hidden states, a row for each token
 
 MAX_CHECKPOINTS = 4
+MAX_TOP_LOGPROBS = 20
 IN_FLIGHT = -1  # stands for a token that the step before is still sampling, and that stays on the device
 # Beyond about this many rows a step's time grows with them, and draft tokens stop being nearly free.
 MAX_ROWS_WITH_DRAFTS = 24
@@ -65,7 +67,13 @@ class ScheduledTokens(NamedTuple):
     num_rows: int  # the output is wanted for this many of the last tokens
     output: Output = Output.LOGITS
     num_draft_tokens: int = 0  # this many of the last tokens stay in the cache only if they are accepted
-    sampling: RowSampling | None = None  # if set, a GPU samples the one row
+    sampling: RowSampling | None = None  # if set, a GPU samples the rows
+    scored_ids: Sequence[int] = ()  # for the output LOGPROBS, the token that follows each row
+
+    @property
+    def draft(self) -> Sequence[int]:
+        """The draft tokens."""
+        return self.token_ids[len(self.token_ids) - self.num_draft_tokens :]
 
     @property
     def positions(self) -> range:
@@ -80,10 +88,11 @@ class ScheduledTokens(NamedTuple):
 
 
 class StepOutput(NamedTuple):
-    """One sequence's result: the rows that it wanted, or the token that the device sampled. Neither if that failed."""
+    """One sequence's result: the rows that it wanted, or the tokens that the device sampled. Neither if that failed."""
 
     rows: Rows | None = None
-    token_id: int | None = None
+    token_ids: Sequence[int] = ()  # up to the first row that has none
+    logprobs: Rows | None = None  # for each of those, if they were wanted, as in the output LOGPROBS
 
 
 class StepResult(NamedTuple):

@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device, Output
-from warmturn_server.runtime.batch import Rows
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.batch import Inputs, Rows
+from warmturn_server.runtime.ort_model import OrtModel
 
 _MOST_ROWS_KEPT = 64
 

@@ -11,12 +11,11 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
-from warmturn_server.runtime.cuda.streams import checked, driver
+from warmturn_server.runtime.cuda.streams import checked, compute_capability, driver
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 from warmturn_server.util import cgroup
 
 _PROVIDER_LIBRARIES = ("libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
-_CAPABILITY = "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY"
 _OLDEST_CAPABILITY, _OLDEST_DRIVER = (7, 5), 13000
 
 
@@ -37,6 +36,11 @@ class GpuInfo:
     def has_bf16(self) -> bool:
         """Whether it computes in bfloat16."""
         return self.capability >= (8, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it multiplies in fp8."""
+        return self.capability >= (8, 9)
 
     @property
     def has_flash_attention(self) -> bool:
@@ -79,17 +83,14 @@ def _describe_gpu() -> GpuInfo:
         cuda = driver()
         checked(*cuda.cuInit(0))
         (name,), (version,) = checked(*cuda.cuDeviceGetName(256, 0)), checked(*cuda.cuDriverGetVersion())
-        (major,), (minor,) = (
-            checked(*cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"{_CAPABILITY}_{part}"), 0))
-            for part in ("MAJOR", "MINOR")
-        )
+        capability = compute_capability()
     except ImportError as error:
         raise NoGpuError("cuda-bindings is missing; the `gpu` extra installs it") from error
     except RuntimeError as error:  # also where there is no driver
         raise NoGpuError(f"CUDA finds no usable GPU ({error}); it needs an NVIDIA driver for CUDA 13") from error
     if version < _OLDEST_DRIVER:
         raise NoGpuError(f"the NVIDIA driver is for CUDA {version // 1000}, and onnxruntime-gpu needs one for 13")
-    return GpuInfo(name.partition(b"\0")[0].decode(), (major, minor), version, ort.__version__)
+    return GpuInfo(name.partition(b"\0")[0].decode(), capability, version, ort.__version__)
 
 
 def default_threads() -> int:

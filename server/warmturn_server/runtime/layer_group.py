@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from warmturn_server.models.compiled_model import FloatType
-from warmturn_server.runtime.batch import Bytes, ScheduledTokens, SequenceCache
-from warmturn_server.runtime.ort_model import Inputs
+from warmturn_server.runtime.batch import Bytes, Inputs, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.pools import Pools
 
 

@@ -99,8 +99,9 @@ class CacheMemory:
 class StagedInputs:
     """Brings all of a run's inputs to the device in one asynchronous copy. The same shapes get the same addresses."""
 
-    def __init__(self, memory: CacheMemory, capacity: int = 1 << 20) -> None:
-        self._memory = memory
+    def __init__(self, memory: CacheMemory, capacity: int = 1 << 20, *, can_grow: bool = True) -> None:
+        """The inputs of CUDA graphs must not move, so their memory cannot grow."""
+        self._memory, self._can_grow = memory, can_grow
         self._stream = compute_stream(memory.device)
         self._allocate(capacity)
 
@@ -111,6 +112,7 @@ class StagedInputs:
         """
         sizes = [-(-array.nbytes // _INPUT_ALIGNMENT) * _INPUT_ALIGNMENT for array in inputs.values()]
         if sum(sizes) > self._tensor.tensor_size_in_bytes():
+            assert self._can_grow
             self._stream.wait()  # a run may still read the old memory
             self._allocate(2 * sum(sizes))
         host, start, offset, addresses = next(self._hosts), self._tensor.data_ptr(), 0, {}

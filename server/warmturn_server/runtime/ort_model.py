@@ -2,10 +2,9 @@
 
 import logging
 import time
-from typing import Any
+from math import prod
 
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import (
     REFERENCE_GRAPH,
@@ -19,17 +18,16 @@ from warmturn_server.models.compiled_model import (
     present_name,
 )
 from warmturn_server.runtime.backend import Backend
-from warmturn_server.runtime.batch import Bytes
+from warmturn_server.runtime.batch import Bytes, Inputs
 from warmturn_server.runtime.cpu.backend import CpuBackend
 from warmturn_server.runtime.cuda.backend import CudaBackend
+from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.dense.backend import DenseBackend
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import launch_options, open_session, operators_left_to_the_cpu
 
 log = logging.getLogger(__name__)
-
-Inputs = dict[str, NDArray[Any]]
 
 
 class OrtModel:
@@ -46,6 +44,7 @@ class OrtModel:
         threads: int,
         *,
         cuda_graphs: bool,
+        kernels: Kernels,
         is_reference: bool,
         shares_cores: bool,
     ) -> None:
@@ -63,14 +62,14 @@ class OrtModel:
             graph, self.state_type = graph.with_name(REFERENCE_GRAPH), FloatType.FP32
             _widen_one_weight_at_a_time(options)
         if layout is Layout.PAGED and self.device is Device.CUDA:
-            self.state_type = kv_type
+            self.state_type = model.target.compute_type(kv_type)
         if model.shape.matrix_state_size:
             self.state_type = FloatType.FP32
         self.run_seconds = 0.0  # spent in ONNX Runtime, or waiting for the device
         self._more_inputs: dict[str, Bytes] = {}
         source: str | bytes = str(graph)
         if is_ours:
-            backend = new_backend(model.target, layout, kv_type, options, is_reference=is_reference)
+            backend = new_backend(model.target, layout, kv_type, options, kernels, is_reference=is_reference)
             source, self._more_inputs = backend.load(graph).SerializeToString(), backend.more_inputs
         stream = compute_stream(self.device) if layout is Layout.PAGED else None
         self._session = open_session(
@@ -79,12 +78,16 @@ class OrtModel:
         if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
         self.memory = CacheMemory(self.device)
-        self.bytes_per_token = model.bytes_per_token(kv_type)
+        self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
+        main_scales, window_scales = (self._scale_bytes(prefix) for prefix in ("past_key_values.", "past_window."))
+        self.bytes_per_token = model.bytes_per_token(kv_type) + main_scales + window_scales
         self.frees_window_blocks = layout is Layout.PAGED and model.shape.window > 0
         main_size = model.shape.kv_size - self.frees_window_blocks * model.shape.window_kv_size
         # Of the layers that keep every token.
-        self.main_bytes_per_token = main_size * kv_type.dtype.itemsize if is_ours else self.bytes_per_token
-        self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
+        self.main_bytes_per_token = (
+            main_size * kv_type.dtype.itemsize + main_scales if is_ours else self.bytes_per_token
+        )
+        self.window_bytes_per_token = model.shape.window_kv_size * kv_type.dtype.itemsize + window_scales
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
         self.output_names = {item.name for item in self._session.get_outputs()}
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
@@ -116,14 +119,27 @@ class OrtModel:
         """Queues a run on the compute stream. A `graph_id` replays that CUDA graph, capturing it the first time."""
         self._session.run_with_iobinding(binding, launch_options(graph_id))
 
+    def _scale_bytes(self, prefix: str) -> int:
+        """Returns what a token takes in the pools of scales that an fp8 cache has."""
+        pools = (name for name in self.input_shapes if name.startswith(prefix) and name.endswith(".scales"))
+        return sum(prod(self.input_shapes[name][2:]) for name in pools)
+
 
 def new_backend(
-    target: Target, layout: Layout, kv_type: FloatType, options: ort.SessionOptions, *, is_reference: bool = False
+    target: Target,
+    layout: Layout,
+    kv_type: FloatType,
+    options: ort.SessionOptions,
+    kernels: Kernels = frozenset(),
+    *,
+    is_reference: bool = False,
 ) -> Backend:
     """Returns the backend for one load of a compiled graph."""
     if layout is Layout.DENSE:
         return DenseBackend(target, kv_type, options, is_reference=is_reference)
-    return (CudaBackend if target.device is Device.CUDA else CpuBackend)(target, kv_type, options)
+    if target.device is Device.CUDA:
+        return CudaBackend(target, kv_type, options, kernels)
+    return CpuBackend(target, kv_type, options)
 
 
 def _widen_one_weight_at_a_time(options: ort.SessionOptions) -> None:

@@ -7,10 +7,10 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import Layout, Output
-from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import Bytes, Inputs, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.layer_group import LayerGroup
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.pools import Pools
 from warmturn_server.runtime.runner import Runner
 
@@ -43,7 +43,7 @@ class PagedRunner(Runner):
         results = self._bindings[outputs].run(inputs)
         return [results[scheduled.output][span] for scheduled, span in zip(batch, spans, strict=True)]
 
-    def _inputs(self, batch: Sequence[ScheduledTokens]) -> tuple[Inputs, list[slice]]:
+    def _inputs(self, batch: Sequence[ScheduledTokens], table_width: int = 0) -> tuple[Inputs, list[slice]]:
         """Returns the graph's inputs, and the span of output rows that belongs to each sequence."""
         starts, past, spans = [0], [], []
         rows: list[int] = []
@@ -52,7 +52,8 @@ class PagedRunner(Runner):
             past.append(scheduled.cache.length)
             spans.append(slice(len(rows), len(rows) + scheduled.num_rows))
             rows += range(end - scheduled.num_rows, end)
-        inputs = self._token_inputs(batch, width := max([len(scheduled.cache.blocks) for scheduled in batch]))
+        width = table_width or max([len(scheduled.cache.blocks) for scheduled in batch])
+        inputs = self._token_inputs(batch, width)
         inputs["logit_rows"] = np.array(rows or [0], np.int64)  # not every kernel takes an empty batch
         inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
         inputs["past_seqlens"] = np.array(past, np.int32)

@@ -10,6 +10,7 @@ from warmturn_server.runtime.cuda.streams import Stream
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 NO_GRAPH = -1
+_WARNINGS, _ERRORS = 2, 3
 
 
 def open_session(
@@ -31,7 +32,13 @@ def open_session(
     settings = {"arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": str(int(cuda_graphs))}
     if stream:
         settings |= {"has_user_compute_stream": "1", "user_compute_stream": str(stream.handle)}
-    session = ort.InferenceSession(graph, options, providers=[(CUDA_PROVIDER, settings)], enable_fallback=False)
+    # Outside the session's log, a ScatterND warns that its indices must not repeat. Ours repeat only with their data.
+    options.log_severity_level = _WARNINGS
+    ort.set_default_logger_severity(_ERRORS)
+    try:
+        session = ort.InferenceSession(graph, options, providers=[(CUDA_PROVIDER, settings)], enable_fallback=False)
+    finally:
+        ort.set_default_logger_severity(_WARNINGS)
     if session.get_providers()[0] != CUDA_PROVIDER:
         raise RuntimeError("ONNX Runtime could not load its CUDA provider")
     return session
@@ -52,11 +59,17 @@ def operators_left_to_the_cpu(session: ort.InferenceSession) -> list[str]:
     return sorted({node.op_type for part in parts for node in part.get_nodes()})
 
 
+def open_small_session(graph: bytes, device: Device, stream: Stream | None = None) -> ort.InferenceSession:
+    """Opens a session for a graph without weights, which needs no threads of its own."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.enable_mem_pattern = False
+    return open_session(graph, device, options, stream=stream)
+
+
 def open_smallest_session(device: Device) -> ort.InferenceSession:
     """Opens a session that computes y = -x on one float."""
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
     graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "negate", [x], [y])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    return open_session(model.SerializeToString(), device, options)
+    return open_small_session(model.SerializeToString(), device)

@@ -10,10 +10,19 @@ import onnxruntime as ort
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import Layout
-from warmturn_server.runtime.batch import Bytes, Collect, Rows, ScheduledTokens, SequenceCache, StepOutput, StepResult
+from warmturn_server.runtime.batch import (
+    Bytes,
+    Collect,
+    Inputs,
+    Rows,
+    ScheduledTokens,
+    SequenceCache,
+    StepOutput,
+    StepResult,
+)
 from warmturn_server.runtime.cuda.streams import CudaError, compute_stream
 from warmturn_server.runtime.layer_group import LayerGroup
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 
 
 class Runner(ABC):
@@ -113,6 +122,12 @@ class Runner(ABC):
         started_at = time.monotonic()
         result = StepResult(list(map(StepOutput, self.run(batch))), time.monotonic() - started_at)
         return lambda: result
+
+    def sample(self) -> None:  # noqa: B027
+        """Has a GPU sample the step that was launched last. Until then, that step's `RowSampling`s may change.
+
+        So the model can run on tokens that the host has not seen, while penalties and grammars have seen them all.
+        """
 
     def wait(self) -> None:
         """Blocks until the launched steps have run, or failed."""

@@ -1,33 +1,26 @@
 """Compares a model's logits on its device with those that the CPU computes from the same weights."""
 
 import gc
-import hashlib
-import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, zip_longest
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn_server.engine.sampling import Sampler, SamplingParams
+from warmturn_server.engine.sampling import Sampler, SamplingParams, log_normalizer
 from warmturn_server.errors import StartupError
 from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.kv_cache.groups.recurrent_states import FEWEST_STATES
 from warmturn_server.models.compiled_model import Device, ExportedModel, FloatType, Layout, Model
-from warmturn_server.runtime.batch import IN_FLIGHT, Logits, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import IN_FLIGHT, Logits, ScheduledTokens, SequenceCache, StepOutput
 from warmturn_server.runtime.cuda.runner import GpuOptions
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
 from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.dense.runner import DenseRunner
-from warmturn_server.runtime.devices import GpuInfo
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.runner import Runner
-
-log = logging.getLogger(__name__)
 
 # Sequences that run side by side. Their ends are decoded across the edges of 256-token blocks.
 FULL_LENGTHS = (520, 264, 40)
@@ -45,7 +38,7 @@ _SAMPLING_CASES: list[dict[str, Any]] = [
     {"temperature": 0.8, "top_p": 0.9},
     {"temperature": 3, "top_k": 200, "top_p": 0.5},
 ]
-_ADJUSTMENTS: list[dict[str, Any]] = [{}, {}, {"token_bias": {1: 9.0}, "repeat_penalty": 1.7}]
+_ADJUSTMENTS: list[dict[str, Any]] = [{}, {}, {"token_bias": {1: 9.0}, "repeat_penalty": 1.7, "top_logprobs": 3}]
 
 SAMPLE_TEXT = """The ferry left at six, an hour before the bakery opened, so the crew made do with yesterday's bread.
 By the time they passed the lighthouse the fog had thinned, and the captain could count 14 fishing boats
@@ -81,7 +74,7 @@ class Comparison:
     mean_kl: float
     logit_error: float  # of the worst position, relative to the spread of its logits
     same_top_token: float
-    has_graphs: bool = False
+    gpu_options: GpuOptions | None = None
     samples_correctly: bool = True  # the device's sampler chooses the tokens that the host's does
 
     @property
@@ -91,7 +84,7 @@ class Comparison:
 
     def __str__(self) -> str:
         return (
-            f"{self.layout}{' with CUDA graphs' if self.has_graphs else ''}: {'ok' if self.passed else 'MISMATCH'}; "
+            f"{self.layout}{self.gpu_options or ''}: {'ok' if self.passed else 'MISMATCH'}; "
             f"mean KL {self.mean_kl:.5f} (limit {MAX_MEAN_KL}), "
             f"worst logit error {self.logit_error:.3f} (limit {MAX_LOGIT_ERROR}), "
             f"same top token {self.same_top_token:.0%}"
@@ -123,73 +116,35 @@ class DeviceCheck:
         for setup in setups:
             comparison = compare_logits(setup.layout, expected, self._logits(setup, sequences))
             if options := setup.gpu_options:
-                samples = _samples_like_the_host(self.model.target.device, options.num_token_ids)
-                comparison = replace(comparison, has_graphs=options.cuda_graphs, samples_correctly=samples)
+                samples = samples_like_the_host(self.model.target.device, options.num_token_ids)
+                comparison = replace(comparison, gpu_options=options, samples_correctly=samples)
             comparisons.append(comparison)
         return comparisons
-
-    def require_once(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> None:
-        """Runs a short comparison and raises on a mismatch, unless this setup has passed on this GPU before."""
-        marker = self._marker(setup, gpu, data_dir)
-        if marker.exists():
-            return
-        log.info("first run of this model on %s: comparing its logits with the CPU's", gpu.name)
-        try:
-            (comparison,) = self.compare([setup], SHORT_LENGTHS)
-        except NoReferenceError as error:
-            log.warning("serving without a comparison: %s", error)
-            return
-        if not comparison.passed:
-            raise StartupError(
-                f"{gpu.name} does not compute this model correctly ({comparison}). Run `warmturn-server check "
-                "--device cuda` to compare both layouts, and try another --kv-cache, --kv-dtype or --precision"
-            )
-        log.info("%s", comparison)
-        try:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-        except OSError as error:
-            log.warning("the next start will compare again, since --data-dir cannot be written: %s", error)
-
-    def passes_with_graphs(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> bool:
-        """Returns whether a setup with CUDA graphs passes `require_once`, and warns if not.
-
-        A failure is remembered, since a failed capture can leave CUDA unusable until the next start.
-        """
-        passed = self._marker(setup, gpu, data_dir)
-        failed = data_dir / "failed-checks" / passed.name
-        if failed.exists() and not passed.exists():
-            log.warning("running without CUDA graphs, which failed their check before; --cuda-graphs checks again")
-            return False
-        try:
-            self.require_once(setup, gpu, data_dir)
-        except StartupError as error:
-            log.warning("running without CUDA graphs, which failed their check: %s", error)
-            with suppress(OSError):
-                failed.parent.mkdir(parents=True, exist_ok=True)
-                failed.touch()
-            return False
-        return True
-
-    def _marker(self, setup: Setup, gpu: GpuInfo, data_dir: Path) -> Path:
-        return data_dir / "checks" / hashlib.sha256(f"{self.model.fingerprint} {setup} {gpu}".encode()).hexdigest()[:32]
 
     def _logits(self, setup: Setup, sequences: list[list[int]], *, is_reference: bool = False) -> Logits:
         """Returns the logits at the end of each step of each sequence."""
         model, (layout, kv_type, options) = self.model, setup
         gc.collect()  # frees the weights of the setup before
-        # Room for whole blocks, and for dense caches to double.
-        tokens = sum(2 * len(sequence) + 256 for sequence in sequences)
-        kv_bytes = (
-            2 * tokens * model.bytes_per_token(kv_type)
-            + 4 * len(sequences) * FEWEST_STATES * model.shape.most_state_bytes
-        )
+        kv_bytes = kv_bytes_for(model, kv_type, list(map(len, sequences)))
         runner = open_runner(model, layout, kv_type, kv_bytes, self.threads, options, is_reference=is_reference)
         try:
-            return _run_whole(runner, sequences) if is_reference else _run_side_by_side(runner, sequences)
+            return (
+                _run_whole(runner, sequences)
+                if is_reference
+                else np.concatenate(run_side_by_side(runner, sequences, list(map(_step_ends, map(len, sequences)))))
+            )
         except Exception as error:  # the runtime's exceptions share no narrower base
             where = "cpu, as the reference" if is_reference else f"{model.target.device} with {layout}"
             raise StartupError(f"the model does not run on {where}: {error}") from error
+
+
+def kv_bytes_for(model: Model, kv_type: FloatType, lengths: Sequence[int]) -> int:
+    """Returns a KV budget for sequences of these lengths, with room for whole blocks and for dense caches to double."""
+    num_tokens = sum(2 * length + 256 for length in lengths)
+    return (
+        2 * num_tokens * model.bytes_per_token(kv_type)
+        + 4 * len(lengths) * FEWEST_STATES * model.shape.most_state_bytes
+    )
 
 
 def _step_ends(length: int) -> list[int]:
@@ -210,7 +165,7 @@ def _run_whole(runner: Runner, sequences: list[list[int]]) -> Logits:
     return np.concatenate(rows)
 
 
-def _samples_like_the_host(device: Device, num_token_ids: int) -> bool:
+def samples_like_the_host(device: Device, num_token_ids: int) -> bool:
     """Samples made-up logits in every way, on the device and on the host. They have many ties, as bf16 logits do."""
     random, memory = np.random.default_rng(0), CacheMemory(device)
     cases = [
@@ -219,8 +174,10 @@ def _samples_like_the_host(device: Device, num_token_ids: int) -> bool:
         for seed, adjustments in enumerate(_ADJUSTMENTS)
     ]
     logits = (random.normal(0, 3, (len(cases), num_token_ids)) * 16).round().astype(np.float32) / 16
-    histories = np.argsort(logits)[:, -5:].tolist()
-    rows = {row: own for row, case in enumerate(cases) if (own := Sampler(case).for_device(histories[row]))}
+    histories, forbidden = np.argsort(logits)[:, -5:].tolist(), random.random(num_token_ids) < 0.5
+    rows = {row: Sampler(case).for_device(histories[row]) for row, case in enumerate(cases)}
+    for row in range(0, len(cases), 2):
+        rows[row].masks = [forbidden]
     try:
         memory.write(tensor := memory.zeros(logits.shape, FloatType.FP32), 0, logits.view(np.uint8))
         sampler = DeviceSampler(memory, tensor, num_token_ids, len(cases))
@@ -234,28 +191,39 @@ def _samples_like_the_host(device: Device, num_token_ids: int) -> bool:
 
     def on_host(row: int, shift: float) -> int:
         host = Sampler(cases[row])
-        host.random = min(max(host.random + shift, 0), 1 - 1e-9)
-        return host.sample(logits[row].copy(), histories[row])
+        host.randoms[0] = min(max(host.randoms[0] + shift, 0), 1 - 1e-9)
+        return host.sample(np.where(forbidden & bool(rows[row].masks), np.float32(-1e30), logits[row]), histories[row])
 
-    # Tokens are drawn in order of id, so rounding can move the result only as far as a slightly other number would.
-    tokens = results()
-    is_fed = memory.read(fed, 0, 8 * len(cases)).view(np.int64).tolist() == [tokens.get(row) for row in rows]
-    return is_fed and all(on_host(row, -1e-3) <= tokens[row] <= on_host(row, 1e-3) for row in rows)
+    def is_right(row: int, output: StepOutput, fed_id: int) -> bool:
+        # Tokens are drawn in order of id, so rounding can move the result only as far as a slightly other number would.
+        if list(output.token_ids) != [fed_id] or not on_host(row, -1e-3) <= fed_id <= on_host(row, 1e-3):
+            return False
+        logprob = logits[row, fed_id] - log_normalizer(logits[row])
+        return output.logprobs is None or bool(abs(output.logprobs[0, 0] - logprob) < 1e-3)
+
+    fed_ids = memory.read(fed, 0, 8 * len(cases)).view(np.int64).tolist()
+    return all(is_right(row, output, fed_ids[row]) for row, output in results().items())
 
 
-def _run_side_by_side(runner: Runner, sequences: list[list[int]]) -> Logits:
+def run_side_by_side(
+    runner: Runner, sequences: Sequence[list[int]], step_ends: Sequence[Sequence[int]], *, wants_all: bool = False
+) -> list[Logits]:
+    """Runs sequences in the same steps. Returns the logits of each one's steps in turn: the last row, or all."""
     free_blocks = list(range(runner.num_blocks))
     rows: dict[SequenceCache, list[Logits]] = {SequenceCache(): [] for _ in sequences}
-    for ends in zip_longest(*(_step_ends(len(sequence)) for sequence in sequences)):
+    for ends in zip_longest(*step_ends):
         batch = []
         for cache, sequence, end in zip(rows, sequences, ends, strict=True):
             if end:
                 cache.blocks += [free_blocks.pop() for _ in range(runner.blocks_for(end) - len(cache.blocks))]
-                batch.append(ScheduledTokens(cache, sequence[len(cache.token_ids) : end], num_rows=1))
-        for scheduled, row in zip(batch, runner.run(batch), strict=True):
+                token_ids = sequence[len(cache.token_ids) : end]
+                batch.append(ScheduledTokens(cache, token_ids, num_rows=len(token_ids) if wants_all else 1))
+        for scheduled, own in zip(batch, runner.run(batch), strict=True):
             scheduled.cache.token_ids += scheduled.token_ids
-            rows[scheduled.cache].append(row[0])
-    return np.concatenate(list(rows.values()))
+            rows[scheduled.cache].append(own)
+    for cache in rows:
+        runner.truncate(cache, 0)
+    return [own for steps in rows.values() for own in steps]
 
 
 def compare_logits(layout: Layout, expected: Logits, actual: Logits) -> Comparison:

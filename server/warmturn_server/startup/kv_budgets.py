@@ -67,11 +67,9 @@ def paged_gpu_bytes(wanted: KvMemory, ort_model: OrtModel, options: GpuOptions, 
     """Returns the KV budget of the paged layout on a GPU, from what is free after a trial of the largest step."""
     if wanted.size is not None:
         return wanted.size
-    free, shape = free_gpu_memory(), ort_model.model.shape
-    # Recurrent states come with the budget, and the step needs some. Otherwise one block serves all its sequences.
-    size = (8 * (prefill_chunk + options.max_batch) if shape.state_size else 512) * ort_model.bytes_per_token
-    if shape.matrix_state_size:
-        size = max(size, min(free // 2, 4 * (options.max_batch + FEWEST_STATES) * shape.most_state_bytes))
+    free = free_gpu_memory()
+    # One block and a few recurrent states serve all of the trial's sequences.
+    size = 1024 * ort_model.bytes_per_token + FEWEST_STATES * ort_model.model.shape.most_state_bytes
     trial = new_runner(ort_model, size, replace(options, cuda_graphs=False))
     assert isinstance(trial, GpuRunner)
     trial.warm_up(prefill_chunk, max(1, free // ort_model.main_bytes_per_token))
@@ -88,6 +86,8 @@ def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
     """Returns the default of `--max-batch` on a GPU: as many streams as the budget has about 1,024 tokens for."""
     size = wanted.size if wanted.size is not None else free_gpu_memory() * (wanted.share or 1)
     streams = size / ort_model.bytes_per_token / _TOKENS_PER_STREAM
+    if state_bytes := ort_model.model.shape.most_state_bytes:  # half of the budget, and a step holds two of each
+        streams = min(streams, size / 4 / state_bytes)
     return max(limit for limit in _BATCH_LIMITS if limit <= max(streams, _BATCH_LIMITS[0]))
 
 

@@ -1,8 +1,8 @@
 """Loads the model that the command line's options name, ready to serve."""
 
-import gc
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,13 +26,15 @@ from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.sources import ModelChoice, open_source
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
+from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import default_threads
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
-from warmturn_server.startup import device_check, kv_budgets, placement
+from warmturn_server.startup import device_check, kernel_choice, kv_budgets, placement
 from warmturn_server.startup.device_check import Setup
 from warmturn_server.startup.draft_source import DraftSource
+from warmturn_server.startup.kernel_choice import Choice, KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory
 
 log = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ class EngineOptions:
     max_queue: int
     max_draft: int
     draft: ModelChoice | None = None
+    kernels: KernelWish = KernelWish.AUTO
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class ServedModel:
     runner: Runner
     batch_limits: BatchLimits
     draft_model: DraftModelProposer | None
+    thread: ThreadPoolExecutor  # that warmed the runners up, and so must run them
 
 
 class ModelLoader:
@@ -96,6 +100,8 @@ class ModelLoader:
             self._gpu = placement.choose_gpu(source, options.precision)
         device = options.device or (Device.CUDA if self._gpu else Device.CPU)
         self.target = placement.choose_target(source, device, options.precision, self._gpu)
+        if self._gpu:
+            kernel_choice.keep_compiled_kernels_in(options.data_dir)
         self.reference = "the same graph" if source.export else "fp32"
 
     def _check_can_speculate(self, flag: str) -> None:
@@ -111,21 +117,34 @@ class ModelLoader:
         if options.max_draft:
             self._check_can_speculate("--draft-model" if draft else "--speculate")
         layout = self._choose_layout(options.layout)
-        if options.cuda_graphs and not self._gpu:
-            raise StartupError("--cuda-graphs needs a GPU, and this model runs on the CPU")
+        if not self._gpu and (options.cuda_graphs or options.kernels is not KernelWish.AUTO):
+            flag = "--cuda-graphs" if options.cuda_graphs else "--kernels"
+            raise StartupError(f"{flag} needs a GPU, and this model runs on the CPU")
+        if options.cuda_graphs and layout is not Layout.PAGED:
+            raise StartupError("--cuda-graphs needs --kv-cache paged")
         kv_type = placement.choose_kv_type(self._source, self.target, layout, options.kv_type, self._gpu)
-        placement.refuse_overflow(self._source, kv_type, self._gpu)
+        placement.refuse_overflow(self._source, self.target.compute_type(kv_type), self._gpu)
         model = self._source.prepare(self.target, self._options.data_dir)
-        cuda_graphs = self._check_gpu(model, layout, kv_type, options)
+        choice = self._choose_kernels(model, layout, kv_type, options)
+        cuda_graphs, kernels = choice.cuda_graphs, choice.kernels
         if not self._gpu and self._source.export and kv_type is not FloatType.FP32:
             log.warning("this %s export was built for a GPU: the CPU may be slow, or lack its operators", kv_type)
         if isinstance(model, CompiledModel) and not model.has_whole_nodes:
             log.warning("an older release compiled %s: compile the model again, and it will run faster", model.folder)
         ort_models = [
-            load_model(model, layout, kv_type, self._threads, cuda_graphs=cuda_graphs, shares_cores=bool(draft))
+            load_model(
+                model,
+                layout,
+                kv_type,
+                self._threads,
+                cuda_graphs=cuda_graphs,
+                kernels=kernels,
+                shares_cores=bool(draft),
+            )
         ]
         ort_models += [draft.load(self._threads, cuda_graphs=cuda_graphs)] if draft else []
-        (runner, *draft_runners), limits = self._open_runners(ort_models, cuda_graphs, options)
+        thread = ThreadPoolExecutor(1, "engine")
+        (runner, *draft_runners), limits = thread.submit(self._open_runners, ort_models, cuda_graphs, options).result()
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
             *(self._source.name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
@@ -134,22 +153,30 @@ class ModelLoader:
         if self._gpu:
             size, graphs = runner.budget_bytes / 2**30, "on" if cuda_graphs else "off"
             log.info("%.1f GiB of KV cache; up to %d requests at once; CUDA graphs %s", size, limits.max_batch, graphs)
+            log.info(
+                "kernels: %s", ", and otherwise ".join(filter(None, [", ".join(sorted(kernels)), "ONNX Runtime's"]))
+            )
         if not self._chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
-        proposer = self._new_proposer(draft, runner, draft_runners[0], limits) if draft else None
-        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits, proposer)
+        proposer = (
+            thread.submit(self._new_proposer, draft, runner, draft_runners[0], limits).result() if draft else None
+        )
+        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits, proposer, thread)
 
     def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))
         model = self._source.prepare(self.target, self._options.data_dir)
-        cases = [(layout, False) for layout in layouts]
-        cases += [(layout, True) for layout in layouts if self._gpu and layout is Layout.PAGED]
+        cases = [(layout, False, Kernels()) for layout in layouts]
+        if self._gpu and Layout.PAGED in layouts:
+            own, _ = kernel_choice.own_kernels(model, Layout.PAGED, self._gpu)
+            cases += [(Layout.PAGED, True, kernels) for kernels in dict.fromkeys([Kernels(), own])]
         setups = []
-        for layout, cuda_graphs in cases:
+        for layout, cuda_graphs, kernels in cases:
             kv_type = placement.choose_kv_type(self._source, self.target, layout, None, self._gpu)
-            setups.append(Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs)))
+            options = self._gpu_options(layout, cuda_graphs)
+            setups.append(Setup(layout, kv_type, options and replace(options, kernels=kernels)))
         return self._device_check(model).compare(setups, lengths)
 
     def compile_into(self, folder: Path) -> int:
@@ -167,24 +194,17 @@ class ModelLoader:
             files[TEMPLATE_FILE] = self._chat.template_source.encode()
         return output.write(checkpoint, self.target, digest, self._source.identity, files, folder)
 
-    def _check_gpu(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> bool:
-        """Runs the first-run check if there is a GPU, and returns whether to use CUDA graphs."""
+    def _choose_kernels(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> Choice:
         if not self._gpu:
-            return False
+            return Choice(False, Kernels())
+        setup = Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs=False))
         if options.skip_device_check:
             log.warning("--skip-device-check: serving without comparing %s with the CPU", self._gpu.name)
-            return bool(options.cuda_graphs)
+            return Choice(
+                bool(options.cuda_graphs), kernel_choice.candidates(model, setup, self._gpu, options.kernels)[0]
+            )
         check, data_dir = self._device_check(model), self._options.data_dir
-        try:
-            if options.cuda_graphs is None and layout is Layout.PAGED:
-                setup = Setup(layout, kv_type, self._gpu_options(layout, cuda_graphs=True))
-                if check.passes_with_graphs(setup, self._gpu, data_dir):
-                    return True
-            setup = Setup(layout, kv_type, self._gpu_options(layout, bool(options.cuda_graphs)))
-            check.require_once(setup, self._gpu, data_dir)
-            return bool(options.cuda_graphs)
-        finally:
-            gc.collect()  # the check's copy of the weights must be gone before the real one loads
+        return kernel_choice.choose(check, setup, self._gpu, data_dir, options.kernels, options.cuda_graphs)
 
     def _open_runners(
         self, ort_models: Sequence[OrtModel], cuda_graphs: bool, options: EngineOptions
@@ -213,6 +233,7 @@ class ModelLoader:
                 runners.append(runner := new_runner(ort_model, share, own))
                 if isinstance(runner, GpuRunner):
                     runner.warm_up(chunk, runner.capacity)
+                    runner.capture_graphs()
                 else:
                     runner.probe(range(runner.num_blocks))
         except StartupError:
@@ -251,7 +272,7 @@ class ModelLoader:
         return DraftModelProposer(draft_runner, policy, self._chat.num_token_ids, limits.prefill_chunk)
 
     def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
-        if not self._gpu or (layout is not Layout.PAGED and not cuda_graphs):  # graphs are refused as the model loads
+        if not self._gpu or layout is not Layout.PAGED:
             return None
         return GpuOptions(self._chat.num_token_ids, cuda_graphs, runs_prompts_apart=not self._gpu.has_flash_attention)
 

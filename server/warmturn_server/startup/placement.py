@@ -43,9 +43,11 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
     for flag, wanted, settled in (("device", device, source.device), ("precision", precision, source.precision)):
         if wanted and settled and wanted is not settled:
             raise StartupError(f"--{flag} {wanted} cannot be used: {source.name} was built for {settled}")
-    has_bf16 = gpu is None or gpu.has_bf16
+    has_bf16, has_fp8 = gpu is None or gpu.has_bf16, gpu is None or gpu.has_fp8
     if source.precision:
         precision = source.precision
+    elif precision is None and device is Device.CUDA and source.is_fp8 and has_fp8:
+        precision = Precision.FP8
     elif precision is None and (device is Device.CPU or source.is_quantized):
         precision = Precision.INT8
     elif precision is None:
@@ -54,6 +56,11 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
         raise StartupError(f"--precision {precision} does not run on {device}: use {' or '.join(PRECISIONS[device])}")
     if gpu and precision is Precision.BF16 and not has_bf16:
         raise StartupError(f"{gpu.name} has no bf16: use --precision fp16, with the model's checkpoint")
+    if gpu and precision is Precision.FP8 and not has_fp8:
+        raise StartupError(
+            f"{gpu.name} has no fp8, which needs compute capability 8.9: "
+            "use --precision int8, with the model's checkpoint"
+        )
     if gpu and source.shape.num_experts and not gpu.has_flash_attention:
         raise StartupError(
             f"{source.name} is a mixture of experts, which needs a GPU of compute capability 8.0 or more, "
@@ -83,7 +90,7 @@ def choose_kv_type(
     possible = (source.export.graph.kv_type,) if source.export else target.kv_types(layout)
     if gpu and not source.export and target.converts_to_bf16(layout):
         # A model that was trained in bf16 may overflow fp16.
-        possible = (FloatType.BF16, FloatType.FP16) if gpu.has_bf16 else (FloatType.FP16,)
+        possible = (FloatType.BF16, FloatType.FP16, FloatType.FP8) if gpu.has_bf16 else (FloatType.FP16,)
     if kv_type and kv_type not in possible:
         raise StartupError(
             f"--kv-dtype {kv_type} does not go with --kv-cache {layout} and --precision {target.precision} "
@@ -92,9 +99,9 @@ def choose_kv_type(
     return kv_type or possible[0]
 
 
-def refuse_overflow(source: Source, kv_type: FloatType, gpu: GpuInfo | None) -> None:
-    """Raises if a model would be served in fp16 that can overflow it. A GPU computes in the type of its KV cache."""
-    if gpu and kv_type is FloatType.FP16 and source.overflows_fp16:
+def refuse_overflow(source: Source, compute_type: FloatType, gpu: GpuInfo | None) -> None:
+    """Raises if a model would be served in fp16 that can overflow it."""
+    if gpu and compute_type is FloatType.FP16 and source.overflows_fp16:
         advice = (
             "use --precision bf16, or int8 or int4 with --kv-cache paged and --kv-dtype bf16"
             if gpu.has_bf16

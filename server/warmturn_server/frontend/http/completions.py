@@ -18,10 +18,10 @@ from warmturn_server.frontend.http.errors import bad_value, unsupported
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Token, discard
-from warmturn_server.generation.limits import MAX_TOP_LOGPROBS
 from warmturn_server.generation.scoring import Scores
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.models.files import Json
+from warmturn_server.runtime.batch import MAX_TOP_LOGPROBS
 from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop, off_loop_if_large

@@ -1,19 +1,21 @@
 """The states of a model's recurrent layers: convolutions, and gated delta nets.
 
 A state's key is the number of tokens that it follows. A row is never overwritten, so a failed run spoils nothing, and
-caches with the same prefix share it. models/compiler/recurrent.py builds the nodes that use them.
+caches with the same prefix share it. runtime/recurrent.py builds the nodes that use them.
 """
 
 from collections.abc import Collection, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn_server.kv_cache.groups.pooled import ZEROS, PooledGroup
 from warmturn_server.models.compiled_model import TOKENS_PER_STATE
-from warmturn_server.runtime.batch import MAX_CHECKPOINTS, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Inputs, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.layer_group import Demand
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 
 _INTERVAL = 2 * TOKENS_PER_STATE
 _ROWS_OF_A_STEP = 2  # the one that it reads, and the one that it writes
@@ -59,27 +61,38 @@ class RecurrentStates(PooledGroup):
         """Returns the indices that a run reads and writes. A sequence that pads a batch writes its state again."""
         for scheduled in batch:
             self._release_unwanted(scheduled.cache, scheduled.positions.start)
-        history = self._history
-        read_slots, write_slots, saved_rows, windows = [], [], [], []
-        first_new_row = history * len(batch)
+        read_slots, write_slots, saves = [], list[int](), []
         for index, scheduled in enumerate(batch):
-            held, positions = self.held.setdefault(scheduled.cache, {}), scheduled.positions
-            read_slots.append(held[positions.start] if positions.start else ZEROS)
-            count = len(positions)
-            rows = [*range(index * history, (index + 1) * history), *range(first_new_row, first_new_row + count)]
-            first_new_row += count
-            # The rows that precede each new token, and last the state after them all.
-            before = [rows[offset : offset + history] for offset in range(count + 1)]
-            windows += before[:-1]
-            possible = range(positions.start + 1, positions.stop + 1) if self._interval else [positions.stop]
-            for at in self._wanted(possible, positions.stop, scheduled.cache.checkpoint_positions):
-                held[at] = held.get(at) or self._allocate()
-                write_slots.append([held[at]])
-                saved_rows.append(before[at - positions.start])
-        lags = {f"conv_lag_rows.{lag}": [window[-lag] for window in windows] for lag in range(1, history + 1)}
-        values = {"conv_read_slots": read_slots, "conv_write_slots": write_slots, "conv_saved_rows": saved_rows, **lags}
-        inputs = {name: np.array(value, np.int64) for name, value in values.items()}
-        starts = np.cumsum([0, *(len(scheduled.token_ids) for scheduled in batch)], dtype=np.int32)
+            positions = scheduled.positions
+            if is_trial:  # its tokens are made up, and no cache has a row yet
+                read_slots.append(ZEROS)
+                written = {positions.stop: self.free_rows[index % len(self.free_rows)]}
+            else:
+                held = self.held.setdefault(scheduled.cache, {})
+                read_slots.append(held[positions.start] if positions.start else ZEROS)
+                possible = range(positions.start + 1, positions.stop + 1) if self._interval else [positions.stop]
+                wanted = self._wanted(possible, positions.stop, scheduled.cache.checkpoint_positions)
+                for at in wanted - held.keys():
+                    held[at] = self._allocate()
+                written = {at: held[at] for at in wanted}
+            write_slots += written.values()
+            saves += [(index, at - positions.start) for at in written]
+        history, counts = self._history, [len(scheduled.token_ids) for scheduled in batch]
+        starts = np.cumsum([0, *counts], dtype=np.int32)
+
+        def rows_before(sequences: NDArray[Any], offsets: NDArray[Any]) -> NDArray[Any]:
+            """Returns the rows that precede these offsets among the sequences' new tokens, oldest first."""
+            own, earlier = sequences[:, np.newaxis], offsets[:, np.newaxis] + np.arange(-history, 0)
+            return np.asarray(earlier + np.where(earlier < 0, history * (own + 1), history * len(batch) + starts[own]))
+
+        sequences = np.repeat(np.arange(len(batch)), counts)
+        windows = rows_before(sequences, np.arange(starts[-1]) - starts[sequences])
+        inputs = {
+            "conv_read_slots": np.array(read_slots, np.int64),
+            "conv_write_slots": np.array(write_slots, np.int64)[:, np.newaxis],
+            "conv_saved_rows": rows_before(*np.array(saves, np.int64).T),
+            **{f"conv_lag_rows.{lag}": windows[:, -lag].copy() for lag in range(1, history + 1)},
+        }
         return inputs if self._interval else inputs | {"state_starts": starts}
 
     def _wanted(self, keys: Collection[int], length: int, checkpoint_positions: Sequence[int]) -> set[int]:

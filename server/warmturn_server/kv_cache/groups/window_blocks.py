@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from warmturn_server.kv_cache.groups.pooled import ZEROS, PooledGroup
-from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, Inputs, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.layer_group import Demand
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 
 # A step's blocks exist beside its window's, so this bounds what a prompt holds. It is no less than a usual chunk.
 _BLOCKS_PER_STEP = 16
@@ -24,7 +24,7 @@ class WindowBlocks(PooledGroup):
         self._size = self.tokens_per_saved_row = block_size
         self._window = shape.window
         self._window_blocks = -(-shape.window // block_size) + 1
-        own = shape.window_kv_size * ort_model.kv_type.dtype.itemsize * block_size
+        own = ort_model.window_bytes_per_token * block_size
         main, spare = ort_model.main_bytes_per_token * block_size, max(0, kv_bytes - own)
         for_one = (MAX_CHECKPOINTS + 1) * self._window_blocks + _BLOCKS_PER_STEP
         share = spare // (main * _MAIN_BLOCKS_PER_WINDOW_BLOCK + own)

@@ -101,7 +101,7 @@ class Gemma4(Gemma3):
         normalize = partial(layers.rms_norm_each, size=heads.size, epsilon=self.epsilon)
         names = "" if isinstance(spec, SharedSpec) else "k" if self._keys_are_values and not spec.window else "kv"  # type: ignore[union-attr]
         widths = {f"{module}.q_proj": heads.q_width} | {f"{module}.{name}_proj": heads.kv_width for name in names}
-        queries = layers.linear(x, self.width, widths)
+        queries = layers.linear(x, self.width, widths, is_qkv=True)
         if names:
             queries, *rest = layers.graph.split(queries, *widths.values())
             keys = normalize(rest[0], f"{module}.k_norm", width=heads.kv_width)

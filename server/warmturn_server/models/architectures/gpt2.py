@@ -37,7 +37,9 @@ class Gpt2:
         for index in range(self._num_layers):
             block = f"{root}h.{index}"
             x, residual = add_norm(x, residual, f"{block}.ln_1")
-            x = layers.attend(linear(x, width, {f"{block}.attn.c_attn": 3 * heads.q_width}), index, self._rotary)
+            x = layers.attend(
+                linear(x, width, {f"{block}.attn.c_attn": 3 * heads.q_width}, is_qkv=True), index, self._rotary
+            )
             if index == self._num_layers - 1:
                 x, residual = layers.wanted_rows(x), layers.wanted_rows(residual)
             x, residual = add_norm(linear(x, width, {f"{block}.attn.c_proj": width}), residual, f"{block}.ln_2")

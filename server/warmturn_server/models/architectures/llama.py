@@ -115,7 +115,7 @@ class Llama:
     def project(self, layers: Layers, x: str, module: str) -> str:
         """Returns an attention's queries, keys and values, side by side."""
         widths = {"q_proj": self.heads.q_width, "k_proj": self.heads.kv_width, "v_proj": self.heads.kv_width}
-        return layers.linear(x, self.width, {f"{module}.{name}": width for name, width in widths.items()})
+        return layers.linear(x, self.width, {f"{module}.{name}": width for name, width in widths.items()}, is_qkv=True)
 
     def mlp(self, layers: Layers, x: str, index: int) -> str:
         """Adds a block's MLP."""

@@ -21,7 +21,9 @@ class Phi3(Llama):
         return self.config.sliding_windows(range(self.num_layers)) if "sliding_window" in self.config else {}
 
     def project(self, layers: Layers, x: str, module: str) -> str:
-        return layers.linear(x, self.width, {f"{module}.qkv_proj": self.heads.q_width + 2 * self.heads.kv_width})
+        return layers.linear(
+            x, self.width, {f"{module}.qkv_proj": self.heads.q_width + 2 * self.heads.kv_width}, is_qkv=True
+        )
 
     def mlp(self, layers: Layers, x: str, index: int) -> str:
         module, inner_width = f"model.layers.{index}.mlp", self.config.count("intermediate_size")

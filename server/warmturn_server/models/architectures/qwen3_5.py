@@ -69,7 +69,7 @@ class Qwen35(Llama):
         keys_and_values = (
             layers.checkpoint.tensor(f"{module}.{n}_proj.weight", heads.kv_width, self.width) for n in "kv"
         )
-        qkv = layers.matmul(x, *halves[::2], *keys_and_values)
+        qkv = layers.matmul(x, *halves[::2], *keys_and_values, is_qkv=True)
         norms = layers.head_norms([f"{module}.q_norm", f"{module}.k_norm"], heads, self.epsilon)
         gate = graph.node("Sigmoid", [layers.matmul(x, *halves[1::2])])
         mixed = graph.node("Mul", [layers.attend(qkv, index, self.rotary(index), norms=norms), gate])

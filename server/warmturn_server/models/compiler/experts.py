@@ -60,7 +60,7 @@ def read_gated(
         downs = [checkpoint.tensor(f"{module}.{i}.{names[2]}.weight", width, inner) for i in range(count)]
     alternating = np.arange(count * 2 * inner).reshape(count, 2, inner).swapaxes(1, 2).ravel()
     scales = np.array([output_scale(index) for index in range(count)], np.float32).repeat(width)
-    up, down = concatenate(ups, f"{module}.up"), concatenate(downs, f"{module}.down")
+    up, down = (concatenate(parts, f"{parts[0].label}.stacked") for parts in (ups, downs))
     return ExpertWeights(up.take(alternating), down.scaled(scales))
 
 

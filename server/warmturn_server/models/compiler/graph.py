@@ -101,7 +101,10 @@ class Graph:
 
     def name_last_output(self, name: str) -> None:
         """Renames the first output of the node that was just added."""
-        self._nodes[-1].output[0] = name
+        outputs = self._nodes[-1].output
+        for shape in self._shapes[-len(outputs) :]:
+            shape.name = name if shape.name == outputs[0] else shape.name
+        outputs[0] = name
 
     def proto(self) -> onnx.GraphProto:
         """Returns the graph, for a model or for the body of a loop."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, RecurrentSpec, SharedSpec, window_group
-from warmturn_server.models.compiled_model import Device, FloatType, Output, Target
-from warmturn_server.models.compiler import experts, nodes, quantize, recurrent
+from warmturn_server.models.compiled_model import Device, FloatType, Output, Precision, Target
+from warmturn_server.models.compiler import experts, nodes, quantize
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph, element_type
 from warmturn_server.models.compiler.rotary import Rotary
@@ -20,7 +20,8 @@ from warmturn_server.models.compiler.weights import WeightFile, packing_for
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.tensors import Packing, Tensor
 
-# Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights.
+# Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights. fp8 has too few
+# digits for them, so there they stay in bf16.
 _VOCABULARY_BITS = 8
 
 
@@ -73,7 +74,14 @@ class Layers:
         return self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))
 
     def linear(
-        self, x: str, in_width: int, modules: Mapping[str, int], *, transposed: bool = False, scale: float = 1
+        self,
+        x: str,
+        in_width: int,
+        modules: Mapping[str, int],
+        *,
+        transposed: bool = False,
+        scale: float = 1,
+        is_qkv: bool = False,
     ) -> str:
         """Adds one matmul for all `modules`, which maps names to output widths. Their outputs are side by side.
 
@@ -81,11 +89,11 @@ class Layers:
         """
         read = self.checkpoint.transposed if transposed else self.checkpoint.tensor
         parts = [read(f"{module}.weight", width, in_width).scaled(scale) for module, width in modules.items()]
-        return self._matmul(x, parts, self._bias(modules, scale), self._target.precision.bits)
+        return self._matmul(x, parts, self._bias(modules, scale), self._precision(is_qkv))
 
-    def matmul(self, x: str, *parts: Tensor) -> str:
+    def matmul(self, x: str, *parts: Tensor, is_qkv: bool = False) -> str:
         """Adds one matmul by these matrices, stacked."""
-        return self._matmul(x, parts, "", self._target.precision.bits)
+        return self._matmul(x, parts, "", self._precision(is_qkv))
 
     def exact_linear(self, x: str, in_width: int, modules: Mapping[str, int]) -> str:
         """Like `linear`, but never quantized: for routers and gates, which are small and decide much."""
@@ -95,12 +103,13 @@ class Layers:
     def gated_mlp(self, x: str, width: int, modules: Sequence[str], inner: int, gate: Gate, scale: float = 1) -> str:
         """Adds an MLP whose `modules` are its gate, its value and its output."""
         parts = [self.checkpoint.tensor(f"{module}.weight", inner, width) for module in modules[:2]]
-        gated = self._gated_linear(x, parts, [self._bias({module: inner}) for module in modules[:2]], gate)
+        gated = self._gated_linear(x, parts, modules[:2], gate)
         return self.linear(gated, inner, {modules[2]: width}, scale=scale)
 
     def mix_experts(self, x: str, router_logits: str, spec: experts.Experts, weights: experts.ExpertWeights) -> str:
         """Adds a mixture of experts."""
-        graph, bits, stored = self.graph, self._target.precision.bits, self._stored
+        graph, precision, stored = self.graph, self._target.precision, self._stored
+        bits = 8 if precision is Precision.FP8 else precision.bits  # no kernel has experts in fp8
         if bits and self._target.device is Device.CUDA and (spec.width % 64 or spec.inner_width % 64):
             raise StartupError("on CUDA, quantized experts need widths that are multiples of 64: use --precision bf16")
         matrices = []
@@ -134,7 +143,7 @@ class Layers:
     def gated_halves(self, x: str, in_width: int, module: str, width: int, gate: Gate) -> str:
         """Adds the first half of an MLP from a module without a bias that stacks its gate and its value."""
         whole = self.checkpoint.tensor(f"{module}.weight", 2 * width, in_width)
-        return self._gated_linear(x, [whole.rows(first, width) for first in (0, width)], ["", ""], gate)
+        return self._gated_linear(x, [whole.rows(first, width) for first in (0, width)], (), gate)
 
     def scale(self, x: str, factor: float) -> str:
         """Multiplies by a constant. A factor of 1 adds no node."""
@@ -160,12 +169,12 @@ class Layers:
         A `cap` bends the logits by tanh, so that they stay below it.
         """
         graph, head = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
-        bits = self._target.precision.bits and _VOCABULARY_BITS
+        precision = Precision.INT8 if self._target.precision.bits else None
         logits = graph.output(Output.LOGITS.value, np.float32, ["rows", vocab_size])
         # A cast from fp32 to fp32 would copy them.
         is_direct = self._floats is FloatType.FP32 and not cap
         scaled, bias = self.scale(x, scale / (cap or 1)), self._bias({module: vocab_size})
-        scores = self._matmul(scaled, [head], bias, bits, logits if is_direct else "")
+        scores = self._matmul(scaled, [head], bias, precision, logits if is_direct else "")
         if cap:
             bent = graph.node("Tanh", [graph.cast(scores, self._floats.dtype, np.float32)])
             graph.node("Mul", [bent, graph.scalar(cap)], [logits])
@@ -234,9 +243,11 @@ class Layers:
         def tap(lag: int) -> NDArray[Any]:
             return kernel.read()[:, 0, -1 - lag]
 
-        taps = [self._computed(f"{kernel.label}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length)]
-        stored = FloatType.FP32 if spec.matrices else self._floats
-        total = recurrent.convolve(self.graph, x, layer, spec.conv_width, self._floats, stored, taps)
+        taps = tuple(self._computed(f"{kernel.label}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length))
+        node = nodes.Convolution(
+            self.graph.fresh_name("convolved"), x, taps, layer, spec.conv_width, bool(spec.matrices)
+        )
+        total = nodes.add(self.graph, node)
         bias = self._bias({module: spec.conv_width})
         return self.graph.node("Add", [total, bias]) if bias else total
 
@@ -248,20 +259,22 @@ class Layers:
         a_log, dt_bias = (self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias"))
         gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
         values = self.graph.fresh_name("delta_net"), qkv, decay, beta, gate, a_log, dt_bias, gain
-        return nodes.add(self.graph, nodes.DeltaNet(*values, epsilon, layer, tuple(spec.matrices)))
+        heads, value_size, key_size = spec.matrices
+        key_heads = (spec.conv_width - heads * value_size) // (2 * key_size)
+        return nodes.add(self.graph, nodes.DeltaNet(*values, epsilon, layer, tuple(spec.matrices), key_heads))
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""
         return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
 
-    def _matmul(self, x: str, parts: Sequence[Tensor], bias: str, bits: int | None, output: str = "") -> str:
+    def _matmul(self, x: str, parts: Sequence[Tensor], bias: str, precision: Precision | None, output: str = "") -> str:
         """Adds a linear for each run of `parts` that have one packing."""
         graph = self.graph
-        runs = [list(run) for _, run in groupby(parts, partial(self._packing, bits=bits))]
+        runs = [list(run) for _, run in groupby(parts, partial(self._packing, precision=precision))]
         if len(runs) > 1:
-            joined = graph.node("Concat", [self._matmul(x, run, "", bits) for run in runs], axis=1)
+            joined = graph.node("Concat", [self._matmul(x, run, "", precision) for run in runs], axis=1)
             return graph.node("Add", [joined, bias]) if bias else joined
-        if (packing := self._packing(parts[0], bits)) and packing.input_order:
+        if (packing := self._packing(parts[0], precision)) and packing.input_order:
             order = np.frombuffer(packing.input_order, np.int32)
             x = graph.node(
                 "Gather", [x, graph.weight(onnx.numpy_helper.from_array(order, graph.fresh_name("order")))], axis=1
@@ -269,21 +282,40 @@ class Layers:
         matrix = self._matrix(parts, bias, packing)
         return nodes.add(graph, nodes.Linear(output or graph.fresh_name("linear"), x, matrix))
 
-    def _gated_linear(self, x: str, parts: Sequence[Tensor], biases: Sequence[str], gate: Gate) -> str:
-        bits, pairs = self._target.precision.bits, list(zip(parts, biases, strict=True))
-        packing, other = (self._packing(part, bits) for part in parts)
+    def _gated_linear(self, x: str, parts: Sequence[Tensor], modules: Sequence[str], gate: Gate) -> str:
+        """`parts` are the gate and the value, and `modules` their names if they may have biases."""
+        graph, precision, inner = self.graph, self._target.precision, parts[0].shape[0]
+        if self._target.device is Device.CUDA:  # where one large matmul is faster than two
+            both = self._matmul(x, parts, self._bias(dict.fromkeys(modules, inner)), precision)
+            return nodes.add(graph, nodes.GatedHalves(graph.fresh_name("gated"), both, inner, gate))
+        pairs = list(zip(parts, [self._bias({module: inner}) for module in modules] or ["", ""], strict=True))
+        packing, other = (self._packing(part, precision) for part in parts)
         if packing != other or (packing and packing.input_order):
-            return gate.apply(self.graph, *(self._matmul(x, [part], bias, bits) for part, bias in pairs))
+            return gate.apply(graph, *(self._matmul(x, [part], bias, precision) for part, bias in pairs))
         gates, values = (self._matrix([part], bias, packing) for part, bias in pairs)
-        return nodes.add(self.graph, nodes.GatedLinear(self.graph.fresh_name("gated"), x, gates, values, gate))
+        return nodes.add(graph, nodes.GatedLinear(graph.fresh_name("gated"), x, gates, values, gate))
 
-    def _packing(self, tensor: Tensor, bits: int | None) -> Packing | None:
-        return packing_for(tensor, bits, self._target.device) if bits else None
+    def _precision(self, is_qkv: bool) -> Precision | None:
+        """Queries, keys and values take a tenth of the weights, and would cause over a third of fp8's error."""
+        stays_whole = is_qkv and self._target.precision is Precision.FP8 and not self.checkpoint.is_fp8
+        return None if stays_whole else self._target.precision
+
+    def _packing(self, tensor: Tensor, precision: Precision | None) -> Packing | None:
+        if precision is not Precision.FP8:
+            return packing_for(tensor, precision.bits, self._target.device) if precision and precision.bits else None
+        if tensor.shape[1] % 16:  # kernels load that many at once
+            return None
+        if self.checkpoint.is_fp8:  # what its maker left unrounded stays so
+            return tensor.packing if tensor.packing and tensor.packing.fp8_group else None
+        return Packing(8, fp8_group=tensor.shape[1])
 
     def _matrix(self, parts: Sequence[Tensor], bias: str, packing: Packing | None) -> nodes.Matrix:
         sizes = parts[0].shape[1], sum(part.shape[0] for part in parts)
         if not packing:
             return nodes.Matrix(*sizes, self._constant(self._weights.floats(parts, self._stored)), bias)
+        if packing.fp8_group:
+            codes, by_group = map(self.graph.weight, self._weights.fp8(parts, packing))
+            return nodes.Matrix(*sizes, codes, bias, packing.bits, by_group, fp8_group=packing.fp8_group)
         _, qweight, scales, offsets = self._weights.quantized(parts, packing, self._stored)
         factors = self._constant(scales), self._constant(offsets) if offsets else ""
         return nodes.Matrix(*sizes, self.graph.weight(qweight), bias, packing.bits, *factors)

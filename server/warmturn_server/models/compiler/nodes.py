@@ -22,7 +22,7 @@ _OUTPUT_FIELDS = "output", "sum"
 
 @dataclass(frozen=True)
 class Matrix:
-    """The weights of a matmul: floats, or codes with their scales and perhaps offsets."""
+    """The weights of a matmul: floats, or integer or fp8 codes with their scales and perhaps offsets."""
 
     width: int
     columns: int
@@ -31,11 +31,12 @@ class Matrix:
     bits: int = 0  # 0 for floats
     scales: str = ""
     offsets: str = ""
+    fp8_group: int = 0  # if its codes are fp8, the inputs that share a scale
 
     @property
     def packing(self) -> Packing:
         """The form of its codes."""
-        return Packing(self.bits, bool(self.offsets))
+        return Packing(self.bits, bool(self.offsets), fp8_group=self.fp8_group)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ class GatedLinear:
     x: str
     gate: Matrix
     value: Matrix
+    activation: Gate
+
+
+@dataclass(frozen=True)
+class GatedHalves:
+    """The activation of the first `width` columns of `x`, times the other `width`."""
+
+    output: str
+    x: str
+    width: int
     activation: Gate
 
 
@@ -109,6 +120,18 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """A causal depthwise convolution, whose recurrent state is its last inputs."""
+
+    output: str
+    x: str
+    taps: tuple[str, ...]  # `taps[lag]` weighs the input of `lag` tokens earlier
+    layer: int
+    width: int
+    has_fp32_state: bool
+
+
+@dataclass(frozen=True)
 class DeltaNet:
     """A gated delta net over a recurrent state. It gives a sequence's state only after its last token."""
 
@@ -123,9 +146,10 @@ class DeltaNet:
     epsilon: float
     layer: int
     state_shape: tuple[int, ...]  # heads, value size, key size
+    key_heads: int = 0  # a folder without it also has its convolutions in plain operators
 
 
-Node = Linear | GatedLinear | AddNorm | Attention | Mixture | DeltaNet
+Node = Linear | GatedLinear | GatedHalves | AddNorm | Attention | Mixture | Convolution | DeltaNet
 _KINDS = {kind.__name__: kind for kind in get_args(Node)}
 
 
@@ -148,5 +172,7 @@ def _inputs(part: Any) -> Iterator[str]:
     for field in fields(part):
         if is_dataclass(value := getattr(part, field.name)):
             yield from _inputs(value)
-        elif value and isinstance(value, str) and field.name not in _OUTPUT_FIELDS:
-            yield value
+        elif field.name not in _OUTPUT_FIELDS:
+            yield from (
+                name for name in (value if isinstance(value, tuple) else [value]) if name and isinstance(name, str)
+            )

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.models.compiled_model import FloatType
-from warmturn_server.models.formats.tensors import Codes, Floats, Tensor
+from warmturn_server.models.formats.tensors import FP8_MAX, Codes, Floats, Tensor
 
 # Blocks of 64 are faster, but nearly double the KL divergence from fp32.
 BLOCK_SIZE = 32
@@ -110,3 +111,10 @@ def _best_int4_scales(blocks: Floats) -> Floats:
 def _divide(values: Floats, by: Floats) -> Floats:
     """Divides, but leaves a block of zeros as it is."""
     return np.asarray(values / np.where(by == 0, np.float32(1), by))
+
+
+def to_fp8(rows: NDArray[np.float32]) -> Codes:
+    """Rounds to fp8, with a scale for each row. Smaller groups gain little, since fp8 has exponents of its own."""
+    scales = np.maximum(np.abs(rows).max(axis=1, keepdims=True), 1e-20) / np.float32(FP8_MAX)
+    codes = (rows / scales).clip(-FP8_MAX, FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
+    return Codes(codes, scales, np.zeros_like(scales))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -30,7 +31,7 @@ def packing_for(tensor: Tensor, bits: int, device: Device) -> Packing:
 
     On the CPU, int4 has offsets. On CUDA they would cost each matmul two more kernels.
     """
-    if tensor.packing and tensor.packing.bits <= bits:
+    if tensor.packing and tensor.packing.bits <= bits and not tensor.packing.fp8_group:
         return tensor.packing
     return Packing(bits, has_offsets=bits == 4 and device is Device.CPU and not tensor.shape[-1] % quantize.BLOCK_SIZE)
 
@@ -91,6 +92,23 @@ class WeightFile:
         return QuantizedWeight(
             packing, written[f"{name}.levels"], written[f"{name}.scales"], written.get(f"{name}.offsets")
         )
+
+    def fp8(self, parts: Sequence[Tensor], packing: Packing) -> tuple[onnx.TensorProto, onnx.TensorProto]:
+        """Writes `parts`, stacked, as codes and scales. Those that have this packing keep their values."""
+        (name, num_rows), width = _stacked(parts), parts[0].shape[1]
+        scales: list[NDArray[Any]] = []
+
+        def pieces() -> Iterator[NDArray[Any]]:
+            for part in parts:
+                for piece in part.code_pieces() if part.packing == packing else map(quantize.to_fp8, part.pieces()):
+                    scales.append(piece.scales)
+                    yield piece.codes
+                    self._on_read(piece.codes.size)
+
+        if f"{name}.codes" not in self._written:
+            self._write(f"{name}.codes", (num_rows, width), np.dtype(ml_dtypes.float8_e4m3fn), pieces())
+            self._write(f"{name}.scales", (num_rows, width // packing.fp8_group), np.dtype(np.float32), scales)
+        return self._written[f"{name}.codes"], self._written[f"{name}.scales"]
 
     def _read(self, parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
         for part in parts:

@@ -27,6 +27,7 @@ class Checkpoint:
     num_weights: int  # roughly, for a progress bar
     is_bf16: bool = False
     quantization: str = ""  # a description, if the files are quantized
+    is_fp8: bool = False  # it has weights in E4M3
     _opened: dict[str, Tensor] = field(default_factory=dict, init=False)
     _head_is_a_copy: bool | None = field(default=None, init=False)
 

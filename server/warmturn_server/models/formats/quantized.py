@@ -14,13 +14,12 @@ from warmturn_server.errors import StartupError
 from warmturn_server.models.config import Config
 from warmturn_server.models.formats import quantization_config
 from warmturn_server.models.formats.checkpoint import Tensors
-from warmturn_server.models.formats.tensors import Codes, FileArray, Floats, Indices, Packing, Piece, Tensor
+from warmturn_server.models.formats.tensors import FP8_MAX, Codes, FileArray, Floats, Indices, Packing, Piece, Tensor
 
 Rows = Callable[[Indices], NDArray[Any]]
 
 _FLOATS, _FP8 = ("F32", "F16", "BF16"), ("F8_E4M3", "F8_E5M2")
 _SCALES = (*_FLOATS, "F8_E8M0")
-_FP8_MAX = 448  # in E4M3
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight columns, among the nibbles of their word
 _DOUBLED_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
 # What GPTQModel before 6.1 took from each three words of 3-bit zero points, in the belief that it was 1 from each.
@@ -166,15 +165,21 @@ class _Parts:
         if total != count * down * across or (down, across) != (-(-height // block[0]), -(-width // block[1])):
             raise StartupError(f"{stored.file}: {stored.name} has shape {stored.shape}, which does not fit its weight")
         values, scales = self.main.as_matrix(), replace(stored, shape=(count * down, across))
+        group = min(block[1], width)
+        has_tiles = group == width or (group >= 32 and group.bit_count() == 1 and width % group == 0)
+        packing = Packing(8, fp8_group=group) if values.stored_as == "F8_E4M3" and has_tiles else None
 
         def fetch(rows: Indices) -> Piece:
-            own = scales[rows // height * down + rows % height // block[0]][:, np.arange(width) // block[1]]
-            codes = values[rows]
+            by_group, codes = scales[rows // height * down + rows % height // block[0]], values[rows]
+            if packing:
+                factors = apply(np.float32(1), by_group.astype(np.float32))
+                return Codes(codes, factors, np.zeros_like(factors))
+            own = by_group[:, np.arange(width) // block[1]]
             if scheme and values.stored_as in _FLOATS:  # saved before it was rounded
-                codes = (codes / own).astype(np.float32).clip(-_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
+                codes = (codes / own).astype(np.float32).clip(-FP8_MAX, FP8_MAX).astype(ml_dtypes.float8_e4m3fn)
             return np.asarray(apply(codes.astype(np.float32), own.astype(np.float32)))
 
-        return Tensor(self.main.file, self.main.name, self.main.shape, fetch)
+        return Tensor(self.main.file, self.main.name, self.main.shape, fetch, packing)
 
     def mxfp4(self, name: str) -> Tensor:
         """Reads gpt-oss's MXFP4 experts, transposed to (experts, inputs, outputs) as its float checkpoints are."""

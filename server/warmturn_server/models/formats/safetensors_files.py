@@ -53,8 +53,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     tensors = quantized.open_tensors(arrays, settings)
     packed = {"I32": 8, "U8": 2}  # weights in an element, usually
     num_weights = sum(prod(array.shape) * packed.get(array.stored_as, 1) for array in arrays.values())
-    is_bf16 = any(array.stored_as == "BF16" for array in arrays.values())
-    return Checkpoint(folder, config, tensors, files, num_weights, is_bf16, str(settings.get("quant_method", "")))
+    types, method = {array.stored_as for array in arrays.values()}, str(settings.get("quant_method", ""))
+    return Checkpoint(folder, config, tensors, files, num_weights, "BF16" in types, method, "F8_E4M3" in types)
 
 
 def read_arrays(files: Iterable[Path]) -> dict[str, FileArray]:

@@ -15,16 +15,18 @@ from warmturn_server.errors import StartupError
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
+FP8_MAX = 448  # in E4M3
 _PIECE_ELEMENTS = 1 << 18  # small enough for quantization to work in the processor's cache
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A form of quantized weights that the runtime takes: 4 or 8 bits in groups of 32, or 6 in groups of 16."""
+    """A form of quantized weights that the runtime takes: 4 or 8 bits in groups of 32, 6 in groups of 16, or fp8."""
 
     bits: int
     has_offsets: bool = False
     input_order: bytes = b""  # the input of each column as int32, if they are not in their own order
+    fp8_group: int = 0  # if the codes are fp8 (E4M3), the size of a group
 
     @classmethod
     def holding(cls, bits: int, group_size: int, has_offsets: bool) -> "Packing | None":
@@ -35,7 +37,7 @@ class Packing:
     @property
     def group_size(self) -> int:
         """The weights that share a scale and an offset."""
-        return 16 if self.bits == 6 else 32
+        return self.fp8_group or (16 if self.bits == 6 else 32)
 
     @property
     def stored_bits(self) -> int:
@@ -47,7 +49,7 @@ class Packing:
 class Codes:
     """Quantized rows. A weight is its signed code times its group's scale, plus its group's offset."""
 
-    codes: NDArray[np.int8]  # [rows, width]
+    codes: NDArray[Any]  # [rows, width] of int8 or fp8
     scales: Floats  # [rows, groups]
     offsets: Floats
 

@@ -41,7 +41,6 @@ class CpuBackend(Backend):
     def __init__(self, target: Target, kv_type: FloatType, options: ort.SessionOptions) -> None:
         super().__init__(target, kv_type, options)
         self._has_matmul = kernels.has_matmul()
-        self._tensors: dict[str, onnx.TensorProto] = {}
         self._chains: dict[str, _Chain] = {}  # by their outputs
         self._norms: dict[str, nodes.AddNorm] = {}
         self._mixtures: list[nodes.Mixture] = []
@@ -51,7 +50,6 @@ class CpuBackend(Backend):
         return super().load(path)
 
     def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
-        self._tensors = {tensor.name: tensor for tensor in compiled.initializer}
         model = super().expand(compiled, weights)
         for node in model.graph.node:  # the runtime does not tell an operator how many threads its pool has
             if node.op_type in ("PagedAttention", "MatMulChain"):
@@ -127,7 +125,7 @@ class CpuBackend(Backend):
         chain, readers = _Chain([linear], node.x), self.num_readers
         if node.x in self._norms and readers[node.x] == 1:
             norm = self._norms.pop(node.x)
-            linear = replace(linear, norm=Norm(self._tensors[norm.gain], norm.epsilon))
+            linear = replace(linear, norm=Norm(self.tensors[norm.gain], norm.epsilon))
             chain = _Chain([linear], norm.x, norm.residual, norm.sum)
         if (before := self._chains.get(chain.input)) and readers[chain.input] == 1:
             passes_stream = before.sum == chain.residual and readers[before.sum] == 1
@@ -139,7 +137,7 @@ class CpuBackend(Backend):
         return node.output
 
     def _rows(self, matrix: nodes.Matrix, rows: range) -> QuantizedMatrix:
-        tensors = self._tensors
+        tensors = self.tensors
         parts = tensors[matrix.weight], tensors[matrix.scales], tensors.get(matrix.bias)
         return QuantizedMatrix(*parts, matrix.width, matrix.packing, rows, tensors.get(matrix.offsets))
 

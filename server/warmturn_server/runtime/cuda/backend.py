@@ -1,13 +1,20 @@
 """The graph of the paged layout on a GPU."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 
+from warmturn_server.models.compiled_model import FloatType, Target
 from warmturn_server.models.compiler import nodes
+from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.runtime.backend import Backend, attention_attributes
+from warmturn_server.runtime.cpu.kernels import LIBRARY
+from warmturn_server.runtime.cuda import operators
+from warmturn_server.runtime.cuda.kernels import Kernel, Kernels
 
 # Bounds on a step's lengths. Without them on the host, the attention synchronises with the device in every layer.
 METADATA_INPUT = "attention_metadata"
@@ -24,11 +31,19 @@ _SESSION_ENTRIES = {
 
 
 class CudaBackend(Backend):
-    """Expands a graph for flash attention with split-KV decode, and for fused quantized matmuls."""
+    """Expands a graph for the chosen `kernels`, and elsewhere for flash attention and fused quantized matmuls."""
+
+    def __init__(self, target: Target, kv_type: FloatType, options: ort.SessionOptions, kernels: Kernels) -> None:
+        super().__init__(target, kv_type, options)
+        self._kernels, self._compute_type = kernels, target.compute_type(kv_type)
+        if kernels - {Kernel.CUDNN_ATTENTION}:
+            options.register_custom_ops_library(str(LIBRARY))
+        # A session reads it as it opens.
+        os.environ["ORT_ENABLE_CUDNN_FLASH_ATTENTION"] = str(int(Kernel.CUDNN_ATTENTION in kernels))
 
     def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
         model = super().expand(compiled, weights)
-        if self.kv_type is not self.target.activations:
+        if self._compute_type is not self.target.activations:
             _convert_to_bf16(model.graph)
         # Quantized matmuls otherwise expand their whole weight to 16 bits in every step of more than a few rows.
         # The runtime also accepts a K of whole blocks that is not whole tiles, and then has no kernel for it.
@@ -39,6 +54,9 @@ class CudaBackend(Backend):
         return model
 
     def attention(self, node: nodes.Attention) -> str:
+        if Kernel.ATTENTION in self._kernels:
+            sizes = self.target.block_size, self.tensors[node.cos].dims[1]
+            return operators.attention(self.graph, node, self._compute_type, self.kv_type, *sizes)
         block, norms = [self.target.block_size, node.heads.kv_count, node.heads.size], node.norms
         # Flash attention splits a long sequence only if it is given a third bound.
         bounds = self.graph.input(METADATA_INPUT, np.int32, [3])
@@ -47,8 +65,25 @@ class CudaBackend(Backend):
         attributes = attention_attributes(node) | ({"qk_norm_epsilon": norms.epsilon} if norms else {})
         return self.graph.node("com.microsoft::PagedAttention", inputs, (), do_rotary=1, **attributes)
 
+    def gated_halves(self, node: nodes.GatedHalves) -> str:
+        if node.activation is Gate.SILU:
+            return self.graph.node("com.microsoft::SwiGLU", [node.x])
+        return super().gated_halves(node)
+
+    def convolution(self, node: nodes.Convolution) -> str:
+        if Kernel.RECURRENT in self._kernels:
+            return operators.convolution(self.graph, node, self._compute_type)
+        return super().convolution(node)
+
+    def delta_rule(self, node: nodes.DeltaNet) -> str:
+        if Kernel.RECURRENT in self._kernels and node.key_heads:
+            return operators.delta_net(self.graph, node, self._compute_type)
+        return super().delta_rule(node)
+
     def multiply(self, x: str, matrix: nodes.Matrix) -> str:
-        if not (matrix.bits and matrix.bias):
+        if matrix.fp8_group and Kernel.FP8_MATMUL in self._kernels:
+            return operators.fp8_matmul(self.graph, x, matrix, self._compute_type)
+        if matrix.fp8_group or not (matrix.bits and matrix.bias):
             return super().multiply(x, matrix)
         # With its bias, it would not get the fused kernel.
         return self.graph.node("Add", [super().multiply(x, replace(matrix, bias="")), matrix.bias])

@@ -1,11 +1,10 @@
-"""The paged layout on a GPU. A step is queued as a whole, so that the host can work while the device runs it."""
+"""The paged layout on a GPU. A step is queued, so that the host can work while the device runs it."""
 
 import functools
+import itertools
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import onnxruntime as ort
@@ -23,17 +22,17 @@ from warmturn_server.runtime.batch import (
     max_rows_per_request,
 )
 from warmturn_server.runtime.cuda.backend import METADATA_INPUT
+from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.sampler import DeviceSampler
+from warmturn_server.runtime.cuda.step_inputs import GraphShape, StepInputs
 from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.memory import StagedInputs
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.providers import NO_GRAPH
 
-# A CUDA graph serves every length up to a power of two, from this one on.
-_SHORTEST_GRAPH_LENGTH = 512
 _WIDEST_FLASH_HEAD = 256
 
 
@@ -46,50 +45,64 @@ class GpuOptions:
     max_batch: int = 64
     # Without flash attention, a step with a prompt makes a dense copy of every sequence's cache at the longest length.
     runs_prompts_apart: bool = False
+    kernels: Kernels = frozenset()
+
+    def __str__(self) -> str:
+        """Returns what it adds to the name of a layout."""
+        names = [*["CUDA graphs"] * self.cuda_graphs, *sorted(self.kernels)]
+        return f" with {', '.join(names)}" if names else ""
 
 
 class GpuRunner(PagedRunner):
-    """Queues a step's inputs, model, sampler and outputs on one stream, behind those of the step before."""
+    """Queues a step's inputs, model, sampler and outputs on one stream, behind those of the step before.
+
+    ONNX Runtime keeps CUDA graphs by thread, so one thread must both capture and launch.
+    """
 
     is_asynchronous = True
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup, options: GpuOptions) -> None:
         super().__init__(ort_model, kv_bytes, group)
         memory, widths = ort_model.memory, self.output_widths
-        self._options = options
+        self._options, max_sampled_rows = options, options.max_batch + MAX_ROWS_WITH_DRAFTS
+        self._step_inputs = StepInputs(ort_model, options.max_batch, max_sampled_rows, self.max_length)
         is_too_wide = any(ort_model.input_shapes[name][-1] > _WIDEST_FLASH_HEAD for name in ort_model.cache_names)
-        self._runs_prompts_apart = options.runs_prompts_apart or is_too_wide
+        self._runs_prompts_apart = (
+            options.runs_prompts_apart or is_too_wide
+        ) and not self._step_inputs.has_own_attention
         self._stream = compute_stream(ort_model.device)
-        self._max_rows = max(options.max_batch, MAX_ROWS_WITH_DRAFTS, max_rows_per_request(widths[Output.LOGITS]))
+        self._max_rows = max(max_sampled_rows, max_rows_per_request(widths[Output.LOGITS]))
         self._outputs = {name: memory.zeros([self._max_rows, width], FloatType.FP32) for name, width in widths.items()}
         self._host_outputs = {
             name: self._stream.pinned(tensor.tensor_size_in_bytes()).view(np.float32).reshape(tensor.shape())
             for name, tensor in self._outputs.items()
         }
-        self._sampler = DeviceSampler(memory, self._outputs[Output.LOGITS], options.num_token_ids, options.max_batch)
+        self._sampler = DeviceSampler(memory, self._outputs[Output.LOGITS], options.num_token_ids, max_sampled_rows)
+        self.output_widths = widths | {Output.LOGPROBS: self._sampler.logprobs_width}
         self._eager_inputs, self._eager_binding = StagedInputs(memory), self._new_binding()
-        # A replay ignores new pointers, so this buffer starts as large as any decode step needs.
-        widest_table = _graph_length(self.context_length) // self.block_size
-        self._graph_inputs = StagedInputs(memory, 4096 + options.max_batch * (1024 + 8 * widest_table))
-        self._graphs: dict[tuple[int, int], tuple[int, ort.IOBinding]] = {}  # by batch size and length
-        self._uncollected: deque[Collect] = deque()
-        self._has_rows_out, self._idle_since = False, 0.0
+        self._graph_inputs = StagedInputs(memory, self._step_inputs.most_graph_bytes, can_grow=False)
+        self._graphs: dict[GraphShape, tuple[int, ort.IOBinding]] = {}
+        # Of the latest run: what queues its outputs, and what waits for the one whose outputs were queued last.
+        self._queue_outputs: Callable[[], object] = lambda: None
+        self._collect_queued: Callable[[], object] = lambda: None
+        self._idle_since = 0.0
 
     def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         return [output.rows for output in self.launch(batch)().outputs if output.rows is not None]
 
     def launch(self, batch: Sequence[ScheduledTokens]) -> Collect:
-        groups = list(self._split(batch))
-        if len(groups) == 1:
-            return self._launch_group(batch)
-        launched = [self._launch_group([batch[index] for index in group]) for group in groups]
+        if sum([item.num_rows for item in batch]) <= self._max_rows:
+            return self._launch_rows(batch)
+        parts = [(part, self._launch_rows([batch[index] for index in part])) for part in self._split_by_rows(batch)]
 
         def collect() -> StepResult:
-            results = [collect_group() for collect_group in launched]
-            outputs = dict(zip(chain(*groups), chain(*(result.outputs for result in results)), strict=True))
-            return StepResult([outputs[at] for at in range(len(batch))], sum(result.seconds for result in results))
+            outputs = {index: own for part, result in parts for index, own in zip(part, result().outputs, strict=True)}
+            return StepResult([outputs[at] for at in range(len(batch))], sum(result().seconds for _, result in parts))
 
         return collect
+
+    def sample(self) -> None:
+        self._queue_outputs()
 
     def warm_up(self, prefill_chunk: int, max_length: int) -> None:
         """Runs the largest step that the scheduler can make.
@@ -97,152 +110,185 @@ class GpuRunner(PagedRunner):
         ONNX Runtime's arena never merges its regions, so steps of growing sizes would each keep memory of their own.
         """
         self._sampler.warm_up()
-        max_length = min(max_length, self.context_length)
-        states = self.group if self._ort_model.model.shape.state_size else None
-        num_sequences = min(self._options.max_batch, (states.num_rows - 1) // 2 if states else self.num_blocks)
-        num_tokens = prefill_chunk + self._options.max_batch
-        if states:  # their slots are few, and exist only for tokens that were run
-            num_tokens = min(num_tokens, self.capacity)
+        max_length, max_batch = min(max_length, self.context_length), self._options.max_batch
+        num_tokens, counts = prefill_chunk + max_batch, list[int]()
         # Prompts are shorter than the chunk only in a model with a short context. The rest of the batch decodes.
-        counts: list[int] = []
-        while len(counts) < num_sequences and (left := num_tokens - sum(counts)) > 0:
-            counts.append(min(max_length, max(1, left - (num_sequences - len(counts) - 1))))
+        while len(counts) < max_batch and (left := num_tokens - sum(counts)) > 0:
+            counts.append(min(max_length, max(1, left - (max_batch - len(counts) - 1))))
         batch, spare_rows = [], self._max_rows - len(counts)
         for count in counts:
-            past = 0 if states else max_length - count if count > 1 else 0
-            cache = SequenceCache(Prompt([0] * past), [0] * self.blocks_for(past + count))  # all in one block
-            batch.append(ScheduledTokens(cache, [0] * count, num_rows := min(count, 1 + spare_rows)))
+            batch.append(
+                self._made_up(max_length - count if count > 1 else 0, count, num_rows := min(count, 1 + spare_rows))
+            )
             spare_rows -= num_rows - 1
         self._is_trial = True
         self.run(batch)
         self._is_trial = False
-        for scheduled in batch:
-            self.truncate(scheduled.cache, 0)
 
-    def _split(self, batch: Sequence[ScheduledTokens]) -> Iterator[Sequence[int]]:
-        """Yields the indices of the sequences that can run together, which nearly always is all of them."""
-        options = self._options
-        fits = len(batch) <= options.max_batch and sum([item.num_rows for item in batch]) <= self._max_rows
-        if fits and not self._runs_prompts_apart:
-            yield range(len(batch))
-            return
-        group: list[int] = []
-        num_rows = 0
-        for index, scheduled in enumerate(batch):
-            if self._runs_prompts_apart and len(scheduled.token_ids) > 1:
-                yield [index]
-                continue
-            if len(group) == options.max_batch or num_rows + scheduled.num_rows > self._max_rows:
-                yield group
-                group, num_rows = [], 0
-            group.append(index)
-            num_rows += scheduled.num_rows
-        if group:
-            yield group
+    def capture_graphs(self) -> None:
+        """Captures every CUDA graph, if the options ask for them. No cache may hold tokens yet."""
+        self._is_trial = True
+        for shape in self._step_inputs.graph_shapes if self._options.cuda_graphs else ():
+            self._graphs[shape] = len(self._graphs) + 1, self._new_binding()
+            self._launch_model([self._made_up(0, 1, 1)], shape, 0, binds=True)
+            self._stream.wait()
+        self._is_trial = False
 
-    def _launch_group(self, batch: Sequence[ScheduledTokens]) -> Collect:
-        # Pinned inputs have room for two runs, and pinned rows for one.
-        while len(self._uncollected) > (0 if self._has_rows_out else 1):
-            self._uncollected.popleft()()
+    def time_step(self, counts: Sequence[int], past: int, rounds: int = 10) -> float:
+        """Returns the device's seconds for the model's part of a step. Sequences of `past` tokens get `counts` more.
+
+        No cache may hold tokens yet.
+        """
+        batch, blocks = [self._made_up(past, count, 1) for count in counts], itertools.cycle(range(self.num_blocks))
+        for scheduled in batch:  # of their own, or they would be read from the GPU's cache
+            scheduled.cache.blocks = list(itertools.islice(blocks, len(scheduled.cache.blocks)))
+        shape, self._is_trial = self._graph_for(batch), True
+        self._launch_model(batch, shape, 0)
+        graph_id, binding = self._graphs[shape] if shape else (NO_GRAPH, self._eager_binding)
+        self._is_trial, times = False, []
+        for _ in range(3):
+            self._stream.wait()
+            started_at = time.perf_counter()
+            for _ in range(rounds):
+                self._ort_model.launch(binding, graph_id)
+            self._stream.wait()
+            times.append((time.perf_counter() - started_at) / rounds)
+        return min(times)
+
+    def _made_up(self, past: int, count: int, num_rows: int) -> ScheduledTokens:
+        cache = SequenceCache(Prompt([0] * past), [0] * self.blocks_for(past + count))  # all in one block
+        return ScheduledTokens(cache, [0] * count, num_rows)
+
+    def _split_by_rows(self, batch: Sequence[ScheduledTokens]) -> Iterator[list[int]]:
+        """Yields the indices of sequences whose rows fit the outputs together. All that are sampled come last."""
+        part: list[int] = []
+        for index in (index for index, item in enumerate(batch) if not item.sampling):
+            if sum(batch[own].num_rows for own in (*part, index)) > self._max_rows:
+                yield part
+                part = []
+            part.append(index)
+        yield from filter(None, (part, [index for index, item in enumerate(batch) if item.sampling]))
+
+    def _launch_rows(self, batch: Sequence[ScheduledTokens]) -> Collect:
+        """Queues the model for sequences whose rows fit the outputs. `sample` queues the rest of their step."""
+        self.sample()  # before the last run's logits are overwritten
         launched_at = time.monotonic()
         try:
-            starts = self._launch_model(batch)
-            samplings = {row: item.sampling for item, row in zip(batch, starts, strict=True) if item.sampling}
-            sampled = self._sampler.launch(samplings)
-            on_host = {
-                row: item for item, row in zip(batch, starts, strict=True) if item.num_rows and not item.sampling
-            }
-            for row, scheduled in on_host.items():
-                rows = self._host_rows(scheduled, row)
-                source = self._outputs[scheduled.output].data_ptr() + row * rows[0].nbytes
-                self._stream.copy(rows.ctypes.data, source, rows.nbytes)
-            wait = self._stream.mark()
+            starts = self._launch_runs(batch)
         except Exception:
             self.wait()
             raise
         self._ort_model.run_seconds += time.monotonic() - launched_at
 
         @functools.cache
-        def collect() -> StepResult:
+        def queue_outputs() -> Callable[[], list[StepOutput]] | Exception:
+            try:
+                self._collect_queued()  # the host's buffers hold one step
+                self._collect_queued = collect_quietly
+                return self._copy_out(batch, starts)
+            except Exception as error:  # it is this step's to report
+                self.wait()
+                return error
+
+        @functools.cache
+        def result() -> StepResult | Exception:
+            if isinstance(read := queue_outputs(), Exception):
+                return read
             asked_at = time.monotonic()
-            wait()
+            try:
+                outputs = read()
+            except Exception as error:
+                return error
             began_at, self._idle_since = max(launched_at, self._idle_since), time.monotonic()
             self._ort_model.run_seconds += self._idle_since - asked_at
-            tokens = sampled()
-            outputs = [
-                StepOutput(None, tokens.get(row)) if item.sampling else StepOutput(self._host_rows(item, row).copy())
-                for item, row in zip(batch, starts, strict=True)
-            ]
             return StepResult(outputs, self._idle_since - began_at)
 
-        self._uncollected.append(collect)
-        self._has_rows_out = bool(on_host)
+        def collect() -> StepResult:
+            if isinstance(own := result(), Exception):
+                raise own
+            return own
+
+        self._queue_outputs, collect_quietly = queue_outputs, result
         return collect
 
-    def _host_rows(self, scheduled: ScheduledTokens, first: int) -> Rows:
-        return self._host_outputs[scheduled.output][first : first + scheduled.num_rows]
+    def _copy_out(self, batch: Sequence[ScheduledTokens], starts: Sequence[int]) -> Callable[[], list[StepOutput]]:
+        """Queues the sampler and the copies to the host. Returns a function that waits for them."""
+        placed = list(zip(batch, starts, strict=True))
+        sampled = self._sampler.launch({first: item.sampling for item, first in placed if item.sampling})
+        unsampled = [(item, first) for item, first in placed if item.num_rows and not item.sampling]
+        logprobs = self._sampler.score({first: item.scored_ids for item, first in unsampled if item.scored_ids})
+        hosts = self._host_outputs | {Output.LOGPROBS: logprobs}
+        for item, first in unsampled:
+            if item.output in self._outputs:
+                rows = hosts[item.output][first : first + item.num_rows]
+                source = self._outputs[item.output].data_ptr() + first * rows[0].nbytes
+                self._stream.copy(rows.ctypes.data, source, rows.nbytes)
+        wait = self._stream.mark()
 
-    def _upload(
-        self, staged: StagedInputs, inputs: Inputs, batch: Sequence[ScheduledTokens], binding: ort.IOBinding | None
-    ) -> None:
-        """Queues the copy of a run's inputs, and fills in the tokens that are still on the device."""
+        def read() -> list[StepOutput]:
+            wait()
+            outputs, none = sampled(), StepOutput()
+            return [
+                outputs.get(first, none)
+                if item.sampling
+                else StepOutput(hosts[item.output][first : first + item.num_rows].copy())
+                for item, first in placed
+            ]
+
+        return read
+
+    def _launch_runs(self, batch: Sequence[ScheduledTokens]) -> Sequence[int]:
+        """Queues the model, which nearly always takes the batch in one run. Returns each sequence's first row."""
+        if not self._runs_prompts_apart:
+            return self._launch_model(batch, self._graph_for(batch), 0)
+        decoding = [index for index, item in enumerate(batch) if len(item.token_ids) == 1]
+        prompts = [[index] for index, item in enumerate(batch) if len(item.token_ids) > 1]
+        starts, first_row = dict[int, int](), 0
+        # Those with no rows go first, since a run writes at least one.
+        for run in sorted(filter(None, [decoding, *prompts]), key=lambda run: any(batch[at].num_rows for at in run)):
+            if starts:  # pinned inputs have room for one run of each step
+                self._stream.wait()
+            own = [batch[index] for index in run]
+            starts |= zip(
+                run, self._launch_model(own, None if first_row else self._graph_for(own), first_row), strict=True
+            )
+            first_row += sum(item.num_rows for item in own)
+        return [starts[index] for index in range(len(batch))]
+
+    def _graph_for(self, batch: Sequence[ScheduledTokens]) -> GraphShape | None:
+        return self._step_inputs.shape_for(batch) if self._graphs else None
+
+    def _launch_model(
+        self, batch: Sequence[ScheduledTokens], shape: GraphShape | None, first_row: int, *, binds: bool = False
+    ) -> Sequence[int]:
+        """Queues one run: the CUDA graph of `shape`, which `binds` captures, or else kernel by kernel."""
+        padded = batch
+        if shape and not self._step_inputs.skips_padding:
+            # The shortest sequence is repeated, which writes the same values to the same place in its cache.
+            shortest = min(batch, key=lambda item: item.cache.length)._replace(num_rows=0)
+            padded = [*batch, *[shortest] * (shape.num_tokens - len(batch))]
+        given, spans = self._inputs(padded, shape.length // self.block_size if shape else 0)
+        inputs = self._step_inputs.translate(given, shape)
         token_ids = inputs["input_ids"]
-        if places := [item.sampling.place for item in batch if item.sampling and item.token_ids[0] == IN_FLIGHT]:
+        if places := [item.sampling.place for item in padded if item.sampling and item.token_ids[0] == IN_FLIGHT]:
             token_ids[token_ids == IN_FLIGHT] -= places
-        address = staged.upload(inputs, binding)["input_ids"]
+        graph_id, binding = self._graphs[shape] if shape else (NO_GRAPH, self._eager_binding)
+        binds |= not shape
+        addresses = (self._graph_inputs if shape else self._eager_inputs).upload(inputs, binding if binds else None)
         if places:
-            self._sampler.feed(address, len(token_ids))
-
-    def _launch_model(self, batch: Sequence[ScheduledTokens]) -> Sequence[int]:
-        """Returns the first output row of each sequence."""
-        if self._options.cuda_graphs and all(len(item.token_ids) == item.num_rows == 1 for item in batch):
-            self._launch_graph(batch)
-            return range(len(batch))
-        inputs, spans = self._inputs(batch)
-        counts = np.diff(inputs["cumulative_sequence_length"])
-        longest = (counts + inputs["past_seqlens"]).max()
-        self._upload(self._eager_inputs, inputs, batch, self._eager_binding)
-        self._bind_rest(self._eager_binding, len(inputs["logit_rows"]), [counts.max(), longest, longest])
-        self._ort_model.launch(self._eager_binding, NO_GRAPH)
-        return [span.start for span in spans]
-
-    def _launch_graph(self, batch: Sequence[ScheduledTokens]) -> None:
-        """Replays the CUDA graph for a decode step of this size, capturing it the first time."""
-        past = [item.cache.length for item in batch]
-        size, length = min(_graph_size(len(batch)), self._options.max_batch), _graph_length(max(past) + 1)
-        # Padding repeats the shortest sequence, which writes the same values to the same place in its cache.
-        shortest = past.index(min(past))
-        padded = [*batch, *[batch[shortest]] * (size - len(batch))]
-        inputs: Inputs = {
-            **self._token_inputs(padded, length // self.block_size),
-            "logit_rows": np.arange(size, dtype=np.int64),
-            "cumulative_sequence_length": np.arange(size + 1, dtype=np.int32),
-            "past_seqlens": np.array(past + [past[shortest]] * (size - len(batch)), np.int32),
-            "block_table": self._block_table(padded, length // self.block_size),
-        }
-        if (size, length) in self._graphs:
-            self._upload(self._graph_inputs, inputs, padded, None)
-        else:
-            self._upload(self._graph_inputs, inputs, padded, binding := self._new_binding())
-            # A replay cannot change them, so these bounds hold for every step that this graph serves.
-            self._bind_rest(binding, size, [1, length, 1 if length == _SHORTEST_GRAPH_LENGTH else length // 2 + 1])
-            self._graphs[size, length] = len(self._graphs) + 1, binding
-        graph_id, binding = self._graphs[size, length]
+            self._sampler.feed(addresses["input_ids"], len(token_ids))
+        if binds:
+            counts = np.diff(given["cumulative_sequence_length"])
+            longest = (counts + given["past_seqlens"]).max()
+            bounds = shape.bounds if shape else [counts.max(), longest, longest]
+            self._bind_rest(binding, range(first_row, first_row + len(inputs["logit_rows"])), bounds)
         self._ort_model.launch(binding, graph_id)
+        return [first_row + span.start for span in spans[: len(batch)]]
 
-    def _bind_rest(self, binding: ort.IOBinding, num_rows: int, bounds: Sequence[int]) -> None:
-        """`bounds` are the most new tokens of a sequence, and an upper and a lower bound on the longest length."""
+    def _bind_rest(self, binding: ort.IOBinding, rows: range, bounds: Sequence[int]) -> None:
         if shape := self._ort_model.input_shapes.get(METADATA_INPUT):  # folders before format 3 take only two
             binding.bind_cpu_input(METADATA_INPUT, np.array(bounds[: shape[0]], np.int32))
         for name, tensor in self._outputs.items():
-            self._ort_model.memory.bind(binding, tensor, as_output=name.value, shape=[num_rows, tensor.shape()[1]])
-
-
-def _graph_size(count: int) -> int:
-    """Rounds a batch size up: to a power of two up to 16, and then to a multiple of 16, or of 32 beyond 64."""
-    step = 32 if count > 64 else 16
-    return -(-count // step) * step if count > 16 else 1 << (count - 1).bit_length()
-
-
-def _graph_length(length: int) -> int:
-    return max(_SHORTEST_GRAPH_LENGTH, 1 << (length - 1).bit_length())
+            width = tensor.shape()[1]
+            place = self._ort_model.device.value, 0, np.float32, [len(rows), width]
+            binding.bind_output(name.value, *place, tensor.data_ptr() + 4 * width * rows.start)

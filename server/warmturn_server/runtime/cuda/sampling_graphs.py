@@ -4,14 +4,15 @@ A sampling graph gives NaN for a row that it cannot sample: one whose logits are
 sums round badly. The host then samples that row.
 """
 
-from enum import Enum, IntEnum, auto
+from enum import IntEnum, auto
 
 import numpy as np
 import onnx
 
 from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.runtime.batch import MAX_TOP_LOGPROBS
+from warmturn_server.runtime.row_sampling import MAX_SMALL_TOP_K, Method
 
-MAX_SMALL_TOP_K = 64
 _BLOCK = 128  # running sums go over blocks of this many values, and then within one block
 _BINS = 4096  # a rank key has two digits in this base, which fp32 holds exactly
 _LAST_KEY = _BINS * _BINS - 1
@@ -22,7 +23,6 @@ class Setting(IntEnum):
 
     ROW = 0  # of the model's logits
     SLOT = auto()  # of the adjustment table
-    LAST_PLACE = auto()  # of the token before, if only the device has it yet. Otherwise -1
     RANDOM = auto()  # in [0, 1)
     REPEAT_PENALTY = auto()
     INV_TEMPERATURE = auto()
@@ -31,20 +31,18 @@ class Setting(IntEnum):
     MIN_P = auto()
 
 
-class Method(Enum):
-    """Which graph samples a row. Each does no more passes over the vocabulary than its settings need."""
+class Adjustment(IntEnum):
+    """The rows of one slot in the adjustment table. Each has a number for every token."""
 
-    GREEDY = auto()
-    SMALL_TOP_K = auto()
-    UNRANKED = auto()  # temperature and min-p
-    TOP_P = auto()
-    LARGE_TOP_K = auto()  # and top-p
+    BIAS = 0
+    IS_REPEATED = auto()  # 1 if the repetition penalty applies
+    REPLY_PENALTY = auto()
 
 
 def gather_graph(vocab_size: int, num_token_ids: int, *, adjusts: bool) -> bytes:
     """Returns the graph from the model's `logits` to the `rows` to sample.
 
-    If it `adjusts`, `table` has two rows for each slot: a bias for each token, and 1 for each token to penalize.
+    If it `adjusts`, it applies the biases and penalties of each row's slot in `table`.
     """
     g = _SamplingGraph()
     x = g.node("Gather", [g.input("logits", np.float32, ["all_rows", vocab_size]), g.row_indices(Setting.ROW)])
@@ -52,14 +50,15 @@ def gather_graph(vocab_size: int, num_token_ids: int, *, adjusts: bool) -> bytes
         x = g.columns(x, 0, num_token_ids)
     if adjusts:
         table = g.input("table", np.float32, ["table_rows", num_token_ids])
-        first = g.node("Mul", [g.setting(Setting.SLOT), g.number(2)])
-        bias, is_seen = (g.node("Gather", [table, g.flat_indices(g.add(first, g.number(i)))]) for i in (0, 1))
-        last = g.node("Gather", [g.input("sampled", np.float32, ["places"]), g.indices(g.setting(Setting.LAST_PLACE))])
-        last = g.node("Where", [g.node("Less", [g.setting(Setting.LAST_PLACE), g.number(0)]), g.number(-1), last])
-        is_seen = g.add(is_seen, g.test("Equal", g.range(num_token_ids), last))
+        first = g.mul(g.setting(Setting.SLOT), g.number(len(Adjustment)))
+        bias, is_repeated, reply_penalty = (
+            g.node("Gather", [table, g.flat_indices(g.add(first, g.number(int(row))))]) for row in Adjustment
+        )
         x, penalty = g.add(x, bias), g.setting(Setting.REPEAT_PENALTY)
         penalized = g.node("Where", [g.node("Less", [x, g.number(0)]), g.mul(x, penalty), g.node("Div", [x, penalty])])
-        x = g.node("Where", [g.node("Greater", [is_seen, g.number(0)]), penalized, x])
+        x = g.node(
+            "Sub", [g.node("Where", [g.node("Greater", [is_repeated, g.number(0)]), penalized, x]), reply_penalty]
+        )
     g.node("Identity", [x], [g.output("rows", np.float32, ["rows", num_token_ids])])
     return g.serialize()
 
@@ -73,16 +72,57 @@ def update_graph() -> bytes:
     return g.serialize()
 
 
+def mask_graph(num_token_ids: int) -> bytes:
+    """Returns the graph that lowers `rows` to -inf where `bits` are set. Bind its output to that input."""
+    g, num_bytes = _SamplingGraph(), -(-num_token_ids // 8)
+    by_byte = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, np.newaxis], axis=1), -np.inf, 0)
+    bits = g.indices(g.input("bits", np.uint8, ["rows", num_bytes]))
+    lowered = g.columns(
+        g.reshape(g.node("Gather", [g.constant("by byte", by_byte), bits]), 8 * num_bytes), 0, num_token_ids
+    )
+    x = g.input("rows", np.float32, ["rows", num_token_ids])
+    g.node("Add", [x, lowered], [g.output("masked", np.float32, ["rows", num_token_ids])])
+    return g.serialize()
+
+
 def feed_graph() -> bytes:
     """Returns the graph that replaces each negative input id by the token that was sampled at place `-1 - id`."""
     g = _SamplingGraph()
     given = g.node("Cast", [g.input("input_ids", np.int64, ["tokens"])], to=onnx.TensorProto.FLOAT)
+    g.node("Cast", [_or_sampled(g, given)], [g.output("fed", np.int64, ["tokens"])], to=onnx.TensorProto.INT64)
+    return g.serialize()
+
+
+def logprobs_width(num_token_ids: int) -> int:
+    """Returns the length of a row of `logprobs_graph`."""
+    return 1 + 2 * min(MAX_TOP_LOGPROBS, num_token_ids)
+
+
+def logprobs_graph(vocab_size: int, num_token_ids: int) -> bytes:
+    """Returns the graph from `wanted`, which pairs rows of the logits with tokens, to `logprobs`.
+
+    A row of those has the token's log-probability, then the likeliest tokens', and then their ids. As in `feed_graph`,
+    a negative token is one that was just sampled.
+    """
+    g, width = _SamplingGraph(), logprobs_width(num_token_ids)
+    wanted, logits = g.input("wanted", np.float32, ["rows", 2]), g.input("logits", np.float32, ["all_rows", vocab_size])
+    x = g.node("Gather", [logits, g.flat_indices(g.columns(wanted, 0, 1))])
+    x = g.node("Sub", [x, g.top_k(x, 1)[0]])
+    top, ids = g.top_k(g.columns(x, 0, num_token_ids), width // 2)
+    own = g.node("Concat", [g.pick(x, _or_sampled(g, g.columns(wanted, 1, 2))), top], axis=1)
+    parts = (
+        g.node("Sub", [own, g.node("Log", [g.sum(g.node("Exp", [x]))])]),
+        g.node("Cast", [ids], to=onnx.TensorProto.FLOAT),
+    )
+    g.node("Concat", parts, [g.output("logprobs", np.float32, ["rows", width])], axis=1)
+    return g.serialize()
+
+
+def _or_sampled(g: "_SamplingGraph", given: str) -> str:
     places = g.node("Max", [g.node("Sub", [g.number(-1), given]), g.number(0)])
     sampled = g.node("Gather", [g.input("sampled", np.float32, ["places"]), g.indices(places)])
     sampled = g.node("Where", [g.node("Greater", [sampled, g.number(0)]), sampled, g.number(0)])  # NaN is no index
-    token_ids = g.node("Where", [g.node("Less", [given, g.number(0)]), sampled, given])
-    g.node("Cast", [token_ids], [g.output("fed", np.int64, ["tokens"])], to=onnx.TensorProto.INT64)
-    return g.serialize()
+    return g.node("Where", [g.node("Less", [given, g.number(0)]), sampled, given])
 
 
 def sampling_graph(method: Method, num_token_ids: int) -> bytes:

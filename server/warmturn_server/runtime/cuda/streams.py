@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver that ONNX Runtime does not offer: streams, events, pinned memory and free memory."""
+"""The few calls of CUDA's driver that ONNX Runtime does not offer: streams, events, memory and loading kernels."""
 
 import ctypes
 import functools
@@ -89,6 +89,25 @@ def copy_stream(device: Device) -> Stream:
 def free_gpu_memory() -> int:
     """Returns the bytes that the first visible GPU has free."""
     return int(_call("cuMemGetInfo")[0])
+
+
+def device_attribute(name: str) -> int:
+    """Returns a CU_DEVICE_ATTRIBUTE of the first visible GPU."""
+    attribute = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(*checked(*driver().cuDeviceGetAttribute(attribute, 0)))
+
+
+def compute_capability() -> tuple[int, int]:
+    """Returns that of the first visible GPU."""
+    return device_attribute("COMPUTE_CAPABILITY_MAJOR"), device_attribute("COMPUTE_CAPABILITY_MINOR")
+
+
+def load_function(cubin: bytes, name: str, shared_bytes: int) -> int:
+    """Loads a compiled kernel for good, and returns its handle."""
+    (function,) = _call("cuModuleGetFunction", *_call("cuModuleLoadData", cubin), name.encode())
+    limit = driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _call("cuFuncSetAttribute", function, limit, shared_bytes)
+    return int(function)
 
 
 @functools.cache

@@ -6,11 +6,11 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Layout
-from warmturn_server.runtime.batch import Bytes, Rows, ScheduledTokens, SequenceCache
+from warmturn_server.runtime.batch import Bytes, Inputs, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.dense.tensors import AppendedTensor, DenseTensor
 from warmturn_server.runtime.layer_group import LayerGroup
-from warmturn_server.runtime.ort_model import Inputs, OrtModel
+from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
 
 _BLOCK_SIZE = 16

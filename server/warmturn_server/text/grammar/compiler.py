@@ -1,12 +1,13 @@
 """Compiles grammars into matchers that give a token mask for each step. Neither runs on the engine thread."""
 
 import asyncio
+import copy
 import hashlib
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -60,9 +61,25 @@ class Matcher:
     def forbidden(self) -> Future[Mask]:
         """Returns the future mask of the tokens that may not come next. A worker thread computes it."""
         if not self._mask:
-            pool = _quick if self._mask_seconds < _QUICK_MASK_SECONDS else _slow
-            self._mask = pool.submit(self._tenant, self._compute_mask)
+            self._mask = self._pool.submit(self._tenant, self._compute_mask)
         return self._mask
+
+    def forbidden_after(self, draft: Sequence[int]) -> Future[list[Mask]]:
+        """Returns the masks that follow each draft token, while those are allowed. `forbidden` must be ready."""
+        ahead = copy.copy(self)
+        ahead._matcher = self._matcher.deep_copy()
+
+        def masks() -> list[Mask]:
+            found: list[Mask] = []
+            with suppress(RequestError):  # the draft is off the grammar
+                for token_id in draft:
+                    ahead.advance(token_id)
+                    if ahead.is_finished:
+                        break
+                    found.append(ahead._compute_mask())
+            return found
+
+        return self._pool.submit(self._tenant, masks)
 
     def advance(self, token_id: int) -> None:
         """Moves past a token. No mask may be in the making."""
@@ -82,6 +99,10 @@ class Matcher:
         for token_id in token_ids:
             self.advance(token_id)
         return True
+
+    @property
+    def _pool(self) -> FairPool:
+        return _quick if self._mask_seconds < _QUICK_MASK_SECONDS else _slow
 
     def _compute_mask(self) -> Mask:
         started_at = time.thread_time()

@@ -1,6 +1,6 @@
 """Leaves a reply's text free, and holds each tool call to a grammar from the moment that it begins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
 from warmturn_server.text.detokenizer import Detokenizer
@@ -37,6 +37,10 @@ class CallConstraint:
     def forbidden(self) -> Future[Mask]:
         """Returns the future mask of the tokens that may not come next in a call."""
         return self._matcher.forbidden()
+
+    def forbidden_after(self, draft: Sequence[int]) -> Future[list[Mask]]:
+        """Returns the masks that follow each draft token, if the call goes on."""
+        return self._matcher.forbidden_after(draft)
 
     def advance(self, token_id: int) -> None:
         """Moves past a token, which may begin or end a call."""

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 SOURCES = Path(__file__).parent
 LIBRARY_NAME = "libwarmturn_ops.so"
 _FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+_GPU_OPERATOR = "../../cuda/kernels/launch_operator.c"
 _COMMON = [
     "library.c",
     "paths.c",
@@ -21,6 +22,7 @@ _COMMON = [
     "chain_operator.c",
     "experts_operator.c",
     "delta_net_operator.c",
+    _GPU_OPERATOR,
 ]
 _AVX512, _AVX2 = ["-mavx512f", "-mfma"], ["-mavx2", "-mfma", "-mf16c"]
 _ON_EVERY_PATH = "attention", "sampling", "delta_net"
@@ -39,7 +41,7 @@ class BuildError(Exception):
 
 def source_hash() -> str:
     """Returns a digest of the C sources and of this file, which has the compiler's flags."""
-    paths = [*sorted(SOURCES.glob("*.[ch]")), Path(__file__)]
+    paths = [*sorted(SOURCES.glob("*.[ch]")), SOURCES / _GPU_OPERATOR, Path(__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

@@ -2,7 +2,7 @@
 #include "ort_api.h"
 
 const OrtEntry *ort_table;
-extern const OrtOperator PAGED_ATTENTION, MATMUL_CHAIN, EXPERTS, DELTA_NET;
+extern const OrtOperator PAGED_ATTENTION, MATMUL_CHAIN, EXPERTS, DELTA_NET, LAUNCH;
 
 /* build.py defines it, so that Python can tell a library that was built from other sources. */
 EXPORT const char warmturn_source_hash[] = SOURCE_HASH;
@@ -17,6 +17,7 @@ EXPORT OrtStatus *RegisterCustomOps(OrtOptions *options, const OrtApiBase *base)
         TRY(ort_add_operator(domain, &MATMUL_CHAIN));
         TRY(ort_add_operator(domain, &EXPERTS));
         TRY(ort_add_operator(domain, &DELTA_NET));
+        TRY(ort_add_operator(domain, &LAUNCH));
     }
     return ort_add_domain(options, domain);
 }

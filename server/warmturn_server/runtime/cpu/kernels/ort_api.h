@@ -38,7 +38,7 @@ struct OrtOperator {
     int (*input_optionality)(const OrtOperator *, size_t);
     int (*output_optionality)(const OrtOperator *, size_t);
     int (*input_memory)(const OrtOperator *, size_t);
-    OrtEntry variadic_queries[4];
+    int (*variadic_queries[4])(const OrtOperator *); /* for inputs, then outputs: the fewest, and if of one type */
     OrtStatus *(*create)(const OrtOperator *, const OrtEntry *, const OrtNode *, void **kernel);
     OrtStatus *(*compute)(void *kernel, OrtContext *);
     OrtEntry optional_queries[7];

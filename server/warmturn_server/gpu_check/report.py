@@ -4,6 +4,8 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 
 _DETAIL_CHARACTERS = 3000
 
@@ -19,8 +21,9 @@ class SkippedError(Exception):
 class Report:
     """Writes Markdown to a file and to the terminal. Any thread may call it."""
 
-    def __init__(self, path, seconds):
-        self.counts = Counter()
+    def __init__(self, path: Path, seconds: float) -> None:
+        """No step starts after `seconds`."""
+        self.counts = Counter[str]()
         self._path = path
         self._started_at = time.monotonic()
         self._deadline = self._started_at + seconds
@@ -29,21 +32,23 @@ class Report:
         path.write_text("")
 
     @property
-    def elapsed(self):
+    def elapsed(self) -> float:
+        """The seconds since it began."""
         return time.monotonic() - self._started_at
 
-    def write(self, text):
+    def write(self, text: str) -> None:
+        """Adds a line."""
         with self._lock, self._path.open("a", encoding="utf-8") as file:
             print(text, file=file)
             print(text, flush=True)
 
-    def step(self, name, work, *arguments):
+    def step(self, name: str, work: Callable[..., object], *arguments: object) -> bool:
         """Records what `work` returns or raises, and returns whether it succeeded."""
         started_at = time.monotonic()
         try:
             if started_at > self._deadline:
                 raise SkippedError("out of time; see --minutes")
-            outcome, detail = "ok", work(*arguments) or ""
+            outcome, detail = "ok", str(work(*arguments) or "")
         except SkippedError as error:
             outcome, detail = "skipped", str(error)
         except CheckFailedError as error:

@@ -1,0 +1,155 @@
+"""The CUDA backend's own launches and graph replays, in Triton's interpreter. This is arithmetic, not a GPU."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.fake_cuda.logits import SEQUENCES, STEP_ENDS
+from tests.support.logits import reference_logits
+from tests.support.models import FAMILIES, letters_only
+from tests.support.server import Server
+from warmturn_server.gpu_check import random_models, sessions
+from warmturn_server.models.compiled_model import Device, Precision, Target
+from warmturn_server.startup.device_check import compare_logits
+
+# Between them: windows, sinks, partial rotary, head norms, shared caches, both kinds of state, and experts.
+USUAL = "gemma4", "gpt_oss", "lfm2", "qwen3_5"
+ON_OUR_KERNELS = "--skip-device-check", "--cuda-graphs", "--kernels", "own", "--max-batch", 4, "--prefill-chunk", 320
+
+
+def some_in_full(cases, usual):
+    return [pytest.param(case, marks=() if case in usual else pytest.mark.full) for case in cases]
+
+
+def run(env, module, *arguments):
+    command = [sys.executable, "-m", f"tests.fake_cuda.{module}", *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def logit_error(env, tmp_path, setup, model):
+    """Returns the worst step's error against transformers, and how the steps were launched."""
+    run(env | {"FAKE_CUDA_GRAPH_LOG": str(tmp_path / "runs")}, "logits", tmp_path, tmp_path / "logits", setup, model)
+    (actual,) = pickle.loads((tmp_path / "logits").read_bytes())
+    rows = [reference_logits(model, own)[np.subtract(ends, 1)] for own, ends in zip(SEQUENCES, STEP_ENDS, strict=True)]
+    return compare_logits(None, np.concatenate(rows), actual).logit_error, Counter(
+        (tmp_path / "runs").read_text().split()
+    )
+
+
+@pytest.mark.parametrize("family", some_in_full(FAMILIES, USUAL))
+def test_our_kernels_match_transformers_in_graph_replays(interpreter, families, tmp_path, family):
+    error, runs = logit_error(interpreter, tmp_path, "fp16,fp16,own,graphs", families[family])
+    assert error < 0.01
+    assert (runs["replay"], runs["eager"]) == (len(STEP_ENDS[0]), 0)
+
+
+@pytest.mark.parametrize("family", some_in_full(FAMILIES, ["gemma4", "qwen3_5"]))
+def test_the_runtimes_operators_are_fed_rightly_in_graph_replays(interpreter, families, tmp_path, family):
+    error, runs = logit_error(interpreter, tmp_path, "fp16,fp16,runtime,graphs", families[family])
+    assert error < 0.01
+    assert (runs["replay"], runs["eager"]) == (3, 4)  # only steps that decode have graphs
+
+
+@pytest.mark.parametrize(
+    ("family", "setup", "limit"),
+    [
+        ("lfm2", "int8,bf16,own,eager", 0.1),
+        pytest.param("qwen3_5", "bf16,bf16,own,eager", 0.06, marks=pytest.mark.full),
+        pytest.param("gemma4", "bf16,fp8,own,graphs", 0.08, marks=pytest.mark.full),
+        pytest.param("qwen2", "fp8,bf16,own,graphs", 0.2, marks=pytest.mark.full),
+        pytest.param("qwen2", "fp8,bf16,runtime,graphs", 0.2, marks=pytest.mark.full),
+    ],
+)
+def test_other_precisions_match_transformers(interpreter, families, tmp_path, family, setup, limit):
+    assert logit_error(interpreter, tmp_path, setup, families[family])[0] < limit
+
+
+def test_fp8_kernels_round_and_multiply_as_numpy_does(interpreter):
+    errors = json.loads(run(interpreter, "fp8_cases"))
+    assert len(errors) == 9
+    assert max(errors.values()) < 0.005, errors  # the rounding of their results to bf16
+
+
+@pytest.mark.parametrize("family", some_in_full([*random_models.FAMILIES, "gemma4 in fp8"], ["llama"]))
+def test_warm_equals_cold(interpreter, tmp_path, monkeypatch, family):
+    for name, value in (interpreter | {"FAKE_CUDA_GRAPH_LOG": str(tmp_path / "runs")}).items():
+        monkeypatch.setenv(name, value)
+    family, _, kv_type = family.partition(" in ")
+    target = Target(Device.CUDA, Precision.BF16 if family.startswith("gemma") else Precision.FP16)
+    model = random_models.compile_model(random_models.FAMILIES[family], target, tmp_path / "model")
+    sessions.warm_equals_cold(model, "--data-dir", tmp_path, *ON_OUR_KERNELS, has_fp8_cache=bool(kv_type))
+    runs = (tmp_path / "runs").read_text().split()
+    assert set(runs[runs.index("replay") :]) == {"replay"}
+
+
+def test_a_server_answers_as_the_cpu_does_with_every_setting(interpreter, tiny_model, data_dir, client):
+    def converse(server):
+        few = {"token_bias": {97: 50, 98: 49}, "temperature": 1, "seed": 3}
+        session = server.create_session(max_tokens=8, frequency_penalty=0.2, top_logprobs=2, **few)
+        replies = [session.generate("ab" * 9, **more).result() for more in ({}, {"regex": "(aab){2}"})]
+        logprobs = [token.chosen.logprob for reply in replies for token in reply.logprobs]
+        return [reply.ids for reply in replies], [*logprobs, *server.score("abab", context="ba").logprobs]
+
+    with Server(
+        tiny_model, data_dir, *ON_OUR_KERNELS, "--kv-memory", "1MiB", "--speculate", 3, env=interpreter
+    ) as server:
+        (actual, actual_logprobs), (expected, expected_logprobs) = converse(server.client), converse(client)
+    assert actual == expected
+    np.testing.assert_allclose(actual_logprobs, expected_logprobs, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, "kernels: our attention, and otherwise"),
+        (
+            {"FAKE_CUDA_FAULT": "attention.merge:wrong"},
+            "not using our attention, which failed its check: the output of",
+        ),
+        ({"FAKE_CUDA_FAULT": "attention.attend:crash"}, "not using our attention, which failed its check: it crashed"),
+        pytest.param({"FAKE_CUDA_SLOW": "own"}, "not using our attention: a layer took", marks=pytest.mark.full),
+    ],
+)
+def test_the_first_start_uses_only_kernels_that_are_right_and_faster(
+    interpreter, tiny_model, tmp_path, client, env, expected
+):
+    options, settings = ("--kv-memory", "1MiB", "--max-batch", 4, "--prefill-chunk", 32), letters_only(4, temperature=0)
+    for is_first in (True, False):
+        with Server(tiny_model, tmp_path, *options, env=interpreter | env) as server:
+            assert (
+                server.client.complete("Hi", **settings).result().ids == client.complete("Hi", **settings).result().ids
+            )
+        assert expected in server.log
+        assert ("kernels: ONNX Runtime's" in server.log, "first start" in server.log) == (bool(env), is_first)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("fault", ["", "recurrent.delta_net", "recurrent.convolve", "fp8.multiply", "attention.append"])
+def test_a_fault_in_one_kernel_leaves_the_others_in_use(interpreter, families, tmp_path, fault):
+    options = "--precision", "fp8", "--kv-memory", "4MiB", "--max-batch", 4, "--prefill-chunk", 32
+    with Server(
+        families["qwen3_5_moe"], tmp_path, *options, env=interpreter | {"FAKE_CUDA_FAULT": f"{fault}:wrong"}
+    ) as server:
+        in_use = server.log.partition("kernels: ")[2].splitlines()[0]
+    for name in ("attention", "recurrent", "fp8"):
+        assert (f"our {name}" in in_use) != fault.startswith(name), server.log
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 120])
+@pytest.mark.parametrize("which", some_in_full(["few", "all"], ["few"]))
+def test_every_kernel_compiles_with_no_c_compiler(stand_in, capability, which):
+    lines = run(stand_in | {"PATH": "", "CC": "/nonexistent"}, "compile_kernels", capability, which).splitlines()
+    compiled = list(map(json.loads, lines))
+    assert {own["kernel"].partition(".")[2] for own in compiled} == {
+        *("append", "attend", "merge", "convolve", "save_inputs", "delta_net"),
+        *(("quantize", "multiply") if capability >= 89 else ()),
+    }
+    assert all(own["is_named"] and own["num_extra_parameters"] == 2 for own in compiled)  # as launch_operator.c has it
