@@ -1,10 +1,8 @@
-"""What fp8 costs in quality: python -m tests.bench.fp8 [MODEL...]
+"""What fp8 costs in quality.
 
 transformers runs in fp32 on the CPU, with the rounding that our compiler and kernels do: of the weights, of each
 matmul's input, and of keys and values as they enter the cache. The text is that of quality.py.
 """
-
-import sys
 
 import ml_dtypes
 import torch
@@ -57,9 +55,10 @@ def mean_kls(name):
     return mean_kl("sdpa"), cache, mean_kl("fp8")
 
 
-if __name__ == "__main__":
-    print("| Mean KL from fp32 | `--precision fp8` | `--kv-dtype fp8` | Both |\n|---|---|---|---|")
-    results = {name: mean_kls(name) for name in sys.argv[1:] or MODELS}
+def measure(checkpoint, scratch, options):
+    """Prints a table, and returns whether both models are within the limit."""
+    results = {name: mean_kls(name) for name in MODELS}
+    print("\n| Mean KL from fp32 | `--precision fp8` | `--kv-dtype fp8` | Both |\n|---|---|---|---|")
     for name, figures in results.items():
         print(f"| {name} | {' | '.join(f'{figure:.4f}' for figure in figures)} |")
-    sys.exit(any(both > MAX_MEAN_KL for *_, both in results.values()))
+    return all(both < MAX_MEAN_KL for *_, both in results.values())

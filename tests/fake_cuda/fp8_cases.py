@@ -67,7 +67,7 @@ def cache_error(num_tokens=40, size=48):
         for own in (qkv.reshape(num_tokens, -1), np.ones((256, 8)), np.zeros((256, 8)))
     )
     node = nodes.Attention("", x, Heads(1, 1, size), 0, 0, None, False, cos, sin)
-    inputs = {name: own.copy() for name, own in attention_plan.plan(np.array([num_tokens]), np.array([0]), 1).items()}
+    inputs = {name: own.copy() for name, own in attention_plan.plan([num_tokens], [0], 1).items()}
     for name, width in {"key": size, "value": size, "scales": 4}.items():  # as NaN, which must not be read
         inputs[f"past_key_values.0.{name}"] = np.full((1, 256, 1, width), 255, np.uint8)
     result = operators.attention(graph, node, BF16, FloatType.FP8, 256, 8)

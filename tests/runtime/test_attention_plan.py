@@ -13,7 +13,7 @@ sequences = st.tuples(st.sampled_from([1, 1, 1, 2, 9, 128, 129, 400]), st.sample
 def test_each_split_of_each_token_is_computed_once_and_fits(batch, is_in_a_graph):
     counts, past = np.array(batch).T
     room = Room.of(counts.sum(), counts.max() > 1, (counts + past).max())
-    inputs = plan(counts, past, 600, room.prompt_tiles if is_in_a_graph else None)
+    inputs = plan(counts.tolist(), past.tolist(), 600, room.prompt_tiles if is_in_a_graph else None)
     places, work = inputs["attention_places"], np.concatenate([inputs["decode_work"], inputs["prompt_work"]])
     assert places[:, :2].tolist() == [[600 * at, p + i] for at, (count, p) in enumerate(batch) for i in range(count)]
     done = sorted((first + index, split) for first, count, split, _ in work.tolist() for index in range(count))
@@ -33,5 +33,5 @@ def test_each_split_of_each_token_is_computed_once_and_fits(batch, is_in_a_graph
 
 
 def test_one_long_cache_among_short_ones_is_split_alone():
-    places = plan(np.ones(64, int), np.array([80_000] + [500] * 63), 400)["attention_places"]
+    places = plan([1] * 64, [80_000] + [500] * 63, 400)["attention_places"]
     assert places[:, 3].tolist() == [45] + [1] * 63

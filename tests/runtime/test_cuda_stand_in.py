@@ -249,6 +249,18 @@ def test_kv_memory_takes_a_share_of_the_gpu_and_the_limits_follow(stand_in, serv
     assert "up to 128 requests at once" in server.log
 
 
+def test_an_fp8_cache_holds_twice_the_tokens_less_its_scales(stand_in, serve, real_model):
+    options = "--skip-device-check", "--kv-memory", "256MiB"
+    usual, in_fp8 = (
+        serve(*options, *more, model=real_model, env=stand_in).client.get_model()
+        for more in ((), ("--kv-dtype", "fp8"))
+    )
+    assert (usual.kv_dtype, in_fp8.kv_dtype) == ("bf16", "fp8")
+    assert (
+        in_fp8.kv_capacity_tokens == (256 << 20) // (256 * 2 * 30 * 3 * (64 + 2)) * 256 > 1.9 * usual.kv_capacity_tokens
+    )
+
+
 def test_a_draft_model_runs_on_the_gpu_within_its_kv_budget(stand_in, tiny_model, data_dir):
     address, env = f"127.0.0.1:{free_port()}", stand_in | {"FAKE_CUDA_GIB": "16"}
     options = "--skip-device-check", "--cuda-graphs", "--kv-memory", "2%", "--metrics-listen", address

@@ -100,7 +100,8 @@ def test_no_order_of_steps_allocates_much_after_the_warm_up(report):
 def test_quantized_weights_are_held_once_and_never_expanded(report):
     # With its head and embedding, which are kept wider.
     bits = {"fp16": 16, "bf16": 16, "fp8": 9.9, "int8": 8.5, "int4": 5}[report["precision"]]
-    assert report["used"] - report["kv_bytes"] < 8.03e9 * bits / 8 + 4 * GIB
+    dense_copy = 2 * 131_072 * 4096 * 2 if report["sm"] == "75" else 0  # of a prompt's cache, without flash attention
+    assert report["used"] - report["kv_bytes"] < 8.03e9 * bits / 8 + dense_copy + 4 * GIB
     if report["whose"] == "runtime" and report["precision"] != "fp8":  # its steps are not graphs, so kernels show
         assert not kernels(report["greedy"], "dequantize")
         assert bool(kernels(report["greedy"], "fpaintb")) == (bits < 16)

@@ -104,6 +104,11 @@ def test_the_first_start_check_runs_once_for_each_card_and_layout(tiny_model, tm
     assert ran(Layout.PAGED, replace(GPU, driver_version=13010))
 
 
+def test_an_exclusive_gpu_is_checked_without_a_child_process(tiny_model, tmp_path, in_this_process, monkeypatch):
+    monkeypatch.setattr(Trial, "in_child", pytest.fail)
+    assert choose(device_check(tiny_model, tmp_path), tmp_path, replace(GPU, is_exclusive=True)).cuda_graphs
+
+
 def test_wrong_positions_are_caught_every_time(tiny_model, tmp_path, in_this_process, monkeypatch):
     check, attention = device_check(tiny_model, tmp_path), CpuBackend.attention
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""Gemma is never served in fp16, which its activations can overflow."""
+"""The precision and cache type that a model gets on each kind of GPU."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def served_type(folder, data_dir, gpu, precision=None, layout="paged", kv_type=N
     source = open_source(ModelChoice(str(folder)), data_dir)
     target = placement.choose_target(source, Device.CUDA if gpu else Device.CPU, precision, gpu)
     chosen = placement.choose_kv_type(source, target, Layout(layout), kv_type, gpu)
-    placement.refuse_overflow(source, chosen, gpu)
+    placement.refuse_overflow(source, target.compute_type(chosen), gpu)
     return chosen
 
 
@@ -27,7 +27,12 @@ def test_gemma_gets_bf16_or_is_refused(families, data_dir, family):
     for precision in (None, Precision.FP16, Precision.INT8):
         with pytest.raises(StartupError, match=f"{family} is a Gemma model.*T4 has no bf16, so use --device cpu"):
             served_type(families[family], data_dir, OLD, precision)
-    for options in (Precision.FP16,), (Precision.INT8, "dense"), (Precision.INT8, "paged", FloatType.FP16):
+    for options in (
+        (Precision.FP16,),
+        (Precision.INT8, "dense"),
+        (Precision.INT8, "paged", FloatType.FP16),
+        (Precision.FP16, "paged", FloatType.FP8),
+    ):
         with pytest.raises(StartupError, match="overflow fp16: use --precision bf16"):
             served_type(families[family], data_dir, NEW, *options)
 

@@ -23,6 +23,20 @@ def grammars(smol):
     return compiler.GrammarCompiler(smol, frozenset([2]), len(smol.vocabulary.token_bytes))
 
 
+def test_the_masks_after_a_draft_are_those_of_its_tokens_and_move_nothing(smol, grammars):
+    async def check():
+        async with grammars.matching(grammar("regex", "[0-9]a[0-9]b")) as matcher:
+            first, draft = matcher.forbidden().result().tolist(), [smol.encode([text])[0] for text in "1a2b3"]
+            assert len(matcher.forbidden_after([draft[0], draft[0], draft[2]]).result()) == 1
+            masks = matcher.forbidden_after(draft).result()
+            assert (len(masks), matcher.forbidden().result().tolist()) == (3, first)
+            for token_id, mask in zip(draft, masks, strict=False):
+                matcher.advance(token_id)
+                assert (matcher.forbidden().result() == mask).all()
+
+    asyncio.run(check())
+
+
 @pytest.mark.parametrize(
     ("kind", "value"), [("regex", "(1{300}){300}"), ("choices", ["lorem ipsum " * 1000])], ids=["regex", "choice"]
 )

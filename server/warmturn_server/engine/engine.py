@@ -141,15 +141,15 @@ class Engine:
     def run(self, wake_callers: Callable[[], None]) -> None:
         """Steps until stopped, sleeping while there is nothing to do. Saves the caches to disk at the end.
 
-        `wake_callers` tells the event loop about new tokens. It is called as the model starts its next run, so that
-        sending them overlaps with that run.
+        `wake_callers` tells the event loop about new tokens. It is called as this thread is about to wait for the
+        model, so that sending them competes with nothing for the GIL.
         """
         self._wake_callers = wake_callers
         while not self._stopping:
             self.stats.busy_since = started_at = time.monotonic()
             run_seconds, is_busy = self._run_seconds, self.step()
             self.stats.add_step(time.monotonic() - started_at, self._run_seconds - run_seconds)
-            if not (self.scheduler.running and is_busy):  # no next run may come soon
+            if not (self.scheduler.running and self._last_step):  # no wait for the model may come soon
                 wake_callers()
             if not is_busy and not self._stopping:
                 self._inbox.get()()
@@ -166,7 +166,8 @@ class Engine:
         while not self._inbox.empty():
             self._inbox.get()()
         batch = self.scheduler.schedule()
-        self._wake_callers()
+        if not self._runner.is_asynchronous:
+            self._wake_callers()
         if self.limits.max_draft:
             room = self.scheduler.room_for_drafts(batch)
             self.scheduler.add_drafts(batch, self._proposer.propose(batch, room, self.scheduler.running))
@@ -191,6 +192,11 @@ class Engine:
             if due:
                 self._take_outputs(step, due)
         return bool(is_moving or step or last)
+
+    @property
+    def waited_seconds(self) -> float:
+        """The total time for which it has left the GIL to others, while the model ran."""
+        return self._runner.waited_seconds + self._proposer.run_seconds
 
     @property
     def _run_seconds(self) -> float:
@@ -249,6 +255,8 @@ class Engine:
 
     def _collect(self, step: _Step) -> dict[Request, StepOutput]:
         """Waits for a step. If it has failed, its requests repeat it one by one, so that only the faulty ones end."""
+        if self._runner.is_asynchronous:
+            self._wake_callers()
         if not step.collect:
             self._last_run_ended_at = 0
             return {}

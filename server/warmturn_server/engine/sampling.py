@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -95,13 +96,13 @@ class Sampler:
         """
         row, count = self.on_device, 1 + len(draft)
         row.history, row.draft, row.masks = history, draft, ()
-        if mask := self._mask():
+        if mask := self.constraint and self._mask():
             later = self._masks_after(draft) if draft and mask.done() else None
             row.masks = [mask.result(), *(later.result() if later and later.done() else ())] if mask.done() else ()
             count = len(row.masks)
         while len(self.randoms) < count:
             self.randoms += self._draw()
-        row.randoms = [self.randoms[index] for index in range(count)]
+        row.randoms = [*islice(self.randoms, count)]
         return row
 
     def advance(self, token_id: int) -> None:

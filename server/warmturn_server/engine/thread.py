@@ -17,6 +17,8 @@ _write_holding_gil = ctypes.PyDLL(None).write
 _write_holding_gil.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
 # Sending an event takes 0.1 to 0.3 ms with the GIL, so this leaves the engine most of it.
 _PACED_PER_SECOND = 2000
+# A GPU waits whenever the engine is short of the GIL. Then events get only the engine's spare time, down to this rate.
+_LEAST_PER_STREAM_AND_SECOND, _EVENT_SECONDS = 4, 0.0005
 _LEAST_PACED_PER_STEP = 8
 # A cache waits this long on the device for its commit, which a slow reader or store may hold up.
 _COMMIT_SECONDS = 1
@@ -36,7 +38,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._callbacks: deque[Callable[[], None]] = deque()
         self._paced: deque[Callable[[], None]] = deque()
-        self._paced_at, self._num_left_waiting = 0.0, 0
+        self._paced_at, self._waited_seconds, self._num_left_waiting = 0.0, 0.0, 0
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
@@ -92,7 +94,10 @@ class EngineThread:
 
     def _wake_loop(self) -> None:
         then, self._paced_at = self._paced_at, time.monotonic()
-        allowed = max(_LEAST_PACED_PER_STEP, int((self._paced_at - then) * _PACED_PER_SECOND))
+        waited, self._waited_seconds = self._waited_seconds, self._engine.waited_seconds
+        seconds, spare = self._paced_at - then, self._waited_seconds - waited
+        affordable = max(spare / _EVENT_SECONDS, seconds * len(self._paced) * _LEAST_PER_STREAM_AND_SECOND)
+        allowed = max(_LEAST_PACED_PER_STEP, int(min(affordable, seconds * _PACED_PER_SECOND)))
         self._callbacks += [self._paced.popleft() for _ in range(min(allowed, len(self._paced)))]
         self._num_left_waiting = len(self._paced)
         if self._callbacks:

@@ -1,9 +1,8 @@
 """Says which cache a call uses and which others it may share with, and explains a cache miss."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-
-import numpy as np
 
 from warmturn_server.kv_cache.lookup import CacheHit, CacheMiss, CacheQuery, ScratchKey
 from warmturn_server.kv_cache.snapshot import Snapshot
@@ -38,8 +37,7 @@ class CachePlan:
 
     def lasting_within(self, shared_ids: Sequence[int], end_ids: Collection[int]) -> "CachePlan":
         """Returns the plan for a prompt of which only `shared_ids` will be in the next, and of those whole messages."""
-        ends = np.flatnonzero(np.isin(shared_ids, list(end_ids)))
-        last_end = int(ends[-1]) if ends.size else len(shared_ids)
+        last_end = max(_positions_of(end_ids, shared_ids), default=len(shared_ids))
         return replace(self, lasting_length=max(last_end, min(self.system_length, len(shared_ids))))
 
     def _turn_bounds(self, prompt_ids: Sequence[int], end_ids: Collection[int]) -> tuple[int, int]:
@@ -47,8 +45,7 @@ class CachePlan:
 
         A rewind or a cancelled turn goes back to the first, and a template that rewrites replies to the second.
         """
-        ends = np.flatnonzero(np.isin(prompt_ids, list(end_ids)))
-        ends = ends[ends >= self.system_length].tolist()
+        ends = sorted(_positions_of(end_ids, prompt_ids, self.system_length))
         *earlier, question = ends or [0]
         has_turn = self.last_prompt_length > self.system_length
         since = [end for end in earlier if has_turn and end >= self.last_prompt_length]
@@ -68,3 +65,11 @@ class CachePlan:
         if hit.num_tokens >= expected and not self.has_history:
             return CacheMiss.NEW
         return CacheMiss.PROMPT_CHANGED if hit.held_length >= max(expected, 1) else CacheMiss.ABSENT
+
+
+def _positions_of(wanted: Collection[int], token_ids: Sequence[int], start: int = 0) -> Iterator[int]:
+    for token_id in wanted:
+        position = start - 1
+        with suppress(ValueError):
+            while True:
+                yield (position := token_ids.index(token_id, position + 1))

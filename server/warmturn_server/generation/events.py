@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from msgspec import Struct
+
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
 from warmturn_server.text.messages import Message, ToolCall
@@ -23,8 +25,8 @@ class FinishReason(StrEnum):
     CANCELLED = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+# It and `Step` are made for every token, and a struct is several times quicker to make than a frozen dataclass.
+class Token(Struct, frozen=True, gc=False):
     """A piece of a reply's text, with the tokens that were generated since the last piece."""
 
     text: str
@@ -40,8 +42,7 @@ async def discard(event: Event) -> None:
     """Drops an event, for a call that returns only the whole answer."""
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True, gc=False):
     """All that one token adds to a reply. A reply that is stopped may end with a step that has no token."""
 
     ids: tuple[int, ...]

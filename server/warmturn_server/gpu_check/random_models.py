@@ -81,7 +81,7 @@ _FAMILIES: dict[str, Settings] = {
     "gemma3": _WINDOW | {"model_type": "gemma3_text", "head_dim": 256},
     "gemma4": _SMALL_GEMMA_4
     | {"num_hidden_layers": 4, "layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2}
-    | {"hidden_size_per_layer_input": 64},
+    | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 288},
     "gemma4_moe": _SMALL_GEMMA_4
     | _EXPERTS
     | {"enable_moe_block": True, "top_k_experts": 4, "hidden_size_per_layer_input": 0},

@@ -22,8 +22,11 @@ class PrefixIndex:
 
     def update(self, cache: SequenceCache) -> None:
         """Brings a cache's entries up to date. Call it after each cut. Growth can wait until the next search."""
+        length = len(cache.prompt.token_ids)
+        size = length // STEP + 1 if length and cache.prefix_namespace is not None else 0
+        if size == len(self._chains.get(cache, ())):
+            return
         chain = self._chains.setdefault(cache, [])
-        size = len(cache.token_ids) // STEP + 1 if cache.token_ids and cache.prefix_namespace is not None else 0
         while len(chain) > size:
             holders = self._holders.get(link := chain.pop(), {})
             holders.pop(cache, None)
@@ -50,4 +53,4 @@ class PrefixIndex:
 
 
 def _link(previous: int, prompt: Prompt, depth: int) -> int:
-    return hash((previous, prompt.part((depth - 1) * STEP, depth * STEP)))
+    return hash((previous, prompt.key((depth - 1) * STEP, depth * STEP)))

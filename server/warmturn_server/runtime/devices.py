@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import Device
-from warmturn_server.runtime.cuda.streams import checked, compute_capability, driver
+from warmturn_server.runtime.cuda.streams import checked, compute_capability, device_attribute, driver
 from warmturn_server.runtime.providers import CUDA_PROVIDER, open_smallest_session
 from warmturn_server.util import cgroup
 
@@ -31,6 +31,7 @@ class GpuInfo:
     capability: tuple[int, int]
     driver_version: int
     runtime_version: str
+    is_exclusive: bool = False  # only one process at a time may use it
 
     @property
     def has_bf16(self) -> bool:
@@ -83,14 +84,14 @@ def _describe_gpu() -> GpuInfo:
         cuda = driver()
         checked(*cuda.cuInit(0))
         (name,), (version,) = checked(*cuda.cuDeviceGetName(256, 0)), checked(*cuda.cuDriverGetVersion())
-        capability = compute_capability()
+        capability, is_exclusive = compute_capability(), bool(device_attribute("COMPUTE_MODE"))
     except ImportError as error:
         raise NoGpuError("cuda-bindings is missing; the `gpu` extra installs it") from error
     except RuntimeError as error:  # also where there is no driver
         raise NoGpuError(f"CUDA finds no usable GPU ({error}); it needs an NVIDIA driver for CUDA 13") from error
     if version < _OLDEST_DRIVER:
         raise NoGpuError(f"the NVIDIA driver is for CUDA {version // 1000}, and onnxruntime-gpu needs one for 13")
-    return GpuInfo(name.partition(b"\0")[0].decode(), capability, version, ort.__version__)
+    return GpuInfo(name.partition(b"\0")[0].decode(), capability, version, ort.__version__, is_exclusive)
 
 
 def default_threads() -> int:

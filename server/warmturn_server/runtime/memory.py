@@ -117,7 +117,7 @@ class StagedInputs:
             self._allocate(2 * sum(sizes))
         host, start, offset, addresses = next(self._hosts), self._tensor.data_ptr(), 0, {}
         for (name, array), size in zip(inputs.items(), sizes, strict=True):
-            host[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+            host.data[offset : offset + array.nbytes] = array.data.tobytes()  # numpy would hand over the GIL
             addresses[name] = start + offset
             if binding:
                 binding.bind_input(name, self._memory.device.value, 0, array.dtype, array.shape, start + offset)

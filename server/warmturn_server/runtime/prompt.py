@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -28,6 +28,8 @@ class Prompt:
         """Returns for how many leading tokens the two have the same cache."""
         if self.adapter != other.adapter:
             return 0
+        if self.images == other.images:
+            return common_length(self.token_ids, other.token_ids)
         different = (start for start, _ in {*self.images} ^ {*other.images})
         return min([common_length(self.token_ids, other.token_ids), *different])
 
@@ -36,6 +38,14 @@ class Prompt:
         token_ids = array("i", self.token_ids[start:stop])
         images = [own for own in self.images if 0 <= own[0] - start < len(token_ids)]
         return repr((self.adapter, images)).encode() + token_ids.tobytes()
+
+    def key(self, start: int, stop: int) -> Hashable:
+        """Like `part`, but quicker, and only for this process."""
+        return (
+            self.part(start, stop)
+            if self.images and any(start <= own[0] < stop for own in self.images)
+            else (self.adapter, *self.token_ids[start:stop])
+        )
 
     def chunk_names(self, scope: str, size: int) -> Iterator[str]:
         """Yields a name for each chunk of `size` tokens, which hashes all before it. The last may be shorter."""
@@ -47,8 +57,9 @@ class Prompt:
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Returns the length of two sequences' common prefix."""
     length, start = min(len(first), len(second)), 0
-    while start < length and first[start : start + 256] == second[start : start + 256]:
-        start += 256
+    for step in (256, 16):
+        while start < length and first[start : start + step] == second[start : start + step]:
+            start += step
     return next((index for index in range(start, length) if first[index] != second[index]), length)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from msgspec import structs
+
 from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.errors import RequestError
 from warmturn_server.generation.events import Event, Step
@@ -116,4 +118,4 @@ class TurnLogWriter:
 
 def _shown(step: Step) -> Step:
     """Leaves out the log-probabilities, whose last digits may differ between replicas."""
-    return replace(step, logprobs=()) if step.logprobs else step
+    return structs.replace(step, logprobs=()) if step.logprobs else step

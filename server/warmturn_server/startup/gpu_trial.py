@@ -15,6 +15,7 @@ from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.models.compiled_model import CompiledModel, FloatType, Layout
 from warmturn_server.models.compiler import excerpt, nodes
 from warmturn_server.runtime.batch import Logits
+from warmturn_server.runtime.cuda.kernels import Kernel
 from warmturn_server.runtime.cuda.runner import GpuRunner
 from warmturn_server.runtime.devices import find_gpu
 from warmturn_server.startup import device_check
@@ -24,7 +25,6 @@ _LONGEST_SECONDS = 300  # after which a kernel is taken to hang
 # Where the steps of three sequences end. Together they reach every tile size, split caches and long windows, in CUDA
 # graphs and without.
 STEP_ENDS = (260, 520, 780, 1040, 1080, 1081, 1082), (254, 255, 256, 257, 262, 263, 264), (20, 21, 22, 23, 24, 25)
-_MAX_BATCH = 256
 # Of a step's outputs, relative to their size. Rounding costs a fifth of these, and a wrong kernel about 1.
 _MAX_ERROR, _MAX_FP8_ERROR = 0.05, 0.25
 
@@ -102,7 +102,9 @@ class Trial:
         lengths = [len(sequence) for sequence in _sequences(model)]
         kv_bytes = device_check.kv_bytes_for(model, kv_type, lengths)
         kv_bytes += max(len(step.counts) * (step.past + 256) for step in TIMED_STEPS) * model.bytes_per_token(kv_type)
-        own = options and replace(options, num_token_ids=model.shape.vocab_size, max_batch=_MAX_BATCH)
+        # Our graphs need room for all rows of a prompt. The runtime's have no prompts, and cuDNN's are slow to build.
+        max_batch = 256 if options and Kernel.ATTENTION in options.kernels else 32
+        own = options and replace(options, num_token_ids=model.shape.vocab_size, max_batch=max_batch)
         runner = open_runner(model, layout, kv_type, kv_bytes, self.check.threads, own)
         actual = device_check.run_side_by_side(runner, _sequences(model), _step_ends(model), wants_all=True)
         errors = np.max([_errors(*pair) for pair in zip(expected, actual, strict=True)], axis=0)

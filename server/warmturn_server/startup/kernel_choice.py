@@ -83,6 +83,8 @@ def candidates(model: Model, setup: Setup, gpu: GpuInfo, wish: KernelWish) -> tu
         raise StartupError(f"--kernels own cannot be used: {obstacle}")
     if wish is not KernelWish.AUTO:
         return own if wish is KernelWish.OWN else Kernels(), []
+    if gpu.is_exclusive:  # a trial that crashed would end this process
+        own, obstacle = Kernels(), "no child process can try them on an exclusive GPU; --kernels own tries them here"
     if obstacle:
         log.info("our GPU kernels are not used: %s", obstacle)
     if setup.kv_type is FloatType.FP8:
@@ -114,7 +116,7 @@ def choose(
 
             def verdict_of(graphs: bool, kernels: Kernels) -> Verdict:
                 options = setup.gpu_options and replace(setup.gpu_options, cuda_graphs=graphs, kernels=kernels)
-                return trial.in_child(setup._replace(gpu_options=options))
+                return (trial.run if gpu.is_exclusive else trial.in_child)(setup._replace(gpu_options=options))
 
             choice = fastest_right(verdict_of, graph_choices, required, optional, gpu.name)
         try:
@@ -142,7 +144,8 @@ def fastest_right(
         choice, best = Choice(cuda_graphs, required, list(faults)), verdict_of(cuda_graphs, required)
         if not best.is_checked:
             return Choice(False, required, [f"serving without a comparison: {best.problem}"])
-        for kernel in optional:
+        # Without graphs, cuDNN would build a plan for each new batch shape while streams wait.
+        for kernel in (own for own in optional if cuda_graphs or own is not Kernel.CUDNN_ATTENTION):
             kernels = (choice.kernels - _ATTENTIONS if kernel in _ATTENTIONS else choice.kernels) | {kernel}
             if (verdict := verdict_of(cuda_graphs, kernels)).problem:
                 choice.faults.append(f"not using {kernel}, which failed its check: {verdict.problem}")

@@ -33,10 +33,15 @@ class AdjustmentTable:
 
     def update(self, samplings: Sequence[RowSampling]) -> None:
         """Gives each row of these samplings a slot if it needs one, and queues the changes to the slots."""
-        adjusted = [own for own in samplings if own.bias or own.penalty_window or own.reply_penalties]
+        adjusted = [
+            own
+            for own in samplings
+            if own.penalty_window or own.reply_penalties or (own.bias and (own.draft or (own, 0) not in self.slots))
+        ]
         rows = [(own, index) for own in adjusted for index in range(len(own.randoms))]
         if sum([row not in self.slots for row in rows]) > len(self._free_slots):
-            self._free_slots += [self.slots.pop(row) for row in self.slots.keys() - rows]
+            unused = self.slots.keys() - rows - {(own, 0) for own in samplings}
+            self._free_slots += [self.slots.pop(row) for row in unused]
         indices: list[int] = []
         values: list[float] = []
         try:

@@ -5,14 +5,14 @@ its first partial result, and into how many splits its cache is cut. `decode_wor
 split of each tile of tokens: the tile's first token, its number of tokens, and the split.
 """
 
+import sys
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmturn_server.runtime.batch import Inputs
-
-Numbers = NDArray[np.integer]
 
 TILE_TOKENS = 128  # of a prompt
 MAX_SPLITS = 64
@@ -40,40 +40,34 @@ class Room(NamedTuple):
         return cls(decode_rows, tiles + min(_PROMPT_SPLITS, tiles * splits), tiles)
 
 
-def plan(counts: Numbers, past: Numbers, table_width: int, most_tiles: int | None = None) -> Inputs:
-    """Returns the inputs for sequences that have `past` tokens and get `counts` more."""
-    sequences = np.repeat(np.arange(len(counts)), counts)
-    offsets = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
-    positions, splits = past[sequences] + offsets, np.ones(len(sequences), np.int64)
-    is_tiled = counts > 1
-    if most_tiles is not None and is_tiled.any():
-        longest_first = np.argsort(-counts, kind="stable")
-        is_tiled[longest_first[(-(-counts[longest_first] // TILE_TOKENS)).cumsum() > most_tiles]] = False
-    in_tile = is_tiled[sequences]
+def plan(counts: Sequence[int], past: Sequence[int], table_width: int, most_tiles: int | None = None) -> Inputs:
+    """Returns the inputs for sequences that have `past` tokens and get `counts` more.
 
-    singles = np.flatnonzero(~in_tile)
-    splits[singles] = _num_splits(positions[singles] + 1, _DECODE_SPLITS)
-    firsts = np.flatnonzero(in_tile & (offsets % TILE_TOKENS == 0))
-    sizes = np.minimum(counts[sequences[firsts]] - offsets[firsts], TILE_TOKENS)
-    splits[in_tile] = np.repeat(_num_splits(positions[firsts] + sizes, _PROMPT_SPLITS), sizes)
-
-    partials = splits * (splits > 1)
-    places = sequences * table_width, positions, partials.cumsum() - partials, splits
-    return {
-        "attention_places": np.stack(places, axis=1, dtype=np.int32),
-        "decode_work": _work(singles, np.ones_like(singles), splits[singles]),
-        "prompt_work": _work(firsts, sizes, splits[firsts])[::-1],  # a prompt's longest tiles start first
-    }
-
-
-def _num_splits(lengths: Numbers, spare: int) -> Numbers:
-    """Cuts caches into pieces of about one length. Those that are cut have at most `spare` pieces together."""
-    return np.minimum(np.maximum(lengths // max(_SHORTEST_SPLIT, -(-int(lengths.sum()) // spare)), 1), MAX_SPLITS)
-
-
-def _work(firsts: Numbers, sizes: Numbers, splits: Numbers) -> NDArray[np.int32]:
-    tiles = np.repeat(np.arange(len(firsts)), splits)
-    work = np.zeros((len(tiles), 4), np.int32)
-    work[:, 0], work[:, 1] = firsts[tiles], sizes[tiles]
-    work[:, 2] = np.arange(len(tiles)) - (splits.cumsum() - splits)[tiles]
-    return work
+    It works on lists, since numpy would hand the GIL to the event loop a dozen times in each step.
+    """
+    tiled, room = set[int](), sys.maxsize if most_tiles is None else most_tiles
+    for count, index in sorted([(count, index) for index, count in enumerate(counts) if count > 1], reverse=True):
+        if (room := room + -count // TILE_TOKENS) >= 0:
+            tiled.add(index)
+    tiles: list[tuple[int, int, int, bool]] = []  # each one's row of the table, position and size, and if of a prompt
+    for index, (count, before) in enumerate(zip(counts, past, strict=True)):
+        if count == 1:
+            tiles.append((index * table_width, before, 1, False))
+        else:
+            size, end = TILE_TOKENS if index in tiled else 1, before + count
+            tiles += [(index * table_width, at, min(size, end - at), size > 1) for at in range(before, end, size)]
+    # Caches are cut into pieces of about one length, so those that are cut have no more than the spare splits together.
+    shares = [
+        max(_SHORTEST_SPLIT, -(-sum([at + size for _, at, size, own in tiles if own == is_prompt]) // spare))
+        for is_prompt, spare in enumerate((_DECODE_SPLITS, _PROMPT_SPLITS))
+    ]
+    places, work, num_partials = array("i"), (array("i"), array("i")), 0
+    for table_row, position, size, is_prompt in tiles:
+        splits = min((position + size) // shares[is_prompt], MAX_SPLITS) or 1
+        for split in range(splits):
+            work[is_prompt].extend((len(places) // 4, size, split, 0))
+        for own in range(position, position + size):
+            places.extend((table_row, own, num_partials, splits))
+            num_partials += splits if splits > 1 else 0
+    by_token, decoding, prompts = (np.frombuffer(own, np.int32).reshape(-1, 4) for own in (places, *work))
+    return {"attention_places": by_token, "decode_work": decoding, "prompt_work": prompts[::-1]}  # longest tiles first

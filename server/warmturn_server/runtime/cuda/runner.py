@@ -85,7 +85,11 @@ class GpuRunner(PagedRunner):
         # Of the latest run: what queues its outputs, and what waits for the one whose outputs were queued last.
         self._queue_outputs: Callable[[], object] = lambda: None
         self._collect_queued: Callable[[], object] = lambda: None
-        self._idle_since = 0.0
+        self._idle_since = self._waited_seconds = 0.0
+
+    @property
+    def waited_seconds(self) -> float:
+        return self._waited_seconds
 
     def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         return [output.rows for output in self.launch(batch)().outputs if output.rows is not None]
@@ -201,6 +205,7 @@ class GpuRunner(PagedRunner):
                 return error
             began_at, self._idle_since = max(launched_at, self._idle_since), time.monotonic()
             self._ort_model.run_seconds += self._idle_since - asked_at
+            self._waited_seconds += self._idle_since - asked_at
             return StepResult(outputs, self._idle_since - began_at)
 
         def collect() -> StepResult:
@@ -268,15 +273,14 @@ class GpuRunner(PagedRunner):
             shortest = min(batch, key=lambda item: item.cache.length)._replace(num_rows=0)
             padded = [*batch, *[shortest] * (shape.num_tokens - len(batch))]
         given, spans = self._inputs(padded, shape.length // self.block_size if shape else 0)
-        inputs = self._step_inputs.translate(given, shape)
-        token_ids = inputs["input_ids"]
         if places := [item.sampling.place for item in padded if item.sampling and item.token_ids[0] == IN_FLIGHT]:
-            token_ids[token_ids == IN_FLIGHT] -= places
+            given["input_ids"][given["input_ids"] == IN_FLIGHT] -= places
+        inputs = self._step_inputs.translate(given, shape)
         graph_id, binding = self._graphs[shape] if shape else (NO_GRAPH, self._eager_binding)
         binds |= not shape
         addresses = (self._graph_inputs if shape else self._eager_inputs).upload(inputs, binding if binds else None)
         if places:
-            self._sampler.feed(addresses["input_ids"], len(token_ids))
+            self._sampler.feed(addresses["input_ids"], len(inputs["input_ids"]))
         if binds:
             counts = np.diff(given["cumulative_sequence_length"])
             longest = (counts + given["past_seqlens"]).max()

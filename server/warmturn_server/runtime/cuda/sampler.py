@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from itertools import takewhile
 
 import numpy as np
 import onnxruntime as ort
@@ -102,11 +101,13 @@ class DeviceSampler:
         self.score({first: [IN_FLIGHT - place for place in places[first]] for first in logprobs})
 
         def outputs() -> dict[int, StepOutput]:
-            values, results = np.nan_to_num(self._host_token_ids[:end, 0], nan=-1).astype(int).tolist(), {}
+            values, results = self._host_token_ids[:end, 0].tolist(), {}
             for first, span in places.items():
-                token_ids = values[span.start : span.stop]
-                if not 0 <= min(token_ids) <= max(token_ids) < self._width:
-                    token_ids = list(takewhile(range(self._width).__contains__, token_ids))
+                token_ids = []
+                for place in span:
+                    if not 0 <= values[place] < self._width:  # NaN, for a row that could not be sampled
+                        break
+                    token_ids.append(int(values[place]))
                 results[first] = StepOutput(None, token_ids, logprobs[first].copy() if first in logprobs else None)
             return results
 

@@ -1,10 +1,13 @@
 """A step's inputs in the form that a GPU's graph takes, and the shapes for which CUDA graphs are captured."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn_server.runtime.batch import Inputs, ScheduledTokens
 from warmturn_server.runtime.cuda import attention_plan
@@ -75,19 +78,17 @@ class StepInputs:
         if "conv_sources" in self._names:
             inputs |= _convolution_sources(given)
         if self.has_own_attention:
-            counts, table = np.diff(given["cumulative_sequence_length"]), given["block_table"]
-            inputs |= attention_plan.plan(counts, given["past_seqlens"], table.shape[1], room and room.prompt_tiles)
+            counts, table = np.diff(given["cumulative_sequence_length"]).tolist(), given["block_table"]
+            inputs |= attention_plan.plan(
+                counts, given["past_seqlens"].tolist(), table.shape[1], room and room.prompt_tiles
+            )
             # It comes last, so that its size, which the kernels are not told, moves no other input.
             inputs["block_tables"] = np.stack([table, given.get("window_block_table", table)], axis=2)
         inputs = {name: array for name, array in inputs.items() if name in self._names}
         if shape and room:
             for name, (size, fill) in self._padding(shape, room).items():
                 if name in inputs:
-                    array, inputs[name] = (
-                        inputs[name],
-                        np.full((size, *inputs[name].shape[1:]), fill, inputs[name].dtype),
-                    )
-                    inputs[name][: len(array)] = array
+                    inputs[name] = _padded(inputs[name], size, fill)
         return inputs
 
     def _padding(self, shape: GraphShape, room: Room) -> dict[str, tuple[int, int]]:
@@ -111,6 +112,13 @@ def _convolution_sources(given: Inputs) -> Inputs:
     sources = np.concatenate([-1 - in_pool.ravel(), np.arange(len(given["input_ids"]))])
     lags = np.stack([given[f"conv_lag_rows.{lag}"] for lag in range(1, history + 1)], axis=1)
     return {"conv_sources": sources[lags], "conv_saved_sources": sources[given["conv_saved_rows"]]}
+
+
+def _padded(array: NDArray[Any], num_rows: int, fill: int) -> NDArray[Any]:
+    """Joins bytes, since numpy would hand over the GIL."""
+    assert len(array) <= num_rows
+    rest = fill.to_bytes(array.itemsize, sys.byteorder, signed=True) * ((num_rows - len(array)) * prod(array.shape[1:]))
+    return np.frombuffer(bytearray(array.data) + rest, array.dtype).reshape(num_rows, *array.shape[1:])
 
 
 def _sizes(fewest: int, most: int) -> list[int]:

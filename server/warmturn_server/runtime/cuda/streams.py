@@ -53,18 +53,16 @@ class _CudaStream(Stream):
         self._events = itertools.cycle([_call("cuEventCreate", untimed)[0] for _ in range(_NUM_EVENTS)])
 
     def copy(self, target: int, source: int, size: int) -> None:
-        _enter_context()
-        if status := _keeping_gil("libcuda.so.1", "cuMemcpyAsync", 4)(target, source, size, self.handle):
-            checked(driver().CUresult(status))
+        self._queue("cuMemcpyAsync", target, source, size)
 
     def zero(self, target: int, size: int) -> None:
-        _call("cuMemsetD8Async", target, 0, size, self.handle)
+        self._queue("cuMemsetD8Async", target, 0, size)
 
     def wait(self) -> None:
         _call("cuStreamSynchronize", self.handle)
 
     def mark(self) -> Callable[[], object]:
-        _call("cuEventRecord", event := next(self._events), self.handle)
+        self._queue("cuEventRecord", int(event := next(self._events)))
         return functools.partial(_call, "cuEventSynchronize", event)
 
     def pinned(self, size: int) -> Bytes:
@@ -72,6 +70,11 @@ class _CudaStream(Stream):
         memory = (ctypes.c_ubyte * size).from_address(address)
         weakref.finalize(memory, driver().cuMemFreeHost, address).atexit = False
         return np.frombuffer(memoryview(memory), np.uint8)
+
+    def _queue(self, name: str, *arguments: int) -> None:
+        _enter_context()
+        if status := _keeping_gil("libcuda.so.1", name, len(arguments) + 1)(*arguments, self.handle):
+            checked(driver().CUresult(status))
 
 
 @functools.cache
@@ -141,5 +144,5 @@ def _enter_context() -> None:
 
 @functools.cache
 def _keeping_gil(library: str | None, name: str, num_arguments: int) -> Any:
-    """A block is copied in a piece for each tensor. Beside a busy event loop, each release of the GIL costs 1 ms."""
+    """A step queues many small things. Beside a busy event loop, each release of the GIL costs 1 ms."""
     return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * num_arguments)((name, ctypes.PyDLL(library)))
