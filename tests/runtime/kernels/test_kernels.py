@@ -86,11 +86,12 @@ def test_a_library_from_older_sources_is_named(tmp_path, monkeypatch):
     assert kernels.sampler() is None
 
 
-def test_any_edit_of_the_sources_makes_the_library_stale(tmp_path, monkeypatch):
-    shutil.copytree(SOURCES, tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr("warmturn_server.runtime.cpu.kernels.build.SOURCES", tmp_path)
+@pytest.mark.parametrize("edited", ["cpu/kernels/matmul.h", "cuda/kernels/launch_operator.c"])
+def test_any_edit_of_the_sources_makes_the_library_stale(tmp_path, monkeypatch, edited):
+    shutil.copytree(SOURCES.parents[1], tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("warmturn_server.runtime.cpu.kernels.build.SOURCES", tmp_path / "cpu/kernels")
     assert kernels.why_unavailable() is None
-    (tmp_path / "matmul.h").write_text((SOURCES / "matmul.h").read_text().replace("BLOCK = 32", "BLOCK = 64"))
+    (tmp_path / edited).write_text((tmp_path / edited).read_text() + "\n")
     assert "older sources" in kernels.why_unavailable()
 
 
