@@ -33,7 +33,7 @@ from warmturn_server.runtime.cuda.kernels import launch
 
 LAUNCH_FAILED = 719
 variants = [None]  # by their handles
-device = SimpleNamespace(launches=[], executes=True, clock=0)
+device = SimpleNamespace(launches=[], executes=True, num_own_launches=0)
 real_session = ort.InferenceSession
 
 
@@ -45,10 +45,11 @@ def install():
 
     def time_step(self, counts, past):
         """Launches as usual, but computes nothing, and gives the time that the test asks for."""
-        device.executes, before = False, device.clock
+        device.executes, before = False, device.num_own_launches
         real_time_step(self, counts, past, rounds=1)
         device.executes = True
-        return device.clock - before
+        sign = 1 if os.environ.get("FAKE_CUDA_SLOW") == "own" else -1
+        return 1000 + sign * (device.num_own_launches - before)
 
     runner.GpuRunner.time_step = time_step
 
@@ -69,7 +70,7 @@ def run(handle, x, y, z, arguments):
     values = {name: arguments[index][0] for index, (name, _) in enumerate(variant.types)}
     device.launches.append((handle, x, y, z, [values[name] for name, kind in variant.types if kind == "i32"]))
     is_runtimes = variant.kernel in cpu_graph.KERNELS
-    device.clock += 1000 if os.environ.get("FAKE_CUDA_SLOW", "runtime") == ("runtime" if is_runtimes else "own") else 1
+    device.num_own_launches += not is_runtimes
     kernel, _, fault = os.environ.get("FAKE_CUDA_FAULT", "").partition(":")
     if kernel == variant.kernel and fault == "crash":
         os.abort()

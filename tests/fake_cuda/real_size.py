@@ -21,6 +21,7 @@ from warmturn_server.engine.sampling import Sampler, SamplingParams
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Device, Output
 from warmturn_server.models.sources import ModelChoice
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.startup.kernel_choice import KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
@@ -125,6 +126,8 @@ def take_steps():
     prompt = start(80)
     report["prompt"] = measured_step()
     decode(prompt)
+    for key in list(engine.caches.idle):  # the next engine could not evict their windows and states
+        engine.caches.trim(key, Prompt())
     engine = Engine(served.runner, replace(limits, max_draft=7), served.chat.num_token_ids)
     report["drafts"] = decode(start(9, AnyToken(), top_logprobs=20, **penalties), skipped=20)
     return report | {"streams": count, "most": most, "num_draft_tokens": engine.stats.num_draft_tokens}
