@@ -20,7 +20,6 @@ from warmturn import Message, Tool, ToolCall
 from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot, SnapshotFormat
 from warmturn_server.kv_cache.tiers.folder import CacheFolder
 from warmturn_server.kv_cache.tiers.manifest import Manifest
-from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.text import json_text, messages
 
@@ -132,7 +131,7 @@ def test_cache_files(cases, serve, families):
 
 def test_manifests(cases, tmp_path):
     """The disk tier starts on any manifest, and either reads what was saved or refuses it."""
-    saved_as, outcomes = SnapshotFormat("model", 16, 8, FloatType.FP32), Counter()
+    saved_as, outcomes = SnapshotFormat("model", 16, 8, any), Counter()
     manifest = Manifest.of(saved_as, "0" * 32, Prompt([*range(70)]), ())
     snapshot = Snapshot(manifest.prompt, {0: np.ones((4, 8), np.uint8), 1: np.ones((1, 8), np.uint8)})
     first_line, _, body = manifest.encode()[:-4].partition(b"\n")

@@ -43,10 +43,10 @@ def install():
     launch.compile_kernel, ort.InferenceSession = register, open_session
     real_time_step = runner.GpuRunner.time_step
 
-    def time_step(self, counts, past):
+    def time_step(self, step):
         """Launches as usual, but computes nothing, and gives the time that the test asks for."""
         device.executes, before = False, device.num_own_launches
-        real_time_step(self, counts, past, rounds=1)
+        real_time_step(self, step, rounds=1)
         device.executes = True
         sign = 1 if os.environ.get("FAKE_CUDA_SLOW") == "own" else -1
         return 1000 + sign * (device.num_own_launches - before)

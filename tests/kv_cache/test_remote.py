@@ -21,7 +21,6 @@ from tests.support.server import run_server_command
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers.bucket import Bucket
 from warmturn_server.kv_cache.tiers.manifest import Manifest
-from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.prompt import Prompt
 
 SYSTEM = "Mind the rules. " * 20
@@ -129,7 +128,7 @@ def test_a_deletion_that_no_replica_saw_is_made_up_for_and_other_files_stay(on_a
 @pytest.mark.parametrize("num_written", range(4))
 def test_a_writer_that_dies_at_any_piece_leaves_nothing_that_a_delete_misses(tmp_path, num_written):
     bucket, allowed = Bucket(f"file://{tmp_path}"), iter(range(2 + num_written))
-    saved_as = SnapshotFormat("model", 16, 8, FloatType.FP32)
+    saved_as = SnapshotFormat("model", 16, 8, any)
 
     async def parts_of(piece):
         if next(allowed, None) is None:

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -15,7 +16,7 @@ from tests.support.logits import reference_logits
 from tests.support.models import FAMILIES, letters_only
 from tests.support.server import Server
 from warmturn_server.gpu_check import random_models, sessions
-from warmturn_server.models.compiled_model import Device, Precision, Target
+from warmturn_server.models.compiled_model import Device, FloatType, Precision, Target
 from warmturn_server.startup.device_check import compare_logits
 
 # Between them: windows, sinks, partial rotary, head norms, shared caches, both kinds of state, and experts.
@@ -85,9 +86,39 @@ def test_warm_equals_cold(interpreter, tmp_path, monkeypatch, family):
     family, _, kv_type = family.partition(" in ")
     target = Target(Device.CUDA, Precision.BF16 if family.startswith("gemma") else Precision.FP16)
     model = random_models.compile_model(random_models.FAMILIES[family], target, tmp_path / "model")
-    sessions.warm_equals_cold(model, "--data-dir", tmp_path, *ON_OUR_KERNELS, has_fp8_cache=bool(kv_type))
+    sessions.warm_equals_cold(
+        model,
+        "--data-dir",
+        tmp_path,
+        *ON_OUR_KERNELS,
+        load=sessions.BRIEF,
+        kv_type=FloatType(kv_type) if kv_type else None,
+    )
     runs = (tmp_path / "runs").read_text().split()
     assert set(runs[runs.index("replay") :]) == {"replay"}
+
+
+def test_the_sampling_check_passes_against_a_cpu_server(interpreter, tmp_path, monkeypatch):
+    for name, value in interpreter.items():
+        monkeypatch.setenv(name, value)
+    model, reference = (
+        random_models.compile_model(random_models.FAMILIES["llama"], target, tmp_path / target.device)
+        for target in (Target(Device.CUDA, Precision.FP16), Target(Device.CPU, Precision.FP32))
+    )
+    assert "96 tokens" in sessions.sampling_matches_the_cpu(model, reference, "--data-dir", tmp_path, *ON_OUR_KERNELS)
+
+
+def test_an_imported_fp8_cache_with_a_scale_that_is_no_number_is_left_out(interpreter, tiny_model, data_dir):
+    options = *ON_OUR_KERNELS, "--kv-dtype", "fp8", "--kv-memory", "1MiB"
+    with Server(tiny_model, data_dir, *options, env=interpreter) as server:
+        session = server.client.create_session(system_prompt="Hi")
+        lines, data = session.export(), session.export(include_cache=True)
+        session.delete()
+        damaged = data[len(lines) : -6] + b"\xc0\x7f"  # a block ends in its scales
+        for file, miss in ((data, None), (lines + damaged + zlib.crc32(damaged).to_bytes(4), "corrupt")):
+            copy = server.client.import_session(file)
+            assert copy.imported.cache_miss == miss
+            copy.delete()
 
 
 def test_a_server_answers_as_the_cpu_does_with_every_setting(interpreter, tiny_model, data_dir, client):

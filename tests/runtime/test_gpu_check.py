@@ -8,9 +8,11 @@ from tests.support.server import run_server_command
 from warmturn_server.gpu_check import sessions, steps
 from warmturn_server.gpu_check.random_models import FAMILIES, SHAPES, compile_model
 from warmturn_server.gpu_check.report import Report
+from warmturn_server.gpu_check.run import WIDE_CASES
 from warmturn_server.models.compiled_model import Device, FloatType, Precision, Target
 from warmturn_server.models.compiler import manifest
 from warmturn_server.runtime.cuda.card_limits import CardLimits
+from warmturn_server.runtime.cuda.runner import TimedStep
 
 pytestmark = pytest.mark.integration
 
@@ -25,11 +27,12 @@ def test_it_runs_to_its_end_on_a_gpu_that_computes_nothing(stand_in, tmp_path):
     assert "Stand-in GPU, compute capability 9.0, 80.0 GiB free" in report
     assert "Traceback" not in report
     assert "- ok" not in comparisons
-    for name in ("llama in fp16", "sampling", "warm equals cold"):
+    wide = [f"tiny widths in fp16, {case}" for case in WIDE_CASES]
+    for name in ("llama in fp16", "sampling", "warm equals cold, llama, dense", *wide):
         assert f"- FAILED: {name}" in comparisons
     assert "FAILED" not in speed
-    for step in steps.STEPS:
-        assert re.search(rf"{step.name}: [\d.]+ ms; the card's limit is [\d.]+", speed)
+    for name in steps.STEPS:
+        assert re.search(rf"{name}: [\d.]+ ms; the card's limit is [\d.]+", speed)
     assert len(re.findall(r": [1-9][\d,]* tokens a second", speed)) == 4
     assert re.search(r"Finished in \d+ s: \d+ ok, \d+ failed, 0 skipped", report)
 
@@ -47,26 +50,27 @@ def test_it_says_why_there_is_no_gpu(stand_in, tmp_path):
 )
 def test_its_session_checks_pass_on_the_cpu(tmp_path, family):
     model = compile_model(FAMILIES[family], Target(Device.CPU, Precision.FP32), tmp_path / family)
-    assert "device 0.00" in sessions.warm_equals_cold(model, "--data-dir", tmp_path, "--kv-dtype", "fp16")
-    assert "96 tokens, at most 0.0000 below" in sessions.sampling_matches_the_logits(
-        "--model", model, "--data-dir", tmp_path
-    )
+    for layout, kv_type in (("paged", FloatType.FP16), ("dense", FloatType.FP32)):
+        options = "--data-dir", tmp_path, "--kv-cache", layout
+        assert "device 0.00" in sessions.warm_equals_cold(model, *options, load=sessions.FULL, kv_type=kv_type)
+    assert "96 tokens, at most 0.0000 below" in sessions.sampling_matches_the_cpu(model, model, "--data-dir", tmp_path)
 
 
 def test_a_steps_limit_is_its_bytes_or_its_arithmetic(tmp_path):
     model, _ = manifest.read(compile_model(SHAPES["tiny"], Target(Device.CUDA, Precision.FP16), tmp_path / "tiny"))
     attention, mlp, head = 256 * (512 + 256), 3 * 256 * 512, 1024 * 256
-    decode, prompt = steps.Step("", (1,), 99), steps.Step("", (9,), 0)
+    decode, prompt = TimedStep((1,), 99), TimedStep((9,), 0)
     num_bytes = 2 * (2 * (attention + mlp) + head) + 2 * 100 * 2 * 128 * 2
-    assert steps.least_seconds(model, FloatType.FP16, decode, CardLimits(1, 1e30)) == num_bytes
+    assert steps.least_seconds(steps.read_graph(model), FloatType.FP16, decode, CardLimits(1, 1e30)) == num_bytes
     # The last layer's MLP and the head see only the last token.
     flops = 2 * (9 * (2 * attention + mlp) + mlp + head) + 2 * 4 * 45 * 256
-    assert steps.least_seconds(model, FloatType.FP16, prompt, CardLimits(1e30, 1)) == flops
+    assert steps.least_seconds(steps.read_graph(model), FloatType.FP16, prompt, CardLimits(1e30, 1)) == flops
 
 
-def test_no_step_starts_after_the_time_limit(tmp_path):
+def test_a_step_after_the_time_limit_is_skipped_and_is_no_pass(tmp_path):
     report = Report(tmp_path / "report.md", seconds=-1)
-    assert not report.step("late", pytest.fail)
+    report.step("late", pytest.fail)
+    assert not report.has_passed
     assert "- skipped: late (0 s): out of time" in (tmp_path / "report.md").read_text()
 
 

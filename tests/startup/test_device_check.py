@@ -68,7 +68,7 @@ def test_wrong_sampling_is_caught(tiny_model, data_dir, monkeypatch):
 def in_this_process(monkeypatch):
     """Trials then see a test's patches, and time one small step."""
     monkeypatch.setattr(Trial, "in_child", Trial.run)
-    monkeypatch.setattr(gpu_trial, "TIMED_STEPS", [gpu_trial.TimedStep((1,), 9, 1)])
+    monkeypatch.setattr(gpu_trial, "_TIMED_STEPS", {gpu_trial.TimedStep((1,), 9): 1})
 
 
 def choose(check, data_dir, gpu=GPU, layout=Layout.PAGED, cuda_graphs=None):

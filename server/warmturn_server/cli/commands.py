@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import shlex
 from contextlib import closing
 from importlib.metadata import version
@@ -49,12 +50,15 @@ from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
 from warmturn_server.sessions.store.opening import finish_opening, open_store
+from warmturn_server.startup.device_check import FULL_LENGTHS
 from warmturn_server.startup.kernel_choice import KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_local_tiers, open_remote
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
+
+_LENGTHS = ",".join(map(str, FULL_LENGTHS))
 
 app = new_app("Serves a language model as stateful chat sessions over gRPC.")
 app.add_typer(models.app, name="models")
@@ -359,11 +363,14 @@ def check(
     precision: PrecisionOption = None,
     threads: ThreadsOption = None,
     data_dir: DataDirOption = None,
+    lengths: Annotated[str, typer.Option(help="The tokens of each sequence in the batch, with commas.")] = _LENGTHS,
 ) -> None:
     """Compares the device's logits with fp32 on the CPU, in both KV layouts. Exits 1 on a mismatch."""
+    if not re.fullmatch(r"[1-9][0-9]*(, *[1-9][0-9]*){0,63}", lengths):
+        raise typer.BadParameter("must be up to 64 positive numbers, such as 2700,600", param_hint="--lengths")
     choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
     loader = ModelLoader(ModelOptions(choice, data_dir_or_default(data_dir), device.chosen, precision, threads))
-    comparisons = loader.check()
+    comparisons = loader.check([int(length) for length in lengths.split(",")])
     typer.echo(f"{loader.target.precision} on {loader.target.device}, against {loader.reference} on cpu")
     for comparison in comparisons:
         typer.echo(comparison)

@@ -235,7 +235,7 @@ class GenerationRequest(Request):
         return True
 
     def _wait_for_mask(self, engine: EngineParts) -> bool:
-        """Sits steps out if the grammar's mask is not ready, since no step waits for one request. Returns whether."""
+        """Returns whether the grammar's mask is still being computed. If so, the request sits steps out until then."""
         if mask := self.sampler.pending_mask():
             mask.add_done_callback(lambda _: engine.wake(self))
         self.is_waiting = mask is not None

@@ -88,8 +88,9 @@ class Scorer:
         def measure(start: int, rows: Rows) -> None:
             for row, following in zip(rows, ids[start + 1 : start + 1 + len(rows)], strict=False):
                 if output is Output.LOGPROBS:
-                    logprobs.append(Logprobs.from_device(row, num_top))
-                    greedy.append(Logprobs.from_device(row, 1).top[0][0] == following)
+                    own = Logprobs.from_device(row, max(1, num_top))
+                    logprobs.append(Logprobs(own.chosen, own.top[:num_top]))
+                    greedy.append(own.top[0][0] == following)
                 else:
                     logprobs.append(logprobs_of(row, following, num_top, self._model.num_token_ids))
                     greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)

@@ -14,10 +14,6 @@ class CheckFailedError(Exception):
     """A check ran, and its result is wrong. The message has the figures."""
 
 
-class SkippedError(Exception):
-    """This machine cannot run a step. The message says why."""
-
-
 class Report:
     """Writes Markdown to a file and to the terminal. Any thread may call it."""
 
@@ -36,21 +32,23 @@ class Report:
         """The seconds since it began."""
         return time.monotonic() - self._started_at
 
+    @property
+    def has_passed(self) -> bool:
+        """Whether every step ran, and none failed."""
+        return self.counts.total() == self.counts["ok"]
+
     def write(self, text: str) -> None:
         """Adds a line."""
         with self._lock, self._path.open("a", encoding="utf-8") as file:
             print(text, file=file)
             print(text, flush=True)
 
-    def step(self, name: str, work: Callable[..., object], *arguments: object) -> bool:
-        """Records what `work` returns or raises, and returns whether it succeeded."""
-        started_at = time.monotonic()
+    def step(self, name: str, work: Callable[..., object], *arguments: object) -> None:
+        """Records what `work` returns or raises."""
+        started_at, outcome, detail = time.monotonic(), "skipped", "out of time; see --minutes"
         try:
-            if started_at > self._deadline:
-                raise SkippedError("out of time; see --minutes")
-            outcome, detail = "ok", str(work(*arguments) or "")
-        except SkippedError as error:
-            outcome, detail = "skipped", str(error)
+            if started_at <= self._deadline:
+                outcome, detail = "ok", str(work(*arguments) or "")
         except CheckFailedError as error:
             outcome, detail = "FAILED", str(error)
         except Exception:
@@ -60,4 +58,3 @@ class Report:
         self.write(f"- {outcome}: {name} ({time.monotonic() - started_at:.0f} s){body}")
         with self._lock:
             self.counts[outcome] += 1
-        return outcome == "ok"

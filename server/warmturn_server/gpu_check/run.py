@@ -1,4 +1,4 @@
-"""The steps of the GPU check, in order: speed, then every architecture and precision against the CPU, then sessions."""
+"""The steps of the GPU check, in order: speed, then sampling and sessions, then logits against the CPU's."""
 
 import platform
 from collections.abc import Callable
@@ -17,6 +17,10 @@ from warmturn_server.runtime.devices import GpuInfo, default_threads
 
 _PACKAGES = "warmturn", "onnxruntime-gpu", "triton", "nvidia-cublas", "nvidia-cudnn-cu13", "grpcio"
 _KINDS_OF_CACHE = "llama", "lfm2", "qwen3_5", "gemma4"
+_CACHE_OPTIONS = {"defaults": [], "no graphs": ["--no-cuda-graphs"], "dense": ["--kv-cache", "dense"]}
+# Attention is split over the GPU only for long caches, and matmuls change kernels with the batch.
+WIDE_CASES = {"long caches": "2700,2690,600", "a batch of 24": ",".join(map(str, range(20, 44)))}
+_TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 1024}
 _GIB = 1 << 30
 
 
@@ -26,6 +30,7 @@ class GpuCheck:
     def __init__(self, report: Report, gpu: GpuInfo, scratch: Path, *, is_quick: bool) -> None:
         self._report, self._gpu, self._scratch, self._is_quick = report, gpu, scratch, is_quick
         self._free_bytes, self._data_dir = free_gpu_memory(), scratch / "data"
+        self._shape = "tiny" if is_quick else "llama-8b" if self._free_bytes > 20 * _GIB else "llama-1b"
         lacking = {Precision.BF16: not gpu.has_bf16, Precision.FP8: not gpu.has_fp8}
         self._precisions = (
             [Precision.FP16] if is_quick else [own for own in PRECISIONS[Device.CUDA] if not lacking.get(own)]
@@ -42,7 +47,7 @@ class GpuCheck:
             f"{gpu.name}, compute capability {'.'.join(map(str, gpu.capability))}, "
             f"{self._free_bytes / _GIB:.1f} GiB free, driver for CUDA {gpu.driver_version / 1000:.1f}"
         )
-        model = model or ("tiny" if self._is_quick else "llama-8b" if self._free_bytes > 20 * _GIB else "llama-1b")
+        model = model or self._shape
         report.write(f"\n## Speed of {model}\n")
         for precision in (self._precisions[0], *{Precision.FP8} & {*self._precisions}):
             report.step(f"{precision}: all rows", self._measure, model, precision)
@@ -74,24 +79,33 @@ class GpuCheck:
 
             submit("sampling", self._check_sampling)
             for family in (family for family in _KINDS_OF_CACHE if family in families):
-                submit(f"warm equals cold, {family}", self._check_sessions, family)
+                for label in _CACHE_OPTIONS:
+                    submit(f"warm equals cold, {family}, {label}", self._check_sessions, family, label)
             for precision in self._precisions:
+                for case, lengths in WIDE_CASES.items():
+                    name, wide = f"{self._shape} widths in {precision}, {case}", {**SHAPES[self._shape], **_TWO_LAYERS}
+                    submit(name, self._check_logits, case, wide, precision, "--lengths", lengths)
                 for family in families:
                     if not (family.startswith("gemma") and precision is Precision.FP16):
-                        submit(f"{family} in {precision}", self._check_logits, family, precision)
+                        submit(f"{family} in {precision}", self._check_logits, family, FAMILIES[family], precision)
 
-    def _check_logits(self, family: str, precision: Precision) -> str:
-        model = self._compile(family, FAMILIES[family], precision)
-        return run_module("warmturn_server", "check", "--model", model, "--threads", 2, "--data-dir", self._data_dir)
+    def _check_logits(self, name: str, settings: Settings, precision: Precision, *options: str) -> str:
+        model = self._compile(name, settings, precision)
+        return run_module(
+            "warmturn_server", "check", "--model", model, "--threads", 2, "--data-dir", self._data_dir, *options
+        )
 
     def _check_sampling(self) -> str:
-        model = self._compile("vocabulary", {**SHAPES["tiny"], "vocab_size": 128_256}, Precision.FP16)
-        return sessions.sampling_matches_the_logits("--model", model, "--threads", 1, "--data-dir", self._data_dir)
+        settings = {**SHAPES["tiny"], "vocab_size": 128_256}
+        reference = compile_model(settings, Target(Device.CPU, Precision.FP32), self._scratch / "vocabulary")
+        model = self._compile("vocabulary", settings, Precision.FP16)
+        return sessions.sampling_matches_the_cpu(model, reference, "--threads", 1, "--data-dir", self._data_dir)
 
-    def _check_sessions(self, family: str) -> str:
+    def _check_sessions(self, family: str, label: str) -> str:
         precision = Precision.BF16 if family.startswith("gemma") else Precision.FP16
-        model = self._compile(f"{family}-sessions", FAMILIES[family], precision)
-        return sessions.warm_equals_cold(model, "--threads", 1, "--data-dir", self._data_dir)
+        model = self._compile(f"{family}-{label}", FAMILIES[family], precision)
+        options = "--threads", 1, "--data-dir", self._data_dir, *_CACHE_OPTIONS[label]
+        return sessions.warm_equals_cold(model, *options, load=sessions.BRIEF if self._is_quick else sessions.FULL)
 
     def _compile(self, name: str, settings: Settings, precision: Precision) -> Path:
         return compile_model(settings, Target(Device.CUDA, precision), self._scratch / f"{name}-{precision}")

@@ -4,7 +4,6 @@ import logging
 import sys
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 
@@ -13,33 +12,28 @@ from warmturn_server.models.compiled_model import LAYERS_GRAPH, CompiledModel, D
 from warmturn_server.models.compiler import nodes
 from warmturn_server.models.sources import ModelChoice
 from warmturn_server.runtime.cuda.card_limits import CardLimits
-from warmturn_server.runtime.cuda.runner import GpuRunner
+from warmturn_server.runtime.cuda.runner import GpuRunner, TimedStep
 from warmturn_server.startup.kv_budgets import KvMemory
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 
-
-class Step(NamedTuple):
-    """Sequences that have `past` tokens, and get `counts` more."""
-
-    name: str
-    counts: tuple[int, ...]
-    past: int
-
-
-STEPS = (
-    Step("1 stream at 128", (1,), 128),
-    Step("1 stream at 12,000", (1,), 12_000),
-    Step("64 streams at 1,024", (1,) * 64, 1024),
-    Step("256 streams at 256", (1,) * 256, 256),
-    Step("63 streams at 1,024, and a prompt of 80", (1,) * 63 + (80,), 1024),
-    Step("a prompt of 2,048", (2048,), 0),
-    Step("a prompt of 2,048 after 12,000", (2048,), 12_000),
-)
+STEPS = {
+    "1 stream at 128": TimedStep((1,), 128),
+    "1 stream at 12,000": TimedStep((1,), 12_000),
+    "64 streams at 1,024": TimedStep((1,) * 64, 1024),
+    "256 streams at 256": TimedStep((1,) * 256, 256),
+    "63 streams at 1,024, and a prompt of 80": TimedStep((1,) * 63 + (80,), 1024),
+    "a prompt of 2,048": TimedStep((2048,), 0),
+    "a prompt of 2,048 after 12,000": TimedStep((2048,), 12_000),
+}
 
 
-def least_seconds(model: CompiledModel, kv_type: FloatType, step: Step, card: CardLimits) -> float:
+def read_graph(model: CompiledModel) -> onnx.GraphProto:
+    """Returns a model's whole nodes, without their weights."""
+    return onnx.load(model.folder / LAYERS_GRAPH, load_external_data=False).graph
+
+
+def least_seconds(graph: onnx.GraphProto, kv_type: FloatType, step: TimedStep, card: CardLimits) -> float:
     """Returns the time to read each layer's weights and cache, or to do its arithmetic where that takes longer."""
-    graph = onnx.load(model.folder / LAYERS_GRAPH, load_external_data=False).graph
     sizes = {
         own.name: prod(own.dims) * onnx.helper.tensor_dtype_to_np_dtype(own.data_type).itemsize
         for own in graph.initializer
@@ -79,12 +73,13 @@ def _main(data_dir: str, model: str, precision: str, quick: str = "") -> None:
     runner, compiled = served.runner, served.compiled
     if not (isinstance(runner, GpuRunner) and isinstance(compiled, CompiledModel) and compiled.has_whole_nodes):
         raise StartupError("only a checkpoint, or a folder that this release compiled, can be timed")
-    for step in STEPS:
+    graph = read_graph(compiled)
+    for name, step in STEPS.items():
         fits = len(step.counts) <= served.batch_limits.max_batch and step.past + max(step.counts) <= runner.max_length
         if fits and len(step.counts) * step.past + sum(step.counts) <= runner.capacity:
-            seconds = served.thread.submit(runner.time_step, step.counts, step.past).result()
-            least = least_seconds(compiled, served.kv_type, step, card)
-            print(f"{step.name}: {1e3 * seconds:.2f} ms; the card's limit is {1e3 * least:.2f} ({least / seconds:.0%})")
+            seconds = served.thread.submit(runner.time_step, step).result()
+            least = least_seconds(graph, served.kv_type, step, card)
+            print(f"{name}: {1e3 * seconds:.2f} ms; the card's limit is {1e3 * least:.2f} ({least / seconds:.0%})")
 
 
 if __name__ == "__main__":

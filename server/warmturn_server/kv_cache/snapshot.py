@@ -1,13 +1,12 @@
 """A snapshot is a cache copied off its device. This also has its binary format in exports."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
-from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.batch import MAX_CHECKPOINTS, Bytes, SequenceCache
 from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.prompt import Images, Prompt
@@ -99,13 +98,13 @@ class SnapshotFormat:
     signature: str  # equal only where snapshots mean the same
     block_size: int
     block_bytes: int
-    kv_type: FloatType
+    are_finite: Callable[[Bytes], bool]  # of saved blocks
     group: LayerGroup = field(default_factory=LayerGroup)  # whose rows the states are
 
     @classmethod
     def of(cls, runner: Runner) -> "SnapshotFormat":
         """Returns the format of a runner's snapshots."""
-        return cls(runner.signature, runner.block_size, runner.saved_block_bytes, runner.kv_type, runner.group)
+        return cls(runner.signature, runner.block_size, runner.saved_block_bytes, runner.are_finite, runner.group)
 
     def largest_size(self, num_tokens: int) -> int:
         """Returns a bound on the encoded size."""
@@ -158,13 +157,10 @@ class SnapshotFormat:
         return self.group.resumable(snapshot.states, length) == length
 
     def is_finite(self, snapshot: Snapshot) -> bool:
-        """Returns whether the snapshot is free of NaN and infinity, which ONNX Runtime's attention would spread.
-
-        An fp8 cache passes as it is. Only our attention takes one, and that reads nothing of other sequences.
-        """
-        rows = [(row, self.kv_type) for row in snapshot.chunks.values()]
-        rows += [(row, self.group.float_type) for row in snapshot.states.values()]
-        return all(np.isfinite(row.view(float_type.dtype)).all() for row, float_type in rows)
+        """Returns whether the snapshot is free of NaN and infinity, which attention would spread."""
+        pools = self.group.pools
+        has_finite_states = not pools or all(pools.are_finite(row[np.newaxis]) for row in snapshot.states.values())
+        return has_finite_states and all(map(self.are_finite, snapshot.chunks.values()))
 
     def _data_size(self, num_tokens: int, num_states: int) -> int:
         return -(-num_tokens // self.block_size) * self.block_bytes + num_states * self.group.row_bytes

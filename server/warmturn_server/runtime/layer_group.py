@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.runtime.batch import Bytes, Inputs, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.pools import Pools
 
@@ -25,7 +24,6 @@ class LayerGroup:
     """
 
     pools: Pools | None = None
-    float_type = FloatType.FP32
     num_rows = row_bytes = 0
     most_tokens = sys.maxsize  # that the other layers may hold beside it
     tokens_per_saved_row: int | None = None  # a bound on how closely a cache's keys follow each other, if it has many

@@ -35,6 +35,9 @@ class PagedRunner(Runner):
     def copy_block(self, source: int, target: int) -> None:
         self._pools.copy(source, target)
 
+    def are_finite(self, rows: Bytes) -> bool:
+        return self._pools.are_finite(rows)
+
     def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         inputs, spans = self._inputs(batch)
         outputs = frozenset([scheduled.output for scheduled in batch])

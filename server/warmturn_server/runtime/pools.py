@@ -21,7 +21,7 @@ class Pools:
     def __init__(
         self, memory: CacheMemory, num_rows: int, row_shapes: Mapping[str, Sequence[int]], float_type: FloatType
     ) -> None:
-        self._memory = memory
+        self._memory, self._float_type = memory, float_type
         self.tensors = {name: memory.zeros([num_rows, *shape], float_type) for name, shape in row_shapes.items()}
         self._widths = [prod(shape) * float_type.dtype.itemsize for shape in row_shapes.values()]
         self.row_bytes = sum(self._widths)
@@ -72,6 +72,13 @@ class Pools:
         for name, (tensor, part) in zip(self.tensors, self.parts(row[np.newaxis]), strict=True):
             token_axis = 0 if self._memory.device is Device.CUDA else 2 if name.endswith(".key") else 1
             np.moveaxis(part[0].reshape(*tensor.shape()[1:], -1), token_axis, 0)[first:] = 0
+
+    def are_finite(self, rows: Bytes) -> bool:
+        """Returns whether rows on the host hold no NaN or infinity. In an fp8 cache, only the scales could."""
+        return all(
+            np.isfinite(part.view((FloatType.BF16 if name.endswith(".scales") else self._float_type).dtype)).all()
+            for name, (_, part) in zip(self.tensors, self.parts(rows), strict=True)
+        )
 
     def parts(self, rows: Bytes) -> Iterator[tuple[ort.OrtValue, Bytes]]:
         """Yields each pool with its columns of `rows`."""

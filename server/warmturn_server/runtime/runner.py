@@ -111,6 +111,10 @@ class Runner(ABC):
         self._write(cache, positions, rows)
         self.group.load(cache, states, positions)
 
+    def are_finite(self, rows: Bytes) -> bool:
+        """Returns whether blocks that `read` gave hold no NaN or infinity. Any thread may call it."""
+        return bool(np.isfinite(rows.view(self.kv_type.dtype)).all())
+
     @abstractmethod
     def shrink(self, cache: SequenceCache) -> None:
         """Frees the memory of blocks that `cache` no longer owns."""

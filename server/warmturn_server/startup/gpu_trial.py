@@ -16,7 +16,7 @@ from warmturn_server.models.compiled_model import CompiledModel, FloatType, Layo
 from warmturn_server.models.compiler import excerpt, nodes
 from warmturn_server.runtime.batch import Logits
 from warmturn_server.runtime.cuda.kernels import Kernel
-from warmturn_server.runtime.cuda.runner import GpuRunner
+from warmturn_server.runtime.cuda.runner import GpuRunner, TimedStep
 from warmturn_server.runtime.devices import find_gpu
 from warmturn_server.startup import device_check
 from warmturn_server.startup.device_check import DeviceCheck, NoReferenceError, Setup
@@ -27,22 +27,13 @@ _LONGEST_SECONDS = 300  # after which a kernel is taken to hang
 STEP_ENDS = (260, 520, 780, 1040, 1080, 1081, 1082), (254, 255, 256, 257, 262, 263, 264), (20, 21, 22, 23, 24, 25)
 # Of a step's outputs, relative to their size. Rounding costs a fifth of these, and a wrong kernel about 1.
 _MAX_ERROR, _MAX_FP8_ERROR = 0.05, 0.25
-
-
-class TimedStep(NamedTuple):
-    """Sequences that have `past` tokens and get `counts` more, and how often such a step occurs."""
-
-    counts: tuple[int, ...]
-    past: int
-    frequency: int
-
-
-TIMED_STEPS = (
-    TimedStep((1,), 8192, 8),
-    TimedStep((1,) * 32, 2048, 16),
-    TimedStep((1,) * 31 + (128,), 2048, 4),
-    TimedStep((2048,), 0, 1),
-)
+# With how often each occurs in a chat.
+_TIMED_STEPS = {
+    TimedStep((1,), 8192): 8,
+    TimedStep((1,) * 32, 2048): 16,
+    TimedStep((1,) * 31 + (128,), 2048): 4,
+    TimedStep((2048,), 0): 1,
+}
 
 
 class Verdict(NamedTuple):
@@ -101,7 +92,7 @@ class Trial:
         layout, kv_type, options = setup
         lengths = [len(sequence) for sequence in _sequences(model)]
         kv_bytes = device_check.kv_bytes_for(model, kv_type, lengths)
-        kv_bytes += max(len(step.counts) * (step.past + 256) for step in TIMED_STEPS) * model.bytes_per_token(kv_type)
+        kv_bytes += max(len(step.counts) * (step.past + 256) for step in _TIMED_STEPS) * model.bytes_per_token(kv_type)
         # Our graphs need room for all rows of a prompt. The runtime's have no prompts, and cuDNN's are slow to build.
         max_batch = 256 if options and Kernel.ATTENTION in options.kernels else 32
         own = options and replace(options, num_token_ids=model.shape.vocab_size, max_batch=max_batch)
@@ -121,9 +112,9 @@ class Trial:
         if not device_check.samples_like_the_host(model.target.device, options.num_token_ids):
             return Verdict("the device samples wrong tokens")
         seconds = 0.0
-        for counts, past, frequency in TIMED_STEPS:
-            fitting = [min(count, runner.max_length) for count in counts]
-            seconds += frequency * runner.time_step(fitting, min(past, runner.max_length - max(fitting)))
+        for (counts, past), frequency in _TIMED_STEPS.items():
+            fitting = tuple(min(count, runner.max_length) for count in counts)
+            seconds += frequency * runner.time_step(TimedStep(fitting, min(past, runner.max_length - max(fitting))))
         return Verdict(seconds=seconds)
 
     def _reference(self, whole: CompiledModel) -> tuple[excerpt.Excerpt, list[Logits]]:

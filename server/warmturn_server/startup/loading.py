@@ -163,7 +163,7 @@ class ModelLoader:
         )
         return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits, proposer, thread)
 
-    def check(self, lengths: Sequence[int] = device_check.FULL_LENGTHS) -> list[device_check.Comparison]:
+    def check(self, lengths: Sequence[int]) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
         # Where the paged layout cannot run, `choose_layout` says so and gives dense.
         layouts = list(dict.fromkeys([self._choose_layout(None), Layout.DENSE]))

@@ -27,7 +27,7 @@ class PooledGroup(LayerGroup, ABC):
         self, memory: CacheMemory, num_rows: int, shapes: Mapping[str, Sequence[int]], kind: FloatType
     ) -> None:
         self.pools = Pools(memory, num_rows, shapes, kind)
-        self.num_rows, self.row_bytes, self.float_type = num_rows, self.pools.row_bytes, kind
+        self.num_rows, self.row_bytes = num_rows, self.pools.row_bytes
         self.free_rows = list(range(num_rows - 1, ZEROS, -1))
         self.held: dict[SequenceCache, dict[int, int]] = {}  # rows by key
         self._ref_counts = [0] * num_rows

@@ -41,7 +41,7 @@ class Excerpt(NamedTuple):
 def write(model: CompiledModel, folder: Path) -> Excerpt:
     """Writes a model's excerpt into a folder."""
     compiled = onnx.load(model.folder / LAYERS_GRAPH, load_external_data=False).graph
-    tensors, chosen = {tensor.name: tensor for tensor in compiled.initializer}, list(_one_of_each_form(model, compiled))
+    tensors, chosen = {tensor.name: tensor for tensor in compiled.initializer}, list(_one_of_each_form(compiled))
     length, specs = min(model.shape.context_length, _LONGEST_CONTEXT), list(map(_cache_spec, chosen))
     by_layer = [spec or RecurrentSpec(1, 0) for spec in specs]  # the others keep nothing
     windowed = window_group(by_layer, length)
@@ -55,7 +55,7 @@ def write(model: CompiledModel, folder: Path) -> Excerpt:
     return Excerpt(replace(model, folder=folder, shape=shape), chosen)
 
 
-def _one_of_each_form(model: CompiledModel, compiled: onnx.GraphProto) -> Iterator[nodes.Node]:
+def _one_of_each_form(compiled: onnx.GraphProto) -> Iterator[nodes.Node]:
     def of_matrix(matrix: nodes.Matrix) -> object:
         return matrix.width, matrix.columns, matrix.packing, bool(matrix.bias)
 

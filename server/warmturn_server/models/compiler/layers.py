@@ -296,7 +296,8 @@ class Layers:
         return nodes.add(graph, nodes.GatedLinear(graph.fresh_name("gated"), x, gates, values, gate))
 
     def _precision(self, is_qkv: bool) -> Precision | None:
-        """Queries, keys and values take a tenth of the weights, and would cause over a third of fp8's error."""
+        """Returns the precision to round a matrix to, or None to leave it in 16 bits."""
+        # Queries, keys and values take a tenth of the weights, and would cause over a third of fp8's error.
         stays_whole = is_qkv and self._target.precision is Precision.FP8 and not self.checkpoint.is_fp8
         return None if stays_whole else self._target.precision
 

@@ -25,11 +25,11 @@ _PROMPTS_IN_A_GRAPH = 8
 
 
 class Room(NamedTuple):
-    """The rows of `decode_work` and `prompt_work` in a CUDA graph, and how many of those may be whole prompt tiles."""
+    """The fixed sizes of attention's work lists in one CUDA graph. Each row is the work of one thread block."""
 
     decode_rows: int
     prompt_rows: int
-    prompt_tiles: int
+    prompt_tiles: int  # of `prompt_rows`, those for tiles of tokens. The rest are for further splits of their caches
 
     @classmethod
     def of(cls, num_tokens: int, has_prompts: bool, max_length: int) -> "Room":

@@ -1,7 +1,5 @@
 """Measures the most that a GPU can copy and multiply."""
 
-import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +9,6 @@ from warmturn_server.models.compiler.graph import Graph
 from warmturn_server.runtime.cuda.streams import compute_stream
 from warmturn_server.runtime.memory import CacheMemory
 from warmturn_server.runtime.providers import launch_options, open_small_session
-
-_ROUNDS = 20
 
 
 class CardLimits(NamedTuple):
@@ -35,17 +31,7 @@ class CardLimits(NamedTuple):
         session = open_small_session(graph.serialize(), Device.CUDA, stream)
         memory.bind(binding := session.io_binding(), x, "x")
         memory.bind(binding, y, as_output="y")
-
-        def seconds(work: Callable[[], object]) -> float:
-            work()
-            stream.wait()
-            started_at = time.perf_counter()
-            for _ in range(_ROUNDS):
-                work()
-            stream.wait()
-            return (time.perf_counter() - started_at) / _ROUNDS
-
         num_bytes = x.tensor_size_in_bytes()
-        copy_seconds = seconds(lambda: stream.copy(y.data_ptr(), x.data_ptr(), num_bytes))
-        matmul_seconds = seconds(lambda: session.run_with_iobinding(binding, launch_options()))
+        copy_seconds = stream.time(lambda: stream.copy(y.data_ptr(), x.data_ptr(), num_bytes))
+        matmul_seconds = stream.time(lambda: session.run_with_iobinding(binding, launch_options()))
         return cls(2 * num_bytes / copy_seconds, 2 * size**3 / matmul_seconds)

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -51,6 +52,13 @@ class GpuOptions:
         """Returns what it adds to the name of a layout."""
         names = [*["CUDA graphs"] * self.cuda_graphs, *sorted(self.kernels)]
         return f" with {', '.join(names)}" if names else ""
+
+
+class TimedStep(NamedTuple):
+    """A made-up step: sequences that have `past` tokens, and get `counts` more."""
+
+    counts: tuple[int, ...]
+    past: int
 
 
 class GpuRunner(PagedRunner):
@@ -138,26 +146,17 @@ class GpuRunner(PagedRunner):
             self._stream.wait()
         self._is_trial = False
 
-    def time_step(self, counts: Sequence[int], past: int, rounds: int = 10) -> float:
-        """Returns the device's seconds for the model's part of a step. Sequences of `past` tokens get `counts` more.
-
-        No cache may hold tokens yet.
-        """
-        batch, blocks = [self._made_up(past, count, 1) for count in counts], itertools.cycle(range(self.num_blocks))
+    def time_step(self, step: TimedStep, rounds: int = 10) -> float:
+        """Returns the device's seconds for the model's part of a step. No cache may hold tokens yet."""
+        batch = [self._made_up(step.past, count, 1) for count in step.counts]
+        blocks = itertools.cycle(range(self.num_blocks))
         for scheduled in batch:  # of their own, or they would be read from the GPU's cache
             scheduled.cache.blocks = list(itertools.islice(blocks, len(scheduled.cache.blocks)))
         shape, self._is_trial = self._graph_for(batch), True
         self._launch_model(batch, shape, 0)
         graph_id, binding = self._graphs[shape] if shape else (NO_GRAPH, self._eager_binding)
-        self._is_trial, times = False, []
-        for _ in range(3):
-            self._stream.wait()
-            started_at = time.perf_counter()
-            for _ in range(rounds):
-                self._ort_model.launch(binding, graph_id)
-            self._stream.wait()
-            times.append((time.perf_counter() - started_at) / rounds)
-        return min(times)
+        self._is_trial = False
+        return self._stream.time(lambda: self._ort_model.launch(binding, graph_id), rounds)
 
     def _made_up(self, past: int, count: int, num_rows: int) -> ScheduledTokens:
         cache = SequenceCache(Prompt([0] * past), [0] * self.blocks_for(past + count))  # all in one block

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,18 @@ class Stream:
     def pinned(self, size: int) -> Bytes:
         """Allocates host memory that the device can copy to and from while the host does other work."""
         return np.empty(size, np.uint8)
+
+    def time(self, queue_work: Callable[[], object], rounds: int = 10) -> float:
+        """Returns the seconds that the device takes for some work, as the best of three means."""
+        times = []
+        for _ in range(3):
+            self.wait()
+            started_at = time.perf_counter()
+            for _ in range(rounds):
+                queue_work()
+            self.wait()
+            times.append((time.perf_counter() - started_at) / rounds)
+        return min(times)
 
 
 class _CudaStream(Stream):

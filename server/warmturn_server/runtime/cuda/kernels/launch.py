@@ -113,10 +113,11 @@ def add_node(graph: Graph, results: Sequence[Result], launches: Sequence[Launch]
                 fields += tensors.index(item.name), *(item[1:] if isinstance(item, Size) else (-1, 1))
         return fields
 
-    records = []
+    records, variants = [], list(dict.fromkeys(launch.variant for launch in launches))
     with ThreadPoolExecutor() as compilers:
-        loaded = list(compilers.map(_load, [launch.variant for launch in launches]))
-    for launch, (function, shared_bytes) in zip(launches, loaded, strict=True):
+        loaded = dict(zip(variants, compilers.map(_load, variants), strict=True))
+    for launch in launches:
+        function, shared_bytes = loaded[launch.variant]
         arguments = [value for value in launch.arguments.values() if value]
         header = function, launch.warps * _WARP_THREADS, shared_bytes, launch.rows.start, launch.rows.stop - 1
         unused = [0] * (_MAX_TENSORS - len(arguments))
