@@ -2,13 +2,11 @@
 
 import inspect
 import json.decoder
-import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.bench.quality import gguf_logits, sample_ids
@@ -23,6 +21,7 @@ from tests.support.logits import (
     reference_tokenizer,
     runner_for,
 )
+from tests.support.processes import peak_mb
 from tests.support.schemas import count_valid_samples
 from tests.support.server import Server
 from warmturn import FinishReason
@@ -128,13 +127,11 @@ def test_scoring_never_holds_all_logits(serve, real_model, data_dir, length):
     compile_model(real_model, data_dir, "int8")
     server = serve(model=real_model)
     token_ids = (server.client.tokenize(inspect.getsource(json.decoder)) * 3)[:length]
-    process = Path(f"/proc/{server.process.pid}")
-    before = psutil.Process(server.process.pid).memory_info().rss
-    (process / "clear_refs").write_text("5")  # resets the high-water mark
+    before = peak_mb(server, reset=True)
     assert sum(len(token.logits) for token in server.client.logits(token_ids)) == length * 49152
-    extra = int(re.search(r"VmHWM:\s*(\d+) kB", (process / "status").read_text())[1]) * 1024 - before
-    print(f"{length} tokens: {extra / 1e6:.0f} MB extra")
-    assert extra < 300e6
+    extra = peak_mb(server) - before
+    print(f"{length} tokens: {extra:.0f} MB extra")
+    assert extra < 300
 
 
 @pytest.fixture(scope="module", params=["prose", pytest.param("code", marks=pytest.mark.full)])

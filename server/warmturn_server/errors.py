@@ -82,6 +82,9 @@ class RequestError(Exception):
         self.metadata = {key: str(value) for key, value in metadata.items()}
         self.retry_seconds: float | None = _RETRY_SECONDS.get(reason)  # None where waiting would not help
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return RequestError, (self.reason, str(self)), {"metadata": self.metadata, "retry_seconds": self.retry_seconds}
+
 
 def invalid(field: str, problem: str) -> RequestError:
     """Returns the error for a bad request field. `problem` continues a sentence that starts with the field."""

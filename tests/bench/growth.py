@@ -2,9 +2,8 @@
 
 import statistics
 
-import psutil
-
 from tests.support.models import letters_only, write_tiny_model
+from tests.support.processes import resident_mb
 from tests.support.server import Server
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
@@ -14,11 +13,11 @@ KV_BYTES_PER_TOKEN = 4 * 2 * 2 * 64 * 2
 def costs(model, scratch, threads, num_sessions, length):
     """Milliseconds for a token and for a turn's first, and the bytes of memory for each cached token."""
     with Server(model, scratch, "--threads", threads, "--no-prefix-sharing") as server:
-        client, process = server.client, psutil.Process(server.process.pid)
+        client = server.client
         client.create_session(system_prompt="x" * 600).generate("Hi", **letters_only(9)).result()
-        before = process.memory_info().rss
+        before = 1e6 * resident_mb(server)
         sessions = [client.create_session(system_prompt="x" * length) for _ in range(num_sessions)]
-        memory = (process.memory_info().rss - before) / (num_sessions * length)
+        memory = (1e6 * resident_mb(server) - before) / (num_sessions * length)
         finishes = [session.generate("Hi", **letters_only(32)).result().finish for session in (sessions * 9)[:9]]
     per_token = statistics.median(1e3 / finish.tokens_per_second for finish in finishes)
     return per_token, statistics.median(1e3 * (f.timings.queue + f.timings.prefill) for f in finishes), memory

@@ -9,17 +9,17 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
-import psutil
 
 import warmturn
 from tests.bench.heavy_callers import CALLERS
 from tests.support.heavy import connect, credentials, long_export, with_descriptors, write_keys
 from tests.support.models import letters_only, write_tiny_model
+from tests.support.processes import cpu_seconds, resident_mb
 from tests.support.server import HTTP, SERVER, Server
 
 SECONDS = 20
@@ -35,21 +35,11 @@ class Sample(NamedTuple):
     peak_mb: float
 
 
-def resident_mb(process):
-    """With that of its children, which compile grammars."""
-    total = process.memory_info().rss
-    for child in process.children():
-        with suppress(psutil.Error):
-            if child.cmdline() != process.cmdline():  # until it execs, it shows its parent's memory
-                total += child.memory_info().rss
-    return total / 1e6
-
-
 def watch_quiet_tenant(server, client, seconds):
     """One thread chats, and another makes a small call every 10 ms, over gRPC and HTTP. Past the cap on memory, the
     server is killed.
     """
-    over, failures, process = threading.Event(), [], psutil.Process(server.process.pid)
+    over, failures = threading.Event(), []
     session, small = client.create_session(), client.create_session()
 
     def chat():
@@ -87,7 +77,7 @@ def watch_quiet_tenant(server, client, seconds):
         count, latencies, started_at, peak = pool.submit(chat), pool.submit(call), time.monotonic(), 0
         try:
             while (elapsed := time.monotonic() - started_at) < seconds:
-                if (peak := max(peak, resident_mb(process))) > MEMORY_CAP_MB:
+                if (peak := max(peak, resident_mb(server))) > MEMORY_CAP_MB:
                     server.kill()
                     raise RuntimeError(f"the server passed the cap of {MEMORY_CAP_MB} MB")
                 time.sleep(0.1)
@@ -160,13 +150,13 @@ def turn_cost(scratch, *options):
     if not model.exists():  # the less that the model costs, the more the transcript shows
         write_tiny_model(model, max_position_embeddings=2048)
     with Server(model, scratch, "--threads", 1, *options) as server:
-        process, costs = psutil.Process(server.process.pid), {600: [], 300_000: []}
+        costs = {600: [], 300_000: []}
         sessions = {n: server.client.import_session(long_export(n), session_id=f"turns-{n}") for n in costs}
         for count in [*costs] * 5:
-            before = sum(process.cpu_times()[:2])
+            before = cpu_seconds(server)
             for _ in range(100):
                 sessions[count].generate("Hi", **letters_only(2)).result()
-            costs[count].append(10 * (sum(process.cpu_times()[:2]) - before))
+            costs[count].append(10 * (cpu_seconds(server) - before))
     short, long = map(statistics.median, costs.values())
     print(f"\nCPU for a turn: {short:.1f} ms at 600 messages, {long:.1f} ms at 300,000: {long / short:.2f} times")
     return long / short

@@ -1,9 +1,8 @@
 """The server's peak resident memory, from a first start with its compile until the KV pool has overflowed."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from tests.support import processes
 from tests.support.server import Server
 from warmturn_server.startup.device_check import SAMPLE_TEXT
 
@@ -22,9 +21,8 @@ def measure(checkpoint, scratch, options):
         with ThreadPoolExecutor(16) as pool:
             tokens = sum(pool.map(converse, range(16)))
         capacity = server.client.get_model().kv_capacity_tokens
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        peak_mb = processes.peak_mb(server)
     if tokens <= capacity:
         raise RuntimeError(f"{tokens} tokens did not fill a pool of {capacity}")
-    peak_mb = int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 / 1e6
     print(f"\nPeak resident memory: {peak_mb:.0f} MB (limit {LIMIT_MB}), for {tokens} tokens in a pool of {capacity}")
     return peak_mb < LIMIT_MB

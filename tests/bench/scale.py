@@ -7,9 +7,8 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 
-import psutil
-
 import warmturn
+from tests.support.processes import resident_mb
 from tests.support.server import Server
 from tests.support.valkey import Valkey
 
@@ -44,9 +43,9 @@ def measure_store(checkpoint, scratch, threads, kind):
             servers[size] = server = stack.enter_context(
                 Server(checkpoint, scratch, "--threads", threads, "--store", url)
             )
-            before = psutil.Process(server.process.pid).memory_info().rss
+            before = resident_mb(server)
             ids[size] = asyncio.run(fill(server.address, size))
-            added_mb[size] = (psutil.Process(server.process.pid).memory_info().rss - before) / 1e6
+            added_mb[size] = resident_mb(server) - before
         seconds = defaultdict(lambda: defaultdict(list))
         for _ in range(300):
             for size, server in servers.items():

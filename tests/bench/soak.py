@@ -7,11 +7,10 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-import psutil
-
 import warmturn
 from tests.support.metrics import metric
 from tests.support.models import letters_only, write_tiny_model
+from tests.support.processes import resident_mb
 from tests.support.programs import eventually, free_port
 from tests.support.server import Server
 
@@ -54,10 +53,10 @@ async def converse(address, number, ends_at, counts):
 
 
 async def run(server, seconds):
-    process, ends_at, counts, samples = psutil.Process(server.process.pid), time.monotonic() + seconds, Counter(), []
+    ends_at, counts, samples = time.monotonic() + seconds, Counter(), []
     load = asyncio.gather(*(converse(server.address, number, ends_at, counts) for number in range(NUM_CLIENTS)))
     while not (await asyncio.wait([load], timeout=seconds / 200))[0]:
-        samples.append(process.memory_info().rss / 1e6)
+        samples.append(resident_mb(server))
     await load
     return counts, samples
 

@@ -341,7 +341,7 @@ def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
     engine = new_engine(blocks=4, tiers=Tiers(HostTier(16 * 512 * 4)))  # each holds two of these caches
     for key in range(5):
         finish(engine, Caller(engine, str(key), prompt(key, 32), max_tokens=0))
-    load = engine.stats.load()
+    load = engine.load()
     assert (load.num_evictions, load.num_dropped_caches) == ({"device": 3, "host": 2, "disk": 0}, 2)
     finish(engine, *(Caller(engine, key, prompt(key, 30), 10) for key in range(2)))
     assert engine.stats.num_preemptions == 1

@@ -185,14 +185,15 @@ def test_a_gpu_scores_tokens_as_the_host_does(tiny_model, data_dir):
     model, token_ids, results = compile_model(tiny_model, data_dir), prompt(0, 150), {}
     engine = Engine(runner_for(model, gpu_options=GpuOptions(NUM_TOKENS)), BatchLimits(prefill_chunk=100), NUM_TOKENS)
     for output in (Output.LOGITS, Output.LOGPROBS):
-        results[output] = np.empty((120, engine.output_widths[output]), np.float32)
-        request = ScoringRequest(
-            token_ids[:-1], CacheQuery(), output=output, rows=results[output], next_token_id=token_ids[-1]
+        request = results[output] = ScoringRequest(
+            token_ids[:-1], CacheQuery(), output=output, num_rows=120, next_token_id=token_ids[-1]
         )
         engine.submit(request, results.setdefault("errors", []).append)
     finish(engine, Caller(engine, 0, prompt(1, 9), 20, top_logprobs=2))
     assert results["errors"] == [None, None]
-    for logits, row, token_id in zip(results[Output.LOGITS], results[Output.LOGPROBS], token_ids[30:], strict=True):
+    for logits, row, token_id in zip(
+        results[Output.LOGITS].rows, results[Output.LOGPROBS].rows, token_ids[30:], strict=True
+    ):
         actual, expected = Logprobs.from_device(row, 20), logprobs_of(logits, token_id, 20, NUM_TOKENS)
         np.testing.assert_allclose(
             [actual.chosen, *np.ravel(actual.top)], [expected.chosen, *np.ravel(expected.top)], atol=1e-4

@@ -41,7 +41,7 @@ class AnyToken:
     is_active = True
 
     def forbidden(self):
-        (mask := Future()).set_result(np.zeros(served.chat.num_token_ids, bool))
+        (mask := Future()).set_result(np.zeros(loaded.served.chat.num_token_ids, bool))
         return mask
 
     def forbidden_after(self, draft):
@@ -88,16 +88,15 @@ def decode(*requests, skipped=0):
 
 
 def score(output):
-    rows = np.empty((32, engine.output_widths[output]), np.float32)
-    engine.submit(ScoringRequest([7] * 32, CacheQuery(), output=output, rows=rows), fail)
+    engine.submit(ScoringRequest([7] * 32, CacheQuery(), output=output, num_rows=32), fail)
 
 
 def take_steps():
     global engine
-    engine = Engine(served.runner, limits, served.chat.num_token_ids)
+    engine = Engine(loaded.runner, limits, loaded.served.chat.num_token_ids)
     report = {"long": decode(start(min(12_000, engine.capacity // 2)))}
     # Steps that grow are the worst case for the arena.
-    most = min(limits.max_batch, served.runner.num_blocks - 8, (served.runner.group.num_rows or sys.maxsize) // 3)
+    most = min(limits.max_batch, loaded.runner.num_blocks - 8, (loaded.runner.group.num_rows or sys.maxsize) // 3)
     for size in (1, 3, 9, 17, 40, most - 1):
         decode(*(start(4) for _ in range(min(size, most - 1))), start(8 * size))
     few = min(31, most // 2)
@@ -128,7 +127,7 @@ def take_steps():
     decode(prompt)
     for key in list(engine.caches.idle):  # the next engine could not evict their windows and states
         engine.caches.trim(key, Prompt())
-    engine = Engine(served.runner, replace(limits, max_draft=7), served.chat.num_token_ids)
+    engine = Engine(loaded.runner, replace(limits, max_draft=7), loaded.served.chat.num_token_ids)
     report["drafts"] = decode(start(9, AnyToken(), top_logprobs=20, **penalties), skipped=20)
     return report | {"streams": count, "most": most, "num_draft_tokens": engine.stats.num_draft_tokens}
 
@@ -137,13 +136,13 @@ if __name__ == "__main__":
     model, data_dir, whose, *trace_path = sys.argv[1:]
     loader = ModelLoader(ModelOptions(ModelChoice(model), Path(data_dir), Device.CUDA, threads=1))
     options = EngineOptions(None, None, KvMemory(), whose == "own", True, None, None, 1024, 0, None, KernelWish(whose))
-    served = loader.load(options)
-    limits, at_the_start = replace(served.batch_limits, paces_prefill=False), list(counters)
+    loaded = loader.load(options)
+    limits, at_the_start = replace(loaded.batch_limits, paces_prefill=False), list(counters)
     os.environ["FAKE_CUDA_TRACE"] = trace_path[0] if trace_path else os.devnull
     runtime.open_trace()
     with Path(os.environ["FAKE_CUDA_TRACE"]).open() as trace:
-        report = served.thread.submit(take_steps).result()
-    report |= {"kv_bytes": served.runner.budget_bytes, "max_batch": limits.max_batch, "kv_type": served.kv_type}
+        report = loaded.thread.submit(take_steps).result()
+    report |= {"kv_bytes": loaded.runner.budget_bytes, "max_batch": limits.max_batch, "kv_type": loaded.runner.kv_type}
     report |= {"used": at_the_start[LIVE], "growth": counters[LIVE] - at_the_start[LIVE]}
     print(
         json.dumps(

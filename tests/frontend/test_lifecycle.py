@@ -13,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import warmturn
 from tests.bench.soak import soak
+from tests.support import processes
 from tests.support.logits import compile_model
 from tests.support.metrics import http_get, metric
 from tests.support.models import TEMPLATE, letters_only
@@ -146,6 +147,36 @@ def test_a_dead_engine_ends_the_process(tiny_model, data_dir):
         with pytest.raises(warmturn.WarmturnError):
             server.client.complete("Hi").result()
         assert server.process.wait(20) == 1
+
+
+def test_the_two_processes_end_together(serve):
+    for victim in range(2):
+        pair = processes.both(server := serve())
+        next(running := server.client.complete("Hi", **letters_only(10**6)))
+        pair[victim].kill()
+        assert server.process.wait(20) == (1 if victim else -9)
+        eventually(lambda pair=pair: not pair[1].is_running() or pair[1].status() == "zombie")
+        assert ("the engine's process has ended: Killed" in server.log) == bool(victim)
+        running.cancel()
+
+
+def test_a_signal_to_both_processes_drains(serve):
+    """As a terminal and systemd send them."""
+    running = (server := serve()).client.complete("Hi", **letters_only(1500))
+    next(running)
+    for process in processes.both(server):
+        process.terminate()
+    assert (len(running.result().ids), server.process.wait(20), "Traceback" in server.log) == (1500, 0, False)
+
+
+def test_a_signal_stops_the_loading(tiny_model, data_dir, tmp_path):
+    os.mkfifo(template := tmp_path / "template.jinja")
+    server = Server(tiny_model, data_dir, "--chat-template", template)
+    with template.open("w"):  # which returns once the engine's process is reading it
+        server.process.terminate()
+        assert server.process.wait(5) == 143
+    server.stop()
+    assert "Traceback" not in server.log
 
 
 def test_a_deadline_frees_the_engine_and_a_stalled_reader_harms_no_one(serve):

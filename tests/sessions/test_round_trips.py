@@ -4,11 +4,11 @@ import asyncio
 from contextlib import nullcontext
 from unittest.mock import Mock
 
+from tests.support.linked_engine import linked
 from tests.support.logits import compile_model, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import discard
 from warmturn_server.generation.generator import Generator
@@ -29,16 +29,14 @@ def test_a_turn_takes_one_call_to_lease_and_read_and_one_to_commit(tiny_model, d
     request = TurnRequest((Message(Role.USER, "Hi"),), Settings(max_tokens=2))
 
     async def scenario():
-        thread = EngineThread(Engine(runner_for(model), BatchLimits(), NUM_TOKENS))
-        generator = Generator(ChatModel(tiny_model, model.shape), thread, Limits(max_stored_bytes_of=lambda _: 10**6))
-        try:
-            async with open_sessions(generator, thread, store, 60, lambda *_: nullcontext()) as parts:
+        chat_model = ChatModel(tiny_model, model.shape)
+        async with linked(Engine(runner_for(model), BatchLimits(), NUM_TOKENS), chat_model) as engine:
+            generator = Generator(chat_model, engine, Limits(max_stored_bytes_of=lambda _: 10**6))
+            async with open_sessions(generator, engine, store, 60, lambda *_: nullcontext()) as parts:
                 await parts.manager.create(key, Setup(), ())
                 store.reset_mock()
                 finishes = [await parts.turns.generate(key, request, name, "", discard) for name in "abc"]
                 assert [name for name, *_ in store.method_calls if name not in POLLS] == ["acquire", "commit"] * 3
                 assert finishes[0].prompt_token_count < finishes[1].prompt_token_count < finishes[2].prompt_token_count
-        finally:
-            await thread.stop()
 
     asyncio.run(scenario())

@@ -15,11 +15,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.exports import open_export
+from tests.support.linked_engine import linked
 from tests.support.logits import compile_model, logits_after_chunks, record_logits, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.generator import Generator
@@ -246,11 +246,9 @@ class Actor:
 
 
 async def play(history, chat_model, engine):
-    thread = EngineThread(engine)
-
-    async def rounds():
-        generator = Generator(chat_model, thread, Limits())
-        async with open_sessions(generator, thread, SqliteStore(None), 60, lambda *_: nullcontext()) as parts:
+    async def rounds(link):
+        generator = Generator(chat_model, link, Limits())
+        async with open_sessions(generator, link, SqliteStore(None), 60, lambda *_: nullcontext()) as parts:
             actors = {}
             actors |= {name: Actor(parts, engine, SessionKey("tenant", name), actors) for name in "wxyz"}
             for actor in actors.values():
@@ -260,9 +258,9 @@ async def play(history, chat_model, engine):
             for actor in actors.values():
                 await parts.manager.delete(actor.key, "")
 
-    playing = asyncio.create_task(rounds())
-    await asyncio.wait([playing, thread.ended], timeout=60, return_when=asyncio.FIRST_COMPLETED)
-    await thread.stop()
+    async with linked(engine, chat_model) as link:
+        playing = asyncio.create_task(rounds(link))
+        await asyncio.wait([playing, link.ended], timeout=60, return_when=asyncio.FIRST_COMPLETED)
     playing.result()
 
 

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import re
 import resource
 from contextlib import contextmanager
-from pathlib import Path
 
 import warmturn
+from tests.support.processes import peak_mb
 
 
 def write_keys(path, quotas_by_tenant):
@@ -35,15 +34,10 @@ def credentials(tenant):
 @contextmanager
 def growing_by_less_than(server, megabytes):
     """Checks the peak of the server's resident memory during the block."""
-
-    def peak_mb():
-        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1000
-
-    process = Path("/proc", str(server.process.pid))
-    (process / "clear_refs").write_text("5")  # resets the peak
-    before = peak_mb()
+    before = peak_mb(server, reset=True)
     yield
-    assert peak_mb() - before < megabytes
+    growth = peak_mb(server) - before
+    assert growth < megabytes, f"it grew by {growth:.0f} MB"
 
 
 def with_descriptors(command, soft, hard):

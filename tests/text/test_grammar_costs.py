@@ -19,20 +19,25 @@ def grammar(kind, value):
 
 
 @pytest.fixture
-def grammars(smol):
-    return compiler.GrammarCompiler(smol, frozenset([2]), len(smol.vocabulary.token_bytes))
+def grammars():
+    return compiler.GrammarChecker()
 
 
-def test_the_masks_after_a_draft_are_those_of_its_tokens_and_move_nothing(smol, grammars):
+@pytest.fixture
+def matchers(smol):
+    return compiler.MatcherFactory(smol, frozenset([2]), len(smol.vocabulary.token_bytes))
+
+
+def test_the_masks_after_a_draft_are_those_of_its_tokens_and_move_nothing(smol, matchers):
     async def check():
-        async with grammars.matching(grammar("regex", "[0-9]a[0-9]b")) as matcher:
-            first, draft = matcher.forbidden().result().tolist(), [smol.encode([text])[0] for text in "1a2b3"]
-            assert len(matcher.forbidden_after([draft[0], draft[0], draft[2]]).result()) == 1
-            masks = matcher.forbidden_after(draft).result()
-            assert (len(masks), matcher.forbidden().result().tolist()) == (3, first)
-            for token_id, mask in zip(draft, masks, strict=False):
-                matcher.advance(token_id)
-                assert (matcher.forbidden().result() == mask).all()
+        matcher = await matchers.open(grammar("regex", "[0-9]a[0-9]b"), is_quick=True)
+        first, draft = matcher.forbidden().result().tolist(), [smol.encode([text])[0] for text in "1a2b3"]
+        assert len(matcher.forbidden_after([draft[0], draft[0], draft[2]]).result()) == 1
+        masks = matcher.forbidden_after(draft).result()
+        assert (len(masks), matcher.forbidden().result().tolist()) == (3, first)
+        for token_id, mask in zip(draft, masks, strict=False):
+            matcher.advance(token_id)
+            assert (matcher.forbidden().result() == mask).all()
 
     asyncio.run(check())
 
@@ -40,16 +45,16 @@ def test_the_masks_after_a_draft_are_those_of_its_tokens_and_move_nothing(smol, 
 @pytest.mark.parametrize(
     ("kind", "value"), [("regex", "(1{300}){300}"), ("choices", ["lorem ipsum " * 1000])], ids=["regex", "choice"]
 )
-def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, grammars, monkeypatch, kind, value):
+def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, matchers, monkeypatch, kind, value):
     tokenized, encode = [], smol.encode_continuation
     monkeypatch.setattr(smol, "encode_continuation", lambda text: tokenized.append(len(text)) or encode(text))
 
     async def reply():
         token_ids = []
-        async with grammars.matching(grammar(kind, value)) as matcher:
-            for _ in range(40):
-                token_ids.append(int(matcher.forbidden().result().argmin()))
-                matcher.advance(token_ids[-1])
+        matcher = await matchers.open(grammar(kind, value), is_quick=True)
+        for _ in range(40):
+            token_ids.append(int(matcher.forbidden().result().argmin()))
+            matcher.advance(token_ids[-1])
         return token_ids
 
     text = smol.decode(asyncio.run(reply()))
@@ -67,18 +72,20 @@ def test_forced_text_costs_the_same_for_each_token_however_long_it_is(smol, gram
     ],
     ids=["regex", "choice", "schema"],
 )
-def test_long_forced_text_takes_little_memory_and_is_never_tokenized(smol, grammars, monkeypatch, kind, value, text):
+def test_long_forced_text_takes_little_memory_and_is_never_tokenized(
+    smol, grammars, matchers, monkeypatch, kind, value, text
+):
     token_ids = smol.encode_continuation(text)
     monkeypatch.setattr(smol, "encode_continuation", pytest.fail)
 
     async def follow():
         assert (await grammars.check(grammar(kind, value))).num_bytes < 16 << 20
-        async with grammars.matching(grammar(kind, value)) as matcher:
-            for token_id in token_ids:
-                forbidden = matcher.forbidden().result()
-                assert not forbidden[token_id]
-                assert all(smol.decode([i]) in text for i in (~forbidden).nonzero()[0].tolist())
-                matcher.advance(token_id)
+        matcher = await matchers.open(grammar(kind, value), is_quick=True)
+        for token_id in token_ids:
+            forbidden = matcher.forbidden().result()
+            assert not forbidden[token_id]
+            assert all(smol.decode([i]) in text for i in (~forbidden).nonzero()[0].tolist())
+            matcher.advance(token_id)
 
     asyncio.run(follow())
 

@@ -5,10 +5,10 @@ import re
 import threading
 import time
 
-import psutil
 import pytest
 
 import warmturn
+from tests.support import processes
 from tests.support.models import IM_END, letters_only, sentencepiece_tokenizer, write_tiny_model
 from tests.support.refusals import refused_field
 from tests.support.schemas import count_valid_samples
@@ -82,20 +82,20 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(client, settings, ca
 def test_streams_flow_while_a_grammar_compiles(client, shared_server):
     """This one doubles with each of its parts, so it compiles until it is stopped."""
     parts = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
-    server, refusals = psutil.Process(shared_server.process.pid), []
+    refusals = []
 
     def compile_it():
         refusals.append(refused_field(client.chat_once, QUESTION, json_schema={"allOf": parts}))
 
     compiling = threading.Thread(target=compile_it)
     compiling.start()
-    while not (trials := server.children()):
+    while not (trials := processes.helpers(shared_server)):
         assert compiling.is_alive()
         time.sleep(0.005)
     assert len(client.chat_once(QUESTION, **letters_only(20)).text) == 20
     assert trials[0].is_running()
     compiling.join()
-    assert (refusals, server.children()) == (["settings.json_schema"], [])
+    assert (refusals, processes.helpers(shared_server)) == (["settings.json_schema"], [])
 
 
 @pytest.mark.parametrize("form", ["metaspace", "prepend"])

@@ -25,6 +25,7 @@ from warmturn_server.text.detokenizer import Detokenizer
 from warmturn_server.text.grammar import compiler
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.reply import Reasoning
+from warmturn_server.text.tools.call_constraint import CallConstraint
 
 pytestmark = pytest.mark.integration
 
@@ -134,23 +135,25 @@ def as_arguments(schemas):
 def forced_replies(model, tools, count, **settings):
     """Yields the parts of replies that take random tokens, of those that the grammar allows."""
     form = ReplyForm(model, Settings(tool_choice="required", **settings), tools)
-    grammars = compiler.GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
+    checker = compiler.GrammarChecker()
+    matchers = compiler.MatcherFactory(model.tokenizer, model.end_token_ids, model.num_token_ids)
     weights = np.ones(model.num_token_ids)
     weights[[*b'"]}),\n<', *range(256, model.num_token_ids)]] = 40  # so that strings and lists end
 
     async def reply(dice):
         detokenizer, parts, text = Detokenizer(model.tokenizer, (), form.parser(), keeps_leading_space=True), [], []
-        async with grammars.matching(form.grammar) as matcher:
-            while not matcher.is_finished:
-                assert len(text) < 20_000, model.tokenizer.decode(text[:500])
-                # No random walk would spell a closing tag that is plain text.
-                may_close = closing and matcher._matcher.validate_tokens(closing) == len(closing)
-                odds = weights * ~matcher.forbidden().result()
-                for token_id in closing if may_close and dice.random() < 0.2 else dice.choices(range(len(odds)), odds):
-                    matcher.advance(token_id)
-                    text.append(token_id)
-                    if token_id not in model.end_token_ids:
-                        parts += detokenizer.push(token_id)
+        await checker.check(form.grammar)
+        matcher = await matchers.open(form.grammar, is_quick=True)
+        while not matcher.is_finished:
+            assert len(text) < 20_000, model.tokenizer.decode(text[:500])
+            # No random walk would spell a closing tag that is plain text.
+            may_close = closing and matcher._matcher.validate_tokens(closing) == len(closing)
+            odds = weights * ~matcher.forbidden().result()
+            for token_id in closing if may_close and dice.random() < 0.2 else dice.choices(range(len(odds)), odds):
+                matcher.advance(token_id)
+                text.append(token_id)
+                if token_id not in model.end_token_ids:
+                    parts += detokenizer.push(token_id)
         return [*parts, *detokenizer.flush()]
 
     closing = list(getattr(model.tool_support.format.arguments, "after_value", "").encode())
@@ -203,18 +206,18 @@ def test_a_call_is_held_from_each_of_its_openings_and_the_text_before_it_is_free
     model, call_format = models(name), models(name).tool_support.format
     schema = {"properties": {"unit": {"enum": ["C", "F"]}, "level": {"enum": [1, 3]}}, "required": ["unit", "level"]}
     form = ReplyForm(model, Settings(single_tool_call=True), [Tool("set", "", json.dumps(schema))])
-    grammars = compiler.GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
+    checker = compiler.GrammarChecker()
+    matchers = compiler.MatcherFactory(model.tokenizer, model.end_token_ids, model.num_token_ids)
 
     async def calls_after(start, dice):
         detokenizer, parts = Detokenizer(model.tokenizer, (), form.parser()), []
-        async with enforcement.constraining(form, grammars, 0) as constraint:
-            written = model.tokenizer.encode(model.tokenizer.split_marked_up(start))
-            while written or (constraint.is_active and not constraint.held_calls):
-                token_id = (
-                    written.pop(0) if written else int(dice.choice(np.flatnonzero(~constraint.forbidden().result())))
-                )
-                constraint.advance(token_id)
-                parts += detokenizer.push(token_id)
+        matcher = await matchers.open(await enforcement.grammar_for(form, checker, 0), is_quick=True)
+        constraint = CallConstraint(matcher, form.parser(), model.tokenizer)
+        written = model.tokenizer.encode(model.tokenizer.split_marked_up(start))
+        while written or (constraint.is_active and not constraint.held_calls):
+            token_id = written.pop(0) if written else int(dice.choice(np.flatnonzero(~constraint.forbidden().result())))
+            constraint.advance(token_id)
+            parts += detokenizer.push(token_id)
         return [part for part in (*parts, *detokenizer.flush()) if isinstance(part, ToolCall)], constraint.held_calls
 
     assert asyncio.run(calls_after("Use functools.partial, or {this}.", None)) == ([], set())

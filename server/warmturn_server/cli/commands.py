@@ -44,15 +44,14 @@ from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import watch_certificate
 from warmturn_server.generation.limits import Limits
-from warmturn_server.kv_cache.snapshot import SnapshotFormat
-from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
-from warmturn_server.sessions.store.opening import finish_opening, open_store
+from warmturn_server.sessions.store.opening import open_store
 from warmturn_server.startup.device_check import FULL_LENGTHS
+from warmturn_server.startup.engine_process import EngineSetup, fork_engine
 from warmturn_server.startup.kernel_choice import KernelWish
-from warmturn_server.startup.kv_budgets import KvMemory, open_bucket, open_local_tiers, open_remote
+from warmturn_server.startup.kv_budgets import KvMemory, TierOptions
 from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
@@ -249,8 +248,7 @@ def serve(
     limiter, tls = TenantLimiter(api_keys), watch_certificate(tls_cert, tls_key, tls_client_ca)
     if api_keys and not tls and not (address.is_loopback and (http_address or address).is_loopback):
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
-    operations = Operations(stuck_after, otlp_endpoint)
-    data_dir, bucket = data_dir_or_default(data_dir), open_bucket(kv_shared) if kv_shared else None
+    data_dir = data_dir_or_default(data_dir)
     limits = Limits(
         max_message_size=max_message_size,
         max_sessions=max_sessions,
@@ -265,8 +263,40 @@ def serve(
         max_sessions_of=lambda name: limiter.tenant(name).max_sessions,
         max_stored_bytes_of=lambda name: limiter.tenant(name).max_stored_bytes,
     )
+    choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
+    setup = EngineSetup(
+        ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template),
+        EngineOptions(
+            layout=kv_cache,
+            kv_type=kv_dtype,
+            kv_memory=kv_memory or KvMemory(),
+            cuda_graphs=cuda_graphs,
+            skip_device_check=skip_device_check,
+            prefill_chunk=prefill_chunk,
+            max_batch=max_batch,
+            max_queue=max_queue,
+            max_draft=speculate,
+            kernels=kernels,
+            draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
+        ),
+        TierOptions(kv_host_memory, kv_disk, kv_dir or data_dir / "kv", kv_disk_sessionless, kv_shared, kv_shared_size),
+    )
+    options = server.ServerOptions(
+        address=address,
+        http_address=http_address,
+        browsers=browsers,
+        tls=tls,
+        limiter=limiter,
+        limits=limits,
+        lease_seconds=lease,
+        default_ttl_seconds=default_ttl,
+        response_ttl_seconds=response_ttl,
+        drain_seconds=drain,
+        shares_prefixes=not no_prefix_sharing,
+    )
     with (
-        health_port(health_listen, operations.health),
+        fork_engine() as process,
+        health_port(health_listen, (operations := Operations(stuck_after, otlp_endpoint)).health),
         operations.metrics_port(metrics_listen),
         closing(
             open_store(
@@ -279,50 +309,7 @@ def serve(
             )
         ) as sessions,
     ):
-        choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
-        loader = ModelLoader(ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template))
-        served = loader.load(
-            EngineOptions(
-                layout=kv_cache,
-                kv_type=kv_dtype,
-                kv_memory=kv_memory or KvMemory(),
-                cuda_graphs=cuda_graphs,
-                skip_device_check=skip_device_check,
-                prefill_chunk=prefill_chunk,
-                max_batch=max_batch,
-                max_queue=max_queue,
-                max_draft=speculate,
-                kernels=kernels,
-                draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
-            )
-        )
-        finish_opening(sessions)  # only now, so that older replicas serve on while the model loads, or if it cannot
-        device_bytes, saved_as = served.runner.num_blocks * served.runner.block_bytes, SnapshotFormat.of(served.runner)
-        tiers = open_local_tiers(
-            loader.target.device,
-            device_bytes,
-            saved_as,
-            kv_host_memory,
-            kv_disk,
-            kv_dir or data_dir / "kv",
-            saves_sessionless=kv_disk_sessionless,
-        )
-        if bucket:
-            tiers.append(open_remote(bucket, kv_shared_size, saved_as, sessions))
-        options = server.ServerOptions(
-            address=address,
-            http_address=http_address,
-            browsers=browsers,
-            tls=tls,
-            limiter=limiter,
-            limits=limits,
-            lease_seconds=lease,
-            default_ttl_seconds=default_ttl,
-            response_ttl_seconds=response_ttl,
-            drain_seconds=drain,
-            shares_prefixes=not no_prefix_sharing,
-        )
-        asyncio.run(server.serve(served, sessions, Tiers(*tiers), operations, options))
+        asyncio.run(server.serve(process, setup, sessions, operations, options))
 
 
 @app.command("compile")

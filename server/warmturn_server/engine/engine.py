@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 
 from warmturn_server.engine.pacing import Contest
 from warmturn_server.engine.request import EngineParts, GenerationRequest, Request, UnsampledError
-from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler
+from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler, check_fits
 from warmturn_server.engine.speculation import PromptLookup, Proposer
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.manager import CacheManager
@@ -77,7 +77,7 @@ class Engine:
         self.capacity = runner.capacity
         self.output_widths = runner.output_widths
         self.snapshot_format = SnapshotFormat.of(runner)
-        self.stats = EngineStats(self._load)
+        self.stats = EngineStats()
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers, self.call)
         self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats)
@@ -128,15 +128,6 @@ class Engine:
     def stop(self) -> None:
         """Makes `run` return after the current step."""
         self._inbox.put(partial(setattr, self, "_stopping", True))
-
-    def check_fits(self, num_tokens: int) -> None:
-        """Raises if a sequence of this length would not fit in the KV budget even alone."""
-        if num_tokens > self.capacity:
-            message = (
-                f"this conversation alone needs a KV cache of {num_tokens} tokens, and the server's whole budget "
-                f"holds {self.capacity}: shorten it, or raise --kv-memory"
-            )
-            raise RequestError(Reason.KV_BUDGET_EXCEEDED, message, actual=num_tokens, maximum=self.capacity)
 
     def run(self, wake_callers: Callable[[], None]) -> None:
         """Steps until stopped, sleeping while there is nothing to do. Saves the caches to disk at the end.
@@ -192,11 +183,6 @@ class Engine:
             if due:
                 self._take_outputs(step, due)
         return bool(is_moving or step or last)
-
-    @property
-    def waited_seconds(self) -> float:
-        """The total time for which it has left the GIL to others, while the model ran."""
-        return self._runner.waited_seconds + self._proposer.run_seconds
 
     @property
     def _run_seconds(self) -> float:
@@ -289,7 +275,8 @@ class Engine:
         counts = [len(scheduled.token_ids) - scheduled.num_draft_tokens for scheduled in step.launched.values()]
         for request, count in zip(step.launched, counts, strict=True):
             self.stats.tokens_by_tenant[request.tenant] += count
-        self.stats.on_run(len(counts), seconds)
+        self.stats.batch_sizes.observe(len(counts))
+        self.stats.run_seconds.observe(seconds)
         rows, now = (counts.count(1), sum(counts) - counts.count(1)), time.monotonic()
         self.scheduler.prefill_budget.observe(*rows, seconds)
         # A reply also waits for what happens between two runs.
@@ -312,7 +299,7 @@ class Engine:
         self._on_end[request] = on_end
         self.caches.release(request.cache_query.key)
         try:
-            self.check_fits(len(request.token_ids))
+            check_fits(len(request.token_ids), self.capacity)
         except RequestError as error:
             self._end(request, error)
             return
@@ -352,7 +339,8 @@ class Engine:
         self.scheduler.remove(request)
         self._proposer.release(request)
 
-    def _load(self) -> EngineLoad:
+    def load(self) -> EngineLoad:
+        """Returns its requests and KV memory at this moment. Any thread may call it."""
         scheduler, caches, tiers = self.scheduler, self.caches, self.tiers.all
         absent = {"host": 0, "disk": 0}
         return EngineLoad(

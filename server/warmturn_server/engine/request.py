@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+
 from warmturn_server.engine.sampling import Logprobs, Sampler, logprobs_of
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
@@ -256,15 +258,16 @@ class UnsampledError(Exception):
 
 @dataclass(eq=False, kw_only=True)
 class ScoringRequest(Request):
-    """Fills `rows` with the `output` of the last `len(rows)` tokens."""
+    """Collects the `output` of its last `num_rows` tokens in `rows`."""
 
-    rows: Rows
+    num_rows: int
     next_token_id: int = 0  # after `token_ids`, for the last row of LOGPROBS
+    rows: Rows = field(init=False)
     _num_filled: int = field(default=0, init=False)
 
     @property
     def num_rows_wanted(self) -> int:
-        return len(self.rows) - self._num_filled
+        return self.num_rows - self._num_filled
 
     def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
         scheduled, end = super().next_tokens(cache, count), cache.length + count
@@ -275,6 +278,8 @@ class ScoringRequest(Request):
 
     def take(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
         if scheduled.num_rows:
+            if not self._num_filled:
+                self.rows = np.empty((self.num_rows, engine.runner.output_widths[self.output]), np.float32)
             self.rows[self._num_filled : self._num_filled + scheduled.num_rows] = output.rows
             self._num_filled += scheduled.num_rows
         super().take(engine, scheduled, output)

@@ -8,6 +8,7 @@ from time import monotonic
 
 from warmturn_server.engine.pacing import Contest, PrefillBudget, TimeShare
 from warmturn_server.engine.request import Request
+from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.lookup import CacheSource
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.runtime.batch import ScheduledTokens, SequenceCache
@@ -293,6 +294,16 @@ class Scheduler:
     def _next_tokens(self, request: Request, count: int) -> ScheduledTokens:
         cache = self.running[request]
         return request.next_tokens(cache, min(count, self._caches.step_limit(cache) or count))
+
+
+def check_fits(num_tokens: int, capacity: int) -> None:
+    """Raises if a sequence of this length would not fit in the KV budget even alone."""
+    if num_tokens > capacity:
+        message = (
+            f"this conversation alone needs a KV cache of {num_tokens} tokens, and the server's whole budget "
+            f"holds {capacity}: shorten it, or raise --kv-memory"
+        )
+        raise RequestError(Reason.KV_BUDGET_EXCEEDED, message, actual=num_tokens, maximum=capacity)
 
 
 def _choose_to_preempt(requests: Collection[Request]) -> Request:

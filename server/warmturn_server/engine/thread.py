@@ -4,21 +4,21 @@ import asyncio
 import ctypes
 import os
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.request import Request
 from warmturn_server.errors import RequestError
+from warmturn_server.telemetry.engine_stats import EngineStats
 
 # Unlike os.write it keeps the GIL, which the woken loop would take and hold while the model stood idle.
 _write_holding_gil = ctypes.PyDLL(None).write
 _write_holding_gil.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
-# Sending an event takes 0.1 to 0.3 ms with the GIL, so this leaves the engine most of it.
-_PACED_PER_SECOND = 2000
-# A GPU waits whenever the engine is short of the GIL. Then events get only the engine's spare time, down to this rate.
-_LEAST_PER_STREAM_AND_SECOND, _EVENT_SECONDS = 4, 0.0005
+# Sending an event costs the server and its client 0.3 ms, however many tokens it has.
+_PACED_PER_SECOND = 1000
 _LEAST_PACED_PER_STEP = 8
 # A cache waits this long on the device for its commit, which a slow reader or store may hold up.
 _COMMIT_SECONDS = 1
@@ -30,15 +30,14 @@ class EngineThread:
     def __init__(self, engine: Engine, thread: ThreadPoolExecutor | None = None) -> None:
         """Call it on the running event loop. `thread` is for a runner that must stay on the one that warmed it up."""
         self._engine = engine
-        self.finish, self.trim, self.check_fits = engine.finish, engine.trim, engine.check_fits
+        self.finish, self.trim, self.stop = engine.finish, engine.trim, engine.stop
         self.pause, self.resume, self.commit = engine.pause, engine.resume, engine.commit
-        self.sweep_unclaimed = engine.tiers.sweep_unclaimed
-        self.capacity, self.limits, self.stats = engine.capacity, engine.limits, engine.stats
+        self.capacity, self.limits, self.tiers = engine.capacity, engine.limits, engine.tiers
         self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
         self._loop = asyncio.get_running_loop()
         self._callbacks: deque[Callable[[], None]] = deque()
         self._paced: deque[Callable[[], None]] = deque()
-        self._paced_at, self._waited_seconds, self._num_left_waiting = 0.0, 0.0, 0
+        self._paced_at, self._num_left_waiting = 0.0, 0
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
@@ -87,17 +86,15 @@ class EngineThread:
         """Whether the last step left paced callbacks waiting."""
         return self._num_left_waiting > 0
 
-    async def stop(self) -> None:
-        """Waits for the engine to save its caches and end. Raises whatever killed it, if something did."""
-        self._engine.stop()
-        await self.ended
+    def report(self) -> EngineStats:
+        """Returns a copy of the engine's stats, with its present load."""
+        stats = self._engine.stats
+        tokens = Counter(dict.copy(stats.tokens_by_tenant))  # in one step, since the engine may add a tenant
+        return replace(stats, tokens_by_tenant=tokens, load=self._engine.load(), reported_at=time.monotonic())
 
     def _wake_loop(self) -> None:
         then, self._paced_at = self._paced_at, time.monotonic()
-        waited, self._waited_seconds = self._waited_seconds, self._engine.waited_seconds
-        seconds, spare = self._paced_at - then, self._waited_seconds - waited
-        affordable = max(spare / _EVENT_SECONDS, seconds * len(self._paced) * _LEAST_PER_STREAM_AND_SECOND)
-        allowed = max(_LEAST_PACED_PER_STEP, int(min(affordable, seconds * _PACED_PER_SECOND)))
+        allowed = max(_LEAST_PACED_PER_STEP, int((self._paced_at - then) * _PACED_PER_SECOND))
         self._callbacks += [self._paced.popleft() for _ in range(min(allowed, len(self._paced)))]
         self._num_left_waiting = len(self._paced)
         if self._callbacks:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Scorer
 from warmturn_server.sessions.services import SessionServices
@@ -19,7 +19,7 @@ class Backend:
     """The services of a running server. gRPC and HTTP share them, and so every quota and bound."""
 
     model: ServedModel
-    engine: EngineThread
+    engine: EngineClient
     generator: Generator
     sessions: SessionServices
     scope: CallScope

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from warmturn_server.engine.thread import EngineThread
+from warmturn_server.generation.engine_link import EngineClient
 
 POLL_SECONDS = 0.1
 
@@ -13,7 +13,7 @@ class Health:
 
     def __init__(self, stuck_seconds: float) -> None:
         self._stuck_seconds = stuck_seconds
-        self._engine: EngineThread | None = None
+        self._engine: EngineClient | None = None
         self._beat_at = 0.0
         self.is_draining = False
 
@@ -24,7 +24,7 @@ class Health:
             return True
         has_died = self._engine.ended.done() and not self.is_draining
         loop_lag = time.monotonic() - self._beat_at - POLL_SECONDS if self._beat_at else 0
-        is_stuck = max(loop_lag, self._engine.stats.seconds_in_step) >= self._stuck_seconds
+        is_stuck = max(loop_lag, self._engine.stats.stalled_seconds) >= self._stuck_seconds
         return not (has_died or is_stuck or self._engine.stats.is_device_lost)
 
     @property
@@ -32,7 +32,7 @@ class Health:
         """Whether to route calls here. It ignores the store, which all replicas share, and which has its own errors."""
         return self._engine is not None and self.is_alive and not self.is_draining
 
-    def start(self, engine: EngineThread) -> None:
+    def start(self, engine: EngineClient) -> None:
         """Marks the server as ready. Call it on the event loop, which it watches from then on."""
         self._engine = engine
         self._beat()

@@ -4,12 +4,9 @@ import asyncio
 import logging
 import os
 import signal
-import sys
 from collections.abc import Awaitable
 from dataclasses import dataclass
 
-from warmturn_server.engine.engine import Engine
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.backend import Backend
 from warmturn_server.frontend.call_scope import CallScope
@@ -19,11 +16,12 @@ from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import Certificate
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
-from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.sessions.services import open_sessions
 from warmturn_server.sessions.store.interface import Store
+from warmturn_server.startup.engine_process import EngineProcess, EngineSetup, start_engine
 from warmturn_server.startup.loading import ServedModel
 from warmturn_server.util import heap
 from warmturn_server.util.watched import Watched
@@ -31,8 +29,6 @@ from warmturn_server.util.watched import Watched
 log = logging.getLogger(__name__)
 
 _LEAST_OPEN_CALLS = 1024
-# A call takes the GIL about ten times, and by default would wait 5 ms each time for a busy worker thread.
-_GIL_SECONDS = 0.001
 _SHARING_SECONDS = 10  # at a shutdown, for the last turns' caches to reach the other replicas
 
 
@@ -53,8 +49,20 @@ class ServerOptions:
     shares_prefixes: bool
 
 
-async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Operations, options: ServerOptions) -> None:
+async def serve(
+    process: EngineProcess, setup: EngineSetup, store: Store, operations: Operations, options: ServerOptions
+) -> None:
     """Serves until SIGINT or SIGTERM, and then drains. A second signal cuts the drain and the saving short."""
+    async with start_engine(process, setup, store) as (model, engine):
+        try:
+            await _serve(model, engine, process.pid, store, operations, options)
+        finally:
+            await _stop_engine(engine, operations.health)
+
+
+async def _serve(
+    model: ServedModel, engine: EngineClient, pid: int, store: Store, operations: Operations, options: ServerOptions
+) -> None:
     server = GrpcServer(options.address, options.tls, options.limits.max_message_size)
     http = None
     if options.http_address:
@@ -68,27 +76,23 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
     health, stopping, hurried = operations.health, asyncio.Event(), asyncio.Event()
 
     def on_signal() -> None:
-        for tier in tiers.all:
-            tier.is_hurried = stopping.is_set()
+        if stopping.is_set():
+            engine.hurry()
         (hurried if stopping.is_set() else stopping).set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     heap.calm_collector()
-    sys.setswitchinterval(_GIL_SECONDS)
-    engine = EngineThread(
-        Engine(model.runner, model.batch_limits, model.chat.num_token_ids, tiers, model.draft_model), model.thread
-    )
     generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
     # One more call than the engine can take would be refused there, but only after all the work of preparing it.
-    max_calls = max(_LEAST_OPEN_CALLS, engine.limits.max_batch + engine.limits.max_queue)
+    max_calls = max(_LEAST_OPEN_CALLS, engine.facts.limits.max_batch + engine.facts.limits.max_queue)
     scope = CallScope(
-        options.limiter, engine.stats.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
+        options.limiter, engine.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
     )
     trimming = asyncio.create_task(heap.keep_trimmed())
     try:
         async with open_sessions(generator, engine, store, options.lease_seconds, scope.detached) as sessions:
-            operations.metrics.watch(engine.stats, lambda: sessions.sweeper.store_works)
+            operations.metrics.watch(lambda: engine.stats, pid, lambda: sessions.sweeper.store_works)
             ttls = options.default_ttl_seconds, options.response_ttl_seconds
             backend = Backend(model, engine, generator, sessions, scope, *ttls)
             await server.start(backend, health)
@@ -105,28 +109,22 @@ async def serve(model: ServedModel, store: Store, tiers: Tiers, operations: Oper
             ended = asyncio.gather(stop_ports(options.drain_seconds), detached)
             await _first_of(ended, scope.drained(), hurried.wait(), engine.ended)
             await stop_ports(0)
-            await _first_of(
-                _shared_caches_written(tiers), asyncio.sleep(_SHARING_SECONDS), hurried.wait(), engine.ended
-            )
+            sharing = asyncio.create_task(engine.wait_for_tiers())
+            await _first_of(sharing, asyncio.sleep(_SHARING_SECONDS), hurried.wait(), engine.ended)
+            sharing.cancel()
     finally:
         trimming.cancel()
-        await _stop_engine(engine, health)
 
 
 async def _first_of(*events: Awaitable[object]) -> None:
     await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _shared_caches_written(tiers: Tiers) -> None:
-    while any(tier.is_busy for tier in tiers.all):
-        await asyncio.sleep(POLL_SECONDS)
-
-
-async def _stop_engine(engine: EngineThread, health: Health) -> None:
+async def _stop_engine(engine: EngineClient, health: Health) -> None:
     """Waits while the engine saves its caches, but exits the process if it is stuck."""
     health.is_draining, stopped = True, asyncio.create_task(engine.stop())
     while not (await asyncio.wait([stopped], timeout=POLL_SECONDS))[0]:
         if not health.is_alive:
             log.error("the engine is stuck in a step, or has lost its device: exiting without saving caches")
-            os._exit(1)  # an orderly exit would wait for its thread
+            os._exit(1)  # which kills the engine's process too
     await stopped

@@ -20,8 +20,10 @@ from warmturn_server.text.tools import detection, response_template
 class ChatModel:
     """The text side of a model: its tokenizer, chat template, tool format and default settings."""
 
-    def __init__(self, folder: Path, shape: ModelShape, template_file: Path | None = None) -> None:
-        config = TextConfig.read(folder, template_file)
+    def __init__(self, folder: Path, shape: ModelShape, config: TextConfig | None = None) -> None:
+        """`config` replaces that of the folder's files."""
+        config = config or TextConfig.read(folder)
+        self._arguments = folder, shape, config
         self.tokenizer = Tokenizer.read(folder)
         self.context_length = shape.context_length
         self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
@@ -47,6 +49,9 @@ class ChatModel:
             # Fine-tunes of base models often list only the base model's end token.
             ends += probe.reply_closing(), *(probe.tool_support.format.end_tokens if probe.tool_support.format else ())
         self.end_token_ids = config.end_token_ids | {controls[text] for text in ends if text in controls}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ChatModel, self._arguments  # a compiled template cannot be pickled
 
     def require_template(self) -> PromptRenderer:
         """Returns the prompt renderer, or raises if the model has no chat template."""

@@ -1,19 +1,17 @@
 """Makes a reply fit its schemas: by a grammar while it is written, and by a check of the rest once it is finished."""
 
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Collection
 from dataclasses import replace
 
-from warmturn_server.engine.sampling import Constraint
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.events import Answer, FinishReason
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.text import json_text
 from warmturn_server.text.grammar import sandbox, trial
-from warmturn_server.text.grammar.compiler import GrammarCompiler
+from warmturn_server.text.grammar.compiler import GrammarChecker
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.schema import Schema
-from warmturn_server.text.tools.call_constraint import CallConstraint
+from warmturn_server.text.messages import ToolCall
 from warmturn_server.util.workers import off_loop_if_large
 
 # Each tool that the compiler refuses costs another trial compile. After this many, only the names of calls are held.
@@ -21,23 +19,17 @@ _MOST_REFUSED_TOOLS = 4
 _SUCCESSES = FinishReason.END_OF_TURN, FinishReason.STOP, FinishReason.TOOL_CALLS
 
 
-@asynccontextmanager
-async def constraining(form: ReplyForm, grammars: GrammarCompiler, work: int) -> AsyncIterator[Constraint | None]:
-    """Yields the sampler's constraint for a reply, if it has one. `work` is the size of its schemas."""
-    if form.grammar:
-        async with grammars.matching(form.grammar) as matcher:
-            yield matcher
-    elif form.tool_fields:
-        async with grammars.matching(await _call_grammar(form, grammars, work)) as matcher:
-            yield form.call_constraint(matcher)
-    else:
-        yield None
+async def grammar_for(form: ReplyForm, grammars: GrammarChecker, work: int) -> Grammar | None:
+    """Returns the grammar of a whole reply, or else of its calls, if it has one. `work` is the size of its schemas."""
+    return form.grammar or (await _call_grammar(form, grammars, work) if form.tool_fields else None)
 
 
-async def checked(answer: Answer, form: ReplyForm, constraint: Constraint | None) -> Answer:
-    """Returns an answer with its `unenforced_keywords`, or raises if a finished part of it breaks its schema."""
+async def checked(answer: Answer, form: ReplyForm, held: Collection[ToolCall] | None) -> Answer:
+    """Returns an answer with its `unenforced_keywords`, or raises if a finished part of it breaks its schema.
+
+    `held` are the calls that a grammar held from start to end, or None for all.
+    """
     reason, unenforced = answer.finish.reason, list(form.unenforced)
-    held = constraint.held_calls if isinstance(constraint, CallConstraint) else None
     parts = form.unproven(answer.message, held, is_whole=reason is not FinishReason.STOP)
     if parts and (reason in _SUCCESSES or answer.message.tool_calls):  # a caller runs the whole calls of a cut reply
         data = await off_loop_if_large(sum(len(schema) + len(text) for _, schema, text in parts), _encode, parts)
@@ -51,7 +43,7 @@ async def checked(answer: Answer, form: ReplyForm, constraint: Constraint | None
     return replace(answer, finish=replace(answer.finish, unenforced_keywords=tuple(dict.fromkeys(unenforced))))
 
 
-async def _call_grammar(form: ReplyForm, grammars: GrammarCompiler, work: int) -> Grammar:
+async def _call_grammar(form: ReplyForm, grammars: GrammarChecker, work: int) -> Grammar:
     """Returns the grammar of the calls that a model chooses to make. A schema that does not compile is left out."""
     free_fields: Collection[str] = ()
     while True:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
-from warmturn_server.text.messages import Message, ToolCall
+from warmturn_server.text.messages import Message, Role, ToolCall
 from warmturn_server.text.reply import Reasoning
 
 _TOKENS_PER_REPLAYED_EVENT = 64  # with log-probabilities, which the event loop converts
@@ -99,6 +99,15 @@ class Answer:
     logprobs: tuple[Logprobs, ...]
     finish: Finish
     steps: Sequence[Step] = ()
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], finish: Finish) -> "Answer":
+        """Joins a reply's steps."""
+        calls = tuple([call for step in steps for call in step.tool_calls])
+        text, reasoning = "".join([step.text for step in steps]), "".join([step.reasoning for step in steps])
+        ids = tuple([token_id for step in steps for token_id in step.ids])
+        logprobs = tuple([own for step in steps for own in step.logprobs])
+        return cls(Message(Role.ASSISTANT, text, calls, reasoning=reasoning), ids, logprobs, finish, steps)
 
     def replay(self) -> Iterator[Event]:
         """Yields events that add up to this reply, for a retry of a committed turn."""

@@ -3,26 +3,25 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from warmturn_server.engine.request import Request, SnapshotRequest
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import invalid
 from warmturn_server.generation import enforcement, truncation, validation
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.events import Answer, Send
 from warmturn_server.generation.limits import Limits
-from warmturn_server.generation.reply import Reply
+from warmturn_server.generation.reply import ReplyOrder
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
-from warmturn_server.kv_cache.snapshot import Snapshot
 from warmturn_server.telemetry.call import record_reply
-from warmturn_server.text.detokenizer import Detokenizer
-from warmturn_server.text.grammar.compiler import GrammarCompiler
+from warmturn_server.text.grammar.compiler import GrammarChecker
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, weight
 from warmturn_server.util.workers import off_loop, off_loop_if_large
 
@@ -35,12 +34,12 @@ class Generator:
     Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing.
     """
 
-    def __init__(self, model: ChatModel, engine: EngineThread, limits: Limits, *, shares_prefixes: bool = True) -> None:
+    def __init__(self, model: ChatModel, engine: EngineClient, limits: Limits, *, shares_prefixes: bool = True) -> None:
         self.model = model
         self._engine = engine
         self.limits = limits
-        self.max_length = min(model.context_length, engine.capacity)  # of a prompt and its reply, in tokens
-        self._grammars = GrammarCompiler(model.tokenizer, model.end_token_ids, model.num_token_ids)
+        self.max_length = min(model.context_length, engine.facts.capacity)  # of a prompt and its reply, in tokens
+        self._grammars = GrammarChecker()
         self.shares_prefixes = shares_prefixes
 
     def scratch_cache(self, tenant: str) -> CachePlan:
@@ -103,7 +102,7 @@ class Generator:
         continues_text: bool = False,
     ) -> Answer:
         """Sends the events of a reply that is not stored, and returns the whole of it."""
-        async with open_stream(self._engine, send) as stream:
+        async with open_stream(send) as stream:
             return await self.answer(cache, prompt, settings, tools, stream, continues_text=continues_text)
 
     async def prompt(
@@ -118,24 +117,19 @@ class Generator:
         reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
         return await off_loop(work, truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
 
-    async def prefill(self, cache: CachePlan, token_ids: list[int], imported_snapshot: Snapshot | None = None) -> int:
-        """Computes tokens into a cache, and returns how many of them were cached already."""
-        query = cache.query(token_ids, self.model.end_token_ids, imported_snapshot)
-        request = Request(list(token_ids), query, cache.tenant)
-        await self._engine.run(request)
-        return request.cache_hit.num_tokens
+    async def prefill(self, cache: CachePlan, token_ids: list[int]) -> None:
+        """Computes tokens into a cache."""
+        await self._engine.run(Request(token_ids, cache.query(token_ids, self.model.end_token_ids), cache.tenant))
 
     async def warm(self, cache: CachePlan, token_ids: list[int]) -> None:
         """Computes tokens into a cache, in the time that other requests leave."""
         query = cache.query(token_ids, self.model.end_token_ids)
-        await self._engine.run(Request(list(token_ids), query, cache.tenant, is_background=True))
+        await self._engine.run(Request(token_ids, query, cache.tenant, is_background=True))
 
-    async def snapshot(self, cache: CachePlan, token_ids: list[int]) -> Snapshot:
-        """Computes tokens into a cache, and returns a copy of it in host memory."""
+    async def export_cache(self, cache: CachePlan, token_ids: list[int]) -> list[memoryview]:
+        """Computes tokens into a cache, and returns its bytes in pieces."""
         query = cache.query(token_ids, self.model.end_token_ids)
-        await self._engine.run(request := SnapshotRequest(list(token_ids), query, cache.tenant))
-        assert request.copy is not None
-        return request.copy.snapshot
+        return await self._engine.export_cache(SnapshotRequest(token_ids, query, cache.tenant))
 
     async def answer(
         self,
@@ -162,12 +156,17 @@ class Generator:
             settings = replace(settings, token_bias={**(settings.token_bias or {}), **dict.fromkeys(banned, _BAN)})
         # A grammar counts a leading space as part of the text.
         keeps_space = continues_text or form.grammar is not None or bool(continued and continued.size)
-        detokenizer = Detokenizer(model.tokenizer, settings.stop or (), form.parser(), keeps_leading_space=keeps_space)
-        room = self.max_length - len(prompt.token_ids)
-        async with enforcement.constraining(form, self._grammars, work) as constraint:
-            reply = Reply(stream, settings, detokenizer, constraint, model.end_token_ids, room)
+        room, grammar = (
+            self.max_length - len(prompt.token_ids),
+            await enforcement.grammar_for(form, self._grammars, work),
+        )
+        async with self._grammars.admitting(grammar) if grammar else nullcontext(True) as is_quick:
+            call_parser = form.parser() if grammar and not form.grammar else None
+            order = ReplyOrder(
+                cache, prompt.token_ids, settings, room, form.parser(), keeps_space, grammar, is_quick, call_parser
+            )
             submitted_at = time.monotonic()
-            answer = await reply.run(self._engine, cache, prompt.token_ids, stop)
+            answer, held_calls = await self._engine.reply(order, stream, stop)
         record_reply(answer.finish, submitted_at)
         answer = replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
-        return await enforcement.checked(answer, form, constraint)
+        return await enforcement.checked(answer, form, held_calls)

@@ -8,7 +8,6 @@ from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.settings import TOOL_MODES, Settings
 from warmturn_server.text import json_text
-from warmturn_server.text.grammar.compiler import Matcher
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.schema import Schema
 from warmturn_server.text.markup import THINK
@@ -16,7 +15,6 @@ from warmturn_server.text.messages import Message, Tool, ToolCall
 from warmturn_server.text.reply import ReplyParser
 from warmturn_server.text.tools import forcing
 from warmturn_server.text.tools.arguments import JsonArguments
-from warmturn_server.text.tools.call_constraint import CallConstraint
 
 _TAIL_TOKENS = 32  # enough for a tag, spelled byte by byte, and the whitespace after it
 _MAX_UNENFORCED = 100
@@ -111,11 +109,6 @@ class ReplyForm:
         )
         grammar.rule(rule, name="start")
         return grammar
-
-    def call_constraint(self, matcher: Matcher) -> CallConstraint:
-        """Returns the constraint that applies a matcher of `call_grammar` to the reply's calls."""
-        call_format = self._model.tool_support.require()
-        return CallConstraint(matcher, call_format, self._given_schemas, self.parser(), self._model.tokenizer)
 
     def unproven(
         self, reply: Message, held_calls: Collection[ToolCall] | None, *, is_whole: bool

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from array import array
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ import numpy as np
 
 from warmturn_server.engine.request import Request, ScoringRequest
 from warmturn_server.engine.sampling import Logprobs, logprobs_of
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
@@ -29,6 +30,7 @@ Text = tuple[str, Sequence[int]]  # either it or its token ids
 
 OUTPUT_BYTES_PER_TENANT = 64 << 20  # of logits and hidden states that are being computed or sent
 _TEXTS_AT_ONCE = 16
+_CANDIDATES_AT_ONCE = 4096  # each takes 100 bytes as objects, until it is sent
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,12 @@ class Scorer:
     """Serves one Score or Embed call."""
 
     def __init__(
-        self, model: ChatModel, engine: EngineThread, output_bytes: TenantSemaphore, tenant: str, throttle: Throttle
+        self, model: ChatModel, engine: EngineClient, output_bytes: TenantSemaphore, tenant: str, throttle: Throttle
     ) -> None:
         self._tenant, self._throttle, self._output_bytes = tenant, throttle, output_bytes
         self._model = model
         self._engine = engine
-        self._widths = engine.output_widths
+        self._widths = engine.facts.output_widths
         self._num_cached = 0
         # The next window starts once the last is sent, so a slow reader holds no more than one. The graph computes
         # logits even for rows whose hidden states are wanted.
@@ -80,32 +82,35 @@ class Scorer:
         work = sum(len(text) + len(token_ids) // 16 for text, token_ids in (given, context))
         ids, num_skipped = await off_loop(work, self._model.ids_after_context, *given, *context)
         first_row = max(0, num_skipped - 1)
-        logprobs: list[Logprobs] = []  # of the tokens after `first_row`
-        greedy: list[bool] = []
-
+        unsent: deque[tuple[Logprobs, bool]] = deque()  # of the next tokens, with whether each is the likeliest
+        chosen: list[float] = []
         output = Output.LOGPROBS if Output.LOGPROBS in self._widths and not include_logits else Output.LOGITS
 
         def measure(start: int, rows: Rows) -> None:
             for row, following in zip(rows, ids[start + 1 : start + 1 + len(rows)], strict=False):
                 if output is Output.LOGPROBS:
                     own = Logprobs.from_device(row, max(1, num_top))
-                    logprobs.append(Logprobs(own.chosen, own.top[:num_top]))
-                    greedy.append(own.top[0][0] == following)
+                    unsent.append((Logprobs(own.chosen, own.top[:num_top]), own.top[0][0] == following))
                 else:
-                    logprobs.append(logprobs_of(row, following, num_top, self._model.num_token_ids))
-                    greedy.append(int(row[: self._model.num_token_ids].argmax()) == following)
+                    own = logprobs_of(row, following, num_top, self._model.num_token_ids)
+                    unsent.append((own, int(row[: self._model.num_token_ids].argmax()) == following))
+                chosen.append(own.chosen)
 
-        async def consume(start: int, logits: Rows) -> None:
-            await off_loop(logits.size // 64, measure, start, logits)
-            step = _rows_per_response(logits) if include_logits else len(logits)
-            for offset in range(max(0, num_skipped - start), len(logits), step):
-                rows = logits[offset : offset + step]
-                first, end = start + offset, start + offset + len(rows)
-                own = slice(max(first - 1 - first_row, 0), end - 1 - first_row)
-                perplexity = _perplexity(logprobs) if end == len(ids) and logprobs else None
+        async def consume(start: int, window: Rows) -> None:
+            step = min(
+                _rows_per_response(window) if include_logits else len(window), _CANDIDATES_AT_ONCE // (1 + num_top)
+            )
+            for offset in range(0, len(window), step):
+                rows, end = window[offset : offset + step], start + min(offset + step, len(window))
+                await off_loop(rows.size // 64, measure, start + offset, rows)
+                if (first := max(start + offset, num_skipped)) == end:
+                    continue
+                sent = [unsent.popleft() for _ in range(max(first, 1), end)]
+                perplexity = _perplexity(chosen) if end == len(ids) and chosen else None
                 num_cached = self._num_cached if end == len(ids) else 0
-                shown = rows if include_logits else None
-                await send(Scores(ids[first:end], logprobs[own], greedy[own], shown, perplexity, num_cached))
+                shown = rows[first - end :] if include_logits else None
+                logprobs, greedy = [own for own, _ in sent], [is_greedy for _, is_greedy in sent]
+                await send(Scores(ids[first:end], logprobs, greedy, shown, perplexity, num_cached))
 
         namespace = cache.query(ids, ()).prefix_namespace if num_skipped else None
         query = CacheQuery(prefix_namespace=namespace, checkpoint_positions=(first_row,) if namespace else ())
@@ -150,7 +155,7 @@ class Scorer:
             for index, ids in enumerate(sequences):
                 await self._read(ids, Output.HIDDEN_STATES, 0, lambda _, rows: deliver(index, rows))  # noqa: B023
             return
-        size = min(_TEXTS_AT_ONCE, self._engine.limits.max_batch)
+        size = min(_TEXTS_AT_ONCE, self._engine.facts.limits.max_batch)
         for first in range(0, len(sequences), size):
             tasks = [asyncio.create_task(self._pooled(ids, pooling)) for ids in sequences[first : first + size]]
             try:
@@ -196,7 +201,7 @@ class Scorer:
     ) -> None:
         """Passes the rows from `first` on to `consume` in windows, between which the cache may be evicted."""
         self._engine.check_fits(len(token_ids))
-        query, chunk, width = query or CacheQuery(), self._engine.limits.prefill_chunk, self._widths[output]
+        query, chunk, width = query or CacheQuery(), self._engine.facts.limits.prefill_chunk, self._widths[output]
         num_computed = 0
         try:
             # In chunks, so that the tenant's rate can hold it back. A cached prefix is found only by the whole of it.
@@ -207,19 +212,18 @@ class Scorer:
             for start in range(first, len(token_ids), self._window):
                 end = min(start + self._window, len(token_ids))
                 async with self._output_bytes.hold((end - start) * width * 4):
-                    rows = np.empty((end - start, width), np.float32)
                     async with self._throttle(end - num_computed):
                         ids, num_computed = list(token_ids[:end]), end
-                        request = ScoringRequest(ids, query, self._tenant, output=output, rows=rows)
+                        request = ScoringRequest(ids, query, self._tenant, output=output, num_rows=end - start)
                         request.next_token_id = token_ids[min(end, len(token_ids) - 1)]
-                        await self._engine.run(request)
+                        rows, num_cached = await self._engine.score(request)
                     if start == first:
-                        self._num_cached = request.cache_hit.num_tokens
+                        self._num_cached = num_cached
                     if not np.isfinite(rows.max()):
                         message = "the model's output is NaN or infinite; in fp16, try --precision bf16"
                         raise RequestError(Reason.INTERNAL, message)
                     await consume(start, rows)
-                    del rows, request
+                    del rows
         finally:
             if query.prefix_namespace is None:
                 self._engine.trim(query.key)
@@ -229,6 +233,6 @@ def _rows_per_response(rows: Rows) -> int:
     return max(1, MAX_PAGE_BYTES // rows[0].nbytes)
 
 
-def _perplexity(logprobs: Sequence[Logprobs]) -> float:
+def _perplexity(logprobs: Sequence[float]) -> float:
     with np.errstate(over="ignore"):
-        return float(np.exp(-math.fsum(step.chosen for step in logprobs) / len(logprobs)))
+        return float(np.exp(-math.fsum(logprobs) / len(logprobs)))

@@ -1,15 +1,13 @@
-"""The one queue that carries a reply's events from the engine thread to its caller."""
+"""The one queue that carries a reply's events from the engine to its caller."""
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Protocol
 
-from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.engine.sampling import Logprobs
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
 from warmturn_server.generation.events import Event, Send, Token
 
@@ -18,12 +16,12 @@ _MAX_UNSENT_EVENTS = 256
 
 
 class EventSink(Protocol):
-    """Takes a reply's events from the engine thread."""
+    """Takes a reply's events from the engine."""
 
-    request: GenerationRequest | None  # the one whose events these are
+    pause: Callable[[bool], None]  # takes the reply out of the batch, or lets it go on. The engine's client sets it
 
-    def put(self, events: Sequence[Event]) -> None:
-        """Takes the events of one token."""
+    def put(self, by_token: Sequence[Sequence[Event]], *, is_crowded: bool) -> None:
+        """Takes the events of some tokens. `is_crowded` means that all streams together have too many to send."""
 
 
 class TurnStream:
@@ -32,21 +30,22 @@ class TurnStream:
     When the reader falls far behind, the request is paused until it has caught up.
     """
 
-    def __init__(self, engine: EngineThread) -> None:
-        self._engine = engine
+    pause: Callable[[bool], None]
+
+    def __init__(self) -> None:
         self._events: deque[Event | None] = deque()  # None is the end
         self._has_events = asyncio.Event()
         self._all_sent = asyncio.Event()
-        self._is_wake_due = self._has_begun = self._is_sending = self._is_paused = False
-        self.request: GenerationRequest | None = None
+        self._is_crowded = self._is_sending = self._is_paused = False
 
-    def put(self, events: Sequence[Event]) -> None:
-        """Queues the events of one token. Call it on the engine thread."""
-        self._events += events
-        if not self._is_wake_due:
-            self._is_wake_due = True
-            (self._engine.call_paced if self._has_begun else self._engine.call_soon)(self._wake)
-            self._has_begun = True
+    def put(self, by_token: Sequence[Sequence[Event]], *, is_crowded: bool) -> None:
+        """Queues the events of some tokens."""
+        self._events += chain.from_iterable(by_token)
+        self._is_crowded |= is_crowded
+        self._has_events.set()
+        if self._is_sending and not self._is_paused and len(self._events) > _MAX_UNSENT_EVENTS:
+            self._is_paused = True
+            self.pause(True)
 
     async def flush(self, stop: asyncio.Event) -> None:
         """Ends the stream, and waits until the client has had room for every event or `stop` is set."""
@@ -62,31 +61,22 @@ class TurnStream:
         self._events.append(None)
         self._has_events.set()
 
-    def _wake(self) -> None:
-        self._is_wake_due = False
-        self._has_events.set()
-        if self.request and self._is_sending and not self._is_paused and len(self._events) > _MAX_UNSENT_EVENTS:
-            self._is_paused = True
-            self._engine.pause(self.request)
-
     async def _send_all(self, send: Send) -> None:
-        is_crowded = False
         while await self._has_events.wait():
             self._has_events.clear()
             self._is_sending = True
             # Events that come meanwhile wait for their own wake-up, or a busy loop would never catch up.
             events = [self._events.popleft() for _ in range(len(self._events))]
             # While the server and the reader keep up, each token has its own event.
-            is_crowded |= self._engine.is_behind
-            for event in merged(events) if is_crowded or len(events) > _MAX_TOKENS_PER_EVENT else events:
+            for event in merged(events) if self._is_crowded or len(events) > _MAX_TOKENS_PER_EVENT else events:
                 if event is None:
                     self._all_sent.set()
                     return
                 await send(event)
             self._is_sending = False
-            if self.request and self._is_paused and len(self._events) <= _MAX_UNSENT_EVENTS:
+            if self._is_paused and len(self._events) <= _MAX_UNSENT_EVENTS:
                 self._is_paused = False
-                self._engine.resume(self.request)
+                self.pause(False)
 
 
 def merged(events: Sequence[Event | None]) -> Iterator[Event | None]:
@@ -105,12 +95,12 @@ def merged(events: Sequence[Event | None]) -> Iterator[Event | None]:
 
 
 @asynccontextmanager
-async def open_stream(engine: EngineThread, send: Send) -> AsyncIterator[TurnStream]:
+async def open_stream(send: Send) -> AsyncIterator[TurnStream]:
     """Sends the stream's events while the block runs, and the rest before it returns or raises a `RequestError`.
 
     A failure to send cancels the block.
     """
-    stream, failure = TurnStream(engine), None
+    stream, failure = TurnStream(), None
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(stream._send_all(send))

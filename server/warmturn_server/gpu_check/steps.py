@@ -69,16 +69,16 @@ def _main(data_dir: str, model: str, precision: str, quick: str = "") -> None:
     loader = ModelLoader(ModelOptions(ModelChoice(model), Path(data_dir), Device.CUDA, Precision(precision)))
     card = CardLimits.measure(256 if quick else 8192)
     print(f"a copy moves {card.bytes_per_second / 1e9:,.0f} GB/s, and a matmul does {card.flops / 1e12:,.0f} TFLOP/s")
-    served = loader.load(EngineOptions(None, None, KvMemory(), None, bool(quick), None, None, 0, 0))
-    runner, compiled = served.runner, served.compiled
+    loaded = loader.load(EngineOptions(None, None, KvMemory(), None, bool(quick), None, None, 0, 0))
+    runner, compiled = loaded.runner, loaded.served.compiled
     if not (isinstance(runner, GpuRunner) and isinstance(compiled, CompiledModel) and compiled.has_whole_nodes):
         raise StartupError("only a checkpoint, or a folder that this release compiled, can be timed")
     graph = read_graph(compiled)
     for name, step in STEPS.items():
-        fits = len(step.counts) <= served.batch_limits.max_batch and step.past + max(step.counts) <= runner.max_length
+        fits = len(step.counts) <= loaded.batch_limits.max_batch and step.past + max(step.counts) <= runner.max_length
         if fits and len(step.counts) * step.past + sum(step.counts) <= runner.capacity:
-            seconds = served.thread.submit(runner.time_step, step).result()
-            least = least_seconds(graph, served.kv_type, step, card)
+            seconds = loaded.thread.submit(runner.time_step, step).result()
+            least = least_seconds(graph, runner.kv_type, step, card)
             print(f"{name}: {1e3 * seconds:.2f} ms; the card's limit is {1e3 * least:.2f} ({least / seconds:.0%})")
 
 

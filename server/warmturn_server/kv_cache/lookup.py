@@ -31,17 +31,17 @@ class CacheMiss(StrEnum):
     PROMPT_CHANGED = auto()
 
 
+@dataclass(frozen=True)
 class ScratchKey:
     """The key of a cache that no session owns. A later call finds such a cache by its tokens."""
 
     PREFIX = "call-"  # of its name in a tier
 
-    def __init__(self, *, may_be_saved: bool = True) -> None:
-        self.may_be_saved = may_be_saved
-        self._name = self.PREFIX + secrets.token_hex(12)
+    may_be_saved: bool = True
+    name: str = field(default_factory=lambda: secrets.token_hex(12))
 
     def __str__(self) -> str:
-        return self._name
+        return self.PREFIX + self.name
 
 
 @dataclass(frozen=True)

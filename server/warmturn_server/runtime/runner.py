@@ -60,11 +60,6 @@ class Runner(ABC):
         """The total time spent inside ONNX Runtime."""
         return self._ort_model.run_seconds
 
-    @property
-    def waited_seconds(self) -> float:
-        """The part of `run_seconds` in which this thread only waited for the model."""
-        return self.run_seconds
-
     def blocks_for(self, num_tokens: int) -> int:
         """Returns how many blocks a cache of this length must own."""
         return -(-num_tokens // self.block_size)

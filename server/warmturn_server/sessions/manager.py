@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from warmturn_server.engine.request import RestoreRequest
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
@@ -49,7 +49,7 @@ class SessionManager:
     def __init__(
         self,
         generator: Generator,
-        engine: EngineThread,
+        engine: EngineClient,
         repository: SessionRepository,
         leases: Leases,
         sweeper: Sweeper,
@@ -303,12 +303,12 @@ class SessionManager:
 
     async def _restore(self, session: Session, token_ids: list[int]) -> None:
         """Brings the part of a saved cache that stays onto the device, since the commit deletes every saved copy."""
-        if token_ids and self._engine.may_restore(session.cache_key):
+        if token_ids:
             cache = session.cache_plan(self._generator.shares_prefixes)
             query = cache.query(token_ids, self._generator.model.end_token_ids)
             with suppress(RequestError, TimeoutError):  # the next turn computes it
                 async with asyncio.timeout(_RESTORE_SECONDS):
-                    await self._engine.run(RestoreRequest(list(token_ids), query, cache.tenant))
+                    await self._engine.restore(RestoreRequest(token_ids, query, cache.tenant))
 
     async def _commit_removal(
         self, previous: Session, session: Session, token_ids: list[int], added: Messages = ()

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.sessions.catalog import SessionCatalog
 from warmturn_server.sessions.chains import Chains
@@ -38,13 +38,13 @@ class SessionServices:
 
 @asynccontextmanager
 async def open_sessions(
-    generator: Generator, engine: EngineThread, store: Store, lease_seconds: float, run_scope: RunScope
+    generator: Generator, engine: EngineClient, store: Store, lease_seconds: float, run_scope: RunScope
 ) -> AsyncIterator[SessionServices]:
     """Yields the services, and runs their background tasks until the block ends."""
     repository = SessionRepository(store, generator.limits)
     leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
     manager = SessionManager(generator, engine, repository, leases, sweeper)
-    turns = TurnService(manager, generator, engine, repository, leases, sweeper)
+    turns = TurnService(manager, generator, repository, leases, sweeper)
     transfer = SessionTransfer(manager, generator, engine, repository)
     detached = DetachedTurns(turns, repository, leases, sweeper, run_scope)
     upkeep = asyncio.gather(leases.keep(), sweeper.keep(), detached.keep(), detached.writer.keep())

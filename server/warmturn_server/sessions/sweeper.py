@@ -8,10 +8,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import RequestError
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.session import CACHE_KEY_PREFIX, Session, cache_key_of
 from warmturn_server.sessions.store.interface import Store
@@ -25,7 +24,7 @@ _BATCH = 200
 class Sweeper:
     """Polls the store every second, which also tells whether the store works."""
 
-    def __init__(self, repository: SessionRepository, engine: EngineThread) -> None:
+    def __init__(self, repository: SessionRepository, engine: EngineClient) -> None:
         self._repository = repository
         self._store = repository.store
         self._engine = engine
@@ -73,7 +72,7 @@ class Sweeper:
         """Expires sessions, and drops the caches of the uids that have been retired since the last sweep."""
         for key in self._retired_in_use:
             self._engine.trim(key)
-        orphans_among, first_cursor = partial(orphaned_caches, self._store), self._cursor
+        first_cursor = self._cursor
         while True:
             num_expired = await self._repository.run(self._store.expire, _BATCH)
             cursor, uids = await self._repository.run(self._store.removed_since, self._cursor)
@@ -82,10 +81,10 @@ class Sweeper:
             self._cursor = cursor
             if not await self._repository.run(self._store.purge, None) and num_expired < _BATCH:
                 break
-        await asyncio.to_thread(self._engine.sweep_unclaimed, orphans_among, has_removals=cursor != first_cursor)
+        await self._engine.sweep_unclaimed(has_removals=cursor != first_cursor)
 
     async def _find_orphans(self) -> list[str]:
-        keys = [key for key in {*await self._engine.cache_keys(), *self._in_use} if isinstance(key, str)]
+        keys = list({*await self._engine.cache_keys(), *self._in_use})
         return await asyncio.to_thread(orphaned_caches, self._store, keys)
 
 

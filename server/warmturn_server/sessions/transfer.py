@@ -5,12 +5,11 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from warmturn_server.engine.thread import EngineThread
-from warmturn_server.errors import Reason, RequestError, invalid
+from warmturn_server.errors import invalid
 from warmturn_server.generation import limits, validation
+from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.kv_cache.lookup import CacheMiss
-from warmturn_server.kv_cache.snapshot import CorruptSnapshotError, ForeignSnapshotError, Snapshot
 from warmturn_server.sessions import export_file, records
 from warmturn_server.sessions.export_file import ExportReader, Header
 from warmturn_server.sessions.manager import SessionManager, new_session
@@ -20,7 +19,7 @@ from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import weight
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
-from warmturn_server.util.workers import SMALL_BYTES, off_loop, off_loop_if_large, steps_off_loop
+from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large, steps_off_loop
 
 SendBytes = Callable[[bytes], Awaitable[None]]
 
@@ -29,13 +28,12 @@ class SessionTransfer:
     """Writes sessions in the export format, and validates and stores those that arrive in it."""
 
     def __init__(
-        self, sessions: SessionManager, generator: Generator, engine: EngineThread, repository: SessionRepository
+        self, sessions: SessionManager, generator: Generator, engine: EngineClient, repository: SessionRepository
     ) -> None:
         self._sessions = sessions
         self._generator = generator
         self._repository = repository
-        self._format = engine.snapshot_format
-        self._max_cached_tokens = min(generator.model.context_length, engine.capacity)
+        self._engine = engine
         # A reply can be larger than any request.
         self._max_message_size = max(generator.limits.max_message_size, generator.model.max_characters)
         # Of each tenant, at once. An export holds a slice, an import a piece and a line, and a cache is held whole.
@@ -45,14 +43,13 @@ class SessionTransfer:
         """Sends a session's export in pieces. With `include_cache`, it first computes what is not cached."""
         async with (self._caches if include_cache else self._exports).hold():
             if include_cache:
-                session, slices, snapshot = await self._read_with_cache(key)
+                session, slices, cache = await self._read_with_cache(key)
             else:
-                (session, slices), snapshot = await self._repository.read_slices(key), None
+                (session, slices), cache = await self._repository.read_slices(key), []
             async for lines in export_file.write_lines(session, slices):
                 await _send_in_pieces(lines, send)
-            if snapshot:
-                async for part in steps_off_loop(snapshot.size, self._format.encode(snapshot)):
-                    await _send_in_pieces(part, send)
+            for part in cache:
+                await _send_in_pieces(part, send)
 
     async def import_(self, key: SessionKey, chunks: AsyncIterable[bytes]) -> tuple[Session, int, CacheMiss | None]:
         """Stores an export as a new session. Returns it, how many cached tokens were taken, and why none if none."""
@@ -63,7 +60,7 @@ class SessionTransfer:
         ):
             # JSON may write a byte as six. The header's parts may each have come in a request of their own.
             max_line_size = 6 * (self._max_message_size + 4 * self._generator.limits.max_grammar_size) + (1 << 20)
-            max_cache_size = self._format.largest_size(self._max_cached_tokens)
+            max_cache_size = self._engine.facts.largest_export_bytes
             reader = ExportReader(self._generator.limits.max_import_size, max_line_size, max_cache_size)
             first = History()  # for the preview
             async for chunk in chunks:
@@ -76,14 +73,14 @@ class SessionTransfer:
                     await stack.enter_async_context(self._caches.hold())
             return await self._add(key, reader, draft, first)
 
-    async def _read_with_cache(self, key: SessionKey) -> tuple[Session, Slices, Snapshot | None]:
+    async def _read_with_cache(self, key: SessionKey) -> tuple[Session, Slices, list[memoryview]]:
         async with self._sessions.changing(key, ""):
-            (session, slices), snapshot = await self._repository.read_slices(key), None
+            (session, slices), pieces = await self._repository.read_slices(key), list[memoryview]()
             history = await self._sessions.history(session, settings := session.setup.settings)
             if token_ids := (await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
                 cache = session.cache_plan(self._generator.shares_prefixes, awaits_commit=False)
-                snapshot = await self._generator.snapshot(cache, token_ids)
-        return session, slices, snapshot
+                pieces = await self._generator.export_cache(cache, token_ids)
+        return session, slices, pieces
 
     def _validated(self, reader: ExportReader, chunk: bytes, count: int) -> Iterator[list[bytes]]:
         """Yields a piece's messages as records. They need not suit this server's model or context to be kept."""
@@ -106,19 +103,18 @@ class SessionTransfer:
         session = new_session(key._replace(id=key.id or header.id), setup).extended(len(draft))
         session = session.with_state(created_at=header.created_at.astimezone(UTC), num_omitted=header.num_omitted)
         session = replace(session.previewing(first), uid=draft.uid)
-        cache = await off_loop(len(reader.cache), self._read_cache, reader)
-        num_cached = 0
         async with self._sessions.adding(session):
-            if isinstance(cache, Snapshot):
-                # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
-                session = session.with_state(cache_group=session.uid)
-                num_cached = await self._load(session, cache)
+            # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
+            alone = session.with_state(cache_group=session.uid)
+            if isinstance(loaded := await self._load_cache(reader, alone), tuple):
+                session, (token_ids, num_cached) = alone, loaded
+                miss = None if num_cached else CacheMiss.ABSENT
+            else:
+                token_ids, num_cached, miss = [], 0, loaded
             session = session.with_state(last_prompt_length=num_cached)
-            with self._sessions.committing(session, session, cache.token_ids if isinstance(cache, Snapshot) else ()):
+            with self._sessions.committing(session, session, token_ids):
                 await self._repository.add(session, draft)
-        if isinstance(cache, Snapshot):
-            return session, num_cached, None if num_cached else CacheMiss.ABSENT
-        return session, 0, cache
+        return session, num_cached, miss
 
     def _check_header(self, header: Header, num_messages: int) -> None:
         setup, generator = header.setup, self._generator
@@ -140,29 +136,12 @@ class SessionTransfer:
     def _check_size(self, size: int) -> None:
         limits.check_count("data", size, "bytes in a message", self._max_message_size, "--max-message-size")
 
-    def _read_cache(self, reader: ExportReader) -> Snapshot | CacheMiss | None:
+    async def _load_cache(self, reader: ExportReader, session: Session) -> tuple[list[int], int] | CacheMiss | None:
         if not reader.has_cache:
             return None
         if reader.is_cache_too_large:
             return CacheMiss.FOREIGN
-        try:
-            snapshot = self._format.decode(memoryview(reader.cache))
-            self._generator.model.check_ids("data", snapshot.token_ids)
-        except ForeignSnapshotError:
-            return CacheMiss.FOREIGN
-        except (CorruptSnapshotError, RequestError):
-            return CacheMiss.CORRUPT
-        is_sound = self._format.is_whole(snapshot) and len(snapshot.token_ids) <= self._generator.model.context_length
-        return snapshot if is_sound and self._format.is_finite(snapshot) else CacheMiss.CORRUPT
-
-    async def _load(self, session: Session, snapshot: Snapshot) -> int:
-        try:
-            cache = session.cache_plan(self._generator.shares_prefixes)
-            return await self._generator.prefill(cache, snapshot.token_ids, snapshot)
-        except RequestError as error:
-            if error.reason is not Reason.KV_BUDGET_EXCEEDED:
-                raise
-            return 0
+        return await self._engine.import_cache(reader.cache, session.cache_plan(self._generator.shares_prefixes))
 
 
 async def _send_in_pieces(data: bytes | memoryview, send: SendBytes) -> None:

@@ -1,13 +1,12 @@
 """Writes the steps of this replica's detached turns to the store. No watcher sees a step before the store has it."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from msgspec import structs
 
-from warmturn_server.engine.request import GenerationRequest
 from warmturn_server.errors import RequestError
 from warmturn_server.generation.events import Event, Step
 from warmturn_server.sessions import records
@@ -26,17 +25,18 @@ class TurnLog:
     from the first that differs.
     """
 
+    pause: Callable[[bool], None]  # it never does
+
     def __init__(self, key: SessionKey, request_id: str, progress: Progress, logged: list[Step]) -> None:
         self.key, self.request_id, self.run_id = key, request_id, new_id()
         self.progress, self.logged = progress, logged  # as the store has them
         self.changed = asyncio.Event()  # set and replaced at each change, and at the run's end
         self.is_disowned = False  # another run has the turn, or the session is gone
-        self.request: GenerationRequest | None = None
         self._generated: list[Step] = []
         self._num_equal = 0
 
-    def put(self, events: Sequence[Event]) -> None:
-        self._generated.append(Step.of(events))
+    def put(self, by_token: Sequence[Sequence[Event]], *, is_crowded: bool) -> None:
+        self._generated += map(Step.of, by_token)
 
     @property
     def has_caught_up(self) -> bool:
@@ -46,7 +46,7 @@ class TurnLog:
     def unlogged(self) -> tuple[int, list[Step], Progress]:
         """Returns the position of the first step that the store lacks, some steps from there, and the new progress."""
         generated, logged, start = self._generated, self.logged, self._num_equal
-        count = len(generated)  # the engine thread goes on adding
+        count = len(generated)
         while start < min(count, len(logged)) and _shown(generated[start]) == _shown(logged[start]):
             start += 1
         self._num_equal = start

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
-from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Finish, Send
@@ -57,21 +56,19 @@ class TurnService:
         self,
         sessions: SessionManager,
         generator: Generator,
-        engine: EngineThread,
         repository: SessionRepository,
         leases: Leases,
         sweeper: Sweeper,
     ) -> None:
         self._sessions = sessions
         self._generator = generator
-        self._engine = engine
         self._repository = repository
         self._leases = leases
         self._sweeper = sweeper
 
     async def generate(self, key: SessionKey, request: TurnRequest, request_id: str, etag: str, send: Send) -> Finish:
         """Sends the reply's events, commits the turn, and returns how it finished."""
-        async with open_stream(self._engine, send) as stream, AsyncExitStack() as stack:
+        async with open_stream(send) as stream, AsyncExitStack() as stack:
             try:
                 lease = await stack.enter_async_context(self._leases.hold(key, request_id))
                 found = transcript_of(key, *lease.leased)
@@ -87,7 +84,7 @@ class TurnService:
 
     async def generate_first(self, session: Session, request: TurnRequest, request_id: str, send: Send) -> Finish:
         """Like `generate`, in a new session that is stored only with this turn."""
-        async with open_stream(self._engine, send) as stream, self._sessions.adding(session, request_id) as lease:
+        async with open_stream(send) as stream, self._sessions.adding(session, request_id) as lease:
             turn = await self.prepare(Transcript(session, (), None, 0, lease.leased.tenant_size), request, request_id)
             return await self._run(replace(turn, previous=None), stream, lease.stop)
 
@@ -98,7 +95,7 @@ class TurnService:
         cache = replace(
             turn.cache, key=ScratchKey(may_be_saved=False), parent_key=session.cache_key, awaits_commit=False
         )
-        async with open_stream(self._engine, send) as stream:
+        async with open_stream(send) as stream:
             return (await self.answer(replace(turn, cache=cache), stream, asyncio.Event())).finish
 
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:

@@ -3,7 +3,6 @@
 import gc
 import logging
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,14 +12,14 @@ from warmturn_server.kv_cache.snapshot import SnapshotFormat
 from warmturn_server.kv_cache.tiers.disk import DiskTier
 from warmturn_server.kv_cache.tiers.folder import CacheFolder
 from warmturn_server.kv_cache.tiers.host import HostTier
-from warmturn_server.kv_cache.tiers.tier import Tier
+from warmturn_server.kv_cache.tiers.stack import Tiers
+from warmturn_server.kv_cache.tiers.tier import Orphans, Tier
 from warmturn_server.models.compiled_model import WEIGHTS_FILE, Device
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.cuda.streams import free_gpu_memory
 from warmturn_server.runtime.devices import usable_memory
 from warmturn_server.runtime.ort_model import OrtModel
-from warmturn_server.sessions.store.interface import Store
-from warmturn_server.sessions.sweeper import orphaned_caches
+from warmturn_server.runtime.runner import Runner
 
 if TYPE_CHECKING:
     from warmturn_server.kv_cache.tiers.bucket import Bucket
@@ -42,6 +41,18 @@ class KvMemory:
 
     size: int | None = None
     share: float | None = None
+
+
+@dataclass(frozen=True)
+class TierOptions:
+    """The options of the tiers below the device."""
+
+    host_bytes: int | None
+    disk_bytes: int
+    folder: Path
+    saves_sessionless: bool
+    shared_url: str | None
+    shared_bytes: int
 
 
 def cpu_bytes(wanted: KvMemory, *graphs: Path) -> int:
@@ -91,22 +102,27 @@ def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
     return max(limit for limit in _BATCH_LIMITS if limit <= max(streams, _BATCH_LIMITS[0]))
 
 
-def open_local_tiers(
-    device: Device,
-    device_bytes: int,
-    saved_as: SnapshotFormat,
-    host_bytes: int | None,
-    disk_bytes: int,
-    folder: Path,
-    *,
-    saves_sessionless: bool,
-) -> list[Tier]:
+def open_tiers(
+    options: TierOptions, device: Device, runner: Runner, bucket: "Bucket | None", orphans: Orphans
+) -> Tiers:
+    """Opens the tiers below a runner's device."""
+    saved_as = SnapshotFormat.of(runner)
+    tiers = _open_local_tiers(options, device, runner.num_blocks * runner.block_bytes, saved_as)
+    if bucket:
+        from warmturn_server.kv_cache.tiers.remote import RemoteTier  # most servers do not need its library
+
+        tiers.append(RemoteTier(bucket, options.shared_bytes, saved_as, orphans))
+    return Tiers(*tiers)
+
+
+def _open_local_tiers(options: TierOptions, device: Device, device_bytes: int, saved_as: SnapshotFormat) -> list[Tier]:
     """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
+    host_bytes, disk_bytes, folder = options.host_bytes, options.disk_bytes, options.folder
     if host_bytes is None:  # on the CPU, host memory is the device's
         host_bytes = min(max(device_bytes, _USUAL_HOST_BYTES), usable_memory() // 4) if device is Device.CUDA else 0
     try:
         if disk_bytes or folder.exists():  # a budget of 0 empties a folder from before
-            disk = DiskTier(CacheFolder(folder, disk_bytes, saved_as), saves_sessionless=saves_sessionless)
+            disk = DiskTier(CacheFolder(folder, disk_bytes, saved_as), saves_sessionless=options.saves_sessionless)
             return [HostTier(host_bytes, disk), disk]
     except OSError as error:
         log.warning("caches will not be saved on disk (see --kv-dir): %s", error)
@@ -118,10 +134,3 @@ def open_bucket(url: str) -> "Bucket":
     from warmturn_server.kv_cache.tiers.bucket import Bucket  # most servers do not need its library
 
     return Bucket(url)
-
-
-def open_remote(bucket: "Bucket", budget: int, saved_as: SnapshotFormat, sessions: Store) -> Tier:
-    """Starts the tier that replicas share."""
-    from warmturn_server.kv_cache.tiers.remote import RemoteTier
-
-    return RemoteTier(bucket, budget, saved_as, partial(orphaned_caches, sessions))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from warmturn_server.engine.draft_model import DraftModelProposer
 from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
@@ -36,6 +37,7 @@ from warmturn_server.startup.device_check import Setup
 from warmturn_server.startup.draft_source import DraftSource
 from warmturn_server.startup.kernel_choice import Choice, KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory
+from warmturn_server.text.config import TextConfig
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +75,19 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A loaded model, with its tokenizer, template and runner."""
+    """What the server knows of its model, with the tokenizer and the template."""
 
     identity: Identity
     chat: ChatModel
     compiled: Model
     layout: Layout
     kv_type: FloatType
+
+
+class LoadedModel(NamedTuple):
+    """A model that is ready to run, in the process that loaded it."""
+
+    served: ServedModel
     runner: Runner
     batch_limits: BatchLimits
     draft_model: DraftModelProposer | None
@@ -95,7 +103,7 @@ class ModelLoader:
         self._threads = options.threads or default_threads()
         self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
         self._source = source = open_source(options.choice, options.data_dir)
-        self._chat = ChatModel(source.folder, source.shape, options.chat_template)
+        self._chat = ChatModel(source.folder, source.shape, TextConfig.read(source.folder, options.chat_template))
         if options.device is None:
             self._gpu = placement.choose_gpu(source, options.precision)
         device = options.device or (Device.CUDA if self._gpu else Device.CPU)
@@ -108,7 +116,7 @@ class ModelLoader:
         if self._source.export and self._source.export.graph.is_stepwise:
             raise StartupError(f"{flag} needs a graph that takes several tokens at once, and this export does not")
 
-    def load(self, options: EngineOptions) -> ServedModel:
+    def load(self, options: EngineOptions) -> LoadedModel:
         """Compiles the model if need be, checks it on a new GPU, allocates its KV cache and warms it up."""
         draft = None
         if options.draft:
@@ -161,7 +169,8 @@ class ModelLoader:
         proposer = (
             thread.submit(self._new_proposer, draft, runner, draft_runners[0], limits).result() if draft else None
         )
-        return ServedModel(self._source.identity, self._chat, model, layout, kv_type, runner, limits, proposer, thread)
+        served = ServedModel(self._source.identity, self._chat, model, layout, kv_type)
+        return LoadedModel(served, runner, limits, proposer, thread)
 
     def check(self, lengths: Sequence[int]) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""

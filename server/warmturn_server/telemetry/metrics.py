@@ -1,6 +1,5 @@
 """The Prometheus metrics."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
@@ -10,40 +9,24 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from warmturn_server.telemetry.call import Call, ReplyStats
-from warmturn_server.telemetry.engine_stats import EngineStats
-
-_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
+from warmturn_server.telemetry.engine_stats import SECONDS, EngineStats, Histogram
 
 
-class _StepHistogram:
-    """A histogram for the engine thread alone. The library's takes locks, which cost 0.5% of a step."""
-
-    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
-        self._name, self._meaning, self._bounds = f"warmturn_{name}", meaning, bounds
-        self._counts, self._sum = [0] * (len(bounds) + 1), 0.0
-
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self._sum += value
-
-    def family(self) -> HistogramMetricFamily:
-        labels = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        buckets = list(zip(labels, accumulate(self._counts), strict=True))
-        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+def _histogram_family(name: str, meaning: str, histogram: Histogram) -> HistogramMetricFamily:
+    labels = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    buckets = list(zip(labels, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"warmturn_{name}", meaning, buckets, histogram.sum)
 
 
 class _EngineSteps(Collector):
-    def __init__(self, stats: EngineStats) -> None:
+    def __init__(self, stats: Callable[[], EngineStats]) -> None:
         self._stats = stats
-        self._seconds = _StepHistogram("step_seconds", "One run of the model.", _SECONDS)
-        self._sizes = _StepHistogram("batch_size", "Sequences in one run.", (1, 2, 4, 8, 16, 32, 64, 128, 256))
-        stats.on_run = self._observe_run
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._stats
+        stats = self._stats()
         yield CounterMetricFamily("warmturn_engine_seconds", "In steps.", stats.busy_seconds)
         yield CounterMetricFamily("warmturn_runtime_seconds", "Of those, in ONNX Runtime.", stats.runtime_seconds)
-        load = stats.load()
+        load = stats.load
         yield CounterMetricFamily("warmturn_preemptions", "Running requests sent back to wait.", stats.num_preemptions)
         yield CounterMetricFamily("warmturn_kv_dropped_caches", "Evicted and not saved.", load.num_dropped_caches)
         evictions = CounterMetricFamily("warmturn_kv_evictions", "Caches that left a tier for room.", labels=["tier"])
@@ -52,12 +35,8 @@ class _EngineSteps(Collector):
         yield evictions
         yield CounterMetricFamily("warmturn_draft_tokens", "Draft tokens that were verified.", stats.num_draft_tokens)
         yield CounterMetricFamily("warmturn_accepted_draft_tokens", "Of those, right.", stats.num_accepted_draft_tokens)
-        yield self._seconds.family()
-        yield self._sizes.family()
-
-    def _observe_run(self, num_sequences: int, seconds: float) -> None:
-        self._sizes.observe(num_sequences)
-        self._seconds.observe(seconds)
+        yield _histogram_family("step_seconds", "One run of the model.", stats.run_seconds)
+        yield _histogram_family("batch_size", "Sequences in one run.", stats.batch_sizes)
 
 
 class Metrics:
@@ -75,17 +54,18 @@ class Metrics:
         self._per_token = self._histogram("time_per_token_seconds", "A reply's mean, after its first token.")
         self._queue = self._histogram("queue_seconds", "A reply's wait for a place in the batch.")
 
-    def watch(self, stats: EngineStats, store_works: Callable[[], bool]) -> None:
+    def watch(self, stats: Callable[[], EngineStats], engine_pid: int, store_works: Callable[[], bool]) -> None:
         """Adds the metrics of an engine that has started, and of the store."""
-        self._gauge("requests_running", "In the batch.").set_function(lambda: stats.load().num_running)
+        prometheus.ProcessCollector("engine", lambda: engine_pid, registry=self.registry)
+        self._gauge("requests_running", "In the batch.").set_function(lambda: stats().load.num_running)
         waiting = self._gauge("requests_waiting", "For the batch, KV memory or a shared prefix.")
-        waiting.set_function(lambda: stats.load().num_waiting)
+        waiting.set_function(lambda: stats().load.num_waiting)
         self._gauge("store_up", "1 while the session store answers.").set_function(store_works)
         self.registry.register(_EngineSteps(stats))
         used = self._gauge("kv_used_bytes", "KV caches, idle ones included.", "tier")
         budget = self._gauge("kv_budget_bytes", "The most that KV caches may use.", "tier")
-        for tier, size in stats.load().kv_budget_bytes.items():
-            used.labels(tier).set_function(partial(lambda name: stats.load().kv_used_bytes[name], tier))
+        for tier, size in stats().load.kv_budget_bytes.items():
+            used.labels(tier).set_function(partial(lambda name: stats().load.kv_used_bytes[name], tier))
             budget.labels(tier).set(size)
 
     def observe(self, call: Call) -> None:
@@ -113,4 +93,4 @@ class Metrics:
         return prometheus.Gauge(name, meaning, labels, "warmturn", registry=self.registry)
 
     def _histogram(self, name: str, meaning: str) -> prometheus.Histogram:
-        return prometheus.Histogram(name, meaning, (), "warmturn", registry=self.registry, buckets=_SECONDS)
+        return prometheus.Histogram(name, meaning, (), "warmturn", registry=self.registry, buckets=SECONDS)

@@ -52,7 +52,7 @@ class ReplyParser:
 
         Once a constrained answer has begun, all of it is text, even a string in it that spells a tag.
         """
-        self._format, self._schemas, self._reasoning = call_format, schemas or {}, reasoning
+        self.format, self.schemas, self._reasoning = call_format, schemas or {}, reasoning
         self._separates = separates_reasoning
         # A channel's header would be no use in the text, and its template refuses one there.
         self._shown = THINK if reasoning.framing else reasoning
@@ -150,7 +150,7 @@ class ReplyParser:
         return True
 
     def _in_call(self, final: bool) -> bool:
-        call_format = self._format
+        call_format = self.format
         assert call_format is not None
         while call_format.closing and (start := self._held.find(call_format.closing, self._searched)) >= 0:
             self._searched = start + len(call_format.closing)
@@ -169,8 +169,8 @@ class ReplyParser:
 
     def _parse(self, text: str) -> tuple[list[ToolCall], int]:
         with suppress(ValueError):
-            if self._format:
-                return self._format.parse(text, self._schemas)
+            if self.format:
+                return self.format.parse(text, self.schemas)
         return [], 0
 
     def _end_call(self, calls: list[ToolCall], length: int, length_if_broken: int) -> bool:
@@ -179,8 +179,8 @@ class ReplyParser:
             self._parts += calls
             self._space, self._follows_call, self.unfinished_call = "", True, ""
         else:  # a sound call may start inside a broken one
-            assert self._format is not None
-            search = self._held.rfind if self._format.closing else self._held.find
+            assert self.format is not None
+            search = self._held.rfind if self.format.closing else self._held.find
             inner = search(self._openings[0], 1, length_if_broken)
             self._say(self._take(inner if inner > 0 else length_if_broken))
             self._has_text = True

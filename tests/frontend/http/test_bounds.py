@@ -189,7 +189,7 @@ def test_a_refused_request_does_not_start_all_its_choices(num_waits, most_tasks)
     model = SimpleNamespace(identity=SimpleNamespace(name="m"), compiled=SimpleNamespace(fingerprint=""))
     scope, engine = (
         SimpleNamespace(within_rate=lambda *_: nullcontext()),
-        SimpleNamespace(limits=SimpleNamespace(max_batch=64)),
+        SimpleNamespace(facts=SimpleNamespace(limits=SimpleNamespace(max_batch=64))),
     )
     runner = Choices(
         SimpleNamespace(tenant="", backend=SimpleNamespace(model=model, scope=scope, engine=engine)), "", ""

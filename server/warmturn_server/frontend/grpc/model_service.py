@@ -28,7 +28,7 @@ class ModelService:
 
     def __init__(self, backend: Backend) -> None:
         self._model, self._generator, self._scorer = backend.model, backend.generator, backend.scorer
-        self._tokenizer = backend.model.chat.tokenizer
+        self._tokenizer, self._capacity = backend.model.chat.tokenizer, backend.engine.facts.capacity
 
     @quota_exempt
     async def GetModel(self, request: pb.GetModelRequest, tenant: str) -> pb.GetModelResponse:
@@ -42,7 +42,7 @@ class ModelService:
             kv_layout=model.layout,
             fingerprint=model.compiled.fingerprint,
             kv_dtype=model.kv_type,
-            kv_capacity_tokens=model.runner.capacity,
+            kv_capacity_tokens=self._capacity,
             vocab_size=model.chat.num_token_ids,
             default_settings=convert.write_settings(model.chat.defaults),
         )

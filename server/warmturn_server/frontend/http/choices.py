@@ -108,7 +108,7 @@ class Choices:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(count, _AT_ONCE, backend.engine.limits.max_batch)):
+                for _ in range(min(count, _AT_ONCE, backend.engine.facts.limits.max_batch)):
                     started = group.create_task(worker())
                     await asyncio.sleep(0)
                     if started.done():  # so a request that is refused costs one choice's work

@@ -64,7 +64,7 @@ async def embed(http: Exchange) -> None:
         message = f"model {quoted(request.model)} was not found: for this server's embeddings, name {quoted(name)}"
         raise HttpError(404, "model_not_found", message, "model")
     scorer, found = http.backend.scorer(http.tenant), list[Vectors]()
-    width = http.backend.engine.output_widths.get(Output.HIDDEN_STATES)
+    width = http.backend.engine.facts.output_widths.get(Output.HIDDEN_STATES)
     if width and request.dimensions not in (None, width):
         raise bad_value("dimensions", f"can only be {width} for this model, not {request.dimensions}")
     await scorer.embed(texts, (), model.compiled.embedding, None, True, keep)

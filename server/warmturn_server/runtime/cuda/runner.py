@@ -93,11 +93,7 @@ class GpuRunner(PagedRunner):
         # Of the latest run: what queues its outputs, and what waits for the one whose outputs were queued last.
         self._queue_outputs: Callable[[], object] = lambda: None
         self._collect_queued: Callable[[], object] = lambda: None
-        self._idle_since = self._waited_seconds = 0.0
-
-    @property
-    def waited_seconds(self) -> float:
-        return self._waited_seconds
+        self._idle_since = 0.0
 
     def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         return [output.rows for output in self.launch(batch)().outputs if output.rows is not None]
@@ -204,7 +200,6 @@ class GpuRunner(PagedRunner):
                 return error
             began_at, self._idle_since = max(launched_at, self._idle_since), time.monotonic()
             self._ort_model.run_seconds += self._idle_since - asked_at
-            self._waited_seconds += self._idle_since - asked_at
             return StepResult(outputs, self._idle_since - began_at)
 
         def collect() -> StepResult:

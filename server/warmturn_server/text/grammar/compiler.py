@@ -22,6 +22,7 @@ from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.numbers import NumberLimit
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import FairPool, current_tenant, pace_bulk_work
+from warmturn_server.util.host_time import host_time
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
 Mask = NDArray[np.bool_]
@@ -124,8 +125,8 @@ class _Verdict(NamedTuple):
     num_bytes: int = 0
 
 
-class GrammarCompiler:
-    """Compiles grammars for one tokenizer, and remembers which are safe to compile and which are not."""
+class MatcherFactory:
+    """Compiles grammars that have passed `GrammarChecker`, for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, end_token_ids: frozenset[int], num_token_ids: int) -> None:
         """Indexes the vocabulary now, since that holds the GIL and would stall streams."""
@@ -133,20 +134,31 @@ class GrammarCompiler:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, end_ids, num_token_ids))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=end_ids or None)
         self._numbers = NumberLimit(tokenizer.vocabulary.token_bytes[:num_token_ids])
+
+    async def open(self, grammar: Grammar, *, is_quick: bool) -> Matcher:
+        """Returns a matcher at a grammar's start."""
+        pool = _quick if is_quick else _slow
+        return await pool.run(partial(Matcher, self._tokenizer, grammar, self._numbers, current_tenant.get()))
+
+
+class GrammarChecker:
+    """Remembers which grammars are safe to compile and which are not, and bounds each tenant's matchers."""
+
+    def __init__(self) -> None:
         self._verdicts: dict[bytes, _Verdict] = {}  # by digest, least recently used first
         self._trial_locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._matcher_bytes = TenantSemaphore(_MATCHER_BYTES_PER_TENANT)
 
     @asynccontextmanager
-    async def matching(self, grammar: Grammar) -> AsyncIterator[Matcher]:
-        """Checks a grammar, and yields a matcher at its start. A large one waits until its tenant has room for it."""
+    async def admitting(self, grammar: Grammar) -> AsyncIterator[bool]:
+        """Checks a grammar, waits until its tenant has room for a matcher, and yields whether it compiles quickly."""
         verdict = await self.check(grammar)
-        pool = _quick if verdict.seconds < _QUICK_COMPILE_SECONDS else _slow
-        if pool is _slow:
+        if not (is_quick := verdict.seconds < _QUICK_COMPILE_SECONDS):
             await pace_bulk_work()
+            host_time.charge(current_tenant.get(), verdict.seconds)
         is_large = verdict.num_bytes > _LARGE_MATCHER_BYTES
         async with self._matcher_bytes.hold(verdict.num_bytes) if is_large else nullcontext():
-            yield await pool.run(partial(Matcher, self._tokenizer, grammar, self._numbers, current_tenant.get()))
+            yield is_quick
 
     async def check(self, grammar: Grammar) -> _Verdict:
         """Returns what a grammar takes to compile, or raises if it is invalid or too costly.

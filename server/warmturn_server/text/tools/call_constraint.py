@@ -1,6 +1,6 @@
 """Leaves a reply's text free, and holds each tool call to a grammar from the moment that it begins."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 from warmturn_server.text.detokenizer import Detokenizer
@@ -8,7 +8,6 @@ from warmturn_server.text.grammar.compiler import Mask, Matcher
 from warmturn_server.text.messages import ToolCall
 from warmturn_server.text.reply import ReplyParser
 from warmturn_server.text.tokenizer import Tokenizer
-from warmturn_server.text.tools.call_format import CallFormat
 
 
 class CallConstraint:
@@ -19,16 +18,10 @@ class CallConstraint:
 
     is_finished = False  # only the model ends the reply
 
-    def __init__(
-        self,
-        matcher: Matcher,
-        call_format: CallFormat,
-        names: Collection[str],
-        parser: ReplyParser,
-        tokenizer: Tokenizer,
-    ) -> None:
-        """`matcher` has the grammar of a call, from its opening on. `names` are those of the tools."""
-        self._matcher, self._format, self._names = matcher, call_format, names
+    def __init__(self, matcher: Matcher, parser: ReplyParser, tokenizer: Tokenizer) -> None:
+        """`matcher` has the grammar of a call, from its opening on."""
+        assert parser.format is not None
+        self._matcher, self._format, self._names = matcher, parser.format, parser.schemas.keys()
         self._parser, self._tokenizer = parser, tokenizer
         self._detokenizer = Detokenizer(tokenizer, parser=parser)
         self.is_active = False
