@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 PRINTED = {
     "README.md": [r".*\bblue\b.*"],
     "getting-started.md": [r".+ device\n", r".*\bParis\b.*"],
+    "connect.md": [r".*\bParis\b.*"],
     "openai.md": [r".+\nTrue\n"],
     "chat-products.md": [
         r"Rivers \| Name a river\.\n\w{16} 20[^\n]* user None\n\w{16} 20[^\n]* assistant max_tokens\n1\n",
@@ -47,7 +48,7 @@ def test_the_python_examples_print_what_they_should(serve, real_model):
         examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
         for code, pattern in zip(examples, PRINTED.get(page.name, []), strict=True):
             code = code.replace("localhost:50051", with_tools if page.name == "tools.md" else plain.address)
-            code = code.replace("http://localhost:8000/v1", plain.base_url)
+            code = code.replace("http://localhost:8000", plain.base_url.removesuffix("/v1"))
             output = subprocess.check_output([sys.executable, "-c", code], text=True)
             if not (output.strip() and re.fullmatch(pattern, output, re.DOTALL)):
                 wrong.append(f"{page.name} printed {output!r}")

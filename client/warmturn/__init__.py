@@ -57,6 +57,7 @@ from warmturn.types import (
     TokenLogprobs,
     Tool,
     ToolCall,
+    ToolCallDelta,
     Usage,
 )
 
@@ -112,6 +113,7 @@ __all__ = [
     "TokenLogprobs",
     "Tool",
     "ToolCall",
+    "ToolCallDelta",
     "ToolsUnsupportedError",
     "Turn",
     "TurnNotFoundError",

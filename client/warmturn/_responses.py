@@ -35,6 +35,7 @@ from warmturn.types import (
     TokenLogprobs,
     Tool,
     ToolCall,
+    ToolCallDelta,
     Usage,
 )
 from warmturn.v1 import generation_pb2, model_service_pb2, session_service_pb2
@@ -61,6 +62,9 @@ def event(response: Any) -> Event | Finish | None:
             return Reasoning(response.reasoning.text)
         case "tool_call":
             return _tool_call(response.tool_call)
+        case "tool_call_delta":
+            delta = response.tool_call_delta
+            return ToolCallDelta(delta.arguments, delta.id, delta.name)
         case "finish":
             return _finish(response.finish)
     return None
@@ -168,6 +172,7 @@ def _settings(settings: generation_pb2.Settings) -> Settings:
     readers: dict[str, Any] = {
         "stop": list,
         "choices": list,
+        "stop_token_ids": list,
         "token_bias": dict,
         "json_schema": lambda text: text and _parsed(text),
         "template_options": lambda text: text and _parsed(text),
@@ -195,6 +200,8 @@ def _finish(finish: generation_pb2.Finish) -> Finish:
         cache_miss=_miss(finish.cache_miss),
         unenforced_keywords=tuple(finish.unenforced_keywords),
         cut_tool_call=finish.cut_tool_call,
+        stop_string=finish.stop_string,
+        omitted_result_count=finish.omitted_result_count,
     )
 
 

@@ -11,7 +11,7 @@ import grpc
 
 from warmturn import _responses, errors
 from warmturn._link import Attempts
-from warmturn.types import Event, Finish, Reasoning, Reply, Token, ToolCall
+from warmturn.types import Event, Finish, Reasoning, Reply, Token, ToolCall, ToolCallDelta
 
 Part = TypeVar("Part", str, tuple[Any, ...])
 
@@ -27,6 +27,7 @@ class _Repeat:
         tokens = [event for event in events if isinstance(event, Token)]
         self._text, self._ids = _text(tokens, Token), tuple(i for token in tokens for i in token.ids)
         self._reasoning, self._calls = _text(events, Reasoning), tuple(e for e in events if isinstance(e, ToolCall))
+        self._arguments = "".join(event.arguments for event in events if isinstance(event, ToolCallDelta))
         self.heard: list[Event] = []
 
     @property
@@ -42,6 +43,10 @@ class _Repeat:
         if isinstance(event, Reasoning):
             self._reasoning, text = _cancel_out(self._reasoning, event.text)
             return Reasoning(text) if text else None
+        if isinstance(event, ToolCallDelta):
+            self._arguments, text = _cancel_out(self._arguments, event.arguments)
+            return event if text == event.arguments else ToolCallDelta(text) if text else None
+        self._arguments = self._arguments if self._calls else ""  # a committed turn is replayed with whole calls
         self._calls, calls = _cancel_out(self._calls, (event,))
         return event if calls else None
 
@@ -176,9 +181,9 @@ class Turn(_TurnState):
     def __next__(self) -> Token:
         return next(event for event in iter(self._next_event, None) if isinstance(event, Token))
 
-    def events(self) -> Iterator[Event]:
-        """Yields reasoning and tool calls as well as tokens."""
-        return iter(self._next_event, None)
+    def events(self, *, call_deltas: bool = False) -> Iterator[Event]:
+        """Yields reasoning and tool calls as well as tokens. `call_deltas` adds the pieces of unfinished calls."""
+        return (own for own in iter(self._next_event, None) if call_deltas or not isinstance(own, ToolCallDelta))
 
     def result(self) -> Reply:
         """Reads the rest of the reply, and returns all of it."""
@@ -224,10 +229,11 @@ class AsyncTurn(_TurnState):
                 return event
         raise StopAsyncIteration
 
-    async def events(self) -> AsyncIterator[Event]:
-        """Yields reasoning and tool calls as well as tokens."""
+    async def events(self, *, call_deltas: bool = False) -> AsyncIterator[Event]:
+        """Yields reasoning and tool calls as well as tokens. `call_deltas` adds the pieces of unfinished calls."""
         while event := await self._next_event():
-            yield event
+            if call_deltas or not isinstance(event, ToolCallDelta):
+                yield event
 
     async def result(self) -> Reply:
         """Reads the rest of the reply, and returns all of it."""

@@ -51,6 +51,11 @@ class Settings(TypedDict, total=False):
     frequency_penalty: float | None
     single_tool_call: bool | None
     omit_cut_tool_call: bool | None
+    grammar: str | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    keep_special_tokens: bool | None
+    priority: int | None
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,16 @@ class Reasoning:
     text: str
 
 
-Event = Token | Reasoning | ToolCall
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """The next piece of a call that is being written. Only a call's first has its `id` and `name`."""
+
+    arguments: str  # a piece of JSON
+    id: str = ""
+    name: str = ""
+
+
+Event = Token | Reasoning | ToolCall | ToolCallDelta
 
 
 class FinishReason(StrEnum):
@@ -197,6 +211,8 @@ class Finish:
     cache_miss: CacheMiss | None = None
     unenforced_keywords: tuple[str, ...] = ()
     cut_tool_call: str = ""  # the end of the text, if the reply was cut short inside a call
+    stop_string: str = ""
+    omitted_result_count: int = 0
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from contextlib import closing, suppress
 from functools import partial
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import grpc
 import h11
@@ -56,7 +56,7 @@ class Http:
             return event
 
         try:
-            writer.write(parser.send(h11.Request(method=method, target=f"/v1/{path}", headers=headers)))
+            writer.write(parser.send(h11.Request(method=method, target=urljoin("/v1/", path), headers=headers)))
             for start in range(0, len(data), 1 << 18):
                 writer.write(memoryview(data)[start : start + (1 << 18)])
                 await writer.drain()
@@ -274,6 +274,32 @@ async def http_choices(tenant):
 )
 async def http_notes(tenant):
     await tenant.http.repeat(1, "POST", "responses", LARGE_RESPONSE)
+
+
+@caller("HTTP: counts the tokens of a million digits, by each route that can", **TWO_AT_A_TIME)
+async def http_counts(tenant):
+    messages = [{"role": "user", "content": "1234567890" * 100_000}]
+    bodies = {"/tokenize": {"messages": messages}, "responses/input_tokens": {"input": messages}}
+    bodies |= {"messages/count_tokens": {"model": "m", "messages": messages}, "/detokenize": {"tokens": [9] * 10**6}}
+    for path, body in itertools.cycle([(path, json.dumps(body).encode()) for path, body in bodies.items()]):
+        await asyncio.gather(*(tenant.http.once("POST", path, body) for _ in range(2)))
+
+
+@caller("HTTP: sends Anthropic's route 15,000 tool calls with their results", **TWO_AT_A_TIME)
+async def http_blocks(tenant):
+    calls = [{"type": "tool_use", "id": str(number), "name": "f", "input": {}} for number in range(15_000)]
+    results = [{"type": "tool_result", "tool_use_id": call["id"], "content": "Ok"} for call in calls]
+    messages = [*HI["messages"], {"role": "assistant", "content": calls}, {"role": "user", "content": results}]
+    await tenant.http.repeat(2, "POST", "messages", {"model": "m", "max_tokens": 4, "messages": messages})
+
+
+@caller("HTTP: compacts a turn of 5,000 tool calls with 2 MB of results", **TWO_AT_A_TIME)
+async def http_compacts(tenant):
+    call = {"type": "function_call", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "output": "lorem ipsum " * 33}
+    items = [item | {"call_id": str(number)} for number in range(5000) for item in (call, result)]
+    body = {"model": "m", "input": [*HI["messages"], *items], "max_output_tokens": 4}
+    await tenant.http.repeat(2, "POST", "responses/compact", body)
 
 
 @caller("HTTP: keeps 1,100 silent connections open, and opens each again a second after it is closed")

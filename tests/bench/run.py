@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.bench import (
+    agents,
     chart,
     drafts,
     families,
@@ -39,6 +40,7 @@ FOR_THE_FIRST_MODEL = {
     "resuming": resuming,
     "growth": growth,
     "http": http_rate,
+    "agents": agents,
     "release": release,
     "host-time": host_time,
     "fp8": fp8,

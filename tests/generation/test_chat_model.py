@@ -7,7 +7,8 @@ from tests.support.models import END_OF_TEXT, IM_END, REAL_TEMPLATES, TEMPLATE, 
 from tests.support.openai_api import connect
 from tests.support.server import HTTP
 from warmturn_server.errors import RequestError, StartupError
-from warmturn_server.frontend.http.fields import Conversing
+from warmturn_server.frontend.http.fields import FieldReader
+from warmturn_server.frontend.http.translation import effort_options
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.settings import Settings
 from warmturn_server.models.compiled_model import ModelShape
@@ -119,5 +120,4 @@ def test_an_effort_becomes_the_nearest_level_that_the_template_knows(tmp_path, t
     source = template + TEMPLATE if "{" in template else (REAL_TEMPLATES / f"{template}.jinja").read_text()
     model = chat_model(tmp_path, template=source)
     for effort, level in expected.items():
-        settings, _ = Conversing().form(Settings(), model, ("format", None), ("effort", effort))
-        assert settings.options == {"reasoning_effort": level}
+        assert effort_options(model, FieldReader(), "effort", effort) == {"reasoning_effort": level}

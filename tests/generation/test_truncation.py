@@ -13,6 +13,7 @@ from tests.support.models import letters_only, write_tiny_model
 from tests.support.server import Server
 from warmturn import FinishReason, Message
 from warmturn_server.generation import truncation
+from warmturn_server.runtime.prompt import common_length
 from warmturn_server.text import messages as text
 
 SYSTEM = Message("system", "Be brief.")
@@ -96,8 +97,31 @@ def test_no_call_is_parted_from_its_result(steps, limit):
         results = [int(message.tool_call_id) for message in history[start:] if message.tool_call_id]
         return start == 0 or (history[start].role == "user" and min(results, default=start) >= start)
 
-    prompt = truncation.fit(encode, text.Conversation((system, *history), datetime.now()), 0, limit)
-    assert is_whole_from(prompt.num_omitted)
-    assert prompt.token_ids == encode(text.Conversation((system, *history[prompt.num_omitted :]), None))
-    assert len(prompt.token_ids) <= limit or not any(map(is_whole_from, range(prompt.num_omitted + 1, len(history))))
-    assert not prompt.num_omitted or 2 + sum(len(message.text) + 1 for message in history) > limit
+    for earlier in (0, None):
+        prompt = truncation.fit(encode, text.Conversation((system, *history), datetime.now()), earlier, limit)
+        assert is_whole_from(prompt.num_omitted)
+        whole = encode(text.Conversation((system, *history[prompt.num_omitted :]), None))
+        assert prompt.token_ids == whole or (prompt.num_omitted_results and len(whole) > limit)
+        assert len(whole) <= limit or not any(map(is_whole_from, range(prompt.num_omitted + 1, len(history))))
+        assert not prompt.num_omitted or 2 + sum(len(message.text) + 1 for message in history) > limit
+
+
+@pytest.mark.parametrize("is_one_turn", [False, True], ids=["turns", "tool calls"])
+def test_a_history_that_is_sent_again_each_time_is_cut_in_large_steps(is_one_turn):
+    def encode(conversation):
+        call_ids = [call.id for message in conversation.messages for call in message.tool_calls]
+        assert call_ids == [message.tool_call_id for message in conversation.messages if message.tool_call_id]
+        return list("".join(f"{message.text}{message.tool_call_id}." for message in conversation.messages))
+
+    history, prompts, limit = [text.Message(text.Role.USER, "Question")], [], 20_000
+    for number, size in enumerate(np.random.default_rng(0).integers(100, 900, 600)):
+        calls = (text.ToolCall("f", "{}", str(number)),) * is_one_turn
+        history.append(text.Message(text.Role.ASSISTANT, "", calls))
+        role, call_id = (text.Role.TOOL, str(number)) if is_one_turn else (text.Role.USER, "")
+        history.append(text.Message(role, f"{number:x<{size}}", tool_call_id=call_id))
+        prompts.append(truncation.fit(encode, text.Conversation(tuple(history), None), None, limit).token_ids)
+        assert len(prompts[-1]) <= limit
+        assert "".join(prompts[-1]).endswith(f"{history[-1].text}{call_id}.")
+        assert "".join(prompts[-1]).startswith("Question") or not is_one_turn
+    computed = sum(len(now) - common_length(last, now) for last, now in pairwise(prompts))
+    assert computed < 3 * sum(len(message.text) for message in history)

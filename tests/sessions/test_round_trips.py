@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import Mock
 
 from tests.support.linked_engine import linked
@@ -23,7 +24,7 @@ from warmturn_server.text.messages import Message, Role
 POLLS = {"expire", "removed_since", "purge", "missing", "abandoned_turns", "stopping"}  # for all sessions together
 
 
-def test_a_turn_takes_one_call_to_lease_and_read_and_one_to_commit(tiny_model, data_dir):
+def test_a_turn_takes_two_calls_and_a_delete_forgets_its_tokens(tiny_model, data_dir):
     model, key = compile_model(tiny_model, data_dir), SessionKey("tenant", "s")
     store = Mock(wraps=SqliteStore(None), max_threads=1)
     request = TurnRequest((Message(Role.USER, "Hi"),), Settings(max_tokens=2))
@@ -38,5 +39,12 @@ def test_a_turn_takes_one_call_to_lease_and_read_and_one_to_commit(tiny_model, d
                 finishes = [await parts.turns.generate(key, request, name, "", discard) for name in "abc"]
                 assert [name for name, *_ in store.method_calls if name not in POLLS] == ["acquire", "commit"] * 3
                 assert finishes[0].prompt_token_count < finishes[1].prompt_token_count < finishes[2].prompt_token_count
+                await parts.turns.generate(
+                    key, replace(request, messages=(Message(Role.USER, "a" * 2000),)), "", "", discard
+                )
+                assert chat_model.token_cache.owners()
+                await parts.manager.delete(key, "")
+                await parts.sweeper.sweep()
+                assert not chat_model.token_cache.owners()
 
     asyncio.run(scenario())

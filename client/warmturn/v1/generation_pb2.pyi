@@ -64,7 +64,8 @@ class _ContextPolicyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     """Fails with OUT_OF_RANGE."""
     CONTEXT_POLICY_DROP_OLDEST: _ContextPolicy.ValueType  # 2
     """Leaves the oldest whole turns out of the prompt, several at once so that the next turns are warm.
-    The system prompt and the last turn always stay, and the transcript keeps everything.
+    If the last turn alone is too long, its oldest tool results go. The system prompt, the last question
+    and the latest results always stay, and the transcript keeps everything.
     """
 
 class ContextPolicy(_ContextPolicy, metaclass=_ContextPolicyEnumTypeWrapper):
@@ -76,7 +77,8 @@ CONTEXT_POLICY_REFUSE: ContextPolicy.ValueType  # 1
 """Fails with OUT_OF_RANGE."""
 CONTEXT_POLICY_DROP_OLDEST: ContextPolicy.ValueType  # 2
 """Leaves the oldest whole turns out of the prompt, several at once so that the next turns are warm.
-The system prompt and the last turn always stay, and the transcript keeps everything.
+If the last turn alone is too long, its oldest tool results go. The system prompt, the last question
+and the latest results always stay, and the transcript keeps everything.
 """
 Global___ContextPolicy: typing_extensions.TypeAlias = ContextPolicy
 
@@ -91,7 +93,7 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     FINISH_REASON_END_OF_TURN: _FinishReason.ValueType  # 1
     """The model wrote one of its end tokens."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 2
-    """The model wrote one of `Settings.stop`."""
+    """The model wrote one of `Settings.stop` or `Settings.stop_token_ids`."""
     FINISH_REASON_MAX_TOKENS: _FinishReason.ValueType  # 3
     """The reply reached `Settings.max_tokens`."""
     FINISH_REASON_CONTEXT_FULL: _FinishReason.ValueType  # 4
@@ -109,7 +111,7 @@ FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_END_OF_TURN: FinishReason.ValueType  # 1
 """The model wrote one of its end tokens."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 2
-"""The model wrote one of `Settings.stop`."""
+"""The model wrote one of `Settings.stop` or `Settings.stop_token_ids`."""
 FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 3
 """The reply reached `Settings.max_tokens`."""
 FINISH_REASON_CONTEXT_FULL: FinishReason.ValueType  # 4
@@ -285,15 +287,43 @@ class ToolCall(google.protobuf.message.Message):
 Global___ToolCall: typing_extensions.TypeAlias = ToolCall
 
 @typing.final
+class ToolCallDelta(google.protobuf.message.Message):
+    """A piece of a call that the model is still writing, for showing progress. The pieces add up to the start of its
+    `ToolCall`, which follows with the same id unless the call is cut short or turns out to be malformed.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Only in a call's first piece."""
+    name: builtins.str
+    """Only in a call's first piece."""
+    arguments: builtins.str
+    """The next characters of the arguments' JSON."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+Global___ToolCallDelta: typing_extensions.TypeAlias = ToolCallDelta
+
+@typing.final
 class Settings(google.protobuf.message.Message):
     """How to generate. A turn's settings override its session's, field by field, and those override
     `GetModelResponse.default_settings`. Zero is a value like any other; only an unset field, or an
-    empty `stop`, `token_bias` or `choices`, is inherited. Numbers must be finite.
+    empty list or map, is inherited. Numbers must be finite.
 
     Each step applies the bias, the repeat penalty, the grammar, the temperature, top-k, top-p and min-p,
     in that order.
 
-    `json_schema`, `regex` and `choices` are one setting in three forms: give one at most, and it
+    `json_schema`, `regex`, `choices` and `grammar` are one setting in four forms: give one at most, and it
     replaces whichever would be inherited. An empty `json_schema` or `regex` lifts the constraint.
     A reply that finishes with `FINISH_REASON_END_OF_TURN` matches.
     """
@@ -340,6 +370,11 @@ class Settings(google.protobuf.message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
     SINGLE_TOOL_CALL_FIELD_NUMBER: builtins.int
     OMIT_CUT_TOOL_CALL_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     """0 or more. 0 always takes the likeliest token."""
     top_k: builtins.int
@@ -392,6 +427,14 @@ class Settings(google.protobuf.message.Message):
     """Ends the reply at its first tool call."""
     omit_cut_tool_call: builtins.bool
     """Leaves `Finish.cut_tool_call` out of the reply's text, and so out of the history."""
+    grammar: builtins.str
+    """The whole reply matches this grammar, in llama.cpp's GBNF or llguidance's Lark."""
+    min_tokens: builtins.int
+    """No end token, stop token or stop string ends the reply before it has this many tokens. Refused with a grammar."""
+    keep_special_tokens: builtins.bool
+    """Spells special tokens out in the text, other than the one that ends the reply."""
+    priority: builtins.int
+    """Of a tenant's requests that wait for a place in the batch, those with lower values go first. The default is 0."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Ends the reply before the first of these strings to be completed. None may be empty.
@@ -405,6 +448,10 @@ class Settings(google.protobuf.message.Message):
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The reply is one of these."""
+
+    @property
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ends the reply at any of these tokens, whose text is left out."""
 
     def __init__(
         self,
@@ -433,25 +480,38 @@ class Settings(google.protobuf.message.Message):
         frequency_penalty: builtins.float | None = ...,
         single_tool_call: builtins.bool | None = ...,
         omit_cut_tool_call: builtins.bool | None = ...,
+        grammar: builtins.str | None = ...,
+        min_tokens: builtins.int | None = ...,
+        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        keep_special_tokens: builtins.bool | None = ...,
+        priority: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "max_tokens", b"max_tokens", "min_p", b"min_p", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "stop", b"stop", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_grammar", b"_grammar", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_keep_special_tokens", b"_keep_special_tokens", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_policy", b"_context_policy", "_frequency_penalty", b"_frequency_penalty", "_grammar", b"_grammar", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_keep_special_tokens", b"_keep_special_tokens", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_omit_cut_tool_call", b"_omit_cut_tool_call", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_regex", b"_regex", "_repeat_penalty", b"_repeat_penalty", "_repeat_window", b"_repeat_window", "_seed", b"_seed", "_separate_reasoning", b"_separate_reasoning", "_single_tool_call", b"_single_tool_call", "_strict_schema", b"_strict_schema", "_temperature", b"_temperature", "_template_options", b"_template_options", "_tool_choice", b"_tool_choice", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "choices", b"choices", "context_policy", b"context_policy", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "keep_special_tokens", b"keep_special_tokens", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "omit_cut_tool_call", b"omit_cut_tool_call", "presence_penalty", b"presence_penalty", "priority", b"priority", "regex", b"regex", "repeat_penalty", b"repeat_penalty", "repeat_window", b"repeat_window", "seed", b"seed", "separate_reasoning", b"separate_reasoning", "single_tool_call", b"single_tool_call", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "strict_schema", b"strict_schema", "temperature", b"temperature", "template_options", b"template_options", "token_bias", b"token_bias", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_policy", b"_context_policy"]) -> typing.Literal["context_policy"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_frequency_penalty", b"_frequency_penalty"]) -> typing.Literal["frequency_penalty"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_grammar", b"_grammar"]) -> typing.Literal["grammar"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ignore_eos", b"_ignore_eos"]) -> typing.Literal["ignore_eos"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_json_schema", b"_json_schema"]) -> typing.Literal["json_schema"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_special_tokens", b"_keep_special_tokens"]) -> typing.Literal["keep_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_min_p", b"_min_p"]) -> typing.Literal["min_p"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_tokens", b"_min_tokens"]) -> typing.Literal["min_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_omit_cut_tool_call", b"_omit_cut_tool_call"]) -> typing.Literal["omit_cut_tool_call"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_presence_penalty", b"_presence_penalty"]) -> typing.Literal["presence_penalty"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_regex", b"_regex"]) -> typing.Literal["regex"] | None: ...
     @typing.overload
@@ -661,6 +721,8 @@ class Finish(google.protobuf.message.Message):
     CACHE_MISS_FIELD_NUMBER: builtins.int
     UNENFORCED_KEYWORDS_FIELD_NUMBER: builtins.int
     CUT_TOOL_CALL_FIELD_NUMBER: builtins.int
+    STOP_STRING_FIELD_NUMBER: builtins.int
+    OMITTED_RESULT_COUNT_FIELD_NUMBER: builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     seed: builtins.int
@@ -677,6 +739,10 @@ class Finish(google.protobuf.message.Message):
     """Set if nothing was cached, or less than the session's previous prompt."""
     cut_tool_call: builtins.str
     """Set if the reply was cut short inside a tool call: the end of its text, which is that call's beginning."""
+    stop_string: builtins.str
+    """The one of `Settings.stop` that ended the reply, if any did."""
+    omitted_result_count: builtins.int
+    """How many of the last turn's tool results `CONTEXT_POLICY_DROP_OLDEST` left out of this prompt."""
     @property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -707,8 +773,10 @@ class Finish(google.protobuf.message.Message):
         cache_miss: Global___CacheMiss.ValueType = ...,
         unenforced_keywords: collections.abc.Iterable[builtins.str] | None = ...,
         cut_tool_call: builtins.str = ...,
+        stop_string: builtins.str = ...,
+        omitted_result_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "cut_tool_call", b"cut_tool_call", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "timings", b"timings", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "cut_tool_call", b"cut_tool_call", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "omitted_result_count", b"omitted_result_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "stop_string", b"stop_string", "timings", b"timings", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]) -> None: ...
 
 Global___Finish: typing_extensions.TypeAlias = Finish

@@ -434,6 +434,7 @@ class GenerateResponse(google.protobuf.message.Message):
     FINISH_FIELD_NUMBER: builtins.int
     TOOL_CALL_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALL_DELTA_FIELD_NUMBER: builtins.int
     @property
     def token(self) -> warmturn.v1.generation_pb2.Token:
         """A piece of the reply."""
@@ -450,6 +451,10 @@ class GenerateResponse(google.protobuf.message.Message):
     def reasoning(self) -> warmturn.v1.generation_pb2.Reasoning:
         """A piece of reasoning, under `Settings.separate_reasoning`."""
 
+    @property
+    def tool_call_delta(self) -> warmturn.v1.generation_pb2.ToolCallDelta:
+        """A piece of a call that is being written."""
+
     def __init__(
         self,
         *,
@@ -457,10 +462,11 @@ class GenerateResponse(google.protobuf.message.Message):
         finish: warmturn.v1.generation_pb2.Finish | None = ...,
         tool_call: warmturn.v1.generation_pb2.ToolCall | None = ...,
         reasoning: warmturn.v1.generation_pb2.Reasoning | None = ...,
+        tool_call_delta: warmturn.v1.generation_pb2.ToolCallDelta | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish", "tool_call", "reasoning"] | None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call", "tool_call_delta", b"tool_call_delta"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event", "finish", b"finish", "reasoning", b"reasoning", "token", b"token", "tool_call", b"tool_call", "tool_call_delta", b"tool_call_delta"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["token", "finish", "tool_call", "reasoning", "tool_call_delta"] | None: ...
 
 Global___GenerateResponse: typing_extensions.TypeAlias = GenerateResponse
 

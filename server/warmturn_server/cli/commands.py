@@ -44,6 +44,7 @@ from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import watch_certificate
 from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.model_defaults import read_overrides
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
@@ -89,8 +90,17 @@ def serve(
     adapter: AdapterOption = None,
     onnx_file: OnnxFileOption = None,
     chat_template: ChatTemplateOption = None,
+    max_context: Annotated[
+        int | None, option("max-context", "Tokens in a prompt and its reply. Default: the model's context.", min=2)
+    ] = None,
+    default_sampling: Annotated[
+        str,
+        option("default-sampling", 'Overrides the model\'s settings, as in {"temperature": 0.6}.', metavar="JSON"),
+    ] = "",
     listen: Annotated[str, option("listen", "HOST:PORT. Port 0 takes a free one.")] = "127.0.0.1:50051",
-    http_listen: Annotated[str | None, option("http-listen", "HOST:PORT for OpenAI's API. Default: off.")] = None,
+    http_listen: Annotated[
+        str | None, option("http-listen", "HOST:PORT for OpenAI's and Anthropic's APIs. Default: off.")
+    ] = None,
     http_origins: Annotated[
         str, option("http-origins", "Web pages that may call it, with commas between.", metavar="URLS")
     ] = "",
@@ -264,8 +274,9 @@ def serve(
         max_stored_bytes_of=lambda name: limiter.tenant(name).max_stored_bytes,
     )
     choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
+    defaults = read_overrides(default_sampling) if default_sampling else None
     setup = EngineSetup(
-        ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template),
+        ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template, max_context, defaults),
         EngineOptions(
             layout=kv_cache,
             kv_type=kv_dtype,

@@ -48,6 +48,7 @@ class Request:
     tenant: str = ""  # tenants get equal shares of the batch
     is_background: bool = False  # it runs only on what other requests leave
     output: Output = Output.LOGITS
+    priority: int = 0  # within its tenant's queue, lower goes first
     cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
     submitted_at: float = field(default_factory=time.monotonic, init=False)
     started_at: float | None = field(default=None, init=False)  # when it first joined the batch

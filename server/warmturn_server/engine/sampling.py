@@ -4,11 +4,11 @@ import ctypes
 import functools
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from warmturn_server.runtime.cpu import kernels
 from warmturn_server.runtime.row_sampling import MAX_SMALL_TOP_K, Method, PenaltyWindow, ReplyPenalties, RowSampling
 
 Ids = NDArray[np.intp]
+Value = TypeVar("Value")
 
 _GREEDY_BELOW = 1e-6
 _LARGEST_LOGIT = 1e30  # leaves fp32 room to subtract and scale
@@ -61,6 +62,41 @@ class Constraint(Protocol):
 
     def advance(self, token_id: int) -> None:
         """Moves past the token that was chosen."""
+
+
+class MinTokens:
+    """Forbids the tokens that end a reply until it has `count` others. Inside a tool call, `calls` decides alone."""
+
+    is_finished = False
+
+    def __init__(self, count: int, end_ids: Collection[int], num_token_ids: int, calls: Constraint | None) -> None:
+        self._num_left, self._calls = count, calls
+        self._mask = np.isin(np.arange(num_token_ids), list(end_ids))
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it limits the next token."""
+        return self._num_left > 0 or bool(self._calls and self._calls.is_active)
+
+    def forbidden(self) -> Future[NDArray[np.bool_]]:
+        """Returns the future mask of the tokens that may not come next."""
+        return self._calls.forbidden() if self._calls and self._calls.is_active else _ready(self._mask)
+
+    def forbidden_after(self, draft: Sequence[int]) -> Future[list[NDArray[np.bool_]]]:
+        """Returns the masks that follow each draft token. Any of those may begin or end a call, and so change it."""
+        return _ready([] if self._calls else [self._mask] * min(len(draft), self._num_left - 1))
+
+    def advance(self, token_id: int) -> None:
+        """Moves past a token."""
+        self._num_left -= 1
+        if self._calls:
+            self._calls.advance(token_id)
+
+
+def _ready(value: Value) -> Future[Value]:
+    future: Future[Value] = Future()
+    future.set_result(value)
+    return future
 
 
 class Sampler:

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 from time import monotonic
 
 from warmturn_server.engine.pacing import Contest, PrefillBudget, TimeShare
@@ -353,9 +353,10 @@ class TenantQueues:
         return request in self._queues.get(request.tenant, ())
 
     def add(self, request: Request, *, first: bool = False) -> None:
-        """Puts a request at the back of its tenant's queue, or at the front."""
+        """Puts a request behind those of its tenant that are at least as urgent, or at the front."""
         queue = self._queues.setdefault(request.tenant, deque())
-        queue.insert(0 if first else len(queue), request)
+        num_later = sum(1 for _ in takewhile(lambda other: other.priority > request.priority, reversed(queue)))
+        queue.insert(0 if first else len(queue) - num_later, request)
         self._count += 1
 
     def remove(self, request: Request) -> None:

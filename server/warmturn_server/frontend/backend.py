@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from warmturn_server.frontend.call_scope import CallScope
+from warmturn_server.frontend.health import Health
 from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Scorer
@@ -23,6 +24,7 @@ class Backend:
     generator: Generator
     sessions: SessionServices
     scope: CallScope
+    health: Health
     default_ttl_seconds: float
     response_ttl_seconds: float
     _output_bytes: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(OUTPUT_BYTES_PER_TENANT))

@@ -114,7 +114,7 @@ class CallScope:
         try:
             yield
         except RequestError as error:
-            call.fail(error.reason)
+            call.fail(error.reason, error.metadata.get("field", ""))
             raise
         except Exception as error:
             log.exception("%s failed", call.method)

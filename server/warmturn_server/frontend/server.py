@@ -29,6 +29,7 @@ from warmturn_server.util.watched import Watched
 log = logging.getLogger(__name__)
 
 _LEAST_OPEN_CALLS = 1024
+_EXPIRY_SECONDS = 10
 _SHARING_SECONDS = 10  # at a shutdown, for the last turns' caches to reach the other replicas
 
 
@@ -89,16 +90,16 @@ async def _serve(
     scope = CallScope(
         options.limiter, engine.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
     )
-    trimming = asyncio.create_task(heap.keep_trimmed())
+    chores = [asyncio.create_task(chore) for chore in (heap.keep_trimmed(), _keep_expiring(model))]
     try:
         async with open_sessions(generator, engine, store, options.lease_seconds, scope.detached) as sessions:
             operations.metrics.watch(lambda: engine.stats, pid, lambda: sessions.sweeper.store_works)
             ttls = options.default_ttl_seconds, options.response_ttl_seconds
-            backend = Backend(model, engine, generator, sessions, scope, *ttls)
+            backend = Backend(model, engine, generator, sessions, scope, health, *ttls)
             await server.start(backend, health)
             if http:
                 http.start(backend)
-                log.info("OpenAI's API is at %s", http.base_url)
+                log.info("the HTTP API is at %s", http.base_url)
             health.start(engine)
             log.info("sessions are stored in %s", store.description)
             log.info("listening on %s", server.address)
@@ -113,7 +114,14 @@ async def _serve(
             await _first_of(sharing, asyncio.sleep(_SHARING_SECONDS), hurried.wait(), engine.ended)
             sharing.cancel()
     finally:
-        trimming.cancel()
+        for chore in chores:
+            chore.cancel()
+
+
+async def _keep_expiring(model: ServedModel) -> None:
+    while True:
+        await asyncio.sleep(_EXPIRY_SECONDS)
+        model.chat.token_cache.expire()
 
 
 async def _first_of(*events: Awaitable[object]) -> None:

@@ -34,15 +34,16 @@ class TenantLimiter:
         self._allowances: dict[str, _Allowance] = {}
 
     def authenticate(self, headers: Mapping[str, str]) -> Tenant:
-        """Returns the tenant whose key is in the `authorization` header, or raises."""
+        """Returns the tenant whose key is in the `authorization` header, or in Anthropic's `x-api-key`, or raises."""
         if not self._keys:
             return Tenant(DEFAULT_TENANT)
-        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
-        if scheme.lower() != "bearer":
-            message = "this server needs an API key, in the header `authorization: Bearer KEY`"
+        scheme, _, bearer = headers.get("authorization", "").strip().partition(" ")
+        if not (keys := [key for key in (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key")) if key]):
+            message = "this server needs an API key, in the header `authorization: Bearer KEY` or `x-api-key: KEY`"
             raise RequestError(Reason.UNAUTHENTICATED, message)
-        if tenant := self._keys.get().tenant_of(key.strip()):
-            return tenant
+        for key in keys:
+            if tenant := self._keys.get().tenant_of(key.strip()):
+                return tenant
         raise RequestError(Reason.UNAUTHENTICATED, "the API key is not known, or was revoked")
 
     def tenant(self, name: str) -> Tenant:

@@ -21,14 +21,20 @@ class CachePlan:
     has_history: bool = False
     lasting_length: int | None = None  # if the next prompt will have only this much of this one
     awaits_commit: bool = False  # see CacheQuery
+    # Up to the end of the question that a run of tool calls answers. At the next question, templates take the reasoning
+    # out of all that follows.
+    question_length: int = 0
 
     def query(
         self, prompt_ids: Sequence[int], end_ids: Collection[int], imported_snapshot: Snapshot | None = None
     ) -> CacheQuery:
         """Returns what to ask the cache manager for a prompt, in which `end_ids` close the messages."""
         # Where a clear goes back to, and a reply that tokenizes differently.
-        reply_end, question_end = self._turn_bounds(prompt_ids, end_ids)
-        checkpoints = self.system_length, self.lasting_length or reply_end, question_end, len(prompt_ids)
+        ends = sorted(_positions_of(end_ids, prompt_ids, self.system_length))
+        reply_end, last_end = self._turn_bounds(ends)
+        question_end = max((end for end in ends if end < self.question_length), default=0)
+        system_end = self.system_length or min(ends, default=0)  # a call's system prompt is its first message
+        checkpoints = system_end, self.lasting_length or question_end or reply_end, last_end, len(prompt_ids)
         namespace = None if self.group is None else (self.tenant, self.group)
         expected = self.last_prompt_length or (reply_end if self.has_history else 0)
         return CacheQuery(
@@ -40,12 +46,11 @@ class CachePlan:
         last_end = max(_positions_of(end_ids, shared_ids), default=len(shared_ids))
         return replace(self, lasting_length=max(last_end, min(self.system_length, len(shared_ids))))
 
-    def _turn_bounds(self, prompt_ids: Sequence[int], end_ids: Collection[int]) -> tuple[int, int]:
+    def _turn_bounds(self, ends: Sequence[int]) -> tuple[int, int]:
         """Returns the ends of the last reply and of the new question.
 
         A rewind or a cancelled turn goes back to the first, and a template that rewrites replies to the second.
         """
-        ends = sorted(_positions_of(end_ids, prompt_ids, self.system_length))
         *earlier, question = ends or [0]
         has_turn = self.last_prompt_length > self.system_length
         since = [end for end in earlier if has_turn and end >= self.last_prompt_length]

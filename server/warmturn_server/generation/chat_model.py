@@ -6,6 +6,7 @@ from pathlib import Path
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.model_defaults import ModelDefaults
+from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.validation import results_in_order
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.config import TextConfig
@@ -13,6 +14,7 @@ from warmturn_server.text.markup import THINK, detect_reasoning
 from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.template import ChatTemplate
+from warmturn_server.text.token_cache import TokenCache
 from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
 from warmturn_server.text.tools import detection, response_template
 
@@ -20,16 +22,21 @@ from warmturn_server.text.tools import detection, response_template
 class ChatModel:
     """The text side of a model: its tokenizer, chat template, tool format and default settings."""
 
-    def __init__(self, folder: Path, shape: ModelShape, config: TextConfig | None = None) -> None:
-        """`config` replaces that of the folder's files."""
-        config = config or TextConfig.read(folder)
-        self._arguments = folder, shape, config
+    def __init__(
+        self, folder: Path, shape: ModelShape, config: TextConfig | None = None, defaults: Settings | None = None
+    ) -> None:
+        """`config` replaces that of the folder's files, and `defaults` override their generation settings."""
+        config, defaults = config or TextConfig.read(folder), defaults or Settings()
+        self._arguments = folder, shape, config, defaults
         self.tokenizer = Tokenizer.read(folder)
+        self.token_cache = TokenCache(self.tokenizer)
+        self._keeps_checkpoints = bool(shape.window or shape.most_state_bytes)
         self.context_length = shape.context_length
         self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
         own_defaults = ModelDefaults.read(folder, self.num_token_ids)
-        self.defaults, self.suppressed_token_ids = own_defaults.settings, own_defaults.suppressed_token_ids
-        self.limits_replies = own_defaults.limits_replies
+        self.defaults = own_defaults.settings.overridden_by(defaults)
+        self.suppressed_token_ids = own_defaults.suppressed_token_ids
+        self.limits_replies = own_defaults.limits_replies or defaults.max_tokens is not None
         self.template_source, controls = config.chat_template, self.tokenizer.control_ids
         own = response_template.reasoning_format(config.response_template)
         known = detect_reasoning(config.chat_template or "", controls)
@@ -39,6 +46,7 @@ class ChatModel:
         self._renderer = None
         self.option_names: Collection[str] = ()
         self.effort_levels: Sequence[str] = ()
+        self.always_reasons = False  # its template has no way to turn reasoning off
         ends = [config.special_tokens.get("eos_token"), *response_template.end_tags(config.response_template)]
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
@@ -46,6 +54,9 @@ class ChatModel:
             self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect)
             self.tool_support, self.option_names = probe.tool_support, template.option_names
             self.effort_levels = probe.effort_levels()
+            has_switch = "enable_thinking" in self.option_names or "none" in self.effort_levels
+            opens_reasoning = self.reasoning and probe.reply_opening().rstrip().endswith(self.reasoning.opening)
+            self.always_reasons = not has_switch and bool(opens_reasoning or self.effort_levels)
             # Fine-tunes of base models often list only the base model's end token.
             ends += probe.reply_closing(), *(probe.tool_support.format.end_tokens if probe.tool_support.format else ())
         self.end_token_ids = config.end_token_ids | {controls[text] for text in ends if text in controls}
@@ -107,6 +118,14 @@ class ChatModel:
             for question in "AB"
         )
         return first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))]
+
+    def question_length(self, conversation: Conversation) -> int:
+        """Returns the tokens up to the end of the last question, if tool results follow it and that place matters."""
+        messages = conversation.messages
+        if not (self._keeps_checkpoints and self.reasoning and messages and messages[-1].role is Role.TOOL):
+            return 0
+        end = max((index + 1 for index, message in enumerate(messages) if message.role is Role.USER), default=0)
+        return len(self._encode(replace(conversation, messages=messages[:end]), for_reply=False)) if end else 0
 
     def input_ids(
         self, text: str, token_ids: Sequence[int], *, field: str = "text", needs_reply: bool = False
@@ -185,9 +204,9 @@ class ChatModel:
                 return reply.text.partition(tags.opening)[2].removeprefix("\n")
         return None
 
-    def _tokenize(self, pieces: Sequence[str], field: str = "", needs_reply: bool = True) -> list[int]:
+    def _tokenize(self, pieces: Sequence[str], field: str = "", needs_reply: bool = True, owner: str = "") -> list[int]:
         try:
-            return self.tokenizer.encode(pieces, self.context_length)
+            return self.token_cache.encode(pieces, self.context_length, owner)
         except TooManyTokensError as error:
             self._check_length(error.count, "at least ", field, needs_reply)
             raise
@@ -195,7 +214,8 @@ class ChatModel:
     def _encode(self, conversation: Conversation, *, for_reply: bool) -> list[int]:
         self.check_can_fit(len(conversation.messages), sum(len(message.text) for message in conversation.messages))
         start_ids = self.tokenizer.start_ids if conversation.raw else []  # a template writes its own
-        token_ids = start_ids + self._tokenize(self.render(conversation, for_reply=for_reply))
+        pieces = self.render(conversation, for_reply=for_reply)
+        token_ids = start_ids + self._tokenize(pieces, owner=conversation.cache_key)
         self._check_length(len(token_ids))
         self.check_ids("prompt", token_ids)
         return token_ids

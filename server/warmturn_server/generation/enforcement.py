@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import zip_longest
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.events import Answer, FinishReason
@@ -10,6 +11,7 @@ from warmturn_server.text import json_text
 from warmturn_server.text.grammar import sandbox, trial
 from warmturn_server.text.grammar.compiler import GrammarChecker
 from warmturn_server.text.grammar.lark import Grammar
+from warmturn_server.text.grammar.quoting import as_one_terminal
 from warmturn_server.text.grammar.schema import Schema
 from warmturn_server.text.messages import ToolCall
 from warmturn_server.util.workers import off_loop_if_large
@@ -40,6 +42,11 @@ async def checked(answer: Answer, form: ReplyForm, held: Collection[ToolCall] | 
                 raise _violation(field, f"it breaks {quoted(Schema.pointer('#', *path))}")
             if path is None:
                 unenforced.append(f"{field}#")
+    if inputs := form.custom_inputs(answer.message):
+        data = await off_loop_if_large(sum(len(own) + len(text) for _, own, text in inputs), _encode_inputs, inputs)
+        for (field, _, _), matches in zip_longest(inputs, await sandbox.run(trial.check_texts, data) or ()):
+            if not matches:
+                raise _violation(field, "its input does not match the tool's grammar")
     return replace(answer, finish=replace(answer.finish, unenforced_keywords=tuple(dict.fromkeys(unenforced))))
 
 
@@ -52,9 +59,9 @@ async def _call_grammar(form: ReplyForm, grammars: GrammarChecker, work: int) ->
             await grammars.check(grammar)
             return grammar
         except RequestError as error:
-            if len(free_fields) == len(form.tool_fields):
-                raise
             field = error.metadata.get("field", "")
+            if len(free_fields) == len(form.tool_fields) or form.has_input_grammar(field):
+                raise
             is_to_blame = field in form.tool_fields and len(free_fields) < _MOST_REFUSED_TOOLS
             free_fields = (*free_fields, field) if is_to_blame else form.tool_fields
 
@@ -67,6 +74,10 @@ def _encode(parts: list[tuple[str, str, str]]) -> bytes:
         except ValueError as error:
             raise _violation(field, f"it is not whole JSON, which a stop string can cause ({error})") from None
     return json_text.write(pairs).encode()
+
+
+def _encode_inputs(inputs: list[tuple[str, str, str]]) -> bytes:
+    return json_text.write([(as_one_terminal(grammar), text) for _, grammar, text in inputs]).encode()
 
 
 def _violation(field: str, cause: str) -> RequestError:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.kv_cache.lookup import CacheMiss, CacheSource
-from warmturn_server.text.messages import Message, Role, ToolCall
+from warmturn_server.text.messages import CallDelta, Message, Role, ToolCall
 from warmturn_server.text.reply import Reasoning
 
 _TOKENS_PER_REPLAYED_EVENT = 64  # with log-probabilities, which the event loop converts
@@ -34,7 +34,7 @@ class Token(Struct, frozen=True, gc=False):
     logprobs: tuple[Logprobs, ...] = ()  # one for each id, or none
 
 
-Event = Token | Reasoning | ToolCall
+Event = Token | Reasoning | ToolCall | CallDelta
 Send = Callable[[Event], Awaitable[None]]
 
 
@@ -50,6 +50,7 @@ class Step(Struct, frozen=True, gc=False):
     logprobs: tuple[Logprobs, ...] = ()
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    call_delta: CallDelta | None = None  # of a call after those. A step with one has no text
 
     @classmethod
     def of(cls, events: Sequence[Event]) -> "Step":
@@ -59,13 +60,16 @@ class Step(Struct, frozen=True, gc=False):
         if len(events) == 1:
             return cls(first.ids, first.text, first.logprobs)
         text, reasoning = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Token, Reasoning))
-        return cls(first.ids, text, first.logprobs, reasoning, tuple(e for e in events if isinstance(e, ToolCall)))
+        calls, delta = tuple(e for e in events if isinstance(e, ToolCall)), events[-1]
+        return cls(first.ids, text, first.logprobs, reasoning, calls, delta if isinstance(delta, CallDelta) else None)
 
     def events(self) -> Iterator[Event]:
         """Yields its events with the token's last, so that a reader who has counted that token has them all."""
         if self.reasoning:
             yield Reasoning(self.reasoning)
         yield from self.tool_calls
+        if self.call_delta:
+            yield self.call_delta
         yield Token(self.text, self.ids, self.logprobs)
 
 
@@ -88,6 +92,8 @@ class Finish:
     cache_miss: CacheMiss | None = None
     unenforced_keywords: tuple[str, ...] = ()
     cut_tool_call: str = ""
+    stop_string: str = ""
+    omitted_result_count: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,18 +14,20 @@ from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.events import Answer, Send
-from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.limits import Limits, check_count
 from warmturn_server.generation.reply import ReplyOrder
 from warmturn_server.generation.reply_form import ReplyForm
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
 from warmturn_server.telemetry.call import record_reply
-from warmturn_server.text.grammar.compiler import GrammarChecker
+from warmturn_server.text.grammar.compiler import GrammarChecker, in_lark
 from warmturn_server.text.messages import Conversation, Message, Role, Tool, weight
-from warmturn_server.util.workers import off_loop, off_loop_if_large
+from warmturn_server.util.fair_pool import checkpoint
+from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
 _BAN = -1e30
+_IDS_AT_ONCE = 4096
 
 
 class Generator:
@@ -70,18 +72,61 @@ class Generator:
 
     async def check_form(self, settings: Settings, tools: Sequence[Tool]) -> None:
         """Compiles the grammar of a session's settings and tools, to refuse now what would fail every turn."""
+        settings = await _with_lark(settings)
         form = await off_loop_if_large(settings.weight + weight((), tools), ReplyForm, self.model, settings, tools)
         if form.grammar:
             await self._grammars.check(form.grammar)
 
+    async def conversation(
+        self,
+        messages: tuple[Message, ...],
+        tools: tuple[Tool, ...],
+        settings: Settings,
+        *,
+        continues_reply: bool = False,
+    ) -> Conversation:
+        """Validates a conversation that has no session."""
+        await self.check(settings, tools, messages)
+        if not messages:
+            raise invalid("messages", "must end with a message for the model to answer")
+        if continues_reply and (messages[-1].role is not Role.ASSISTANT or messages[-1].tool_calls):
+            raise invalid("continue_reply", "needs the last message to be the assistant's, with no tool calls")
+        return Conversation(messages, datetime.now(UTC), tools, settings.options, continues_reply=continues_reply)
+
     async def chat_prompt(
         self, messages: tuple[Message, ...], tools: tuple[Tool, ...], settings: Settings
     ) -> FittedPrompt:
-        """Validates and renders a conversation that has no session."""
-        await self.check(settings, tools, messages)
-        if not messages or messages[-1].role is Role.ASSISTANT:
+        """Validates and renders a conversation that has no session, and that ends with a message to answer."""
+        conversation = await self.conversation(messages, tools, settings)
+        if messages[-1].role is Role.ASSISTANT:
             raise invalid("messages", "must end with a message for the model to answer")
-        return await self.prompt(Conversation(messages, datetime.now(UTC), tools, settings.options), settings)
+        return await self.prompt(conversation, settings)
+
+    async def token_ids(self, conversation: Conversation, *, for_reply: bool = True) -> AsyncIterator[list[int]]:
+        """Yields the tokens of a conversation's prompt in parts, however long it is."""
+        work = weight(conversation.messages, conversation.tools) + len(str(conversation.options))
+        async for token_ids in self.encode(await off_loop(work, self.model.render, conversation, for_reply=for_reply)):
+            yield token_ids
+
+    def encode(self, pieces: Sequence[str]) -> AsyncIterator[list[int]]:
+        """Yields the tokens of `Tokenizer.encode` in parts, however long the text is."""
+        return steps_off_loop(sum(map(len, pieces)) + len(pieces), self.model.tokenizer.encode_in_parts(pieces))
+
+    async def decode(self, token_ids: Sequence[int], *, include_special: bool) -> str:
+        """Validates tokens, and returns their text."""
+
+        def decode() -> str:
+            size, tokenizer = 0, self.model.tokenizer
+            for start in range(0, len(token_ids), _IDS_AT_ONCE):
+                self.model.check_ids("token_ids", part := token_ids[start : start + _IDS_AT_ONCE])
+                size += sum(map(len, map(tokenizer.spell, part)))
+                check_count(
+                    "token_ids", size, "or more bytes of text", self.limits.max_message_size, "--max-message-size"
+                )
+                checkpoint()
+            return tokenizer.decode(token_ids, include_special=include_special)
+
+        return await off_loop(len(token_ids), decode)
 
     async def text_prompt(self, text: str, token_ids: Sequence[int], settings: Settings) -> FittedPrompt:
         """Validates and tokenizes plain text or token ids that are to be continued."""
@@ -100,22 +145,32 @@ class Generator:
         send: Send,
         *,
         continues_text: bool = False,
+        continued: Message | None = None,
     ) -> Answer:
         """Sends the events of a reply that is not stored, and returns the whole of it."""
         async with open_stream(send) as stream:
-            return await self.answer(cache, prompt, settings, tools, stream, continues_text=continues_text)
+            return await self.answer(
+                cache, prompt, settings, tools, stream, continues_text=continues_text, continued=continued
+            )
 
     async def prompt(
-        self, conversation: Conversation, settings: Settings, num_omitted: int = 0, *, for_reply: bool = True
+        self, conversation: Conversation, settings: Settings, num_omitted: int | None = None, *, for_reply: bool = True
     ) -> FittedPrompt:
-        """Renders a conversation, dropping old turns if the settings allow. Its last prompt omitted `num_omitted`."""
-        encode: Callable[[Conversation], list[int]] = self.model.prompt_ids if for_reply else self.model.prefill_ids
-        work = settings.weight + weight(conversation.messages, conversation.tools)
-        if settings.context_policy is not ContextPolicy.DROP_OLDEST:
-            return FittedPrompt(await off_loop(work, encode, conversation))
-        size = self.max_length
-        reply_room = min(self.model.defaults.overridden_by(settings).max_tokens or size, size // 4)
-        return await off_loop(work, truncation.fit, encode, conversation, num_omitted, size - max(1, reply_room))
+        """Renders a conversation, dropping old turns if the settings allow. A session's last omitted `num_omitted`."""
+        model, size = self.model, self.max_length
+        encode: Callable[[Conversation], list[int]] = model.prompt_ids if for_reply else model.prefill_ids
+
+        def render() -> FittedPrompt:
+            if settings.context_policy is not ContextPolicy.DROP_OLDEST:
+                prompt = FittedPrompt(encode(conversation))
+            else:
+                reply_room = min(model.defaults.overridden_by(settings).max_tokens or size, size // 4)
+                prompt = truncation.fit(encode, conversation, num_omitted, size - max(1, reply_room))
+            return (
+                prompt if prompt.num_omitted else replace(prompt, question_length=model.question_length(conversation))
+            )
+
+        return await off_loop(settings.weight + weight(conversation.messages, conversation.tools), render)
 
     async def prefill(self, cache: CachePlan, token_ids: list[int]) -> None:
         """Computes tokens into a cache."""
@@ -147,7 +202,7 @@ class Generator:
 
         If the prompt ends inside a `continued` reply, the result has only what is new.
         """
-        model, settings = self.model, self.model.defaults.overridden_by(settings)
+        model, settings = self.model, self.model.defaults.overridden_by(await _with_lark(settings))
         work = settings.weight + weight((), tools)
         form = await off_loop_if_large(
             work, ReplyForm, model, settings, tools, prompt.token_ids, is_chat=not continues_text, continued=continued
@@ -161,12 +216,28 @@ class Generator:
             await enforcement.grammar_for(form, self._grammars, work),
         )
         async with self._grammars.admitting(grammar) if grammar else nullcontext(True) as is_quick:
-            call_parser = form.parser() if grammar and not form.grammar else None
             order = ReplyOrder(
-                cache, prompt.token_ids, settings, room, form.parser(), keeps_space, grammar, is_quick, call_parser
+                replace(cache, question_length=prompt.question_length),
+                prompt.token_ids,
+                settings,
+                room,
+                form.parser(),
+                keeps_space,
+                grammar,
+                is_quick,
+                call_parser=form.parser() if grammar and not form.grammar else None,
+                tools=[tool for tool in tools if tool.namespace or tool.input_grammar is not None],
             )
             submitted_at = time.monotonic()
             answer, held_calls = await self._engine.reply(order, stream, stop)
         record_reply(answer.finish, submitted_at)
-        answer = replace(answer, finish=replace(answer.finish, omitted_message_count=prompt.num_omitted))
-        return await enforcement.checked(answer, form, held_calls)
+        finish = replace(
+            answer.finish, omitted_message_count=prompt.num_omitted, omitted_result_count=prompt.num_omitted_results
+        )
+        return await enforcement.checked(replace(answer, finish=finish), form, held_calls)
+
+
+async def _with_lark(settings: Settings) -> Settings:
+    return (
+        replace(settings, grammar=await in_lark(settings.grammar, "settings.grammar")) if settings.grammar else settings
+    )

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from warmturn_server.errors import StartupError, quoted
+from warmturn_server.errors import RequestError, StartupError, quoted
 from warmturn_server.generation.settings import Settings, range_problem
 from warmturn_server.models.files import GENAI_CONFIG, Json, read_json, read_section
+from warmturn_server.text import json_text
 
 _USUAL_MAX_TOKENS = 1024
 _NUMBERS = {
@@ -45,6 +46,23 @@ class ModelDefaults:
         return cls(settings, suppressed, config.get("max_new_tokens") is not None)
 
 
+def read_overrides(text: str) -> Settings:
+    """Reads the value of `--default-sampling`, whose keys are those of generation_config.json or of a request."""
+    names = _NUMBERS | {name: name for name in _NUMBERS.values()}
+    try:
+        given = json_text.read_object("--default-sampling", text)
+    except RequestError as error:
+        raise StartupError(str(error)) from None
+    for key, value in given.items():
+        if problem := range_problem(names[key], value) if key in names else f"is not one of {', '.join(names)}":
+            raise StartupError(f"--default-sampling: {quoted(key)} {problem}")
+    return Settings(**{names[key]: _typed(names[key], value) for key, value in given.items()})
+
+
+def _typed(name: str, value: float) -> Any:
+    return int(value) if name in ("top_k", "max_tokens") else value
+
+
 def _find(folder: Path) -> tuple[Path, Json]:
     if (path := folder / "generation_config.json").exists():
         return path, read_json(path)
@@ -61,7 +79,7 @@ def _sampling(path: Path, config: Json) -> dict[str, Any]:
         if (value := config.get(key)) is not None and (key, value) != ("top_k", -1):  # vLLM's spelling of "off"
             if problem := range_problem(name, value):
                 raise StartupError(f"{path}: {key} {problem}")
-            values[name] = int(value) if name in ("top_k", "max_tokens") else value
+            values[name] = _typed(name, value)
     if config.get("do_sample") is False:
         values["temperature"] = 0.0
     return values

@@ -11,7 +11,7 @@ from warmturn_server.text import json_text
 from warmturn_server.text.grammar.lark import Grammar
 from warmturn_server.text.grammar.schema import Schema
 from warmturn_server.text.markup import THINK
-from warmturn_server.text.messages import Message, Tool, ToolCall
+from warmturn_server.text.messages import RAW_KEY, Message, Tool, ToolCall
 from warmturn_server.text.reply import ReplyParser
 from warmturn_server.text.tools import forcing
 from warmturn_server.text.tools.arguments import JsonArguments
@@ -75,8 +75,9 @@ class ReplyForm:
         self._opened_with = tail[tail.rfind(tags.opening) :] if shows_opening and not continued else ""
         if self.grammar and continued:
             raise invalid("continue_reply", f"cannot go with {self.grammar.field}, which applies to a whole reply")
-        if self.grammar and settings.ignore_eos:
-            raise invalid("settings.ignore_eos", f"cannot go with {self.grammar.field}, which ends the reply")
+        for name in ("ignore_eos", "min_tokens"):
+            if self.grammar and getattr(settings, name):
+                raise invalid(f"settings.{name}", f"cannot go with {self.grammar.field}, which ends the reply")
 
     @property
     def banned_tokens(self) -> list[int]:
@@ -131,6 +132,16 @@ class ReplyForm:
                 parts.append((field, self._tools[field].schema, call.arguments))
         return parts
 
+    def has_input_grammar(self, field: str) -> bool:
+        """Returns whether a field is that of a custom tool with a grammar."""
+        return field in self._tools and bool(self._tools[field].input_grammar)
+
+    def custom_inputs(self, reply: Message) -> list[tuple[str, str, str]]:
+        """Returns the field, grammar and input of each call of a custom tool that has a grammar."""
+        grammars = {tool.name: (field, tool.input_grammar) for field, tool in self._tools.items() if tool.input_grammar}
+        calls = [call for call in reply.tool_calls if call.name in grammars]
+        return [(*grammars[call.name], str(json_text.parse(call.arguments).get(RAW_KEY, ""))) for call in calls]
+
     def parser(self) -> ReplyParser:
         """Returns a new parser for the reply."""
         return ReplyParser(
@@ -163,7 +174,9 @@ class ReplyForm:
 
     def _tool_schema(self, field: str, *, is_strict: bool) -> Schema:
         given = {"type": "object", **self._given_schemas[self._tools[field].name]}
-        return Schema(given, field, is_strict=is_strict, is_tool=True)
+        schema = Schema(given, field, is_strict=is_strict, is_tool=True)
+        schema.input_grammar = self._tools[field].input_grammar or ""
+        return schema
 
     def _held_tools(self) -> dict[str, Schema]:
         return {tool.name: self._schemas[field] for field, tool in self._tools.items() if field in self._schemas}
@@ -175,6 +188,8 @@ class ReplyForm:
             return grammar.schema(self._schemas[field].json, field)
         if self._settings.regex:
             return grammar.regex(self._settings.regex, field)
+        if self._settings.grammar:
+            return grammar.nested(self._settings.grammar, field)
         return grammar.choices(self._settings.choices or (), field)
 
     def _reasoning_rule(self, grammar: Grammar) -> str:

@@ -14,7 +14,7 @@ from warmturn_server.runtime.batch import MAX_TOP_LOGPROBS
 from warmturn_server.text import json_text
 
 TOOL_MODES = ("auto", "none", "required")
-_CONSTRAINTS = ("json_schema", "regex", "choices")
+_CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _Rule = tuple[Callable[[float], bool], str]
 _NOT_NEGATIVE: _Rule = (lambda value: value >= 0, "0 or more")
 _COUNT: _Rule = (lambda value: 0 <= value < 1 << 31, "0 or more, within 31 bits")
@@ -27,6 +27,8 @@ _RULES: dict[str, _Rule] = {
     "max_tokens": (lambda value: 1 <= value < 1 << 31, "1 or more, within 31 bits"),
     "repeat_penalty": (lambda value: value > 0, "above 0"),
     "repeat_window": _COUNT,
+    "min_tokens": _COUNT,
+    "priority": (lambda value: -(1 << 63) <= value < 1 << 63, "within 64 bits"),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
     "seed": (lambda value: 0 <= value < 1 << 64, "0 or more, within 64 bits"),
@@ -69,6 +71,11 @@ class Settings:
     frequency_penalty: float | None = None
     single_tool_call: bool | None = None
     omit_cut_tool_call: bool | None = None
+    grammar: str | None = None
+    min_tokens: int | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    keep_special_tokens: bool | None = None
+    priority: int | None = None
 
     @property
     def constraint(self) -> str | None:
@@ -83,7 +90,7 @@ class Settings:
     @property
     def weight(self) -> int:
         """Estimates the work of checking them, in characters of plain text."""
-        texts = (self.json_schema, self.regex, self.template_options, *(self.choices or ()))
+        texts = (self.json_schema, self.regex, self.grammar, self.template_options, *(self.choices or ()))
         return sum(map(len, filter(None, texts))) + len(texts)
 
     def given(self) -> dict[str, Any]:
@@ -120,11 +127,12 @@ class Settings:
             if not stop:
                 raise invalid(f"settings.stop[{index}]", "is empty")
             check_count(f"settings.stop[{index}]", len(stop), "characters", limits.max_stop_length, "--max-stop-length")
+        stop_ids = self.stop_token_ids or ()
+        check_count("settings.stop_token_ids", len(stop_ids), "entries", limits.max_stop_strings, "--max-stop-strings")
+        for name, token_ids in (("token_bias", biases), ("stop_token_ids", stop_ids)):
+            if wrong := [token_id for token_id in token_ids if not 0 <= token_id < num_token_ids]:
+                raise invalid(f"settings.{name}", f"names token {wrong[0]}, but ids run from 0 to {num_token_ids - 1}")
         for token_id, bias in biases.items():
-            if not 0 <= token_id < num_token_ids:
-                raise invalid(
-                    "settings.token_bias", f"names token {token_id}, but ids run from 0 to {num_token_ids - 1}"
-                )
             if not math.isfinite(bias):
                 raise invalid("settings.token_bias", f"must be finite, not {bias} for token {token_id}")
 

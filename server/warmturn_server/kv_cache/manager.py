@@ -142,6 +142,10 @@ class CacheManager:
         while len(self.idle) + len(self.pinned) > runner.num_blocks:
             self._evict_oldest()
         is_borrowed = source is not None and len(cache.token_ids) == length
+        if source and is_borrowed and self._is_outgrown(source, length):
+            self.idle.move_to_end(source.key, last=False)
+            if source.key in self._disposable:
+                self._disposable.move_to_end(source.key, last=False)
         request.cache_hit.latest_source = CacheSource.SHARED if is_borrowed else CacheSource.DEVICE
         if self._tiers.shared and is_behind(request, len(cache.token_ids)):
             cache.is_restored = False
@@ -280,6 +284,14 @@ class CacheManager:
     def _can_be_found_again(self, key: ScratchKey, request: CacheUser) -> bool:
         is_shared = key.may_be_saved and request.cache_query.prefix_namespace is not None
         return is_shared and len(request.token_ids) > self._chunk_size and bool(self._tiers.taking(key, 1))
+
+    def _is_outgrown(self, source: SequenceCache, length: int) -> bool:
+        """Returns whether a cache is an earlier turn of a history that was sent again with `length` of its tokens.
+
+        Those are evicted first, or one busy agent's turns would push every other conversation out.
+        """
+        is_turn = isinstance(source.key, ScratchKey) and source.key in self.idle
+        return is_turn and 0 < sorted((0, 0, *source.checkpoint_positions))[-2] <= length
 
     def _whole_blocks(self, source: SequenceCache | None, length: int) -> list[int]:
         return source.blocks[: length // self._runner.block_size] if source and self._runner.shares_blocks else []

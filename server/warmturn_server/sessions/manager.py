@@ -276,9 +276,12 @@ class SessionManager:
     ) -> FittedPrompt:
         """Returns the prompt for a reply, or else the tokens that the next prompt will probably start with."""
         conversation = replace(session.conversation(history.messages, settings, tools), continues_reply=continues_reply)
-        num_omitted = max(0, session.state.num_omitted - history.start)
+        # A response with no predecessor has a history that its caller keeps, and sends whole each time.
+        num_omitted = (
+            None if for_reply and not session.message_count else max(0, session.state.num_omitted - history.start)
+        )
         prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
-        return FittedPrompt(prompt.token_ids, history.start + prompt.num_omitted)
+        return replace(prompt, num_omitted=history.start + prompt.num_omitted)
 
     async def _prefilled(self, session: Session, history: History) -> tuple[Session, list[int]]:
         """Computes the session's prompt into its cache. Returns the session ready to commit, and that prompt."""

@@ -42,7 +42,7 @@ async def open_sessions(
 ) -> AsyncIterator[SessionServices]:
     """Yields the services, and runs their background tasks until the block ends."""
     repository = SessionRepository(store, generator.limits)
-    leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine)
+    leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine, generator.model.token_cache)
     manager = SessionManager(generator, engine, repository, leases, sweeper)
     turns = TurnService(manager, generator, repository, leases, sweeper)
     transfer = SessionTransfer(manager, generator, engine, repository)

@@ -13,7 +13,7 @@ from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.events import Answer, Finish, Step
 from warmturn_server.generation.settings import Settings
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Conversation, Message, MessageInfo, Role, Tool, ToolCall, weight
+from warmturn_server.text.messages import CallDelta, Conversation, Message, MessageInfo, Role, Tool, ToolCall, weight
 
 DEFAULT_TENANT = "default"
 _PREVIEW_LENGTH = 80
@@ -137,6 +137,8 @@ class CommittedTurn:
     call_steps: tuple[int, ...] = ()  # the step of each tool call
     rewrites: Rewrites = Rewrites()
     note: str = ""  # of the request
+    call_deltas: tuple[tuple[int, CallDelta], ...] = ()  # each with its step
+    has_origin: bool = False  # its reply's `MessageInfo` has one. Older releases gave item ids without it
 
     @classmethod
     def of(cls, answer: Answer, request_digest: str, position: int, rewrites: Rewrites, note: str) -> "CommittedTurn":
@@ -149,6 +151,8 @@ class CommittedTurn:
             tuple([index for index, step in enumerate(steps) for _ in step.tool_calls]),
             rewrites,
             note,
+            tuple([(index, step.call_delta) for index, step in enumerate(steps) if step.call_delta]),
+            has_origin=bool(note),
         )
 
     def answer(self, stored: Message) -> Answer:
@@ -165,12 +169,13 @@ class CommittedTurn:
         calls: dict[int, tuple[ToolCall, ...]] = {}
         for index, call in zip(self.call_steps, message.tool_calls, strict=True):
             calls[index] = (*calls.get(index, ()), call)
+        deltas = dict(self.call_deltas)
         for index, length in enumerate(self.text_lengths):
             text = message.text[text_at : (text_at := text_at + length)]
             length = self.reasoning_lengths[index] if self.reasoning_lengths else 0
             reasoning = message.reasoning[reasoning_at : (reasoning_at := reasoning_at + length)]
             own = slice(index, index + 1)
-            yield Step(self.ids[own], text, self.logprobs[own], reasoning, calls.get(index, ()))
+            yield Step(self.ids[own], text, self.logprobs[own], reasoning, calls.get(index, ()), deltas.get(index))
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,7 +247,7 @@ class Session:
             settings.options,
             setup.raw,
         )
-        return Conversation(*shown, num_pinned=len(system))
+        return Conversation(*shown, num_pinned=len(system), cache_key=self.cache_key)
 
     def cache_plan(self, shares_prefixes: bool, *, awaits_commit: bool = True) -> CachePlan:
         """Describes the session's cache. Without `shares_prefixes`, it shares tokens only with its forks.

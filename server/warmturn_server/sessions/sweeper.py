@@ -14,6 +14,7 @@ from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.session import CACHE_KEY_PREFIX, Session, cache_key_of
 from warmturn_server.sessions.store.interface import Store
+from warmturn_server.text.token_cache import TokenCache
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,10 @@ _BATCH = 200
 class Sweeper:
     """Polls the store every second, which also tells whether the store works."""
 
-    def __init__(self, repository: SessionRepository, engine: EngineClient) -> None:
+    def __init__(self, repository: SessionRepository, engine: EngineClient, token_cache: TokenCache) -> None:
         self._repository = repository
         self._store = repository.store
-        self._engine = engine
+        self._engine, self._token_cache = engine, token_cache
         self._cursor: int | None = None
         self._in_use: Counter[str] = Counter()
         self._retired_in_use: set[str] = set()
@@ -45,14 +46,14 @@ class Sweeper:
                 del self._in_use[key]
                 if key in self._retired_in_use:
                     self._retired_in_use.remove(key)
-                    self._engine.trim(key)
+                    self._drop(key)
 
     def drop_cache(self, key: str) -> None:
         """Drops a retired cache from every tier. One that is in use gets until the next sweep to move to a new key."""
         if key in self._in_use:
             self._retired_in_use.add(key)
         else:
-            self._engine.trim(key)
+            self._drop(key)
 
     async def keep(self) -> None:
         """Sweeps until cancelled."""
@@ -71,7 +72,7 @@ class Sweeper:
     async def sweep(self) -> None:
         """Expires sessions, and drops the caches of the uids that have been retired since the last sweep."""
         for key in self._retired_in_use:
-            self._engine.trim(key)
+            self._drop(key)
         first_cursor = self._cursor
         while True:
             num_expired = await self._repository.run(self._store.expire, _BATCH)
@@ -83,8 +84,12 @@ class Sweeper:
                 break
         await self._engine.sweep_unclaimed(has_removals=cursor != first_cursor)
 
+    def _drop(self, key: str) -> None:
+        self._engine.trim(key)
+        self._token_cache.forget(key)
+
     async def _find_orphans(self) -> list[str]:
-        keys = list({*await self._engine.cache_keys(), *self._in_use})
+        keys = list({*await self._engine.cache_keys(), *self._token_cache.owners(), *self._in_use})
         return await asyncio.to_thread(orphaned_caches, self._store, keys)
 
 

@@ -30,7 +30,7 @@ from warmturn_server.sessions.session import (
 )
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
-from warmturn_server.text.messages import Message, Role, Tool
+from warmturn_server.text.messages import Conversation, Message, Role, Tool
 from warmturn_server.util.workers import off_loop_if_large
 
 
@@ -98,6 +98,14 @@ class TurnService:
         async with open_stream(send) as stream:
             return (await self.answer(replace(turn, cache=cache), stream, asyncio.Event())).finish
 
+    async def conversation(self, session: Session, request: TurnRequest) -> Conversation:
+        """Validates a turn, and returns what its prompt would be rendered from. It changes nothing."""
+        settings = session.setup.settings.overridden_by(request.settings)
+        history = await self._sessions.history(session, settings, request.messages)
+        await self._check(session, request, settings, history.messages)
+        messages = history.extended(request.messages).messages
+        return _instructed(session, request).conversation(messages, settings, request.tools)
+
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
         """Stops a running turn. Returns the session afterwards, and whether a partial reply was committed."""
         before = (await self._repository.read(key)).session
@@ -164,7 +172,7 @@ class TurnService:
         given = turn.request.messages
         if turn.continued:  # the reply takes its place
             session, given = session if given else session.cut_to(session.message_count - 1), given[:-1]
-        added = (*given, _stored_reply(answer, turn.continued, turn.request.reply_id))
+        added = (*given, _stored_reply(answer, turn, session.key.id))
         changed = session.extended(len(added)).stamped()
         answer = replace(answer, finish=replace(answer.finish, etag=changed.etag))
         record = CommittedTurn.of(
@@ -183,7 +191,6 @@ class TurnService:
     async def _render(
         self, found: Transcript, session: Session, request: TurnRequest, request_id: str, *, stores: bool = True
     ) -> PreparedTurn:
-        system_prompt = "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions)))
         raw, settings = session.setup.raw, session.setup.settings.overridden_by(request.settings)
         history = await self._sessions.history(session, settings, request.messages, found)
         await self._check(session, request, settings, history.messages)
@@ -198,7 +205,7 @@ class TurnService:
             continues_reply=request.continue_reply,
         )
         cache = session.cache_plan(self._generator.shares_prefixes)
-        instructed = session.with_setup(system_prompt=system_prompt)
+        instructed = _instructed(session, request)
         prompt = await render(instructed, _with_context(history, request.context, raw=raw))
         # The store never holds a turn's context, and holds its instructions only in the record of its request id.
         if request.context or (request.instructions and not request_id and stores):
@@ -242,6 +249,11 @@ def check_same_request(request_id: str, stored_digest: str, given_digest: str) -
         raise invalid("request_id", f"{quoted(request_id)} was used for a different request in this session")
 
 
+def _instructed(session: Session, request: TurnRequest) -> Session:
+    system_prompt = "\n\n".join(filter(None, (session.setup.system_prompt, request.instructions)))
+    return session.with_setup(system_prompt=system_prompt)
+
+
 def _with_context(history: History, context: str, *, raw: bool) -> History:
     """Puts text at the start of the last user message. Many templates would refuse it as a message of its own."""
     if not context:
@@ -254,16 +266,18 @@ def _with_context(history: History, context: str, *, raw: bool) -> History:
     return History((*messages[:index], question, *messages[index + 1 :]), history.start)
 
 
-def _stored_reply(answer: Answer, continued: Message | None, reply_id: str) -> Message:
-    start, finish = continued or Message(Role.ASSISTANT, ""), answer.finish
+def _stored_reply(answer: Answer, turn: PreparedTurn, session_id: str) -> Message:
+    start, finish = turn.continued or Message(Role.ASSISTANT, ""), answer.finish
     info = start.info or new_message_info()
+    if reply_id := turn.request.reply_id:
+        info = replace(info, id=reply_id, origin=session_id)
     num_generated = finish.generated_token_count + (info.usage[2] if info.usage else 0)
     usage = finish.prompt_token_count, finish.cached_token_count, min(num_generated, (1 << 31) - 1)
     return replace(
         answer.message,
         text=start.text + answer.message.text,
         reasoning=start.reasoning + answer.message.reasoning,
-        info=replace(info, id=reply_id or info.id, finish_reason=finish.reason.value, usage=usage),
+        info=replace(info, finish_reason=finish.reason.value, usage=usage),
     )
 
 

@@ -12,6 +12,7 @@ from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.settings import Settings
 from warmturn_server.kv_cache.allocation import load_model, new_runner
 from warmturn_server.models.compiled_model import (
     CompiledModel,
@@ -54,6 +55,8 @@ class ModelOptions:
     precision: Precision | None = None
     threads: int | None = None
     chat_template: Path | None = None
+    max_context: int | None = None
+    defaults: Settings | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,13 @@ class ModelLoader:
         self._threads = options.threads or default_threads()
         self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
         self._source = source = open_source(options.choice, options.data_dir)
-        self._chat = ChatModel(source.folder, source.shape, TextConfig.read(source.folder, options.chat_template))
+        if (context := options.max_context or source.shape.context_length) > source.shape.context_length:
+            raise StartupError(f"--max-context is {context}, and this model's own is {source.shape.context_length}")
+        shape, config = (
+            replace(source.shape, context_length=context),
+            TextConfig.read(source.folder, options.chat_template),
+        )
+        self._chat = ChatModel(source.folder, shape, config, options.defaults)
         if options.device is None:
             self._gpu = placement.choose_gpu(source, options.precision)
         device = options.device or (Device.CUDA if self._gpu else Device.CPU)

@@ -1,11 +1,14 @@
 """The record of one call, from which its log line, metrics and trace are made."""
 
+import re
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmturn_server.errors import Reason
+
+_FIELD_PATH = re.compile(r"[\w.\[\]-]{1,64}", re.ASCII)
 
 
 class ReplyStats(Protocol):
@@ -40,13 +43,15 @@ class Call:
     session_id: str = ""
     code: str = "CANCELLED"  # stays so unless the call succeeds or fails by itself
     reason: str = ""
+    refused_field: str = ""
     protocol: str = "grpc"
     replies: list[tuple[ReplyStats, float]] = field(default_factory=list)  # each with when it went to the engine
     started_at: float = field(default_factory=time.monotonic)
 
-    def fail(self, reason: Reason) -> None:
-        """Records why the call failed."""
+    def fail(self, reason: Reason, refused_field: str = "") -> None:
+        """Records why the call failed. A field's name is kept only if it could be one of the API's."""
         self.code, self.reason = reason.code, reason.name
+        self.refused_field = refused_field if _FIELD_PATH.fullmatch(refused_field) else ""
 
     def figures(self) -> dict[str, str | int]:
         """Returns its replies' token counts and the first one's cache outcome, for logs and traces."""

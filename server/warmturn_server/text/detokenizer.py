@@ -14,6 +14,7 @@ class StopFilter:
         self._stops = stops
         self._held = ""
         self.stopped = False
+        self.stop_string = ""
 
     def push(self, text: str) -> str:
         """Returns the text that is safe to send. Sets `stopped` once a stop string is complete."""
@@ -22,7 +23,9 @@ class StopFilter:
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.stop_string = text[start:end]
+            return text[:start]
         safe = min((start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
@@ -43,19 +46,21 @@ class Detokenizer:
         parser: ReplyParser | None = None,
         *,
         keeps_leading_space: bool = False,
+        keeps_special_tokens: bool = False,
     ) -> None:
         self._token_bytes = tokenizer.vocabulary.token_bytes
         self._parser = parser or ReplyParser()
         # Special tokens have no text, but the parser must see those that are its tags.
-        self._tags = {tokenizer.control_ids.get(tag): tag.encode() for tag in self._parser.tags}
+        tags = tokenizer.control_ids if keeps_special_tokens else self._parser.tags
+        self._tags = {tokenizer.control_ids.get(tag): tag.encode() for tag in tags}
         self._may_drop_space = tokenizer.vocabulary.drops_leading_space and not keeps_leading_space
         # The tokenizers library's own stream stalls on a real U+FFFD, and cannot be flushed.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)
         self._has_stops = bool(stops)
         # A special token has no text in which to find its spelling.
-        spelled = (tokenizer.control_ids.get(stop) for stop in stops)
-        self._stop_ids = {i for i in spelled if i is not None and not self._token_bytes[i]}
+        spelled = {tokenizer.control_ids.get(stop): stop for stop in stops}
+        self._stops_by_id = {i: stop for i, stop in spelled.items() if i is not None and not self._token_bytes[i]}
 
     @property
     def stopped(self) -> bool:
@@ -63,20 +68,25 @@ class Detokenizer:
         return self._filter.stopped
 
     @property
+    def stop_string(self) -> str:
+        """The stop string that has been found, if any."""
+        return self._filter.stop_string
+
+    @property
     def unfinished_call(self) -> str:
         """The end of the text, if that is a tool call's beginning. It is known after `flush`."""
         return self._parser.unfinished_call
 
-    def push(self, token_id: int) -> list[Part]:
+    def push(self, token_id: int, *, may_stop: bool = True) -> list[Part]:
         """Takes a token, and returns the parts of the reply that it completes."""
-        if token_id in self._stop_ids:
-            parts, self._filter.stopped = self.flush(), True
+        if may_stop and token_id in self._stops_by_id:
+            parts, self._filter.stopped, self._filter.stop_string = self.flush(), True, self._stops_by_id[token_id]
             return parts
         data = self._tags.get(token_id) or self._token_bytes[token_id]
         if data and self._may_drop_space:
             data, self._may_drop_space = data.removeprefix(b" "), False
         parts = self._parser.push(self._decoder.decode(data))
-        return self._until_stop(parts) if self._has_stops else parts
+        return self._until_stop(parts) if self._has_stops and may_stop else parts
 
     def flush(self) -> list[Part]:
         """Returns what was held back, once no more tokens will come."""

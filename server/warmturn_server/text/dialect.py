@@ -43,6 +43,7 @@ class Dialect:
     has_one_call_a_message: bool = False
     has_short_call_ids: bool = False  # of nine letters and digits
     refuses_text_with_reasoning: bool = False  # in a message with calls
+    prints_text_arguments: bool = False  # it takes a call's arguments as text too, and writes that as it is
 
     def adapt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
         """Returns the messages as the template can take them."""

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 # Rendering a message takes about as long as tokenizing this many characters.
 _MESSAGE_WEIGHT = 64
+RAW_KEY = "input"  # of the one argument of a custom tool, or of a malformed call
 
 
 class Role(StrEnum):
@@ -28,6 +29,9 @@ class Tool:
     name: str
     description: str = ""
     parameters: str = ""  # a JSON Schema, or empty for a tool that takes nothing
+    # Only OpenAI's Responses API sets the rest.
+    namespace: str = ""  # if set, `name` starts with it and a dot
+    input_grammar: str | None = None  # makes it a custom tool: its one argument is a text in this Lark grammar, if any
 
     @property
     def schema(self) -> str:
@@ -42,6 +46,18 @@ class ToolCall:
     name: str
     arguments: str  # a JSON object
     id: str = ""
+    # As its tool had them.
+    namespace: str = field(default="", compare=False)
+    is_custom: bool = field(default=False, compare=False)
+    is_malformed: bool = False  # a caller's history has other text for the arguments, which they hold as `RAW_KEY`
+
+
+@dataclass(frozen=True, slots=True)
+class CallDelta:
+    """The next piece of a call's arguments, while the model is writing them. The first has the call without any."""
+
+    arguments: str
+    begins: ToolCall | None = None
 
 
 _TokenCount = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -59,6 +75,8 @@ class MessageInfo:
     is_developer: bool = False  # OpenAI's other name for the system role, which its API lists back
     # Once one of its tool calls was deleted, the number in each other one's item id. Until then that is its index.
     call_numbers: tuple[_TokenCount, ...] = ()
+    answers_custom_call: bool = False
+    origin: Annotated[str, Meta(max_length=128)] = ""  # the session in which a stored response generated it
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,11 +108,12 @@ class Conversation:
     raw: bool = False  # its texts are joined, with no chat template
     continues_reply: bool = False  # its last message is the assistant's, and is left open
     num_pinned: int | None = None  # first messages that are never dropped. Default: the leading system messages
+    cache_key: str = ""  # of its session, with whose caches its remembered tokens are deleted
 
 
 def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:
     """Estimates the work of checking, rendering and tokenizing these, in characters of plain text."""
-    total = sum(len(tool.description) + len(tool.parameters) for tool in tools)
+    total = sum(len(tool.description) + len(tool.parameters) + len(tool.input_grammar or "") for tool in tools)
     for message in messages:
         total += _MESSAGE_WEIGHT + len(message.text) + len(message.reasoning)
         if message.tool_calls:

@@ -2,9 +2,10 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from warmturn_server.errors import Reason, RequestError
@@ -12,7 +13,7 @@ from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
 from warmturn_server.text.dialect import Dialect, ToolsPlace, declaration
 from warmturn_server.text.markup import Markup
-from warmturn_server.text.messages import Conversation, Message, Role, ToolCall
+from warmturn_server.text.messages import RAW_KEY, Conversation, Message, Role, ToolCall
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
@@ -68,8 +69,11 @@ class PromptRenderer:
         )
         if padded != messages:
             yield padded, False
+        # Some insist that the roles alternate, and agents send their context as a user message of its own.
+        if (joined := tuple(_alternating(padded))) != padded:
+            yield joined, False
         if conversation.tools:
-            yield padded, True
+            yield joined, True
 
     def _render(self, conversation: Conversation, for_reply: bool, is_simplified: bool) -> list[str]:
         messages, place = conversation.messages, self._dialect.tools_place if conversation.tools else None
@@ -116,8 +120,14 @@ class PromptRenderer:
                 text = "".join(run)
                 entry["content"] += text if is_markup else self._hide_all(text)
         elif message.tool_calls:
-            entry["tool_calls"] = self._hide_all([_invocation(call) for call in message.tool_calls])
+            entry["tool_calls"] = self._hide_all([self._invocation(call) for call in message.tool_calls])
         return entry
+
+    def _invocation(self, call: ToolCall) -> Json:
+        arguments = json_text.parse(call.arguments or "{}")
+        if call.is_malformed and self._dialect.prints_text_arguments:
+            arguments = arguments.get(RAW_KEY, arguments)
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _hide_all(self, value: Any) -> Any:
         match value:
@@ -151,6 +161,11 @@ class PromptRenderer:
         return ["".join(parts) for parts in pieces]
 
 
-def _invocation(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json_text.parse(call.arguments or "{}")}
-    return {"id": call.id, "type": "function", "function": function}
+def _alternating(messages: Iterable[Message]) -> Iterator[Message]:
+    """Joins neighbouring messages of the user, and those of the assistant."""
+    for role, group in groupby(messages, lambda message: message.role):
+        if len(run := list(group)) == 1 or role is Role.TOOL:
+            yield from run
+        else:
+            text, reasoning = ("\n\n".join(filter(None, map(attrgetter(name), run))) for name in ("text", "reasoning"))
+            yield Message(role, text, tuple(call for message in run for call in message.tool_calls), "", reasoning)

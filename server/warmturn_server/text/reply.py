@@ -70,6 +70,7 @@ class ReplyParser:
         self._searched = 0  # of a call's text, for its closing
         self._has_text = self._has_reasoning = self._follows_call = False
         self._parts: list[Part] = [prefix] if prefix else []
+        self.num_calls_begun = 0
         self.unfinished_call = ""  # the reply's last text, if that began as a call
 
     @property
@@ -109,6 +110,7 @@ class ReplyParser:
             self._take(len(marker))
         elif marker:
             self._state, self._searched = self._in_call, len(marker)
+            self.num_calls_begun += 1
         return bool(marker)
 
     def _in_reasoning(self, final: bool) -> bool:

@@ -108,6 +108,7 @@ class FairPool:
     def _work_from(self, job: _Job | None) -> None:
         while job:
             started_at, cpu_before, _running.abandoned = time.monotonic(), time.thread_time(), job.abandoned
+            _running.tenant = job.tenant
             try:
                 job.future.set_result(job.work())
             except BaseException as error:
@@ -124,6 +125,11 @@ class FairPool:
 async def pace_bulk_work() -> None:
     """Waits while the current tenant's bulk work has had its share of the host. Call it before each slice."""
     await host_time.wait(current_tenant.get())
+
+
+def running_tenant() -> str:
+    """Returns the tenant whose job is running on this thread."""
+    return getattr(_running, "tenant", "")
 
 
 def checkpoint() -> None:

@@ -19,7 +19,7 @@ from tests.support.openai_api import LETTERS
 from tests.support.programs import eventually
 from tests.support.server import HTTP, Server
 from warmturn_server.errors import invalid
-from warmturn_server.frontend.http.choices import Choices
+from warmturn_server.frontend.http.openai.choices import Choices
 
 QUOTAS = {"quiet": {}, "free": {}, "bulk": {}, "pair": {"max_concurrent_requests": 2}}
 LARGE = {"model": "m", "input": "Hi", "background": True, "user": "u" * 4_000_000, **LETTERS}

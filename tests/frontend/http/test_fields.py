@@ -28,7 +28,7 @@ def test_an_empty_object_that_turns_a_feature_on_is_refused(api):
         ({"reasoning": {"mode": "pro"}}, "unsupported_value", "reasoning.mode"),
         ({"reasoning": {"context": "all_turns"}}, "unsupported_value", "reasoning.context"),
         ({"reasoning": {"budget": 5}}, "unsupported_parameter", "reasoning.budget"),
-        ({"text": {"verbosity": "low"}}, "unsupported_value", "text.verbosity"),
+        ({"reasoning": {"efort": "low"}}, "unsupported_parameter", "reasoning.efort"),
         ({"tools": [TOOL | {"allowed_callers": ["programmatic"]}]}, "unsupported_value", "tools[0].allowed_callers"),
     ],
 )

@@ -28,6 +28,12 @@ BODIES = {
     "embeddings": {"model": "tiny", "input": "Hi"},
     "responses": {"model": "m", "input": HI, "max_output_tokens": 2},
     "conversations": {"items": HI},
+    "responses/compact": {"model": "m", "input": HI, "max_output_tokens": 2, **LETTERS},
+    "responses/input_tokens": {"input": HI},
+    "messages": {"model": "m", "messages": HI, "max_tokens": 2},
+    "messages/count_tokens": {"model": "m", "messages": HI},
+    "../tokenize": {"prompt": "Hi"},
+    "../detokenize": {"tokens": [72]},
 }
 ENDLESS = {"model": "m", "messages": HI, "extra_body": LETTERS}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -45,16 +51,25 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_
     items = list(owner.conversations.items.list(conversation.id))
     ids = {"conversation_id": conversation.id, "response_id": response.id, "item_id": items[0].id}
     for endpoint in ENDPOINTS:
-        path = endpoint.path.replace("{model:path}", owner.models.list().data[0].id).format(**ids).removeprefix("/v1/")
+        path = endpoint.path.replace("{model:path}", owner.models.list().data[0].id).format(**ids)
+        path = path.removeprefix("/v1/") if path.startswith("/v1/") else f"..{path}"
         body = BODIES.get(path, {"items": HI} if path.endswith("/items") else {})
         none, wrong, others = (
             requests.request(endpoint.method, f"{server.base_url}/{path}", json=body, headers={"authorization": header})
             for header in (None, "Bearer not-a-key-0123456789", f"Bearer {key_of('other')}")
         )
-        assert {(own.status_code, own.json()["error"]["code"]) for own in (none, wrong)} == {(401, "invalid_api_key")}
+        key, cause = ("type", "authentication_error") if path.startswith("messages") else ("code", "invalid_api_key")
+        assert {(own.status_code, own.json()["error"][key]) for own in (none, wrong)} == {(401, cause)}
         assert (others.status_code, "SECRET" in others.text) == (404 if "_id}" in endpoint.path else 200, False), path
     for reference in ({"conversation": conversation.id}, {"previous_response_id": response.id}):
-        assert error_of(other.responses.create, model="m", input="Hi", **reference)[0] == 404
+        for call in (other.responses.create, other.responses.input_tokens.count):
+            assert error_of(call, model="m", input="Hi", **reference)[0] == 404
+    assert error_of(other.responses.compact, model="m", previous_response_id=response.id)[0] == 404
+    reference = {
+        "type": "item_reference",
+        "id": owner.responses.create(model="m", input="Hi", max_output_tokens=1).output[0].id,
+    }
+    assert error_of(other.responses.create, model="m", input=[reference]) == (404, "item_not_found", "input[0].id")
     assert (
         other.responses.create(
             model="m", input="SECRET " * 20, max_output_tokens=2
@@ -90,7 +105,7 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_
         ("chat/completions", {"temperature": -1}, "invalid_value", "temperature"),
         ("chat/completions", {"n": 129}, "invalid_value", "n"),
         ("chat/completions", {"logit_bias": {"99999": 1}}, "invalid_value", "logit_bias"),
-        ("chat/completions", {"reasoning_effort": "high"}, "unsupported_value", "reasoning_effort"),
+        ("chat/completions", {"reasoning_effort": "heavy"}, "unsupported_value", "reasoning_effort"),
         (
             "chat/completions",
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
@@ -102,8 +117,8 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_
         ("completions", {"prompt": [10**30]}, "invalid_value", "prompt"),
         ("embeddings", {"dimensions": 3}, "invalid_value", "dimensions"),
         ("embeddings", {"input": ["a", ""]}, "invalid_value", "input"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "unsupported_value", "tools[0].type"),
-        ("responses", {"input": [{"id": "msg_1"}]}, "unsupported_value", "input[0].type"),
+        ("responses", {"tool_choice": {"type": "web_search"}}, "unsupported_value", "tool_choice.type"),
+        ("responses", {"input": [{"type": "additional_tools"}]}, "unsupported_value", "input[0].type"),
         (
             "responses",
             {"text": {"format": {"type": "text", "x": json.loads("[" * 99 + "]" * 99)}}},
@@ -138,9 +153,14 @@ def test_fields_that_only_annotate_and_ordinary_spellings_are_accepted(shared_se
 
 
 FIELDS = """messages input tools tool_choice response_format text reasoning conversation previous_response_id stop
-logit_bias seed n logprobs top_logprobs top_k temperature metadata include chat_template_kwargs truncation"""
+logit_bias seed n logprobs top_logprobs top_k temperature metadata include chat_template_kwargs truncation
+functions function_call think structured_outputs grammar guided_choice stop_token_ids min_tokens priority cache_salt
+truncate_prompt_tokens prompt_logprobs system thinking output_config context_management stop_sequences"""
 WORDS = """type role content text function name arguments parameters call_id output format json_schema schema id
-tool_calls allowed_tools mode tools message function_call function_call_output reasoning summary effort user tool"""
+tool_calls allowed_tools mode tools message function_call function_call_output reasoning summary effort user tool
+assistant custom namespace input item_reference compaction encrypted_content thinking tool_use tool_result source
+edits"""
+FEW_FIELDS = "input", "items", "prompt", "messages", "tokens", "suffix"
 WORD = st.sampled_from(WORDS.split())
 VALUES = st.recursive(
     WORD | st.sampled_from([None, True, 0, 1, -1, 0.5, 1e300, 10**30, "", "\0", "\ud800", "é"]),
@@ -153,7 +173,7 @@ VALUES = st.recursive(
 @given(value=VALUES)
 def test_no_value_of_any_field_is_a_server_error(shared_server, client, path, value):
     with requests.Session() as http:
-        for field in FIELDS.split() if path in ("chat/completions", "responses") else ("input", "items", "prompt"):
+        for field in FIELDS.split() if path in ("chat/completions", "responses", "messages") else FEW_FIELDS:
             reply = http.post(f"{shared_server.base_url}/{path}", json=BODIES[path] | {field: value})
             assert reply.status_code in (200, 400, 404), (field, shared_server.log[-3000:])
 

@@ -1,7 +1,6 @@
 """Converts between protobuf messages and the server's own values. The `read_` functions also validate."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import asdict
 from datetime import timedelta
 from itertools import starmap
 from typing import Any, TypeVar
@@ -27,7 +26,7 @@ from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.session import RunningTurn, Session
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import Message, MessageInfo, Role, Tool, ToolCall
+from warmturn_server.text.messages import CallDelta, Message, MessageInfo, Role, Tool, ToolCall
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
@@ -102,7 +101,7 @@ def read_settings(settings: generation_pb2.Settings, limits: Limits) -> Settings
     """Reads the settings that a request sets, and leaves the others None."""
     check_list_lengths(limits, len(settings.stop), len(settings.token_bias), len(settings.choices))
     given: dict[str, Any] = {field.name: value for field, value in settings.ListFields()}
-    for name, container in (("stop", tuple), ("choices", tuple), ("token_bias", dict)):
+    for name, container in (("stop", tuple), ("choices", tuple), ("stop_token_ids", tuple), ("token_bias", dict)):
         if name in given:
             given[name] = container(given[name])
     if "context_policy" in given:
@@ -163,10 +162,14 @@ def write_message(message: Message) -> generation_pb2.Message:
     return generation_pb2.Message(
         role=generation_pb2.Role.Value(f"ROLE_{message.role.name}"),
         text=message.text,
-        tool_calls=[generation_pb2.ToolCall(**asdict(call)) for call in message.tool_calls],
+        tool_calls=map(_write_call, message.tool_calls),
         tool_call_id=message.tool_call_id,
         reasoning=message.reasoning,
     )
+
+
+def _write_call(call: ToolCall) -> generation_pb2.ToolCall:
+    return generation_pb2.ToolCall(id=call.id, name=call.name, arguments=call.arguments)
 
 
 def write_message_info(info: MessageInfo) -> session_service_pb2.MessageInfo:
@@ -204,7 +207,12 @@ def event_sender(response: Callable[..., Response], write: Write[Response], toke
         if isinstance(event, Token):
             logprobs = write_logprobs(event.ids, event.logprobs, tokenizer) if event.logprobs else None
             return write(response(token=generation_pb2.Token(text=event.text, ids=event.ids, logprobs=logprobs)))
-        return write(response(**{"tool_call" if isinstance(event, ToolCall) else "reasoning": asdict(event)}))
+        if isinstance(event, CallDelta):
+            head = {"id": event.begins.id, "name": event.begins.name} if event.begins else {}
+            return write(response(tool_call_delta={**head, "arguments": event.arguments}))
+        if isinstance(event, ToolCall):
+            return write(response(tool_call=_write_call(event)))
+        return write(response(reasoning={"text": event.text}))
 
     return send
 
@@ -220,7 +228,10 @@ def write_session(session: Session, turn: RunningTurn | None = None) -> session_
         message_count=session.message_count,
         routing_key=state.routing_key,
         raw=setup.raw,
-        tools=[generation_pb2.Tool(**asdict(tool)) for tool in setup.tools],
+        tools=[
+            generation_pb2.Tool(name=own.name, description=own.description, parameters=own.parameters)
+            for own in setup.tools
+        ],
         labels=setup.labels,
         preview=state.preview,
     )
@@ -261,6 +272,8 @@ def write_finish(finish: Finish) -> generation_pb2.Finish:
         cache_miss=write_miss(finish.cache_miss),
         unenforced_keywords=finish.unenforced_keywords,
         cut_tool_call=finish.cut_tool_call,
+        stop_string=finish.stop_string,
+        omitted_result_count=finish.omitted_result_count,
     )
     result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))
     result.timings.prefill.FromTimedelta(timedelta(seconds=finish.prefill_seconds))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ from warmturn_server.errors import RequestError, invalid
 from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.call_scope import CallScope, Headers, clear_frames, identify, new_call
 from warmturn_server.telemetry.call import Call
+from warmturn_server.util.keep_alive import KeepAlive
 from warmturn_server.util.workers import SMALL_BYTES
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
@@ -71,8 +72,9 @@ def _rpc_handler(
             yield parse(piece)
 
     async def run(call: Call, headers: Headers, data: Any, context: Any) -> bytes | None:
-        writers = [partial(_write, call, context)] if rpc.server_streaming else []
-        with scope.open(call, headers) as tenant, _cancelling_if_dropped():
+        writer = _Writer(call, context, keeps_alive="event" in rpc.output_type.oneofs_by_name)
+        writers = [writer.write] if rpc.server_streaming else []
+        with closing(writer), scope.open(call, headers) as tenant, _cancelling_if_dropped():
             # A refusal by quota is logged with its ids, unless reading them would be work.
             request = None if rpc.client_streaming or len(data) > SMALL_BYTES else read(call, headers, data)
             with scope.admit(tenant, is_quota_exempt=is_quota_exempt):
@@ -144,10 +146,31 @@ async def _draining_if_refused(pieces: AsyncIterable[bytes]) -> AsyncIterator[No
         raise
 
 
-async def _write(call: Call, context: Any, response: message.Message) -> None:
-    if any(name in response.DESCRIPTOR.fields_by_name and response.HasField(name) for name in _CLOSING_FIELDS):
-        call.code = "OK"  # a client may hang up as soon as it has this, even before the write returns
-    await context.write(response.SerializeToString())
+class _Writer:
+    """Writes a call's responses. A stream of a reply's events gets an empty one whenever it has been silent."""
+
+    def __init__(self, call: Call, context: Any, *, keeps_alive: bool) -> None:
+        self._call, self._context = call, context
+        self._keep_alive = KeepAlive(self._send_empty) if keeps_alive else None
+        self._is_writing = False
+
+    async def write(self, response: message.Message) -> None:
+        if any(name in response.DESCRIPTOR.fields_by_name and response.HasField(name) for name in _CLOSING_FIELDS):
+            self._call.code = "OK"  # a client may hang up as soon as it has this, even before the write returns
+        if self._keep_alive:
+            await self._keep_alive.before_write()
+        self._is_writing = True
+        await self._context.write(response.SerializeToString())
+        self._is_writing = False
+
+    def close(self) -> None:
+        if self._keep_alive:
+            self._keep_alive.close()
+            self._keep_alive = None  # which refers to this
+
+    async def _send_empty(self) -> None:
+        if self._keep_alive and not self._is_writing:  # gRPC takes one write at a time
+            await self._context.write(b"")
 
 
 def _parse(request_class: type[message.Message], data: bytes) -> message.Message:

@@ -1,7 +1,6 @@
 """Implements warmturn.v1.ModelService: the calls that need no session."""
 
-from collections.abc import Awaitable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Awaitable
 
 from warmturn.v1 import model_service_pb2 as pb
 from warmturn_server.errors import invalid
@@ -10,16 +9,12 @@ from warmturn_server.frontend.grpc import convert
 from warmturn_server.frontend.grpc.convert import Write
 from warmturn_server.frontend.grpc.handlers import quota_exempt, read_only
 from warmturn_server.generation.events import Answer, Send, discard
-from warmturn_server.generation.limits import check_count
 from warmturn_server.generation.scoring import Scores, Vectors
 from warmturn_server.generation.settings import Settings
 from warmturn_server.models.embedding import Pooling
-from warmturn_server.text.messages import Conversation, weight
-from warmturn_server.util.fair_pool import checkpoint
-from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
+from warmturn_server.util.workers import off_loop_if_large
 
 DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelService"]
-_IDS_AT_ONCE = 4096
 _POOLINGS = {pb.POOLING_UNSPECIFIED: None} | {pb.Pooling.Value(f"POOLING_{kind.name}"): kind for kind in Pooling}
 
 
@@ -108,33 +103,23 @@ class ModelService:
         if request.messages:
             messages = await convert.read_messages(request.messages, self._model.chat, in_session=False)
             settings, tools = Settings(template_options=request.template_options), convert.read_tools(request.tools)
-            await self._generator.check(settings, tools, messages)
-            conversation = Conversation(messages, datetime.now(UTC), tools, settings.options)
-            work = settings.weight + weight(messages, tools)
-            pieces = await off_loop(work, self._model.chat.render, conversation, for_reply=True)
+            parts = self._generator.token_ids(await self._generator.conversation(messages, tools, settings))
         else:
             pieces = [request.text]
             if request.parse_control_tokens:
                 pieces = await off_loop_if_large(len(pieces[0]), tokenizer.split_marked_up, pieces[0])
+            parts = self._generator.encode(pieces)
         response = pb.TokenizeResponse(
             token_ids=[] if request.messages or request.omit_start_token else tokenizer.start_ids
         )
-        async for token_ids in steps_off_loop(sum(map(len, pieces)) + len(pieces), tokenizer.encode_in_parts(pieces)):
+        async for token_ids in parts:
             response.token_ids.extend(token_ids)
         return response
 
     @read_only
     async def Detokenize(self, request: pb.DetokenizeRequest, tenant: str) -> pb.DetokenizeResponse:
-        def decode(token_ids: Sequence[int]) -> str:
-            size, most = 0, self._generator.limits.max_message_size
-            for start in range(0, len(token_ids), _IDS_AT_ONCE):
-                self._model.chat.check_ids("token_ids", part := token_ids[start : start + _IDS_AT_ONCE])
-                size += sum(map(len, map(self._tokenizer.spell, part)))
-                check_count("token_ids", size, "or more bytes of text", most, "--max-message-size")
-                checkpoint()
-            return self._tokenizer.decode(token_ids, include_special=request.include_special_tokens)
-
-        return pb.DetokenizeResponse(text=await off_loop(len(request.token_ids), decode, request.token_ids))
+        text = await self._generator.decode(request.token_ids, include_special=request.include_special_tokens)
+        return pb.DetokenizeResponse(text=text)
 
     async def _chat(self, request: pb.ChatRequest | pb.ChatOnceRequest, tenant: str, send: Send) -> Answer:
         messages = await convert.read_messages(request.messages, self._model.chat, in_session=False)

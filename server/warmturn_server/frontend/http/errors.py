@@ -33,6 +33,7 @@ _FIELD_NAMES = {
     "token_bias": "logit_bias",
     "template_options": "chat_template_kwargs",
     "repeat_penalty": "repetition_penalty",
+    "repeat_window": "repeat_last_n",
     "labels": "metadata",
 }
 _GRPC_ADVICE = "shorten the message, clear the session, or set context_policy"
@@ -44,7 +45,7 @@ class HttpError(RequestError):
     def __init__(
         self, status: int, code: str, message: str, param: str = "", reason: Reason = Reason.INVALID_FIELD
     ) -> None:
-        super().__init__(reason, message)
+        super().__init__(reason, message, **({"field": param} if param else {}))
         self.status, self.code, self.param = status, code, param
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from codecs import BOM_UTF8
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -19,10 +19,12 @@ from warmturn_server.frontend.call_scope import clear_frames, identify, new_call
 from warmturn_server.frontend.http import errors
 from warmturn_server.frontend.http.connections import BODY_SECONDS, Connection
 from warmturn_server.frontend.http.errors import HttpError
+from warmturn_server.frontend.http.fields import FieldReader
 from warmturn_server.frontend.http.json_body import JsonBody
 from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.models.files import Json
 from warmturn_server.util.fair_pool import pace_bulk_work
+from warmturn_server.util.keep_alive import KeepAlive
 from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
 
 Result = TypeVar("Result")
@@ -45,6 +47,7 @@ class Endpoint:
     handler: Callable[["Exchange"], Awaitable[None]]
     is_quota_exempt: bool = False  # it never runs the model
     field_names: Mapping[str, str] = field(default_factory=dict)  # see `errors.describe`
+    error_body: Callable[[Json, int], Json] = lambda error, status: {"error": error}  # from OpenAI's error object
 
 
 class Exchange:
@@ -58,14 +61,16 @@ class Exchange:
         self._call = new_call("openai", endpoint.name, self.headers)
         self._call.protocol = "http"
         self._tenant = Tenant("")
-        self._body = bytearray()
+        self._body, self.body_size = bytearray(), 0
         self._connection: Connection = scope["state"]["connection"]
         self._unsent: deque[memoryview] = deque()
         self._writing = asyncio.Lock()
         self._num_unsent_bytes = self._num_counted_bytes = self._cost_since_pause = 0
         self.has_started = self._has_ended = self._is_dropped = False
-        # Makes the last event of a stream that fails, from the error's object.
-        self.failure_event: Callable[[Json], Json] = lambda error: {"error": error}
+        self._keep_alive: KeepAlive | None = None
+        self.fields, self.field_names = FieldReader(), dict(endpoint.field_names)
+        # Makes the last event of a stream that fails, from the error's object, if that is not the usual body.
+        self.failure_event: Callable[[Json], Json] | None = None
 
     @property
     def tenant(self) -> str:
@@ -85,17 +90,22 @@ class Exchange:
         """Counts bytes against the tenant until the response has been sent, or refuses the call."""
         self.backend.scope.hold_bytes(size, may_refuse=may_refuse)
 
-    async def load(self, read: Callable[[], Awaitable[Result]], size_of: Callable[[Result], int]) -> Result:
-        """Returns a record that `read` gets from the store, and holds its bytes. It may be as large as a body."""
+    async def load(
+        self, read: Callable[[], Awaitable[Result]], size_of: Callable[[Result], int], least_cost: int = 0
+    ) -> Result:
+        """Returns a record that `read` gets from the store, and holds its bytes. It may be as large as a body.
+
+        Its tenant is charged as for sending those bytes, or `least_cost` of them.
+        """
         async with self.backend.record_reading.hold():
             await pace_bulk_work()
             self.hold(size := size_of(record := await read()))
-        await self.backend.scope.pace_request(self._tenant, size)
+        await self.backend.scope.pace_request(self._tenant, max(size, least_cost))
         return record
 
     async def read(self, translate: Callable[[Json], Result]) -> Result:
         """Parses the body, and returns what `translate` makes of it. A large one is read on a thread."""
-        data, self._body = self._body, bytearray()
+        data, self._body, self.body_size = self._body, bytearray(), len(self._body)
         if data.startswith(BOM_UTF8):
             del data[: len(BOM_UTF8)]
         async with self.backend.body_decoding.hold() if len(data) > SMALL_BYTES else nullcontext():
@@ -120,6 +130,10 @@ class Exchange:
 
     async def send_events(self, *events: Json, are_last: bool = False) -> None:
         """Sends server-sent events. One that has a `type` is named by it. Other streams end with [DONE]."""
+        if self._keep_alive and (events or are_last):
+            await self._keep_alive.before_write()
+        if are_last:
+            self._stop_keeping_alive()
         data = bytearray()
         for event in events:
             _encode_event(event, data)
@@ -129,6 +143,17 @@ class Exchange:
         if are_last and not (events and "type" in events[-1]):
             data += b"data: [DONE]\n\n"
         await self._send_in_stream(data, is_last=are_last)
+
+    def keep_alive(self, events: Callable[[], Sequence[Json]] = tuple) -> None:
+        """From now on, breaks each silence of the stream with these events, or else with a comment."""
+
+        async def send() -> None:
+            if not self._writing.locked():  # or else the client is the slow one
+                own = events()
+                await (self.send_events(*own) if own else self._send_in_stream(bytearray(b": keep-alive\n\n")))
+
+        self._stop_keeping_alive()
+        self._keep_alive = KeepAlive(send)
 
     async def pace(self, size: int = 0) -> None:
         """Accounts for one step of the response that had `size` bytes, and now and then lets other calls run.
@@ -157,6 +182,12 @@ class Exchange:
                 raise
         finally:
             self._body = bytearray()
+            self._stop_keeping_alive()
+
+    def _stop_keeping_alive(self) -> None:
+        if self._keep_alive:
+            self._keep_alive.close()
+        self._keep_alive = None
 
     async def _run(self, browsers: BrowserPolicy, task: asyncio.Task[Any]) -> None:
         scope, is_exempt = self.backend.scope, self._endpoint.is_quota_exempt
@@ -203,20 +234,23 @@ class Exchange:
             task.cancel()
 
     async def _fail(self, error: RequestError) -> None:
-        described = errors.describe(error, self._endpoint.field_names)
+        described, status = errors.describe(error, self.field_names), errors.status_of(error)
+        body = self._endpoint.error_body(described, status)
+        if self._keep_alive:
+            await self._keep_alive.before_write()
+        self._stop_keeping_alive()
         if self.has_started:
-            await self.send_events(self.failure_event(described), are_last=True)
+            await self.send_events(self.failure_event(described) if self.failure_event else body, are_last=True)
             return
-        data = msgspec.json.encode({"error": described})
+        data = msgspec.json.encode(body)
         headers = {**_JSON_HEADERS, **errors.headers_of(error), "content-length": str(len(data))}
-        await self._start(errors.status_of(error), headers)
+        await self._start(status, headers)
         await self._end(data)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.has_started = True
-        encoded = [
-            (name.encode(), text.encode()) for name, text in {**headers, "x-request-id": self._call.request_id}.items()
-        ]
+        ids = dict.fromkeys(("x-request-id", "request-id"), self._call.request_id)  # the second is Anthropic's
+        encoded = [(name.encode(), text.encode()) for name, text in {**headers, **self.fields.headers, **ids}.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     def _count_unsent(self, size: int) -> None:

@@ -15,15 +15,27 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from warmturn_server.errors import StartupError, quoted
+from warmturn_server.errors import Reason, StartupError, quoted
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.backend import Backend
-from warmturn_server.frontend.http import chat_completions, completions, conversations, models, responses
+from warmturn_server.frontend.call_scope import new_call
+from warmturn_server.frontend.http import operator_routes
+from warmturn_server.frontend.http.anthropic import messages
 from warmturn_server.frontend.http.connections import IDLE_SECONDS, MAX_HEADER_BYTES, Connections
 from warmturn_server.frontend.http.errors import HttpError, describe
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.frontend.http.fields import IGNORED_HEADER
+from warmturn_server.frontend.http.openai import (
+    chat_completions,
+    compaction,
+    completions,
+    conversations,
+    models,
+    responses,
+)
 from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.tls import Certificate
+from warmturn_server.telemetry.logs import log_call
 from warmturn_server.util.watched import Watched
 
 ENDPOINTS: list[Endpoint] = [
@@ -31,7 +43,10 @@ ENDPOINTS: list[Endpoint] = [
     *chat_completions.ENDPOINTS,
     *completions.ENDPOINTS,
     *responses.ENDPOINTS,
+    *compaction.ENDPOINTS,
     *conversations.ENDPOINTS,
+    *messages.ENDPOINTS,
+    *operator_routes.ENDPOINTS,
 ]
 
 _DEFER_SECONDS = 7  # which the kernel would round up to 1, 3, 7 or 15
@@ -101,7 +116,13 @@ class HttpServer:
 
 
 def _application(backend: Backend, browsers: BrowserPolicy) -> ASGIApp:
+    async def health(_: Request) -> JSONResponse:
+        """Needs no key, as probes have none."""
+        is_ready = backend.health.is_ready
+        return JSONResponse({"status": "ok" if is_ready else "unavailable"}, 200 if is_ready else 503)
+
     routes = [Route(own.path, _Application(own, backend, browsers), methods=[own.method]) for own in ENDPOINTS]
+    routes += [Route(path, health) for path in ("/health", "/v1/health")]
     application = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     application.router.redirect_slashes = False
     if not browsers.origins:
@@ -112,13 +133,16 @@ def _application(backend: Backend, browsers: BrowserPolicy) -> ASGIApp:
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         allow_private_network=True,
-        expose_headers=["x-request-id", "retry-after"],
+        expose_headers=["x-request-id", "retry-after", IGNORED_HEADER],
     )
 
 
 async def _no_such_route(request: Request, _: Exception) -> JSONResponse:
     path = request.scope["path"]
     hint = "" if path.startswith("/v1/") else ": the base URL ends in /v1"
+    hint = ": Anthropic's clients take the base URL without /v1" if path.startswith("/v1/v1/") else hint
+    (call := new_call("http", "UnknownRoute", request.headers)).fail(Reason.INVALID_FIELD, "url")
+    log_call(call)
     cause = HttpError(404, "unknown_url", f"there is no route {request.method} {quoted(path)}{hint}")
     return JSONResponse({"error": describe(cause)}, cause.status)
 

@@ -34,6 +34,7 @@ _QUIET = llguidance.LLParserLimits(verbose_errors=False)
 _REMEMBERED = 4096
 # A large grammar's matcher may take hundreds of times its size. Small ones are bounded by the number of calls.
 _LARGE_MATCHER_BYTES, _MATCHER_BYTES_PER_TENANT = 8 << 20, 128 << 20
+_GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++[ \t]*+::=", re.MULTILINE)
 _NO_MATCH = "nothing that the model can write matches it"
 _ERROR = re.compile(r"(?:at (\d+)\(\d+\): )?(?:failed to compile JSON schema: )?(.*?)(?:\n +\d+ \| .*)?", re.DOTALL)
 
@@ -177,6 +178,16 @@ class GrammarChecker:
         if verdict.error:
             raise _refusal(grammar, verdict.error)
         return verdict
+
+
+async def in_lark(source: str, field: str) -> str:
+    """Returns a grammar that is in Lark or in GBNF, in Lark."""
+    if not _GBNF_RULE.search(source):
+        return source
+    outcome = await sandbox.run(trial.convert_gbnf, source.encode()) or {"error": trial.TOO_COMPLEX}
+    if "error" in outcome:
+        raise invalid(field, f"is not usable GBNF: {outcome['error']}")
+    return str(outcome["lark"])
 
 
 def _refusal(grammar: Grammar, error: str) -> RequestError:

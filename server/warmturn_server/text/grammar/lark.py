@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's dialect of Lark. Callers' values enter it only as escaped literals."""
+"""Writes a grammar in llguidance's dialect of Lark. Callers' values enter it as escaped literals, or nested."""
 
 import json
 import re
@@ -24,6 +24,11 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'
 def literal(text: str) -> str:
     """Returns text as a quoted Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex_grammar(pattern: str) -> str:
+    """Returns the source of a whole grammar that matches a regular expression."""
+    return f"start: {Grammar.regex_term(pattern)}"
 
 
 class Grammar:
@@ -56,7 +61,7 @@ class Grammar:
         if self._length > _MAX_LENGTH:
             raise invalid(field or self.field, "is too large to enforce")
         self._lines.append(f"{name}: {body}")
-        self._fields.append(field or self.field)
+        self._fields += [field or self.field] * (1 + body.count("\n"))
         return name
 
     def schema(self, schema: Mapping[str, Any], field: str) -> str:
@@ -69,10 +74,15 @@ class Grammar:
         """Adds a rule for text that matches a regular expression."""
         return self.rule(self.regex_term(pattern), field=field, name="REGEX")
 
-    def regex_term(self, pattern: str) -> str:
+    @staticmethod
+    def regex_term(pattern: str) -> str:
         """Returns a regular expression as a terminal."""
         # \d and \w are ASCII, as in JSON Schema, JavaScript, Go and Java.
         return f"/{llguidance.regex_to_lark(pattern, 'dw')}/"
+
+    def nested(self, source: str, field: str) -> str:
+        """Adds a rule for text that matches a caller's own Lark grammar."""
+        return self.rule(f"%lark {{\n{source}\n}}", field=field)
 
     def choices(self, texts: Sequence[str], field: str) -> str:
         """Adds a rule for exactly one of `texts`."""

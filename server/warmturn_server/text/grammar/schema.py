@@ -37,6 +37,7 @@ class Schema:
         """Objects get only the keys that they list. A strict schema raises instead of leaving a keyword out."""
         self.field = field
         self.unenforced: list[str] = []
+        self.input_grammar = ""  # of a custom tool
         self._is_strict, self._is_tool = is_strict, is_tool
         self.json = given
         self._shared: set[str] = set()  # the references to schemas that describe an object together with others

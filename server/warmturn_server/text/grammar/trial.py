@@ -41,6 +41,27 @@ def compile_grammar() -> None:
     json.dump({"error": brief, "seconds": time.thread_time(), "num_bytes": _resident_bytes() - before}, sys.stdout)
 
 
+def convert_gbnf() -> None:
+    """Reads a grammar in GBNF, and prints it in Lark, or else its error."""
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    try:
+        json.dump({"lark": gbnf_to_lark(sys.stdin.buffer.read().decode())}, sys.stdout)
+    except Exception as error:  # the library raises nothing narrower
+        json.dump({"error": f"{error!s:.300}"}, sys.stdout)
+
+
+def check_texts() -> None:
+    """Reads pairs of a Lark grammar and a text, and prints whether each text matches."""
+    import llguidance
+
+    def matches(source: str, text: str) -> bool:
+        matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte", slices=[]), source, log_level=0)
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    json.dump([matches(*pair) for pair in json.load(sys.stdin.buffer)], sys.stdout)
+
+
 def check_values() -> None:
     """Reads pairs of a schema and a value, and prints the result of `_broken_keyword` for each."""
     json.dump([_broken_keyword(*pair) for pair in json.load(sys.stdin.buffer)], sys.stdout)

@@ -26,6 +26,7 @@ NAME = "{name}"
 _NAMED = rf"(?P<name>{KEY})"
 _FIRST_KEY = re.compile(r'\{\s*(?:"(name|type|parameters|arguments)"|(?:"[a-z]{0,10})?\Z)')
 _OBJECT_NAME = re.compile(rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{_NAMED}"')
+_UP_TO_ARGUMENTS = re.compile(rf'\s*{_OBJECT_NAME.pattern}\s*,\s*"(?:arguments|parameters)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,14 @@ class CallFormat:
                 position = more.end()
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
+
+    def name_and_start(self, text: str) -> tuple[str, int] | None:
+        """Returns the name of the call that `text` begins, and where its arguments start, once both are certain."""
+        before, head, *_ = self._patterns
+        found = (opened := before.match(text)) and head.match(text, opened.end())
+        if found and not found.groupdict().get("name"):
+            found = _UP_TO_ARGUMENTS.match(text, found.end())
+        return (found["name"], found.end()) if found and found.end() < len(text) else None
 
     def is_unfinished(self, text: str) -> bool:
         """Returns whether text that is no whole call may yet become one."""

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.models.files import Json
+from warmturn_server.text import json_text
 from warmturn_server.text.dialect import Dialect, SystemPlace, ToolsPlace
-from warmturn_server.text.messages import Conversation, Message, Role, Tool, ToolCall
+from warmturn_server.text.messages import RAW_KEY, Conversation, Message, Role, Tool, ToolCall
 from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI
 _SCHEMA = f'{{"type": "object", "properties": {{"probe_key": {_PROPERTY}, "probe_lock": {_PROPERTY}}}}}'
 _TOOL = Tool("probe_tool", "A probe.", _SCHEMA)
 _CALL = ToolCall(_TOOL.name, '{"probe_key": "probe_value", "probe_lock": "probe_other"}')
+_CUT_ARGUMENTS = '{"probe_key": "probe_cut'
+_MALFORMED_CALL = ToolCall(_TOOL.name, json_text.write({RAW_KEY: _CUT_ARGUMENTS}), is_malformed=True)
 _QUESTION, _ANSWER = Message(Role.USER, "probe_question"), Message(Role.ASSISTANT, "probe_answer")
 _FIRST_RULE, _LATER_RULE = Message(Role.SYSTEM, "probe_first_rule"), Message(Role.SYSTEM, "probe_later_rule")
 
@@ -52,6 +55,10 @@ class TemplateProbe:
         if not self.tool_support.format:
             self.dialect = plain
 
+    def reply_opening(self) -> str:
+        """Returns what the template writes between a question and its reply."""
+        return self._render([_QUESTION], tools=(), for_reply=True).rpartition(_QUESTION.text)[2]
+
     def reply_closing(self) -> str | None:
         """Returns the control token that the template puts right after a last reply."""
         rest = self._render([_QUESTION, _ANSWER], tools=()).partition(_ANSWER.text)[2]
@@ -70,10 +77,12 @@ class TemplateProbe:
 
     def _system_place(self) -> SystemPlace:
         def loses(*messages: Message) -> bool:
-            """Returns whether the template silently drops one of these system messages."""
+            """Returns whether the template drops one of these system messages, or refuses it."""
             text = self._render(messages, tools=())
-            return _QUESTION.text in text and any(m.text not in text for m in messages if m.role is Role.SYSTEM)
+            return any(message.text not in text for message in messages if message.role is Role.SYSTEM)
 
+        if _QUESTION.text not in self._render([_QUESTION], tools=()):
+            return SystemPlace.ANYWHERE
         if loses(_FIRST_RULE, _QUESTION):
             return SystemPlace.NOWHERE
         later = _QUESTION, _ANSWER, _LATER_RULE, _QUESTION
@@ -107,6 +116,9 @@ class TemplateProbe:
             has_one_call_a_message=self._exchange(num_calls=2).count("probe_value") < 2,
             refuses_text_with_reasoning=not self._exchange(text="probe_text", reasoning="probe_thought"),
         )
+        plain, self.dialect = self.dialect, replace(self.dialect, prints_text_arguments=True)
+        if _CUT_ARGUMENTS not in self._exchange(call=_MALFORMED_CALL):
+            self.dialect = plain
         return ToolSupport(call_format)
 
     def _candidates(self, exchange: str) -> Iterator[CallFormat]:
@@ -122,20 +134,25 @@ class TemplateProbe:
         yield from (own for own in FORMATS if own.opening and own.opening in prompt and own is not PHI_4)
         yield from (own for own in FORMATS if own.closing and own.opening in controls)
 
-    def _exchange(self, num_calls: int = 1, text: str = "", reasoning: str = "") -> str:
+    def _exchange(self, num_calls: int = 1, text: str = "", reasoning: str = "", call: ToolCall = _CALL) -> str:
         """Returns what the template writes after the question, for calls and their results."""
-        calls = tuple(replace(_CALL, id=f"probe_call_{index}") for index in range(num_calls))
+        calls = tuple(replace(call, id=f"probe_call_{index}") for index in range(num_calls))
         results = (Message(Role.TOOL, "probe_result", tool_call_id=call.id) for call in calls)
         calling = Message(Role.ASSISTANT, text, calls, reasoning=reasoning)
         return self._render([_QUESTION, calling, *results]).rpartition(_QUESTION.text)[2]
 
     def _render(
-        self, messages: Sequence[Message], tools: tuple[Tool, ...] = (_TOOL,), options: Json | None = None
+        self,
+        messages: Sequence[Message],
+        tools: tuple[Tool, ...] = (_TOOL,),
+        options: Json | None = None,
+        *,
+        for_reply: bool = False,
     ) -> str:
         renderer = PromptRenderer(self._template, self._tokenizer, self.dialect)
         with suppress(RequestError):
             conversation = Conversation(tuple(messages), datetime.now(UTC), tools, options or {})
-            return "".join(renderer.render(conversation, for_reply=False))
+            return "".join(renderer.render(conversation, for_reply=for_reply))
         return ""
 
 

@@ -7,11 +7,14 @@ from typing import Any
 from warmturn_server.errors import invalid, quoted
 from warmturn_server.models.files import Json
 from warmturn_server.text.grammar.lark import ANYTHING, Grammar, literal
+from warmturn_server.text.grammar.quoting import in_json_string
 from warmturn_server.text.grammar.schema import ANY_TYPE, Schema, allowed_types
 from warmturn_server.text.markup import Markup
-from warmturn_server.text.tools.arguments import KEY, BareKeyArguments, PythonArguments, TaggedArguments
+from warmturn_server.text.messages import RAW_KEY
+from warmturn_server.text.tools.arguments import KEY, BareKeyArguments, JsonArguments, PythonArguments, TaggedArguments
 from warmturn_server.text.tools.call_format import NAME, CallFormat
 
+_PLACEHOLDER = "PLACEHOLDER"
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # What only llguidance's own compiler for JSON can enforce.
 _ONLY_IN_JSON = ("allOf", "patternProperties", "minProperties", "maxProperties", "additionalItems")
@@ -85,6 +88,8 @@ class _Arguments:
 
     def rule(self, call_format: CallFormat) -> str:
         grammar, notation = self._grammar, call_format.arguments
+        if self._schema.input_grammar:
+            return self._custom_input(notation, self._schema.input_grammar)
         if isinstance(notation, BareKeyArguments):
             return self._bare(notation, self._root, "")
         if isinstance(notation, TaggedArguments):
@@ -106,6 +111,13 @@ class _Arguments:
 
             return f'"(" {self._properties(*self._top(), keyword, ", ")} ")"'
         return grammar.schema(self._root, self._field)
+
+    def _custom_input(self, notation: JsonArguments, source: str) -> str:
+        """Returns an expression for one argument, whose text matches a Lark grammar."""
+        pieces = notation.write({RAW_KEY: _PLACEHOLDER})
+        before, _, after = "".join(pieces).partition(_PLACEHOLDER)
+        text = self._grammar.nested(source if _PLACEHOLDER in pieces else in_json_string(source), self._field)
+        return f"{self._grammar.markup(before)} {text} {self._grammar.markup(after)}"
 
     def _top(self) -> tuple[Json, str]:
         """Returns the object that lists the arguments, for a notation that must go property by property."""

@@ -62,7 +62,8 @@ class KeptAnswer:
 class Choices:
     """Runs a request's choices together. The scheduler computes a prompt that they share once."""
 
-    def __init__(self, http: Exchange, id_prefix: str, kind: str) -> None:
+    def __init__(self, http: Exchange, id_prefix: str, kind: str, cache_group: str = "") -> None:
+        self._cache_group = cache_group
         self._http, model = http, http.backend.model
         self._kept = KeptAnswer(http)
         self.head = {
@@ -76,7 +77,8 @@ class Choices:
     def cache(self) -> CachePlan:
         """Plans one choice's cache. Even without prefix sharing, the choices of a request share with each other."""
         return CachePlan(
-            self._http.tenant, "" if self._http.backend.generator.shares_prefixes else str(self.head["id"])
+            self._http.tenant,
+            self._cache_group if self._http.backend.generator.shares_prefixes else str(self.head["id"]),
         )
 
     async def run(
@@ -117,17 +119,17 @@ class Choices:
             raise failures.exceptions[0] from None
         return [results[index] for index in range(count)]
 
-    async def send(self, encoded: Sequence[msgspec.Raw], usage: Json) -> None:
+    async def send(self, encoded: Sequence[msgspec.Raw], usage: Json, **more: object) -> None:
         """Sends the answer of a request that is not streamed, without joining large choices first."""
 
         def parts() -> Iterator[bytes]:
-            yield msgspec.json.encode({**self.head, "usage": usage}).removesuffix(b"}") + b',"choices":['
+            yield msgspec.json.encode({**self.head, **more, "usage": usage}).removesuffix(b"}") + b',"choices":['
             for index, choice in enumerate(encoded):
                 yield b"," * bool(index) + choice
             yield b"]}"
 
         if self._kept.size <= MAX_PAGE_BYTES:
-            await self._http.send_json({**self.head, "choices": encoded, "usage": usage})
+            await self._http.send_json({**self.head, **more, "choices": encoded, "usage": usage})
         else:
             await self._http.send_json_in_parts(parts())
 

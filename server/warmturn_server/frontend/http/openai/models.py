@@ -47,7 +47,7 @@ async def embed(http: Exchange) -> None:
     """Returns each input's embedding, pooled as the model says and at unit length."""
 
     def read(body: Json) -> tuple[_EmbeddingRequest, list[str]]:
-        request = fields.read_body(body, _EmbeddingRequest)
+        request = http.fields.read(body, _EmbeddingRequest)
         inputs = fields.read_texts(request.input, "input", MAX_EMBED_TEXTS)
         if not (texts := [own for own in inputs if isinstance(own, str)]):
             raise bad_value("input", _TOKEN_IDS_PROBLEM)

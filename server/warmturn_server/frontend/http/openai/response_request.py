@@ -8,9 +8,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from warmturn_server.frontend.backend import Backend
-from warmturn_server.frontend.http import fields, items
 from warmturn_server.frontend.http.errors import bad_value
+from warmturn_server.frontend.http.exchange import Exchange
+from warmturn_server.frontend.http.openai import shared_fields, tools
 from warmturn_server.generation.limits import check_labels
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.models.files import Json
@@ -43,10 +43,16 @@ class _Text(Struct):
 
 class _Reasoning(Struct):
     effort: str | None = None
+    summary: str | None = None
+    generate_summary: str | None = None  # its older name
 
 
-class _Request(fields.Conversing, kw_only=True):
+class _Request(shared_fields.Sampling, kw_only=True):
     model: str
+    tools: list[Json] = []  # noqa: RUF012  (msgspec copies it)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json = {}  # noqa: RUF012
     input: str | list[Json] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -58,7 +64,7 @@ class _Request(fields.Conversing, kw_only=True):
     text: _Text = msgspec.field(default_factory=_Text)
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     truncation: Literal["auto", "disabled"] = "disabled"
-    include: list[str] = []  # noqa: RUF012  (msgspec copies it)
+    include: list[str] = []  # noqa: RUF012
     top_logprobs: int = 0
     metadata: dict[str, str] = {}  # noqa: RUF012
     user: str | None = None
@@ -74,6 +80,7 @@ class Handling(Struct):
     background: bool
     previous_response_id: str | None
     conversation: _Conversation | None
+    reasoning: _Reasoning
 
 
 @dataclass(frozen=True)
@@ -81,46 +88,50 @@ class ResponseRequest:
     """A valid request for a response."""
 
     turn: TurnRequest  # its `reply_id` is also its request id, and its `note` the response's fixed fields, as JSON
+    items: list[Json]  # which become the turn's messages, once their references are looked up
     handling: Handling
     stream: bool
+    cache_group: str
 
 
-def read_request(backend: Backend, body: Json) -> ResponseRequest:
+def read_request(http: Exchange, body: Json, *, needs_model: bool = True) -> ResponseRequest:
     """Validates and translates a body."""
-    request, model = fields.read_body(body, _Request), backend.model.chat
+    body["model"] = body.get("model") if needs_model else ""
+    request, model = http.fields.read(body, _Request), http.backend.model.chat
     if request.conversation and request.previous_response_id:
         raise bad_value("previous_response_id", "and conversation are both set: give one of them")
     if request.background and not request.store:
         raise bad_value("background", "needs store to be true")
     for name, kind in (("text", _Text), ("reasoning", _Reasoning)):
-        fields.read_body(body.get(name) or {}, kind, name)
+        http.fields.read(body.get(name) or {}, kind, name)
     given = request.input
     if isinstance(given, str):
         given = [{"role": "user", "content": given}] if given else []
     model.check_can_fit(len(given))
     has_logprobs = request.top_logprobs or "message.output_text.logprobs" in request.include
-    settings, tools = request.form(
-        request.settings(
-            backend.generator.limits, request.max_output_tokens, request.top_logprobs if has_logprobs else None
-        ),
-        model,
-        ("text.format", request.text.format),
-        ("reasoning.effort", request.reasoning.effort),
+    top_logprobs, (declared, echoed_tools) = (
+        request.top_logprobs if has_logprobs else None,
+        tools.read_tools(request.tools, http.fields),
     )
+    settings = request.settings(http, request.max_output_tokens, top_logprobs, ("text.format", request.text.format))
+    effort = "reasoning.effort", request.reasoning.effort
+    settings, offered = shared_fields.with_form(http, request, settings, declared, effort)
     if request.truncation == "auto":
         settings = settings.overridden_by(Settings(context_policy=ContextPolicy.DROP_OLDEST))
-    echo = _echo(request, model.defaults.overridden_by(settings), backend.model.identity.name)
+    echo = _echo(request, model.defaults.overridden_by(settings), http.backend.model.identity.name) | {
+        "tools": echoed_tools
+    }
     for name in _CALLERS_JSON:  # parts of them reach no other check
         json_text.read_object(name, json_text.write({name: echo[name]}))
     turn = TurnRequest(
-        items.read_items(given, "input"),
+        (),
         settings,
-        tools,
+        offered,
         instructions=request.instructions or "",
         reply_id=secrets.token_hex(8),
         note=msgspec.json.encode(echo).decode(),
     )
-    return ResponseRequest(turn, msgspec.convert(echo, Handling), request.stream)
+    return ResponseRequest(turn, given, msgspec.convert(echo, Handling), request.stream, request.cache_group())
 
 
 def handling_in(note: str) -> Handling:
@@ -131,8 +142,8 @@ def handling_in(note: str) -> Handling:
 def _echo(request: _Request, settings: Settings, model: str) -> Json:
     conversation = request.conversation.id if isinstance(request.conversation, _Conversation) else request.conversation
     output_format = request.text.format or {"type": "text"}
-    if output_format["type"] == "json_schema":
-        output_format = {"name": "response", "description": None, "strict": False, **output_format}
+    if output_format.get("type") == "json_schema":
+        output_format = {"name": "response", "description": None, "strict": False, "schema": {}, **output_format}
     return {
         **{name: getattr(request, name) for name in _ECHOED_AS_GIVEN},
         **({"user": request.user} if request.user else {}),
@@ -140,10 +151,12 @@ def _echo(request: _Request, settings: Settings, model: str) -> Json:
         "model": model,
         "conversation": {"id": conversation} if conversation else None,
         "metadata": check_labels(request.metadata),
-        "tools": [{"type": "function", **msgspec.structs.asdict(function)} for function in request.functions()],
         "tool_choice": request.tool_choice or "auto",
         "text": {"format": output_format, "verbosity": "medium"},
-        "reasoning": {"effort": request.reasoning.effort, "summary": None},
+        "reasoning": {
+            "effort": request.reasoning.effort,
+            "summary": request.reasoning.summary or request.reasoning.generate_summary,
+        },
         "temperature": settings.temperature,
         "top_p": request.top_p if request.top_p is not None else settings.top_p or 1.0,
         "presence_penalty": settings.presence_penalty or 0.0,

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.frontend.http import choices, conversations, errors, fields, items
+from warmturn_server.frontend.http import errors, fields, translation
 from warmturn_server.frontend.http.errors import HttpError
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
-from warmturn_server.frontend.http.response_builder import ResponseBuilder
-from warmturn_server.frontend.http.response_request import ResponseRequest, handling_in, read_request
+from warmturn_server.frontend.http.openai import choices, conversations, input_items, items
+from warmturn_server.frontend.http.openai.response_builder import ResponseBuilder
+from warmturn_server.frontend.http.openai.response_request import ResponseRequest, handling_in, read_request
 from warmturn_server.generation.events import Event, Finish, Token
 from warmturn_server.generation.limits import is_session_id
 from warmturn_server.models.files import Json
@@ -20,12 +21,13 @@ from warmturn_server.sessions.chains import StoredTurn, new_chain
 from warmturn_server.sessions.manager import new_session
 from warmturn_server.sessions.session import CommittedTurn, Failure, Session, Setup, TurnRequest
 from warmturn_server.sessions.store.interface import SessionKey
+from warmturn_server.text.messages import CallDelta, MessageInfo
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop_if_large
 
 # A request id and a session id, so that any replica can find a response, and a proxy can route by it.
 _ID = re.compile(r"resp_([0-9a-f]{16})_(.+)")
-_FIELD_NAMES = {"messages": "input", "prompt": "input", "json_schema": "text.format", "max_tokens": "max_output_tokens"}
+FIELD_NAMES = {"messages": "input", "prompt": "input", "max_tokens": "max_output_tokens"}
 _BYTES_PER_STEP = 16  # building from a step takes about as long as tokenizing this many
 # Another response, or a deletion, came first.
 _OVERTAKEN = Reason.SESSION_BUSY, Reason.STALE_ETAG, Reason.SESSION_NOT_FOUND
@@ -38,16 +40,41 @@ class _RetrieveQuery(Struct):
 
 async def create(http: Exchange) -> None:
     """Runs a turn in the session that the request names, or in a new one."""
-    request = await http.read(partial(read_request, http.backend))
-    handling, creation = request.handling, _Creation(http, request)
-    previous = await _find_previous(http, handling.previous_response_id) if handling.previous_response_id else None
-    if handling.conversation:
-        await creation.run_in(await conversations.find(http, handling.conversation.id, "conversation"))
-    elif handling.store:
+    request = await http.read(partial(read_request, http))
+    handling, previous = request.handling, await _previous_of(http, request)
+    session, turn = await _context_after(http, request, previous)
+    creation = _Creation(http, replace(request, turn=turn, items=[]))
+    del request
+    if handling.store and not handling.conversation:
         await (creation.run_after(previous) if previous else creation.begin_chain())
     else:
-        await creation.run_in(_up_to(previous) if previous else new_session(SessionKey(http.tenant, ""), Setup()))
+        await creation.run_in(session)
     await creation.respond()
+
+
+async def context_of(http: Exchange, request: ResponseRequest) -> tuple[Session, TurnRequest]:
+    """Returns the session that a request goes on from, which may be empty and unstored, and its whole turn."""
+    return await _context_after(http, request, await _previous_of(http, request))
+
+
+async def _previous_of(http: Exchange, request: ResponseRequest) -> StoredTurn | None:
+    response_id = request.handling.previous_response_id
+    return await _find_previous(http, response_id) if response_id else None
+
+
+async def _context_after(
+    http: Exchange, request: ResponseRequest, previous: StoredTurn | None
+) -> tuple[Session, TurnRequest]:
+    handling, group = request.handling, request.cache_group * http.backend.generator.shares_prefixes
+    stored = _up_to(previous) if previous else None
+    if handling.conversation:
+        stored = await conversations.find(http, handling.conversation.id, "conversation")
+    if group and (group != stored.state.cache_group if stored else handling.background):
+        problem = "and cache_prompt hold for a whole chain, and only a first response that is not background sets them"
+        raise errors.bad_value("cache_salt", problem)
+    messages = await input_items.read(http, request.items, "input", stored)
+    session = stored or new_session(SessionKey(http.tenant, ""), Setup()).with_state(cache_group=group)
+    return session, replace(request.turn, messages=messages)
 
 
 async def retrieve(http: Exchange) -> None:
@@ -94,6 +121,7 @@ class _Creation:
         """Runs the turn in a new chain. Only a background turn needs that to be stored before its own commit."""
         http, key = self._http, self._http.headers.get("x-routing-key", "")
         chain = new_chain(http.tenant, key if is_session_id(key) else "", http.backend.response_ttl_seconds)
+        chain = chain.with_state(cache_group=self._request.cache_group * http.backend.generator.shares_prefixes)
         if self._request.handling.background:
             await self._sessions.chains.begin(chain, self.run_in)
         else:
@@ -116,11 +144,16 @@ class _Creation:
     async def run_in(self, session: Session, *, is_new: bool = False) -> None:
         """Runs the turn and streams all but its last events, or starts it in the background."""
         http, handling, turn, turns = self._http, self._request.handling, self._request.turn, self._sessions.turns
-        defaults = fields.defaults_for_replies(model := http.backend.model.chat).overridden_by(session.setup.settings)
+        defaults = translation.defaults_for_replies(model := http.backend.model.chat).overridden_by(
+            session.setup.settings
+        )
         turn = replace(turn, settings=defaults.overridden_by(turn.settings))
         self._key, request_id = session.key, turn.reply_id
-        self._builder = ResponseBuilder(_response_id(session, request_id), request_id, turn.note, model)
+        reply = MessageInfo(request_id, origin=session.key.id if handling.store or handling.conversation else "")
+        self._builder = ResponseBuilder(_response_id(session, request_id), reply, turn.note, model)
         http.failure_event = self._builder.failed
+        if self._request.stream and not handling.background:
+            http.keep_alive(self._builder.keep_alive)
         http.identify(session.key.id)
         etag = "" if handling.conversation else session.etag
         if handling.background:
@@ -146,7 +179,8 @@ class _Creation:
             await _watch(http, await self._sessions.chains.find(self._key, request.turn.reply_id), -1)
 
     async def _send(self, event: Event) -> None:
-        self._builder.add(event)
+        if self._request.stream or not isinstance(event, CallDelta):  # a whole response leaves out a call that is cut
+            self._builder.add(event)
         events = self._builder.take_events()
         if self._request.stream:
             await self._http.send_events(*events)
@@ -156,21 +190,23 @@ async def _watch(http: Exchange, turn: StoredTurn, starting_after: int) -> None:
     """Streams a background response's events after a given one, which are built again from its first step."""
     sessions, key, builder = http.backend.sessions, turn.session.key, _builder_for(http, turn)
     http.failure_event = builder.broken
-    num_steps, num_steps_seen, is_new_step = 0, 0, True
+    num_steps, num_steps_seen, is_new_step, is_checked = 0, 0, True, False
+    http.keep_alive()
 
     async def send_new(*, are_last: bool = False) -> None:
-        nonlocal num_steps_seen
+        nonlocal num_steps_seen, is_checked
         events = builder.take_events()
         new = [event for event in events if event["sequence_number"] > starting_after]
         if len(new) < len(events):
             num_steps_seen = num_steps
         if not (new or are_last):
             return await http.pace()
-        if num_steps_seen and not http.has_started:
+        if num_steps_seen and not is_checked:
             rewrites = (await sessions.chains.find(key, turn.request_id)).rewrites
             if rewrites.count and num_steps_seen > rewrites.num_unchanged:
                 message = "another replica took the response over, and wrote other text: stream it again from its start"
                 raise RequestError(Reason.REPLY_RESTARTED, message)
+        is_checked = True
         return await http.send_events(*new, are_last=are_last)
 
     async def send(event: Event) -> None:
@@ -199,7 +235,7 @@ async def _send_stored(http: Exchange, turn: StoredTurn) -> None:
         def build() -> Json:
             for step in state.steps(reply):
                 checkpoint()
-                for event in step.events():
+                for event in structs.replace(step, call_delta=None).events():
                     builder.add(event)
                 builder.take_events()
             return builder.finish(state.finish)
@@ -272,11 +308,14 @@ def _size_of(turn: StoredTurn) -> int:
 def _builder_for(http: Exchange, turn: StoredTurn) -> ResponseBuilder:
     http.hold(2 * _size_of(turn), may_refuse=http.is_repeatable)  # the response is built from further copies
     response_id = _response_id(turn.session, turn.request_id)
-    return ResponseBuilder(response_id, turn.request_id, turn.state.note, http.backend.model.chat)
+    origin = turn.session.key.id if not isinstance(turn.state, CommittedTurn) or turn.state.has_origin else ""
+    return ResponseBuilder(
+        response_id, MessageInfo(turn.request_id, origin=origin), turn.state.note, http.backend.model.chat
+    )
 
 
 def _describe(failure: Failure) -> Json:
-    return errors.describe(RequestError(Reason[failure.reason], failure.message, **failure.metadata), _FIELD_NAMES)
+    return errors.describe(RequestError(Reason[failure.reason], failure.message, **failure.metadata), FIELD_NAMES)
 
 
 def _response_id(session: Session, request_id: str) -> str:
@@ -285,7 +324,7 @@ def _response_id(session: Session, request_id: str) -> str:
 
 _ONE = "/v1/responses/{response_id}"
 ENDPOINTS = [
-    Endpoint("POST", "/v1/responses", "CreateResponse", create, field_names=_FIELD_NAMES),
+    Endpoint("POST", "/v1/responses", "CreateResponse", create, field_names=FIELD_NAMES),
     Endpoint("GET", _ONE, "RetrieveResponse", retrieve, is_quota_exempt=True),
     Endpoint("DELETE", _ONE, "DeleteResponse", delete, is_quota_exempt=True),
     Endpoint("POST", _ONE + "/cancel", "CancelResponse", cancel, is_quota_exempt=True),

@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -12,13 +13,15 @@ from msgspec import Meta
 
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.frontend.http import choices, fields
-from warmturn_server.frontend.http.choices import Choices, KeptAnswer, NumChoices, StreamOptions
+from warmturn_server.frontend.http import fields
 from warmturn_server.frontend.http.errors import bad_value, unsupported
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.frontend.http.openai import choices, prompts
+from warmturn_server.frontend.http.openai.choices import Choices, KeptAnswer
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, Token, discard
 from warmturn_server.generation.scoring import Scores
+from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.models.files import Json
 from warmturn_server.runtime.batch import MAX_TOP_LOGPROBS
@@ -32,15 +35,13 @@ _SPACES = re.compile(rb"\s+")
 _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
 
-class _Request(fields.Sampling, kw_only=True):
-    model: str
+class _Request(prompts.Completing, kw_only=True):
     prompt: str | list[Any]
-    n: NumChoices = 1
+    suffix: str = ""
     best_of: int | None = None
-    max_tokens: Annotated[int, Meta(ge=0)] = 16
+    max_tokens: Annotated[int, Meta(ge=-1)] = 16
     logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
-    stream_options: StreamOptions | None = None
 
 
 @dataclass
@@ -62,7 +63,8 @@ class _Part:
 class _ChoiceWriter:
     """Writes one choice, whole or in chunks."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, has_logprobs: bool, echo: _Part) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, has_logprobs: bool, echo: _Part, more: Json) -> None:
+        self._more = more
         self._index, self._tokenizer, self._has_logprobs = index, tokenizer, has_logprobs
         self._offset = len(echo.text)
         self.unsent = echo
@@ -77,7 +79,7 @@ class _ChoiceWriter:
         columns = {name: [run[at] for run in part.runs] for at, name in enumerate(_COLUMNS)}
         shown = columns if self._has_logprobs else None
         choice = {"index": self._index, "text": part.text, "logprobs": shown, "finish_reason": reason}
-        return msgspec.Raw(msgspec.json.encode(choice))
+        return msgspec.Raw(msgspec.json.encode(choice | self._more))
 
     def _offsets(self, ids: Sequence[int]) -> Iterator[int]:
         for token_id in ids:
@@ -89,19 +91,22 @@ class _ChoiceWriter:
 async def create(http: Exchange) -> None:
     """Continues each prompt `n` times."""
     generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
-    request, given = await http.read(_read)
-    settings = request.settings(generator.limits, request.max_tokens or None, request.logprobs)
+    request, given, settings = await http.read(partial(_read, http))
     await generator.check(settings, raw=True)
-    runner, kept, num_top = Choices(http, "cmpl", "text_completion"), KeptAnswer(http), request.logprobs
-    # Without a reply, a prompt may fill the context.
-    prompts = [await off_loop(len(own), _prompt_ids, generator.model, own, bool(request.max_tokens)) for own in given]
+    runner = Choices(http, "cmpl", "text_completion", request.cache_group())
+    kept, num_top = KeptAnswer(http), request.logprobs
+    all_ids = [await _prompt_ids(http, request, own) for own in given]
+    if request.truncate_prompt_tokens:  # an echo shows what was kept
+        given = list(map(list, all_ids))
+    if request.stream:
+        http.keep_alive()
     if request.echo and num_top is not None:
-        num_kept = sum(map(len, prompts)) * (1 if request.stream else request.n)
+        num_kept = sum(map(len, all_ids)) * (1 if request.stream else request.n)
         kept.check(num_kept * (1 + num_top) * _LEAST_BYTES_PER_LOGPROB)
 
     async def echo_of(index: int) -> _Part:
         """Returns a prompt as the start of its choices. Its first token has no log-probability."""
-        own, ids = given[index], prompts[index]
+        own, ids = given[index], all_ids[index]
         echo = _Part(own if isinstance(own, str) else await off_loop(len(ids), tokenizer.decode, ids))
         kept.add(len(echo.text))
         if num_top is None:
@@ -124,7 +129,9 @@ async def create(http: Exchange) -> None:
         return echo
 
     async def choice(index: int) -> tuple[Finish | None, msgspec.Raw]:
-        writer = _ChoiceWriter(index, tokenizer, num_top is not None, echoes[index // request.n])
+        writer = _ChoiceWriter(
+            index, tokenizer, num_top is not None, echoes[index // request.n], scored[index // request.n]
+        )
 
         async def send_chunk(token: Token, reason: str | None) -> None:
             async with sending:  # each choice's first chunk is a copy of its echo, so only one is made at a time
@@ -138,7 +145,7 @@ async def create(http: Exchange) -> None:
         finish, rest = None, Token("", ())
         if request.max_tokens:
             arguments = (
-                FittedPrompt(list(prompts[index // request.n])),
+                FittedPrompt(list(all_ids[index // request.n])),
                 choices.for_choice(settings, index % request.n),
                 (),
             )
@@ -154,33 +161,57 @@ async def create(http: Exchange) -> None:
         await send_chunk(rest, reason)
         return finish, msgspec.Raw()
 
-    echoes = await runner.map(len(prompts), echo_of) if request.echo else [_Part()] * len(prompts)
+    async def scores_of(index: int) -> Json:
+        if request.prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": await prompts.prompt_logprobs(http, runner, all_ids[index], request.prompt_logprobs)}
+
+    scored = [await scores_of(index) for index in range(len(all_ids))]
+    echoes = await runner.map(len(all_ids), echo_of) if request.echo else [_Part()] * len(all_ids)
     if request.stream:  # a chunk and its event, counted while the call can still be refused
         http.hold(2 * max(echo.size for echo in echoes))
     sending = asyncio.Lock()
-    finishes, encoded = zip(*await runner.run(len(prompts) * request.n, choice), strict=True)
+    finishes, encoded = zip(*await runner.run(len(all_ids) * request.n, choice), strict=True)
     by_prompt = (list(filter(None, finishes[at : at + request.n])) for at in range(0, len(finishes), request.n))
-    usage = choices.usage_of(sum(map(len, prompts)), by_prompt)
+    usage = choices.usage_of(sum(map(len, all_ids)), by_prompt)
     if request.stream:
         await runner.end_stream(request.stream_options, usage)
     else:
         await runner.send(encoded, usage)
 
 
-def _prompt_ids(model: ChatModel, prompt: str | list[int], needs_reply: bool) -> Sequence[int]:
-    """Returns a prompt's validated tokens. The caller writes all of it, so a control token's spelling is that token."""
-    tokenizer, maximum = model.tokenizer, model.context_length - needs_reply
-    if isinstance(prompt, str) and prompt:
-        try:
-            if (least := len(prompt) // tokenizer.longest_token) > maximum:
-                raise TooManyTokensError(least)
-            ids = tokenizer.encode(tokenizer.split_marked_up(prompt), maximum)
-        except TooManyTokensError as error:
-            message = f"prompt has at least {error.count} tokens; the model's context allows {maximum}: shorten it"
-            raise RequestError(Reason.CONTEXT_EXCEEDED, message, actual=error.count, maximum=maximum) from None
-        has_start = ids[: len(tokenizer.start_ids)] == tokenizer.start_ids
-        prompt = ids if has_start else tokenizer.start_ids + ids
-    return array("i", model.input_ids("", prompt or [], needs_reply=needs_reply))  # a list takes ten times the memory
+async def _prompt_ids(http: Exchange, request: _Request, prompt: str | list[int]) -> Sequence[int]:
+    """Returns a prompt's validated tokens, as an array, since a list takes ten times the memory.
+
+    The caller writes all of a prompt that has no suffix, so there a control token's spelling is that token.
+    """
+    generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
+    start, pieces = tokenizer.start_ids * (request.add_special_tokens is not False), [""]
+    if not isinstance(prompt, str):
+        start = prompt
+    elif request.suffix:
+        pieces = prompts.infill_pieces(tokenizer, prompt, request.suffix)[0]
+    else:
+        pieces = await off_loop_if_large(len(prompt), tokenizer.split_marked_up, prompt)
+        has_start = not pieces[0] and [tokenizer.control_ids[own] for own in pieces[1:2]] == start
+        start = start if prompt and not has_start else []
+    if request.truncate_prompt_tokens:
+        return array("i", await request.cut(http, start, generator.encode(pieces), request.max_tokens))
+    # Without a reply, a prompt may fill the context.
+    work = sum(map(len, pieces)) + len(start)
+    return await off_loop(work, _whole_prompt, generator.model, start, pieces, bool(request.max_tokens))
+
+
+def _whole_prompt(model: ChatModel, start: list[int], pieces: list[str], needs_reply: bool) -> Sequence[int]:
+    maximum = model.context_length - needs_reply
+    try:
+        if (least := sum(map(len, pieces)) // model.tokenizer.longest_token) > maximum:
+            raise TooManyTokensError(least)
+        ids = start + model.token_cache.encode(pieces, maximum)
+    except TooManyTokensError as error:
+        message = f"prompt has at least {error.count} tokens; the model's context allows {maximum}: shorten it"
+        raise RequestError(Reason.CONTEXT_EXCEEDED, message, actual=error.count, maximum=maximum) from None
+    return array("i", model.input_ids("", ids, needs_reply=needs_reply))
 
 
 def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
@@ -239,15 +270,23 @@ def _encode_runs(
     return runs
 
 
-def _read(body: Json) -> tuple[_Request, Sequence[str | list[int]]]:
-    request = fields.read_body(body, _Request)
-    prompts = fields.read_texts(request.prompt, "prompt", choices.MAX_CHOICES)
-    if len(prompts) * request.n > choices.MAX_CHOICES:
+def _read(http: Exchange, body: Json) -> tuple[_Request, Sequence[str | list[int]], Settings]:
+    request = http.fields.read(body, _Request)
+    request.check()
+    starts_at_gap = request.suffix and request.prompt == ""
+    given = [""] if starts_at_gap else fields.read_texts(request.prompt, "prompt", choices.MAX_CHOICES)
+    if len(given) * request.n > choices.MAX_CHOICES:
         raise bad_value("n", f"times the number of prompts may be at most {choices.MAX_CHOICES}")
     if request.best_of not in (None, request.n):
         raise unsupported("best_of", request.best_of)
-    request.prompt = ""  # it may take megabytes
-    return request, prompts
+    if request.n_predict is not None:
+        request.max_tokens = request.n_predict
+    if request.suffix:
+        request.stop_token_ids += prompts.infill_pieces(http.backend.model.chat.tokenizer, "", "")[1]
+        if request.echo or request.truncate_prompt_tokens or len(given) > 1 or not isinstance(given[0], str):
+            raise bad_value("suffix", "needs one prompt, as text, and neither echo nor truncate_prompt_tokens")
+    output_format, request.prompt = ("response_format", request.response_format), ""  # which may take megabytes
+    return request, given, request.settings(http, request.max_tokens or None, request.logprobs, output_format)
 
 
 _FIELD_NAMES = {"text": "prompt", "token_ids": "prompt"}

@@ -5,9 +5,9 @@ from functools import partial
 from msgspec import Struct
 
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.frontend.http import fields, items
 from warmturn_server.frontend.http.errors import bad_value, not_found
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
+from warmturn_server.frontend.http.openai import input_items, items
 from warmturn_server.generation.limits import check_count, check_labels, is_session_id
 from warmturn_server.generation.settings import Settings
 from warmturn_server.models.files import Json
@@ -41,7 +41,7 @@ async def find(http: Exchange, conversation_id: str, param: str = "") -> Session
 
 async def create(http: Exchange) -> None:
     """Stores a new session. Nothing is computed yet, since the next response's instructions and tools come first."""
-    messages, labels = await http.read(_read)
+    messages, labels = await _read(http)
     setup = Setup(ttl_seconds=http.backend.default_ttl_seconds, labels=labels or None)
     http.identify((key := SessionKey(http.tenant, f"conv_{new_id()}")).id)
     await _send(http, await http.backend.sessions.manager.create(key, setup, messages, prefills=False))
@@ -55,7 +55,7 @@ async def retrieve(http: Exchange) -> None:
 async def update(http: Exchange) -> None:
     """Replaces a session's labels."""
     session = await _find(http)
-    labels = check_labels((await http.read(partial(fields.read_body, kind=_Update))).metadata)
+    labels = check_labels((await http.read(partial(http.fields.read, kind=_Update))).metadata)
     change = Update(Settings(), (), labels=labels, replaces_labels=True)
     await _send(http, await http.backend.sessions.manager.update(session.key, change, ""))
 
@@ -68,7 +68,7 @@ async def delete(http: Exchange) -> None:
 
 async def add_items(http: Exchange) -> None:
     """Appends items."""
-    session, (messages, _) = await _find(http), await http.read(_read)
+    session, (messages, _) = await _find(http), await _read(http)
     if not messages:
         raise bad_value("items", "is empty")
     await http.backend.sessions.manager.append(session.key, messages, "", prefills=False)
@@ -104,10 +104,10 @@ async def _send(http: Exchange, session: Session) -> None:
     await http.send_json({**about, "metadata": session.setup.labels or {}})
 
 
-def _read(body: Json) -> tuple[Messages, dict[str, str]]:
-    request = fields.read_body(body, _Request)
+async def _read(http: Exchange) -> tuple[Messages, dict[str, str]]:
+    request = await http.read(partial(http.fields.read, kind=_Request))
     check_count("items", len(request.items), "entries", _MAX_ITEMS)
-    return items.read_items(request.items, "items"), check_labels(request.metadata)
+    return await input_items.read(http, request.items, "items"), check_labels(request.metadata)
 
 
 _ONE = "/v1/conversations/{conversation_id}"
