@@ -20,7 +20,7 @@ PRINTED = {
     "openai.md": [r".+\nTrue\n"],
     "chat-products.md": [
         r"Rivers \| Name a river\.\n\w{16} 20[^\n]* user None\n\w{16} 20[^\n]* assistant max_tokens\n1\n",
-        r".*\bSpokes.*\nWhat is the shop called\?\n",
+        r".*\bSpokes.*\nWhat is the shop called\?\n\[\('source', 'About us'\), \('vote', 'up'\)\]\n",
         r"\['What is the capital of France\?', 'The capital of France is Paris\.'\]\n three, four.*",
         r"Tell a story\.\n200 2\n",
         r"device\n",
@@ -32,15 +32,15 @@ PRINTED = {
         r"2 of 4\n",
     ],
     "sessions.md": [r"\w.*\n.+\n\w+\(cached_token_count=[1-9]\d+, cache_miss=None\)\n"],
-    "stateless.md": [
-        r"\w.* four, five[^\n]*\nHello \d\d\n\d\d?\.\d+\n\d{3,}\.\d+\n\d+ None \S+\n(\d+ -\S+ \S+\n){2}0\.\d+\n"
-    ],
+    "stateless.md": [r"\w.* four, five[^\n]*\nHello \d\d\n\d\d?\.\d+\n\d{3,}\.\d+\n\d+ None \S+\n(\d+ -\S+ \S+\n){2}"],
+    "retrieval.md": [r"\[0\.[12], 0\.[345]\]\nYou can return a bicycle within 30 days for a full refund\.\n"],
     "tools.md": [r"tool_calls \(ToolCall\(name='get_weather', arguments=\{'city': .*\)\n.+", r".*\d.*"],
 }
 
 
 def test_the_python_examples_print_what_they_should(serve, real_model):
-    plain = serve(*HTTP, model=real_model)
+    encoders = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+    plain = serve(*HTTP, *(f"--model={name}" for name in encoders), model=real_model)
     # SmolLM2's own template has neither tools nor reasoning.
     with_tools = serve("--chat-template", REAL_TEMPLATES / "qwen3.jinja", model=real_model).address
     wrong = []

@@ -4,6 +4,7 @@ from warmturn._turn import AsyncTurn, Turn
 from warmturn.aio import AsyncClient, AsyncSession
 from warmturn.client import Client, Session
 from warmturn.errors import (
+    AdapterUnusableError,
     CancelledError,
     ContextExceededError,
     DeadlineExceededError,
@@ -11,6 +12,7 @@ from warmturn.errors import (
     InvalidFieldError,
     KvBudgetExceededError,
     MessageTooLargeError,
+    ModelNotFoundError,
     NoChatTemplateError,
     NoHiddenStatesError,
     QueueFullError,
@@ -42,6 +44,7 @@ from warmturn.types import (
     ImportReport,
     Message,
     ModelInfo,
+    RankedDocument,
     Reasoning,
     Reply,
     Role,
@@ -62,6 +65,7 @@ from warmturn.types import (
 )
 
 __all__ = [
+    "AdapterUnusableError",
     "AsyncClient",
     "AsyncSession",
     "AsyncTurn",
@@ -82,10 +86,12 @@ __all__ = [
     "Message",
     "MessageTooLargeError",
     "ModelInfo",
+    "ModelNotFoundError",
     "NoChatTemplateError",
     "NoHiddenStatesError",
     "QueueFullError",
     "QuotaExceededError",
+    "RankedDocument",
     "Reasoning",
     "Reply",
     "ReplyRestartedError",

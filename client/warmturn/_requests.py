@@ -46,7 +46,7 @@ def build(kind: Callable[..., Built], prefix: str = "", /, **fields: Any) -> Bui
 def update(labels: Mapping[str, str | None], settings: Settings, **fields: Any) -> dict[str, Any]:
     """Returns an update's fields and mask: the settings and labels given, and other fields that are not None."""
     paths = [f"settings.{name}" for name in settings] + [f"labels.{key}" for key in labels]
-    paths += [name for name in ("system_prompt", "tools", "ttl") if fields[name] is not None]
+    paths += [name for name in ("system_prompt", "tools", "ttl", "model") if fields[name] is not None]
     kept = {key: value for key, value in labels.items() if value is not None}
     return {**fields, "labels": kept, "settings": settings, "update_mask": field_mask_pb2.FieldMask(paths=paths)}
 
@@ -64,14 +64,14 @@ def import_pieces(data: bytes, session_id: str) -> tuple[Iterator[pb.ImportSessi
     return itertools.chain([first], rest), session_id
 
 
-def score(text: Text, context: Text, include_logits: bool = False) -> model_pb.ScoreRequest:
+def score(text: Text, context: Text, model: str, include_logits: bool = False) -> model_pb.ScoreRequest:
     first = {"context" if isinstance(context, str | bytes) else "context_token_ids": context}
-    return build(model_pb.ScoreRequest, **text_or_ids(text), **first, include_logits=include_logits)
+    return build(model_pb.ScoreRequest, **text_or_ids(text), **first, model=model, include_logits=include_logits)
 
 
-def embed(text: Text, pooling: str | None, normalize: bool) -> model_pb.EmbedRequest:
+def embed(text: Text, **fields: Any) -> model_pb.EmbedRequest:
     given = {"texts": [text]} if isinstance(text, str) else text_or_ids(text)
-    return build(model_pb.EmbedRequest, **given, pooling=pooling, normalize=normalize)
+    return build(model_pb.EmbedRequest, **given, **fields)
 
 
 def text_or_ids(text: Text) -> dict[str, Any]:
@@ -163,6 +163,7 @@ def _messages(messages: Iterable[AnyMessage]) -> list[generation_pb2.Message]:
             tool_calls=_calls(f"{prefix}tool_calls", message.tool_calls),
             tool_call_id=message.tool_call_id,
             reasoning=message.reasoning,
+            metadata=message.metadata,
         )
         for prefix, message in _each("messages", items, Message, "Message(role, text) or a dict")
     ]
@@ -194,6 +195,7 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
     "settings": _settings,
     "ttl": _ttl,
     "texts": lambda texts: _listed("texts", texts),
+    "documents": lambda texts: _listed("documents", texts),
     "template_options": lambda options: _json("template_options", options),
     "pooling": lambda name: None if name is None else f"POOLING_{name}".upper(),
 }

@@ -122,6 +122,7 @@ def session_info(session: session_service_pb2.Session) -> SessionInfo:
         expire_time=session.expire_time.ToDatetime(UTC) if session.HasField("expire_time") else None,
         labels=dict(session.labels),
         preview=session.preview,
+        model=session.model,
         running_turn=_running_turn(session.running_turn) if session.HasField("running_turn") else None,
     )
 
@@ -150,7 +151,8 @@ def model_info(model: model_service_pb2.GetModelResponse) -> ModelInfo:
 
 def message(item: generation_pb2.Message) -> Message:
     role = cast(Role, generation_pb2.Role.Name(item.role).removeprefix("ROLE_").lower())
-    return Message(role, item.text, tuple(map(_tool_call, item.tool_calls)), item.tool_call_id, item.reasoning)
+    calls = tuple(map(_tool_call, item.tool_calls))
+    return Message(role, item.text, calls, item.tool_call_id, item.reasoning, dict(item.metadata))
 
 
 def _parsed(text: str) -> Any:
@@ -201,6 +203,7 @@ def _finish(finish: generation_pb2.Finish) -> Finish:
         unenforced_keywords=tuple(finish.unenforced_keywords),
         cut_tool_call=finish.cut_tool_call,
         stop_string=finish.stop_string,
+        model=finish.model,
         omitted_result_count=finish.omitted_result_count,
     )
 

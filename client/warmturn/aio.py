@@ -13,12 +13,14 @@ from warmturn._requests import Text, build, new_id, seeded, text_or_ids
 from warmturn._turn import AsyncTurn
 from warmturn.types import (
     AnyMessage,
+    EmbedOptions,
     ImportReport,
     Json,
     Labels,
     Message,
     ModelInfo,
     Pooling,
+    RankedDocument,
     Reply,
     Score,
     ScoredToken,
@@ -73,14 +75,21 @@ class AsyncClient:
     def retry_seconds(self, seconds: float) -> None:
         self._link.retry_seconds = seconds
 
-    async def get_model(self) -> ModelInfo:
-        """Returns the served model's name, limits and abilities."""
-        return _responses.model_info(await self._call(self._model.GetModel, model_pb.GetModelRequest()))
+    async def get_model(self, model: str = "") -> ModelInfo:
+        """Returns a model's name, limits and abilities. Here and elsewhere, an empty `model` is the default."""
+        request = build(model_pb.GetModelRequest, model=model)
+        return _responses.model_info(await self._call(self._model.GetModel, request))
+
+    async def list_models(self) -> list[ModelInfo]:
+        """Returns every model that the caller may use."""
+        response = await self._call(self._model.ListModels, model_pb.ListModelsRequest())
+        return list(map(_responses.model_info, response.models))
 
     async def create_session(
         self,
         *,
         session_id: str = "",
+        model: str = "",
         system_prompt: str = "",
         messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
@@ -92,7 +101,9 @@ class AsyncClient:
         """Creates a session. A `raw` one uses no chat template: the model continues its joined texts."""
         session = AsyncSession(self, session_id or new_id())
         given = {"system_prompt": system_prompt, "messages": messages, "tools": tools, "settings": settings}
-        request = build(pb.CreateSessionRequest, session_id=session.id, raw=raw, ttl=ttl, labels=labels, **given)
+        request = build(
+            pb.CreateSessionRequest, session_id=session.id, model=model, raw=raw, ttl=ttl, labels=labels, **given
+        )
         return await self._add(self._sessions.CreateSession, request, session, not session_id)
 
     async def import_session(self, data: bytes, *, session_id: str = "") -> "AsyncSession":
@@ -133,66 +144,100 @@ class AsyncClient:
         self,
         messages: Iterable[AnyMessage],
         *,
+        model: str = "",
         tools: Iterable[Tool] = (),
         timeout: float | None = None,
         **settings: Unpack[Settings],
     ) -> AsyncTurn:
         """Streams the reply to a whole conversation, and keeps nothing."""
-        request = build(model_pb.ChatRequest, messages=messages, tools=tools, settings=seeded(settings))
+        request = build(model_pb.ChatRequest, messages=messages, model=model, tools=tools, settings=seeded(settings))
         return AsyncTurn(partial(self._model.Chat, request), self._link.attempts(timeout=timeout))
 
     async def chat_once(
-        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), **settings: Unpack[Settings]
+        self,
+        messages: Iterable[AnyMessage],
+        *,
+        model: str = "",
+        tools: Iterable[Tool] = (),
+        **settings: Unpack[Settings],
     ) -> Reply:
         """Returns the whole reply to a conversation, and keeps nothing."""
-        request = build(model_pb.ChatOnceRequest, messages=messages, tools=tools, settings=seeded(settings))
+        request = build(
+            model_pb.ChatOnceRequest, messages=messages, model=model, tools=tools, settings=seeded(settings)
+        )
         return _responses.reply(await self._call(self._model.ChatOnce, request))
 
-    def complete(self, prompt: Text, *, timeout: float | None = None, **settings: Unpack[Settings]) -> AsyncTurn:
+    def complete(
+        self, prompt: Text, *, model: str = "", timeout: float | None = None, **settings: Unpack[Settings]
+    ) -> AsyncTurn:
         """Continues a text or token ids, with no chat template."""
-        request = build(model_pb.CompleteRequest, **text_or_ids(prompt), settings=seeded(settings))
+        request = build(model_pb.CompleteRequest, **text_or_ids(prompt), model=model, settings=seeded(settings))
         return AsyncTurn(partial(self._model.Complete, request), self._link.attempts(timeout=timeout))
 
-    async def score(self, text: Text, *, context: Text = "") -> Score:
+    async def score(self, text: Text, *, model: str = "", context: Text = "") -> Score:
         """Returns each token's log-probability. A `context` comes first and is not scored."""
-        parts = self._stream(self._model.Score, _requests.score(text, context))
+        parts = self._stream(self._model.Score, _requests.score(text, context, model))
         return _responses.score([part async for part in parts])
 
-    async def logits(self, text: Text, *, context: Text = "") -> AsyncIterator[ScoredToken]:
+    async def logits(self, text: Text, *, model: str = "", context: Text = "") -> AsyncIterator[ScoredToken]:
         """Yields each token with its logits. The server computes them as they are read."""
-        async for response in self._stream(self._model.Score, _requests.score(text, context, include_logits=True)):
+        async for response in self._stream(
+            self._model.Score, _requests.score(text, context, model, include_logits=True)
+        ):
             for token in _responses.scored_tokens(response):
                 yield token
 
-    async def embed(self, text: Text, *, pooling: Pooling | None = None, normalize: bool = False) -> list[float]:
-        """Returns the model's hidden states for a text, pooled into one vector. `pooling` defaults to the model's."""
-        return (await self._vectors(_requests.embed(text, pooling, normalize)))[0]
+    async def embed(
+        self, text: Text, *, pooling: Pooling | None = None, **options: Unpack[EmbedOptions]
+    ) -> list[float]:
+        """Returns a text's vector. `pooling` defaults to the model's."""
+        return (await self._vectors(_requests.embed(text, pooling=pooling, **options)))[0]
 
     async def embed_many(
-        self, texts: Iterable[str], *, pooling: Pooling | None = None, normalize: bool = False
+        self, texts: Iterable[str], *, pooling: Pooling | None = None, **options: Unpack[EmbedOptions]
     ) -> list[list[float]]:
-        """Returns a vector for each text, computed in one batch."""
-        return await self._vectors(build(model_pb.EmbedRequest, texts=texts, pooling=pooling, normalize=normalize))
+        """Returns a vector for each text, computed in batches."""
+        return await self._vectors(build(model_pb.EmbedRequest, texts=texts, pooling=pooling, **options))
 
-    async def embed_tokens(self, text: Text, *, normalize: bool = False) -> list[list[float]]:
+    async def embed_tokens(self, text: Text, **options: Unpack[EmbedOptions]) -> list[list[float]]:
         """Returns a vector for each token."""
-        return await self._vectors(_requests.embed(text, "per_token", normalize))
+        return await self._vectors(_requests.embed(text, pooling="per_token", **options))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, model: str = "", top_n: int = 0, truncate: bool = False
+    ) -> list[RankedDocument]:
+        """Returns the documents' indices and scores, best first."""
+        request = build(
+            model_pb.RerankRequest, query=query, documents=documents, model=model, top_n=top_n, truncate=truncate
+        )
+        results = (await self._call(self._model.Rerank, request)).results
+        return [RankedDocument(own.index, own.relevance_score) for own in results]
 
     async def tokenize(
-        self, text: str, *, parse_control_tokens: bool = False, omit_start_token: bool = False
+        self, text: str, *, model: str = "", parse_control_tokens: bool = False, omit_start_token: bool = False
     ) -> list[int]:
         """Returns a text's token ids."""
-        return await self._ids(text=text, parse_control_tokens=parse_control_tokens, omit_start_token=omit_start_token)
+        form = {"parse_control_tokens": parse_control_tokens, "omit_start_token": omit_start_token}
+        return await self._ids(text=text, model=model, **form)
 
     async def tokenize_chat(
-        self, messages: Iterable[AnyMessage], *, tools: Iterable[Tool] = (), template_options: Json | str | None = None
+        self,
+        messages: Iterable[AnyMessage],
+        *,
+        model: str = "",
+        tools: Iterable[Tool] = (),
+        template_options: Json | str | None = None,
     ) -> list[int]:
         """Returns the token ids of the prompt that `chat` would build."""
-        return await self._ids(messages=messages, tools=tools, template_options=template_options)
+        return await self._ids(messages=messages, model=model, tools=tools, template_options=template_options)
 
-    async def detokenize(self, token_ids: Iterable[int], *, include_special_tokens: bool = False) -> str:
+    async def detokenize(
+        self, token_ids: Iterable[int], *, model: str = "", include_special_tokens: bool = False
+    ) -> str:
         """Returns the text of token ids."""
-        request = build(model_pb.DetokenizeRequest, token_ids=token_ids, include_special_tokens=include_special_tokens)
+        request = build(
+            model_pb.DetokenizeRequest, token_ids=token_ids, model=model, include_special_tokens=include_special_tokens
+        )
         return str((await self._call(self._model.Detokenize, request)).text)
 
     async def _ids(self, **fields: object) -> list[int]:
@@ -255,6 +300,7 @@ class AsyncSession:
         messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
         context: str = "",
+        reply_metadata: Labels | None = None,
         keep_message_count: int | None = None,
         continue_reply: bool = False,
         detach: bool = False,
@@ -271,7 +317,15 @@ class AsyncSession:
         request_id = request_id or new_id()
         given = {"prompt": prompt, "messages": messages, "tools": tools, "context": context, "settings": settings}
         edits = {"keep_message_count": keep_message_count, "continue_reply": continue_reply, "etag": etag}
-        request = build(pb.GenerateRequest, session_id=self.id, request_id=request_id, detach=detach, **given, **edits)
+        request = build(
+            pb.GenerateRequest,
+            session_id=self.id,
+            request_id=request_id,
+            detach=detach,
+            reply_metadata=reply_metadata,
+            **given,
+            **edits,
+        )
         return AsyncTurn(partial(self._stub.Generate, request), self._attempts(timeout), request_id)
 
     def watch(self, request_id: str, *, skip_token_count: int = 0, timeout: float | None = None) -> AsyncTurn:
@@ -311,6 +365,7 @@ class AsyncSession:
     async def update(
         self,
         *,
+        model: str | None = None,
         system_prompt: str | None = None,
         tools: Iterable[Tool] | None = None,
         ttl: Ttl | None = None,
@@ -321,10 +376,20 @@ class AsyncSession:
     ) -> SessionInfo:
         """Changes the session. A setting or label given as None is removed.
 
-        A new system prompt clears the history, unless `keep_history` is set.
+        A new system prompt clears the history, unless `keep_history` is set. Labels alone can change during a turn.
         """
-        changes = _requests.update(labels or {}, settings, system_prompt=system_prompt, tools=tools, ttl=ttl)
+        changes = _requests.update(
+            labels or {}, settings, system_prompt=system_prompt, tools=tools, ttl=ttl, model=model
+        )
         return await self._change("UpdateSession", keep_history=keep_history, etag=etag, **changes)
+
+    async def update_message(self, message_id: str, metadata: Mapping[str, str | None], *, etag: str = "") -> Message:
+        """Changes the metadata of a message from `transcript`, and returns it. An entry given as None is removed."""
+        kept = {key: value for key, value in metadata.items() if value is not None}
+        fields = {"message_id": message_id, "metadata": kept, "removed_keys": metadata.keys() - kept, "etag": etag}
+        return _responses.message(
+            (await self._call("UpdateMessage", self._attempts(is_safe=not etag), **fields)).message
+        )
 
     async def clear(self, *, include_system_prompt: bool = False, etag: str = "") -> SessionInfo:
         """Forgets the history, and keeps the settings."""

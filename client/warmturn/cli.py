@@ -27,6 +27,7 @@ SessionId = Annotated[
     str, typer.Option("--session", help="Continue or create this session, and keep it. Default: a temporary one.")
 ]
 System = Annotated[str | None, typer.Option(help="The system prompt of a new session.")]
+Model = Annotated[str, typer.Option(help="A model or an adapter. A session moves to it. Default: the server's.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Use no chat template: the model continues the text.")]
 Temperature = Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")]
 TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
@@ -60,12 +61,13 @@ def start(
 
 @app.command("model")
 def show_model(
+    model: Model = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
     address: Address = DEFAULT_ADDRESS,
 ) -> None:
-    """Describes the server's model."""
+    """Describes a model."""
     with connect(address) as client:
-        facts = asdict(client.get_model())
+        facts = asdict(client.get_model(model))
         lines = (f"{name.replace('_', ' '):20}{value}" for name, value in facts.items() if value != "")
         terminal.write((json.dumps(facts) if as_json else "\n".join(lines)) + "\n")
 
@@ -75,6 +77,7 @@ def chat(
     context: typer.Context,
     address: Address = DEFAULT_ADDRESS,
     session_id: SessionId = "",
+    model: Model = "",
     system: System = None,
     raw: Raw = False,
     temperature: Temperature = None,
@@ -92,10 +95,10 @@ def chat(
     """Chats in the terminal."""
     from warmturn.chat import Chat  # the line editor is slow to import, and pipes do not need it
 
-    with connect(address) as client, _open_session(client, session_id, system, raw) as session:
-        model = client.get_model()
+    with connect(address) as client, _open_session(client, session_id, model, system, raw) as session:
+        info = client.get_model(session.info().model)
         conversation = Chat(session, _settings(context))
-        conversation.note(f"{model.name} on {model.device} ({model.precision}), at {address}", "bold")
+        conversation.note(f"{info.name} on {info.device} ({info.precision}), at {address}", "bold")
         conversation.run()
 
 
@@ -105,6 +108,7 @@ def generate(
     prompt: Annotated[list[str] | None, typer.Argument(help="The prompt. None, or -, reads standard input.")] = None,
     address: Address = DEFAULT_ADDRESS,
     session_id: SessionId = "",
+    model: Model = "",
     system: System = None,
     raw: Raw = False,
     temperature: Temperature = None,
@@ -135,7 +139,7 @@ def generate(
         fail("the prompt is empty: give it as an argument, or on standard input")
     with (
         connect(address) as client,
-        _open_session(client, session_id, system, raw) as session,
+        _open_session(client, session_id, model, system, raw) as session,
         session.generate(text, **_settings(context)) as turn,
     ):
         try:
@@ -168,10 +172,12 @@ def _read_input() -> str:
 
 
 @contextmanager
-def _open_session(client: Client, session_id: str, system: str | None, raw: bool) -> Iterator[Session]:
+def _open_session(client: Client, session_id: str, model: str, system: str | None, raw: bool) -> Iterator[Session]:
     try:
         ttl = None if session_id else _TEMPORARY_TTL
-        session = client.create_session(session_id=session_id, system_prompt=system or "", raw=raw, ttl=ttl)
+        session = client.create_session(
+            session_id=session_id, model=model, system_prompt=system or "", raw=raw, ttl=ttl
+        )
     except errors.SessionExistsError:
         session = client.session(session_id)
         info = session.info()
@@ -179,6 +185,8 @@ def _open_session(client: Client, session_id: str, system: str | None, raw: bool
             fail(f"session {session_id} uses the chat template, and cannot become raw")
         if system is not None and system != info.system_prompt:
             fail(f"session {session_id} has another system prompt, and changing it would clear its history")
+        if model and model != info.model:
+            session.update(model=model)
     try:
         yield session
     finally:

@@ -56,6 +56,14 @@ class SessionNotFoundError(WarmturnError, reason="SESSION_NOT_FOUND"):
     """The session was never created, was deleted, or has expired."""
 
 
+class ModelNotFoundError(WarmturnError, reason="MODEL_NOT_FOUND"):
+    """The server lacks the model that the call or its session names. `metadata["models"]` has those that it has."""
+
+
+class AdapterUnusableError(WarmturnError, reason="ADAPTER_UNUSABLE"):
+    """An adapter's files are damaged, or do not fit its model."""
+
+
 class TurnNotFoundError(WarmturnError, reason="TURN_NOT_FOUND"):
     """The session has no such turn, running or committed."""
 

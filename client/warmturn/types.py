@@ -24,6 +24,16 @@ class PydanticModel(Protocol):
 Schema = Json | str | PydanticModel
 
 
+class EmbedOptions(TypedDict, total=False):
+    """How to embed, as keyword arguments. model_service.proto documents them."""
+
+    model: str
+    normalize: bool
+    dimensions: int | None
+    prompt_name: str
+    truncate: bool
+
+
 class Settings(TypedDict, total=False):
     """Generation settings, as keyword arguments. None leaves one unset, and in `update` removes it."""
 
@@ -99,6 +109,7 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     reasoning: str = ""
+    metadata: Labels = field(default_factory=dict, hash=False)  # your own notes, which the model never sees
 
 
 AnyMessage = Message | Json  # or {"role": ..., "content": ...}, as in OpenAI's API
@@ -213,6 +224,7 @@ class Finish:
     cut_tool_call: str = ""  # the end of the text, if the reply was cut short inside a call
     stop_string: str = ""
     omitted_result_count: int = 0
+    model: str = ""
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -297,6 +309,7 @@ class SessionInfo:
     labels: Labels = field(default_factory=dict)
     preview: str = ""
     running_turn: RunningTurn | None = None  # only from `Session.info`
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -309,7 +322,7 @@ class ImportReport:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The served model, and its limits."""
+    """A served model, and its limits."""
 
     name: str
     context_length: int
@@ -322,3 +335,14 @@ class ModelInfo:
     vocab_size: int
     default_settings: Settings
     revision: str = ""  # the commit, if it came from the Hub
+    kind: str = ""  # "generation", "embedding" or "reranking"
+    dimensions: int = 0  # of its vectors
+    base_model: str = ""  # of an adapter
+
+
+@dataclass(frozen=True)
+class RankedDocument:
+    """A document's place in the list that was given, and its score."""
+
+    index: int
+    relevance_score: float

@@ -33,6 +33,8 @@ class Reason(Enum):
     TURN_NOT_FOUND = auto()
     REPLY_RESTARTED = auto()
     SCHEMA_VIOLATED = auto()
+    MODEL_NOT_FOUND = auto()
+    ADAPTER_UNUSABLE = auto()
 
     @property
     def code(self) -> str:
@@ -63,6 +65,8 @@ _CODES = {
     Reason.TURN_NOT_FOUND: "NOT_FOUND",
     Reason.REPLY_RESTARTED: "ABORTED",
     Reason.SCHEMA_VIOLATED: "FAILED_PRECONDITION",
+    Reason.MODEL_NOT_FOUND: "NOT_FOUND",
+    Reason.ADAPTER_UNUSABLE: "FAILED_PRECONDITION",
 }
 _RETRY_SECONDS = {
     Reason.QUEUE_FULL: 1,

@@ -7,9 +7,11 @@ import tempfile
 from pathlib import Path
 
 from tests.bench import (
+    adapters,
     agents,
     chart,
     drafts,
+    embedding,
     families,
     fp8,
     gguf_speed,
@@ -40,6 +42,8 @@ FOR_THE_FIRST_MODEL = {
     "resuming": resuming,
     "growth": growth,
     "http": http_rate,
+    "adapters": adapters,
+    "embedding": embedding,
     "agents": agents,
     "release": release,
     "host-time": host_time,

@@ -12,7 +12,7 @@ from warmturn_server.cli import commands
     ("app", "line", "option"),
     [
         (commands.app, "serve --adapter a --adapter b", "--adapter"),
-        (commands.app, "serve --model=a --listen 127.0.0.1:0 --model b", "--model"),
+        (commands.app, "serve --revision=a --listen 127.0.0.1:0 --revision b", "--revision"),
         (commands.app, "serve --cuda-graphs --no-cuda-graphs", "--cuda-graphs"),
         (commands.app, "compile --output a --output b", "--output"),
         (commands.app, "models list --data-dir a --data-dir b", "--data-dir"),

@@ -211,18 +211,21 @@ def test_a_reply_cannot_steer_the_terminal():
     assert terminal.harmless("pay \u202e001\u2069 שלום") == r"pay \u202e001\u2069 שלום"
 
 
-def test_the_support_bot_example(server):
+@pytest.mark.integration
+def test_the_support_bot_example(serve):
+    encoders = "--model", "sentence-transformers/all-MiniLM-L6-v2", "--model", "cross-encoder/ms-marco-MiniLM-L6-v2"
+    server = serve(*encoders, model="ibm-granite/granite-4.0-350m")
     example = Path(__file__).parents[2] / "client/examples/support_bot.py"
     output = subprocess.check_output([sys.executable, example, server.address], text=True)
     expected = [
         r"Answer: .*\b3 days.*",
         r"Edited: (.*\b5 years.*)",
         r"Reloaded, user: How many years is the warranty on a frame\?",
-        r"Reloaded, assistant: \1",
-        r"Reloaded, user: Within how many days can I return a bicycle\?",
-        r"Reloaded, assistant: .*\b30 days.*",
+        r"Reloaded, assistant: \1 \('source', 'Warranty'\) \('vote', 'up'\)",
+        r"Reloaded, user: Within how many days can I get my money back\?",
+        r"Reloaded, assistant: .*\b30 days.* \('source', 'Returns'\)",
         r"Stopped: cancelled",
-        r"Chats: \['Write a very long story[^']*', 'How many years[^']*'\]",
+        r"Chats: \['Write a very long story[^']*', '[A-Z]\w+( \w+){1,2}'\]",
         r"Deleted: 2 and left \[\]\n",
     ]
     assert re.fullmatch("\n".join(expected), output, re.DOTALL), output

@@ -229,3 +229,5 @@ def test_the_choices_of_model_reach_the_server():
     given = arguments({"revision": "1234567", "ggufFile": "a: b.gguf", "adapter": "owner/name"})
     assert given - arguments({}) == {"--revision=1234567", "--gguf-file=a: b.gguf", "--adapter=owner/name"}
     assert arguments({"draftModel": "owner/small"}) - arguments({}) == {"--draft-model=owner/small"}
+    given = arguments({"models": {"embed": "owner/e"}, "adapters": {"a": "/models/a"}, "adapterDir": "/models/all"})
+    assert given - arguments({}) == {"--model=embed=owner/e", "--adapter=a=/models/a", "--adapter-dir=/models/all"}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 GPU_WHEEL = Path(__file__).parents[2] / "build/gpu-wheel"
 SOURCES = {"libcudart.so.13": "cudart.c", "libcuda.so.1": "driver.c"}
-RETURNS_A_HANDLE = {"cublasCreate_v2", "cublasLtCreate"}
+RETURNS_A_HANDLE = {"cublasCreate_v2", "cublasLtCreate", "cudnnCreate"}
 
 
 def build(wheel, folder):
@@ -29,6 +29,15 @@ def with_interpreter(stand_in):
     """Returns the environment in which the stand-in computes: see interpreter.py."""
     paths = [stand_in["PYTHONPATH"], Path(__file__).with_name("site"), Path(__file__).parents[2]]
     return stand_in | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TRITON_INTERPRET": "1"}
+
+
+def with_cudnn(stand_in, folder):
+    """Returns the environment with a cuDNN that gives only a handle, which an encoder's attention asks for."""
+    source = "".join(map(_no_op, ["cudnnCreate", "cudnnSetStream", "cudnnDestroy", "cudnnGetVersion"]))
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcudnn.so"], input=source, text=True, check=True
+    )
+    return stand_in | {"LD_LIBRARY_PATH": str(folder)}
 
 
 def stand_in_environment(folder):

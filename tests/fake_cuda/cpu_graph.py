@@ -19,6 +19,7 @@ from warmturn_server.runtime.cuda.kernels.launch import Launch, Pointer, Result,
 
 FLOAT = onnx.TensorProto.FLOAT
 SIXTEEN_BITS = {onnx.TensorProto.FLOAT16: np.float16, onnx.TensorProto.BFLOAT16: ml_dtypes.bfloat16}
+TESTS = {"Equal", "GreaterOrEqual"}
 MOVES_DATA = {"Cast", "Concat", "Gather", "Launch", "Reshape", "ScatterND", "Split", "Squeeze", "Unsqueeze", "Identity"}
 
 
@@ -32,6 +33,8 @@ def for_the_cpu(model):
         attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
         if node.op_type in MOVES_DATA:
             graph.adopt_node(node)
+            if node.op_type != "Launch":
+                types |= dict.fromkeys(node.output, attributes.get("to") or types.get(node.input[0], FLOAT))
         elif node.op_type == "PagedAttention":
             add_paged_attention(graph, node, attributes, model, tensors, SIXTEEN_BITS[types[node.input[3]]])
         else:
@@ -47,10 +50,10 @@ def for_the_cpu(model):
             add_in_fp32(graph, node, inputs, outputs, attributes, tensors)
             for wide, name in zip(outputs, node.output, strict=True):
                 if wide != name:
-                    is_test = node.op_type == "GreaterOrEqual"
+                    is_test = node.op_type in TESTS
                     like = [] if is_test else [node.input[node.op_type == "Where"]]
                     graph.node("Identity" if is_test else "CastLike", [wide, *like], [name])
-            if node.op_type == "GreaterOrEqual":
+            if node.op_type in TESTS:
                 types[node.output[0]] = onnx.TensorProto.BOOL
     return graph.model()
 

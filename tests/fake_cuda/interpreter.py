@@ -152,17 +152,14 @@ class Session:
         options, self._is_model = ort.SessionOptions(), "logit_rows" in {item.name for item in model.graph.input}
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self._is_model:
+        if any(tensor.external_data for tensor in model.graph.initializer):
             folder = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(folder, cuda_options.get_session_config_entry(folder))
             options.register_custom_ops_library(str(LIBRARY))
             model = cpu_graph.for_the_cpu(model)
         self._session = real_session(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        self.get_inputs, self.get_outputs, self.io_binding = (
-            self._session.get_inputs,
-            self._session.get_outputs,
-            Binding,
-        )
+        self.get_inputs, self.get_outputs = self._session.get_inputs, self._session.get_outputs
+        self.run, self.io_binding = self._session.run, Binding
         self._captures, self._graphs = captures, {}
 
     def get_providers(self):

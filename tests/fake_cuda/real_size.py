@@ -136,7 +136,7 @@ if __name__ == "__main__":
     model, data_dir, whose, *trace_path = sys.argv[1:]
     loader = ModelLoader(ModelOptions(ModelChoice(model), Path(data_dir), Device.CUDA, threads=1))
     options = EngineOptions(None, None, KvMemory(), whose == "own", True, None, None, 1024, 0, None, KernelWish(whose))
-    loaded = loader.load(options)
+    loaded = loader.load_weights(options).allocate(options.kv_memory)
     limits, at_the_start = replace(loaded.batch_limits, paces_prefill=False), list(counters)
     os.environ["FAKE_CUDA_TRACE"] = trace_path[0] if trace_path else os.devnull
     runtime.open_trace()

@@ -13,6 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import warmturn
 from tests.support.certificates import Authority
+from tests.support.encoders import write_bert
 from tests.support.metrics import http_get
 from tests.support.models import letters_only
 from tests.support.programs import eventually, free_port
@@ -50,6 +51,7 @@ def server(tiny_model, data_dir, tmp_path_factory):
     keys_file = tmp_path_factory.mktemp("keys") / "keys.toml"
     keys_file.write_text(KEYS_FILE)
     options = [
+        f"--model={write_bert(keys_file.with_name('ranker'), is_reranker=True)}",
         "--api-keys",
         keys_file,
         "--log-format",
@@ -79,7 +81,7 @@ def call(server, method, metadata, session_id="anns"):
     """A request that is valid for its owner, and about Ann's session or text wherever it can be."""
     values = {"session_id": session_id, "keep_message_count": 0, "request_id": "r", "text": SECRET, "texts": [SECRET]}
     values |= {"messages": [{"role": "ROLE_USER", "text": "Hi"}], "settings": {"max_tokens": 1}}
-    values |= {"labels": {"plan": SECRET}}
+    values |= {"labels": {"plan": SECRET}, "query": "Hi", "documents": ["Hi"]}
     if method.name.startswith("Chat"):
         values["messages"].insert(0, {"role": "ROLE_SYSTEM", "text": SECRET})
     names = set(method.input_type.fields_by_name) - ({"messages"} if method.name == "Tokenize" else set())

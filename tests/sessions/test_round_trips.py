@@ -12,7 +12,6 @@ from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import discard
-from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
 from warmturn_server.generation.settings import Settings
 from warmturn_server.sessions.services import open_sessions
@@ -31,20 +30,24 @@ def test_a_turn_takes_two_calls_and_a_delete_forgets_its_tokens(tiny_model, data
 
     async def scenario():
         chat_model = ChatModel(tiny_model, model.shape)
-        async with linked(Engine(runner_for(model), BatchLimits(), NUM_TOKENS), chat_model) as engine:
-            generator = Generator(chat_model, engine, Limits(max_stored_bytes_of=lambda _: 10**6))
-            async with open_sessions(generator, engine, store, 60, lambda *_: nullcontext()) as parts:
-                await parts.manager.create(key, Setup(), ())
-                store.reset_mock()
-                finishes = [await parts.turns.generate(key, request, name, "", discard) for name in "abc"]
-                assert [name for name, *_ in store.method_calls if name not in POLLS] == ["acquire", "commit"] * 3
-                assert finishes[0].prompt_token_count < finishes[1].prompt_token_count < finishes[2].prompt_token_count
-                await parts.turns.generate(
-                    key, replace(request, messages=(Message(Role.USER, "a" * 2000),)), "", "", discard
-                )
-                assert chat_model.token_cache.owners()
-                await parts.manager.delete(key, "")
-                await parts.sweeper.sweep()
-                assert not chat_model.token_cache.owners()
+        engine, limits = (
+            Engine(runner_for(model), BatchLimits(), NUM_TOKENS),
+            Limits(max_stored_bytes_of=lambda _: 10**6),
+        )
+        async with (
+            linked(engine, model, chat_model, limits) as models,
+            open_sessions(models, store, 60, lambda *_: nullcontext()) as parts,
+        ):
+            await parts.manager.create(key, Setup(), ())
+            store.reset_mock()
+            finishes = [await parts.turns.generate(key, request, name, "", discard) for name in "abc"]
+            assert [name for name, *_ in store.method_calls if name not in POLLS] == ["acquire", "commit"] * 3
+            assert finishes[0].prompt_token_count < finishes[1].prompt_token_count < finishes[2].prompt_token_count
+            long = replace(request, messages=(Message(Role.USER, "a" * 2000),))
+            await parts.turns.generate(key, long, "", "", discard)
+            assert chat_model.token_cache.owners()
+            await parts.manager.delete(key, "")
+            await parts.sweeper.sweep()
+            assert not chat_model.token_cache.owners()
 
     asyncio.run(scenario())

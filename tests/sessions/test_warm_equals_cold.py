@@ -22,7 +22,6 @@ from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.chat_model import ChatModel
-from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
 from warmturn_server.generation.settings import Settings
 from warmturn_server.kv_cache import transfers
@@ -245,10 +244,9 @@ class Actor:
         return [*ids, IM_START, *b"assistant\n"]
 
 
-async def play(history, chat_model, engine):
-    async def rounds(link):
-        generator = Generator(chat_model, link, Limits())
-        async with open_sessions(generator, link, SqliteStore(None), 60, lambda *_: nullcontext()) as parts:
+async def play(history, model, chat_model, engine):
+    async def rounds(models):
+        async with open_sessions(models, SqliteStore(None), 60, lambda *_: nullcontext()) as parts:
             actors = {}
             actors |= {name: Actor(parts, engine, SessionKey("tenant", name), actors) for name in "wxyz"}
             for actor in actors.values():
@@ -258,9 +256,9 @@ async def play(history, chat_model, engine):
             for actor in actors.values():
                 await parts.manager.delete(actor.key, "")
 
-    async with linked(engine, chat_model) as link:
-        playing = asyncio.create_task(rounds(link))
-        await asyncio.wait([playing, link.ended], timeout=60, return_when=asyncio.FIRST_COMPLETED)
+    async with linked(engine, model, chat_model, Limits()) as models:
+        playing = asyncio.create_task(rounds(models))
+        await asyncio.wait([playing, models.engines[0].ended], timeout=60, return_when=asyncio.FIRST_COMPLETED)
     playing.result()
 
 
@@ -333,7 +331,7 @@ def check_warm_equals_cold(model, folder, layout, share, kv_tokens):
             files = DiskTier(CacheFolder(Path(disk), 2 * pool_bytes, SnapshotFormat.of(runner)))
             tiers = Tiers(host := HostTier(int(host_share * pool_bytes), files), files)
             engine = WatchedEngine(runner, chat_model.num_token_ids, tiers, seen)
-            asyncio.run(play(history, chat_model, engine))
+            asyncio.run(play(history, model, chat_model, engine))
         assert (len(engine.caches.blocks.free_blocks), host.size, files.size) == (engine.num_blocks, 0, 0)
         for token_ids, logits in engine.logits:
             np.testing.assert_allclose(logits, cold_logits(token_ids)[: len(logits)], atol=1e-4)

@@ -49,8 +49,11 @@ def _run_converter(lines):
     write_metadata = TextModel.prepare_metadata
 
     def prepare_metadata(model, **options):
-        if Path(model.dir_model, "tokenizer.json").stat().st_size < 100_000:  # it knows only real models' tokenizers
+        tokenizer = Path(model.dir_model, "tokenizer.json").read_text()
+        if len(tokenizer) < 100_000:  # it knows only some real models' tokenizers
             model.set_vocab, model.get_vocab_base_pre = model._set_vocab_gpt2, lambda _: "gpt-2"
+        elif '"##s"' in tokenizer:
+            model.get_vocab_base_pre = lambda _: "bert-bge"
         write_metadata(model, **options)
 
     TextModel.prepare_metadata = prepare_metadata

@@ -12,7 +12,7 @@ HEAD = """# Options
 
 These are the options of `warmturn-server serve`. Each is also an environment variable: `--kv-memory` is
 `WARMTURN_KV_MEMORY`. Sizes take units such as `512MiB`, `2Gi` or `500MB`, and times `500ms`, `10s`, `1h30m` or `30d`.
-An option that is given two values is refused.
+Only `--model` and `--adapter` may be repeated, and their variables have one on each line.
 
 | Option | Meaning | Default |
 |---|---|---|

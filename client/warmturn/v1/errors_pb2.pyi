@@ -78,6 +78,12 @@ class _ErrorReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """FAILED_PRECONDITION. The finished reply, or a tool call in it, breaks a part of its schema that no grammar could
     enforce. Discard what was streamed. Metadata: the `field` that has the schema.
     """
+    ERROR_REASON_MODEL_NOT_FOUND: _ErrorReason.ValueType  # 23
+    """NOT_FOUND. The request or its session names a model that this server lacks, or that the tenant may not use.
+    Metadata: `models`, the names that it can use, with commas between.
+    """
+    ERROR_REASON_ADAPTER_UNUSABLE: _ErrorReason.ValueType  # 24
+    """FAILED_PRECONDITION. An adapter's files are damaged, or do not fit its model. Metadata: its name, as `model`."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """Why a call failed. A failed call changes nothing, unless it failed for a lost connection, a deadline or
@@ -144,4 +150,10 @@ ERROR_REASON_SCHEMA_VIOLATED: ErrorReason.ValueType  # 22
 """FAILED_PRECONDITION. The finished reply, or a tool call in it, breaks a part of its schema that no grammar could
 enforce. Discard what was streamed. Metadata: the `field` that has the schema.
 """
+ERROR_REASON_MODEL_NOT_FOUND: ErrorReason.ValueType  # 23
+"""NOT_FOUND. The request or its session names a model that this server lacks, or that the tenant may not use.
+Metadata: `models`, the names that it can use, with commas between.
+"""
+ERROR_REASON_ADAPTER_UNUSABLE: ErrorReason.ValueType  # 24
+"""FAILED_PRECONDITION. An adapter's files are damaged, or do not fit its model. Metadata: its name, as `model`."""
 Global___ErrorReason: typing_extensions.TypeAlias = ErrorReason

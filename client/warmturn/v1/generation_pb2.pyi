@@ -204,11 +204,28 @@ class Message(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ROLE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
     role: Global___Role.ValueType
     """Required."""
     text: builtins.str
@@ -221,6 +238,12 @@ class Message(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """`ROLE_ASSISTANT` only: the calls that the model made after `text`."""
 
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The caller's own notes, such as citations or feedback, which a session stores and the model never sees.
+        Up to 32: a key has 1 to 128 characters, and a value up to 16,384.
+        """
+
     def __init__(
         self,
         *,
@@ -229,8 +252,9 @@ class Message(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         reasoning: builtins.str = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reasoning", b"reasoning", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "reasoning", b"reasoning", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
 
@@ -723,6 +747,7 @@ class Finish(google.protobuf.message.Message):
     CUT_TOOL_CALL_FIELD_NUMBER: builtins.int
     STOP_STRING_FIELD_NUMBER: builtins.int
     OMITTED_RESULT_COUNT_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     reason: Global___FinishReason.ValueType
     """Why the reply ended."""
     seed: builtins.int
@@ -743,6 +768,8 @@ class Finish(google.protobuf.message.Message):
     """The one of `Settings.stop` that ended the reply, if any did."""
     omitted_result_count: builtins.int
     """How many of the last turn's tool results `CONTEXT_POLICY_DROP_OLDEST` left out of this prompt."""
+    model: builtins.str
+    """The name of the model that wrote the reply. Empty in the replay of one that an older release stored."""
     @property
     def usage(self) -> Global___Usage:
         """Token counts."""
@@ -775,8 +802,9 @@ class Finish(google.protobuf.message.Message):
         cut_tool_call: builtins.str = ...,
         stop_string: builtins.str = ...,
         omitted_result_count: builtins.int = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["timings", b"timings", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "cut_tool_call", b"cut_tool_call", "etag", b"etag", "omitted_message_count", b"omitted_message_count", "omitted_result_count", b"omitted_result_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "stop_string", b"stop_string", "timings", b"timings", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_miss", b"cache_miss", "cache_source", b"cache_source", "cut_tool_call", b"cut_tool_call", "etag", b"etag", "model", b"model", "omitted_message_count", b"omitted_message_count", "omitted_result_count", b"omitted_result_count", "reason", b"reason", "replayed", b"replayed", "seed", b"seed", "stop_string", b"stop_string", "timings", b"timings", "unenforced_keywords", b"unenforced_keywords", "usage", b"usage"]) -> None: ...
 
 Global___Finish: typing_extensions.TypeAlias = Finish

@@ -50,7 +50,25 @@ Global___Pooling: typing_extensions.TypeAlias = Pooling
 
 @typing.final
 class GetModelRequest(google.protobuf.message.Message):
-    """A server has one model, so there is nothing to choose."""
+    """Which model to describe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Its name. Empty is the default: the first that generates, or else the first."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+Global___GetModelRequest: typing_extensions.TypeAlias = GetModelRequest
+
+@typing.final
+class ListModelsRequest(google.protobuf.message.Message):
+    """There is nothing to choose."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -58,11 +76,31 @@ class GetModelRequest(google.protobuf.message.Message):
         self,
     ) -> None: ...
 
-Global___GetModelRequest: typing_extensions.TypeAlias = GetModelRequest
+Global___ListModelsRequest: typing_extensions.TypeAlias = ListModelsRequest
+
+@typing.final
+class ListModelsResponse(google.protobuf.message.Message):
+    """The result of `ListModels`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: builtins.int
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___GetModelResponse]:
+        """In the order of the server's command line."""
+
+    def __init__(
+        self,
+        *,
+        models: collections.abc.Iterable[Global___GetModelResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models"]) -> None: ...
+
+Global___ListModelsResponse: typing_extensions.TypeAlias = ListModelsResponse
 
 @typing.final
 class GetModelResponse(google.protobuf.message.Message):
-    """The model and how it is served."""
+    """A model and how it is served. An encoder has no KV cache and no settings."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -77,8 +115,13 @@ class GetModelResponse(google.protobuf.message.Message):
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     DEFAULT_SETTINGS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    BASE_MODEL_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """The Hub id, or the name of the model's folder. A compiled folder keeps its checkpoint's name."""
+    """As `--model NAME=SOURCE` gave it. Otherwise the Hub id, or the name of the model's folder. A compiled folder
+    keeps its checkpoint's name.
+    """
     context_length: builtins.int
     """The most tokens that a prompt and its reply can have together: the model's context, or the KV budget if less."""
     device: builtins.str
@@ -97,6 +140,12 @@ class GetModelResponse(google.protobuf.message.Message):
     """Token ids run from 0 to one less than this."""
     revision: builtins.str
     """The commit on the Hub that the model was downloaded at. Empty for a model that did not come from there."""
+    kind: builtins.str
+    """What it is for: "generation", "embedding" or "reranking"."""
+    dimensions: builtins.int
+    """The length of its vectors, or 0 if it gives none."""
+    base_model: builtins.str
+    """For an adapter, the name of its base model, whose figures these are."""
     @property
     def default_settings(self) -> warmturn.v1.generation_pb2.Settings:
         """What applies where neither session nor turn sets a value, from the model's generation_config.json."""
@@ -115,9 +164,12 @@ class GetModelResponse(google.protobuf.message.Message):
         vocab_size: builtins.int = ...,
         default_settings: warmturn.v1.generation_pb2.Settings | None = ...,
         revision: builtins.str = ...,
+        kind: builtins.str = ...,
+        dimensions: builtins.int = ...,
+        base_model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_settings", b"default_settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "fingerprint", b"fingerprint", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "revision", b"revision", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_model", b"base_model", "context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "dimensions", b"dimensions", "fingerprint", b"fingerprint", "kind", b"kind", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "revision", b"revision", "vocab_size", b"vocab_size"]) -> None: ...
 
 Global___GetModelResponse: typing_extensions.TypeAlias = GetModelResponse
 
@@ -130,6 +182,9 @@ class ChatRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """At least one, and the last not from the model. A system prompt is a first message with `ROLE_SYSTEM`."""
@@ -148,9 +203,10 @@ class ChatRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "settings", b"settings", "tools", b"tools"]) -> None: ...
 
 Global___ChatRequest: typing_extensions.TypeAlias = ChatRequest
 
@@ -209,6 +265,9 @@ class ChatOnceRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """At least one, and the last not from the model. A system prompt is a first message with `ROLE_SYSTEM`."""
@@ -227,9 +286,10 @@ class ChatOnceRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "settings", b"settings", "tools", b"tools"]) -> None: ...
 
 Global___ChatOnceRequest: typing_extensions.TypeAlias = ChatOnceRequest
 
@@ -281,8 +341,11 @@ class CompleteRequest(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Gets the tokenizer's own start token, if it has one. Text that spells a control token stays text."""
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Used as they are."""
@@ -297,9 +360,10 @@ class CompleteRequest(google.protobuf.message.Message):
         text: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         settings: warmturn.v1.generation_pb2.Settings | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["settings", b"settings", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "settings", b"settings", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
 
 Global___CompleteRequest: typing_extensions.TypeAlias = CompleteRequest
 
@@ -354,6 +418,7 @@ class ScoreRequest(google.protobuf.message.Message):
     INCLUDE_LOGITS_FIELD_NUMBER: builtins.int
     CONTEXT_FIELD_NUMBER: builtins.int
     CONTEXT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Gets the tokenizer's own start token, if it has one. Text that spells a control token stays text."""
     include_logits: builtins.bool
@@ -362,6 +427,8 @@ class ScoreRequest(google.protobuf.message.Message):
     """Text that comes first and is not scored, so it can come from the prefix cache. It is tokenized by itself, and takes
     the start token. Then every token of `text` or `token_ids` is scored, the first too.
     """
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Used as they are."""
@@ -378,8 +445,9 @@ class ScoreRequest(google.protobuf.message.Message):
         include_logits: builtins.bool = ...,
         context: builtins.str = ...,
         context_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context", b"context", "context_token_ids", b"context_token_ids", "include_logits", b"include_logits", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context", b"context", "context_token_ids", b"context_token_ids", "include_logits", b"include_logits", "model", b"model", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
 
 Global___ScoreRequest: typing_extensions.TypeAlias = ScoreRequest
 
@@ -441,13 +509,25 @@ class EmbedRequest(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     POOLING_FIELD_NUMBER: builtins.int
     NORMALIZE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    PROMPT_NAME_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
     pooling: Global___Pooling.ValueType
     """The default is the model's own."""
     normalize: builtins.bool
     """Scales each vector to length 1."""
+    model: builtins.str
+    """The model's name. Empty is the first embedding model, or without one the default."""
+    dimensions: builtins.int
+    """Keeps only the first so many values of each vector, before it is normalized. For models that were trained for it."""
+    prompt_name: builtins.str
+    """One of the prompts in the model's sentence-transformers files, such as "query". Empty takes their default."""
+    truncate: builtins.bool
+    """Cuts the end off a text that is too long, instead of refusing it."""
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Up to 2,048, each read as `ScoreRequest.text` is. A model that states its pooling adds its prompt and end token."""
+        """Up to 2,048. An embedding model adds its prompt and special tokens. Text that spells one of those stays text."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -460,8 +540,14 @@ class EmbedRequest(google.protobuf.message.Message):
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         pooling: Global___Pooling.ValueType = ...,
         normalize: builtins.bool = ...,
+        model: builtins.str = ...,
+        dimensions: builtins.int | None = ...,
+        prompt_name: builtins.str = ...,
+        truncate: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["normalize", b"normalize", "pooling", b"pooling", "texts", b"texts", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "dimensions", b"dimensions", "model", b"model", "normalize", b"normalize", "pooling", b"pooling", "prompt_name", b"prompt_name", "texts", b"texts", "token_ids", b"token_ids", "truncate", b"truncate"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
 
 Global___EmbedRequest: typing_extensions.TypeAlias = EmbedRequest
 
@@ -474,7 +560,7 @@ class Vector(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     @property
     def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """As many as the model is wide."""
+        """As many as the model is wide, or as `dimensions`."""
 
     def __init__(
         self,
@@ -514,6 +600,88 @@ class EmbedResponse(google.protobuf.message.Message):
 Global___EmbedResponse: typing_extensions.TypeAlias = EmbedResponse
 
 @typing.final
+class RerankRequest(google.protobuf.message.Message):
+    """A query, and the documents to score beside it. Each pair must fit the model's context."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TOP_N_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """A reranker's name. Empty is the first."""
+    query: builtins.str
+    """Required."""
+    top_n: builtins.int
+    """How many of the best to return. 0 is all."""
+    truncate: builtins.bool
+    """Cuts a pair that is too long, from the end of its longer text, instead of refusing it."""
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Up to 2,048."""
+
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        top_n: builtins.int = ...,
+        truncate: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["documents", b"documents", "model", b"model", "query", b"query", "top_n", b"top_n", "truncate", b"truncate"]) -> None: ...
+
+Global___RerankRequest: typing_extensions.TypeAlias = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    """The result of `Rerank`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    token_count: builtins.int
+    """Of all pairs."""
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___RerankResult]:
+        """Best first."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[Global___RerankResult] | None = ...,
+        token_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["results", b"results", "token_count", b"token_count"]) -> None: ...
+
+Global___RerankResponse: typing_extensions.TypeAlias = RerankResponse
+
+@typing.final
+class RerankResult(google.protobuf.message.Message):
+    """One document's score."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    RELEVANCE_SCORE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Its place in `documents`."""
+    relevance_score: builtins.float
+    """As sentence-transformers gives it: from 0 to 1, or a logit if the model's files say so."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        relevance_score: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "relevance_score", b"relevance_score"]) -> None: ...
+
+Global___RerankResult: typing_extensions.TypeAlias = RerankResult
+
+@typing.final
 class TokenizeRequest(google.protobuf.message.Message):
     """Give `text` or `messages`."""
 
@@ -525,6 +693,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TOOLS_FIELD_NUMBER: builtins.int
     TEMPLATE_OPTIONS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     text: builtins.str
     """By default, read as `Complete`, `Score` and `Embed` read it."""
     parse_control_tokens: builtins.bool
@@ -533,6 +702,8 @@ class TokenizeRequest(google.protobuf.message.Message):
     """For `text`: leaves out the tokenizer's own start token."""
     template_options: builtins.str
     """For `messages`: as in `Settings`."""
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
         """Gives the prompt that `Chat` would build."""
@@ -550,8 +721,9 @@ class TokenizeRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[warmturn.v1.generation_pb2.Message] | None = ...,
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         template_options: builtins.str = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages", "omit_start_token", b"omit_start_token", "parse_control_tokens", b"parse_control_tokens", "template_options", b"template_options", "text", b"text", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["messages", b"messages", "model", b"model", "omit_start_token", b"omit_start_token", "parse_control_tokens", b"parse_control_tokens", "template_options", b"template_options", "text", b"text", "tools", b"tools"]) -> None: ...
 
 Global___TokenizeRequest: typing_extensions.TypeAlias = TokenizeRequest
 
@@ -583,8 +755,11 @@ class DetokenizeRequest(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     INCLUDE_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     include_special_tokens: builtins.bool
     """Spells special tokens out, which otherwise have no text."""
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each from 0 to one less than `vocab_size`."""
@@ -594,8 +769,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         include_special_tokens: builtins.bool = ...,
+        model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["include_special_tokens", b"include_special_tokens", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_special_tokens", b"include_special_tokens", "model", b"model", "token_ids", b"token_ids"]) -> None: ...
 
 Global___DetokenizeRequest: typing_extensions.TypeAlias = DetokenizeRequest
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelServiceStub(object):
-    """The model that this server runs, for calls that need no session. They share the batch with sessions.
+    """The models that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     def __init__(self, channel):
@@ -39,6 +39,11 @@ class ModelServiceStub(object):
                 '/warmturn.v1.ModelService/GetModel',
                 request_serializer=warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/warmturn.v1.ModelService/ListModels',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
         self.Chat = channel.unary_stream(
                 '/warmturn.v1.ModelService/Chat',
@@ -65,6 +70,11 @@ class ModelServiceStub(object):
                 request_serializer=warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/warmturn.v1.ModelService/Rerank',
+                request_serializer=warmturn_dot_v1_dot_model__service__pb2.RerankRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_model__service__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/warmturn.v1.ModelService/Tokenize',
                 request_serializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeRequest.SerializeToString,
@@ -78,11 +88,18 @@ class ModelServiceStub(object):
 
 
 class ModelServiceServicer(object):
-    """The model that this server runs, for calls that need no session. They share the batch with sessions.
+    """The models that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     def GetModel(self, request, context):
-        """Describes the model and how it is served.
+        """Describes a model and how it is served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Describes every model that the caller may use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,7 +134,14 @@ class ModelServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
-        """Streams the model's final hidden states.
+        """Streams embeddings: an embedding model's, or the final hidden states of one that generates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query, with a cross-encoder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +169,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     request_deserializer=warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.SerializeToString,
             ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.ListModelsRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.ListModelsResponse.SerializeToString,
+            ),
             'Chat': grpc.unary_stream_rpc_method_handler(
                     servicer.Chat,
                     request_deserializer=warmturn_dot_v1_dot_model__service__pb2.ChatRequest.FromString,
@@ -170,6 +199,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     request_deserializer=warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.SerializeToString,
             ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=warmturn_dot_v1_dot_model__service__pb2.RerankRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_model__service__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=warmturn_dot_v1_dot_model__service__pb2.TokenizeRequest.FromString,
@@ -189,7 +223,7 @@ def add_ModelServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ModelService(object):
-    """The model that this server runs, for calls that need no session. They share the batch with sessions.
+    """The models that this server runs, for calls that need no session. They share the batch with sessions.
     """
 
     @staticmethod
@@ -209,6 +243,33 @@ class ModelService(object):
             '/warmturn.v1.ModelService/GetModel',
             warmturn_dot_v1_dot_model__service__pb2.GetModelRequest.SerializeToString,
             warmturn_dot_v1_dot_model__service__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.ModelService/ListModels',
+            warmturn_dot_v1_dot_model__service__pb2.ListModelsRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.ListModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -344,6 +405,33 @@ class ModelService(object):
             '/warmturn.v1.ModelService/Embed',
             warmturn_dot_v1_dot_model__service__pb2.EmbedRequest.SerializeToString,
             warmturn_dot_v1_dot_model__service__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.ModelService/Rerank',
+            warmturn_dot_v1_dot_model__service__pb2.RerankRequest.SerializeToString,
+            warmturn_dot_v1_dot_model__service__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,22 @@ _ModelServiceGetModelType = typing_extensions.TypeVar(
     ],
 )
 
+_ModelServiceListModelsType = typing_extensions.TypeVar(
+    '_ModelServiceListModelsType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ListModelsRequest,
+        warmturn.v1.model_service_pb2.ListModelsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ListModelsRequest,
+        warmturn.v1.model_service_pb2.ListModelsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ListModelsRequest,
+        warmturn.v1.model_service_pb2.ListModelsResponse,
+    ],
+)
+
 _ModelServiceChatType = typing_extensions.TypeVar(
     '_ModelServiceChatType',
     grpc.UnaryStreamMultiCallable[
@@ -121,6 +137,22 @@ _ModelServiceEmbedType = typing_extensions.TypeVar(
     ],
 )
 
+_ModelServiceRerankType = typing_extensions.TypeVar(
+    '_ModelServiceRerankType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.RerankRequest,
+        warmturn.v1.model_service_pb2.RerankResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.RerankRequest,
+        warmturn.v1.model_service_pb2.RerankResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.RerankRequest,
+        warmturn.v1.model_service_pb2.RerankResponse,
+    ],
+)
+
 _ModelServiceTokenizeType = typing_extensions.TypeVar(
     '_ModelServiceTokenizeType',
     grpc.UnaryUnaryMultiCallable[
@@ -153,14 +185,18 @@ _ModelServiceDetokenizeType = typing_extensions.TypeVar(
     ],
 )
 
-class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceChatType, _ModelServiceChatOnceType, _ModelServiceCompleteType, _ModelServiceScoreType, _ModelServiceEmbedType, _ModelServiceTokenizeType, _ModelServiceDetokenizeType]):
-    """The model that this server runs, for calls that need no session. They share the batch with sessions."""
+class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceListModelsType, _ModelServiceChatType, _ModelServiceChatOnceType, _ModelServiceCompleteType, _ModelServiceScoreType, _ModelServiceEmbedType, _ModelServiceRerankType, _ModelServiceTokenizeType, _ModelServiceDetokenizeType]):
+    """The models that this server runs, for calls that need no session. They share the batch with sessions."""
 
     @typing.overload
     def __init__(self: ModelServiceStub[
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.model_service_pb2.GetModelRequest,
             warmturn.v1.model_service_pb2.GetModelResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.ListModelsRequest,
+            warmturn.v1.model_service_pb2.ListModelsResponse,
         ],
         grpc.UnaryStreamMultiCallable[
             warmturn.v1.model_service_pb2.ChatRequest,
@@ -181,6 +217,10 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceCh
         grpc.UnaryStreamMultiCallable[
             warmturn.v1.model_service_pb2.EmbedRequest,
             warmturn.v1.model_service_pb2.EmbedResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.RerankRequest,
+            warmturn.v1.model_service_pb2.RerankResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.model_service_pb2.TokenizeRequest,
@@ -198,6 +238,10 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceCh
             warmturn.v1.model_service_pb2.GetModelRequest,
             warmturn.v1.model_service_pb2.GetModelResponse,
         ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.ListModelsRequest,
+            warmturn.v1.model_service_pb2.ListModelsResponse,
+        ],
         grpc.aio.UnaryStreamMultiCallable[
             warmturn.v1.model_service_pb2.ChatRequest,
             warmturn.v1.model_service_pb2.ChatResponse,
@@ -219,6 +263,10 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceCh
             warmturn.v1.model_service_pb2.EmbedResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.model_service_pb2.RerankRequest,
+            warmturn.v1.model_service_pb2.RerankResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.model_service_pb2.TokenizeRequest,
             warmturn.v1.model_service_pb2.TokenizeResponse,
         ],
@@ -229,7 +277,10 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceCh
     ], channel: grpc.aio.Channel) -> None: ...
 
     GetModel: _ModelServiceGetModelType
-    """Describes the model and how it is served."""
+    """Describes a model and how it is served."""
+
+    ListModels: _ModelServiceListModelsType
+    """Describes every model that the caller may use."""
 
     Chat: _ModelServiceChatType
     """Streams the reply to a whole conversation, with the events of `SessionService.Generate`."""
@@ -244,7 +295,10 @@ class ModelServiceStub(typing.Generic[_ModelServiceGetModelType, _ModelServiceCh
     """Streams the log-probability of each token of a text, and on request the logits."""
 
     Embed: _ModelServiceEmbedType
-    """Streams the model's final hidden states."""
+    """Streams embeddings: an embedding model's, or the final hidden states of one that generates."""
+
+    Rerank: _ModelServiceRerankType
+    """Orders documents by how well they answer a query, with a cross-encoder."""
 
     Tokenize: _ModelServiceTokenizeType
     """From a text or a conversation to token ids. The result may be longer than the context."""
@@ -256,6 +310,10 @@ ModelServiceAsyncStub: typing_extensions.TypeAlias = ModelServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.model_service_pb2.GetModelRequest,
         warmturn.v1.model_service_pb2.GetModelResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.ListModelsRequest,
+        warmturn.v1.model_service_pb2.ListModelsResponse,
     ],
     grpc.aio.UnaryStreamMultiCallable[
         warmturn.v1.model_service_pb2.ChatRequest,
@@ -278,6 +336,10 @@ ModelServiceAsyncStub: typing_extensions.TypeAlias = ModelServiceStub[
         warmturn.v1.model_service_pb2.EmbedResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.model_service_pb2.RerankRequest,
+        warmturn.v1.model_service_pb2.RerankResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.model_service_pb2.TokenizeRequest,
         warmturn.v1.model_service_pb2.TokenizeResponse,
     ],
@@ -288,7 +350,7 @@ ModelServiceAsyncStub: typing_extensions.TypeAlias = ModelServiceStub[
 ]
 
 class ModelServiceServicer(metaclass=abc.ABCMeta):
-    """The model that this server runs, for calls that need no session. They share the batch with sessions."""
+    """The models that this server runs, for calls that need no session. They share the batch with sessions."""
 
     @abc.abstractmethod
     def GetModel(
@@ -296,7 +358,15 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.model_service_pb2.GetModelRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.model_service_pb2.GetModelResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.GetModelResponse]]:
-        """Describes the model and how it is served."""
+        """Describes a model and how it is served."""
+
+    @abc.abstractmethod
+    def ListModels(
+        self,
+        request: warmturn.v1.model_service_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.model_service_pb2.ListModelsResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.ListModelsResponse]]:
+        """Describes every model that the caller may use."""
 
     @abc.abstractmethod
     def Chat(
@@ -336,7 +406,15 @@ class ModelServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.model_service_pb2.EmbedRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[warmturn.v1.model_service_pb2.EmbedResponse], collections.abc.AsyncIterator[warmturn.v1.model_service_pb2.EmbedResponse]]:
-        """Streams the model's final hidden states."""
+        """Streams embeddings: an embedding model's, or the final hidden states of one that generates."""
+
+    @abc.abstractmethod
+    def Rerank(
+        self,
+        request: warmturn.v1.model_service_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.model_service_pb2.RerankResponse, collections.abc.Awaitable[warmturn.v1.model_service_pb2.RerankResponse]]:
+        """Orders documents by how well they answer a query, with a cross-encoder."""
 
     @abc.abstractmethod
     def Tokenize(

@@ -84,6 +84,7 @@ class Session(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     PREVIEW_FIELD_NUMBER: builtins.int
     RUNNING_TURN_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique among the caller's sessions."""
     etag: builtins.str
@@ -98,6 +99,8 @@ class Session(google.protobuf.message.Message):
     """As in `CreateSessionRequest`. It never changes."""
     preview: builtins.str
     """The start of the first user message, for a list of chats. A session from an older release gets it with a turn."""
+    model: builtins.str
+    """The name of its model. Empty if it has none of its own, and the server no default."""
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Only the fields that were set on the session."""
@@ -108,7 +111,7 @@ class Session(google.protobuf.message.Message):
 
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """The time of the last change."""
+        """The time of the last change, other than of labels or metadata."""
 
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
@@ -148,9 +151,10 @@ class Session(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         preview: builtins.str = ...,
         running_turn: Global___RunningTurn | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "running_turn", b"running_turn", "settings", b"settings", "ttl", b"ttl", "update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "message_count", b"message_count", "preview", b"preview", "raw", b"raw", "routing_key", b"routing_key", "running_turn", b"running_turn", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_time", b"update_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "etag", b"etag", "expire_time", b"expire_time", "id", b"id", "labels", b"labels", "message_count", b"message_count", "model", b"model", "preview", b"preview", "raw", b"raw", "routing_key", b"routing_key", "running_turn", b"running_turn", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_time", b"update_time"]) -> None: ...
 
 Global___Session: typing_extensions.TypeAlias = Session
 
@@ -216,6 +220,7 @@ class CreateSessionRequest(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     TTL_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Up to 128 ASCII letters, digits and `-_.:@`, not starting with a dot. Empty lets the server choose."""
     system_prompt: builtins.str
@@ -224,6 +229,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
     """Uses no chat template: the system prompt and the messages' texts are joined with nothing between
     them, after the tokenizer's own start token if it has one, and the model continues that text.
     For base models such as GPT-2. As everywhere, text that spells a control token stays text.
+    """
+    model: builtins.str
+    """The name of a model that generates, or of an adapter. Empty is the default. On a server whose only such model was
+    given no name, the session then follows whatever model the server has.
     """
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
@@ -260,9 +269,10 @@ class CreateSessionRequest(google.protobuf.message.Message):
         tools: collections.abc.Iterable[warmturn.v1.generation_pb2.Tool] | None = ...,
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings", "ttl", b"ttl"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["labels", b"labels", "messages", b"messages", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "messages", b"messages", "model", b"model", "raw", b"raw", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl"]) -> None: ...
 
 Global___CreateSessionRequest: typing_extensions.TypeAlias = CreateSessionRequest
 
@@ -295,6 +305,22 @@ class GenerateRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ReplyMetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SESSION_ID_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     MESSAGES_FIELD_NUMBER: builtins.int
@@ -306,6 +332,7 @@ class GenerateRequest(google.protobuf.message.Message):
     KEEP_MESSAGE_COUNT_FIELD_NUMBER: builtins.int
     CONTINUE_REPLY_FIELD_NUMBER: builtins.int
     DETACH_FIELD_NUMBER: builtins.int
+    REPLY_METADATA_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     prompt: builtins.str
@@ -345,6 +372,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Tool]:
         """If not empty, replace the session's for this turn. Templates put tools first, so a change costs the cache."""
 
+    @property
+    def reply_metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Becomes the reply's `Message.metadata`."""
+
     def __init__(
         self,
         *,
@@ -359,9 +390,10 @@ class GenerateRequest(google.protobuf.message.Message):
         keep_message_count: builtins.int | None = ...,
         continue_reply: builtins.bool = ...,
         detach: builtins.bool = ...,
+        reply_metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "keep_message_count", b"keep_message_count", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "context", b"context", "continue_reply", b"continue_reply", "detach", b"detach", "etag", b"etag", "keep_message_count", b"keep_message_count", "messages", b"messages", "prompt", b"prompt", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_keep_message_count", b"_keep_message_count", "context", b"context", "continue_reply", b"continue_reply", "detach", b"detach", "etag", b"etag", "keep_message_count", b"keep_message_count", "messages", b"messages", "prompt", b"prompt", "reply_metadata", b"reply_metadata", "request_id", b"request_id", "session_id", b"session_id", "settings", b"settings", "tools", b"tools"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_keep_message_count", b"_keep_message_count"]) -> typing.Literal["keep_message_count"] | None: ...
 
 Global___GenerateRequest: typing_extensions.TypeAlias = GenerateRequest
@@ -548,6 +580,7 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     TTL_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     KEEP_HISTORY_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     session_id: builtins.str
     """Required."""
     system_prompt: builtins.str
@@ -558,14 +591,16 @@ class UpdateSessionRequest(google.protobuf.message.Message):
     """If not empty, must equal `Session.etag`."""
     keep_history: builtins.bool
     """Changes `system_prompt` in place. The history is computed again behind it."""
+    model: builtins.str
+    """Moves the session to another model, with its transcript. The call returns once that has computed it."""
     @property
     def settings(self) -> warmturn.v1.generation_pb2.Settings:
         """Changing settings keeps the history and its cache."""
 
     @property
     def update_mask(self) -> google.protobuf.field_mask_pb2.FieldMask:
-        """The fields to replace: `system_prompt`, `tools`, `ttl`, `labels`, `settings`, single ones such as `settings.top_k`
-        and `labels.title`, or `*`, which takes in `ttl` and `labels` only if they are set.
+        """The fields to replace: `system_prompt`, `tools`, `ttl`, `labels`, `model`, `settings`, single ones such as
+        `settings.top_k` and `labels.title`, or `*`, which takes in `ttl`, `labels` and `model` only if they are set.
         A field that is named here and unset above is removed. Empty means the fields that are set above.
         """
 
@@ -593,9 +628,10 @@ class UpdateSessionRequest(google.protobuf.message.Message):
         ttl: google.protobuf.duration_pb2.Duration | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         keep_history: builtins.bool = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "settings", b"settings", "system_prompt", b"system_prompt", "ttl", b"ttl", "update_mask", b"update_mask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "keep_history", b"keep_history", "labels", b"labels", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_mask", b"update_mask"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_system_prompt", b"_system_prompt", "etag", b"etag", "keep_history", b"keep_history", "labels", b"labels", "model", b"model", "session_id", b"session_id", "settings", b"settings", "system_prompt", b"system_prompt", "tools", b"tools", "ttl", b"ttl", "update_mask", b"update_mask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_system_prompt", b"_system_prompt"]) -> typing.Literal["system_prompt"] | None: ...
 
 Global___UpdateSessionRequest: typing_extensions.TypeAlias = UpdateSessionRequest
@@ -620,6 +656,87 @@ class UpdateSessionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["session", b"session"]) -> None: ...
 
 Global___UpdateSessionResponse: typing_extensions.TypeAlias = UpdateSessionResponse
+
+@typing.final
+class UpdateMessageRequest(google.protobuf.message.Message):
+    """Which message's metadata to change, and how."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class MetadataEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SESSION_ID_FIELD_NUMBER: builtins.int
+    MESSAGE_ID_FIELD_NUMBER: builtins.int
+    METADATA_FIELD_NUMBER: builtins.int
+    REMOVED_KEYS_FIELD_NUMBER: builtins.int
+    ETAG_FIELD_NUMBER: builtins.int
+    session_id: builtins.str
+    """Required."""
+    message_id: builtins.str
+    """Required: its `MessageInfo.id`."""
+    etag: builtins.str
+    """If not empty, must equal `Session.etag`."""
+    @property
+    def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Entries to set. The message keeps its others."""
+
+    @property
+    def removed_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The keys of entries to remove."""
+
+    def __init__(
+        self,
+        *,
+        session_id: builtins.str = ...,
+        message_id: builtins.str = ...,
+        metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        removed_keys: collections.abc.Iterable[builtins.str] | None = ...,
+        etag: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["etag", b"etag", "message_id", b"message_id", "metadata", b"metadata", "removed_keys", b"removed_keys", "session_id", b"session_id"]) -> None: ...
+
+Global___UpdateMessageRequest: typing_extensions.TypeAlias = UpdateMessageRequest
+
+@typing.final
+class UpdateMessageResponse(google.protobuf.message.Message):
+    """The result of `UpdateMessage`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    @property
+    def session(self) -> Global___Session:
+        """The session afterwards."""
+
+    @property
+    def message(self) -> warmturn.v1.generation_pb2.Message:
+        """The message afterwards."""
+
+    def __init__(
+        self,
+        *,
+        session: Global___Session | None = ...,
+        message: warmturn.v1.generation_pb2.Message | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["message", b"message", "session", b"session"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "session", b"session"]) -> None: ...
+
+Global___UpdateMessageResponse: typing_extensions.TypeAlias = UpdateMessageResponse
 
 @typing.final
 class AppendMessagesRequest(google.protobuf.message.Message):

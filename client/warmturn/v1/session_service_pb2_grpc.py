@@ -69,6 +69,11 @@ class SessionServiceStub(object):
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.UpdateSessionRequest.SerializeToString,
                 response_deserializer=warmturn_dot_v1_dot_session__service__pb2.UpdateSessionResponse.FromString,
                 _registered_method=True)
+        self.UpdateMessage = channel.unary_unary(
+                '/warmturn.v1.SessionService/UpdateMessage',
+                request_serializer=warmturn_dot_v1_dot_session__service__pb2.UpdateMessageRequest.SerializeToString,
+                response_deserializer=warmturn_dot_v1_dot_session__service__pb2.UpdateMessageResponse.FromString,
+                _registered_method=True)
         self.AppendMessages = channel.unary_unary(
                 '/warmturn.v1.SessionService/AppendMessages',
                 request_serializer=warmturn_dot_v1_dot_session__service__pb2.AppendMessagesRequest.SerializeToString,
@@ -184,7 +189,15 @@ class SessionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateSession(self, request, context):
-        """Changes the settings, the tools, the labels, the ttl or the system prompt.
+        """Changes the settings, the tools, the labels, the ttl, the model or the system prompt. A change of labels alone is
+        allowed while the session is busy, and leaves its `update_time` and `expire_time` as they are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateMessage(self, request, context):
+        """Changes a stored message's metadata, also while the session is busy. Its `update_time` stays.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -302,6 +315,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.UpdateSession,
                     request_deserializer=warmturn_dot_v1_dot_session__service__pb2.UpdateSessionRequest.FromString,
                     response_serializer=warmturn_dot_v1_dot_session__service__pb2.UpdateSessionResponse.SerializeToString,
+            ),
+            'UpdateMessage': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateMessage,
+                    request_deserializer=warmturn_dot_v1_dot_session__service__pb2.UpdateMessageRequest.FromString,
+                    response_serializer=warmturn_dot_v1_dot_session__service__pb2.UpdateMessageResponse.SerializeToString,
             ),
             'AppendMessages': grpc.unary_unary_rpc_method_handler(
                     servicer.AppendMessages,
@@ -526,6 +544,33 @@ class SessionService(object):
             '/warmturn.v1.SessionService/UpdateSession',
             warmturn_dot_v1_dot_session__service__pb2.UpdateSessionRequest.SerializeToString,
             warmturn_dot_v1_dot_session__service__pb2.UpdateSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateMessage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmturn.v1.SessionService/UpdateMessage',
+            warmturn_dot_v1_dot_session__service__pb2.UpdateMessageRequest.SerializeToString,
+            warmturn_dot_v1_dot_session__service__pb2.UpdateMessageResponse.FromString,
             options,
             channel_credentials,
             insecure,

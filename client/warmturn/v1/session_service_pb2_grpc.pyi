@@ -121,6 +121,22 @@ _SessionServiceUpdateSessionType = typing_extensions.TypeVar(
     ],
 )
 
+_SessionServiceUpdateMessageType = typing_extensions.TypeVar(
+    '_SessionServiceUpdateMessageType',
+    grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.UpdateMessageRequest,
+        warmturn.v1.session_service_pb2.UpdateMessageResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.UpdateMessageRequest,
+        warmturn.v1.session_service_pb2.UpdateMessageResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.UpdateMessageRequest,
+        warmturn.v1.session_service_pb2.UpdateMessageResponse,
+    ],
+)
+
 _SessionServiceAppendMessagesType = typing_extensions.TypeVar(
     '_SessionServiceAppendMessagesType',
     grpc.UnaryUnaryMultiCallable[
@@ -297,7 +313,7 @@ _SessionServiceImportSessionType = typing_extensions.TypeVar(
     ],
 )
 
-class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceWatchTurnType, _SessionServiceWarmSessionType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType, _SessionServiceDeleteSessionsType, _SessionServiceCancelTurnType, _SessionServiceForkSessionType, _SessionServiceRewindSessionType, _SessionServiceExportSessionType, _SessionServiceImportSessionType]):
+class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _SessionServiceGenerateType, _SessionServiceWatchTurnType, _SessionServiceWarmSessionType, _SessionServiceClearSessionType, _SessionServiceUpdateSessionType, _SessionServiceUpdateMessageType, _SessionServiceAppendMessagesType, _SessionServiceListMessagesType, _SessionServiceGetSessionType, _SessionServiceListSessionsType, _SessionServiceDeleteSessionType, _SessionServiceDeleteSessionsType, _SessionServiceCancelTurnType, _SessionServiceForkSessionType, _SessionServiceRewindSessionType, _SessionServiceExportSessionType, _SessionServiceImportSessionType]):
     """Conversations that the server remembers. A client sends only what is new.
 
     One call at a time may change a session; a second gets ABORTED. Reads are always allowed, and see
@@ -330,6 +346,10 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.UpdateSessionRequest,
             warmturn.v1.session_service_pb2.UpdateSessionResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.UpdateMessageRequest,
+            warmturn.v1.session_service_pb2.UpdateMessageResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.AppendMessagesRequest,
@@ -402,6 +422,10 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
         grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.UpdateSessionRequest,
             warmturn.v1.session_service_pb2.UpdateSessionResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            warmturn.v1.session_service_pb2.UpdateMessageRequest,
+            warmturn.v1.session_service_pb2.UpdateMessageResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
             warmturn.v1.session_service_pb2.AppendMessagesRequest,
@@ -482,7 +506,12 @@ class SessionServiceStub(typing.Generic[_SessionServiceCreateSessionType, _Sessi
     """Forgets the messages. The settings stay, and so do the system prompt and its cache unless asked."""
 
     UpdateSession: _SessionServiceUpdateSessionType
-    """Changes the settings, the tools, the labels, the ttl or the system prompt."""
+    """Changes the settings, the tools, the labels, the ttl, the model or the system prompt. A change of labels alone is
+    allowed while the session is busy, and leaves its `update_time` and `expire_time` as they are.
+    """
+
+    UpdateMessage: _SessionServiceUpdateMessageType
+    """Changes a stored message's metadata, also while the session is busy. Its `update_time` stays."""
 
     AppendMessages: _SessionServiceAppendMessagesType
     """Adds messages without generating, and returns once they are in the KV cache."""
@@ -547,6 +576,10 @@ SessionServiceAsyncStub: typing_extensions.TypeAlias = SessionServiceStub[
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.session_service_pb2.UpdateSessionRequest,
         warmturn.v1.session_service_pb2.UpdateSessionResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        warmturn.v1.session_service_pb2.UpdateMessageRequest,
+        warmturn.v1.session_service_pb2.UpdateMessageResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         warmturn.v1.session_service_pb2.AppendMessagesRequest,
@@ -665,7 +698,17 @@ class SessionServiceServicer(metaclass=abc.ABCMeta):
         request: warmturn.v1.session_service_pb2.UpdateSessionRequest,
         context: _ServicerContext,
     ) -> typing.Union[warmturn.v1.session_service_pb2.UpdateSessionResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.UpdateSessionResponse]]:
-        """Changes the settings, the tools, the labels, the ttl or the system prompt."""
+        """Changes the settings, the tools, the labels, the ttl, the model or the system prompt. A change of labels alone is
+        allowed while the session is busy, and leaves its `update_time` and `expire_time` as they are.
+        """
+
+    @abc.abstractmethod
+    def UpdateMessage(
+        self,
+        request: warmturn.v1.session_service_pb2.UpdateMessageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[warmturn.v1.session_service_pb2.UpdateMessageResponse, collections.abc.Awaitable[warmturn.v1.session_service_pb2.UpdateMessageResponse]]:
+        """Changes a stored message's metadata, also while the session is busy. Its `update_time` stays."""
 
     @abc.abstractmethod
     def AppendMessages(

@@ -12,13 +12,18 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# A Hub id, or a folder under /models.
+# A Hub id, or a folder under /models. It may start with NAME=.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 # A branch, tag or commit on the Hub. Give a commit, so that all replicas run the same weights whenever they start.
 revision: ""
 # Which of the model's GGUF files to run, and a LoRA adapter to merge.
 ggufFile: ""
 adapter: ""
+# More models, and adapters that requests choose among: each name has a Hub id, or a folder under /models.
+models: {}
+adapters: {}
+# A folder of adapters under /models, which may change while the server runs.
+adapterDir: ""
 # A small model of the same vocabulary, for speculation.
 draftModel: ""
 # For a gated model: the token, or a Secret that has it as `token`.

@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ import typer
 from warmturn._command import new_app
 from warmturn_server.cli import check_gpu, migrate, models
 from warmturn_server.cli.options import (
+    DEFAULT_MODEL,
     AdapterOption,
     ChatTemplateOption,
     DataDirOption,
@@ -27,12 +29,14 @@ from warmturn_server.cli.options import (
     ThreadsOption,
     data_dir_or_default,
     model_choice,
+    named_sources,
     option,
     parse_kv_memory,
     parse_message_size,
     parse_wait,
     path_option,
     size_option,
+    sources_option,
     time_option,
 )
 from warmturn_server.engine.scheduler import BatchLimits
@@ -48,19 +52,20 @@ from warmturn_server.generation.model_defaults import read_overrides
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
 from warmturn_server.models.files import user_path
+from warmturn_server.models.sources import ModelChoice
 from warmturn_server.sessions.store.opening import open_store
 from warmturn_server.startup.device_check import FULL_LENGTHS
 from warmturn_server.startup.engine_process import EngineSetup, fork_engine
 from warmturn_server.startup.kernel_choice import KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory, TierOptions
-from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions
+from warmturn_server.startup.loading import EngineOptions, ModelLoader, ModelOptions, compile_into
 from warmturn_server.telemetry.logs import LogFormat, start_logging
 
 log = logging.getLogger(__name__)
 
 _LENGTHS = ",".join(map(str, FULL_LENGTHS))
 
-app = new_app("Serves a language model as stateful chat sessions over gRPC.")
+app = new_app("Serves language models as stateful chat sessions over gRPC.")
 app.add_typer(models.app, name="models")
 app.command("check-gpu")(check_gpu.check_gpu)
 app.command()(migrate.migrate)
@@ -84,10 +89,25 @@ def start(
 
 @app.command()
 def serve(
-    model: ModelOption = None,
+    model: Annotated[
+        list[str] | None,
+        sources_option(
+            "model",
+            f"A Hub id, a folder or a GGUF file. Repeat it for more. Default: the adapter's base, or {DEFAULT_MODEL}.",
+        ),
+    ] = None,
     gguf_file: GgufFileOption = None,
     revision: RevisionOption = None,
-    adapter: AdapterOption = None,
+    adapter: Annotated[
+        list[str] | None,
+        sources_option("adapter", "A PEFT LoRA adapter. Requests choose among named ones; an unnamed one is merged."),
+    ] = None,
+    adapter_dir: Annotated[
+        Path | None, path_option("adapter-dir", "A folder of adapters, which may change while the server runs.", "DIR")
+    ] = None,
+    adapter_ranks: Annotated[
+        int, option("adapter-ranks", "The sum of the ranks of the adapters that are in memory.", min=1, max=65_536)
+    ] = 256,
     onnx_file: OnnxFileOption = None,
     chat_template: ChatTemplateOption = None,
     max_context: Annotated[
@@ -272,11 +292,22 @@ def serve(
         max_bytes_in_flight=max_bytes_in_flight,
         max_sessions_of=lambda name: limiter.tenant(name).max_sessions,
         max_stored_bytes_of=lambda name: limiter.tenant(name).max_stored_bytes,
+        models_of=lambda name: limiter.tenant(name).models,
     )
-    choice = model_choice(model, onnx_file, gguf_file, revision, adapter)
+    sources, adapters = named_sources(model, "WARMTURN_MODEL"), named_sources(adapter, "WARMTURN_ADAPTER")
+    if len(by_name := dict(adapters)) < len(adapters):
+        raise typer.BadParameter("--adapter is given more than once with one name, or with none")
+    merged = by_name.pop("", None)
+    if (by_name or adapter_dir) and not (sources or merged):
+        raise typer.BadParameter("named adapters need --model, for their base")
+    (name, source), others = sources[0] if sources else ("", None), sources[1:]
+    choice = model_choice(source, onnx_file, gguf_file, revision, merged)
     defaults = read_overrides(default_sampling) if default_sampling else None
+    first = ModelOptions(
+        choice, data_dir, device.chosen, precision, threads, chat_template, max_context, defaults, name
+    )
     setup = EngineSetup(
-        ModelOptions(choice, data_dir, device.chosen, precision, threads, chat_template, max_context, defaults),
+        [first, *(replace(first, choice=ModelChoice(source), name=name) for name, source in others)],
         EngineOptions(
             layout=kv_cache,
             kv_type=kv_dtype,
@@ -288,9 +319,12 @@ def serve(
             max_queue=max_queue,
             max_draft=speculate,
             kernels=kernels,
+            adapter_ranks=adapter_ranks if by_name or adapter_dir else 0,
             draft=model_choice(draft_model, None, draft_gguf_file, draft_revision, None) if draft_model else None,
         ),
         TierOptions(kv_host_memory, kv_disk, kv_dir or data_dir / "kv", kv_disk_sessionless, kv_shared, kv_shared_size),
+        by_name,
+        adapter_dir,
     )
     options = server.ServerOptions(
         address=address,
@@ -306,7 +340,7 @@ def serve(
         shares_prefixes=not no_prefix_sharing,
     )
     with (
-        fork_engine() as process,
+        fork_engine(len(setup.models)) as process,
         health_port(health_listen, (operations := Operations(stuck_after, otlp_endpoint)).health),
         operations.metrics_port(metrics_listen),
         closing(
@@ -344,9 +378,8 @@ def compile_model(
     output.check_usable(folder)
     choice = model_choice(model, None, gguf_file, revision, adapter)
     options = ModelOptions(choice, data_dir_or_default(data_dir), device.chosen, precision, chat_template=chat_template)
-    loader = ModelLoader(options, runs_here=False)
-    size = loader.compile_into(folder)
-    typer.echo(f"Wrote {size / 1e6:,.1f} MB, in {loader.target.precision} for {loader.target.device}. To serve it:")
+    target, size = compile_into(options, folder)
+    typer.echo(f"Wrote {size / 1e6:,.1f} MB, in {target.precision} for {target.device}. To serve it:")
     typer.echo(f"warmturn-server serve --model {shlex.quote(str(folder))}")
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from warmturn_server.startup.kv_budgets import KvMemory
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+_NAMED = re.compile(r"(\w[\w.:@/-]{0,127})=(.+)", re.ASCII)
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _DURATION_PART = r"(\d{1,12}(?:\.\d+)?) *(ms|s|m|h|d|) *"
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -111,6 +112,18 @@ def model_choice(
     if model is None:
         model, adapter = adapter or DEFAULT_MODEL, None
     return ModelChoice(model, onnx_file, gguf_file, revision or None, adapter)
+
+
+def named_sources(given: Sequence[str] | None, variable: str) -> list[tuple[str, str]]:
+    """Returns the name and the source in each `NAME=SOURCE`, or in each line of a variable. A name may be empty."""
+    texts = given or filter(None, os.environ.get(variable, "").splitlines())
+    found = ((text, None if os.path.exists(text) else _NAMED.fullmatch(text)) for text in texts)  # noqa: PTH110
+    return list(dict.fromkeys((named[1], named[2]) if named else ("", text) for text, named in found))
+
+
+def sources_option(name: str, help_text: str) -> Any:
+    """Declares an option that may be repeated. Click would cut its variable at spaces, so `named_sources` reads it."""
+    return typer.Option(f"--{name}", help=help_text, metavar="[NAME=]SOURCE")
 
 
 ModelOption = Annotated[

@@ -5,10 +5,12 @@ import queue
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from warmturn_server.engine.device_turns import DeviceTurns
 from warmturn_server.engine.pacing import Contest
 from warmturn_server.engine.request import EngineParts, GenerationRequest, Request, UnsampledError
 from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler, check_fits
@@ -129,18 +131,19 @@ class Engine:
         """Makes `run` return after the current step."""
         self._inbox.put(partial(setattr, self, "_stopping", True))
 
-    def run(self, wake_callers: Callable[[], None]) -> None:
+    def run(self, wake_callers: Callable[[], None], turns: DeviceTurns | None = None) -> None:
         """Steps until stopped, sleeping while there is nothing to do. Saves the caches to disk at the end.
 
         `wake_callers` tells the event loop about new tokens. It is called as this thread is about to wait for the
-        model, so that sending them competes with nothing for the GIL.
+        model, so that sending them competes with nothing for the GIL. `turns` are those of a device that is shared.
         """
         self._wake_callers = wake_callers
         while not self._stopping:
-            self.stats.busy_since = started_at = time.monotonic()
-            run_seconds, is_busy = self._run_seconds, self.step()
-            self.stats.add_step(time.monotonic() - started_at, self._run_seconds - run_seconds)
-            if not (self.scheduler.running and self._last_step):  # no wait for the model may come soon
+            with turns.hold(self) if turns else nullcontext():
+                self.stats.busy_since = started_at = time.monotonic()
+                run_seconds, is_busy = self._run_seconds, self.step()
+                self.stats.add_step(time.monotonic() - started_at, self._run_seconds - run_seconds)
+            if turns or not (self.scheduler.running and self._last_step):  # no wait for the model may come soon
                 wake_callers()
             if not is_busy and not self._stopping:
                 self._inbox.get()()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from warmturn_server.engine.device_turns import DeviceTurns
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.request import Request
 from warmturn_server.errors import RequestError
@@ -27,11 +28,14 @@ _COMMIT_SECONDS = 1
 class EngineThread:
     """Starts the engine, and offers those of its methods and facts that are safe to use from the event loop."""
 
-    def __init__(self, engine: Engine, thread: ThreadPoolExecutor | None = None) -> None:
+    def __init__(
+        self, engine: Engine, thread: ThreadPoolExecutor | None = None, turns: DeviceTurns | None = None
+    ) -> None:
         """Call it on the running event loop. `thread` is for a runner that must stay on the one that warmed it up."""
         self._engine = engine
         self.finish, self.trim, self.stop = engine.finish, engine.trim, engine.stop
         self.pause, self.resume, self.commit = engine.pause, engine.resume, engine.commit
+        self.call = engine.call
         self.capacity, self.limits, self.tiers = engine.capacity, engine.limits, engine.tiers
         self.output_widths, self.snapshot_format = engine.output_widths, engine.snapshot_format
         self._loop = asyncio.get_running_loop()
@@ -41,7 +45,8 @@ class EngineThread:
         self._wakeup_read, self._wakeup_write = os.pipe()
         os.set_blocking(self._wakeup_write, False)  # a full pipe will wake the loop anyway
         self._loop.add_reader(self._wakeup_read, self._run_callbacks)
-        self.ended = self._loop.run_in_executor(thread or ThreadPoolExecutor(1, "engine"), engine.run, self._wake_loop)
+        thread = thread or ThreadPoolExecutor(1, "engine")
+        self.ended = self._loop.run_in_executor(thread, engine.run, self._wake_loop, turns)
         self.ended.add_done_callback(self._close_pipe)
 
     async def run(self, request: Request) -> None:

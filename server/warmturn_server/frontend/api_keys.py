@@ -25,9 +25,10 @@ class Tenant:
     max_concurrent_requests: int | None = None
     tokens_per_minute: int | None = None
     max_stored_bytes: int | None = None
+    models: frozenset[str] | None = None  # the names that it may use
 
 
-_QUOTAS = [field.name for field in fields(Tenant)][1:]
+_QUOTAS = [field.name for field in fields(Tenant)][1:-1]
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,22 @@ def parse_keys(path: Path, content: bytes) -> Keys:
 def _read_tenant(where: str, name: str, table: Any) -> Tenant:
     if not _TENANT_NAME.fullmatch(name):
         raise StartupError(f"{where}: its name must be up to 63 ASCII letters, digits and _.-")
-    if not isinstance(table, dict) or not isinstance(table.get("keys"), list) or table.keys() - {"keys", *_QUOTAS}:
-        raise StartupError(f"{where}: it must have a list `keys`, and may have only {', '.join(_QUOTAS)} besides")
+    if (
+        not isinstance(table, dict)
+        or not isinstance(table.get("keys"), list)
+        or table.keys() - {"keys", "models", *_QUOTAS}
+    ):
+        raise StartupError(
+            f"{where}: it must have a list `keys`, and may have only models, {', '.join(_QUOTAS)} besides"
+        )
     quotas = {quota: table[quota] for quota in _QUOTAS if quota in table}
     for quota, value in quotas.items():
         if type(value) is not int or not 1 <= value <= 10**15:
             raise StartupError(f"{where}: {quota} must be a whole number from 1 up; leave it out for no limit")
-    return Tenant(name, **quotas)
+    models = table.get("models", [])
+    if not isinstance(models, list) or not all(isinstance(model, str) for model in models):
+        raise StartupError(f"{where}: models must be a list of names; leave it out to allow all")
+    return Tenant(name, **quotas, models=frozenset(models) if "models" in table else None)
 
 
 def _digest(key: str) -> bytes:

@@ -5,11 +5,12 @@ from functools import partial
 
 from warmturn_server.frontend.call_scope import CallScope
 from warmturn_server.frontend.health import Health
-from warmturn_server.generation.engine_link import EngineClient
+from warmturn_server.generation.embeddings import EmbedOrder, SendVectors, Throttle
 from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.registry import AnyModel, Models
 from warmturn_server.generation.scoring import OUTPUT_BYTES_PER_TENANT, Scorer
 from warmturn_server.sessions.services import SessionServices
-from warmturn_server.startup.loading import ServedModel
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 
 _RECORDS_AT_ONCE = 4
@@ -19,9 +20,8 @@ _RECORDS_AT_ONCE = 4
 class Backend:
     """The services of a running server. gRPC and HTTP share them, and so every quota and bound."""
 
-    model: ServedModel
-    engine: EngineClient
-    generator: Generator
+    models: Models
+    limits: Limits
     sessions: SessionServices
     scope: CallScope
     health: Health
@@ -33,6 +33,17 @@ class Backend:
     # A record can be counted only once it has been read, so this bounds the uncounted ones.
     record_reading: TenantSemaphore = field(default_factory=lambda: TenantSemaphore(_RECORDS_AT_ONCE))
 
-    def scorer(self, tenant: str) -> Scorer:
+    def scorer(self, generator: Generator, tenant: str) -> Scorer:
         """Returns a scorer for one call."""
-        return Scorer(self.model.chat, self.engine, self._output_bytes, tenant, partial(self.scope.within_rate, tenant))
+        return Scorer(generator.model, generator.engine, self._output_bytes, tenant, self.throttle(tenant))
+
+    def throttle(self, tenant: str) -> Throttle:
+        """Returns what holds a call to its tenant's rate."""
+        return partial(self.scope.within_rate, tenant)
+
+    async def embed(self, model: AnyModel, order: EmbedOrder, tenant: str, send: SendVectors) -> None:
+        """Embeds with an encoder, or with a model that generates."""
+        if isinstance(model, Generator):
+            await self.scorer(model, tenant).embed(order, model.served.compiled.embedding, send)
+        else:
+            await model.embed(order, self.throttle(tenant), send)

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from warmturn_server.frontend.address import Address
 from warmturn_server.frontend.backend import Backend
@@ -16,13 +17,16 @@ from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import Certificate
-from warmturn_server.generation.engine_link import EngineClient
+from warmturn_server.generation.encoder import Encoder
+from warmturn_server.generation.encoder_link import EncoderClient
+from warmturn_server.generation.engine_link import EngineClient, ModelClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.registry import AnyModel, Models
+from warmturn_server.generation.served import ServedModel
 from warmturn_server.sessions.services import open_sessions
 from warmturn_server.sessions.store.interface import Store
-from warmturn_server.startup.engine_process import EngineProcess, EngineSetup, start_engine
-from warmturn_server.startup.loading import ServedModel
+from warmturn_server.startup.engine_process import EngineProcess, EngineSetup, Started, start_engine
 from warmturn_server.util import heap
 from warmturn_server.util.watched import Watched
 
@@ -54,16 +58,17 @@ async def serve(
     process: EngineProcess, setup: EngineSetup, store: Store, operations: Operations, options: ServerOptions
 ) -> None:
     """Serves until SIGINT or SIGTERM, and then drains. A second signal cuts the drain and the saving short."""
-    async with start_engine(process, setup, store) as (model, engine):
+    async with start_engine(process, setup, store) as started:
         try:
-            await _serve(model, engine, process.pid, store, operations, options)
+            await _serve(started, store, operations, options)
         finally:
-            await _stop_engine(engine, operations.health)
+            await _stop_models([client for _, client in started.models], operations.health)
 
 
-async def _serve(
-    model: ServedModel, engine: EngineClient, pid: int, store: Store, operations: Operations, options: ServerOptions
-) -> None:
+async def _serve(started: Started, store: Store, operations: Operations, options: ServerOptions) -> None:
+    opened, clients = [_open(*pair, options) for pair in started.models], [client for _, client in started.models]
+    models = Models(opened, options.limits, started.adapters, shares_prefixes=options.shares_prefixes)
+    ended = [client.ended for client in clients]
     server = GrpcServer(options.address, options.tls, options.limits.max_message_size)
     http = None
     if options.http_address:
@@ -78,59 +83,73 @@ async def _serve(
 
     def on_signal() -> None:
         if stopping.is_set():
-            engine.hurry()
+            for engine in models.engines:
+                engine.hurry()
         (hurried if stopping.is_set() else stopping).set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     heap.calm_collector()
-    generator = Generator(model.chat, engine, options.limits, shares_prefixes=options.shares_prefixes)
-    # One more call than the engine can take would be refused there, but only after all the work of preparing it.
-    max_calls = max(_LEAST_OPEN_CALLS, engine.facts.limits.max_batch + engine.facts.limits.max_queue)
+    # One more call than the engines can take would be refused there, but only after all the work of preparing it.
+    max_calls = max(_LEAST_OPEN_CALLS, sum(e.facts.limits.max_batch + e.facts.limits.max_queue for e in models.engines))
     scope = CallScope(
-        options.limiter, engine.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
+        options.limiter, started.tokens_by_tenant, operations.record, max_calls, options.limits.max_bytes_in_flight
     )
-    chores = [asyncio.create_task(chore) for chore in (heap.keep_trimmed(), _keep_expiring(model))]
+    chores = [asyncio.create_task(chore) for chore in (heap.keep_trimmed(), _keep_expiring(models))]
     try:
-        async with open_sessions(generator, engine, store, options.lease_seconds, scope.detached) as sessions:
-            operations.metrics.watch(lambda: engine.stats, pid, lambda: sessions.sweeper.store_works)
+        async with open_sessions(models, store, options.lease_seconds, scope.detached) as sessions:
+            stats = {served.name: partial(getattr, client, "stats") for served, client in started.models}
+            operations.metrics.watch(stats, started.pid, lambda: sessions.sweeper.store_works)
             ttls = options.default_ttl_seconds, options.response_ttl_seconds
-            backend = Backend(model, engine, generator, sessions, scope, health, *ttls)
+            backend = Backend(models, options.limits, sessions, scope, health, *ttls)
             await server.start(backend, health)
             if http:
                 http.start(backend)
                 log.info("the HTTP API is at %s", http.base_url)
-            health.start(engine)
+            health.start(clients)
             log.info("sessions are stored in %s", store.description)
             log.info("listening on %s", server.address)
-            await _first_of(stopping.wait(), engine.ended, sessions.upkeep)
+            await _first_of(stopping.wait(), *ended, sessions.upkeep)
             log.info("stopping")
             health.is_draining = True
             detached = _first_of(sessions.detached.drain(), asyncio.sleep(options.drain_seconds))
-            ended = asyncio.gather(stop_ports(options.drain_seconds), detached)
-            await _first_of(ended, scope.drained(), hurried.wait(), engine.ended)
+            closed = asyncio.gather(stop_ports(options.drain_seconds), detached)
+            await _first_of(closed, scope.drained(), hurried.wait(), *ended)
             await stop_ports(0)
-            sharing = asyncio.create_task(engine.wait_for_tiers())
-            await _first_of(sharing, asyncio.sleep(_SHARING_SECONDS), hurried.wait(), engine.ended)
+            sharing = asyncio.create_task(_wait_for_tiers(models))
+            await _first_of(sharing, asyncio.sleep(_SHARING_SECONDS), hurried.wait(), *ended)
             sharing.cancel()
     finally:
         for chore in chores:
             chore.cancel()
 
 
-async def _keep_expiring(model: ServedModel) -> None:
+def _open(served: ServedModel, client: ModelClient, options: ServerOptions) -> AnyModel:
+    if isinstance(client, EncoderClient):
+        return Encoder(served, client, options.limits)
+    assert isinstance(client, EngineClient)
+    return Generator(served, client, options.limits, shares_prefixes=options.shares_prefixes)
+
+
+async def _keep_expiring(models: Models) -> None:
     while True:
         await asyncio.sleep(_EXPIRY_SECONDS)
-        model.chat.token_cache.expire()
+        for generator in models.generators:
+            generator.model.token_cache.expire()
+
+
+async def _wait_for_tiers(models: Models) -> None:
+    for engine in models.engines:
+        await engine.wait_for_tiers()
 
 
 async def _first_of(*events: Awaitable[object]) -> None:
     await asyncio.wait([asyncio.ensure_future(event) for event in events], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _stop_engine(engine: EngineClient, health: Health) -> None:
-    """Waits while the engine saves its caches, but exits the process if it is stuck."""
-    health.is_draining, stopped = True, asyncio.create_task(engine.stop())
+async def _stop_models(clients: Sequence[ModelClient], health: Health) -> None:
+    """Waits while the engines save their caches, but exits the process if one is stuck."""
+    health.is_draining, stopped = True, asyncio.gather(*(client.stop() for client in clients))
     while not (await asyncio.wait([stopped], timeout=POLL_SECONDS))[0]:
         if not health.is_alive:
             log.error("the engine is stuck in a step, or has lost its device: exiting without saving caches")

@@ -4,10 +4,13 @@ The engine has its own process so that calls, tokenizing and the store never tak
 """
 
 import asyncio
+import copy
 import itertools
-from collections import deque
+from abc import ABC, abstractmethod
+from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 
 import numpy as np
@@ -16,6 +19,7 @@ from warmturn_server.engine.request import GenerationRequest, Request, ScoringRe
 from warmturn_server.engine.scheduler import BatchLimits, check_fits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError
+from warmturn_server.generation.adapter_loader import AdapterFiles, AdapterLoader
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Answer, Event, Step
@@ -34,7 +38,7 @@ from warmturn_server.util.channel import Channel
 from warmturn_server.util.fair_pool import current_tenant
 from warmturn_server.util.workers import off_loop
 
-_REPORT_SECONDS = 0.1
+REPORT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,10 @@ class EngineFacts:
 class EngineHost:
     """Runs the server's requests on the engine's thread, and sends their events back."""
 
-    def __init__(self, channel: Channel, engine: EngineThread, model: ChatModel) -> None:
-        self._channel, self._engine, self._model = channel, engine, model
+    def __init__(
+        self, channel: Channel, engine: EngineThread, model: ChatModel, adapters: AdapterLoader | None = None
+    ) -> None:
+        self._channel, self._engine, self._model, self._adapters = channel, engine, model, adapters
         self._matchers = MatcherFactory(model.tokenizer, model.end_token_ids, model.num_token_ids)
         self._replies: dict[int, GenerationRequest] = {}
         self._stops: dict[int, asyncio.Event] = {}
@@ -64,24 +70,26 @@ class EngineHost:
 
     async def keep_reporting(self) -> None:
         """Sends the engine's stats until it ends. Raises whatever killed it, if something did."""
-        while not (await asyncio.wait([self._engine.ended], timeout=_REPORT_SECONDS))[0]:
+        while not (await asyncio.wait([self._engine.ended], timeout=REPORT_SECONDS))[0]:
             self._report()
         await self._engine.ended
 
-    async def run(self, request: Request) -> int:
+    async def run(self, request: Request, adapter: AdapterFiles | None) -> int:
         """Runs a request, and returns how many of its tokens were cached."""
         try:
-            await self._engine.run(request)
+            async with self._adapters.using(adapter) if adapter and self._adapters else nullcontext("") as key:
+                request.cache_query = replace(request.cache_query, adapter=key)
+                await self._engine.run(request)
         finally:
             self._report()  # so that its tenant's next call is charged for it
         return request.cache_hit.num_tokens
 
-    async def score(self, request: ScoringRequest) -> tuple[Rows, int]:
+    async def score(self, request: ScoringRequest, adapter: AdapterFiles | None) -> tuple[Rows, int]:
         """Returns a request's rows, and how many of its tokens were cached."""
-        num_cached = await self.run(request)
+        num_cached = await self.run(request, adapter)
         return request.rows, num_cached
 
-    async def reply(self, reply_id: int, order: ReplyOrder) -> Ending:
+    async def reply(self, reply_id: int, order: ReplyOrder, adapter: AdapterFiles | None) -> Ending:
         """Generates a reply, whose events go to `EngineClient.take_events`."""
         current_tenant.set(order.cache.tenant)
         outbox = _Outbox(self._engine, self._channel, reply_id)
@@ -95,11 +103,13 @@ class EngineHost:
 
             async def finish_early() -> None:
                 await stop.wait()
-                self._engine.finish(request)
+                while True:  # it may still be waiting for its adapter
+                    self._engine.finish(request)
+                    await asyncio.sleep(REPORT_SECONDS)
 
             watch = asyncio.create_task(finish_early())
             try:
-                await self.run(request)
+                await self.run(request, adapter)
             finally:
                 watch.cancel()
             return reply.ending(request)
@@ -118,20 +128,22 @@ class EngineHost:
         if request := self._replies.get(reply_id):
             (self._engine.pause if is_paused else self._engine.resume)(request)
 
-    async def export_cache(self, request: SnapshotRequest) -> list[PickleBuffer]:
+    async def export_cache(self, request: SnapshotRequest, adapter: AdapterFiles | None) -> list[PickleBuffer]:
         """Computes a request's tokens, and returns the bytes of their cache in pieces."""
-        await self.run(request)
+        await self.run(request, adapter)
         assert request.copy is not None
         snapshot = request.copy.snapshot
         return await off_loop(snapshot.size, list, map(PickleBuffer, self._engine.snapshot_format.encode(snapshot)))
 
-    async def import_cache(self, data: Bytes, cache: CachePlan) -> tuple[list[int], int] | CacheMiss:
+    async def import_cache(
+        self, data: Bytes, cache: CachePlan, adapter: AdapterFiles | None
+    ) -> tuple[list[int], int] | CacheMiss:
         """Loads an exported cache. Returns its tokens and how many were taken, or why it is of no use."""
         if isinstance(snapshot := await off_loop(len(data), self._decode, data), CacheMiss):
             return snapshot
         query = cache.query(snapshot.token_ids, self._model.end_token_ids, snapshot)
         try:
-            return snapshot.token_ids, await self.run(Request(list(snapshot.token_ids), query, cache.tenant))
+            return snapshot.token_ids, await self.run(Request(list(snapshot.token_ids), query, cache.tenant), adapter)
         except RequestError as error:
             if error.reason is not Reason.KV_BUDGET_EXCEEDED:
                 raise
@@ -145,10 +157,10 @@ class EngineHost:
         """See `Engine.commit`."""
         self._engine.commit(cache_key, stored, new_key)
 
-    async def restore(self, request: Request) -> None:
+    async def restore(self, request: Request, adapter: AdapterFiles | None) -> None:
         """Runs a request, unless the device has all that the tiers could have of its cache."""
         if self._engine.may_restore(request.cache_query.key):
-            await self.run(request)
+            await self.run(request, adapter)
 
     async def cache_keys(self) -> set[str]:
         """Returns the keys of the sessions' idle caches in every tier."""
@@ -162,7 +174,7 @@ class EngineHost:
     async def wait_for_tiers(self) -> None:
         """Returns once the caches of the last turns have reached the other replicas."""
         while any(tier.is_busy for tier in self._engine.tiers.all):
-            await asyncio.sleep(_REPORT_SECONDS)
+            await asyncio.sleep(REPORT_SECONDS)
 
     def hurry(self) -> None:
         """Cuts the saving at a shutdown short."""
@@ -174,7 +186,7 @@ class EngineHost:
         self._engine.stop()
 
     def _report(self) -> None:
-        self._channel.tell(EngineClient.take_stats, self._engine.report())
+        self._channel.tell(ModelClient.take_stats, self._engine.report())
 
     def _decode(self, data: Bytes) -> Snapshot | CacheMiss:
         saved_as = self._engine.snapshot_format
@@ -216,24 +228,51 @@ def orphans_through(channel: Channel) -> Orphans:
     return lambda keys: asyncio.run_coroutine_threadsafe(channel.call(EngineClient.orphans_among, keys), loop).result()
 
 
-class EngineClient:
-    """The engine, as the server sees it. Operations on one cache take effect in order."""
+class ModelClient(ABC):
+    """A model in the engine's process, as the server sees it."""
+
+    stats: EngineStats  # as last reported. Any thread may read it
+    ended: asyncio.Future[None]  # raises whatever killed the model, if something did
+
+    def __init__(self, channel: Channel, tokens_by_tenant: Counter[str]) -> None:
+        """It adds the tokens that the model computes to `tokens_by_tenant`, which all models share."""
+        channel.receiver = self
+        self._channel, self._tokens_by_tenant = channel, tokens_by_tenant
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Learns the model's limits, and follows its stats from now on."""
+
+    @abstractmethod
+    async def stop(self) -> None:
+        """Waits for the model to save its caches and end. Raises whatever killed it, if something did."""
+
+    def take_stats(self, stats: EngineStats) -> None:
+        """Replaces the last report. The engine's process calls it."""
+        self._tokens_by_tenant.update(stats.tokens_by_tenant - self.stats.tokens_by_tenant)
+        self.stats = stats
+
+
+class EngineClient(ModelClient):
+    """The engine of a model that generates. Operations on one cache take effect in order."""
 
     facts: EngineFacts
-    stats: EngineStats  # as last reported. Any thread may read it
-    ended: asyncio.Future[None]  # raises whatever killed the engine, if something did
 
-    def __init__(self, channel: Channel, orphans: Orphans) -> None:
-        channel.receiver = self
-        self._channel, self._orphans = channel, orphans
+    def __init__(self, channel: Channel, tokens_by_tenant: Counter[str], orphans: Orphans) -> None:
+        super().__init__(channel, tokens_by_tenant)
+        self._orphans = orphans
+        self._adapter: AdapterFiles | None = None
         self._reply_ids = itertools.count()
         self._replies: dict[int, tuple[EventSink, list[Step]]] = {}
-        self.tokens_by_tenant: dict[str, int] = {}  # that the model has computed
 
     async def start(self) -> None:
-        """Learns the engine's limits, and follows its stats from now on."""
         self.facts, self.stats = await self._channel.call(EngineHost.facts)
         self.ended = asyncio.ensure_future(self._channel.call(EngineHost.keep_reporting))
+
+    def with_adapter(self, adapter: AdapterFiles) -> "EngineClient":
+        """Returns a view of the same engine, whose requests run on an adapter."""
+        (view := copy.copy(self))._adapter = adapter
+        return view
 
     def check_fits(self, num_tokens: int) -> None:
         """Raises if a sequence of this length would not fit in the KV budget even alone."""
@@ -241,15 +280,15 @@ class EngineClient:
 
     async def run(self, request: Request) -> int:
         """Runs a request, and returns how many of its tokens were cached. Cancelling this cancels the request."""
-        return await self._channel.call(EngineHost.run, request)
+        return await self._channel.call(EngineHost.run, request, self._adapter)
 
     async def restore(self, request: Request) -> None:
         """Runs a request, unless the device has all that the tiers could have of its cache."""
-        await self._channel.call(EngineHost.restore, request)
+        await self._channel.call(EngineHost.restore, request, self._adapter)
 
     async def score(self, request: ScoringRequest) -> tuple[Rows, int]:
         """Returns a request's rows, and how many of its tokens were cached."""
-        return await self._channel.call(EngineHost.score, request)
+        return await self._channel.call(EngineHost.score, request, self._adapter)
 
     async def reply(
         self, order: ReplyOrder, sink: EventSink, stop: asyncio.Event | None
@@ -265,7 +304,7 @@ class EngineClient:
 
         watch = stop and asyncio.create_task(pass_on(stop))
         try:
-            finish, held_calls = await self._channel.call(EngineHost.reply, reply_id, order)
+            finish, held_calls = await self._channel.call(EngineHost.reply, reply_id, order, self._adapter)
         finally:
             del self._replies[reply_id]
             if watch:
@@ -274,11 +313,13 @@ class EngineClient:
 
     async def export_cache(self, request: SnapshotRequest) -> list[memoryview]:
         """Computes a request's tokens, and returns the bytes of their cache in pieces."""
-        return [memoryview(piece) for piece in await self._channel.call(EngineHost.export_cache, request)]
+        return [
+            memoryview(piece) for piece in await self._channel.call(EngineHost.export_cache, request, self._adapter)
+        ]
 
     async def import_cache(self, data: bytearray, cache: CachePlan) -> tuple[list[int], int] | CacheMiss:
         """Loads an exported cache. Returns its tokens and how many were taken, or why it is of no use."""
-        return await self._channel.call(EngineHost.import_cache, np.frombuffer(data, np.uint8), cache)
+        return await self._channel.call(EngineHost.import_cache, np.frombuffer(data, np.uint8), cache, self._adapter)
 
     def trim(self, cache_key: Hashable) -> None:
         """Drops a cache from every tier."""
@@ -305,7 +346,6 @@ class EngineClient:
         self._channel.tell(EngineHost.hurry)
 
     async def stop(self) -> None:
-        """Waits for the engine to save its caches and end. Raises whatever killed it, if something did."""
         self._channel.tell(EngineHost.stop)
         await self.ended
 
@@ -317,11 +357,6 @@ class EngineClient:
             sink, steps = reply
             steps += map(Step.of, by_token)
             sink.put(by_token, is_crowded=is_crowded)
-
-    def take_stats(self, stats: EngineStats) -> None:
-        """Replaces the last report."""
-        self.stats = stats
-        self.tokens_by_tenant |= stats.tokens_by_tenant
 
     async def orphans_among(self, keys: Sequence[str]) -> list[str]:
         """Returns the cache keys that no stored session has."""

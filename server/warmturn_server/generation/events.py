@@ -94,6 +94,7 @@ class Finish:
     cut_tool_call: str = ""
     stop_string: str = ""
     omitted_result_count: int = 0
+    model: str = ""  # that wrote the reply. Older releases stored none
 
 
 @dataclass(frozen=True, slots=True)

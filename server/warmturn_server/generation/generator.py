@@ -1,6 +1,7 @@
 """Validates a conversation or a prompt, renders it, and has the engine answer it."""
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import nullcontext
@@ -10,13 +11,14 @@ from datetime import UTC, datetime
 from warmturn_server.engine.request import Request, SnapshotRequest
 from warmturn_server.errors import invalid
 from warmturn_server.generation import enforcement, truncation, validation
+from warmturn_server.generation.adapter_loader import AdapterFiles
 from warmturn_server.generation.cache_plan import CachePlan
-from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.events import Answer, Send
 from warmturn_server.generation.limits import Limits, check_count
 from warmturn_server.generation.reply import ReplyOrder
 from warmturn_server.generation.reply_form import ReplyForm
+from warmturn_server.generation.served import ServedModel
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
@@ -31,18 +33,26 @@ _IDS_AT_ONCE = 4096
 
 
 class Generator:
-    """Serves calls with and without a session.
+    """Serves one model's calls, with and without a session.
 
     Whatever takes time in proportion to a request runs on a thread, so that other streams keep flowing.
     """
 
-    def __init__(self, model: ChatModel, engine: EngineClient, limits: Limits, *, shares_prefixes: bool = True) -> None:
-        self.model = model
-        self._engine = engine
+    def __init__(
+        self, served: ServedModel, engine: EngineClient, limits: Limits, *, shares_prefixes: bool = True
+    ) -> None:
+        assert served.chat is not None
+        self.served, self.name, self.model, self.engine = served, served.name, served.chat, engine
         self.limits = limits
-        self.max_length = min(model.context_length, engine.facts.capacity)  # of a prompt and its reply, in tokens
+        self.max_length = min(self.model.context_length, engine.facts.capacity)  # of a prompt and its reply, in tokens
         self._grammars = GrammarChecker()
         self.shares_prefixes = shares_prefixes
+
+    def with_adapter(self, adapter: AdapterFiles) -> "Generator":
+        """Returns a view of this model under an adapter's name, which runs on that adapter."""
+        view = copy.copy(self)
+        view.name, view.engine = adapter.name, self.engine.with_adapter(adapter)
+        return view
 
     def scratch_cache(self, tenant: str) -> CachePlan:
         """Plans the cache of a call without a session. It stays for a while, for others with the same prefix."""
@@ -174,17 +184,17 @@ class Generator:
 
     async def prefill(self, cache: CachePlan, token_ids: list[int]) -> None:
         """Computes tokens into a cache."""
-        await self._engine.run(Request(token_ids, cache.query(token_ids, self.model.end_token_ids), cache.tenant))
+        await self.engine.run(Request(token_ids, cache.query(token_ids, self.model.end_token_ids), cache.tenant))
 
     async def warm(self, cache: CachePlan, token_ids: list[int]) -> None:
         """Computes tokens into a cache, in the time that other requests leave."""
         query = cache.query(token_ids, self.model.end_token_ids)
-        await self._engine.run(Request(token_ids, query, cache.tenant, is_background=True))
+        await self.engine.run(Request(token_ids, query, cache.tenant, is_background=True))
 
     async def export_cache(self, cache: CachePlan, token_ids: list[int]) -> list[memoryview]:
         """Computes tokens into a cache, and returns its bytes in pieces."""
         query = cache.query(token_ids, self.model.end_token_ids)
-        return await self._engine.export_cache(SnapshotRequest(token_ids, query, cache.tenant))
+        return await self.engine.export_cache(SnapshotRequest(token_ids, query, cache.tenant))
 
     async def answer(
         self,
@@ -229,11 +239,9 @@ class Generator:
                 tools=[tool for tool in tools if tool.namespace or tool.input_grammar is not None],
             )
             submitted_at = time.monotonic()
-            answer, held_calls = await self._engine.reply(order, stream, stop)
-        record_reply(answer.finish, submitted_at)
-        finish = replace(
-            answer.finish, omitted_message_count=prompt.num_omitted, omitted_result_count=prompt.num_omitted_results
-        )
+            answer, held_calls = await self.engine.reply(order, stream, stop)
+        finish = replace(answer.finish, model=self.name, omitted_message_count=prompt.num_omitted)
+        record_reply(finish := replace(finish, omitted_result_count=prompt.num_omitted_results), submitted_at)
         return await enforcement.checked(replace(answer, finish=finish), form, held_calls)
 
 

@@ -1,7 +1,7 @@
 """The limits on what a request may hold, and their checks."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from warmturn_server.errors import invalid, quoted
@@ -10,6 +10,7 @@ MAX_ID_LENGTH = 128
 LONGEST_SECONDS = 100 * 365 * 86400  # of a ttl, or of any duration in an option
 MAX_TOOLS = 128
 MAX_LABELS, MAX_LABEL_KEY_LENGTH, MAX_LABEL_VALUE_LENGTH = 32, 128, 1024
+MAX_METADATA_VALUE_LENGTH = 16_384
 MAX_EMBED_TEXTS = 2048
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
@@ -36,6 +37,7 @@ class Limits:
     # A tenant's own quotas, if it has them.
     max_sessions_of: Callable[[str], int | None] = lambda tenant: None
     max_stored_bytes_of: Callable[[str], int | None] = lambda tenant: None
+    models_of: Callable[[str], Collection[str] | None] = lambda tenant: None
 
     @property
     def max_json_values(self) -> int:
@@ -73,11 +75,18 @@ def check_ttl(seconds: float) -> float:
     return seconds
 
 
-def check_labels(labels: Mapping[str, str]) -> dict[str, str]:
+def check_labels(
+    labels: Mapping[str, str], field: str = "labels", longest: int = MAX_LABEL_VALUE_LENGTH
+) -> dict[str, str]:
     """Returns a copy of labels, once their number and lengths are checked."""
-    check_count("labels", len(labels), "entries", MAX_LABELS)
+    check_count(field, len(labels), "entries", MAX_LABELS)
     for key, value in labels.items():
         if not 0 < len(key) <= MAX_LABEL_KEY_LENGTH:
-            raise invalid("labels", f"must have keys of 1 to {MAX_LABEL_KEY_LENGTH} characters, not {quoted(key)}")
-        check_count("labels", len(value), f"characters in the value of {quoted(key)}", MAX_LABEL_VALUE_LENGTH)
+            raise invalid(field, f"must have keys of 1 to {MAX_LABEL_KEY_LENGTH} characters, not {quoted(key)}")
+        check_count(field, len(value), f"characters in the value of {quoted(key)}", longest)
     return dict(labels)
+
+
+def check_metadata(metadata: Mapping[str, str] | None, field: str) -> dict[str, str] | None:
+    """Returns a copy of a message's metadata, or None if it has none. Its values may be longer than a label's."""
+    return check_labels(metadata, field, MAX_METADATA_VALUE_LENGTH) if metadata else None

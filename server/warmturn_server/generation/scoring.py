@@ -5,18 +5,18 @@ import math
 from array import array
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
 
 from warmturn_server.engine.request import Request, ScoringRequest
 from warmturn_server.engine.sampling import Logprobs, logprobs_of
-from warmturn_server.errors import Reason, RequestError, invalid
+from warmturn_server.errors import Reason, RequestError
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.embeddings import EmbedOrder, SendVectors, Throttle, rows_per_response
 from warmturn_server.generation.engine_link import EngineClient
-from warmturn_server.generation.limits import MAX_EMBED_TEXTS, MAX_PAGE_BYTES, check_count
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.models.embedding import EmbeddingConfig, Pooling
@@ -24,8 +24,6 @@ from warmturn_server.runtime.batch import Rows, max_rows_per_request
 from warmturn_server.util.tenant_semaphore import TenantSemaphore
 from warmturn_server.util.workers import SMALL_BYTES, off_loop, steps_off_loop
 
-# Waits until the tenant's rate allows it to compute so many tokens.
-Throttle = Callable[[int], AbstractAsyncContextManager[None]]
 Text = tuple[str, Sequence[int]]  # either it or its token ids
 
 OUTPUT_BYTES_PER_TENANT = 64 << 20  # of logits and hidden states that are being computed or sent
@@ -43,15 +41,6 @@ class Scores:
     logits: Rows | None
     perplexity: float | None
     cached_token_count: int
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """Embeddings of the text at `index` in a request."""
-
-    index: int
-    rows: Rows
-    token_count: int
 
 
 class Scorer:
@@ -98,7 +87,7 @@ class Scorer:
 
         async def consume(start: int, window: Rows) -> None:
             step = min(
-                _rows_per_response(window) if include_logits else len(window), _CANDIDATES_AT_ONCE // (1 + num_top)
+                rows_per_response(window) if include_logits else len(window), _CANDIDATES_AT_ONCE // (1 + num_top)
             )
             for offset in range(0, len(window), step):
                 rows, end = window[offset : offset + step], start + min(offset + step, len(window))
@@ -116,40 +105,19 @@ class Scorer:
         query = CacheQuery(prefix_namespace=namespace, checkpoint_positions=(first_row,) if namespace else ())
         await self._read(ids, output, first_row, consume, query)
 
-    async def embed(
-        self,
-        texts: Sequence[str],
-        token_ids: Sequence[int],
-        config: EmbeddingConfig,
-        pooling: Pooling | None,
-        normalize: bool,
-        send: Callable[[Vectors], Awaitable[None]],
-    ) -> None:
-        """Sends the final hidden states of each text, pooled or for each token.
-
-        Without a `pooling`, they are the embeddings that the model's `config` describes.
-        """
+    async def embed(self, order: EmbedOrder, config: EmbeddingConfig, send: SendVectors) -> None:
+        """Sends the final hidden states of each text, pooled or for each token."""
         if Output.HIDDEN_STATES not in self._widths:
             message = "this model's graph gives no hidden states: serve its checkpoint, or compile that again"
             raise RequestError(Reason.NO_HIDDEN_STATES, message)
-        if not pooling:
-            if config.problem:
-                message = f"this model's own embeddings cannot be reproduced: {config.problem}"
-                raise RequestError(Reason.NO_HIDDEN_STATES, message)
-            pooling, normalize = config.pooling, normalize or config.normalizes
-        check_count("texts", len(texts), "entries", MAX_EMBED_TEXTS)
-        if bool(texts) == bool(token_ids):
-            raise invalid("texts", "or token_ids must be given, and not both")
-        work = sum(map(len, texts)) + len(texts) * len(config.prompt) + len(token_ids) // 16
-        steps = steps_off_loop(work, self._tokenize(texts, token_ids, config))
-        sequences = [ids async for step in steps for ids in step]
+        order = order.settled(config, self._widths[Output.HIDDEN_STATES])
+        texts, pooling = order.texts, order.pooling or config.pooling
+        work = sum(map(len, texts)) + len(texts) * len(order.prompt(config)) + len(order.token_ids) // 16
+        sequences = [ids async for step in steps_off_loop(work, self._tokenize(order, config)) for ids in step]
         self._engine.check_fits(max(map(len, sequences)))
 
-        async def deliver(index: int, rows: Rows) -> None:
-            if normalize:
-                rows = rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12)
-            for start in range(0, len(rows), step := _rows_per_response(rows)):
-                await send(Vectors(index, rows[start : start + step], len(sequences[index])))
+        def deliver(index: int, rows: Rows) -> Awaitable[None]:
+            return order.deliver(index, rows, len(sequences[index]), send)
 
         if pooling is Pooling.PER_TOKEN:
             for index, ids in enumerate(sequences):
@@ -165,21 +133,28 @@ class Scorer:
                 for task in tasks:
                     task.cancel()
 
-    def _tokenize(
-        self, texts: Sequence[str], token_ids: Sequence[int], config: EmbeddingConfig
-    ) -> Iterator[list[Sequence[int]]]:
+    def _tokenize(self, order: EmbedOrder, config: EmbeddingConfig) -> Iterator[list[Sequence[int]]]:
         """Yields the sequences a few at a time. They may be millions of tokens, so they are not lists."""
-        step: list[Sequence[int]] = [self._model.input_ids("", token_ids)] if token_ids else []
-        size = 0
-        for index, text in enumerate(texts):
-            ids = self._model.input_ids(text and config.prompt + text, (), field=f"texts[{index}]")
+        step: list[Sequence[int]] = [self._model.input_ids("", order.token_ids)] if order.token_ids else []
+        size, prompt = 0, order.prompt(config)
+        longest = min(self._model.context_length, self._engine.facts.capacity, config.max_length or 1 << 31)
+        for index, text in enumerate(order.texts):
+            if order.truncate and text:
+                ids = self._first_ids(prompt + text, longest - len(config.end_ids))
+            else:
+                ids = self._model.input_ids(text and prompt + text, (), field=f"texts[{index}]")
             if config.end_ids:  # they must fit the context too
                 ids = self._model.input_ids("", [*ids, *config.end_ids])
             step.append(array("i", ids))
-            if (size := size + len(config.prompt) + len(text)) > SMALL_BYTES:
+            if (size := size + len(prompt) + len(text)) > SMALL_BYTES:
                 yield step
                 step, size = [], 0
         yield step
+
+    def _first_ids(self, text: str, count: int) -> list[int]:
+        tokenizer = self._model.tokenizer
+        parts = chain([tokenizer.start_ids], tokenizer.encode_in_parts([text]))
+        return list(islice(chain.from_iterable(parts), max(1, count)))
 
     async def _pooled(self, token_ids: Sequence[int], pooling: Pooling) -> Rows:
         start = len(token_ids) - 1 if pooling is Pooling.LAST else 0
@@ -227,10 +202,6 @@ class Scorer:
         finally:
             if query.prefix_namespace is None:
                 self._engine.trim(query.key)
-
-
-def _rows_per_response(rows: Rows) -> int:
-    return max(1, MAX_PAGE_BYTES // rows[0].nbytes)
 
 
 def _perplexity(logprobs: Sequence[float]) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from warmturn_server.errors import invalid, quoted
-from warmturn_server.generation.limits import MAX_ID_LENGTH, Limits, check_count
+from warmturn_server.generation.limits import MAX_ID_LENGTH, Limits, check_count, check_metadata
 from warmturn_server.generation.settings import TOOL_MODES
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import Message, Role, Tool
@@ -39,6 +39,7 @@ def check_messages(messages: Sequence[Message], call_ids: set[int], first_index:
         for name, role in (("tool_calls", Role.ASSISTANT), ("reasoning", Role.ASSISTANT), ("tool_call_id", Role.TOOL)):
             if getattr(message, name) and message.role is not role:
                 raise invalid(f"{field}.{name}", f"is only for ROLE_{role.name}")
+        check_metadata(message.metadata, f"{field}.metadata")
         if message.tool_call_id and hash(message.tool_call_id) not in call_ids:
             raise invalid(f"{field}.tool_call_id", f"{quoted(message.tool_call_id)} is not the id of an earlier call")
         for number, call in enumerate(message.tool_calls):

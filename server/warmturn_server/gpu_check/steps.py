@@ -69,7 +69,8 @@ def _main(data_dir: str, model: str, precision: str, quick: str = "") -> None:
     loader = ModelLoader(ModelOptions(ModelChoice(model), Path(data_dir), Device.CUDA, Precision(precision)))
     card = CardLimits.measure(256 if quick else 8192)
     print(f"a copy moves {card.bytes_per_second / 1e9:,.0f} GB/s, and a matmul does {card.flops / 1e12:,.0f} TFLOP/s")
-    loaded = loader.load(EngineOptions(None, None, KvMemory(), None, bool(quick), None, None, 0, 0))
+    options = EngineOptions(None, None, KvMemory(), None, bool(quick), None, None, 0, 0)
+    loaded = loader.load_weights(options).allocate(options.kv_memory)
     runner, compiled = loaded.runner, loaded.served.compiled
     if not (isinstance(runner, GpuRunner) and isinstance(compiled, CompiledModel) and compiled.has_whole_nodes):
         raise StartupError("only a checkpoint, or a folder that this release compiled, can be timed")

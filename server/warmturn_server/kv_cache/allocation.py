@@ -24,6 +24,7 @@ def load_model(
     kernels: Kernels = frozenset(),
     is_reference: bool = False,
     shares_cores: bool = False,
+    adapter_ranks: int = 0,
 ) -> OrtModel:
     """Loads a model's weights onto its device, or with `is_reference` onto the CPU for comparisons."""
     try:
@@ -36,6 +37,7 @@ def load_model(
             kernels=kernels,
             is_reference=is_reference,
             shares_cores=shares_cores,
+            adapter_ranks=adapter_ranks,
         )
     except Exception as error:  # the runtime's exceptions share no narrower base
         device = "cpu, as the reference" if is_reference else model.target.device

@@ -208,6 +208,8 @@ class CacheManager:
         With a `new_key` that differs, only that prefix stays, under that key, and all saved copies are deleted.
         """
         self.release(key)
+        if own := self.idle.get(key):  # the store holds text, whichever adapter read it
+            stored = replace(stored, adapter=own.prompt.adapter)
         if new_key != key:
             is_taken = new_key in self.idle or new_key in self.pinned
             self.trim(key, Prompt() if is_taken else stored)

@@ -134,6 +134,12 @@ class ModelShape:
     window_kv_size: int = 0  # the part of `kv_size` in layers that free their old blocks
     window: int = 0  # of those layers, in tokens
     num_experts: int = 0
+    num_scores: int = 0  # 1 in a reranker
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether the model keeps no cache."""
+        return not (self.kv_size or self.most_state_bytes)
 
     @property
     def most_state_bytes(self) -> int:

@@ -108,6 +108,10 @@ class Config:
         inner = {"text_config": {**self.section("text_config").values, **changes}} if "text_config" in self else changes
         return Config({**self.values, **inner}, self.file)
 
+    def under(self, prefix: str) -> "Config":
+        """Returns the values whose keys start with a prefix, without it."""
+        return Config({k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}, self.file)
+
     def section(self, key: str) -> "Config":
         """Returns a nested object."""
         value = self.get(key, {})

@@ -79,7 +79,10 @@ class Source:
 
     def prepare(self, target: Target, data_dir: Path) -> Model:
         """Returns the model for the runtime to load, compiling a checkpoint unless that is cached."""
-        embedding = EmbeddingConfig.read(self.folder)
+        if self.shape.is_encoder:
+            embedding = EmbeddingConfig.of_encoder(self.folder, is_reranker=bool(self.shape.num_scores))
+        else:
+            embedding = EmbeddingConfig.of_decoder(self.folder)
         if embedding.problem:
             log.warning("%s will refuse to give its own embeddings: %s", self.name, embedding.problem)
         return replace(self._loadable(target, data_dir), embedding=embedding)
@@ -126,7 +129,7 @@ def open_source(choice: ModelChoice, data_dir: Path) -> Source:
     shape = architectures.for_config(checkpoint.config).shape
     if architectures.is_wrapped(checkpoint.config):
         log.info("%s is loaded as a text model, without its vision and audio parts", name)
-    if shape.context_length < checkpoint.config.count("max_position_embeddings", 1):
+    if not shape.is_encoder and shape.context_length < checkpoint.config.count("max_position_embeddings", 1):
         advice = "for all of it, set short_factor to long_factor in config.json"
         log.warning("with longrope, the context is the original %d tokens: %s", shape.context_length, advice)
     return Source(identity, checkpoint.folder, shape, checkpoint)

@@ -12,6 +12,7 @@ from warmturn_server.models.compiled_model import FloatType, Target
 from warmturn_server.models.compiler import nodes
 from warmturn_server.models.compiler.graph import Graph, Shape
 from warmturn_server.runtime import experts, recurrent
+from warmturn_server.runtime.adapters import OWNERS_INPUT, TOKENS_INPUT, Sites, pool_names
 from warmturn_server.runtime.batch import Bytes
 
 
@@ -32,6 +33,9 @@ class Backend(ABC):
         self.num_readers = Counter[str]()  # of each value in the compiled graph
         self.tensors: dict[str, onnx.TensorProto] = {}  # the compiled graph's initializers
         self.more_inputs: dict[str, Bytes] = {}  # that each run must be given
+        self.adapter_sites: Sites | None = None  # set it before loading, for a graph that takes adapters
+        self._wanted_rows = {"logit_rows"}  # the values that have only the rows whose output is wanted
+        self._adapter_values: dict[tuple[bool, int], str] = {}
 
     def load(self, path: Path) -> onnx.ModelProto:
         """Reads a compiled graph, and returns the model to run."""
@@ -53,6 +57,8 @@ class Backend(ABC):
         self.num_readers.update(name for stored in compiled.node for name in stored.input)
         self.num_readers.update(output.name for output in compiled.output)
         for stored in compiled.node:
+            if not self._wanted_rows.isdisjoint(stored.input):
+                self._wanted_rows.update(filter(None, stored.output))
             if not (node := nodes.read(stored)):
                 self.graph.adopt_node(stored)
             elif self._expand_node(node) != node.output:
@@ -88,11 +94,11 @@ class Backend(ABC):
 
     def linear(self, node: nodes.Linear) -> str:
         """Adds a matmul."""
-        return self.multiply(node.x, node.matrix)
+        return self._adapted(node.x, node.matrix)
 
     def gated_linear(self, node: nodes.GatedLinear) -> str:
         """Adds two matmuls and their activation."""
-        return node.activation.apply(self.graph, self.multiply(node.x, node.gate), self.multiply(node.x, node.value))
+        return node.activation.apply(self.graph, self._adapted(node.x, node.gate), self._adapted(node.x, node.value))
 
     def gated_halves(self, node: nodes.GatedHalves) -> str:
         """Adds the activation of a matmul that has both a gate and a value."""
@@ -151,6 +157,35 @@ class Backend(ABC):
         ones = graph.weight(onnx.numpy_helper.from_array(np.ones((1, size), self.floats.dtype), f"ones.1x{size}"))
         sums = graph.reshape(graph.node("Gemm", [graph.reshape(x, size), ones], transB=1), matrix.width // size)
         return graph.node("Gemm", [sums, matrix.offsets, product], transB=1)
+
+    def adapters_of(self, x: str, num_parts: int = 0) -> str:
+        """Returns the adapter of each row of `x`, or with `num_parts`, a mask of its ranks in a site's pools."""
+        graph, key = self.graph, (x in self._wanted_rows, num_parts)
+        assert self.adapter_sites is not None
+        if key in self._adapter_values:
+            return self._adapter_values[key]
+        if num_parts:
+            count = self.adapter_sites.num_ranks
+            ranks = onnx.numpy_helper.from_array(np.arange(count).repeat(num_parts), f"adapter_ranks.{num_parts}")
+            owners = graph.node("Gather", [graph.input(OWNERS_INPUT, np.int64, [count]), graph.weight(ranks)])
+            value = graph.cast(
+                graph.node("Equal", [graph.reshape(self.adapters_of(x), 1), owners]), bool, self.floats.dtype
+            )
+        else:
+            value = graph.input(TOKENS_INPUT, np.int64, ["tokens"])
+            value = graph.node("Gather", [value, "logit_rows"]) if key[0] else value
+        return self._adapter_values.setdefault(key, value)
+
+    def _adapted(self, x: str, matrix: nodes.Matrix) -> str:
+        """Adds a matmul, and each row's delta from the pools of adapters."""
+        graph, product, sites = self.graph, self.multiply(x, matrix), self.adapter_sites
+        if not (sites and matrix.parts):
+            return product
+        mask, num_rows = self.adapters_of(x, len(matrix.parts)), sites.num_ranks * len(matrix.parts)
+        names, sizes = pool_names(len(sites.pooled)), (matrix.width, matrix.columns)
+        down, up = (graph.input(name, self.floats.dtype, [num_rows, n]) for name, n in zip(names, sizes, strict=True))
+        sites.pooled.append(matrix)
+        return graph.node("Gemm", [graph.node("Mul", [graph.node("Gemm", [x, down], transB=1), mask]), up, product])
 
     def normalized_heads(self, node: nodes.Attention) -> str:
         """Returns an attention's `qkv` after its norms, for an operator that lacks those."""

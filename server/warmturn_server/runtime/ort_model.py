@@ -17,6 +17,7 @@ from warmturn_server.models.compiled_model import (
     Target,
     present_name,
 )
+from warmturn_server.runtime.adapters import AdapterPool, Sites
 from warmturn_server.runtime.backend import Backend
 from warmturn_server.runtime.batch import Bytes, Inputs
 from warmturn_server.runtime.cpu.backend import CpuBackend
@@ -47,8 +48,9 @@ class OrtModel:
         kernels: Kernels,
         is_reference: bool,
         shares_cores: bool,
+        adapter_ranks: int = 0,
     ) -> None:
-        """`shares_cores` is for a model that takes turns with another."""
+        """`shares_cores` is for a model that takes turns with another. With `adapter_ranks`, it takes adapters."""
         self.model, self.kv_type, self.state_type = model, kv_type, model.target.activations
         self.layout = layout
         self.device = Device.CPU if is_reference else model.target.device
@@ -68,8 +70,10 @@ class OrtModel:
         self.run_seconds = 0.0  # spent in ONNX Runtime, or waiting for the device
         self._more_inputs: dict[str, Bytes] = {}
         source: str | bytes = str(graph)
+        sites = Sites(adapter_ranks) if adapter_ranks else None
         if is_ours:
             backend = new_backend(model.target, layout, kv_type, options, kernels, is_reference=is_reference)
+            backend.adapter_sites = sites
             source, self._more_inputs = backend.load(graph).SerializeToString(), backend.more_inputs
         stream = compute_stream(self.device) if layout is Layout.PAGED else None
         self._session = open_session(
@@ -78,6 +82,8 @@ class OrtModel:
         if self.device is Device.CUDA and not is_ours and (operators := operators_left_to_the_cpu(self._session)):
             log.warning("CUDA leaves these of the export's operators to the CPU: %s", ", ".join(operators))
         self.memory = CacheMemory(self.device)
+        floats = model.target.compute_type(kv_type) if layout is Layout.PAGED else model.target.activations
+        self.adapters = AdapterPool(sites, self.memory, floats) if sites and (sites.packed or sites.pooled) else None
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
         main_scales, window_scales = (self._scale_bytes(prefix) for prefix in ("past_key_values.", "past_window."))
         self.bytes_per_token = model.bytes_per_token(kv_type) + main_scales + window_scales
@@ -101,10 +107,12 @@ class OrtModel:
         return [name for name in self.output_names if name.startswith(prefix)]
 
     def binding(self) -> ort.IOBinding:
-        """Returns a new IOBinding, with the packed weights bound if there are any."""
+        """Returns a new IOBinding, with any packed weights and pools of adapters bound."""
         binding = self._session.io_binding()
         for name, array in self._more_inputs.items():
             binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        if self.adapters:
+            self.adapters.bind(binding)
         return binding
 
     def run(self, binding: ort.IOBinding, inputs: Inputs) -> None:

@@ -38,6 +38,7 @@ class Runner(ABC):
     ) -> None:
         self._ort_model = ort_model
         self.output_widths = ort_model.output_widths
+        self.adapters = ort_model.adapters
         self.context_length = ort_model.model.shape.context_length
         self.block_size = block_size
         self.block_bytes = block_bytes  # of the budget
@@ -164,4 +165,4 @@ class Runner(ABC):
             inputs["position_ids"] = np.array(
                 [position for scheduled in batch for position in scheduled.positions], np.int64
             )
-        return inputs
+        return inputs | self.adapters.inputs(batch) if self.adapters else inputs

@@ -1,11 +1,11 @@
 """Lists sessions and their messages, and deletes sessions by label."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from warmturn_server.errors import RequestError, invalid
-from warmturn_server.generation.limits import MAX_PAGE_BYTES
+from warmturn_server.generation.limits import MAX_PAGE_BYTES, MAX_PAGE_SIZE
 from warmturn_server.sessions import pagination, records
 from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.session import Session, cache_key_of
@@ -32,19 +32,42 @@ class SessionCatalog:
         listing = Listing(tenant, records.label_digests(labels), newest_first)
         name = "recent" if newest_first else "sessions"
         after, limit = pagination.read_token(name, page_token) if page_token else "", pagination.limit(page_size)
+        page, position = await self._page(listing, after, limit, lambda _: False)
+        return page, position and pagination.write_token(name, position)
+
+    async def recent(
+        self,
+        tenant: str,
+        labels: Mapping[str, str],
+        after: Session | None,
+        limit: int,
+        hides: Callable[[Session], bool],
+    ) -> tuple[list[Session], bool]:
+        """Returns a page of those that last changed before `after` and are not hidden, and whether more follow."""
+        listing = Listing(tenant, records.label_digests(labels), newest_first=True)
+        page, position = await self._page(listing, records.recency(after) if after else "", limit, hides)
+        return page, bool(position)
+
+    async def _page(
+        self, listing: Listing, after: str, limit: int, hides: Callable[[Session], bool]
+    ) -> tuple[list[Session], str]:
+        """Returns a page of a listing, and its last position if more may follow."""
         found: list[tuple[str, Session, int]] = []
-        room = MAX_PAGE_BYTES
+        room, num_hidden = MAX_PAGE_BYTES, 0
         while True:  # a store call may end before it has found any
-            part, sessions = await self._repository.page(listing, after, limit + 1 - len(found), room)
+            wanted = limit + 1 - len(found) + min(num_hidden, MAX_PAGE_SIZE)
+            part, sessions = await self._repository.page(listing, after, wanted, room)
             for (position, row), session in zip(part.rows, sessions, strict=True):
+                if hides(session):
+                    num_hidden += 1
+                    continue
                 found.append((position, session, size := len(row.setup) + len(row.state)))
                 room -= size
             if not (after := part.resume_after) or len(found) > limit or room < 0:
                 break
             await pace_bulk_work()
         page = pagination.take_page(found, limit, lambda item: item[2])
-        token = pagination.write_token(name, page[-1][0]) if after or len(page) < len(found) else ""
-        return [session for _, session, _ in page], token
+        return [session for _, session, _ in page], page[-1][0] if after or len(page) < len(found) else ""
 
     async def list_messages(self, key: SessionKey, page_size: int, page_token: str) -> tuple[list[Message], str]:
         """Returns a page of a session's messages, each with its `info`, and the token for the next page."""

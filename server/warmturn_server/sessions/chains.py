@@ -184,6 +184,11 @@ def new_chain(tenant: str, routing_key: str, ttl_seconds: float) -> Session:
     return new_session(SessionKey(tenant, session_id), Setup(ttl_seconds=ttl_seconds))
 
 
+def is_chain(session: Session) -> bool:
+    """Returns whether a session holds a chain of responses."""
+    return bool(_family_of(session.key.id))
+
+
 def _new_family(routing_key: str) -> str:
     return f"{routing_key[:_MAX_ROUTING_KEY_LENGTH]}-resp-{secrets.token_hex(4)}"
 

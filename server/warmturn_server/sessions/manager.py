@@ -1,21 +1,21 @@
 """Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from warmturn_server.engine.request import RestoreRequest
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
-from warmturn_server.generation.engine_link import EngineClient
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_labels
+from warmturn_server.generation.registry import Models
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt, reaches_further_back
 from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.sessions.leases import Lease, Leases
 from warmturn_server.sessions.repository import SessionRepository, Transcript, transcript_of
-from warmturn_server.sessions.session import History, Messages, Session, Setup, State, new_id
+from warmturn_server.sessions.session import Changes, History, Messages, Session, Setup, State, changed, new_id
 from warmturn_server.sessions.store.interface import SLICE_BYTES, UNLIMITED, SessionKey
 from warmturn_server.sessions.sweeper import Sweeper
 from warmturn_server.text.messages import Message, MessageInfo, Role, Tool
@@ -36,8 +36,14 @@ class Update:
     tools: tuple[Tool, ...] | None = None
     ttl_seconds: float | None = None
     keep_history: bool = False
-    labels: Mapping[str, str | None] = field(default_factory=dict)  # here None removes one
+    labels: Changes = field(default_factory=dict)
     replaces_labels: bool = False
+    model: str | None = None
+
+    @property
+    def changes_prompt(self) -> bool:
+        """Whether it needs the session's model."""
+        return bool(self.setting_names) or (self.system_prompt, self.tools, self.model) != (None, None, None)
 
 
 class SessionManager:
@@ -48,17 +54,19 @@ class SessionManager:
 
     def __init__(
         self,
-        generator: Generator,
-        engine: EngineClient,
+        models: Models,
         repository: SessionRepository,
         leases: Leases,
         sweeper: Sweeper,
     ) -> None:
-        self._generator = generator
-        self._engine = engine
+        self._models = models
         self._repository = repository
         self._leases = leases
         self._sweeper = sweeper
+
+    def generator(self, session: Session) -> Generator:
+        """Returns a session's model, or raises MODEL_NOT_FOUND."""
+        return self._models.generator(session.setup.model)
 
     async def get(self, key: SessionKey) -> Session:
         """Returns a session without its messages."""
@@ -74,10 +82,10 @@ class SessionManager:
         first_ttl: float | None = None,
     ) -> Session:
         """Validates a new session, prefills its prompt, and stores it. `first_ttl` holds until its first change."""
-        session = new_session(key, setup).extended(len(messages))
+        session = new_session(key, replace(setup, model=self._models.recorded(setup.model))).extended(len(messages))
         async with self.adding(session):
-            await self._generator.check(setup.settings, setup.tools, messages, raw=setup.raw)
-            await self._generator.check_form(setup.settings, setup.tools)
+            await self.generator(session).check(setup.settings, setup.tools, messages, raw=setup.raw)
+            await self.generator(session).check_form(setup.settings, setup.tools)
             session = session.previewing(history := History(messages))
             session, token_ids = await self._prefilled(session, history) if prefills else (session, [])
             with self.committing(session, session, token_ids):
@@ -110,7 +118,7 @@ class SessionManager:
         async with self.changing(key, etag) as found:
             setup = found.session.setup
             history = await self.history(found.session, setup.settings, messages)
-            await self._generator.check(Settings(), (), messages, history.messages, raw=setup.raw)
+            await self.generator(found.session).check(Settings(), (), messages, history.messages, raw=setup.raw)
             self._repository.check_can_grow(found, messages)
             session = found.session.extended(len(messages)).previewing(history := history.extended(messages))
             session, token_ids = await self._prefilled(session, history) if prefills else (session.stamped(), [])
@@ -123,16 +131,18 @@ class SessionManager:
             setup = found.session.setup
             settings = setup.settings.overridden_by(change.settings, change.setting_names)
             tools = setup.tools if change.tools is None else change.tools
-            await self._generator.check(settings, tools, raw=setup.raw)
-            await self._generator.check_form(settings, tools)
+            model = setup.model if change.model is None else self._models.recorded(change.model)
+            session = found.session if model == setup.model else found.session.on_model(model)
+            if change.changes_prompt:
+                await self.generator(session).check(settings, tools, raw=setup.raw)
+                await self.generator(session).check_form(settings, tools)
             ttl_seconds = setup.ttl_seconds if change.ttl_seconds is None else change.ttl_seconds
-            labels = {**({} if change.replaces_labels else setup.labels or {}), **change.labels}
-            kept = check_labels({name: value for name, value in labels.items() if value is not None}) or None
-            session = found.session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds, labels=kept)
+            kept = check_labels(changed(None if change.replaces_labels else setup.labels, change.labels)) or None
+            session = session.with_setup(settings=settings, tools=tools, ttl_seconds=ttl_seconds, labels=kept)
             clears = change.system_prompt is not None and not change.keep_history
             if change.system_prompt is not None:
                 session = session.with_setup(system_prompt=change.system_prompt)
-            if clears or (tools, session.setup.system_prompt) != (setup.tools, setup.system_prompt):
+            if clears or (tools, session.setup.system_prompt, model) != (setup.tools, setup.system_prompt, setup.model):
                 session = session.cut_to(0).with_state(parent_uid="") if clears else session.with_state(system_length=0)
                 session, token_ids = await self._prefilled(session, await self.history(session, settings))
             elif settings.template_options != setup.settings.template_options:  # which templates may print
@@ -160,7 +170,7 @@ class SessionManager:
     async def replace_message(self, key: SessionKey, position: int, new: Message | None, etag: str) -> Session:
         """Changes or removes one of the last messages. The turns from there on can no longer be replayed."""
         async with self.changing(key, etag) as found:
-            limit = self._generator.limits.max_message_size
+            limit = self._models.limits.max_message_size
             tail = await self._repository.read(key, range(position, position + _MAX_MOVED_MESSAGES + 1), limit)
             if position + len(tail.messages) < found.session.message_count:
                 raise invalid(
@@ -202,12 +212,12 @@ class SessionManager:
         """Deletes a session and this replica's caches of it."""
         async with self.changing(key, etag) as found:
             await self._repository.delete(found.session)
-            self._engine.trim(found.session.cache_key)
+            self._sweeper.drop_now(found.session.cache_key)
         await self._purge(found.session)
 
     async def warm(self, key: SessionKey) -> None:
         """Starts on a session's cache in the background. Beyond a few at once for a tenant, it does nothing."""
-        session = await self.get(key)
+        generator = self.generator(session := await self.get(key))
 
         async def warm() -> None:
             # The turn will meet the same error, and has a caller to tell.
@@ -216,8 +226,8 @@ class SessionManager:
                     return
                 history = await self.history(session, settings := session.setup.settings)
                 if token_ids := (await self.prompt(session, history, settings, for_reply=False)).token_ids:
-                    cache = session.cache_plan(self._generator.shares_prefixes, awaits_commit=False)
-                    await self._generator.warm(cache, token_ids)
+                    cache = session.cache_plan(self._models.shares_prefixes, awaits_commit=False)
+                    await generator.warm(cache, token_ids)
 
         if sum(other.tenant == key.tenant for other in self._leases.yielding) < _MAX_WARMING_PER_TENANT:
             self._leases.run_until_needed(key, warm)
@@ -230,7 +240,7 @@ class SessionManager:
             try:
                 yield lease
             except BaseException:
-                self._engine.trim(session.cache_key)
+                self._sweeper.drop_now(session.cache_key)
                 raise
 
     @contextmanager
@@ -242,7 +252,9 @@ class SessionManager:
         with self._sweeper.using_cache(session):
             yield
             if token_ids or session.uid != previous.uid:
-                self._engine.commit(previous.cache_key, Prompt(list(token_ids)), session.cache_key)
+                with suppress(RequestError):  # if its model is gone, so is its cache
+                    engine = self.generator(session).engine
+                    engine.commit(previous.cache_key, Prompt(list(token_ids)), session.cache_key)
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
@@ -256,7 +268,7 @@ class SessionManager:
         self, session: Session, settings: Settings, added: Messages = (), found: Transcript | None = None
     ) -> History:
         """Reads the messages that can be in the session's next prompt, however long its transcript is."""
-        model = self._generator.model
+        model = self.generator(session).model
         most = model.context_length, model.max_characters
         start = session.state.num_omitted if settings.context_policy is ContextPolicy.DROP_OLDEST else 0
         history = await self._repository.read_last(session, start, *most, found)
@@ -280,7 +292,7 @@ class SessionManager:
         num_omitted = (
             None if for_reply and not session.message_count else max(0, session.state.num_omitted - history.start)
         )
-        prompt = await self._generator.prompt(conversation, settings, num_omitted, for_reply=for_reply)
+        prompt = await self.generator(session).prompt(conversation, settings, num_omitted, for_reply=for_reply)
         return replace(prompt, num_omitted=history.start + prompt.num_omitted)
 
     async def _prefilled(self, session: Session, history: History) -> tuple[Session, list[int]]:
@@ -291,7 +303,7 @@ class SessionManager:
             system = await self.prompt(session, History(), settings, for_reply=False) if history.messages else prompt
             session = session.with_state(system_length=len(system.token_ids))
         if prompt.token_ids:
-            await self._generator.prefill(session.cache_plan(self._generator.shares_prefixes), prompt.token_ids)
+            await self.generator(session).prefill(session.cache_plan(self._models.shares_prefixes), prompt.token_ids)
         session = session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
         return session.stamped(), prompt.token_ids
 
@@ -307,11 +319,11 @@ class SessionManager:
     async def _restore(self, session: Session, token_ids: list[int]) -> None:
         """Brings the part of a saved cache that stays onto the device, since the commit deletes every saved copy."""
         if token_ids:
-            cache = session.cache_plan(self._generator.shares_prefixes)
-            query = cache.query(token_ids, self._generator.model.end_token_ids)
+            cache = session.cache_plan(self._models.shares_prefixes)
+            query = cache.query(token_ids, self.generator(session).model.end_token_ids)
             with suppress(RequestError, TimeoutError):  # the next turn computes it
                 async with asyncio.timeout(_RESTORE_SECONDS):
-                    await self._engine.restore(RestoreRequest(token_ids, query, cache.tenant))
+                    await self.generator(session).engine.restore(RestoreRequest(token_ids, query, cache.tenant))
 
     async def _commit_removal(
         self, previous: Session, session: Session, token_ids: list[int], added: Messages = ()

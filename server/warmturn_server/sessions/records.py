@@ -38,6 +38,11 @@ def label_digests(labels: Mapping[str, str] | None) -> list[str]:
     return [hashlib.sha256(msgspec.json.encode(label)).hexdigest()[:32] for label in (labels or {}).items()]
 
 
+def recency(session: Session) -> str:
+    """Returns a session's position in a listing by time."""
+    return f"{msgspec.to_builtins(session.state.updated_at).removesuffix('Z')} {session.key.id}"
+
+
 def session_from(tenant: str, row: Row) -> Session:
     """Decodes a store's row."""
     setup, state = decode(row.setup, Setup), decode(row.state, State)

@@ -20,6 +20,7 @@ from warmturn_server.sessions.store.interface import (
     STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
+    Annotation,
     ByteQuota,
     Change,
     DetachedTurn,
@@ -183,7 +184,8 @@ class SessionRepository:
     ) -> Session:
         """Commits a new session. A given `ttl_seconds` holds instead of its own, until its next change."""
         encoded = messages.pending if isinstance(messages, Draft) else await _encoded(messages)
-        return await self._commit(None, session, encoded, ttl_seconds=ttl_seconds)
+        await self._commit(None, session, encoded, ttl_seconds=ttl_seconds)
+        return session
 
     async def change(
         self,
@@ -194,7 +196,7 @@ class SessionRepository:
     ) -> Session:
         """Commits a change, unless another came first. `session` has its new etag, and counts the `added` messages.
 
-        Without a `previous` one, the session is new.
+        Without a `previous` one, the session is new. The labels and metadata that others have set since are kept.
         """
         request_id, record = "", b""
         if turn:
@@ -204,7 +206,32 @@ class SessionRepository:
                     64 * len(turn[1].logprobs) + len(turn[1].ids) + len(turn[1].note), records.encode, turn[1]
                 ),
             )
-        return await self._commit(previous, session, await _encoded(added), request_id, record)
+        while not await self._commit(previous, session, await _encoded(added), request_id, record):
+            assert previous is not None
+            start = session.message_count - len(added)  # the stored messages from here on may be written again
+            current = await self._annotated_since(
+                previous, range(start, min(session.message_count, previous.message_count))
+            )
+            if current.session.setup.labels != previous.setup.labels:
+                if session.setup.labels != previous.setup.labels:
+                    raise await self.why_overtaken(session.key)
+                session = session.with_setup(labels=current.session.setup.labels)
+            stored = {item.info.id: item.metadata for item in current.messages if item.info}
+            added = [replace(m, metadata=stored[m.info.id]) if m.info and m.info.id in stored else m for m in added]
+            previous = current.session
+        return session
+
+    async def annotate(self, previous: Session, session: Session, message: tuple[int, Message] | None = None) -> bool:
+        """Stores a session's labels, or a message at its position. Returns False if another change came first."""
+        setup = None if session.setup == previous.setup else records.encode(session.setup)
+        head = session.key, previous.etag, session.etag, records.encode(session.state)
+        annotation = Annotation(
+            *head, records.label_digests(session.setup.labels), self._byte_quota(session.key.tenant), setup
+        )
+        if message:
+            annotation = replace(annotation, position=message[0], message=(await _encoded(message[1:]))[0])
+        self._require(outcome := await self.run(self.store.annotate, annotation), session.key.tenant)
+        return outcome is Outcome.DONE
 
     async def splice(
         self, previous: Session, session: Session, positions: range, request_id: str, *, expires_without_turns: bool
@@ -218,15 +245,16 @@ class SessionRepository:
     async def start_turn(self, session: Session, run_id: str, turn: DetachedTurn) -> None:
         """Stores a detached turn or takes it over, unless the session has changed or its tenant has no room."""
         key, limits = session.key, (self._byte_quota(session.key.tenant), session.setup.ttl_seconds)
-        outcome = await self.run(self.store.start_turn, key, session.etag, run_id, turn, *limits)
-        if outcome is Outcome.CONFLICT:
-            raise await self.why_overtaken(key)
+        while (
+            outcome := await self.run(self.store.start_turn, key, session.etag, run_id, turn, *limits)
+        ) is Outcome.CONFLICT:
+            session = (await self._annotated_since(session)).session
         self._require(outcome, key.tenant)
 
     async def delete(self, session: Session) -> None:
         """Deletes a session, unless it has changed since it was read."""
-        if await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
-            raise await self.why_overtaken(session.key)
+        while await self.run(self.store.delete, session.key, session.etag) is not Outcome.DONE:
+            session = (await self._annotated_since(session)).session
         self.on_lease_ended(session.key)
 
     async def why_overtaken(self, key: SessionKey) -> RequestError:
@@ -244,6 +272,13 @@ class SessionRepository:
         """Waits for the store calls that are running."""
         self._writers.close()
         self._readers.close()
+
+    async def _annotated_since(self, session: Session, positions: range = range(0)) -> Transcript:
+        """Reads a session whose write the store refused, or raises unless annotations alone were the cause."""
+        current = (found := await self.read(session.key, positions if positions else range(0))).session
+        if current.etag == session.etag or (current.uid, current.commit_etag) != (session.uid, session.commit_etag):
+            raise await self.why_overtaken(session.key)
+        return found
 
     async def _keep_staged(self, draft: Draft) -> None:
         """Shows the store that a slow import is alive. What a dead replica staged is soon given up."""
@@ -302,7 +337,8 @@ class SessionRepository:
         request_id: str = "",
         turn: bytes = b"",
         ttl_seconds: float | None = None,
-    ) -> Session:
+    ) -> bool:
+        """Returns False if `previous` is not current, or another holder has the lease."""
         tenant = session.key.tenant
         change = Change(
             key=session.key,
@@ -321,10 +357,12 @@ class SessionRepository:
             labels=records.label_digests(session.setup.labels),
         )
         if (outcome := await self.run(self.store.commit, change)) is Outcome.CONFLICT:
-            raise await self.why_overtaken(session.key) if previous else _exists(session.key)
+            if not previous:
+                raise _exists(session.key)
+            return False
         self._require(outcome, tenant)
         self.on_lease_ended(session.key)
-        return session
+        return True
 
     def _quota(self, tenant: str) -> Quota:
         return Quota(self._limits.max_sessions, self._limits.max_sessions_of(tenant) or UNLIMITED)

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from warmturn_server.errors import RequestError
-from warmturn_server.generation.engine_link import EngineClient
-from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.registry import Models
+from warmturn_server.sessions.annotations import Annotations
 from warmturn_server.sessions.catalog import SessionCatalog
 from warmturn_server.sessions.chains import Chains
 from warmturn_server.sessions.detached import DetachedTurns, RunScope
@@ -32,26 +32,28 @@ class SessionServices:
     chains: Chains
     walker: TranscriptWalker
     transfer: SessionTransfer
+    annotations: Annotations
     sweeper: Sweeper
     upkeep: asyncio.Future[tuple[None, None, None, None]]  # ends only on a bug
 
 
 @asynccontextmanager
 async def open_sessions(
-    generator: Generator, engine: EngineClient, store: Store, lease_seconds: float, run_scope: RunScope
+    models: Models, store: Store, lease_seconds: float, run_scope: RunScope
 ) -> AsyncIterator[SessionServices]:
     """Yields the services, and runs their background tasks until the block ends."""
-    repository = SessionRepository(store, generator.limits)
-    leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, engine, generator.model.token_cache)
-    manager = SessionManager(generator, engine, repository, leases, sweeper)
-    turns = TurnService(manager, generator, repository, leases, sweeper)
-    transfer = SessionTransfer(manager, generator, engine, repository)
+    repository = SessionRepository(store, models.limits)
+    leases, sweeper = Leases(repository, lease_seconds), Sweeper(repository, models)
+    manager = SessionManager(models, repository, leases, sweeper)
+    turns = TurnService(manager, models, repository, leases, sweeper)
+    transfer = SessionTransfer(manager, models, repository)
     detached = DetachedTurns(turns, repository, leases, sweeper, run_scope)
     upkeep = asyncio.gather(leases.keep(), sweeper.keep(), detached.keep(), detached.writer.keep())
     try:
         catalog, walker = SessionCatalog(repository, sweeper), TranscriptWalker(repository)
         chains = Chains(manager, turns, repository, walker)
-        yield SessionServices(manager, catalog, turns, detached, chains, walker, transfer, sweeper, upkeep)
+        annotations = Annotations(repository, walker)
+        yield SessionServices(manager, catalog, turns, detached, chains, walker, transfer, annotations, sweeper, upkeep)
     finally:
         detached.hand_over()
         for task in leases.yielding.values():

@@ -21,6 +21,7 @@ _PREVIEW_LENGTH = 80
 CACHE_KEY_PREFIX = "session_"
 
 Messages = tuple[Message, ...]
+Changes = Mapping[str, str | None]  # of labels or metadata. None removes an entry
 
 
 def new_etag() -> str:
@@ -36,6 +37,11 @@ def new_id() -> str:
 def new_message_info() -> MessageInfo:
     """Returns a random id and the time, for a message that is about to be stored."""
     return MessageInfo(secrets.token_hex(8), time.time_ns() // 1_000_000)
+
+
+def changed(entries: Mapping[str, str] | None, changes: Changes) -> dict[str, str]:
+    """Returns labels or metadata after some changes."""
+    return {key: value for key, value in {**(entries or {}), **changes}.items() if value is not None}
 
 
 def cache_key_of(uid: str) -> str:
@@ -78,6 +84,8 @@ class TurnRequest:
     instructions: str = ""  # follow the system prompt, in this turn only
     reply_id: str = ""  # empty for a random one
     note: str = ""  # a frontend's own record, which is kept with the turn
+    model: str | None = None  # moves the session to that one
+    reply_metadata: Mapping[str, str] | None = None
 
     @property
     def weight(self) -> int:
@@ -188,6 +196,7 @@ class Setup:
     raw: bool = False  # its texts are joined, with no chat template
     ttl_seconds: float = 0  # from its last change; 0 is forever
     labels: Mapping[str, str] | None = None  # never empty
+    model: str = ""  # empty for whichever is the default
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +216,7 @@ class State:
     preview: str = ""
     preview_position: int = 0  # of the message that it is from
     first_uid: str = ""  # once the uid has changed
-    spliced_etag: str = ""  # the etag of the last commit, if splices have followed it
+    spliced_etag: str = ""  # the etag of the last commit, if splices or annotations have followed it
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,7 +242,7 @@ class Session:
 
     @property
     def commit_etag(self) -> str:
-        """Its etag as of its last commit. A turn may go on while this is the same: only splices have come between."""
+        """Its etag as of its last commit. A turn may go on while this is the same, over splices and annotations."""
         return self.state.spliced_etag or self.etag
 
     def conversation(self, messages: Messages, settings: Settings, tools: tuple[Tool, ...] = ()) -> Conversation:
@@ -311,6 +320,14 @@ class Session:
             preview_position=moved(state.preview_position),
             last_prompt_length=0 if positions else state.last_prompt_length,
         )
+
+    def annotated(self) -> "Session":
+        """Returns a copy, ready to store, for a change of labels or metadata alone."""
+        return replace(self.with_state(spliced_etag=self.commit_etag), etag=new_etag())
+
+    def on_model(self, name: str) -> "Session":
+        """Returns a copy for another model, to which its counts of tokens mean nothing."""
+        return self.with_setup(model=name).with_state(num_omitted=0, system_length=0, last_prompt_length=0)
 
     def previewing(self, history: History) -> "Session":
         """Returns a copy that has a preview, if it had none and `history` has a user message."""

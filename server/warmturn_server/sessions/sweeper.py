@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from warmturn_server.errors import RequestError
-from warmturn_server.generation.engine_link import EngineClient
+from warmturn_server.generation.registry import Models
 from warmturn_server.sessions.repository import SessionRepository
 from warmturn_server.sessions.session import CACHE_KEY_PREFIX, Session, cache_key_of
 from warmturn_server.sessions.store.interface import Store
-from warmturn_server.text.token_cache import TokenCache
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,10 @@ _BATCH = 200
 class Sweeper:
     """Polls the store every second, which also tells whether the store works."""
 
-    def __init__(self, repository: SessionRepository, engine: EngineClient, token_cache: TokenCache) -> None:
+    def __init__(self, repository: SessionRepository, models: Models) -> None:
         self._repository = repository
         self._store = repository.store
-        self._engine, self._token_cache = engine, token_cache
+        self._generators = models.generators
         self._cursor: int | None = None
         self._in_use: Counter[str] = Counter()
         self._retired_in_use: set[str] = set()
@@ -46,14 +45,14 @@ class Sweeper:
                 del self._in_use[key]
                 if key in self._retired_in_use:
                     self._retired_in_use.remove(key)
-                    self._drop(key)
+                    self.drop_now(key)
 
     def drop_cache(self, key: str) -> None:
         """Drops a retired cache from every tier. One that is in use gets until the next sweep to move to a new key."""
         if key in self._in_use:
             self._retired_in_use.add(key)
         else:
-            self._drop(key)
+            self.drop_now(key)
 
     async def keep(self) -> None:
         """Sweeps until cancelled."""
@@ -72,7 +71,7 @@ class Sweeper:
     async def sweep(self) -> None:
         """Expires sessions, and drops the caches of the uids that have been retired since the last sweep."""
         for key in self._retired_in_use:
-            self._drop(key)
+            self.drop_now(key)
         first_cursor = self._cursor
         while True:
             num_expired = await self._repository.run(self._store.expire, _BATCH)
@@ -82,15 +81,20 @@ class Sweeper:
             self._cursor = cursor
             if not await self._repository.run(self._store.purge, None) and num_expired < _BATCH:
                 break
-        await self._engine.sweep_unclaimed(has_removals=cursor != first_cursor)
+        for generator in self._generators:
+            await generator.engine.sweep_unclaimed(has_removals=cursor != first_cursor)
 
-    def _drop(self, key: str) -> None:
-        self._engine.trim(key)
-        self._token_cache.forget(key)
+    def drop_now(self, key: str) -> None:
+        """Drops a cache from every model, since its session may have been on any."""
+        for generator in self._generators:
+            generator.engine.trim(key)
+            generator.model.token_cache.forget(key)
 
     async def _find_orphans(self) -> list[str]:
-        keys = list({*await self._engine.cache_keys(), *self._token_cache.owners(), *self._in_use})
-        return await asyncio.to_thread(orphaned_caches, self._store, keys)
+        keys = set(self._in_use)
+        for generator in self._generators:
+            keys |= {*await generator.engine.cache_keys(), *generator.model.token_cache.owners()}
+        return await asyncio.to_thread(orphaned_caches, self._store, list(keys))
 
 
 def orphaned_caches(store: Store, keys: Sequence[str]) -> list[str]:

@@ -7,8 +7,7 @@ from datetime import UTC, datetime
 
 from warmturn_server.errors import invalid
 from warmturn_server.generation import limits, validation
-from warmturn_server.generation.engine_link import EngineClient
-from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.registry import Models
 from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions import export_file, records
 from warmturn_server.sessions.export_file import ExportReader, Header
@@ -23,19 +22,20 @@ from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large, steps_o
 
 SendBytes = Callable[[bytes], Awaitable[None]]
 
+_LONGEST_NAME = 256
+
 
 class SessionTransfer:
     """Writes sessions in the export format, and validates and stores those that arrive in it."""
 
-    def __init__(
-        self, sessions: SessionManager, generator: Generator, engine: EngineClient, repository: SessionRepository
-    ) -> None:
+    def __init__(self, sessions: SessionManager, models: Models, repository: SessionRepository) -> None:
         self._sessions = sessions
-        self._generator = generator
+        self._models = models
         self._repository = repository
-        self._engine = engine
         # A reply can be larger than any request.
-        self._max_message_size = max(generator.limits.max_message_size, generator.model.max_characters)
+        self._max_message_size = max(
+            [models.limits.max_message_size, *(own.model.max_characters for own in models.generators)]
+        )
         # Of each tenant, at once. An export holds a slice, an import a piece and a line, and a cache is held whole.
         self._exports, self._imports, self._caches = TenantSemaphore(32), TenantSemaphore(4), TenantSemaphore(2)
 
@@ -59,9 +59,9 @@ class SessionTransfer:
             AsyncExitStack() as stack,
         ):
             # JSON may write a byte as six. The header's parts may each have come in a request of their own.
-            max_line_size = 6 * (self._max_message_size + 4 * self._generator.limits.max_grammar_size) + (1 << 20)
-            max_cache_size = self._engine.facts.largest_export_bytes
-            reader = ExportReader(self._generator.limits.max_import_size, max_line_size, max_cache_size)
+            max_line_size = 6 * (self._max_message_size + 4 * self._models.limits.max_grammar_size) + (1 << 20)
+            max_cache_size = max((engine.facts.largest_export_bytes for engine in self._models.engines), default=8)
+            reader = ExportReader(self._models.limits.max_import_size, max_line_size, max_cache_size)
             first = History()  # for the preview
             async for chunk in chunks:
                 had_cache = reader.has_cache
@@ -78,8 +78,8 @@ class SessionTransfer:
             (session, slices), pieces = await self._repository.read_slices(key), list[memoryview]()
             history = await self._sessions.history(session, settings := session.setup.settings)
             if token_ids := (await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
-                cache = session.cache_plan(self._generator.shares_prefixes, awaits_commit=False)
-                pieces = await self._generator.export_cache(cache, token_ids)
+                cache = session.cache_plan(self._models.shares_prefixes, awaits_commit=False)
+                pieces = await self._sessions.generator(session).export_cache(cache, token_ids)
         return session, slices, pieces
 
     def _validated(self, reader: ExportReader, chunk: bytes, count: int) -> Iterator[list[bytes]]:
@@ -117,20 +117,21 @@ class SessionTransfer:
         return session, num_cached, miss
 
     def _check_header(self, header: Header, num_messages: int) -> None:
-        setup, generator = header.setup, self._generator
+        setup, own_limits = header.setup, self._models.limits
         limits.check_session_id("data's session id", header.id)
+        limits.check_count("data", len(setup.model), "characters in its model's name", _LONGEST_NAME)
         limits.check_ttl(setup.ttl_seconds)
         limits.check_labels(setup.labels or {})
         if not (header.created_at.tzinfo and 1970 <= header.created_at.year <= datetime.now(UTC).year + 1):
             raise invalid("data", "has a created_at that is out of range, or lacks a time zone")
         if not 0 <= header.num_omitted <= num_messages:
             raise invalid("data", "omits more messages than it has")
-        setup.settings.validate(generator.limits, 1 << 31)
+        setup.settings.validate(own_limits, 1 << 31)
         for name in ("json_schema", "template_options"):  # clients parse them
             if text := getattr(setup.settings, name):
                 json_text.read_object(f"settings.{name}", text)
         limits.check_count("tools", len(setup.tools), "entries", limits.MAX_TOOLS)
-        validation.check_tools(setup.tools, generator.limits)
+        validation.check_tools(setup.tools, own_limits)
         self._check_size(len(setup.system_prompt.encode()))
 
     def _check_size(self, size: int) -> None:
@@ -139,9 +140,10 @@ class SessionTransfer:
     async def _load_cache(self, reader: ExportReader, session: Session) -> tuple[list[int], int] | CacheMiss | None:
         if not reader.has_cache:
             return None
-        if reader.is_cache_too_large:
+        if reader.is_cache_too_large or not self._models.text_side(session.setup.model):
             return CacheMiss.FOREIGN
-        return await self._engine.import_cache(reader.cache, session.cache_plan(self._generator.shares_prefixes))
+        engine = self._sessions.generator(session).engine
+        return await engine.import_cache(reader.cache, session.cache_plan(self._models.shares_prefixes))
 
 
 async def _send_in_pieces(data: bytes | memoryview, send: SendBytes) -> None:

@@ -8,8 +8,9 @@ from functools import partial
 
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.cache_plan import CachePlan
+from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Answer, Finish, Send
-from warmturn_server.generation.generator import Generator
+from warmturn_server.generation.registry import Models
 from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, TurnStream, open_stream
@@ -55,13 +56,13 @@ class TurnService:
     def __init__(
         self,
         sessions: SessionManager,
-        generator: Generator,
+        models: Models,
         repository: SessionRepository,
         leases: Leases,
         sweeper: Sweeper,
     ) -> None:
         self._sessions = sessions
-        self._generator = generator
+        self._models = models
         self._repository = repository
         self._leases = leases
         self._sweeper = sweeper
@@ -100,11 +101,17 @@ class TurnService:
 
     async def conversation(self, session: Session, request: TurnRequest) -> Conversation:
         """Validates a turn, and returns what its prompt would be rendered from. It changes nothing."""
+        session = self._on_model(session, request.model)
         settings = session.setup.settings.overridden_by(request.settings)
         history = await self._sessions.history(session, settings, request.messages)
         await self._check(session, request, settings, history.messages)
         messages = history.extended(request.messages).messages
         return _instructed(session, request).conversation(messages, settings, request.tools)
+
+    async def author(self, key: SessionKey, request_id: str) -> ChatModel | None:
+        """Returns the model of a committed turn, or else its session's, unless that is gone."""
+        found = await self._repository.read(key, request_id=request_id)
+        return self._models.text_side((found.turn and found.turn.finish.model) or found.session.setup.model)
 
     async def cancel(self, key: SessionKey, request_id: str) -> tuple[Session, bool]:
         """Stops a running turn. Returns the session afterwards, and whether a partial reply was committed."""
@@ -128,7 +135,8 @@ class TurnService:
         """Generates a turn's reply."""
         arguments = turn.cache, turn.prompt, turn.settings, turn.tools, sink, stop
         raw = turn.session.setup.raw
-        return await self._generator.answer(*arguments, continues_text=raw, continued=None if raw else turn.continued)
+        generator = self._sessions.generator(turn.session)
+        return await generator.answer(*arguments, continues_text=raw, continued=None if raw else turn.continued)
 
     async def commit(self, turn: PreparedTurn, answer: Answer, rewrites: Rewrites) -> Finish:
         """Stores a turn's messages and reply, and returns how it finished."""
@@ -148,7 +156,8 @@ class TurnService:
                     raise
             # The turn follows what is left. Its cache has tokens that were removed.
             self._sweeper.drop_cache(turn.session.cache_key)
-            session, token_ids = previous.previewing(History(turn.request.messages, previous.message_count)), []
+            session = previous.previewing(History(turn.request.messages, previous.message_count))
+            session, token_ids = session.with_setup(model=turn.session.setup.model), []
 
     async def stored_reply(self, key: SessionKey, turn: CommittedTurn, request_id: str) -> Message:
         """Returns the message that a committed turn wrote."""
@@ -191,6 +200,7 @@ class TurnService:
     async def _render(
         self, found: Transcript, session: Session, request: TurnRequest, request_id: str, *, stores: bool = True
     ) -> PreparedTurn:
+        session = self._on_model(session, request.model)
         raw, settings = session.setup.raw, session.setup.settings.overridden_by(request.settings)
         history = await self._sessions.history(session, settings, request.messages, found)
         await self._check(session, request, settings, history.messages)
@@ -204,7 +214,7 @@ class TurnService:
             for_reply=True,
             continues_reply=request.continue_reply,
         )
-        cache = session.cache_plan(self._generator.shares_prefixes)
+        cache = session.cache_plan(self._models.shares_prefixes)
         instructed = _instructed(session, request)
         prompt = await render(instructed, _with_context(history, request.context, raw=raw))
         # The store never holds a turn's context, and holds its instructions only in the record of its request id.
@@ -212,14 +222,20 @@ class TurnService:
             stored = instructed if request_id else session
             plain = await render(stored.with_state(num_omitted=prompt.num_omitted), history)
             shared = prompt.token_ids[: common_length(prompt.token_ids, plain.token_ids)]
-            cache = cache.lasting_within(shared, self._generator.model.end_token_ids)
+            cache = cache.lasting_within(shared, self._sessions.generator(session).model.end_token_ids)
         continued = history.messages[-1] if request.continue_reply else None
         session = session.previewing(history)
         return PreparedTurn(found.session, session, request, request_id, settings, tools, prompt, cache, continued)
 
+    def _on_model(self, session: Session, name: str | None) -> Session:
+        """Returns a session as it is, unless a turn names another model than its own."""
+        if name is None or self._models.is_on(session.setup.model, name):
+            return session
+        return session.on_model(name)
+
     async def _check(self, session: Session, request: TurnRequest, settings: Settings, earlier: Messages) -> None:
         # The session's own settings and tools too: another model, or a server with other limits, may have stored them.
-        generator, raw = self._generator, session.setup.raw
+        generator, raw = self._sessions.generator(session), session.setup.raw
         if session.setup.tools and not request.tools and settings.tool_choice != "none":
             generator.model.tool_support.require('the session has tools, so remove those or set tool_choice to "none"')
         await generator.check(settings, request.tools or session.setup.tools, request.messages, earlier, raw=raw)
@@ -278,6 +294,7 @@ def _stored_reply(answer: Answer, turn: PreparedTurn, session_id: str) -> Messag
         text=start.text + answer.message.text,
         reasoning=start.reasoning + answer.message.reasoning,
         info=replace(info, finish_reason=finish.reason.value, usage=usage),
+        metadata={**(start.metadata or {}), **(turn.request.reply_metadata or {})} or None,
     )
 
 

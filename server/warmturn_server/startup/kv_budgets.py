@@ -31,6 +31,7 @@ _USUAL_HOST_BYTES = 4 << 30
 _PROCESS_BYTES = 600 << 20  # libraries, a step's activations, and caches on their way to the disk
 # Left free on a GPU, for CUDA graphs and for the kernels and library workspaces that load on first use.
 _GPU_MARGIN_BYTES, _GPU_MARGIN_SHARE = 1 << 30, 0.02
+_SHARED_GPU_SHARE = 0.85  # of what several models' weights leave. Each also needs room for its steps
 _TOKENS_PER_STREAM = 1024  # that the default batch limit allows for
 _BATCH_LIMITS = (64, 128, 256)
 
@@ -69,6 +70,16 @@ def cpu_bytes(wanted: KvMemory, *graphs: Path) -> int:
     return max(0, int(left * wanted.share)) if wanted.share else min(_USUAL_CPU_BYTES, max(left // 2, 64 << 20))
 
 
+def gpu_part(wanted: KvMemory, index: int, count: int) -> KvMemory:
+    """Returns the part of `--kv-memory` for one of `count` models. Those before it have taken theirs by then."""
+    if wanted.size is not None:
+        return KvMemory(wanted.size // count)
+    if wanted.share is None and index == count - 1:
+        return wanted
+    each = (wanted.share or _SHARED_GPU_SHARE) / count
+    return KvMemory(share=each / (1 - index * each))
+
+
 def dense_gpu_bytes(wanted: KvMemory) -> int:
     """Returns the KV budget of the dense layout on a GPU. An export's attention needs memory that grows with length."""
     return wanted.size if wanted.size is not None else int(free_gpu_memory() * (wanted.share or 0.5))
@@ -103,11 +114,13 @@ def gpu_batch_limit(wanted: KvMemory, ort_model: OrtModel) -> int:
 
 
 def open_tiers(
-    options: TierOptions, device: Device, runner: Runner, bucket: "Bucket | None", orphans: Orphans
+    options: TierOptions, device: Device, runner: Runner, bucket: "Bucket | None", orphans: Orphans, num_models: int
 ) -> Tiers:
-    """Opens the tiers below a runner's device."""
+    """Opens the tiers below a runner's device, with its part of the local budgets. The bucket's counts all models."""
     saved_as = SnapshotFormat.of(runner)
-    tiers = _open_local_tiers(options, device, runner.num_blocks * runner.block_bytes, saved_as)
+    tiers = _open_local_tiers(
+        options, device, runner.num_blocks * runner.block_bytes * num_models, saved_as, num_models
+    )
     if bucket:
         from warmturn_server.kv_cache.tiers.remote import RemoteTier  # most servers do not need its library
 
@@ -115,11 +128,14 @@ def open_tiers(
     return Tiers(*tiers)
 
 
-def _open_local_tiers(options: TierOptions, device: Device, device_bytes: int, saved_as: SnapshotFormat) -> list[Tier]:
+def _open_local_tiers(
+    options: TierOptions, device: Device, device_bytes: int, saved_as: SnapshotFormat, num_models: int
+) -> list[Tier]:
     """Opens the host and disk tiers. If the folder cannot be used, it warns and goes on without the disk."""
     host_bytes, disk_bytes, folder = options.host_bytes, options.disk_bytes, options.folder
     if host_bytes is None:  # on the CPU, host memory is the device's
         host_bytes = min(max(device_bytes, _USUAL_HOST_BYTES), usable_memory() // 4) if device is Device.CUDA else 0
+    host_bytes, disk_bytes = host_bytes // num_models, disk_bytes // num_models
     try:
         if disk_bytes or folder.exists():  # a budget of 0 empties a folder from before
             disk = DiskTier(CacheFolder(folder, disk_bytes, saved_as), saves_sessionless=options.saves_sessionless)

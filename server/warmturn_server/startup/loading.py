@@ -1,9 +1,10 @@
-"""Loads the model that the command line's options name, ready to serve."""
+"""Loads the models that the command line's options name, ready to serve."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.engine.scheduler import BatchLimits
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.encoder import BATCH_TOKENS
+from warmturn_server.generation.served import ServedModel
 from warmturn_server.generation.settings import Settings
 from warmturn_server.kv_cache.allocation import load_model, new_runner
 from warmturn_server.models.compiled_model import (
@@ -20,17 +23,19 @@ from warmturn_server.models.compiled_model import (
     FloatType,
     Layout,
     Model,
+    Output,
     Precision,
+    Target,
 )
 from warmturn_server.models.compiler import fingerprint, output
-from warmturn_server.models.compiler.manifest import Identity
 from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.models.sources import ModelChoice, open_source
+from warmturn_server.models.sources import ModelChoice, Source, open_source
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
 from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import default_threads
+from warmturn_server.runtime.encoder import EncoderRunner, EncoderText
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.startup import device_check, kernel_choice, kv_budgets, placement
@@ -57,6 +62,7 @@ class ModelOptions:
     chat_template: Path | None = None
     max_context: int | None = None
     defaults: Settings | None = None
+    name: str = ""  # to serve it under, if not its own
 
 
 @dataclass(frozen=True)
@@ -74,17 +80,7 @@ class EngineOptions:
     max_draft: int
     draft: ModelChoice | None = None
     kernels: KernelWish = KernelWish.AUTO
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    """What the server knows of its model, with the tokenizer and the template."""
-
-    identity: Identity
-    chat: ChatModel
-    compiled: Model
-    layout: Layout
-    kv_type: FloatType
+    adapter_ranks: int = 0  # 0 if it takes no adapters
 
 
 class LoadedModel(NamedTuple):
@@ -97,22 +93,77 @@ class LoadedModel(NamedTuple):
     thread: ThreadPoolExecutor  # that warmed the runners up, and so must run them
 
 
-class ModelLoader:
-    """Loads, checks or compiles a model. Quick checks come first, so that mistakes show before a compile."""
+class LoadedEncoder(NamedTuple):
+    """An encoder that is ready to run."""
 
-    def __init__(self, options: ModelOptions, *, runs_here: bool = True) -> None:
+    served: ServedModel
+    runner: EncoderRunner
+
+
+class LoadedWeights(NamedTuple):
+    """A model that still needs its KV cache, whose size depends on what all the models' weights leave."""
+
+    graphs: list[Path]
+    is_on_gpu: bool
+    allocate: Callable[[KvMemory], LoadedModel]
+
+
+def load_encoder(options: ModelOptions, source: Source, *, shares_device: bool) -> LoadedEncoder:
+    """Compiles an encoder if need be, and runs its largest batch, so that a GPU has set that memory aside."""
+    target, threads = placement.choose_encoder_target(source, options.device, options.precision), options.threads
+    model = source.prepare(target, options.data_dir)
+    assert isinstance(model, CompiledModel)
+    longest = min(model.shape.context_length, model.embedding.max_length or model.shape.context_length)
+    model = replace(model, shape=replace(model.shape, context_length=longest))
+    length = longest if target.device is Device.CUDA else min(longest, 8)
+    try:
+        runner = EncoderRunner(model, threads or default_threads(), shares_cores=shares_device)
+        runner.run([EncoderText([0] * length)] * max(1, BATCH_TOKENS[target.device] // longest))
+    except Exception as error:  # the runtime's exceptions share no narrower base
+        raise StartupError(f"ONNX Runtime cannot run {source.name} on {target.device}: {error}") from error
+    width = 0 if model.shape.num_scores else runner.width
+    served = ServedModel(options.name or source.name, source.identity.revision, model, source.folder, width)
+    log.info("%s is for %s, on %s in %s, up to %d tokens", served.name, served.kind, *astuple(target), longest)
+    return LoadedEncoder(served, runner)
+
+
+def compile_into(options: ModelOptions, folder: Path) -> tuple[Target, int]:
+    """Writes a compiled model to a folder, which needs no GPU. Returns its target, and its size in bytes."""
+    source = open_source(options.choice, options.data_dir)
+    if not isinstance(checkpoint := source.weights, Checkpoint):
+        raise StartupError(f"{options.choice.model} is in ONNX already: serve it as it is, or compile its checkpoint")
+    files = read_text_files(checkpoint.folder)
+    if source.shape.is_encoder:
+        target = placement.choose_encoder_target(source, options.device, options.precision, runs_here=False)
+    else:
+        loader = ModelLoader(options, source, runs_here=False)
+        target = loader.target
+        if options.chat_template:
+            files.pop(TOOL_TEMPLATE_FILE, None)
+        if template := loader.chat.template_source:
+            files[TEMPLATE_FILE] = template.encode()
+    digest = fingerprint.of_checkpoint(checkpoint, target, options.data_dir)
+    return target, output.write(checkpoint, target, digest, source.identity, files, folder)
+
+
+class ModelLoader:
+    """Loads or checks a model that generates. Quick checks come first, so that mistakes show before a compile."""
+
+    def __init__(self, options: ModelOptions, source: Source | None = None, *, runs_here: bool = True) -> None:
         """Without `runs_here`, the model is only compiled, which needs no GPU."""
         self._options = options
         self._threads = options.threads or default_threads()
         self._gpu = placement.require_gpu() if options.device is Device.CUDA and runs_here else None
-        self._source = source = open_source(options.choice, options.data_dir)
+        self._source = source = source or open_source(options.choice, options.data_dir)
+        if source.shape.is_encoder:
+            raise StartupError(f"{source.name} is an encoder, and this needs a model that generates")
         if (context := options.max_context or source.shape.context_length) > source.shape.context_length:
             raise StartupError(f"--max-context is {context}, and this model's own is {source.shape.context_length}")
         shape, config = (
             replace(source.shape, context_length=context),
             TextConfig.read(source.folder, options.chat_template),
         )
-        self._chat = ChatModel(source.folder, shape, config, options.defaults)
+        self.chat = ChatModel(source.folder, shape, config, options.defaults)
         if options.device is None:
             self._gpu = placement.choose_gpu(source, options.precision)
         device = options.device or (Device.CUDA if self._gpu else Device.CPU)
@@ -125,11 +176,11 @@ class ModelLoader:
         if self._source.export and self._source.export.graph.is_stepwise:
             raise StartupError(f"{flag} needs a graph that takes several tokens at once, and this export does not")
 
-    def load(self, options: EngineOptions) -> LoadedModel:
-        """Compiles the model if need be, checks it on a new GPU, allocates its KV cache and warms it up."""
+    def load_weights(self, options: EngineOptions, *, shares_device: bool = False) -> LoadedWeights:
+        """Compiles the model if need be, checks it on a new GPU, and loads it."""
         draft = None
         if options.draft:
-            draft = DraftSource(options.draft, self._options.data_dir, self._chat, self.target.device, self._gpu)
+            draft = DraftSource(options.draft, self._options.data_dir, self.chat, self.target.device, self._gpu)
             options = replace(options, max_draft=options.max_draft or _USUAL_MAX_DRAFT)
         if options.max_draft:
             self._check_can_speculate("--draft-model" if draft else "--speculate")
@@ -156,16 +207,30 @@ class ModelLoader:
                 self._threads,
                 cuda_graphs=cuda_graphs,
                 kernels=kernels,
-                shares_cores=bool(draft),
+                shares_cores=shares_device or bool(draft),
+                adapter_ranks=options.adapter_ranks * isinstance(model, CompiledModel),
             )
         ]
         ort_models += [draft.load(self._threads, cuda_graphs=cuda_graphs)] if draft else []
-        thread = ThreadPoolExecutor(1, "engine")
+        graphs = [each.model.graph(each.layout, each.kv_type) for each in ort_models]
+        return LoadedWeights(graphs, bool(self._gpu), partial(self._allocate, ort_models, draft, choice, options))
+
+    def _allocate(
+        self,
+        ort_models: Sequence[OrtModel],
+        draft: DraftSource | None,
+        choice: Choice,
+        options: EngineOptions,
+        kv_memory: KvMemory,
+    ) -> LoadedModel:
+        model, layout, kv_type = ort_models[0].model, ort_models[0].layout, ort_models[0].kv_type
+        cuda_graphs, kernels, options = choice.cuda_graphs, choice.kernels, replace(options, kv_memory=kv_memory)
+        name, thread = self._options.name or self._source.name, ThreadPoolExecutor(1, "engine")
         (runner, *draft_runners), limits = thread.submit(self._open_runners, ort_models, cuda_graphs, options).result()
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
-            *(self._source.name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
-            *(layout, kv_type, runner.capacity, self._chat.context_length),
+            *(name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
+            *(layout, kv_type, runner.capacity, self.chat.context_length),
         )
         if self._gpu:
             size, graphs = runner.budget_bytes / 2**30, "on" if cuda_graphs else "off"
@@ -173,12 +238,15 @@ class ModelLoader:
             log.info(
                 "kernels: %s", ", and otherwise ".join(filter(None, [", ".join(sorted(kernels)), "ONNX Runtime's"]))
             )
-        if not self._chat.template_source:
+        if not self.chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
         proposer = (
             thread.submit(self._new_proposer, draft, runner, draft_runners[0], limits).result() if draft else None
         )
-        served = ServedModel(self._source.identity, self._chat, model, layout, kv_type)
+        about = name, self._source.identity.revision, model, self._source.folder
+        width = runner.output_widths.get(Output.HIDDEN_STATES, 0)
+        served = ServedModel(*about, width, self.chat, layout, kv_type, is_named=bool(self._options.name))
+        served = replace(served, source_name=self._source.name, takes_adapters=runner.adapters is not None)
         return LoadedModel(served, runner, limits, proposer, thread)
 
     def check(self, lengths: Sequence[int]) -> list[device_check.Comparison]:
@@ -196,21 +264,6 @@ class ModelLoader:
             options = self._gpu_options(layout, cuda_graphs)
             setups.append(Setup(layout, kv_type, options and replace(options, kernels=kernels)))
         return self._device_check(model).compare(setups, lengths)
-
-    def compile_into(self, folder: Path) -> int:
-        """Writes the compiled model to a folder, and returns its size in bytes."""
-        checkpoint, options = self._source.weights, self._options
-        if not isinstance(checkpoint, Checkpoint):
-            raise StartupError(
-                f"{options.choice.model} is in ONNX already: serve it as it is, or compile its checkpoint"
-            )
-        digest = fingerprint.of_checkpoint(checkpoint, self.target, options.data_dir)
-        files = read_text_files(checkpoint.folder)
-        if options.chat_template:
-            files.pop(TOOL_TEMPLATE_FILE, None)
-        if self._chat.template_source:
-            files[TEMPLATE_FILE] = self._chat.template_source.encode()
-        return output.write(checkpoint, self.target, digest, self._source.identity, files, folder)
 
     def _choose_kernels(self, model: Model, layout: Layout, kv_type: FloatType, options: EngineOptions) -> Choice:
         if not self._gpu:
@@ -244,7 +297,7 @@ class ModelLoader:
                 own = self._gpu_options(ort_model.layout, cuda_graphs and ort_model.layout is Layout.PAGED)
                 gpu_options[ort_model] = own and replace(own, max_batch=max_batch)
             # Each trial keeps the memory that its model's steps need, so the last one sees what is really left.
-            kv_bytes = min(self._kv_bytes(options.kv_memory, *item, ort_models, chunk) for item in gpu_options.items())
+            kv_bytes = min(self._kv_bytes(options.kv_memory, *item, chunk) for item in gpu_options.items())
             token_bytes = sum(ort_model.bytes_per_token for ort_model in ort_models)
             for ort_model, own in gpu_options.items():
                 share = kv_bytes * ort_model.bytes_per_token // token_bytes
@@ -267,14 +320,14 @@ class ModelLoader:
         wanted: KvMemory,
         ort_model: OrtModel,
         gpu_options: GpuOptions | None,
-        loaded: Sequence[OrtModel],
         chunk: int,
     ) -> int:
         if gpu_options:
             return kv_budgets.paged_gpu_bytes(wanted, ort_model, gpu_options, chunk)
         if self._gpu:
             return kv_budgets.dense_gpu_bytes(wanted)
-        return kv_budgets.cpu_bytes(wanted, *(each.model.graph(each.layout, each.kv_type) for each in loaded))
+        assert wanted.size is not None
+        return wanted.size
 
     def _new_proposer(
         self, draft: DraftSource, runner: Runner, draft_runner: Runner, limits: BatchLimits
@@ -287,15 +340,15 @@ class ModelLoader:
         policy = DraftPolicy(served, own, limits.max_draft, most_rows)
         if not policy.may_pay:
             log.warning("the draft model is too slow beside the served one to save time here, so it will stay idle")
-        return DraftModelProposer(draft_runner, policy, self._chat.num_token_ids, limits.prefill_chunk)
+        return DraftModelProposer(draft_runner, policy, self.chat.num_token_ids, limits.prefill_chunk)
 
     def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
         if not self._gpu or layout is not Layout.PAGED:
             return None
-        return GpuOptions(self._chat.num_token_ids, cuda_graphs, runs_prompts_apart=not self._gpu.has_flash_attention)
+        return GpuOptions(self.chat.num_token_ids, cuda_graphs, runs_prompts_apart=not self._gpu.has_flash_attention)
 
     def _choose_layout(self, layout: Layout | None) -> Layout:
         return placement.choose_layout(self._source, self.target.device, layout)
 
     def _device_check(self, model: Model) -> device_check.DeviceCheck:
-        return device_check.DeviceCheck(model, self._chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)
+        return device_check.DeviceCheck(model, self.chat.tokenizer.encode([device_check.SAMPLE_TEXT]), self._threads)

@@ -69,6 +69,17 @@ def choose_target(source: Source, device: Device, precision: Precision | None, g
     return Target(device, precision)
 
 
+def choose_encoder_target(
+    source: Source, device: Device | None, precision: Precision | None, *, runs_here: bool = True
+) -> Target:
+    """Settles an encoder's device and precision. `--precision` is meant for larger models: only its fp32 applies."""
+    if device is Device.CUDA and runs_here:
+        require_gpu()
+    if (device or (choose_gpu(source, precision) and Device.CUDA)) is Device.CUDA:
+        return choose_target(source, Device.CUDA, Precision.FP16, None)
+    return choose_target(source, Device.CPU, precision if precision is Precision.FP32 else None, None)
+
+
 def choose_layout(source: Source, device: Device, layout: Layout | None) -> Layout:
     """Returns the paged layout where it can run, and otherwise dense with a warning."""
     if source.export:

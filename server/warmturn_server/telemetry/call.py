@@ -15,6 +15,8 @@ class ReplyStats(Protocol):
     """The figures of a finished reply that telemetry reads."""
 
     @property
+    def model(self) -> str: ...
+    @property
     def prompt_token_count(self) -> int: ...
     @property
     def cached_token_count(self) -> int: ...
@@ -61,6 +63,7 @@ class Call:
         counts = {name: sum(getattr(finish, name) for finish, _ in self.replies) for name in names}
         return {
             **counts,
+            "model": first.model,
             "cache_source": first.cache_source,
             **({"cache_miss": first.cache_miss} if first.cache_miss else {}),
         }

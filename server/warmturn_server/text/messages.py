@@ -89,12 +89,14 @@ class Message:
     tool_call_id: str = ""
     reasoning: str = ""
     info: MessageInfo | None = field(default=None, compare=False)
+    metadata: Mapping[str, str] | None = field(default=None, compare=False)  # the caller's own. Never empty
 
     @property
     def size(self) -> int:
         """Its size in bytes, roughly as it is sent."""
         calls = (text for call in self.tool_calls for text in (call.id, call.name, call.arguments))
-        return sum(len(text.encode()) for text in (self.text, self.reasoning, self.tool_call_id, *calls))
+        notes = (text for entry in (self.metadata or {}).items() for text in entry)
+        return sum(len(text.encode()) for text in (self.text, self.reasoning, self.tool_call_id, *calls, *notes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +118,8 @@ def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:
     total = sum(len(tool.description) + len(tool.parameters) + len(tool.input_grammar or "") for tool in tools)
     for message in messages:
         total += _MESSAGE_WEIGHT + len(message.text) + len(message.reasoning)
+        if message.metadata:
+            total += sum(map(len, message.metadata.values()))
         if message.tool_calls:
             total += sum(_MESSAGE_WEIGHT + len(call.arguments) for call in message.tool_calls)
     return total

@@ -186,14 +186,11 @@ def test_a_body_in_tiny_chunks_is_read_whole(server):
 
 @pytest.mark.parametrize(("num_waits", "most_tasks"), [(0, 1), (99, 16)], ids=["at once", "by the engine"])
 def test_a_refused_request_does_not_start_all_its_choices(num_waits, most_tasks):
-    model = SimpleNamespace(identity=SimpleNamespace(name="m"), compiled=SimpleNamespace(fingerprint=""))
-    scope, engine = (
-        SimpleNamespace(within_rate=lambda *_: nullcontext()),
-        SimpleNamespace(facts=SimpleNamespace(limits=SimpleNamespace(max_batch=64))),
-    )
-    runner = Choices(
-        SimpleNamespace(tenant="", backend=SimpleNamespace(model=model, scope=scope, engine=engine)), "", ""
-    )
+    served = SimpleNamespace(compiled=SimpleNamespace(fingerprint=""))
+    engine = SimpleNamespace(facts=SimpleNamespace(limits=SimpleNamespace(max_batch=64)))
+    generator = SimpleNamespace(name="m", served=served, engine=engine)
+    backend = SimpleNamespace(scope=SimpleNamespace(within_rate=lambda *_: nullcontext()))
+    runner = Choices(SimpleNamespace(tenant="", backend=backend, generator=generator), "", "")
     tasks = set()
 
     async def refuse(_):

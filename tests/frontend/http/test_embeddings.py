@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import astuple
 
 import numpy as np
 import openai
@@ -80,6 +81,9 @@ def test_a_compiled_model_embeds_as_its_files_say(serve, tmp_path):
     assert client.embed(TEXTS[0], pooling="mean") == pytest.approx(states[0].mean(axis=0), abs=1e-5)
     assert client.embed("a" * 57)
     assert refuses(lambda: client.embed("a" * 58), warmturn.ContextExceededError)
+    assert client.embed("a" * 10**6, truncate=True) == client.embed("a" * 57)
+    short = expected[0, :8] / np.linalg.norm(expected[0, :8])
+    assert client.embed(TEXTS[0], dimensions=8, prompt_name="query") == pytest.approx(short, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -87,16 +91,15 @@ def test_a_compiled_model_embeds_as_its_files_say(serve, tmp_path):
     [
         ({"1_Pooling/config.json": {"pooling_mode_cls_token": True}}, "pooling 'cls'"),
         ({"1_Pooling/config.json": {"pooling_mode": ["mean", "max"]}}, "pooling 'mean+max'"),
-        ({"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}}, "include_prompt False"),
+        ({"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}}, "include_prompt must be true"),
         ({"modules.json": [*MODULES, {"type": "sentence_transformers.models.Dense"}]}, "module 'Dense'"),
         ({"modules.json": {}}, "must hold a list"),
-        ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case True"),
-        ({"config_sentence_transformers.json": {"truncate_dim": 8}}, "truncate_dim 8"),
+        ({"sentence_bert_config.json": {"do_lower_case": True}}, "do_lower_case is not supported"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_what_cannot_be_reproduced_is_named(tmp_path, files, cause):
-    assert cause in EmbeddingConfig.read(write_embedding_model(tmp_path / "model", OWN_FILES | files)).problem
+    assert cause in EmbeddingConfig.of_decoder(write_embedding_model(tmp_path / "model", OWN_FILES | files)).problem
 
 
 def test_a_model_whose_embeddings_cannot_be_reproduced_gives_none_unless_a_pooling_is_named(serve, tmp_path):
@@ -121,6 +124,6 @@ def test_files_from_sentence_transformers_give_its_embeddings(serve, tmp_path, m
     # It saves the model without its head.
     shutil.copytree(tmp_path / "saved", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.safetensors"))
     write_files({"config.json": (write_tiny_model(tmp_path / "whole") / "config.json").read_bytes()}, folder)
-    assert EmbeddingConfig.read(folder) == EmbeddingConfig(pooling, True, "Find: ", (END_OF_TEXT,))
+    assert astuple(EmbeddingConfig.of_decoder(folder))[:4] == (pooling, True, "Find: ", (END_OF_TEXT,))
     actual = embed(serve(*HTTP, "--precision", "fp32", model=folder), "own")
     assert actual == pytest.approx(model.encode(TEXTS), abs=1e-5)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import warmturn
 from tests.support.certificates import Authority
+from tests.support.encoders import write_bert
 from tests.support.heavy import connect as connect_grpc
 from tests.support.heavy import key_of, write_keys
 from tests.support.metrics import metric
@@ -26,6 +27,7 @@ BODIES = {
     "chat/completions": {"model": "m", "messages": HI, "max_tokens": 2},
     "completions": {"model": "m", "prompt": "Hi", "max_tokens": 2},
     "embeddings": {"model": "tiny", "input": "Hi"},
+    "rerank": {"query": "Hi", "documents": ["Ho"]},
     "responses": {"model": "m", "input": HI, "max_output_tokens": 2},
     "conversations": {"items": HI},
     "responses/compact": {"model": "m", "input": HI, "max_output_tokens": 2, **LETTERS},
@@ -41,7 +43,12 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 
 def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_path):
     server = serve(
-        *HTTP, "--api-keys", write_keys(tmp_path / "keys.toml", {"owner": {}, "other": {}}), "--log-format=json"
+        *HTTP,
+        "--api-keys",
+        write_keys(tmp_path / "keys.toml", {"owner": {}, "other": {}}),
+        "--log-format=json",
+        "--model",
+        write_bert(tmp_path / "ranker", is_reranker=True),
     )
     owner, other = (connect(server.base_url, key_of(name)) for name in ("owner", "other"))
     conversation = owner.conversations.create(
@@ -115,7 +122,7 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_
         ("completions", {"suffix": "end"}, "unsupported_parameter", "suffix"),
         ("completions", {"best_of": 2}, "unsupported_value", "best_of"),
         ("completions", {"prompt": [10**30]}, "invalid_value", "prompt"),
-        ("embeddings", {"dimensions": 3}, "invalid_value", "dimensions"),
+        ("embeddings", {"dimensions": 65}, "invalid_value", "dimensions"),
         ("embeddings", {"input": ["a", ""]}, "invalid_value", "input"),
         ("responses", {"tool_choice": {"type": "web_search"}}, "unsupported_value", "tool_choice.type"),
         ("responses", {"input": [{"type": "additional_tools"}]}, "unsupported_value", "input[0].type"),

@@ -18,6 +18,7 @@ from warmturn_server.sessions.store.interface import (
     SCAN_LIMIT,
     SLICE_MESSAGES,
     TIMEOUT_SECONDS,
+    Annotation,
     ByteQuota,
     Change,
     DetachedTurn,
@@ -144,6 +145,32 @@ def test_a_splice_moves_later_turns_up_frees_its_bytes_and_retires_the_uid(repli
     assert other.removed_since(cursor)[1] == other.missing([change.uid, "u2", "u3"]) == [change.uid, "u2"]
     assert (splice("u3", "u4", range(2, 4), "3"), other.read(KEY, ALL)) == (Outcome.DONE, None)
     assert (other.expire(9), other.stored_bytes(KEY.tenant)) == (1, 0)
+
+
+def test_an_annotation_ignores_the_lease_keeps_the_turns_and_counts_its_bytes(replica):
+    store, other = replica(), replica()
+    store.commit(change := new(messages=[b"q", b"a"], request_id="1", turn=b"t", labels=["old"]))
+    assert other.acquire(KEY, 60)
+
+    def annotate(previous, etag, labels, **more):
+        return store.annotate(Annotation(KEY, previous, etag, STATE, labels, ByteQuota(of_tenant=16), **more))
+
+    assert [annotate(etag, "e2", ["new"], setup=b"setup 2") for etag in ("stale", "e1")] == [
+        Outcome.CONFLICT,
+        Outcome.DONE,
+    ]
+    outcomes = [annotate("e2", "e3", ["new"], message=text, position=1) for text in (b"a" * 8, b"a, note")]
+    assert outcomes == [Outcome.TENANT_BYTES_REACHED, Outcome.DONE]
+    row = Row("a", change.uid, "e3", 2, b"setup 2", STATE, 16)
+    assert (other.read(KEY, ALL, request_id="1"), other.stored_bytes(KEY.tenant)) == (
+        Found(row, [b"q", b"a, note"], b"t", 1),
+        16,
+    )
+    for newest_first in (False, True):
+        assert [
+            len(store.page(Listing(KEY.tenant, [label], newest_first), "", 9).rows) for label in ("old", "new")
+        ] == [0, 1]
+    assert not store.acquire(KEY, 60)
 
 
 @pytest.mark.parametrize("num_messages", [2, SLICE_MESSAGES + 1])

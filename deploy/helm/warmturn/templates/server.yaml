@@ -54,7 +54,12 @@ spec:
           args:
             - serve
             - {{ printf "--model=%s" .Values.model | quote }}
-            {{- range $flag, $value := dict "revision" .Values.revision "gguf-file" .Values.ggufFile "adapter" .Values.adapter "draft-model" .Values.draftModel }}
+            {{- range $flag, $sources := dict "model" .Values.models "adapter" .Values.adapters }}
+            {{- range $name, $source := $sources }}
+            - {{ printf "--%s=%s=%s" $flag $name $source | quote }}
+            {{- end }}
+            {{- end }}
+            {{- range $flag, $value := dict "adapter-dir" .Values.adapterDir "revision" .Values.revision "gguf-file" .Values.ggufFile "adapter" .Values.adapter "draft-model" .Values.draftModel }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}

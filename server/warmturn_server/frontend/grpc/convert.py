@@ -18,16 +18,17 @@ from warmturn_server.generation.limits import (
     Limits,
     check_count,
     check_labels,
+    check_metadata,
     check_session_id,
     check_ttl,
 )
+from warmturn_server.generation.registry import Models
 from warmturn_server.generation.settings import SETTING_NAMES, ContextPolicy, Settings, check_list_lengths
 from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.session import RunningTurn, Session
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text.messages import CallDelta, Message, MessageInfo, Role, Tool, ToolCall
-from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
 
@@ -68,11 +69,11 @@ def read_request_id(request_id: str) -> str:
 
 
 async def read_messages(
-    messages: Collection[generation_pb2.Message], model: ChatModel, *, in_session: bool = True
+    messages: Collection[generation_pb2.Message], models: Models, *, in_session: bool = True
 ) -> tuple[Message, ...]:
     """Reads a request's messages. `in_session` refuses system messages."""
     if len(messages) > _MANY:  # a request can hold a million empty ones
-        model.check_can_fit(len(messages))
+        models.check_can_fit(len(messages))
     is_short = len(messages) < 256 and sum(len(message.tool_calls) for message in messages) < 256
     return await off_loop_if_large(0 if is_short else SMALL_BYTES + 1, _read_messages, messages, in_session)
 
@@ -87,7 +88,8 @@ def _read_messages(messages: Collection[generation_pb2.Message], in_session: boo
             raise invalid(f"messages[{index}].role", "cannot be ROLE_SYSTEM: set the session's system_prompt instead")
         check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY)
         calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
-        result.append(Message(_ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning))
+        parts = _ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning
+        result.append(Message(*parts, metadata=check_metadata(message.metadata, f"messages[{index}].metadata")))
     return tuple(result)
 
 
@@ -117,10 +119,17 @@ def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limit
     paths = set(request.update_mask.paths)
     if not paths:
         paths = {f"settings.{field.name}" for field, _ in request.settings.ListFields()}
-        paths |= {field.name for field, _ in request.ListFields()} & {"system_prompt", "tools", "ttl", "labels"}
+        paths |= {field.name for field, _ in request.ListFields()} & {
+            "system_prompt",
+            "tools",
+            "ttl",
+            "labels",
+            "model",
+        }
     if not paths:
         raise invalid(
-            "update_mask", "is empty, and no settings, tools, ttl, labels or system_prompt are set: nothing to update"
+            "update_mask",
+            "is empty, and no settings, tools, ttl, labels, model or system_prompt are set: nothing to update",
         )
     labels = check_labels(request.labels)
     label_paths = {path: path.removeprefix("labels.") for path in paths if path.startswith("labels.")}
@@ -131,12 +140,13 @@ def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limit
         "tools",
         "ttl",
         "labels",
+        "model",
         *label_paths,
         "settings",
         *(f"settings.{name}" for name in SETTING_NAMES),
     }
     if unknown := paths - known:
-        hint = "use system_prompt, tools, ttl, labels, labels.<key>, settings, settings.<field> or *"
+        hint = "use system_prompt, tools, ttl, labels, labels.<key>, model, settings, settings.<field> or *"
         raise invalid("update_mask", f"has {quoted(min(unknown))}; {hint}")
     return Update(
         read_settings(request.settings, limits),
@@ -147,6 +157,7 @@ def read_update(request: session_service_pb2.UpdateSessionRequest, limits: Limit
         request.keep_history,
         labels if replaces_labels else {key: labels.get(key) for key in label_paths.values()},
         replaces_labels,
+        request.model if "model" in paths or ("*" in paths and request.model) else None,
     )
 
 
@@ -165,6 +176,7 @@ def write_message(message: Message) -> generation_pb2.Message:
         tool_calls=map(_write_call, message.tool_calls),
         tool_call_id=message.tool_call_id,
         reasoning=message.reasoning,
+        metadata=message.metadata,
     )
 
 
@@ -186,12 +198,12 @@ def write_message_info(info: MessageInfo) -> session_service_pb2.MessageInfo:
 
 
 def write_logprobs(
-    ids: Sequence[int], logprobs: Sequence[Logprobs], tokenizer: Tokenizer
+    ids: Sequence[int], logprobs: Sequence[Logprobs], model: ChatModel | None
 ) -> list[generation_pb2.TokenLogprobs]:
-    """Returns the log-probabilities of each token as protobuf, with the tokens' text."""
+    """Returns the log-probabilities of each token as protobuf, with the tokens' text unless the model is gone."""
 
     def candidate(token_id: int, logprob: float) -> generation_pb2.Candidate:
-        text = tokenizer.spell(token_id).decode(errors="replace")
+        text = model.tokenizer.spell(token_id).decode(errors="replace") if model else ""
         return generation_pb2.Candidate(id=token_id, text=text, logprob=logprob)
 
     return [
@@ -200,13 +212,25 @@ def write_logprobs(
     ]
 
 
-def event_sender(response: Callable[..., Response], write: Write[Response], tokenizer: Tokenizer) -> Send:
-    """Returns a function that writes each event as a `response`, such as `GenerateResponse`."""
+def event_sender(
+    response: Callable[..., Response], write: Write[Response], model: Callable[[], Awaitable[ChatModel | None]]
+) -> Send:
+    """Returns a function that writes each event as a `response`, such as `GenerateResponse`.
+
+    It asks for the `model` once, and only if there are log-probabilities to spell.
+    """
+    found: list[ChatModel | None] = []
+
+    async def send_with_logprobs(event: Token) -> None:
+        found.extend([] if found else [await model()])
+        logprobs = write_logprobs(event.ids, event.logprobs, found[0])
+        await write(response(token=generation_pb2.Token(text=event.text, ids=event.ids, logprobs=logprobs)))
 
     def send(event: Event) -> Awaitable[None]:
+        if isinstance(event, Token) and event.logprobs:
+            return send_with_logprobs(event)
         if isinstance(event, Token):
-            logprobs = write_logprobs(event.ids, event.logprobs, tokenizer) if event.logprobs else None
-            return write(response(token=generation_pb2.Token(text=event.text, ids=event.ids, logprobs=logprobs)))
+            return write(response(token=generation_pb2.Token(text=event.text, ids=event.ids)))
         if isinstance(event, CallDelta):
             head = {"id": event.begins.id, "name": event.begins.name} if event.begins else {}
             return write(response(tool_call_delta={**head, "arguments": event.arguments}))
@@ -217,7 +241,7 @@ def event_sender(response: Callable[..., Response], write: Write[Response], toke
     return send
 
 
-def write_session(session: Session, turn: RunningTurn | None = None) -> session_service_pb2.Session:
+def write_session(session: Session, default_model: str, turn: RunningTurn | None = None) -> session_service_pb2.Session:
     """Returns a session as protobuf, without its messages."""
     setup, state = session.setup, session.state
     result = session_service_pb2.Session(
@@ -234,6 +258,7 @@ def write_session(session: Session, turn: RunningTurn | None = None) -> session_
         ],
         labels=setup.labels,
         preview=state.preview,
+        model=setup.model or default_model,
     )
     if turn:
         request, shown = turn.request, result.running_turn
@@ -273,6 +298,7 @@ def write_finish(finish: Finish) -> generation_pb2.Finish:
         unenforced_keywords=finish.unenforced_keywords,
         cut_tool_call=finish.cut_tool_call,
         stop_string=finish.stop_string,
+        model=finish.model,
         omitted_result_count=finish.omitted_result_count,
     )
     result.timings.queue.FromTimedelta(timedelta(seconds=finish.queue_seconds))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,6 +23,7 @@ from warmturn_server.frontend.http.errors import HttpError
 from warmturn_server.frontend.http.fields import FieldReader
 from warmturn_server.frontend.http.json_body import JsonBody
 from warmturn_server.frontend.http.origins import BrowserPolicy
+from warmturn_server.generation.generator import Generator
 from warmturn_server.models.files import Json
 from warmturn_server.util.fair_pool import pace_bulk_work
 from warmturn_server.util.keep_alive import KeepAlive
@@ -62,6 +64,7 @@ class Exchange:
         self._call.protocol = "http"
         self._tenant = Tenant("")
         self._body, self.body_size = bytearray(), 0
+        self.model_name: str  # unset until the body is read, so that no route can take the default by mistake
         self._connection: Connection = scope["state"]["connection"]
         self._unsent: deque[memoryview] = deque()
         self._writing = asyncio.Lock()
@@ -76,6 +79,11 @@ class Exchange:
     def tenant(self) -> str:
         """The name of the caller's tenant."""
         return self._tenant.name
+
+    @cached_property
+    def generator(self) -> Generator:
+        """The model that the body names."""
+        return self.backend.models.generator(self.backend.models.from_http(self.model_name))
 
     def identify(self, session_id: str) -> None:
         """Adds a session's id to the call's log line and trace."""
@@ -109,9 +117,15 @@ class Exchange:
         if data.startswith(BOM_UTF8):
             del data[: len(BOM_UTF8)]
         async with self.backend.body_decoding.hold() if len(data) > SMALL_BYTES else nullcontext():
-            body = await off_loop_if_large(len(data), JsonBody, data, self.backend.generator.limits)
+            body = await off_loop_if_large(len(data), JsonBody, data, self.backend.limits)
             self.hold(body.memory)
-            return await off_loop_if_large(len(data), lambda: translate(body.decode()))
+
+            def decode() -> Result:
+                fields = body.decode()
+                self.model_name = name if isinstance(name := fields.get("model"), str) else ""
+                return translate(fields)
+
+            return await off_loop_if_large(len(data), decode)
 
     async def send_json(self, value: object, size: int = 0) -> None:
         """Sends the whole response. `size` estimates its bytes."""
@@ -206,7 +220,7 @@ class Exchange:
                     watch.cancel()
 
     async def _receive_body(self) -> None:
-        limit = self.backend.generator.limits.max_message_size
+        limit = self.backend.limits.max_message_size
         if (num_held := int(self.headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
         if (encoding := self.headers.get("content-encoding", "identity")) != "identity":

@@ -44,6 +44,7 @@ _ACTIVE: dict[str, Sequence[object]] = {
     **dict.fromkeys(("use_beam_search", "no_repeat_ngram_size", "prompt_embeds", "return_tokens_as_token_ids"), _EMPTY),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "samplers", "lora"), _EMPTY),
     **dict.fromkeys(("options", "top_a", "guided_whitespace_pattern", "structural_tag", "ignore_eos"), _EMPTY),
+    **dict.fromkeys(("input_type", "task", "instruction", "max_tokens_per_doc", "rank_fields"), _EMPTY),
     **dict.fromkeys(("continue_final_message", "stop_token_ids", "structured_outputs", "cache_salt"), _EMPTY),
     **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty", "repetition_penalty", "top_p"), (1,)),
     **dict.fromkeys(("thinking_token_budget", "reasoning_budget", "top_n_sigma", "seed"), (-1,)),

@@ -38,14 +38,15 @@ async def send_version(http: Exchange) -> None:
 
 async def tokenize(http: Exchange) -> None:
     """Sends the tokens of a text, in which control tokens are tokens, or of a chat's prompt."""
-    generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
 
     def read(body: Json) -> chat_completions.Chat | _Text:
         return (
             chat_completions.read(http, {"model": "", **body}) if "messages" in body else http.fields.read(body, _Text)
         )
 
-    if isinstance(request := await http.read(read), _Text):
+    request, generator = await http.read(read), http.generator
+    tokenizer = generator.model.tokenizer
+    if isinstance(request, _Text):
         if (text := request.content if request.prompt is None else request.prompt) is None:
             raise bad_value("prompt", "or messages must be given")
         has_start = request.add_special if request.prompt is None else request.add_special_tokens
@@ -73,7 +74,7 @@ async def tokenize(http: Exchange) -> None:
 async def detokenize(http: Exchange) -> None:
     """Sends the text of tokens, under vLLM's name for it and llama-server's."""
     request = await http.read(partial(http.fields.read, kind=_Tokens))
-    text = await http.backend.generator.decode(request.tokens, include_special=True)
+    text = await http.generator.decode(request.tokens, include_special=True)
     await http.send_json({"prompt": text, "content": text}, 2 * len(text))
 
 

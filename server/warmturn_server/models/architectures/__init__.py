@@ -21,6 +21,8 @@ from warmturn_server.models.cache_specs import CacheSpec
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.config import Config
+from warmturn_server.models.encoders.bert import Bert, MpNet, Roberta
+from warmturn_server.models.encoders.modernbert import ModernBert
 from warmturn_server.models.formats import quantization_config
 
 
@@ -60,9 +62,17 @@ _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
     "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
 }
+_ENCODERS: dict[str, Callable[[Config], Architecture]] = {
+    "bert": Bert,
+    "modernbert": ModernBert,
+    "mpnet": MpNet,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}
 # Models with vision or audio, whose language model runs alone.
 _WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
-_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# A decoder that is for embedding is saved without its head, as a plain model.
+_CAUSAL_ENDINGS = ("ForCausalLM", "Model", "ForConditionalGeneration")
 
 
 def is_wrapped(config: Config) -> bool:
@@ -76,16 +86,22 @@ def for_config(config: Config) -> Architecture:
     config = config.text_model() if is_wrapped(config) else config
     if not (model_type := config.get("model_type")):
         raise StartupError("config.json has no model_type")
+    if isinstance(model_type, str) and model_type in _ENCODERS:
+        return _checked(_ENCODERS[model_type](config))
     if not isinstance(model_type, str) or not (family := _BY_MODEL_TYPE.get(model_type.removesuffix("_text"))):
         raise StartupError(
             f"config.json: the architecture {quoted(classes or model_type)} (model_type {quoted(model_type)}) is not "
-            f"supported; supported model types: {', '.join(_BY_MODEL_TYPE)}. An ONNX export of it may still run"
+            f"supported; supported model types: {', '.join([*_BY_MODEL_TYPE, *_ENCODERS])}. "
+            "An ONNX export of a causal language model may still run"
         )
     if isinstance(classes, list) and classes and not any(str(name).endswith(_CAUSAL_ENDINGS) for name in classes):
         raise StartupError(f"config.json: the architecture {quoted(classes)} is not a causal language model")
     config.require("is_causal", True)
     config.require("use_bidirectional_attention", False, "vision")
     quantization_config.read(config)
-    architecture = family(config)
+    return _checked(family(config))
+
+
+def _checked(architecture: Architecture) -> Architecture:
     architecture.shape  # noqa: B018  (finds the faults of config.json before any weights are downloaded)
     return architecture

@@ -1,10 +1,28 @@
-"""The activations of gated MLPs."""
+"""The activations of MLPs."""
 
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 from warmturn_server.models.compiler.graph import Graph
+from warmturn_server.models.config import Config
 
 CLAMP_LIMIT, CLAMPED_SLOPE = 7.0, 1.702
+# By transformers' names: the operator, and its attributes.
+_PLAIN: dict[str, tuple[str, dict[str, Any]]] = {
+    "gelu": ("com.microsoft::Gelu", {}),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), ("com.microsoft::FastGelu", {})),
+    **dict.fromkeys(("silu", "swish"), ("com.microsoft::QuickGelu", {"alpha": 1.0})),
+    "relu": ("Relu", {}),
+    "tanh": ("Tanh", {}),
+}
+
+
+def named_in(config: Config, key: str, default: str = "gelu") -> Callable[[Graph, str], str]:
+    """Returns what adds the activation that a key of config.json names."""
+    config.require(key, *_PLAIN)
+    operator, attributes = _PLAIN[str(config.get(key, default))]
+    return lambda graph, x: graph.node(operator, [x], **attributes)
 
 
 class Gate(IntEnum):

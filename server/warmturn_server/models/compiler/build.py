@@ -24,6 +24,8 @@ def build(checkpoint: Checkpoint, target: Target, fingerprint: str, folder: Path
     """Writes the weight file, and the model's graph and its reference over it."""
     architecture = architectures.for_config(checkpoint.config)
     graphs = {LAYERS_GRAPH: target.activations, REFERENCE_GRAPH: FloatType.FP32}
+    if architecture.shape.is_encoder:  # it runs only on the runtime's own operators, which no start checks
+        del graphs[REFERENCE_GRAPH]
     total = sum(path.stat().st_size for path in checkpoint.weight_files)
     with (
         (folder / WEIGHTS_FILE).open("wb") as file,

@@ -12,7 +12,7 @@ from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.util.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different graphs or weights. That outdates all saved caches.
-COMPILER_VERSION = 5
+COMPILER_VERSION = 6
 
 
 def of_checkpoint(checkpoint: Checkpoint, target: Target, data_dir: Path) -> str:
@@ -22,7 +22,7 @@ def of_checkpoint(checkpoint: Checkpoint, target: Target, data_dir: Path) -> str
 
 def fingerprint(files: Iterable[Path], config: object, target: Target, data_dir: Path) -> str:
     """Returns a hash of the weight files, the configuration, the target and the compiler's version."""
-    weights = [_file_digest(path, data_dir / "digests") for path in files]
+    weights = [file_digest(path, data_dir) for path in files]
     return _digest([COMPILER_VERSION, target.device, target.precision, config, weights])
 
 
@@ -30,11 +30,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _file_digest(path: Path, memo_folder: Path) -> str:
+def file_digest(path: Path, data_dir: Path) -> str:
     """Returns a file's SHA-256. It is remembered until the file changes, since reading gigabytes is slow."""
     status = path.stat()
     identity = [os.fspath(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = memo_folder / _digest(identity)
+    memo = data_dir / "digests" / _digest(identity)
     digest = hashlib.sha256()
     # A memo of another length is half written.
     with suppress(OSError):
@@ -45,6 +45,6 @@ def _file_digest(path: Path, memo_folder: Path) -> str:
             digest.update(piece)
             advance(len(piece))
     with suppress(OSError):  # without it, the next start is only slower
-        memo_folder.mkdir(parents=True, exist_ok=True)
+        memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_bytes(digest.digest())
     return digest.hexdigest()

@@ -1,6 +1,7 @@
 """The layers that architectures are made of. Activations are [tokens, width]: all sequences in one row."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, zip_longest
 from typing import Any
@@ -14,7 +15,7 @@ from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, 
 from warmturn_server.models.compiled_model import Device, FloatType, Output, Precision, Target
 from warmturn_server.models.compiler import experts, nodes, quantize
 from warmturn_server.models.compiler.activations import Gate
-from warmturn_server.models.compiler.graph import Graph, element_type
+from warmturn_server.models.compiler.graph import Graph, Shape, element_type
 from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.compiler.weights import WeightFile, packing_for
 from warmturn_server.models.formats.checkpoint import Checkpoint
@@ -38,28 +39,28 @@ class Layers:
         self.graph = Graph()
         self.checkpoint = checkpoint
         self._weights = weights
-        self._target = target
+        self.target = target
         self._stored = target.activations
-        self._floats = floats
+        self.floats = floats
 
     def embed(self, module: str, vocab_size: int, width: int) -> str:
         """Adds the token embedding, and the `input_ids` input."""
         graph, table = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
         ids = graph.input("input_ids", np.int64, ["tokens"])
-        if not self._target.precision.bits:
-            return self._look_up(self._weights.floats([table], self._stored), ids)
+        if not self.target.precision.bits:
+            return self._gather(self._weights.floats([table], self._stored), ids)
         if table.packing and table.packing.input_order:
             raise StartupError(
                 f"{table.file}: the embedding {module} is quantized in activation order, which is not supported"
             )
         weight = self._weights.quantized(
-            [table], packing_for(table, _VOCABULARY_BITS, self._target.device), self._stored
+            [table], packing_for(table, _VOCABULARY_BITS, self.target.device), self._stored
         )
-        codes, bits = self._look_up(weight.qweight, ids), weight.packing.stored_bits
-        zero = self._computed(f"zero_level.{bits}", lambda: np.array([quantize.zero_point(bits)]))
+        codes, bits = self._gather(weight.qweight, ids), weight.packing.stored_bits
+        zero = self.computed(f"zero_level.{bits}", lambda: np.array([quantize.zero_point(bits)]))
 
         def by_group(values: onnx.TensorProto) -> str:
-            return graph.node("Unsqueeze", [self._look_up(values, ids), graph.integers(2)])
+            return graph.node("Unsqueeze", [self._gather(values, ids), graph.integers(2)])
 
         steps = graph.node("Sub", [self._nibbles(codes, weight.scales.dims[1]) if bits == 4 else codes, zero])
         groups = graph.node("Mul", [steps, by_group(weight.scales)])
@@ -70,8 +71,11 @@ class Layers:
 
     def embed_positions(self, module: str, context_length: int, width: int) -> str:
         """Adds a learned position embedding, and the `position_ids` input."""
-        table = self._weights.floats([self.checkpoint.tensor(f"{module}.weight", context_length, width)], self._stored)
-        return self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))
+        return self.look_up(self.checkpoint.tensor(f"{module}.weight", context_length, width), "position_ids")
+
+    def look_up(self, table: Tensor, indices: str, shape: Shape = ("tokens",)) -> str:
+        """Adds an input of indices, and gives their rows of a table that is never quantized."""
+        return self._gather(self._weights.floats([table], self._stored), self.graph.input(indices, np.int64, shape))
 
     def linear(
         self,
@@ -108,9 +112,9 @@ class Layers:
 
     def mix_experts(self, x: str, router_logits: str, spec: experts.Experts, weights: experts.ExpertWeights) -> str:
         """Adds a mixture of experts."""
-        graph, precision, stored = self.graph, self._target.precision, self._stored
+        graph, precision, stored = self.graph, self.target.precision, self._stored
         bits = 8 if precision is Precision.FP8 else precision.bits  # no kernel has experts in fp8
-        if bits and self._target.device is Device.CUDA and (spec.width % 64 or spec.inner_width % 64):
+        if bits and self.target.device is Device.CUDA and (spec.width % 64 or spec.inner_width % 64):
             raise StartupError("on CUDA, quantized experts need widths that are multiples of 64: use --precision bf16")
         matrices = []
         for tensor, bias in zip_longest((weights.up, weights.down), weights.biases):
@@ -120,18 +124,18 @@ class Layers:
                 floats = experts.by_expert(self._weights.floats([tensor], stored), spec.count)
                 matrices.append(nodes.Matrix(*sizes, graph.weight(floats), bias_name))
                 continue
-            packing = packing_for(tensor, bits, self._target.device)
-            if self._target.device is Device.CUDA or packing.input_order:  # QMoE has one width, and no offsets
+            packing = packing_for(tensor, bits, self.target.device)
+            if self.target.device is Device.CUDA or packing.input_order:  # QMoE has one width, and no offsets
                 packing = Packing(bits)
             _, *parts = self._weights.quantized([tensor], packing, stored)
             qweight, scales, offsets = (graph.weight(experts.by_expert(p, spec.count)) if p else "" for p in parts)
             matrices.append(nodes.Matrix(*sizes, qweight, bias_name, packing.bits, scales, offsets))
         mixed = nodes.add(graph, nodes.Mixture(graph.fresh_name("experts"), x, router_logits, spec, *matrices))
-        return graph.declare(mixed, self._floats.dtype, [graph.fresh_name("rows"), spec.width])
+        return graph.declare(mixed, self.floats.dtype, [graph.fresh_name("rows"), spec.width])
 
     def sigmoid_routing(self, logits: str, bias: str | None, count: int, top_k: int) -> str:
         """Returns logits under which `mix_experts` chooses by sigmoid plus `bias`, and weighs by sigmoid alone."""
-        graph, floats = self.graph, self._floats.dtype
+        graph, floats = self.graph, self.floats.dtype
         ranked = scores = graph.node("Sigmoid", [graph.cast(logits, floats, np.float32)])
         if bias:
             ranked = graph.node("Add", [scores, self._fp32_vector(bias, count)])
@@ -149,7 +153,7 @@ class Layers:
         """Multiplies by a constant. A factor of 1 adds no node."""
         if factor == 1:
             return x
-        return self.graph.node("Mul", [x, self._computed(f"scale.{factor}", lambda: np.array([factor]))])
+        return self.graph.node("Mul", [x, self.computed(f"scale.{factor}", lambda: np.array([factor]))])
 
     def scale_by_weight(self, x: str, name: str, width: int, factor: float = 1) -> str:
         """Multiplies each row by the tensor of this full name, and by a constant."""
@@ -159,7 +163,7 @@ class Layers:
     def scale_by_position(self, x: str, name: str, factors: Callable[[], NDArray[Any]]) -> str:
         """Multiplies each row by the factor for its position, and adds the `position_ids` input."""
         table = self._weights.computed(name, lambda: factors()[:, np.newaxis], self._stored)
-        return self.graph.node("Mul", [x, self._look_up(table, self.graph.input("position_ids", np.int64, ["tokens"]))])
+        return self.graph.node("Mul", [x, self._gather(table, self.graph.input("position_ids", np.int64, ["tokens"]))])
 
     def output_logits(
         self, x: str, module: str, vocab_size: int, width: int, scale: float = 1, cap: float | None = None
@@ -169,14 +173,14 @@ class Layers:
         A `cap` bends the logits by tanh, so that they stay below it.
         """
         graph, head = self.graph, self.checkpoint.tensor(f"{module}.weight", vocab_size, width)
-        precision = Precision.INT8 if self._target.precision.bits else None
+        precision = Precision.INT8 if self.target.precision.bits else None
         logits = graph.output(Output.LOGITS.value, np.float32, ["rows", vocab_size])
         # A cast from fp32 to fp32 would copy them.
-        is_direct = self._floats is FloatType.FP32 and not cap
+        is_direct = self.floats is FloatType.FP32 and not cap
         scaled, bias = self.scale(x, scale / (cap or 1)), self._bias({module: vocab_size})
-        scores = self._matmul(scaled, [head], bias, precision, logits if is_direct else "")
+        scores = self._matmul(scaled, [replace(head, origin=None)], bias, precision, logits if is_direct else "")
         if cap:
-            bent = graph.node("Tanh", [graph.cast(scores, self._floats.dtype, np.float32)])
+            bent = graph.node("Tanh", [graph.cast(scores, self.floats.dtype, np.float32)])
             graph.node("Mul", [bent, graph.scalar(cap)], [logits])
         elif not is_direct:
             graph.node("Cast", [scores], [logits], to=element_type(np.float32))
@@ -185,7 +189,7 @@ class Layers:
 
     def rms_norm(self, x: str, module: str | None, width: int, epsilon: float) -> str:
         """Adds an RMS norm. Without a module, it has no gain."""
-        gain = self._gain(module, width) if module else self._computed(f"ones.{width}", lambda: np.ones(width))
+        gain = self._gain(module, width) if module else self.computed(f"ones.{width}", lambda: np.ones(width))
         return self.graph.node("SimplifiedLayerNormalization", [x, gain], epsilon=epsilon, axis=-1)
 
     def add_rms_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
@@ -200,6 +204,11 @@ class Layers:
         normalized, total = self._norm_outputs()
         self.graph.node("com.microsoft::SkipLayerNormalization", inputs, [normalized, "", "", total], epsilon=epsilon)
         return normalized, total
+
+    def layer_norm(self, x: str, module: str, width: int, epsilon: float) -> str:
+        """Adds a layer norm, with a bias if the module has one."""
+        inputs = [x, self._vector(f"{module}.weight", width), *filter(None, [self._bias({module: width})])]
+        return self.graph.node("LayerNormalization", inputs, epsilon=float(epsilon), axis=-1)
 
     def tanh_gelu(self, x: str) -> str:
         """Adds GELU in its tanh approximation."""
@@ -225,14 +234,14 @@ class Layers:
         assert isinstance(spec, AttentionSpec)
         number = self._rotaries.setdefault((rotary.frequencies.tobytes(), rotary.amplitude), len(self._rotaries))
         cos, sin = (
-            self._computed(f"rotary{number or ''}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)
+            self.computed(f"rotary{number or ''}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)
         )
         scores = self._vector(sinks, spec.heads.count) if sinks else ""
         node = nodes.Attention(
             *(self.graph.fresh_name("attention"), qkv, spec.heads, layer, owner, spec.window),
             *(owner in window_group(self._specs, rotary.context_length), cos, sin, scores, norms),
         )
-        return self.graph.declare(nodes.add(self.graph, node), self._floats.dtype, ["tokens", spec.heads.q_width])
+        return self.graph.declare(nodes.add(self.graph, node), self.floats.dtype, ["tokens", spec.heads.q_width])
 
     def convolve(self, x: str, layer: int, module: str) -> str:
         """Adds a causal depthwise convolution, with its state."""
@@ -243,7 +252,7 @@ class Layers:
         def tap(lag: int) -> NDArray[Any]:
             return kernel.read()[:, 0, -1 - lag]
 
-        taps = tuple(self._computed(f"{kernel.label}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length))
+        taps = tuple(self.computed(f"{kernel.label}.{lag}", partial(tap, lag)) for lag in range(spec.conv_length))
         node = nodes.Convolution(
             self.graph.fresh_name("convolved"), x, taps, layer, spec.conv_width, bool(spec.matrices)
         )
@@ -284,8 +293,8 @@ class Layers:
 
     def _gated_linear(self, x: str, parts: Sequence[Tensor], modules: Sequence[str], gate: Gate) -> str:
         """`parts` are the gate and the value, and `modules` their names if they may have biases."""
-        graph, precision, inner = self.graph, self._target.precision, parts[0].shape[0]
-        if self._target.device is Device.CUDA:  # where one large matmul is faster than two
+        graph, precision, inner = self.graph, self.target.precision, parts[0].shape[0]
+        if self.target.device is Device.CUDA:  # where one large matmul is faster than two
             both = self._matmul(x, parts, self._bias(dict.fromkeys(modules, inner)), precision)
             return nodes.add(graph, nodes.GatedHalves(graph.fresh_name("gated"), both, inner, gate))
         pairs = list(zip(parts, [self._bias({module: inner}) for module in modules] or ["", ""], strict=True))
@@ -298,12 +307,12 @@ class Layers:
     def _precision(self, is_qkv: bool) -> Precision | None:
         """Returns the precision to round a matrix to, or None to leave it in 16 bits."""
         # Queries, keys and values take a tenth of the weights, and would cause over a third of fp8's error.
-        stays_whole = is_qkv and self._target.precision is Precision.FP8 and not self.checkpoint.is_fp8
-        return None if stays_whole else self._target.precision
+        stays_whole = is_qkv and self.target.precision is Precision.FP8 and not self.checkpoint.is_fp8
+        return None if stays_whole else self.target.precision
 
     def _packing(self, tensor: Tensor, precision: Precision | None) -> Packing | None:
         if precision is not Precision.FP8:
-            return packing_for(tensor, precision.bits, self._target.device) if precision and precision.bits else None
+            return packing_for(tensor, precision.bits, self.target.device) if precision and precision.bits else None
         if tensor.shape[1] % 16:  # kernels load that many at once
             return None
         if self.checkpoint.is_fp8:  # what its maker left unrounded stays so
@@ -311,6 +320,10 @@ class Layers:
         return Packing(8, fp8_group=tensor.shape[1])
 
     def _matrix(self, parts: Sequence[Tensor], bias: str, packing: Packing | None) -> nodes.Matrix:
+        is_adaptable = any(part.origin for part in parts) and not (packing and packing.input_order)
+        return replace(self._stored_matrix(parts, bias, packing), parts=tuple(map(_part_of, parts)) * is_adaptable)
+
+    def _stored_matrix(self, parts: Sequence[Tensor], bias: str, packing: Packing | None) -> nodes.Matrix:
         sizes = parts[0].shape[1], sum(part.shape[0] for part in parts)
         if not packing:
             return nodes.Matrix(*sizes, self._constant(self._weights.floats(parts, self._stored)), bias)
@@ -344,7 +357,7 @@ class Layers:
                 pieces.append(self.checkpoint.tensor(name, width).read() if present else np.zeros(width, np.float32))
             return np.concatenate(pieces) * np.float32(scale)
 
-        return self._computed("+".join(modules) + ".bias", stack)
+        return self.computed("+".join(modules) + ".bias", stack)
 
     def _gain(self, module: str, width: int) -> str:
         gain = self.checkpoint.tensor(f"{module}.weight", width).mapped(lambda stored: stored + self.norm_offset)
@@ -356,15 +369,24 @@ class Layers:
     def _vector(self, name: str, width: int) -> str:
         return self._constant(self._weights.floats([self.checkpoint.tensor(name, width)], self._stored))
 
-    def _computed(self, name: str, compute: Callable[[], NDArray[Any]]) -> str:
+    def computed(self, name: str, compute: Callable[[], NDArray[Any]]) -> str:
+        """Adds a constant, which is computed only if no graph has it yet."""
         return self._constant(self._weights.computed(name, compute, self._stored))
 
     def _constant(self, weight: onnx.TensorProto) -> str:
         return self._as_floats(self.graph.weight(weight), weight)
 
-    def _look_up(self, table: onnx.TensorProto, rows: str) -> str:
+    def _gather(self, table: onnx.TensorProto, rows: str) -> str:
         return self._as_floats(self.graph.node("Gather", [self.graph.weight(table), rows]), table)
 
     def _as_floats(self, x: str, origin: onnx.TensorProto) -> str:
-        wanted = element_type(self._floats.dtype)
+        wanted = element_type(self.floats.dtype)
         return x if origin.data_type == wanted else self.graph.node("Cast", [x], to=wanted)
+
+
+def _part_of(matrix: Tensor) -> nodes.MatrixPart:
+    if not (origin := matrix.origin):
+        return nodes.MatrixPart(((0, matrix.shape[0]),))
+    rows = np.arange(matrix.shape[0]) if origin.rows is None else origin.rows
+    runs = tuple((int(run[0]), len(run)) for run in np.split(rows, 1 + np.flatnonzero(np.diff(rows) != 1)))
+    return nodes.MatrixPart(runs, origin.module, origin.module_rows, origin.scale)

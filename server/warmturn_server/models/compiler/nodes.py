@@ -21,6 +21,16 @@ _OUTPUT_FIELDS = "output", "sum"
 
 
 @dataclass(frozen=True)
+class MatrixPart:
+    """Columns of a matmul that are rows of one of the checkpoint's modules, so that an adapter can change them."""
+
+    runs: tuple[tuple[int, int], ...]  # of those rows, as the first and a count
+    module: str = ""  # empty if no adapter can
+    module_rows: int = 0
+    scale: float = 1
+
+
+@dataclass(frozen=True)
 class Matrix:
     """The weights of a matmul: floats, or integer or fp8 codes with their scales and perhaps offsets."""
 
@@ -32,6 +42,7 @@ class Matrix:
     scales: str = ""
     offsets: str = ""
     fp8_group: int = 0  # if its codes are fp8, the inputs that share a scale
+    parts: tuple[MatrixPart, ...] = ()  # empty if adapters can change none of it
 
     @property
     def packing(self) -> Packing:

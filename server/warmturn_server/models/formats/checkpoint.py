@@ -1,14 +1,14 @@
 """A model's configuration and weights under the names that transformers gives them, whatever files they came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.config import Config
-from warmturn_server.models.formats.tensors import Tensor
+from warmturn_server.models.formats.tensors import Origin, Tensor
 
 # Opening a quantized tensor reads some of it, which a start with a compiled model need not do.
 Tensors = Mapping[str, Callable[[], Tensor]]
@@ -39,11 +39,11 @@ class Checkpoint:
         tensor = self._find(name)
         if tensor.shape != shape:
             raise StartupError(f"{tensor.file}: {name} has shape {tensor.shape}, but config.json implies {shape}")
-        return tensor
+        return _from_module(name, tensor) if len(shape) == 2 else tensor
 
     def transposed(self, name: str, rows: int, columns: int) -> Tensor:
         """Returns a matrix that is stored as [columns, rows]."""
-        return self.tensor(name, columns, rows).transposed()
+        return _from_module(name, self.tensor(name, columns, rows).transposed())
 
     def num_rows(self, name: str) -> int:
         """Returns the size of a tensor's first axis."""
@@ -76,3 +76,12 @@ class Checkpoint:
         if name not in self._opened:
             self._opened[name] = self.tensors[name]()
         return self._opened[name]
+
+
+def module_of(name: str) -> str:
+    """Returns the name under which adapters know a weight's module. Some of GPT-2's files lack its prefix."""
+    return name.removeprefix("transformer.").removesuffix(".weight")
+
+
+def _from_module(name: str, matrix: Tensor) -> Tensor:
+    return replace(matrix, origin=Origin(module_of(name), matrix.shape[0]))

@@ -1,18 +1,20 @@
-"""Merges a PEFT LoRA adapter into a checkpoint's weights, as they are read."""
+"""Reads a PEFT LoRA adapter: as low-rank deltas, or merged into a checkpoint's weights as those are read."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import read_json
-from warmturn_server.models.formats.checkpoint import Checkpoint, Tensors
+from warmturn_server.models.formats.checkpoint import Checkpoint, Tensors, module_of
 from warmturn_server.models.formats.quantized import plain_tensor
 from warmturn_server.models.formats.safetensors_files import read_arrays
 from warmturn_server.models.formats.tensors import FileArray, Floats, Indices, Piece, Tensor
@@ -31,6 +33,13 @@ _UNSUPPORTED = (
 )
 # The others also change the base model's weights.
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class LowRank(NamedTuple):
+    """The change of a module's weight: `up` times `down`."""
+
+    down: Floats  # [rank, inputs]
+    up: Floats  # [outputs, rank]
 
 
 class Adapter:
@@ -52,13 +61,27 @@ class Adapter:
             raise StartupError(f"{self._settings.file} names no base model: give --model and --adapter")
         return name, revision if isinstance(revision, str) else None
 
+    def low_rank_deltas(self) -> dict[str, LowRank]:
+        """Returns each module's change, or raises if the adapter has more to it than that."""
+        modules: dict[str, dict[str, FileArray]] = defaultdict(dict)
+        for name, array in self._arrays().items():
+            if not (part := _PART.fullmatch(name)) or part[2] == "magnitude_vector" or ".lora_embedding_" in name:
+                raise StartupError(
+                    f"it has {array.name}, which only a merged adapter can: give it as the one --adapter"
+                )
+            modules[module_of(part[1])][part[2]] = array
+        deltas = {}
+        for module, parts in modules.items():
+            shapes = [parts[name].shape if name in parts else () for name in "AB"]
+            if list(map(len, shapes)) != [2, 2] or shapes[0][0] != shapes[1][1] or not all(shapes[0] + shapes[1]):
+                raise StartupError(f"its {module} needs a lora_A and a lora_B of one rank")
+            down, up = (plain_tensor(parts[name]).read() for name in "AB")
+            deltas[module] = LowRank(down, up * np.float32(self._scale(parts["A"], len(down))))
+        return deltas
+
     def merge_into(self, base: Checkpoint) -> Checkpoint:
         """Returns the checkpoint with the adapter's changes."""
-        arrays = read_arrays([self.folder / ADAPTER_WEIGHTS])
-        arrays = {_WRAPPERS.sub(".", name): own for name, own in arrays.items() if not _UNUSED.search(name)}
-        if not arrays:
-            raise StartupError(f"{self.folder / ADAPTER_WEIGHTS} has no tensors for the language model")
-        config, embedding = base.config, _embedding_name(base.tensors)
+        arrays, config, embedding = self._arrays(), base.config, _embedding_name(base.tensors)
         is_tied = _HEAD not in base.tensors or bool(config.text_model().flag("tie_word_embeddings"))
         tensors = with_own_head(base.tensors)  # PEFT changes one of a tied pair alone
 
@@ -93,7 +116,7 @@ class Adapter:
 
     def _merged(self, open_base: Callable[[], Tensor], parts: dict[str, FileArray], is_transposed: bool) -> Tensor:
         base, first = open_base().transposed() if is_transposed else open_base(), next(iter(parts.values()))
-        module = first.name.removeprefix("base_model.model.").partition(".lora_")[0]
+        module = _peft_name(first)
         is_embedding = ".lora_embedding_" in first.name or "embed" in module
         if not parts.keys() >= {"A", "B"} or (is_embedding and "magnitude_vector" in parts):
             raise StartupError(f"{first.file}: {module} needs both lora_A and lora_B, and an embedding no DoRA")
@@ -103,7 +126,7 @@ class Adapter:
         fits = (left.shape, right.shape) == ((base.num_rows, rank), (rank, base.shape[-1]))
         if not fits or (magnitude and magnitude.shape != base.shape[:1]):
             raise StartupError(f"{first.file}: {module} does not fit the base model's weight of shape {base.shape}")
-        scale = self._alpha(module) / (rank**0.5 if self._settings.flag("use_rslora") else rank)
+        scale = self._scale(first, rank)
 
         def fetch(rows: Indices) -> Piece:
             merged = base.float_rows(rows) + np.float32(scale) * left.float_rows(rows) @ _whole(right)
@@ -122,6 +145,15 @@ class Adapter:
             key = next((target for target in settings.values if module.endswith(target)), key)
         return np.array(settings.numbers(key), np.float64).clip(max=2**31).astype(np.int64)
 
+    def _arrays(self) -> dict[str, FileArray]:
+        arrays = read_arrays([self.folder / ADAPTER_WEIGHTS])
+        if not (used := {_WRAPPERS.sub(".", name): own for name, own in arrays.items() if not _UNUSED.search(name)}):
+            raise StartupError(f"{self.folder / ADAPTER_WEIGHTS} has no tensors for the language model")
+        return used
+
+    def _scale(self, array: FileArray, rank: int) -> float:
+        return self._alpha(_peft_name(array)) / (math.sqrt(rank) if self._settings.flag("use_rslora") else rank)
+
     def _alpha(self, module: str) -> float:
         patterns = self._settings.section("alpha_pattern")
         try:
@@ -138,6 +170,10 @@ def with_own_head(tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
     if _HEAD in tensors or not (embedding := _embedding_name(tensors)):
         return dict(tensors)
     return {**tensors, _HEAD: lambda: replace(tensors[embedding](), label=_HEAD)}
+
+
+def _peft_name(array: FileArray) -> str:
+    return array.name.removeprefix("base_model.model.").partition(".lora_")[0]
 
 
 def _embedding_name(tensors: Tensors) -> str:

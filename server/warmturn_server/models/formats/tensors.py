@@ -87,6 +87,16 @@ class FileArray:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """Says that a matrix is some rows of a module's weight, times a number. An adapter's delta goes the same way."""
+
+    module: str
+    module_rows: int
+    rows: Indices | None = None  # None for all
+    scale: float = 1
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """A model's weight. A *row* runs along its last axis, and rows are numbered through all the other axes."""
 
@@ -96,6 +106,7 @@ class Tensor:
     fetch: Callable[[Indices], Piece]  # gives codes if there is a `packing`, and otherwise floats
     packing: Packing | None = None
     transpose: "Tensor | None" = None  # if that is how it is stored
+    origin: Origin | None = None
 
     @property
     def num_rows(self) -> int:
@@ -126,7 +137,11 @@ class Tensor:
 
     def take(self, rows: Indices, label: str = "") -> "Tensor":
         """Returns a matrix of these rows."""
-        return self._derived(lambda wanted: self.fetch(rows[wanted]), label, (len(rows), self.shape[-1]))
+        taken, own = (
+            self._derived(lambda wanted: self.fetch(rows[wanted]), label, (len(rows), self.shape[-1])),
+            self.origin,
+        )
+        return replace(taken, origin=own and replace(own, rows=rows if own.rows is None else own.rows[rows]))
 
     def rows(self, first: int, count: int) -> "Tensor":
         """Returns a matrix of consecutive rows."""
@@ -146,7 +161,10 @@ class Tensor:
                 return Codes(piece.codes, piece.scales * own, piece.offsets * own)
             return np.asarray(piece * own)
 
-        return self if np.all(factors == 1) else self._derived(fetch)
+        if np.all(factors == 1):
+            return self
+        own = None if np.ndim(factors) else self.origin
+        return replace(self._derived(fetch), origin=own and replace(own, scale=own.scale * float(factors)))
 
     def mapped(self, function: Callable[[Floats], Floats]) -> "Tensor":
         """Applies a function to each row's floats."""

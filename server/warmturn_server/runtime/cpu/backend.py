@@ -44,6 +44,7 @@ class CpuBackend(Backend):
         self._chains: dict[str, _Chain] = {}  # by their outputs
         self._norms: dict[str, nodes.AddNorm] = {}
         self._mixtures: list[nodes.Mixture] = []
+        self._sites: dict[str, int] = {}  # of adapters, by the name of a linear's first weights
 
     def load(self, path: Path) -> onnx.ModelProto:
         self.options.register_custom_ops_library(str(kernels.LIBRARY))
@@ -122,6 +123,9 @@ class CpuBackend(Backend):
     ) -> str:
         """Starts a chain with a linear, or continues the one before it if no other node needs a value between them."""
         linear = QuantizedLinear([self._rows(matrix, range(matrix.columns)) for matrix in matrices], gate)
+        if self.adapter_sites and any(matrix.parts for matrix in matrices):
+            self._sites[linear.matrices[0].qweight.name] = len(self.adapter_sites.packed)
+            self.adapter_sites.packed.append(matrices)
         chain, readers = _Chain([linear], node.x), self.num_readers
         if node.x in self._norms and readers[node.x] == 1:
             norm = self._norms.pop(node.x)
@@ -155,9 +159,11 @@ class CpuBackend(Backend):
             own = {"offset": offset, "width": first.width, "columns": linear.columns}
             own |= {"bits": first.packing.bits, "has_offsets": int(first.packing.has_offsets)}
             own |= {"gate": int(linear.gate or 0), "normalizes": int(linear.norm is not None)}
+            own["site"] = self._sites.get(first.qweight.name, -1)
             attributes |= {f"{name}_{index}": value for name, value in own.items()}
         outputs = [output, chain.sum or f"{output}.no_sum"]
         inputs = [chain.input, chain.residual or chain.input, WEIGHTS_INPUT]
+        inputs += [self.adapters_of(chain.input)] if self.adapter_sites else []
         self.graph.node("warmturn::MatMulChain", inputs, outputs, **attributes)
         for name, width in zip(outputs, (chain.linears[-1].columns, None), strict=True):
             if name != Output.LOGITS:

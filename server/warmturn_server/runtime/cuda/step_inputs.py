@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn_server.runtime.adapters import TOKENS_INPUT
 from warmturn_server.runtime.batch import Inputs, ScheduledTokens
 from warmturn_server.runtime.cuda import attention_plan
 from warmturn_server.runtime.cuda.attention_plan import Room
@@ -50,7 +51,8 @@ class StepInputs:
         longest = max(_SHORTEST_LENGTH, 1 << (max_length - 1).bit_length())
         self._lengths = [1 << bits for bits in range(_SHORTEST_LENGTH.bit_length() - 1, longest.bit_length())]
         widest_table = longest // ort_model.model.target.block_size
-        self.most_graph_bytes = 4096 + 1024 * (max_batch + most) + 8 * max_batch * widest_table
+        num_ranks = ort_model.adapters.num_ranks if ort_model.adapters else 0
+        self.most_graph_bytes = 4096 + 8 * num_ranks + 1024 * (max_batch + most) + 8 * max_batch * widest_table
 
     @property
     def graph_shapes(self) -> list[GraphShape]:
@@ -102,6 +104,7 @@ class StepInputs:
         num_sequences = min(num_tokens, self._max_batch + 1)
         padding |= {"conv_read_slots": (num_sequences, 0), "state_starts": (num_sequences + 1, num_tokens)}
         padding |= dict.fromkeys(("input_ids", "position_ids", "conv_sources", "conv_saved_sources"), (num_tokens, 0))
+        padding[TOKENS_INPUT] = num_tokens, 0
         return padding | dict.fromkeys(("attention_places", "conv_write_slots"), (num_tokens, -1))
 
 

@@ -146,6 +146,21 @@ class Splice:
     expires_without_turns: bool = False  # if no committed or detached turn is left, the session's ttl ends now
 
 
+@dataclass(frozen=True)
+class Annotation:
+    """Replaces a session's labels, or one message, and leaves its place in listings and its expiry as they are."""
+
+    key: SessionKey
+    previous_etag: str
+    etag: str
+    state: bytes  # with the same `updated_at`
+    labels: Sequence[str]
+    byte_quota: ByteQuota
+    setup: bytes | None = None  # None keeps it
+    message: bytes | None = None
+    position: int = 0  # of `message`
+
+
 class Outcome(StrEnum):
     """The result of a commit or a delete."""
 
@@ -231,6 +246,10 @@ class Store(ABC):
     @abstractmethod
     def splice(self, splice: Splice) -> Outcome:
         """Durably applies a splice if its previous etag is current. It ignores the lease, and ends no running turn."""
+
+    @abstractmethod
+    def annotate(self, annotation: Annotation) -> Outcome:
+        """Durably applies an annotation if its previous etag is current. Like a splice, it ignores the lease."""
 
     @abstractmethod
     def delete(self, key: SessionKey, etag: str) -> Outcome:

@@ -19,6 +19,7 @@ from warmturn_server.sessions.store.interface import (
     SLICE_MESSAGES,
     STAGING_SECONDS,
     UNLIMITED,
+    Annotation,
     ByteQuota,
     Change,
     DetachedTurn,
@@ -218,6 +219,32 @@ class PostgresStore(Store):
                 sql.execute(statement, values)
             _log_removal(sql, old_uid)
             return _charge(sql, splice.key.tenant, 0, -freed)
+
+    def annotate(self, annotation: Annotation) -> Outcome:
+        tenant, values = annotation.key.tenant, _at(annotation.key, **vars(annotation))
+        with self._locking(annotation.key, durably=True) as sql:
+            query = f"""SELECT transcript, bytes, length(setup) FROM {_SESSIONS}
+                WHERE {_KEY} AND etag = %(previous_etag)s"""
+            if not (found := sql.execute(query, values).fetchone()):
+                return Outcome.CONFLICT
+            (values["transcript"], size, old_setup), growth = found, 0
+            if annotation.message is not None:
+                own = "WHERE transcript = %(transcript)s AND position = %(position)s"
+                growth = (
+                    len(annotation.message) - _column(sql, f"SELECT length(message) FROM messages {own}", values)[0]
+                )
+                sql.execute(f"UPDATE messages SET message = %(message)s {own}", values)
+                sql.execute("UPDATE transcripts SET bytes = %s WHERE transcript = %s", (size + growth, found[0]))
+            changes = "etag = %(etag)s, state = %(state)s, setup = COALESCE(%(setup)s, setup)"
+            sql.execute(f"UPDATE sessions SET {changes} WHERE {_KEY}", values)
+            if annotation.setup is not None:
+                growth += len(annotation.setup) - old_setup
+                sql.execute(f"DELETE FROM labels WHERE {_KEY}", values)
+                query = f"""INSERT INTO labels
+                    SELECT tenant, id, unnest(%(labels)s::text[]), recency FROM sessions WHERE {_KEY}"""
+                sql.execute(query, {**values, "labels": list(annotation.labels)})
+            refusal = _within(sql, annotation.byte_quota, tenant, size + old_setup + growth, growth)
+            return refusal or _charge(sql, tenant, 0, growth)
 
     def delete(self, key: SessionKey, etag: str) -> Outcome:
         with self._locking(key, durably=True) as sql:

@@ -19,6 +19,7 @@ from warmturn_server.sessions.store.interface import (
     SLICE_MESSAGES,
     STAGING_SECONDS,
     UNLIMITED,
+    Annotation,
     ByteQuota,
     Change,
     DetachedTurn,
@@ -202,6 +203,24 @@ class SqliteStore(Store):
                 sql.execute(statement, values)
             self._log_removal(sql, old_uid)
         return Outcome.DONE
+
+    def annotate(self, annotation: Annotation) -> Outcome:
+        values = _at(annotation.key, **vars(annotation))
+        with self._database.writing(durably=True) as sql:
+            query = f"SELECT number, {_SIZE} FROM sessions WHERE {_KEY} AND etag = :previous_etag"
+            if not (found := sql.execute(query, values).fetchone()):
+                return Outcome.CONFLICT
+            number, old_size = found
+            self._database.require_room(len(annotation.setup or b"") + len(annotation.message or b""))
+            sql.execute(f"UPDATE sessions SET etag = :etag, state = :state WHERE {_KEY}", values)
+            if annotation.setup is not None:
+                sql.execute("REPLACE INTO setups VALUES (?, ?)", (number, annotation.setup))
+                _write_labels(sql, number, annotation.labels)
+            if annotation.message is not None:  # the triggers that count bytes see no update
+                sql.execute("DELETE FROM messages WHERE number = ? AND position = ?", (number, annotation.position))
+                _add_messages(sql, number, annotation.position, [annotation.message])
+            self._has_deleted = True
+            return _within(sql, annotation.byte_quota, number, annotation.key.tenant, old_size)
 
     @_works_on_a_full_disk
     def delete(self, key: SessionKey, etag: str) -> Outcome:

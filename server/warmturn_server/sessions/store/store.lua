@@ -453,6 +453,23 @@ function operations.splice(_, path, uid, previous_etag, etag, state, start, stop
   return 'done'
 end
 
+function operations.annotate(_, path, previous_etag, etag, state, setup, message, position, most_bytes,
+                             most_bytes_of_tenant, labels)
+  local tenant, id = path:match('(.-)/(.*)')
+  local uid, old_etag = unpack(call('HMGET', 'session:' .. path, 'uid', 'etag'))
+  if old_etag ~= previous_etag then return 'conflict' end
+  local growth = setup ~= '' and #setup - call('HSTRLEN', 'session:' .. path, 'setup') or 0
+  if message ~= '' then growth = growth + #message - #call('LINDEX', 'messages:' .. uid, position) end
+  local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant, 0)
+  if refused then return refused end
+  list(uid, tenant, id, state, labels)
+  set_size(uid, tenant, etag, size_of(uid) + growth)
+  call('HSET', 'session:' .. path, 'etag', etag, 'state', state)
+  if setup ~= '' then call('HSET', 'session:' .. path, 'setup', setup) end
+  if message ~= '' then call('LSET', 'messages:' .. uid, position, message) end
+  return 'done'
+end
+
 function operations.start_turn(_, path, etag, run_id, request_id, request, progress, most_bytes_of_tenant, ttl)
   if not may_change(path, etag) or (request == '' and running_request_id(path) ~= request_id) then return 'conflict' end
   if request ~= '' then

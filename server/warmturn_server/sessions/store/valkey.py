@@ -17,6 +17,7 @@ from warmturn_server.sessions.store.interface import (
     STAGING_SECONDS,
     TIMEOUT_SECONDS,
     UNLIMITED,
+    Annotation,
     ByteQuota,
     Change,
     DetachedTurn,
@@ -151,6 +152,14 @@ class ValkeyStore(Store):
         outcome = self._run(
             *(self._writing, "splice", _path(splice.key), splice.uid, splice.previous_etag, splice.etag, splice.state),
             *(splice.positions.start, splice.positions.stop, splice.request_id, int(splice.expires_without_turns)),
+        )
+        return Outcome(outcome.decode())
+
+    def annotate(self, annotation: Annotation) -> Outcome:
+        outcome = self._run(
+            *(self._growing, "annotate", _path(annotation.key), annotation.previous_etag, annotation.etag),
+            *(annotation.state, annotation.setup or b"", annotation.message or b"", annotation.position),
+            *(*annotation.byte_quota, " ".join(annotation.labels)),
         )
         return Outcome(outcome.decode())
 

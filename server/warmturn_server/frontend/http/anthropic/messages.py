@@ -34,8 +34,8 @@ _LENGTHS = re.compile(r"(\d+) tokens.*?(?:allows|holds) (\d+)")
 
 async def create(http: Exchange) -> None:
     """Answers a conversation, or goes on with the reply that it ends in."""
-    request, generator = await http.read(partial(read_request, http)), http.backend.generator
-    builder = _MessageBuilder(http.backend.model.identity.name, shows_thinking=request.shows_thinking)
+    request, generator = await http.read(partial(read_request, http)), http.generator
+    builder = _MessageBuilder(http.generator.name, shows_thinking=request.shows_thinking)
     prompt = await generator.prompt(await _conversation(http, request), request.settings)
     builder.start(len(prompt.token_ids))
 
@@ -59,13 +59,14 @@ async def create(http: Exchange) -> None:
 
 async def count_tokens(http: Exchange) -> None:
     """Counts the tokens of the prompt that a message would have, even beyond the context."""
-    parts = http.backend.generator.token_ids(await _conversation(http, await http.read(partial(read_request, http))))
+    conversation = await _conversation(http, await http.read(partial(read_request, http)))
+    parts = http.generator.token_ids(conversation)
     await http.send_json({"input_tokens": sum([len(part) async for part in parts])})
 
 
 async def _conversation(http: Exchange, request: MessagesRequest) -> Conversation:
     arguments = request.messages, request.tools, request.settings
-    return await http.backend.generator.conversation(*arguments, continues_reply=bool(request.continued))
+    return await http.generator.conversation(*arguments, continues_reply=bool(request.continued))
 
 
 class _MessageBuilder:

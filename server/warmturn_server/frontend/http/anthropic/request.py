@@ -121,9 +121,9 @@ class MessagesRequest:
 
 def read_request(http: Exchange, body: Json) -> MessagesRequest:
     """Validates and translates a body."""
-    request, model = http.fields.read(body, _Request), http.backend.model.chat
+    request, model = http.fields.read(body, _Request), http.generator.model
     output = http.fields.read(request.output_config, _OutputConfig, "output_config")
-    check_list_lengths(http.backend.generator.limits, len(request.stop_sequences), len(request.logit_bias), 0)
+    check_list_lengths(http.backend.limits, len(request.stop_sequences), len(request.logit_bias), 0)
     model.check_can_fit(len(request.messages))
     tools, choice = dict(_read_tools(request.tools, http.fields)), request.tool_choice or _ToolChoice()
     if choice.type == "tool" and choice.name in ("", *TOOL_MODES):
@@ -156,7 +156,7 @@ def read_request(http: Exchange, body: Json) -> MessagesRequest:
 
 def _thinking_options(http: Exchange, thinking: _Thinking | None, effort: str | None) -> Json:
     """Thinking is off unless it is asked for, where the template can turn it off. A budget is taken as an effort."""
-    model = http.backend.model.chat
+    model = http.generator.model
     if not thinking and model.always_reasons:
         return translation.effort_options(model, http.fields, "output_config.effort", effort)
     if not thinking or thinking.type == "disabled":

@@ -105,7 +105,7 @@ class Chat:
 
 async def create(http: Exchange) -> None:
     """Answers a conversation that is not stored."""
-    generator, model, chat = http.backend.generator, http.backend.model.chat, await http.read(partial(read, http))
+    chat, generator, model = await http.read(partial(read, http)), http.generator, http.generator.model
     request, prompt = chat.fields, await _prompt(http, chat)
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     runner, more = Choices(http, "chatcmpl", kind, request.cache_group()), dict[str, object]()
@@ -138,7 +138,7 @@ async def create(http: Exchange) -> None:
 
 
 async def _prompt(http: Exchange, chat: Chat) -> FittedPrompt:
-    generator, request = http.backend.generator, chat.fields
+    generator, request = http.generator, chat.fields
     conversation = await chat.conversation(generator)
     if chat.opens_reply and not (request.add_special_tokens or request.truncate_prompt_tokens):
         return await generator.prompt(conversation, chat.settings)
@@ -159,9 +159,7 @@ class _Chunks:
     async def send(self, index: int, event: Event) -> None:
         chunk = partial(self._chunk, index)
         if isinstance(event, Token):
-            logprobs = event.logprobs and choices.write_logprobs(
-                event.ids, event.logprobs, self._http.backend.model.chat
-            )
+            logprobs = event.logprobs and choices.write_logprobs(event.ids, event.logprobs, self._http.generator.model)
             chunks = [chunk({"content": event.text}, logprobs or None)] if event.text or logprobs else []
         elif isinstance(event, CallDelta):
             chunks = [chunk(self._call_delta(index, event))]
@@ -207,7 +205,7 @@ class _Chunks:
 
 def read(http: Exchange, body: Json) -> Chat:
     """Validates and translates a body."""
-    request, model = http.fields.read(body, _Request), http.backend.model.chat
+    request, model = http.fields.read(body, _Request), http.generator.model
     request.check()
     model.check_can_fit(len(request.messages))
     messages = tuple(_read_message(given, f"messages[{index}]") for index, given in enumerate(request.messages))

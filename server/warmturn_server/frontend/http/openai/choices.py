@@ -45,7 +45,7 @@ class KeptAnswer:
 
     def check(self, size: int) -> None:
         """Refuses the request if `size` more bytes would be too many."""
-        if self.size + size > (limit := self._http.backend.generator.limits.max_bytes_in_flight):
+        if self.size + size > (limit := self._http.backend.limits.max_bytes_in_flight):
             message = (
                 f"the answer would take over {limit} bytes (--max-bytes-in-flight): "
                 "stream it, or ask for fewer choices, prompts or log-probabilities in one request"
@@ -64,13 +64,13 @@ class Choices:
 
     def __init__(self, http: Exchange, id_prefix: str, kind: str, cache_group: str = "") -> None:
         self._cache_group = cache_group
-        self._http, model = http, http.backend.model
+        self._http, model = http, http.generator.served
         self._kept = KeptAnswer(http)
         self.head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": model.identity.name,
+            "model": http.generator.name,
             "system_fingerprint": model.compiled.fingerprint,
         }
 
@@ -78,7 +78,7 @@ class Choices:
         """Plans one choice's cache. Even without prefix sharing, the choices of a request share with each other."""
         return CachePlan(
             self._http.tenant,
-            self._cache_group if self._http.backend.generator.shares_prefixes else str(self.head["id"]),
+            self._cache_group if self._http.backend.models.shares_prefixes else str(self.head["id"]),
         )
 
     async def run(
@@ -110,7 +110,7 @@ class Choices:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(count, _AT_ONCE, backend.engine.facts.limits.max_batch)):
+                for _ in range(min(count, _AT_ONCE, self._http.generator.engine.facts.limits.max_batch)):
                     started = group.create_task(worker())
                     await asyncio.sleep(0)
                     if started.done():  # so a request that is refused costs one choice's work

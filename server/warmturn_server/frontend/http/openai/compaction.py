@@ -29,7 +29,7 @@ async def count_tokens(http: Exchange) -> None:
     """Counts the tokens of the prompt that a response would have."""
     request = await http.read(partial(read_request, http, needs_model=False))
     session, turn = await responses.context_of(http, request)
-    conversation, generator = await http.backend.sessions.turns.conversation(session, turn), http.backend.generator
+    conversation, generator = await http.backend.sessions.turns.conversation(session, turn), http.generator
     if (settings := session.setup.settings.overridden_by(turn.settings)).context_policy is ContextPolicy.DROP_OLDEST:
         count = len((await generator.prompt(conversation, settings)).token_ids)
     else:
@@ -42,12 +42,12 @@ async def compact(http: Exchange) -> None:
     request, backend = await http.read(partial(read_request, http)), http.backend
     session, turn = await responses.context_of(http, request)
     own = Settings(
-        max_tokens=turn.settings.max_tokens or min(_LONGEST_SUMMARY, backend.generator.max_length // 8 + 1),
+        max_tokens=turn.settings.max_tokens or min(_LONGEST_SUMMARY, http.generator.max_length // 8 + 1),
         min_tokens=1,
         tool_choice="none",  # the tools stay in the prompt, so that it is warm
         context_policy=ContextPolicy.DROP_OLDEST,
     )
-    settings = translation.defaults_for_replies(backend.model.chat).overridden_by(turn.settings).overridden_by(own)
+    settings = translation.defaults_for_replies(http.generator.model).overridden_by(turn.settings).overridden_by(own)
     turn = replace(turn, messages=(*turn.messages, Message(Role.USER, _REQUEST)), settings=settings)
     history = (await backend.sessions.turns.conversation(session, replace(turn, instructions=""))).messages[:-1]
     texts = list[str]()
@@ -58,7 +58,7 @@ async def compact(http: Exchange) -> None:
     finish = await backend.sessions.turns.generate_unstored(session, turn, keep)
     if not (summary := "".join(texts).strip()):
         raise HttpError(400, "empty_summary", "the model wrote no summary: allow more max_output_tokens, or try again")
-    kept = _retained(history, backend.generator.max_length)
+    kept = _retained(history, http.generator.max_length)
     output = [item for message in kept for item in items.write_items(message)]
     head = {"id": f"resp_{secrets.token_hex(12)}", "object": "response.compaction", "created_at": int(time.time())}
     body = {**head, "output": [*output, items.compaction_item(summary)], "usage": usage_of(finish, 0)}

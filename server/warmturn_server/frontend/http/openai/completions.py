@@ -90,8 +90,8 @@ class _ChoiceWriter:
 
 async def create(http: Exchange) -> None:
     """Continues each prompt `n` times."""
-    generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
     request, given, settings = await http.read(partial(_read, http))
+    generator, tokenizer = http.generator, http.generator.model.tokenizer
     await generator.check(settings, raw=True)
     runner = Choices(http, "cmpl", "text_completion", request.cache_group())
     kept, num_top = KeptAnswer(http), request.logprobs
@@ -123,7 +123,7 @@ async def create(http: Exchange) -> None:
 
         if len(ids) > 1:
             # With the first token as its context the cache stays, and the choices go on from it.
-            await http.backend.scorer(http.tenant).score(
+            await http.backend.scorer(http.generator, http.tenant).score(
                 ("", ids[1:]), ("", ids[:1]), runner.cache(), False, keep, num_top
             )
         return echo
@@ -185,7 +185,7 @@ async def _prompt_ids(http: Exchange, request: _Request, prompt: str | list[int]
 
     The caller writes all of a prompt that has no suffix, so there a control token's spelling is that token.
     """
-    generator, tokenizer = http.backend.generator, http.backend.model.chat.tokenizer
+    generator, tokenizer = http.generator, http.generator.model.tokenizer
     start, pieces = tokenizer.start_ids * (request.add_special_tokens is not False), [""]
     if not isinstance(prompt, str):
         start = prompt
@@ -282,7 +282,7 @@ def _read(http: Exchange, body: Json) -> tuple[_Request, Sequence[str | list[int
     if request.n_predict is not None:
         request.max_tokens = request.n_predict
     if request.suffix:
-        request.stop_token_ids += prompts.infill_pieces(http.backend.model.chat.tokenizer, "", "")[1]
+        request.stop_token_ids += prompts.infill_pieces(http.generator.model.tokenizer, "", "")[1]
         if request.echo or request.truncate_prompt_tokens or len(given) > 1 or not isinstance(given[0], str):
             raise bad_value("suffix", "needs one prompt, as text, and neither echo nor truncate_prompt_tokens")
     output_format, request.prompt = ("response_format", request.response_format), ""  # which may take megabytes

@@ -13,7 +13,7 @@ from warmturn_server.frontend.http.exchange import Exchange
 from warmturn_server.frontend.http.fields import FieldReader, convert
 from warmturn_server.frontend.http.openai import items
 from warmturn_server.frontend.http.openai.shared_fields import Content, read_role, reasoning_of, text_of
-from warmturn_server.generation.limits import check_count, is_session_id
+from warmturn_server.generation.limits import check_count, check_metadata, is_session_id
 from warmturn_server.models.files import Json
 from warmturn_server.sessions.session import Messages, Session, new_message_info
 from warmturn_server.sessions.store.interface import SessionKey
@@ -31,6 +31,7 @@ _ITEM_KEYS = "type", "id", "call_id", "status"
 class _MessageItem(Struct):
     role: str
     content: Content
+    metadata: dict[str, str] | None = None
 
 
 class _ReasoningItem(Struct):
@@ -64,7 +65,7 @@ async def read(http: Exchange, given: Sequence[Json], field: str, context: Sessi
         # Several runs of one reply's text are one stored item.
         resolved[index] = None if item["id"] in found_ids else item
         found_ids.add(item["id"])
-        most = http.backend.generator.limits.max_message_size
+        most = http.backend.limits.max_message_size
         check_count(
             field, size := size + message.size // len(items.write_items(message)), "bytes", most, "--max-message-size"
         )
@@ -104,7 +105,7 @@ def _read_items(given: Sequence[Json | None], field: str, reader: FieldReader) -
             reader.ignore(path)
         elif messages and _goes_on(last := messages[-1], message):
             text, calls = last.text or message.text, last.tool_calls + message.tool_calls
-            messages[-1] = replace(last, text=text, tool_calls=calls)
+            messages[-1] = replace(last, text=text, tool_calls=calls, metadata=last.metadata or message.metadata)
         else:
             is_custom = item.get("type") == "custom_tool_call_output"
             info = replace(
@@ -120,7 +121,12 @@ def _read_item(item: Json, path: str) -> Message | None:
         case "message":
             message, where = convert(item, _MessageItem, path), f"{path}.content"
             text, reasoning = text_of(message.content, where), reasoning_of(message.content, where)
-            return Message(read_role(message.role, path), text, reasoning=reasoning)
+            return Message(
+                read_role(message.role, path),
+                text,
+                reasoning=reasoning,
+                metadata=check_metadata(message.metadata, f"{path}.metadata"),
+            )
         case "reasoning":
             thought = convert(item, _ReasoningItem, path)
             name = "content" if thought.content else "summary"

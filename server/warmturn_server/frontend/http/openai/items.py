@@ -48,7 +48,11 @@ def session_of(given_id: str) -> str:
 
 
 def write_items(message: Message) -> list[Json]:
-    """Returns the items of a message that has its `info`. There is always at least one."""
+    """Returns the items of a message that has its `info`. There is always at least one, and each has its metadata."""
+    return [item | {"metadata": message.metadata} if message.metadata else item for item in _items_of(message)]
+
+
+def _items_of(message: Message) -> list[Json]:
     info = message.info
     assert info is not None
     if message.role is Role.TOOL:

@@ -1,20 +1,21 @@
-"""/v1/models and /v1/embeddings."""
+"""/v1/models, /v1/embeddings and /v1/rerank."""
 
 import base64
+import secrets
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from warmturn_server.errors import quoted
 from warmturn_server.frontend.http import fields
-from warmturn_server.frontend.http.errors import HttpError, bad_value, not_found
+from warmturn_server.frontend.http.errors import bad_value, not_found
 from warmturn_server.frontend.http.exchange import Endpoint, Exchange
-from warmturn_server.generation.limits import MAX_EMBED_TEXTS
-from warmturn_server.generation.scoring import Vectors
-from warmturn_server.models.compiled_model import Output
+from warmturn_server.generation.embeddings import EmbedOrder, Vectors
+from warmturn_server.generation.limits import MAX_EMBED_TEXTS, check_count
+from warmturn_server.generation.registry import AnyModel
 from warmturn_server.models.files import Json
 
 _STARTED_AT = int(time.time())
@@ -24,23 +25,43 @@ _TOKEN_IDS_PROBLEM = (
 )
 
 
-class _EmbeddingRequest(Struct, kw_only=True):
+class _Cutting(Struct, kw_only=True):
+    truncate: bool = False
+    truncate_prompt_tokens: Literal[-1] | None = None  # vLLM's way to say the same
+
+    @property
+    def cuts(self) -> bool:
+        return self.truncate or self.truncate_prompt_tokens is not None
+
+
+class _EmbeddingRequest(_Cutting, kw_only=True):
     model: str
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str = ""
+
+
+class _Document(Struct):
+    text: str
+
+
+class _RerankRequest(_Cutting, kw_only=True):
+    query: str
+    documents: list[str | _Document]
+    model: str = ""
+    top_n: int = 0
+    return_documents: bool = False
 
 
 async def list_models(http: Exchange) -> None:
-    """Lists the one model that the server runs."""
-    await http.send_json({"object": "list", "data": [_describe(http)]})
+    """Lists the models that the caller may use."""
+    await http.send_json({"object": "list", "data": list(map(_describe, http.backend.models.visible()))})
 
 
 async def retrieve_model(http: Exchange) -> None:
-    """Describes the model, if it has the given name."""
-    if (name := http.request.path_params["model"]) != http.backend.model.identity.name:
-        raise not_found("model", name, "model")
-    await http.send_json(_describe(http))
+    """Describes a model."""
+    await http.send_json(_describe(http.backend.models.find(http.request.path_params["model"] or "/")))
 
 
 async def embed(http: Exchange) -> None:
@@ -58,18 +79,34 @@ async def embed(http: Exchange) -> None:
         found.append(vectors)
 
     request, texts = await http.read(read)
-    model = http.backend.model
-    # Any name will do for a reply, but a vector is useless beside those of the model that the caller meant.
-    if request.model != (name := model.identity.name):
-        message = f"model {quoted(request.model)} was not found: for this server's embeddings, name {quoted(name)}"
-        raise HttpError(404, "model_not_found", message, "model")
-    scorer, found = http.backend.scorer(http.tenant), list[Vectors]()
-    width = http.backend.engine.facts.output_widths.get(Output.HIDDEN_STATES)
-    if width and request.dimensions not in (None, width):
-        raise bad_value("dimensions", f"can only be {width} for this model, not {request.dimensions}")
-    await scorer.embed(texts, (), model.compiled.embedding, None, True, keep)
-    body = _encode(found, name, is_base64=request.encoding_format == "base64")
-    await http.send_json_in_parts(body)
+    # Any name may do for a reply, but a vector is useless beside those of the model that the caller meant.
+    if not request.model:
+        raise not_found("model", "", "model")
+    model, found = http.backend.models.embedder(request.model), list[Vectors]()
+    order = EmbedOrder(texts, (), None, True, request.dimensions, request.prompt_name, request.cuts)
+    await http.backend.embed(model, order, http.tenant, keep)
+    await http.send_json_in_parts(_encode(found, model.name, is_base64=request.encoding_format == "base64"))
+
+
+async def rerank(http: Exchange) -> None:
+    """Orders documents by their scores, in the form that Cohere, Jina and vLLM share."""
+    request = await http.read(partial(http.fields.read, kind=_RerankRequest))
+    check_count("documents", len(request.documents), "entries", MAX_EMBED_TEXTS)
+    model, throttle = http.backend.models.reranker(request.model), http.backend.throttle(http.tenant)
+    documents = [own if isinstance(own, str) else own.text for own in request.documents]
+    ranking = await model.rerank(request.query, documents, request.top_n, request.cuts, throttle)
+    results = [
+        {
+            "index": index,
+            "relevance_score": score,
+            **({"document": {"text": documents[index]}} if request.return_documents else {}),
+        }
+        for index, score in ranking.results
+    ]
+    body = {"id": f"rerank-{secrets.token_hex(12)}", "model": model.name, "results": results}
+    await http.send_json(
+        body | {"usage": {"total_tokens": ranking.token_count}}, http.body_size * request.return_documents
+    )
 
 
 def _encode(found: Sequence[Vectors], model: str, *, is_base64: bool) -> Iterator[bytes]:
@@ -84,14 +121,16 @@ def _encode(found: Sequence[Vectors], model: str, *, is_base64: bool) -> Iterato
     yield b"]}"
 
 
-def _describe(http: Exchange) -> Json:
-    """`max_model_len` is vLLM's field, which tools read for the longest prompt and reply that fit."""
-    about = {"id": http.backend.model.identity.name, "object": "model", "created": _STARTED_AT, "owned_by": "warmturn"}
-    return {**about, "max_model_len": http.backend.generator.max_length}
+def _describe(model: AnyModel) -> Json:
+    """`max_model_len` and `parent` are vLLM's fields: the longest prompt and reply that fit, and an adapter's base."""
+    about = {"id": model.name, "object": "model", "created": _STARTED_AT, "owned_by": "warmturn"}
+    parent = model.served.name if model.served.name != model.name else None
+    return {**about, "max_model_len": model.max_length, "parent": parent, "kind": model.served.kind}
 
 
 ENDPOINTS = [
     Endpoint("GET", "/v1/models", "ListModels", list_models, is_quota_exempt=True),
     Endpoint("GET", "/v1/models/{model:path}", "RetrieveModel", retrieve_model, is_quota_exempt=True),
     Endpoint("POST", "/v1/embeddings", "CreateEmbedding", embed, field_names={"texts": "input", "token_ids": "input"}),
+    Endpoint("POST", "/v1/rerank", "CreateReranking", rerank),
 ]

@@ -52,13 +52,13 @@ class Completing(Sampling, kw_only=True):
         self, http: Exchange, start: Sequence[int], parts: AsyncIterator[list[int]], max_tokens: int | None
     ) -> list[int]:
         """Returns the tokens that `truncate_prompt_tokens` keeps of `start` and `parts`, and validates them."""
-        longest, count = http.backend.generator.max_length, self.truncate_prompt_tokens
+        longest, count = http.generator.max_length, self.truncate_prompt_tokens
         if count == -1:
             count = longest - (max_tokens if max_tokens and 0 < max_tokens < longest else 1)
         kept = deque(start, maxlen=min(count or longest, longest + 1))  # one more is enough to be refused
         async for part in parts:
             kept += part if self.truncation_side == "left" else part[: (kept.maxlen or 0) - len(kept)]
-        return http.backend.model.chat.input_ids("", list(kept), needs_reply=max_tokens != 0)
+        return http.generator.model.input_ids("", list(kept), needs_reply=max_tokens != 0)
 
 
 def infill_pieces(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[str], tuple[int, ...]]:
@@ -73,7 +73,7 @@ def infill_pieces(tokenizer: Tokenizer, prefix: str, suffix: str) -> tuple[list[
 
 async def prompt_logprobs(http: Exchange, runner: Choices, ids: Sequence[int], num_top: int) -> msgspec.Raw:
     """Returns vLLM's `prompt_logprobs`. A token outside the likeliest `num_top` has no rank, unless it is the first."""
-    tokenizer, kept, runs = http.backend.model.chat.tokenizer, KeptAnswer(http), [b"null"]
+    tokenizer, kept, runs = http.generator.model.tokenizer, KeptAnswer(http), [b"null"]
     kept.check(len(ids) * (1 + num_top) * choices.BYTES_PER_LOGPROB // 2)
 
     def entry(token_id: int, step: Logprobs, is_greedy: bool) -> Json:
@@ -96,5 +96,7 @@ async def prompt_logprobs(http: Exchange, runner: Choices, ids: Sequence[int], n
         kept.add(len(runs[-1]))
 
     if len(ids) > 1:
-        await http.backend.scorer(http.tenant).score(("", ids[1:]), ("", ids[:1]), runner.cache(), False, keep, num_top)
+        await http.backend.scorer(http.generator, http.tenant).score(
+            ("", ids[1:]), ("", ids[:1]), runner.cache(), False, keep, num_top
+        )
     return msgspec.Raw(b"[%s]" % b",".join(runs))

@@ -76,7 +76,7 @@ class _OpenCall:
 class ResponseBuilder:
     """The same events in give the same events out, so a stream is resumed by building it again."""
 
-    def __init__(self, response_id: str, reply: MessageInfo, note: str, model: ChatModel) -> None:
+    def __init__(self, response_id: str, reply: MessageInfo, note: str, model: ChatModel | None) -> None:
         self._id, self._reply, self._model, self._handling = response_id, reply, model, handling_in(note)
         self._echo = msgspec.json.decode(note, type=dict[str, msgspec.Raw])  # still encoded, since it can be large
         self._output: list[Json] = []
@@ -118,7 +118,7 @@ class ResponseBuilder:
         elif isinstance(event, Token):
             self.size += len(event.text) + choices.logprobs_size(event.logprobs)
             if event.logprobs:
-                self._logprobs += choices.write_logprobs(event.ids, event.logprobs, self._model)
+                self._logprobs += choices.write_logprobs(event.ids, event.logprobs, self._model) if self._model else []
             if event.text:
                 logprobs, self._logprobs = self._logprobs, []
                 self._add_text(event.text, is_reasoning=False, logprobs=logprobs).logprobs += logprobs

@@ -76,6 +76,7 @@ class Handling(Struct):
     """The echoed fields that decide what the server does with a response."""
 
     created_at: int
+    model: str
     store: bool
     background: bool
     previous_response_id: str | None
@@ -97,7 +98,7 @@ class ResponseRequest:
 def read_request(http: Exchange, body: Json, *, needs_model: bool = True) -> ResponseRequest:
     """Validates and translates a body."""
     body["model"] = body.get("model") if needs_model else ""
-    request, model = http.fields.read(body, _Request), http.backend.model.chat
+    request, model = http.fields.read(body, _Request), http.generator.model
     if request.conversation and request.previous_response_id:
         raise bad_value("previous_response_id", "and conversation are both set: give one of them")
     if request.background and not request.store:
@@ -118,9 +119,7 @@ def read_request(http: Exchange, body: Json, *, needs_model: bool = True) -> Res
     settings, offered = shared_fields.with_form(http, request, settings, declared, effort)
     if request.truncation == "auto":
         settings = settings.overridden_by(Settings(context_policy=ContextPolicy.DROP_OLDEST))
-    echo = _echo(request, model.defaults.overridden_by(settings), http.backend.model.identity.name) | {
-        "tools": echoed_tools
-    }
+    echo = _echo(request, model.defaults.overridden_by(settings), http.generator.name) | {"tools": echoed_tools}
     for name in _CALLERS_JSON:  # parts of them reach no other check
         json_text.read_object(name, json_text.write({name: echo[name]}))
     turn = TurnRequest(
@@ -130,6 +129,7 @@ def read_request(http: Exchange, body: Json, *, needs_model: bool = True) -> Res
         instructions=request.instructions or "",
         reply_id=secrets.token_hex(8),
         note=msgspec.json.encode(echo).decode(),
+        model=http.backend.models.recorded(http.backend.models.from_http(http.model_name)),
     )
     return ResponseRequest(turn, given, msgspec.convert(echo, Handling), request.stream, request.cache_group())
 

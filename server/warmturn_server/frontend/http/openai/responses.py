@@ -65,7 +65,7 @@ async def _previous_of(http: Exchange, request: ResponseRequest) -> StoredTurn |
 async def _context_after(
     http: Exchange, request: ResponseRequest, previous: StoredTurn | None
 ) -> tuple[Session, TurnRequest]:
-    handling, group = request.handling, request.cache_group * http.backend.generator.shares_prefixes
+    handling, group = request.handling, request.cache_group * http.backend.models.shares_prefixes
     stored = _up_to(previous) if previous else None
     if handling.conversation:
         stored = await conversations.find(http, handling.conversation.id, "conversation")
@@ -121,7 +121,7 @@ class _Creation:
         """Runs the turn in a new chain. Only a background turn needs that to be stored before its own commit."""
         http, key = self._http, self._http.headers.get("x-routing-key", "")
         chain = new_chain(http.tenant, key if is_session_id(key) else "", http.backend.response_ttl_seconds)
-        chain = chain.with_state(cache_group=self._request.cache_group * http.backend.generator.shares_prefixes)
+        chain = chain.with_state(cache_group=self._request.cache_group * http.backend.models.shares_prefixes)
         if self._request.handling.background:
             await self._sessions.chains.begin(chain, self.run_in)
         else:
@@ -144,9 +144,7 @@ class _Creation:
     async def run_in(self, session: Session, *, is_new: bool = False) -> None:
         """Runs the turn and streams all but its last events, or starts it in the background."""
         http, handling, turn, turns = self._http, self._request.handling, self._request.turn, self._sessions.turns
-        defaults = translation.defaults_for_replies(model := http.backend.model.chat).overridden_by(
-            session.setup.settings
-        )
+        defaults = translation.defaults_for_replies(model := http.generator.model).overridden_by(session.setup.settings)
         turn = replace(turn, settings=defaults.overridden_by(turn.settings))
         self._key, request_id = session.key, turn.reply_id
         reply = MessageInfo(request_id, origin=session.key.id if handling.store or handling.conversation else "")
@@ -310,7 +308,10 @@ def _builder_for(http: Exchange, turn: StoredTurn) -> ResponseBuilder:
     response_id = _response_id(turn.session, turn.request_id)
     origin = turn.session.key.id if not isinstance(turn.state, CommittedTurn) or turn.state.has_origin else ""
     return ResponseBuilder(
-        response_id, MessageInfo(turn.request_id, origin=origin), turn.state.note, http.backend.model.chat
+        response_id,
+        MessageInfo(turn.request_id, origin=origin),
+        turn.state.note,
+        http.backend.models.text_side(http.backend.models.from_http(handling_in(turn.state.note).model)),
     )
 
 

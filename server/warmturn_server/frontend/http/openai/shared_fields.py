@@ -83,7 +83,7 @@ class Sampling(Struct, kw_only=True):
     ) -> Settings:
         """Returns them as the server's settings. `output_format` is the name and value of the route's own field."""
         stop = [self.stop] * bool(self.stop) if isinstance(self.stop, str) else self.stop
-        check_list_lengths(http.backend.generator.limits, len(stop), len(self.logit_bias), 0)
+        check_list_lengths(http.backend.limits, len(stop), len(self.logit_bias), 0)
         if self.repeat_penalty is not None:
             http.field_names["repeat_penalty"] = "repeat_penalty"
         return replace(
@@ -158,7 +158,7 @@ def with_form(
     effort: tuple[str, str | None],
 ) -> tuple[Settings, tuple[Tool, ...]]:
     """Returns `settings` with the tool choice and the reasoning, and the tools. `effort` has its field's name."""
-    (choice, declared), model = tools.choose(request.tool_choice, declared), http.backend.model.chat
+    (choice, declared), model = tools.choose(request.tool_choice, declared), http.generator.model
     if choice not in (None, "auto", "none"):
         is_strict = all(own.is_strict for own in declared if choice in ("required", own.tool.name))
         settings = replace(settings, strict_schema=is_strict or None)

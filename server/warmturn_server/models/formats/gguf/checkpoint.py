@@ -11,7 +11,7 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import keep_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.models.formats.gguf import blocks, header, layout, settings
+from warmturn_server.models.formats.gguf import blocks, encoders, header, layout, settings
 from warmturn_server.models.formats.gguf.text_files import text_files
 
 log = logging.getLogger(__name__)
@@ -25,9 +25,14 @@ def read_gguf(path: Path, data_dir: Path) -> Checkpoint:
     if (kind := metadata.get("general.type", "model")) != "model":
         advice = ": give it as --adapter, and its base as --model" if kind == "adapter" else ""
         raise StartupError(f"{path} is not a model, but of type {quoted(kind)}{advice}")
-    config = settings.read_config(metadata, stored)
-    tensors = layout.restore({name: blocks.open_tensor(tensor) for name, tensor in stored.items()}, config)
-    contents = {"config.json": config.values, **text_files(metadata)}
+    opened = {name: blocks.open_tensor(tensor) for name, tensor in stored.items()}
+    if str(metadata.get("general.architecture")) in encoders.ARCHITECTURES:
+        config = encoders.read_config(metadata, stored)
+        tensors, files = encoders.restore(opened, config), encoders.tokenizer_files(metadata)
+    else:
+        config = settings.read_config(metadata, stored)
+        tensors, files = layout.restore(opened, config), text_files(metadata)
+    contents = {"config.json": config.values, **files}
     folder = keep_text_files({name: json.dumps(content).encode() for name, content in contents.items()}, data_dir)
     counts: Counter[str] = Counter()
     for tensor in stored.values():

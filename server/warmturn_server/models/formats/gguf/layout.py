@@ -150,6 +150,21 @@ def _restored(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]
     return tensors
 
 
+def renamed_by_layer(
+    stored: Mapping[str, Tensor], outer: Mapping[str, str], inner: Mapping[str, str], prefix: str
+) -> Block:
+    """Renames tensors that need no other change. A layer's go under `prefix` and its number."""
+    tensors: Block = {}
+    for name, tensor in stored.items():
+        match = _IN_LAYER.fullmatch(name)
+        tensors |= (
+            _renamed({match[2]: tensor}, inner, f"{prefix}.{match[1]}.")
+            if match
+            else _renamed({name: tensor}, outer, "")
+        )
+    return tensors
+
+
 def _renamed(tensors: Block, names: Mapping[str, str], prefix: str) -> Block:
     renamed = {}
     for name, tensor in tensors.items():

@@ -9,7 +9,7 @@ from gguf.constants import ExpertGatingFuncType
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import Json
-from warmturn_server.models.formats.gguf import rope
+from warmturn_server.models.formats.gguf import encoders, rope
 from warmturn_server.models.formats.gguf.blocks import open_tensor
 from warmturn_server.models.formats.gguf.header import StoredTensor
 
@@ -86,17 +86,15 @@ def model_type(metadata: Config) -> str:
     """Returns transformers' name for the file's architecture, or raises if that is not supported."""
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
-        raise StartupError(
-            f"{metadata.file}: the architecture {quoted(architecture)} is not supported, only {', '.join(_FAMILIES)}"
-        )
+        known = ", ".join([*_FAMILIES, *encoders.ARCHITECTURES])
+        raise StartupError(f"{metadata.file}: the architecture {quoted(architecture)} is not supported, only {known}")
     return _FAMILIES[architecture][0]
 
 
 def read_config(metadata: Config, tensors: Mapping[str, StoredTensor]) -> Config:
     """Returns the settings that the model's config.json would have."""
     family, architecture = model_type(metadata), str(metadata.get("general.architecture"))
-    prefix = f"{architecture}."
-    own = Config({k.removeprefix(prefix): v for k, v in metadata.values.items() if k.startswith(prefix)}, metadata.file)
+    own = metadata.under(f"{architecture}.")
     if "token_embd.weight" not in tensors or own.count("block_count") > len(tensors):
         raise StartupError(f"{metadata.file} lacks the weights of a whole model")
     if "prism.hadamard.version" in metadata:

@@ -27,7 +27,8 @@ def _splitting(word: str, most_digits: int, *, marks: str = "", after_punctuatio
 
 # A file has only the name of its splitting rule. With each: the normalizer, and whether whole words skip the merges.
 _RULES: dict[str, tuple[list[Json], Json | None, bool]] = {
-    "gpt-2": ([_BYTES], None, False),
+    **dict.fromkeys(("gpt-2", "roberta-bpe"), ([_BYTES], None, False)),
+    "modern-bert": ([_BYTES], _NFC, False),
     **dict.fromkeys(
         ("smollm", "starcoder", "refact"), ([{"type": "Digits", "individual_digits": True}, _BYTES], None, False)
     ),
@@ -55,7 +56,7 @@ _TEMPLATE = "tokenizer.chat_template"
 
 def text_files(metadata: Config) -> dict[str, Json]:
     """Returns the contents of tokenizer.json, tokenizer_config.json, generation_config.json and perhaps a pooling's."""
-    tokens, kind = _strings(metadata, "tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.model")
+    tokens, kind = strings(metadata, "tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.model")
     types = metadata.numbers("tokenizer.ggml.token_type", len(tokens))
     # Padding up to the embedding's size is left out, so that it is never sampled.
     tokens = tokens[: max((i + 1 for i, own in enumerate(types) if own != TokenType.UNUSED), default=1)]
@@ -80,7 +81,7 @@ def text_files(metadata: Config) -> dict[str, Json]:
             **{ours: tokens[known[theirs]] for theirs, ours in _NAMED_TOKENS.items() if theirs in known},
         },
         "generation_config.json": {"eos_token_id": sorted(end_ids), **_sampling(metadata, len(tokens))},
-        **_pooling(metadata),
+        **pooling(metadata),
     }
 
 
@@ -104,7 +105,8 @@ def _sampling(metadata: Config, num_tokens: int) -> Json:
     )
 
 
-def _pooling(metadata: Config) -> dict[str, Json]:
+def pooling(metadata: Config) -> dict[str, Json]:
+    """Returns sentence-transformers' file for the pooling, if one is stated."""
     stated = metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
     mode = next((mode for kind, mode in _POOLING_MODES.items() if kind == stated), str(stated))
     return {POOLING_CONFIG: {"pooling_mode": mode}} if stated else {}
@@ -195,7 +197,8 @@ def _between(start_id: int | None, end_id: int | None) -> Json:
     return {"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": special}
 
 
-def _strings(metadata: Config, key: str) -> list[Any]:
+def strings(metadata: Config, key: str) -> list[Any]:
+    """Returns a list that must be there."""
     if not isinstance(values := metadata.get(key), list) or not values or not isinstance(values[0], str):
         raise StartupError(f"{metadata.file} has no list of strings as {key}")
     return values

@@ -9,7 +9,7 @@ void plan_chain(Chain *chain, size_t num_linears, size_t num_threads) {
         size_t task_bytes = p->rows <= MOST_READING_ROWS ? READING_TASK_BYTES : TASK_BYTES;
         size_t wanted = num_threads * (p->num_strips * strip_bytes(p) / (num_threads * task_bytes) + 1);
         p->num_tasks = wanted < p->num_strips ? wanted : p->num_strips;
-        add_phase(&chain->phases, (p->rows + QUANTIZE_ROWS - 1) / QUANTIZE_ROWS);
+        add_phase(&chain->phases, (p->rows + p->rows_per_task - 1) / p->rows_per_task);
         add_phase(&chain->phases, p->num_tasks);
     }
 }

@@ -41,10 +41,67 @@ INLINE void quantize_block(const Floats *inputs, int bits, InputBlock *block) {
     for (int span = 0; span < num_spans(bits); span++) block->starts[span] = -(sum_ints(sums[span]) << (bits - 1));
 }
 
+INLINE Floats load_int8(const char *from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
+#else
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+#endif
+}
+
+static const float *factors_of(const QuantizedLinear *p, const Delta *delta) {
+    return (const float *)(delta->first_ranks + 2 * p->num_strips);
+}
+
+/* Multiplies a row by its delta's first matrix. `factor` and the norm's gains are still to be applied to `input`. */
+static void reduce_row(const QuantizedLinear *p, const Delta *delta, const float *input, float factor, float *reduced) {
+    enum { CHAINS = 4 }; /* of additions, which would otherwise each wait for the last */
+    const float *factors = factors_of(p, delta);
+    const char *down = (const char *)(factors + delta->num_ranks);
+    for (int32_t first = 0; first < delta->num_ranks; first += HALF) {
+        Floats sums[CHAINS][PARTS] = {0};
+        for (size_t start = 0; start < p->width; start += CHAINS) {
+            __builtin_prefetch(down + PREFETCH_BYTES, 0, INTO_L2);
+#pragma GCC unroll 4
+            for (size_t chain = 0; chain < CHAINS; chain++) {
+                if (start + chain >= p->width) break;
+                Floats x = splat(p->norm ? input[start + chain] * p->norm[start + chain] : input[start + chain]);
+                for (int part = 0; part < PARTS; part++, down += LANES)
+                    sums[chain][part] = fused(x, load_int8(down), sums[chain][part]);
+            }
+        }
+        for (int part = 0; part < PARTS; part++) {
+            Floats sum = (sums[0][part] + sums[1][part]) + (sums[2][part] + sums[3][part]);
+            store(reduced + first + part * LANES, sum * factor * load(factors + first + part * LANES));
+        }
+    }
+}
+
+/* Adds a row's delta to one vector of columns in each half of a strip. */
+static void add_delta(const QuantizedLinear *p, size_t strip, int part, size_t row, Floats halves[2]) {
+    const Delta *delta = delta_of(p, row);
+    if (!delta) return;
+    size_t half_bytes = (size_t)delta->span * HALF;
+    const char *up = (const char *)(factors_of(p, delta) + delta->num_ranks) + delta->num_ranks * p->width;
+    up += 2 * strip * half_bytes + part * LANES;
+    const float *reduced = p->reduced + row * p->most_ranks;
+    const float *left = reduced + delta->first_ranks[2 * strip], *right = reduced + delta->first_ranks[2 * strip + 1];
+    Floats sums[2] = {0};
+    for (int32_t rank = 0; rank < delta->span; rank++, up += HALF) {
+        __builtin_prefetch(up + 2 * half_bytes + rank * HALF, 0, INTO_L2); /* the next strip's */
+        sums[0] = fused(splat(left[rank]), load_int8(up), sums[0]);
+        sums[1] = fused(splat(right[rank]), load_int8(up + half_bytes), sums[1]);
+    }
+    halves[0] += sums[0], halves[1] += sums[1];
+}
+
 void FOR_PATH(quantize_rows, VECTOR_PATH)(const QuantizedLinear *p, size_t task_index) {
-    for (size_t row = task_index * QUANTIZE_ROWS; row < p->rows && row < (task_index + 1) * QUANTIZE_ROWS; row++) {
+    size_t first_row = task_index * p->rows_per_task;
+    for (size_t row = first_row; row < p->rows && row < first_row + p->rows_per_task; row++) {
         float factor = p->norm ? add_residual(p, row) : 1;
         const float *input = (p->norm ? p->sum : p->input) + row * p->width;
+        const Delta *delta = p->adapters ? delta_of(p, row) : NULL;
+        if (delta) reduce_row(p, delta, input, factor, p->reduced + row * p->most_ranks);
         for (size_t index = 0; index < p->num_blocks; index++) {
             Floats inputs[BLOCK_VECTORS];
             for (size_t v = 0, column = index * BLOCK; v < BLOCK_VECTORS; v++, column += LANES) {
@@ -137,6 +194,11 @@ INLINE void write_outputs(const QuantizedLinear *p, size_t strip, int part, size
     float *out = p->output + row * p->columns + column;
     left = fused(left, load(header), load(header + STRIP));
     right = fused(right, load(header + HALF), load(header + STRIP + HALF));
+    if (__builtin_expect(p->adapters != NULL, 0)) {
+        Floats halves[2] = {left, right};
+        add_delta(p, strip, part, row, halves);
+        left = halves[0], right = halves[1];
+    }
     store_first(out, p->columns - column, p->gate ? apply_gate(p->gate, left, right) : left);
     if (!p->gate) store_first(out + HALF, p->columns - column - HALF, right);
 }

@@ -9,7 +9,12 @@
    Weights may have offsets, which follow the scales in the same form, divided by minus the zero point.
 
    A linear layer with an RMS norm before it starts with the norm's gains, padded to whole blocks, and one cache line
-   that ends in epsilon. */
+   that ends in epsilon.
+
+   A LoRA adapter, as runtime/adapters.py writes it, starts with the offset of each site's delta in int64, or 0. A delta
+   has its ranks (a multiple of 16) and its span in int32; for each half of a strip, the first of the `span` ranks that
+   change it; a factor for each rank; the first matrix in int8, as [ranks / 16, width, 16]; and the second, as
+   [halves, span, 16]. */
 #pragma once
 
 #include <stddef.h>
@@ -53,7 +58,20 @@ typedef struct {
     size_t rows, width, num_blocks, columns, num_strips, num_tasks;
     int bits, has_offsets;
     Gate gate;
+    size_t rows_per_task; /* of quantizing */
+    const int64_t *adapters; /* if any row has a delta, the address of each row's adapter, or 0 */
+    size_t site, most_ranks;
+    float *reduced; /* [rows, most_ranks]: each row times its delta's first matrix */
 } QuantizedLinear;
+
+typedef struct {
+    int32_t num_ranks, span, first_ranks[];
+} Delta;
+
+static inline const Delta *delta_of(const QuantizedLinear *p, size_t row) {
+    const int64_t *offsets = (const int64_t *)(intptr_t)p->adapters[row];
+    return offsets && offsets[p->site] ? (const Delta *)((const char *)offsets + offsets[p->site]) : NULL;
+}
 
 static inline size_t norm_bytes(const QuantizedLinear *p) { return p->num_blocks * BLOCK * sizeof(float) + LINE; }
 /* A span is the part of a block that shares a scale. */
@@ -78,6 +96,7 @@ static inline QuantizedLinear linear_of(size_t width, size_t columns, int bits, 
         .bits = bits,
         .has_offsets = has_offsets != 0,
         .gate = gate,
+        .rows_per_task = QUANTIZE_ROWS,
     };
 }
 

@@ -1,0 +1,1 @@
+"""Encoders, which read a whole text at once and keep no cache: embedding models and cross-encoders."""
