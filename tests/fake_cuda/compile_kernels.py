@@ -36,7 +36,8 @@ def expand(has_fp8, takes_all):
     attend((32, 8, 128), kv_type=FP8, window=128, half_rotary=32, sinks="sinks", norms=NORMS)
     attend((16, 1, 512))
     operators.convolution(Graph(), nodes.Convolution("out", "x", tuple("abcd"), 0, 8192, True), BF16)
-    operators.delta_net(Graph(), nodes.DeltaNet(*"oqdbgatn", 1e-6, 0, (32, 128, 128), 16), BF16)
+    operators.scan(Graph(), nodes.DeltaNet(*"oqdbgatn", 1e-6, 0, (32, 128, 128), 16), BF16)
+    operators.scan(Graph(), nodes.Mamba(*"oqdat", 0, (64, 64, 128), 8), BF16)
     if has_fp8:
         multiply(14_336, 4096, 128)
         multiply(2880, 5120, 2880, "bias")

@@ -66,19 +66,15 @@ def add_in_fp32(graph, node, inputs, outputs, attributes, tensors):
     elif node.op_type in ("MoE", "QMoE"):
         x, router_logits, *rest = inputs
         bits, half = attributes.get("expert_weight_bits", 0), len(rest) // 2
-        (count, doubled, _), (_, width, _) = (tensors[node.input[2 + at]].dims for at in (0, half))
+        (count, num_rows, _), (_, width, _) = (tensors[node.input[2 + at]].dims for at in (0, half))
+        kinds = {b"geglu": Gate.TANH_GELU, b"relu2": Gate.SQUARED_RELU, b"swiglu": Gate.SILU}
+        gate = Gate.CLAMPED_SILU if "swiglu_limit" in attributes else kinds[attributes["activation_type"]]
+        inner = num_rows // (1 + attributes["swiglu_fusion"])
         up, down = (
             Matrix(depth, columns, own[0], own[-1], bits, own[1] if bits else "")
-            for depth, columns, own in ((width, doubled, rest[:half]), (doubled // 2, width, rest[half:]))
+            for depth, columns, own in ((width, num_rows, rest[:half]), (inner, width, rest[half:]))
         )
-        gate = (
-            Gate.TANH_GELU
-            if attributes["activation_type"] == b"geglu"
-            else Gate.CLAMPED_SILU
-            if "swiglu_limit" in attributes
-            else Gate.SILU
-        )
-        spec = Experts(count, attributes["k"], width, doubled // 2, gate, bool(attributes["normalize_routing_weights"]))
+        spec = Experts(count, attributes["k"], width, inner, gate, bool(attributes["normalize_routing_weights"]))
         graph.node(
             "Identity", [experts.loop(graph, Mixture("", x, router_logits, spec, up, down), FloatType.FP32)], outputs
         )

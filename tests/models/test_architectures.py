@@ -51,6 +51,15 @@ VARIANTS = {
         "granitemoehybrid",
         {**GRANITE_3, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
     ),
+    "granite with mamba, groups and biases": (
+        "granite with mamba",
+        {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 2, "mamba_expand": 1},
+    ),
+    "nemotron_h with grouped, latent experts": (
+        "nemotron_h",
+        {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_latent_size": 32, "routed_scaling_factor": 2.5},
+    ),
+    "nemotron_h with biases": ("nemotron_h", {"hybrid_override_pattern": "M--*", "mlp_bias": True, "use_bias": True}),
     "lfm2 with full_attn_idxs": ("lfm2", {"without": ["layer_types"], "full_attn_idxs": [0, 3], "norm_eps": 0.1}),
     "lfm2 with biases and a longer kernel": ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "rope_theta": 900.0}),
     "lfm2 untied": ("lfm2", {"tie_embedding": False, "conv_L_cache": 2}),
@@ -94,10 +103,21 @@ def test_other_configurations(tmp_path, variant):
         assert_matches_in_every_order(runner_for(compile_model(folder, tmp_path), layout), folder)
 
 
-@pytest.mark.parametrize("kinds", [["mamba", "attention"], None])
-def test_granite_with_mamba_layers_is_refused_by_name(kinds):
-    with pytest.raises(StartupError, match="Mamba layers"):
-        for_config(Config(FAMILIES["granitemoehybrid"] | {"layer_types": kinds}))
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("granite with mamba", {"time_step_limit": [0.01, 0.1]}, "time_step_limit"),
+        ("granite with mamba", {"mamba_n_groups": 3}, "multiple of its groups"),
+        ("granite with mamba", {"mamba_d_state": 512}, "up to 256"),
+        ("nemotron_h", {"hybrid_override_pattern": "M*X"}, "layer type 'X'"),
+        ("nemotron_h", {"hybrid_override_pattern": "M-M"}, "at least one attention layer"),
+        ("nemotron_h", {"n_group": 3}, "n_group"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+    ],
+)
+def test_mamba_settings_that_we_lack_are_refused_by_name(family, change, message):
+    with pytest.raises(StartupError, match=message):
+        for_config(Config(FAMILIES[family] | change))
 
 
 def saved_by_transformers(folder, target):
@@ -117,7 +137,10 @@ def rewrite_weights(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "lfm2_moe", "gemma4 with experts", "gemma3"])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", "qwen3_5_moe", "lfm2_moe", "gemma4 with experts", "gemma3", "nemotron_h", "granite with mamba"],
+)
 def test_a_folder_as_transformers_saves_it(families, tmp_path, family):
     """That has other keys in config.json, and for some families a tensor for each expert."""
     saved = saved_by_transformers(families[family], tmp_path / "saved")
@@ -210,7 +233,7 @@ def with_swiglu_for_geglu(model, scratch):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "nemotron_h"])  # the CPU's MoE has no ReLU²
 def test_the_dense_cuda_graph_is_right_when_the_cpu_runs_it(rounded, data_dir, tmp_path, family, precision):
     model = compile_model(rounded[family], data_dir, precision, "cuda")
     if family == "gemma4 with experts":

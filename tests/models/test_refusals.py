@@ -52,7 +52,7 @@ FAULTS = {
     "partial_rotary_factor": config(partial_rotary_factor=0.5),
     "hidden_act 'gelu'": config(hidden_act="gelu"),
     "rope type 'dynamic'": config(rope_scaling={"rope_type": "dynamic", "factor": 2}),
-    "layer type 'mamba'": config(model_type="lfm2", layer_types=["conv", "mamba"]),
+    "layer type 'hyena'": config(model_type="lfm2", layer_types=["conv", "hyena"]),
     "layer_types must list 2 layers": config(model_type="mistral", layer_types=["full_attention"]),
     "at least one attention layer": config(model_type="lfm2", full_attn_idxs=[]),
     "full_attn_idxs must be a list": config(model_type="lfm2", full_attn_idxs="0,1"),

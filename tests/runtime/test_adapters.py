@@ -94,9 +94,12 @@ def peft_adapters(base, root):
     return [root / name for name in "abc"], np.array([reference_logits(base, TOKENS)[-1], *expected])
 
 
+ADAPTABLE = [name for name in FAMILIES if name != "nemotron_h"]  # PEFT refuses to adapt all of its linears
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(
-    "family", some_in_full(FAMILIES, ["llama", "granitemoehybrid", "qwen3_5", "gemma4", "gpt2", "phi3"])
+    "family", some_in_full(ADAPTABLE, ["llama", "granitemoehybrid", "qwen3_5", "gemma4", "gpt2", "phi3"])
 )
 def test_three_adapters_and_their_base_give_pefts_logits(families, data_dir, tmp_path, family):
     folders, expected = peft_adapters(families[family], tmp_path)

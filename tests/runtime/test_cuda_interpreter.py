@@ -20,7 +20,7 @@ from warmturn_server.models.compiled_model import Device, FloatType, Precision, 
 from warmturn_server.startup.device_check import compare_logits
 
 # Between them: windows, sinks, partial rotary, head norms, shared caches, both kinds of state, and experts.
-USUAL = "gemma4", "gpt_oss", "lfm2", "qwen3_5"
+USUAL = "gemma4", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5"
 ON_OUR_KERNELS = "--skip-device-check", "--cuda-graphs", "--kernels", "own", "--max-batch", 4, "--prefill-chunk", 320
 
 

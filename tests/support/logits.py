@@ -2,11 +2,12 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
-from tests.support.models import NUM_TOKENS
+from tests.support.models import NUM_TOKENS, auto_class
 from warmturn_server.engine.draft_model import DraftModelProposer
 from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.kv_cache.allocation import open_runner
@@ -64,9 +65,8 @@ def logits_after_chunks(runner, token_ids, chunk_sizes):
 
 def reference_model(folder):
     import torch
-    import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    return auto_class(Path(folder)).from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def reference_logits(folder, token_ids):

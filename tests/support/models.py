@@ -69,6 +69,49 @@ FAMILIES = {
         "shared_intermediate_size": 96,
         "tie_word_embeddings": True,
     },
+    "granite with mamba": {
+        **_SHARED,
+        **_GRANITE,
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "max_position_embeddings": 4096,
+    },
+    "nemotron_h": {
+        **{key: value for key, value in _SHARED.items() if key not in ("num_hidden_layers", "rms_norm_eps")},
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "M-*ME",
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 32,
+        "n_groups": 2,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 64,
+        "moe_shared_expert_intermediate_size": 96,
+        "routed_scaling_factor": 0.1,
+        "max_position_embeddings": 4096,
+    },
+    "muse_glimmer": {
+        "model_type": "muse_glimmer",
+        "eos_token_id": IM_END,
+        "text_config": {
+            **{key: value for key, value in _GEMMA.items() if key != "eos_token_id"},
+            "num_hidden_layers": 3,
+            "qk_scale_factor": 1.3,
+            "output_multiplier": 0.8,
+        },
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+        "out_hidden_size": 128,
+        "projector_hidden_size": 32,
+    },
     "lfm2": {
         **{key: _SHARED[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size")},
         "model_type": "lfm2",
@@ -258,12 +301,19 @@ def recorded_families():
     return json.loads(RECORDED_FAMILIES.read_text())
 
 
+def auto_class(folder):
+    import transformers
+
+    has_vision = "vision_config" in json.loads((folder / "config.json").read_text())
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
 def tensors_of(folder):
     """Returns the name, shape and neutral gain of each tensor that transformers has for a folder's config.json."""
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
-    buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "expert_bias"))]
+    model = auto_class(folder).from_config(transformers.AutoConfig.from_pretrained(folder))
+    buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "_bias", "std_scale"))]
     return [
         # Some norms store their gain less one.
         [name, list(tensor.shape), 0 if tensor.ndim == 1 and "norm" in name and not tensor.any() else 1]
@@ -291,6 +341,8 @@ def _like_trained(name, config, values):
     if name.endswith("router.scale"):  # it is divided by the root of its length
         return values * len(values) ** 0.5 / 2
     if name.endswith(("experts.down_proj", "post_feedforward_layernorm_2.weight")):  # sharp routers magnify errors
+        return values / 3
+    if name.endswith("down_proj.weight") and config["model_type"] == "nemotron_h":  # a square doubles errors
         return values / 3
     if name.endswith("A_log"):  # a memory of many tokens
         return values - 4

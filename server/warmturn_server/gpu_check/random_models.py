@@ -76,6 +76,11 @@ _FAMILIES: dict[str, Settings] = {
     "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe": _HYBRID | _EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 128},
     "granitemoehybrid": {"layer_types": ["attention"] * 2, "num_local_experts": 0, "attention_multiplier": 0.125},
+    "granite_mamba": {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"], "num_local_experts": 0}
+    | {"attention_multiplier": 0.125, "mamba_n_heads": 8, "mamba_d_state": 128},
+    "nemotron_h": {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "head_dim": 128, "mamba_num_heads": 8}
+    | {"n_groups": 2, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "routed_scaling_factor": 0.1}
+    | {"moe_shared_expert_intermediate_size": 512},
     "lfm2": {"layer_types": ["conv", _FULL]},
     "lfm2_moe": _EXPERTS | {"layer_types": ["conv", _FULL], "num_dense_layers": 1, "routed_scaling_factor": 0.1},
     "gemma3": _WINDOW | {"model_type": "gemma3_text", "head_dim": 256},
@@ -101,7 +106,7 @@ class _RandomCheckpoint(Checkpoint):
 
     def __contains__(self, name: str) -> bool:
         has_bias = self.config.get("model_type") in ("qwen2", "gpt2") and re.search(r"([qkv]_proj|c_\w+)\.bias$", name)
-        return bool(has_bias) or name.endswith("gate_up_proj")
+        return bool(has_bias) or name.endswith(("gate_up_proj", "experts.up_proj"))
 
     def num_rows(self, name: str) -> int:
         return self.config.count("intermediate_size")

@@ -59,7 +59,7 @@ def least_seconds(graph: onnx.GraphProto, kv_type: FloatType, step: TimedStep, c
                 pairs = sum(count * min(step.past + (count + 1) / 2, window or sys.maxsize) for count in step.counts)
                 num_bytes = 2 * cached * heads.kv_width * kv_type.dtype.itemsize
                 seconds += max(num_bytes / card.bytes_per_second, 4 * pairs * heads.q_width / card.flops)
-            case nodes.DeltaNet(state_shape=shape):  # read and written, in fp32
+            case nodes.DeltaNet(state_shape=shape) | nodes.Mamba(state_shape=shape):  # read and written, in fp32
                 seconds += 8 * len(step.counts) * prod(shape) / card.bytes_per_second
     return seconds
 

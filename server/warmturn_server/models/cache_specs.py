@@ -54,7 +54,20 @@ class RecurrentSpec:
 
     conv_length: int
     conv_width: int
-    matrices: tuple[int, int, int] | None = None  # a gated delta net's value heads, value size and key size
+    matrices: tuple[int, int, int] | None = None  # value heads, value size and key size, in a delta net or Mamba
+
+    def __post_init__(self) -> None:
+        if self.matrices and (self.matrices[1] % 16 or self.matrices[2] % 16 or self.matrices[2] > 256):
+            raise StartupError(
+                "config.json: recurrent heads must have sizes that are multiples of 16, and keys or states up to 256"
+            )
+
+    @property
+    def key_heads(self) -> int:
+        """The heads of the queries and keys that the convolution gives, ahead of the values."""
+        assert self.matrices
+        heads, value_size, key_size = self.matrices
+        return (self.conv_width - heads * value_size) // (2 * key_size)
 
 
 CacheSpec = AttentionSpec | SharedSpec | RecurrentSpec

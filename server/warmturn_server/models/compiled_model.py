@@ -130,7 +130,7 @@ class ModelShape:
     context_length: int
     kv_size: int  # numbers in one token's keys and values, over all layers
     state_size: int = 0  # numbers in one convolution state, over all layers
-    matrix_state_size: int = 0  # the same, for gated delta nets. A model with those keeps all its states in fp32
+    matrix_state_size: int = 0  # the same, for delta nets or Mamba. A model with those keeps all its states in fp32
     window_kv_size: int = 0  # the part of `kv_size` in layers that free their old blocks
     window: int = 0  # of those layers, in tokens
     num_experts: int = 0

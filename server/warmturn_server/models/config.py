@@ -8,6 +8,7 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.files import Json
 
 _USUAL_WINDOW = 4096
+_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}  # by their older names
 _SHARED_WITH_TEXT_MODEL = ("tie_word_embeddings", "quantization_config", "compression_config")
 
 
@@ -63,6 +64,7 @@ class Config:
         types, count = self.get("layer_types"), self.count("num_hidden_layers")
         if not isinstance(types, list) or len(types) != count:
             raise StartupError(f"{self.file}: layer_types must list {count} layers, not {quoted(types)}")
+        types = [_LAYER_TYPES.get(str(kind), kind) for kind in types]
         if unknown := [kind for kind in types if kind not in (wanted, others)]:
             raise StartupError(
                 f"{self.file}: layer type {quoted(unknown[0])} is not supported ({wanted}, {others} are)"

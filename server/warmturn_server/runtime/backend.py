@@ -87,6 +87,8 @@ class Backend(ABC):
                 return self.convolution(node)
             case nodes.DeltaNet():
                 return self.delta_net(node)
+            case nodes.Mamba():
+                return self.scan(node)
 
     @abstractmethod
     def attention(self, node: nodes.Attention) -> str:
@@ -121,12 +123,12 @@ class Backend(ABC):
 
     def delta_net(self, node: nodes.DeltaNet) -> str:
         """Adds a gated delta net with the norm of its heads."""
-        inputs = [self.delta_rule(node), node.gain, node.gate]
+        inputs = [self.scan(node), node.gain, node.gate]
         return self.graph.node("com.microsoft::GatedRMSNorm", inputs, epsilon=node.epsilon, activation="silu")
 
-    def delta_rule(self, node: nodes.DeltaNet) -> str:
-        """Adds a gated delta net's recurrence, and the inputs of its state."""
-        return recurrent.delta_net(self.graph, node)
+    def scan(self, node: nodes.DeltaNet | nodes.Mamba) -> str:
+        """Adds the recurrence of a gated delta net or of Mamba, and the inputs of its state."""
+        return recurrent.scan(self.graph, node, self.floats)
 
     def multiply(self, x: str, matrix: nodes.Matrix) -> str:
         """Adds the operators of one matmul."""

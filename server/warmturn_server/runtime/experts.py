@@ -17,6 +17,7 @@ def fused(graph: Graph, mixture: Mixture) -> str:
     activation = {
         Gate.SILU: {"activation_type": "swiglu", "activation_alpha": 1.0, "activation_beta": 0.0},
         Gate.TANH_GELU: {"activation_type": "geglu"},
+        Gate.SQUARED_RELU: {"activation_type": "relu2", "swiglu_fusion": 0},
         Gate.CLAMPED_SILU: {
             "activation_type": "swiglu",
             "activation_alpha": CLAMPED_SLOPE,
@@ -60,7 +61,9 @@ def loop(graph: Graph, mixture: Mixture, stored: FloatType) -> str:
         return body.node("Gemm", [x, body.reshape(matrix, matrices.width), *bias], transB=1)
 
     both = multiply(body.node("GatherND", [mixture.x, rows]), mixture.up)
-    gate, value = (body.reshape(part, experts.inner_width) for part in body.split(body.reshape(both, 2), 1, 1))
+    gate = value = both
+    if experts.gate.num_parts == 2:
+        gate, value = (body.reshape(part, experts.inner_width) for part in body.split(body.reshape(both, 2), 1, 1))
     result = multiply(experts.gate.apply(body, gate, value), mixture.down)
     weighed = body.node("Mul", [result, body.reshape(body.node("GatherND", [weights, places]), 1)])
     output = body.output(f"{prefix}sum", np.float32, [f"{prefix}rows", experts.width])

@@ -8,7 +8,7 @@ import numpy as np
 
 from warmturn_server.models.compiled_model import FloatType, present_name
 from warmturn_server.models.compiler.graph import Graph, Shape
-from warmturn_server.models.compiler.nodes import Convolution, DeltaNet
+from warmturn_server.models.compiler.nodes import Convolution, DeltaNet, Mamba
 
 
 def convolve(graph: Graph, node: Convolution, floats: FloatType) -> str:
@@ -30,9 +30,17 @@ def convolve(graph: Graph, node: Convolution, floats: FloatType) -> str:
     return total
 
 
-def delta_net(graph: Graph, node: DeltaNet) -> str:
-    """Adds a gated delta net up to the norm of its heads, between a gather and a scatter of its states."""
-    num_heads, value_size, _ = node.state_shape
+def scan(graph: Graph, node: DeltaNet | Mamba, floats: FloatType) -> str:
+    """Adds the recurrence of a gated delta net or of Mamba, between a gather and a scatter of its states."""
+    num_heads, value_size, key_size = node.state_shape
+    if isinstance(node, DeltaNet):
+        qkv, beta, rule = node.qkv, node.beta, {"beta_activation": "sigmoid", "qk_l2_norm": 1}
+    else:  # the operator takes values that are multiplied by their time steps already
+        both, values = graph.split(node.qkv, 2 * node.key_heads * key_size, num_heads * value_size)
+        times = graph.node("Add", [graph.cast(node.decay, floats.dtype, np.float32), node.dt_bias])
+        steps = graph.reshape(graph.cast(graph.node("Softplus", [times]), np.float32, floats.dtype), 1)
+        values = graph.reshape(graph.node("Mul", [graph.reshape(values, value_size), steps]), num_heads * value_size)
+        qkv, beta, rule = graph.node("Concat", [both, values], axis=1), "", {"update_rule": "gated", "scale": 1.0}
     pool_shape: Shape = ["slots", *node.state_shape]
     pool = graph.input(f"past_matrices.{node.layer}", np.float32, pool_shape)
     states = graph.node("Gather", [pool, graph.input("conv_read_slots", np.int64, ["sequences"])])
@@ -40,11 +48,10 @@ def delta_net(graph: Graph, node: DeltaNet) -> str:
     mixed, final = graph.fresh_name("mixed"), graph.fresh_name("state")
     graph.node(
         "com.microsoft::GatedDeltaNet",
-        [node.qkv, "", "", starts, node.decay, node.beta, states, node.a_log, node.dt_bias],
+        [qkv, "", "", starts, node.decay, beta, states, node.a_log, node.dt_bias],
         [mixed, final],
         gate_activation="softplus",
-        beta_activation="sigmoid",
-        qk_l2_norm=1,
+        **rule,
     )
     _save_states(graph, pool, pool_shape, FloatType.FP32, final)
     return graph.reshape(mixed, num_heads * value_size)

@@ -12,6 +12,8 @@ from warmturn_server.models.architectures.granite import Granite, GraniteHybrid
 from warmturn_server.models.architectures.lfm2 import Lfm2, Lfm2Moe
 from warmturn_server.models.architectures.llama import Llama
 from warmturn_server.models.architectures.mistral import Ministral3, Mistral
+from warmturn_server.models.architectures.muse_glimmer import MuseGlimmer
+from warmturn_server.models.architectures.nemotron_h import NemotronH
 from warmturn_server.models.architectures.phi3 import Phi3
 from warmturn_server.models.architectures.qwen2 import Qwen2
 from warmturn_server.models.architectures.qwen3 import Qwen3, Qwen3Moe
@@ -54,6 +56,8 @@ _BY_MODEL_TYPE: dict[str, Callable[[Config], Architecture]] = {
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
+    "muse_glimmer": MuseGlimmer,
+    "nemotron_h": NemotronH,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
@@ -70,7 +74,17 @@ _ENCODERS: dict[str, Callable[[Config], Architecture]] = {
     "xlm-roberta": Roberta,
 }
 # Models with vision or audio, whose language model runs alone.
-_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
+_WRAPPERS = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "idefics3",
+    "mistral3",
+    "muse_glimmer",
+    "smolvlm",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 # A decoder that is for embedding is saved without its head, as a plain model.
 _CAUSAL_ENDINGS = ("ForCausalLM", "Model", "ForConditionalGeneration")
 

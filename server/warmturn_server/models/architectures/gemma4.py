@@ -120,7 +120,7 @@ class Gemma4(Gemma3):
         routed = layers.scale_by_weight(routed, f"{block}.router.scale", self.width, self.width**-0.5)
         logits = layers.exact_linear(routed, self.width, {f"{block}.router.proj": spec.count})
         scales = layers.checkpoint.tensor(f"{block}.router.per_expert_scale", spec.count).read()
-        weights = experts.read_gated(layers.checkpoint, f"{block}.experts", spec, output_scale=scales.item)
+        weights = experts.read(layers.checkpoint, f"{block}.experts", spec, output_scale=scales.item)
         sparse = layers.mix_experts(norm(residual, name="pre_feedforward_layernorm_2"), logits, spec, weights)
         dense = norm(Llama.mlp(self, layers, x, index), name="post_feedforward_layernorm_1")
         both = layers.graph.node("Add", [dense, norm(sparse, name="post_feedforward_layernorm_2")])

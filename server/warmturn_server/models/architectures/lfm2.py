@@ -84,5 +84,5 @@ class Lfm2Moe(Lfm2):
         bias = None if self.config.flag("use_expert_bias") is False else f"{module}.expert_bias"
         logits = layers.exact_linear(x, self.width, {f"{module}.gate": spec.count})
         scale = self.config.number("routed_scaling_factor", 1)
-        weights = experts.read_gated(layers.checkpoint, f"{module}.experts", spec, ("w1", "w3", "w2"), lambda _: scale)
-        return layers.mix_experts(x, layers.sigmoid_routing(logits, bias, spec.count, spec.top_k), spec, weights)
+        weights = experts.read(layers.checkpoint, f"{module}.experts", spec, ("w1", "w3", "w2"), lambda _: scale)
+        return layers.mix_experts(x, layers.sigmoid_routing(logits, bias, spec), spec, weights)

@@ -42,4 +42,4 @@ class Qwen3Moe(Qwen3):
             return super().mlp(layers, x, index)
         module, spec = f"model.layers.{index}.mlp", self.experts
         logits = layers.exact_linear(x, self.width, {f"{module}.gate": spec.count})
-        return layers.mix_experts(x, logits, spec, experts.read_gated(layers.checkpoint, f"{module}.experts", spec))
+        return layers.mix_experts(x, logits, spec, experts.read(layers.checkpoint, f"{module}.experts", spec))

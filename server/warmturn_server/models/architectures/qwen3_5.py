@@ -35,8 +35,6 @@ class Qwen35(Llama):
                 "config.json: linear_num_value_heads must be a multiple of linear_num_key_heads, "
                 "and linear_conv_kernel_dim 2 or more"
             )
-        if key_size % 16 or value_size % 16 or key_size > 256:
-            raise StartupError("config.json: linear heads must have sizes that are multiples of 16, and keys up to 256")
         self._num_values, self._value_width = num_values, num_values * value_size
         qkv_width = 2 * num_keys * key_size + self._value_width
         self._delta_net = RecurrentSpec(length, qkv_width, (num_values, value_size, key_size))
@@ -91,7 +89,7 @@ class Qwen35Moe(Qwen35):
         module, spec, graph = f"model.layers.{index}.mlp", self.experts, layers.graph
         widths = {f"{module}.gate": spec.count, f"{module}.shared_expert_gate": 1}
         logits, share = graph.split(layers.exact_linear(x, self.width, widths), *widths.values())
-        chosen = layers.mix_experts(x, logits, spec, experts.read_gated(layers.checkpoint, f"{module}.experts", spec))
+        chosen = layers.mix_experts(x, logits, spec, experts.read(layers.checkpoint, f"{module}.experts", spec))
         modules = [f"{module}.shared_expert.{name}_proj" for name in ("gate", "up", "down")]
         inner_width = self.config.count("shared_expert_intermediate_size", 512)
         shared = layers.gated_mlp(x, self.width, modules, inner_width, self.gate)

@@ -31,9 +31,17 @@ class Gate(IntEnum):
     SILU = 1
     TANH_GELU = 2
     CLAMPED_SILU = 3  # gpt-oss's, which is only for fp32 here: on CUDA its experts' operator has it
+    SQUARED_RELU = 4
+
+    @property
+    def num_parts(self) -> int:
+        """2 where a gate and a value have a matrix each, and 1 where they are the same."""
+        return 1 if self is Gate.SQUARED_RELU else 2
 
     def apply(self, graph: Graph, gate: str, value: str) -> str:
         """Adds the activation of `gate`, times `value`."""
+        if self is Gate.SQUARED_RELU:
+            return graph.node("Mul", [graph.node("Relu", [gate]), value])
         if self is Gate.TANH_GELU:
             return graph.node("Mul", [graph.node("com.microsoft::FastGelu", [gate]), value])
         slope = 1.0

@@ -83,7 +83,7 @@ def _cache_spec(node: nodes.Node) -> CacheSpec | None:
             return AttentionSpec(node.heads, node.window)
         case nodes.Convolution():
             return RecurrentSpec(len(node.taps), node.width)
-        case nodes.DeltaNet():
+        case nodes.DeltaNet() | nodes.Mamba():
             heads, value_size, key_size = node.state_shape
             return RecurrentSpec(1, 0, (heads, value_size, key_size))
     return None
@@ -129,12 +129,17 @@ class _Builder:
                 node = replace(
                     node, x=self._input(width), layer=layer, taps=tuple(self._near_one(width) for _ in node.taps)
                 )
-            case nodes.DeltaNet(state_shape=(count, value_size, key_size)):
+            case nodes.DeltaNet() | nodes.Mamba():
+                count, value_size, key_size = node.state_shape
                 width, rates = count * value_size, (self._normal(count) / 4 - 3, self._normal(count) / 4)
                 a_log, dt_bias = (graph.weight(self._tensor(values.astype(np.float32))) for values in rates)
-                node = replace(node, layer=layer, a_log=a_log, dt_bias=dt_bias, gain=self._near_one(value_size))
-                node = replace(node, qkv=self._input(2 * node.key_heads * key_size + width), gate=self._input(width))
-                node = replace(node, decay=self._input(count), beta=self._input(count))
+                node = replace(node, layer=layer, a_log=a_log, dt_bias=dt_bias, decay=self._input(count))
+                qkv = self._normal(NUM_TOKEN_IDS, 2 * node.key_heads * key_size + width)
+                if isinstance(node, nodes.DeltaNet):
+                    node = replace(node, gain=self._near_one(value_size), gate=self._input(width))
+                    node = replace(node, qkv=self._look_up(qkv), beta=self._input(count))
+                else:  # no norm follows, so its output is kept about as large as the others'
+                    node = replace(node, qkv=self._look_up(qkv / (10 * key_size) ** (1 / 6)))
         output = graph.declare(nodes.add(graph, node), self._floats.dtype, [None, width])
         return graph.node("Gemm", [output, self._constant(self._normal(NUM_PROJECTIONS, width) / width**0.5)], transB=1)
 

@@ -1,6 +1,6 @@
 """The sizes of a mixture of experts, and its weights in a checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,32 +33,32 @@ class Experts:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """The matrices of all experts, one above the other. In `up`, gate rows and value rows alternate."""
+    """The matrices of all experts, one above the other. In a gated `up`, gate rows and value rows alternate."""
 
     up: Tensor
     down: Tensor
     biases: tuple[Tensor, ...] = ()  # for both, or neither
 
 
-def read_gated(
+def read(
     checkpoint: Checkpoint,
     module: str,
     experts: Experts,
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
     output_scale: Callable[[int], float] = lambda _: 1,
     stacked_names: tuple[str, str] = ("gate_up_proj", "down_proj"),
 ) -> ExpertWeights:
-    """Finds experts that are stored in two stacked tensors, or each in three of its own with these `names`."""
-    count, width, inner = experts.count, experts.width, experts.inner_width
+    """Finds experts that are stored in two stacked tensors, or each in its own with these `names`."""
+    count, width, inner, num_parts = experts.count, experts.width, experts.inner_width, experts.gate.num_parts
     if f"{module}.{stacked_names[0]}" in checkpoint:
-        ups = [checkpoint.tensor(f"{module}.{stacked_names[0]}", count, 2 * inner, width)]
+        ups = [checkpoint.tensor(f"{module}.{stacked_names[0]}", count, num_parts * inner, width)]
         downs = [checkpoint.tensor(f"{module}.{stacked_names[1]}", count, width, inner)]
     else:
         ups = [
-            checkpoint.tensor(f"{module}.{i}.{name}.weight", inner, width) for i in range(count) for name in names[:2]
+            checkpoint.tensor(f"{module}.{i}.{name}.weight", inner, width) for i in range(count) for name in names[:-1]
         ]
-        downs = [checkpoint.tensor(f"{module}.{i}.{names[2]}.weight", width, inner) for i in range(count)]
-    alternating = np.arange(count * 2 * inner).reshape(count, 2, inner).swapaxes(1, 2).ravel()
+        downs = [checkpoint.tensor(f"{module}.{i}.{names[-1]}.weight", width, inner) for i in range(count)]
+    alternating = np.arange(count * num_parts * inner).reshape(count, num_parts, inner).swapaxes(1, 2).ravel()
     scales = np.array([output_scale(index) for index in range(count)], np.float32).repeat(width)
     up, down = (concatenate(parts, f"{parts[0].label}.stacked") for parts in (ups, downs))
     return ExpertWeights(up.take(alternating), down.scaled(scales))

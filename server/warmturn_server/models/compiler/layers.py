@@ -36,6 +36,7 @@ class Layers:
         self._specs = specs
         self._rotaries: dict[tuple[bytes, float], int] = {}  # numbered, so that layers share their tables
         self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
+        self.plain_norms: set[str] = set()  # the modules that it is not added to
         self.graph = Graph()
         self.checkpoint = checkpoint
         self._weights = weights
@@ -133,16 +134,30 @@ class Layers:
         mixed = nodes.add(graph, nodes.Mixture(graph.fresh_name("experts"), x, router_logits, spec, *matrices))
         return graph.declare(mixed, self.floats.dtype, [graph.fresh_name("rows"), spec.width])
 
-    def sigmoid_routing(self, logits: str, bias: str | None, count: int, top_k: int) -> str:
-        """Returns logits under which `mix_experts` chooses by sigmoid plus `bias`, and weighs by sigmoid alone."""
+    def sigmoid_routing(self, logits: str, bias: str | None, spec: experts.Experts, groups: Sequence[int] = ()) -> str:
+        """Returns logits under which `mix_experts` chooses by sigmoid plus `bias`, and weighs by sigmoid alone.
+
+        With `groups`, a count and a top k, it chooses only within the groups whose two best experts rank highest.
+        """
         graph, floats = self.graph, self.floats.dtype
+
+        def best(x: str, count: int) -> str:
+            return graph.node("TopK", [x, graph.integers(count)], [graph.fresh_name(n) for n in ("best", "places")])
+
+        def is_among_best(x: str, count: int) -> str:
+            return graph.node("GreaterOrEqual", [x, graph.node("Gather", [best(x, count), graph.integers(-1)], axis=1)])
+
+        never = graph.scalar(-1e4)
         ranked = scores = graph.node("Sigmoid", [graph.cast(logits, floats, np.float32)])
         if bias:
-            ranked = graph.node("Add", [scores, self._fp32_vector(bias, count)])
-        best = graph.node("TopK", [ranked, graph.integers(top_k)], [graph.fresh_name(n) for n in ("best", "places")])
-        is_chosen = graph.node("GreaterOrEqual", [ranked, graph.node("Gather", [best, graph.integers(-1)], axis=1)])
+            ranked = graph.node("Add", [scores, self._fp32_vector(bias, spec.count)])
+        if groups:
+            grouped = graph.reshape(ranked, spec.count // groups[0])
+            totals = graph.reshape(graph.node("ReduceSum", [best(grouped, 2), graph.integers(1)]), groups[0])
+            is_open = graph.reshape(is_among_best(totals, groups[1]), 1)
+            ranked = graph.reshape(graph.node("Where", [is_open, grouped, never]), spec.count)
         logs = graph.node("Log", [graph.node("Max", [scores, graph.scalar(1e-30)])])
-        return graph.cast(graph.node("Where", [is_chosen, logs, graph.scalar(-1e4)]), np.float32, floats)
+        return graph.cast(graph.node("Where", [is_among_best(ranked, spec.top_k), logs, never]), np.float32, floats)
 
     def gated_halves(self, x: str, in_width: int, module: str, width: int, gate: Gate) -> str:
         """Adds the first half of an MLP from a module without a bias that stacks its gate and its value."""
@@ -189,7 +204,7 @@ class Layers:
 
     def rms_norm(self, x: str, module: str | None, width: int, epsilon: float) -> str:
         """Adds an RMS norm. Without a module, it has no gain."""
-        gain = self._gain(module, width) if module else self.computed(f"ones.{width}", lambda: np.ones(width))
+        gain = self._gain(module, width) if module else self.filled(width, 1)
         return self.graph.node("SimplifiedLayerNormalization", [x, gain], epsilon=epsilon, axis=-1)
 
     def add_rms_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
@@ -265,12 +280,17 @@ class Layers:
         spec = self._specs[layer]
         assert isinstance(spec, RecurrentSpec)
         assert spec.matrices
-        a_log, dt_bias = (self._fp32_vector(f"{module}.{name}", spec.matrices[0]) for name in ("A_log", "dt_bias"))
         gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
-        values = self.graph.fresh_name("delta_net"), qkv, decay, beta, gate, a_log, dt_bias, gain
-        heads, value_size, key_size = spec.matrices
-        key_heads = (spec.conv_width - heads * value_size) // (2 * key_size)
-        return nodes.add(self.graph, nodes.DeltaNet(*values, epsilon, layer, tuple(spec.matrices), key_heads))
+        values = self.graph.fresh_name("delta_net"), qkv, decay, beta, gate, *self._rates(module, spec.matrices[0])
+        return nodes.add(self.graph, nodes.DeltaNet(*values, gain, epsilon, layer, spec.matrices, spec.key_heads))
+
+    def mamba_scan(self, qkv: str, time_steps: str, layer: int, module: str) -> str:
+        """Adds Mamba-2's scan with its state. `qkv` has C, B and x side by side."""
+        spec = self._specs[layer]
+        assert isinstance(spec, RecurrentSpec)
+        assert spec.matrices
+        values = self.graph.fresh_name("scanned"), qkv, time_steps, *self._rates(module, spec.matrices[0])
+        return nodes.add(self.graph, nodes.Mamba(*values, layer, spec.matrices, spec.key_heads))
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""
@@ -360,8 +380,12 @@ class Layers:
         return self.computed("+".join(modules) + ".bias", stack)
 
     def _gain(self, module: str, width: int) -> str:
-        gain = self.checkpoint.tensor(f"{module}.weight", width).mapped(lambda stored: stored + self.norm_offset)
+        offset = 0 if module in self.plain_norms else self.norm_offset
+        gain = self.checkpoint.tensor(f"{module}.weight", width).mapped(lambda stored: stored + offset)
         return self._constant(self._weights.floats([gain], self._stored))
+
+    def _rates(self, module: str, num_heads: int) -> tuple[str, str]:
+        return self._fp32_vector(f"{module}.A_log", num_heads), self._fp32_vector(f"{module}.dt_bias", num_heads)
 
     def _fp32_vector(self, name: str, width: int) -> str:
         return self.graph.weight(self._weights.floats([self.checkpoint.tensor(name, width)], FloatType.FP32))
@@ -372,6 +396,10 @@ class Layers:
     def computed(self, name: str, compute: Callable[[], NDArray[Any]]) -> str:
         """Adds a constant, which is computed only if no graph has it yet."""
         return self._constant(self._weights.computed(name, compute, self._stored))
+
+    def filled(self, width: int, value: float) -> str:
+        """Adds a constant vector of one value."""
+        return self.computed(f"{width}_times.{value}", lambda: np.full(width, value))
 
     def _constant(self, weight: onnx.TensorProto) -> str:
         return self._as_floats(self.graph.weight(weight), weight)

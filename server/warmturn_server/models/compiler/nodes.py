@@ -126,7 +126,7 @@ class Mixture:
     x: str
     router_logits: str
     experts: Experts
-    up: Matrix  # gate rows and value rows alternate
+    up: Matrix  # if it is gated, gate rows and value rows alternate
     down: Matrix
 
 
@@ -160,7 +160,21 @@ class DeltaNet:
     key_heads: int = 0  # a folder without it also has its convolutions in plain operators
 
 
-Node = Linear | GatedLinear | GatedHalves | AddNorm | Attention | Mixture | Convolution | DeltaNet
+@dataclass(frozen=True)
+class Mamba:
+    """Mamba-2's scan. Its state is like a delta net's, but each token only adds to it, and nothing is normalized."""
+
+    output: str
+    qkv: str  # C, B and x
+    decay: str  # each head's time step, before its activation
+    a_log: str
+    dt_bias: str
+    layer: int
+    state_shape: tuple[int, ...]  # heads, head size, state size
+    key_heads: int  # Mamba's groups
+
+
+Node = Linear | GatedLinear | GatedHalves | AddNorm | Attention | Mixture | Convolution | DeltaNet | Mamba
 _KINDS = {kind.__name__: kind for kind in get_args(Node)}
 
 

@@ -35,7 +35,7 @@ _TYPES: dict[str, Any] = {
 }
 # What torch.compile and PEFT put into names, and where models with vision or audio keep their language model.
 _TRAINING_WRAPPERS = re.compile(r"^base_model\.model\.|\b_orig_mod\.|(?<=\.)base_layer\.")
-_MULTIMODAL_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_MULTIMODAL_WRAPPER = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 _FIRST_LAYER = re.compile(r"((model\.)?layers|(transformer\.)?h)\.0\.")
 
 
@@ -88,7 +88,8 @@ def no_safetensors(model: str, file_names: list[str]) -> StartupError:
 
 
 def _plain_name(name: str) -> str:
-    return _MULTIMODAL_WRAPPER.sub("", _TRAINING_WRAPPERS.sub("", name))
+    name = _MULTIMODAL_WRAPPER.sub("", _TRAINING_WRAPPERS.sub("", name))
+    return re.sub(r"^backbone\.", "model.", name)  # as Nemotron's files call it
 
 
 def _without_common_prefix(arrays: dict[str, FileArray]) -> dict[str, FileArray]:

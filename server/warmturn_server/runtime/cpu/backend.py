@@ -69,6 +69,9 @@ class CpuBackend(Backend):
         return self.graph.node("warmturn::PagedAttention", inputs, (), **attention_attributes(node))
 
     def delta_net(self, node: nodes.DeltaNet) -> str:
+        return self.scan(node)  # which has the norm in it
+
+    def scan(self, node: nodes.DeltaNet | nodes.Mamba) -> str:
         """Adds our own operator, which works in the pool and keeps each matrix transposed."""
         graph, (heads, value_size, key_size) = self.graph, node.state_shape
         places = [
@@ -77,9 +80,11 @@ class CpuBackend(Backend):
             graph.input("conv_read_slots", np.int64, ["sequences"]),
             graph.input("conv_write_slots", np.int64, ["saves", 1]),
         ]
-        weights = node.a_log, node.dt_bias, node.gain, graph.scalar(node.epsilon)
+        inputs = [node.qkv, node.decay, *places, node.a_log, node.dt_bias]
+        if isinstance(node, nodes.DeltaNet):
+            inputs += [node.beta, node.gate, node.gain, graph.scalar(node.epsilon)]
         graph.declare(node.output, np.float32, ["tokens", heads * value_size])
-        return graph.node("warmturn::DeltaNet", [node.qkv, node.decay, node.beta, node.gate, *places, *weights])
+        return graph.node("warmturn::DeltaNet", inputs)
 
     def linear(self, node: nodes.Linear) -> str:
         return self._chain(node, [node.matrix]) if self._packs(node.matrix) else super().linear(node)
@@ -149,7 +154,9 @@ class CpuBackend(Backend):
         """Yields the two linears of each expert."""
         for index in range(node.experts.count):
             up, down = (range(matrix.columns * index, matrix.columns * (index + 1)) for matrix in (node.up, node.down))
-            yield QuantizedLinear([self._rows(node.up, up[half::2]) for half in (0, 1)], node.experts.gate)
+            gate, num_parts = node.experts.gate, node.experts.gate.num_parts
+            parts = [self._rows(node.up, up[part::num_parts]) for part in range(num_parts)]
+            yield QuantizedLinear(parts, gate if num_parts == 2 else None)
             yield QuantizedLinear([self._rows(node.down, down)])
 
     def _add_chain(self, chain: _Chain, output: str, offsets: list[int]) -> None:

@@ -75,10 +75,10 @@ class CudaBackend(Backend):
             return operators.convolution(self.graph, node, self._compute_type)
         return super().convolution(node)
 
-    def delta_rule(self, node: nodes.DeltaNet) -> str:
+    def scan(self, node: nodes.DeltaNet | nodes.Mamba) -> str:
         if Kernel.RECURRENT in self._kernels and node.key_heads:
-            return operators.delta_net(self.graph, node, self._compute_type)
-        return super().delta_rule(node)
+            return operators.scan(self.graph, node, self._compute_type)
+        return super().scan(node)
 
     def multiply(self, x: str, matrix: nodes.Matrix) -> str:
         if matrix.fp8_group and Kernel.FP8_MATMUL in self._kernels:

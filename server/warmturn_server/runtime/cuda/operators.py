@@ -118,15 +118,15 @@ def convolution(graph: Graph, node: nodes.Convolution, floats: FloatType) -> str
     return add_node(graph, [Result(results, Size(node.x), width)], [convolve, save])
 
 
-def delta_net(graph: Graph, node: nodes.DeltaNet, floats: FloatType) -> str:
-    """Adds a gated delta net, up to the norm of its heads."""
+def scan(graph: Graph, node: nodes.DeltaNet | nodes.Mamba, floats: FloatType) -> str:
+    """Adds the recurrence of a gated delta net or of Mamba."""
     num_heads, value_size, key_size = node.state_shape
     results = Pointer(graph.fresh_name("mixed"), floats.dtype)
     read_slots = Pointer(graph.input("conv_read_slots", np.int64, ["sequences_with_states"]), np.int64)
     arguments = {
         "Qkv": Pointer(node.qkv, floats.dtype),
         "Decay": Pointer(node.decay, floats.dtype),
-        "Beta": Pointer(node.beta, floats.dtype),
+        "Beta": Pointer(node.beta, floats.dtype) if isinstance(node, nodes.DeltaNet) else None,
         "Results": results,
         "Pool": Pointer(
             graph.input(f"past_matrices.{node.layer}", np.float32, ["slots", *node.state_shape]), np.float32

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,10 @@ _OUTER = {
     "per_layer_model_proj.": "model.per_layer_model_projection.",
     "per_layer_proj_norm.": "model.per_layer_projection_norm.",
 }
-_GPT2_OUTER = {"token_embd.": "wte.", "position_embd.": "wpe.", "output_norm.": "ln_f.", "output.": "lm_head."}
+_OTHER_OUTERS = {
+    "gpt2": {"token_embd.": "wte.", "position_embd.": "wpe.", "output_norm.": "ln_f."},
+    "nemotron_h": {"token_embd.": "model.embeddings.", "output_norm.": "model.norm_f."},
+}
 _LLAMA = {
     "attn_norm.": "input_layernorm.",
     "ffn_norm.": "post_attention_layernorm.",
@@ -76,6 +80,25 @@ _LFM2 = {
     "attn_output.": "self_attn.out_proj.",
     "exp_probs_b.bias": "feed_forward.expert_bias",
 }
+
+
+def _mamba(module: str) -> dict[str, str]:
+    own = {"in.": "in_proj.", "out.": "out_proj.", "conv1d.": "conv1d.", "norm.": "norm.", "dt.bias": "dt_bias"}
+    return {f"ssm_{name}": f"{module}.{restored}" for name, restored in (own | {"a": "A_log", "d": "D"}).items()}
+
+
+_NEMOTRON_H = {
+    **_mamba("mixer"),
+    **{f"attn_{name}.": f"mixer.{name[0]}_proj." for name in ("q", "k", "v", "output")},
+    **{f"ffn_{name}.": f"mixer.{name}_proj." for name in ("up", "down")},
+    **{f"ffn_{name}_exps.weight": f"mixer.experts.{name}_proj" for name in ("up", "down")},
+    **{f"ffn_{name}_shexp.": f"mixer.shared_experts.{name}_proj." for name in ("up", "down")},
+    "attn_norm.": "norm.",
+    "ffn_gate_inp.": "mixer.gate.",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down.": "mixer.fc1_latent_proj.",
+    "ffn_latent_up.": "mixer.fc2_latent_proj.",
+}
 # By model_type, where they differ from Llama's.
 _NAMES = {
     **dict.fromkeys(("gemma3", "gemma4", "gemma4_unified"), _GEMMA),
@@ -96,13 +119,27 @@ _NAMES = {
     },
     "granitemoehybrid": {
         **_experts("block_sparse_moe.router", "block_sparse_moe.experts"),
+        **_mamba("mamba"),
         "ffn_gate_up_shexp.": "shared_mlp.input_linear.",
         "ffn_down_shexp.": "shared_mlp.output_linear.",
     },
+    "muse_glimmer": {**_GEMMA, "attn_gate.": "self_attn.gate_proj."},
+    "nemotron_h": _NEMOTRON_H,
     "phi3": {"attn_qkv.": "self_attn.qkv_proj.", "ffn_up.": "mlp.gate_up_proj."},
 }
-_INTERLEAVES_ROPE = ("llama", "mistral", "ministral3", "smollm3", "granite", "granitemoehybrid")
-_ADDS_ONE_TO_NORMS = ("gemma3", "qwen3_5", "qwen3_5_moe")
+_INTERLEAVES_ROPE = (
+    "llama",
+    "mistral",
+    "ministral3",
+    "smollm3",
+    "granite",
+    "granitemoehybrid",
+    "muse_glimmer",
+    "nemotron_h",
+)
+# The norms whose gains the converter adds one to.
+_OFFSET_NORMS = dict.fromkeys(("gemma3", "qwen3_5", "qwen3_5_moe"), r"(?<!\.ssm_)norm\.weight$")
+_OFFSET_NORMS["muse_glimmer"] = r"^blk\..*norm\.weight$"
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)", re.DOTALL)
 _JOINED = re.compile(r"(.*\.ffn_)(?:gate|up)(_(?:exps|shexp)\.weight)")
 
@@ -114,14 +151,12 @@ def restore(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     kept = {name: tensor for name, tensor in kept.items() if not name.startswith("rope_f")}  # in the settings
     if table := kept.get("per_layer_token_embd.weight"):  # the converter cuts only the main one to the tokenizer
         kept["per_layer_token_embd.weight"] = table.rows(0, min(table.num_rows, config.count("vocab_size")))
-    return _restored(kept, config)
+    return _restored(_with_shared_mlp(kept, config), config)
 
 
 def restore_changes(changes: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Does the same for an adapter's changes to some of the tensors."""
-    if config.get("model_type") == "granitemoehybrid":  # without experts, its shared MLP is converted as a plain one
-        changes = {re.sub(r"(\.ffn_(gate|up|down))\.", r"\1_shexp.", name): own for name, own in changes.items()}
-    unchanged: Block = {}
+    changes, unchanged = _with_shared_mlp(changes, config), Block()
     for name, change in changes.items():  # a gate and its up matrix are joined, so both must be there
         if match := _JOINED.fullmatch(name):
             zeros = change.mapped(np.zeros_like)
@@ -129,17 +164,24 @@ def restore_changes(changes: Mapping[str, Tensor], config: Config) -> dict[str, 
     return _restored({**unchanged, **changes}, config)
 
 
+def _with_shared_mlp(tensors: Mapping[str, Tensor], config: Config) -> Mapping[str, Tensor]:
+    """Without experts, Granite's shared MLP is converted as a plain one."""
+    if config.get("model_type") != "granitemoehybrid":
+        return tensors
+    return {re.sub(r"(\.ffn_(gate|up|down))\.", r"\1_shexp.", name): own for name, own in tensors.items()}
+
+
 def _restored(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     family, outer = str(config.get("model_type")), {}
     blocks: dict[int, Block] = defaultdict(dict)
     for name, tensor in stored.items():
-        if family in _ADDS_ONE_TO_NORMS and name.endswith("norm.weight") and ".ssm_norm." not in name:
+        if family in _OFFSET_NORMS and re.search(_OFFSET_NORMS[family], name):
             tensor = tensor.mapped(lambda gain: gain - 1)
         if match := _IN_LAYER.fullmatch(name):
             blocks[int(match[1])][match[2]] = tensor
         else:
             outer[name] = tensor
-    tensors = _renamed(outer, _GPT2_OUTER if family == "gpt2" else _OUTER, "")
+    tensors = _renamed(outer, _OUTER | _OTHER_OUTERS.get(family, {}), "")
     for index, block in blocks.items():
         try:
             _restore_block(block, family, config)
@@ -194,6 +236,10 @@ def _restore_block(block: Block, family: str, config: Config) -> None:
         block |= {name: t.transposed() for name, t in block.items() if name.endswith(ending) and len(t.shape) > 1}
     if family in ("qwen3_5", "qwen3_5_moe"):
         _restore_delta_net(block, config)
+    else:  # Mamba's vectors were made matrices
+        block |= {name: _flattened(block[name]) for name in block.keys() & {"ssm_a", "ssm_d", "ssm_norm.weight"}}
+    if "ssm_a" in block:
+        block["ssm_a"] = block["ssm_a"].mapped(lambda rate: np.log(np.maximum(-rate, 1e-38)))
     for name in ("ssm_conv1d.weight", "shortconv.conv.weight", "ffn_gate_inp_shexp.weight"):
         if name in block:  # an axis of size 1 was dropped
             block[name] = block[name].stacked_as(*([] if "shexp" in name else [block[name].num_rows]), 1)
@@ -240,8 +286,10 @@ def _restore_delta_net(block: Block, config: Config) -> None:
         block[name] = _reordered(block[name], np.concatenate([rows[:start], by_key_head(rows[None, start:])[0]]))
     if "ssm_out.weight" in block:
         block["ssm_out.weight"] = block["ssm_out.weight"].with_columns_moved(by_key_head, value_size)
-    if "ssm_a" in block:
-        block["ssm_a"] = block["ssm_a"].mapped(lambda rate: np.log(np.maximum(-rate, 1e-38)))
+
+
+def _flattened(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.file, tensor.label, (prod(tensor.shape),), lambda _: tensor.read().reshape(1, -1))
 
 
 def _reordered(tensor: Tensor, order: NDArray[Any]) -> Tensor:

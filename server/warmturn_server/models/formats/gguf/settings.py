@@ -158,18 +158,56 @@ def _smollm3(file: _File) -> Json:
     return {"no_rope_layers": file.by_layer(key)} if key in file.own else {}
 
 
-def _granite(file: _File) -> Json:
-    file.own.require("rope.scaling.finetuned", True)  # which says whether it has rope at all
+def _granite_scales(file: _File) -> Json:
     # A scale that is 0 or absent is the usual one.
     unset = {key: 1 for key in ("embedding_multiplier", "residual_multiplier") if file.config.get(key) == 0}
     return unset | {"attention_multiplier": file.config.get("attention_multiplier") or _head_size(file) ** -0.5}
 
 
-def _granite_moe(file: _File) -> Json:
-    return _granite(file) | {
-        "layer_types": ["attention"] * file.config.count("num_hidden_layers"),
-        "position_embedding_type": "rope",
-        "shared_intermediate_size": file.own.count("expert_shared_feed_forward_length"),
+def _granite(file: _File) -> Json:
+    file.own.require("rope.scaling.finetuned", True)  # which says whether it has rope at all
+    return _granite_scales(file)
+
+
+def _granite_hybrid(file: _File) -> Json:
+    own = file.own
+    return _granite_scales(file) | {
+        "layer_types": file.layers("ssm_a", "mamba"),
+        "position_embedding_type": "nope" if own.flag("rope.scaling.finetuned") is False else "rope",
+        "num_local_experts": own.count_or_zero("expert_count"),
+        "shared_intermediate_size": own.count("expert_shared_feed_forward_length"),
+        "mamba_expand": own.count_or_zero("ssm.inner_size") / own.count("embedding_length"),
+        "mamba_n_heads": own.get("ssm.time_step_rank"),
+        "mamba_n_groups": own.get("ssm.group_count"),
+        "mamba_d_state": own.get("ssm.state_size"),
+        "mamba_d_conv": own.get("ssm.conv_kernel"),
+    }
+
+
+def _nemotron_h(file: _File) -> Json:
+    own, signs = file.own, {"ssm_a": "mamba", "ffn_up.weight": "mlp", "ffn_gate_inp.weight": "moe"}
+    kinds = zip(*(file.layers(*sign) for sign in signs.items()), strict=True)
+    return {
+        "layers_block_type": [next((kind for kind in own if kind in signs.values()), "attention") for own in kinds],
+        "mamba_num_heads": own.count("ssm.time_step_rank"),
+        "mamba_head_dim": own.count("ssm.inner_size") / own.count("ssm.time_step_rank"),
+        "n_groups": own.count("ssm.group_count"),
+        "ssm_state_size": own.count("ssm.state_size"),
+        "conv_kernel": own.count("ssm.conv_kernel"),
+        "n_routed_experts": own.get("expert_count"),
+        "norm_topk_prob": own.get("expert_weights_norm"),
+        "routed_scaling_factor": own.get("expert_weights_scale"),
+        "moe_latent_size": own.get("moe_latent_size") or None,
+    }
+
+
+def _muse_glimmer(file: _File) -> Json:
+    slides = file.by_layer("attention.sliding_window_pattern")
+    return {
+        **file.sliding_layers(),
+        "layer_rope_theta": slides,
+        "output_multiplier": file.own.number("logit_scale"),
+        "qk_scale_factor": _vector(file.tensors, file.own.file, "blk.0.attn_q_norm.weight")[0],
     }
 
 
@@ -258,11 +296,15 @@ _FAMILIES: dict[str, tuple[str, Callable[[_File], Json]]] = {
     "gpt2": ("gpt2", _gpt2),
     "gpt-oss": ("gpt_oss", _gpt_oss),
     "granite": ("granite", _granite),
-    "granitemoe": ("granitemoehybrid", _granite_moe),
+    "granitehybrid": ("granitemoehybrid", _granite_hybrid),
+    "granitemoe": ("granitemoehybrid", _granite_hybrid),
     "lfm2": ("lfm2", _lfm2),
     "lfm2moe": ("lfm2_moe", _lfm2),
     "llama": ("llama", _llama),
     "mistral3": ("ministral3", _ministral3),
+    "muse-glimmer": ("muse_glimmer", _muse_glimmer),
+    "nemotron_h": ("nemotron_h", _nemotron_h),
+    "nemotron_h_moe": ("nemotron_h", _nemotron_h),
     "phi3": ("phi3", _phi3),
     "qwen2": ("qwen2", _dense),
     "qwen3": ("qwen3", _dense),

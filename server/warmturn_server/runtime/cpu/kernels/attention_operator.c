@@ -7,7 +7,7 @@
 
 #define OPERATOR_NAME "PagedAttention"
 #define NUM_OUTPUTS 1
-#define OPTIONAL_INPUT 8
+#define FIRST_OPTIONAL 8
 #include "operator.h"
 
 enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, SINKS, NUM_INPUTS };

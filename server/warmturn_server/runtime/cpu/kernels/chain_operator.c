@@ -10,7 +10,7 @@
 
 #define OPERATOR_NAME "MatMulChain"
 #define NUM_OUTPUTS 2
-#define OPTIONAL_INPUT 3
+#define FIRST_OPTIONAL 3
 #include "operator.h"
 
 enum { ROWS, RESIDUAL, WEIGHTS, ADAPTERS, NUM_INPUTS };

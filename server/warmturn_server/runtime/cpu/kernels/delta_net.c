@@ -8,8 +8,8 @@
 enum { WIDE = 4 };
 
 typedef struct {
-    float query[MAX_DELTA_SIZE], key[MAX_DELTA_SIZE], decay, beta;
-    const float *value;
+    const float *query, *key, *value;
+    float decay, beta;
 } Token;
 
 static float sum_of_squares(const float *x, size_t size) {
@@ -18,9 +18,10 @@ static float sum_of_squares(const float *x, size_t size) {
     return sum_lanes(sums);
 }
 
-static void to_length(const float *x, size_t size, float length, float *out) {
+static const float *to_length(const float *x, size_t size, float length, float *out) {
     float scale = length / sqrtf(sum_of_squares(x, size) + 1e-6f);
     for (size_t i = 0; i < size; i += LANES) store(out + i, load(x + i) * scale);
+    return out;
 }
 
 /* Updates `vectors` columns of the state from `first` on, and reads them with the query. */
@@ -28,7 +29,7 @@ INLINE void update(const DeltaNet *net, const Token *token, const float *before,
                    int vectors, float *out) {
     size_t key_size = net->key_size, step = net->value_size;
     Floats change[WIDE] = {0}, read[WIDE] = {0};
-    for (size_t k = 0, at = first; k < key_size; k++, at += step)
+    for (size_t k = 0, at = first; net->beta && k < key_size; k++, at += step)
         for (int v = 0; v < vectors; v++) change[v] += token->key[k] * load(before + at + v * LANES);
     for (int v = 0; v < vectors; v++)
         change[v] = token->beta * (load(token->value + first + v * LANES) - token->decay * change[v]);
@@ -53,16 +54,19 @@ void FOR_PATH(delta_head, VECTOR_PATH)(void *shared, size_t task_index) {
         const float *query = qkv + head / (heads / net->key_heads) * key_size;
         size_t own = index * heads + head, column = 0;
         float time = net->decay[own] + net->dt_bias[head], *out = net->output + own * value_size;
-        Token token;
-        token.decay = expf(-rate * (time > 20 ? time : log1pf(expf(time))));
+        float time_step = time > 20 ? time : log1pf(expf(time)), unit_query[MAX_DELTA_SIZE], unit_key[MAX_DELTA_SIZE];
+        Token token = {query, query + key_width, qkv + 2 * key_width + head * value_size, 0, time_step};
+        token.decay = expf(-rate * time_step);
         token.decay = token.decay < 0x1p-64f ? 0 : token.decay; /* subnormal products are slow */
-        token.beta = 1 / (1 + expf(-net->beta[own]));
-        token.value = qkv + 2 * key_width + head * value_size;
-        to_length(query, key_size, 1 / sqrtf(key_size), token.query);
-        to_length(query + key_width, key_size, 1, token.key);
+        if (net->beta) {
+            token.beta = 1 / (1 + expf(-net->beta[own]));
+            token.query = to_length(token.query, key_size, 1 / sqrtf(key_size), unit_query);
+            token.key = to_length(token.key, key_size, 1, unit_key);
+        }
         for (; column + WIDE * LANES <= value_size; column += WIDE * LANES)
             update(net, &token, before, after, column, WIDE, out);
         for (; column < value_size; column += LANES) update(net, &token, before, after, column, 1, out);
+        if (!net->beta) continue;
 
         float scale = 1 / sqrtf(sum_of_squares(out, value_size) / value_size + net->epsilon);
         for (size_t i = 0; i < value_size; i += LANES) {

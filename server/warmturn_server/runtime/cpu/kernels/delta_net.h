@@ -1,4 +1,5 @@
 /* A gated delta net with the norm of each head, over states that live in a pool.
+   Without `beta` it is Mamba-2's scan, which has no norms and no gate.
 
    A head's state is kept as [key_size, value_size], so that no sum runs across a vector's lanes. A sequence's state is
    read from one slot and written to another. */

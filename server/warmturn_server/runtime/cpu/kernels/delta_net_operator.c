@@ -5,10 +5,11 @@
 
 #define OPERATOR_NAME "DeltaNet"
 #define NUM_OUTPUTS 1
+#define FIRST_OPTIONAL 8
 #include "operator.h"
 
-enum { QKV, DECAY, BETA, GATE, POOL, STARTS, READ_SLOTS, WRITE_SLOTS, A_LOG, DT_BIAS, GAIN, EPSILON, NUM_INPUTS };
-static const size_t INPUT_RANKS[] = {2, 2, 2, 2, 4, 1, 1, 2, 1, 1, 1, 0};
+enum { QKV, DECAY, POOL, STARTS, READ_SLOTS, WRITE_SLOTS, A_LOG, DT_BIAS, BETA, GATE, GAIN, EPSILON, NUM_INPUTS };
+static const size_t INPUT_RANKS[] = {2, 2, 4, 1, 1, 2, 1, 1, 2, 2, 1, 0};
 
 static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const OrtNode *node, void **out) {
     (void)self, (void)table, (void)node;
@@ -34,16 +35,17 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     int64_t key_heads = (in[QKV].dims[1] - heads * value_size) / (2 * key_size);
     REQUIRE(key_heads > 0 && heads % key_heads == 0 && in[QKV].dims[1] == 2 * key_heads * key_size + heads * value_size,
             "the input must hold the packed query, key and value heads");
-    REQUIRE(has_shape(in + DECAY, tokens, heads) && has_shape(in + BETA, tokens, heads) &&
-                has_shape(in + GATE, tokens, heads * value_size) && in[A_LOG].dims[0] == heads &&
-                in[DT_BIAS].dims[0] == heads && in[GAIN].dims[0] == value_size,
+    int is_mamba = !in[EPSILON].data;
+    REQUIRE(has_shape(in + DECAY, tokens, heads) && in[A_LOG].dims[0] == heads && in[DT_BIAS].dims[0] == heads &&
+                (is_mamba || (has_shape(in + BETA, tokens, heads) && has_shape(in + GATE, tokens, heads * value_size) &&
+                              in[GAIN].dims[0] == value_size)),
             "an input does not fit the heads");
     REQUIRE(in[STARTS].dims[0] == sequences + 1 && has_shape(in + WRITE_SLOTS, sequences, 1),
             "the starts and the slots disagree on the number of sequences");
     DeltaNet net = {
         .qkv = in[QKV].data,
         .decay = in[DECAY].data,
-        .beta = in[BETA].data,
+        .beta = is_mamba ? NULL : in[BETA].data,
         .gate = in[GATE].data,
         .pool = in[POOL].data,
         .starts = in[STARTS].data,
@@ -52,7 +54,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .a_log = in[A_LOG].data,
         .dt_bias = in[DT_BIAS].data,
         .gain = in[GAIN].data,
-        .epsilon = *(float *)in[EPSILON].data,
+        .epsilon = is_mamba ? 0 : *(float *)in[EPSILON].data,
         .heads = heads,
         .key_heads = key_heads,
         .key_size = key_size,

@@ -52,7 +52,7 @@ static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const O
     REQUIRE(own[OFFSET] >= 0 && own[OFFSET] % LINE == 0 && own[WIDTH] > 0 && own[WIDTH] <= MAX_WIDTH &&
                 own[INNER_WIDTH] > 0 && own[INNER_WIDTH] <= MAX_WIDTH && own[TOP_K] > 0 && own[TOP_K] <= own[COUNT] &&
                 own[COUNT] <= MAX_COUNT && is_supported(own[UP_BITS]) && is_supported(own[DOWN_BITS]) &&
-                own[GATE] > 0 && own[GATE] < NUM_GATES,
+                own[GATE] > 0 && own[GATE] <= SQUARED_RELU,
             "an attribute is out of range");
     if (!(*out = malloc(sizeof kernel))) return ort_status(ORT_FAIL, OPERATOR_NAME ": out of memory");
     memcpy(*out, &kernel, sizeof kernel);
@@ -121,7 +121,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     size_t rows = in[ROWS].dims[0], width = own[WIDTH], inner_width = own[INNER_WIDTH], count = own[COUNT];
     REQUIRE(in[ROWS].dims[1] == own[WIDTH], "the input has the wrong width");
     REQUIRE(in[LOGITS].dims[0] == in[ROWS].dims[0] && in[LOGITS].dims[1] == own[COUNT], "logits must be [rows, count]");
-    QuantizedLinear up = linear_of(width, inner_width, own[UP_BITS], own[UP_HAS_OFFSETS], own[GATE]);
+    Gate gate = own[GATE] == SQUARED_RELU ? UNGATED : own[GATE];
+    QuantizedLinear up = linear_of(width, inner_width, own[UP_BITS], own[UP_HAS_OFFSETS], gate);
     QuantizedLinear down = linear_of(inner_width, width, own[DOWN_BITS], own[DOWN_HAS_OFFSETS], UNGATED);
     size_t up_bytes = up.num_strips * strip_bytes(&up), expert_bytes = up_bytes + down.num_strips * strip_bytes(&down);
     REQUIRE(own[OFFSET] + count * expert_bytes <= (size_t)in[WEIGHTS].dims[0], "the weights are too short");
@@ -155,6 +156,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     down.input = up.output = inner;
     mixture.choices = choices;
     OrtStatus *status = multiply(context, &mixture, up, expert_bytes, starts, count);
+    for (size_t i = 0; !status && !gate && i < places * inner_width; i++) inner[i] *= inner[i] > 0 ? inner[i] : 0;
     if (!status) status = multiply(context, &mixture, down, expert_bytes, starts, count);
     if (!status) status = ort_parallel_for(context, combine_row, rows, 0, &mixture);
     free(mixture.linears);

@@ -27,6 +27,7 @@ enum { PREFETCH_BYTES = 4096 };
 
 /* What a gated strip makes of its 16 gates and their 16 values. models/compiler/activations.py has the formulas. */
 typedef enum { UNGATED, GATE_SILU, GATE_TANH_GELU, GATE_CLAMPED_SILU, NUM_GATES } Gate;
+enum { SQUARED_RELU = NUM_GATES }; /* it follows an ungated matmul */
 
 /* One block of one row of the input. */
 typedef struct {

@@ -1,12 +1,12 @@
-/* What the operators have in common. Define OPERATOR_NAME and NUM_OUTPUTS first, and perhaps OPTIONAL_INPUT. */
+/* What the operators have in common. Define OPERATOR_NAME and NUM_OUTPUTS first, and perhaps FIRST_OPTIONAL. */
 #pragma once
 
 #include <stdlib.h>
 
 #include "ort_api.h"
 
-#ifndef OPTIONAL_INPUT
-#define OPTIONAL_INPUT SIZE_MAX
+#ifndef FIRST_OPTIONAL
+#define FIRST_OPTIONAL SIZE_MAX
 #endif
 
 #define REQUIRE(condition, message) \
@@ -57,7 +57,7 @@ static const char *name(const OrtOperator *self) { return (void)self, OPERATOR_N
 static const char *provider(const OrtOperator *self) { return (void)self, "CPUExecutionProvider"; }
 static size_t output_count(const OrtOperator *self) { return (void)self, NUM_OUTPUTS; }
 static int output_type(const OrtOperator *self, size_t index) { return (void)self, (void)index, TENSOR_FP32; }
-static int is_optional(const OrtOperator *self, size_t index) { return (void)self, index == OPTIONAL_INPUT; }
+static int is_optional(const OrtOperator *self, size_t index) { return (void)self, index >= FIRST_OPTIONAL; }
 /* Zero means "required" and "default memory". The runtime calls these without checking for NULL. */
 static int zero(const OrtOperator *self, size_t index) { return (void)self, (void)index, 0; }
 

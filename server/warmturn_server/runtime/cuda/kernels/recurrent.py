@@ -77,7 +77,10 @@ def delta_net(
     VALUE_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Runs the gated delta rule over a sequence's tokens, with ROWS rows of one head's state held in registers."""
+    """Runs the gated delta rule over a sequence's tokens, with ROWS rows of one head's state held in registers.
+
+    Without `Beta`, the rule is Mamba-2's.
+    """
     sequence, head = tl.program_id(0), tl.program_id(1)
     first, end = tl.load(Starts + sequence), tl.load(Starts + sequence + 1)
     if first >= end:
@@ -95,11 +98,16 @@ def delta_net(
         key = tl.load(qkv + key_width + key_columns, is_inside, 0.0).to(tl.float32)
         value = tl.load(qkv + 2 * key_width + head * VALUE_SIZE + rows).to(tl.float32)
         time = tl.load(Decay + token * HEADS + head).to(tl.float32) + bias
-        beta = 1 / (1 + tl.exp(-tl.load(Beta + token * HEADS + head).to(tl.float32)))
-        query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY_SIZE)
-        key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)
-        state *= tl.exp(-rate * (tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))))
-        state += (beta * (value - tl.sum(state * key[None, :], 1)))[:, None] * key[None, :]
+        step = tl.maximum(time, 0) + tl.log(1 + tl.exp(-tl.abs(time)))
+        state *= tl.exp(-rate * step)
+        if Beta is None:
+            change = step * value
+        else:
+            beta = 1 / (1 + tl.exp(-tl.load(Beta + token * HEADS + head).to(tl.float32)))
+            query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY_SIZE)
+            key *= tl.rsqrt(tl.sum(key * key, 0) + 1e-6)
+            change = beta * (value - tl.sum(state * key[None, :], 1))
+        state += change[:, None] * key[None, :]
         tl.store(Results + (token * HEADS + head) * VALUE_SIZE + rows, tl.sum(state * query[None, :], 1))
     slot = tl.load(WriteSlots + sequence)
     if slot >= 0:
