@@ -1,18 +1,22 @@
 """Builds the requests of the blocking and asyncio clients."""
 
+import base64
 import itertools
 import json
 import secrets
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from google.protobuf import field_mask_pb2
 
 from warmturn.errors import invalid_field
-from warmturn.types import AnyMessage, Json, Message, PydanticModel, Schema, Settings, Tool, ToolCall, Ttl
+from warmturn.types import AnyMessage, Image, Json, Message, PydanticModel, Schema, Settings, Tool, ToolCall, Ttl
 from warmturn.v1 import generation_pb2
 from warmturn.v1 import model_service_pb2 as model_pb
 from warmturn.v1 import session_service_pb2 as pb
@@ -79,7 +83,7 @@ def text_or_ids(text: Text) -> dict[str, Any]:
     return {"text": text} if isinstance(text, str | bytes) else {"token_ids": text}
 
 
-def _listed(field: str, texts: Iterable[str]) -> Iterable[str]:
+def _listed(field: str, texts: Iterable[Item]) -> Iterable[Item]:
     if isinstance(texts, str):  # protobuf would take it letter by letter
         raise invalid_field(field, "must be a list of strings, not one string")
     return texts
@@ -150,6 +154,30 @@ def _calls(field: str, calls: Iterable[ToolCall]) -> list[generation_pb2.ToolCal
     ]
 
 
+def _part(field: str, part: str | Image) -> generation_pb2.Part:
+    if isinstance(part, str):
+        return build(generation_pb2.Part, f"{field}.", text=part)
+    if not isinstance(part, bytes | bytearray | memoryview | PathLike):
+        raise invalid_field(field, f"must be a text, or an image's bytes or Path, not a {type(part).__name__}")
+    try:
+        return generation_pb2.Part(
+            image=Path(part).expanduser().read_bytes() if isinstance(part, PathLike) else bytes(part)
+        )
+    except OSError as error:
+        raise invalid_field(field, f"is the file {error.filename}, which cannot be read: {error.strerror}") from error
+
+
+def question(prompt: str, images: Sequence[str | Image], messages: Iterable[AnyMessage]) -> dict[str, Any]:
+    """Returns the `prompt` and `messages` of a turn. Images go before the prompt, in its message."""
+    if not images:
+        return {"prompt": prompt, "messages": messages}
+    if list(messages):
+        raise invalid_field("images", "and messages are both set: put the images among a message's parts")
+    given = [images] if isinstance(images, str | bytes | PathLike) else images
+    files = [Path(image) if isinstance(image, str) else image for image in given]
+    return {"messages": [Message("user", parts=[*files, *filter(None, [prompt])])]}
+
+
 def _messages(messages: Iterable[AnyMessage]) -> list[generation_pb2.Message]:
     items = (
         _from_dict(f"messages[{at}]", item) if isinstance(item, Mapping) else item for at, item in enumerate(messages)
@@ -164,6 +192,9 @@ def _messages(messages: Iterable[AnyMessage]) -> list[generation_pb2.Message]:
             tool_call_id=message.tool_call_id,
             reasoning=message.reasoning,
             metadata=message.metadata,
+            parts=[
+                _part(f"{prefix}parts[{at}]", part) for at, part in enumerate(_listed(f"{prefix}parts", message.parts))
+            ],
         )
         for prefix, message in _each("messages", items, Message, "Message(role, text) or a dict")
     ]
@@ -175,17 +206,27 @@ def _from_dict(field: str, given: Json) -> Message:
         raise invalid_field(field, f"has {unknown[0]!r}, and may only have {', '.join(_MESSAGE_KEYS)}")
     content = given.get("content") or ""
     try:
-        if isinstance(content, list | tuple):
-            content = "".join(part["text"] for part in content)
-    except (KeyError, TypeError):
-        raise invalid_field(f"{field}.content", "must be a string, or a list of text parts") from None
+        parts = list(map(_part_from_dict, content)) if isinstance(content, list | tuple) else []
+    except (KeyError, TypeError, ValueError):
+        problem = "must be a string, or a list of text parts and images in data URLs"
+        raise invalid_field(f"{field}.content", problem) from None
+    text = "".join(part for part in parts if isinstance(part, str)) if parts else content
     try:
         functions = [(call["function"], call.get("id", "")) for call in given.get("tool_calls") or ()]
         calls = [ToolCall(function["name"], function.get("arguments", {}), own) for function, own in functions]
     except (KeyError, TypeError, AttributeError):
         raise invalid_field(f"{field}.tool_calls", "must each have a function, with a name and arguments") from None
     role: Any = "system" if given.get("role") == "developer" else given.get("role")
-    return Message(role, content, calls, given.get("tool_call_id") or "", given.get("reasoning_content") or "")
+    message = Message(role, text, calls, given.get("tool_call_id") or "", given.get("reasoning_content") or "")
+    return replace(message, parts=parts) if any(isinstance(part, bytes) for part in parts) else message
+
+
+def _part_from_dict(part: Json) -> str | bytes:
+    if "image_url" not in part:
+        text: str = part["text"] + ""  # which fails for anything else
+        return text
+    _, data = part["image_url"]["url"].split(";base64,", 1)
+    return base64.b64decode(data)
 
 
 # By the name of a request's field.

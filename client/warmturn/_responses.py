@@ -152,7 +152,8 @@ def model_info(model: model_service_pb2.GetModelResponse) -> ModelInfo:
 def message(item: generation_pb2.Message) -> Message:
     role = cast(Role, generation_pb2.Role.Name(item.role).removeprefix("ROLE_").lower())
     calls = tuple(map(_tool_call, item.tool_calls))
-    return Message(role, item.text, calls, item.tool_call_id, item.reasoning, dict(item.metadata))
+    parts = tuple(part.text if part.HasField("text") else part.image for part in item.parts)
+    return Message(role, item.text, calls, item.tool_call_id, item.reasoning, dict(item.metadata), parts)
 
 
 def _parsed(text: str) -> Any:

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shlex
 import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
 from prompt_toolkit import HTML, PromptSession
@@ -20,6 +22,7 @@ from warmturn.types import Settings
 _RECAP_MESSAGES = 4
 _TEXT_SETTINGS = ("stop", "regex", "tool_choice")  # so that 42 stays text
 _COMMANDS = {
+    "/image": "send a picture with your next message: /image PATH",
     "/retry": "answer your last message again",
     "/undo": "take back your last message, and its reply",
     "/clear": "forget the conversation, and keep the system prompt; /clear all drops that too",
@@ -37,6 +40,7 @@ class Chat:
         self._session = session
         self._settings = settings
         self._last_good_settings: Settings | None = None  # until a turn has tried what /set changed
+        self._images: list[bytes] = []  # for the next message
         self._console = Console(markup=False, highlight=False, emoji=False)
 
     def note(self, text: str, style: str = "dim") -> None:
@@ -59,6 +63,9 @@ class Chat:
             except errors.StoreUnavailableError as error:
                 self.note(f"error: {error}", "red")
             except errors.InvalidFieldError as error:
+                if error.metadata.get("field", "").startswith("messages"):  # such as an image
+                    self.note(f"error: {error}", "red")
+                    continue
                 if self._last_good_settings is None:
                     raise  # every later turn would fail in the same way
                 self._settings, self._last_good_settings = self._last_good_settings, None
@@ -75,6 +82,8 @@ class Chat:
                 self.note("Cleared, with the system prompt." if argument else "Cleared.")
             case "/retry" | "/undo", "":
                 self._go_back(is_retry=command == "/retry")
+            case "/image", path if path:
+                self._attach(path)
             case "/system", "":
                 self.note(self._session.info().system_prompt or "There is no system prompt. /system TEXT sets one.")
             case "/system", text:
@@ -91,6 +100,16 @@ class Chat:
                 for name, meaning in _COMMANDS.items():
                     self.note(f"{name:8} {meaning}")
                 self.note("Start a message with // to send one that starts with /.")
+
+    def _attach(self, typed: str) -> None:
+        path = Path(typed).expanduser()
+        with suppress(ValueError, OSError):  # a terminal quotes or escapes the name of a file that is dropped on it
+            path = path if path.exists() else Path(*shlex.split(typed)).expanduser()
+        try:
+            self._images.append(path.read_bytes())
+            self.note(f"{path.name} goes with your next message.")
+        except OSError as error:
+            self.note(f"Cannot read {typed}: {error.strerror}.", "red")
 
     def _set(self, name: str, text: str = "") -> None:
         if (name := name.lower().replace("-", "_")) not in Settings.__annotations__:
@@ -133,10 +152,12 @@ class Chat:
                 self.note("\nThe connection broke, and the reply starts over.")
 
     def _answer(self, prompt: str, keep_message_count: int | None = None, etag: str = "") -> str | None:
-        before = self._session.info().etag
+        before, images = self._session.info().etag, list[bytes]()
+        if prompt:
+            images, self._images = self._images, []
         try:
             with self._session.generate(
-                prompt, keep_message_count=keep_message_count, etag=etag, **self._settings
+                prompt, images=images, keep_message_count=keep_message_count, etag=etag, **self._settings
             ) as turn:
                 try:
                     self._stream(turn)

@@ -1,7 +1,7 @@
 """The blocking client. Generated from aio.py by `make stubs`: do not edit."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -9,11 +9,12 @@ import grpc
 
 from warmturn import _requests, _responses, errors
 from warmturn._link import DEFAULT_ADDRESS, DEFAULT_RETRY_SECONDS, Attempts, Link
-from warmturn._requests import Text, build, new_id, seeded, text_or_ids
+from warmturn._requests import Text, build, new_id, question, seeded, text_or_ids
 from warmturn._turn import Turn
 from warmturn.types import (
     AnyMessage,
     EmbedOptions,
+    Image,
     ImportReport,
     Json,
     Labels,
@@ -289,6 +290,7 @@ class Session:
         self,
         prompt: str = "",
         *,
+        images: Sequence[str | Image] = (),
         messages: Iterable[AnyMessage] = (),
         tools: Iterable[Tool] = (),
         context: str = "",
@@ -303,11 +305,13 @@ class Session:
     ) -> Turn:
         """Starts a turn. Its errors are raised as it is read.
 
-        `context` is for this turn only. `keep_message_count` replaces the later messages. `continue_reply` goes on with
-        the assistant's last message. With `detach`, the turn runs on by itself once its first event has been read.
+        `images` are paths or bytes, and go before the prompt. `context` is for this turn only. `keep_message_count`
+        replaces the later messages. `continue_reply` goes on with the assistant's last message.
+
+        With `detach`, the turn runs on by itself once its first event has been read.
         """
         request_id = request_id or new_id()
-        given = {"prompt": prompt, "messages": messages, "tools": tools, "context": context, "settings": settings}
+        given = {**question(prompt, images, messages), "tools": tools, "context": context, "settings": settings}
         edits = {"keep_message_count": keep_message_count, "continue_reply": continue_reply, "etag": etag}
         request = build(
             pb.GenerateRequest,

@@ -1,5 +1,6 @@
 """The `warmturn sessions` commands."""
 
+import base64
 import json
 import os
 import sys
@@ -150,7 +151,9 @@ def _time(time: datetime | None) -> str:
 
 
 def _json(info: SessionInfo, **more: object) -> str:
-    def plain(value: datetime | timedelta) -> object:
+    def plain(value: datetime | timedelta | bytes) -> object:
+        if isinstance(value, bytes):
+            return {"image": base64.b64encode(value).decode()}
         return value.isoformat() if isinstance(value, datetime) else value.total_seconds()
 
     return json.dumps(asdict(info) | more, ensure_ascii=False, default=plain) + "\n"

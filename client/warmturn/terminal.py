@@ -60,7 +60,8 @@ def interruptible(tokens: Iterable[Token]) -> Iterator[Token]:
 def transcribe(message: Message) -> str:
     calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.tool_calls]
     reasoning = [f"(thinking: {message.reasoning.strip()})"] if message.reasoning else []
-    return f"{message.role}> " + "\n".join(filter(None, [*reasoning, message.text, *calls]))
+    text = "".join(part if isinstance(part, str) else "[image] " for part in message.parts)
+    return f"{message.role}> " + "\n".join(filter(None, [*reasoning, text or message.text, *calls]))
 
 
 def summary(finish: Finish) -> str:

@@ -100,16 +100,20 @@ class ToolCall:
         return Message("tool", text, tool_call_id=self.id)
 
 
+Image = bytes | PathLike[str]  # a PNG, JPEG, WebP or GIF file, or the path of one on this machine
+
+
 @dataclass(frozen=True)
 class Message:
     """One message of a conversation."""
 
     role: Role
-    text: str
+    text: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     reasoning: str = ""
     metadata: Labels = field(default_factory=dict, hash=False)  # your own notes, which the model never sees
+    parts: Sequence[str | Image] = ()  # texts and images in order, instead of `text`
 
 
 AnyMessage = Message | Json  # or {"role": ..., "content": ...}, as in OpenAI's API
@@ -338,6 +342,7 @@ class ModelInfo:
     kind: str = ""  # "generation", "embedding" or "reranking"
     dimensions: int = 0  # of its vectors
     base_model: str = ""  # of an adapter
+    takes_images: bool = False
 
 
 @dataclass(frozen=True)

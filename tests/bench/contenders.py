@@ -58,7 +58,7 @@ class LlamaServer:
     def complete(self, token_ids, num_tokens):
         start = time.perf_counter()
         events = [
-            (time.perf_counter() - start, e) for e in self._post("/completion", prompt=token_ids, n_predict=num_tokens)
+            (time.perf_counter() - start, e) for e in self.post("/completion", prompt=token_ids, n_predict=num_tokens)
         ]
         timings = events[-1][1]["timings"]
         return Streamed(events[0][0], events[-1][0], timings["predicted_n"], timings["cache_n"])
@@ -67,7 +67,7 @@ class LlamaServer:
         history, counts = [{"role": "system", "content": system_prompt}], []
         for message in messages:
             history.append({"role": "user", "content": message})
-            events = list(self._post("/v1/chat/completions", messages=history, max_tokens=num_tokens))
+            events = list(self.post("/v1/chat/completions", messages=history, max_tokens=num_tokens))
             text = "".join(choice["delta"].get("content") or "" for event in events for choice in event["choices"])
             history.append({"role": "assistant", "content": text})
             counts.append(events[-1]["timings"]["predicted_n"])
@@ -78,7 +78,7 @@ class LlamaServer:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
 
-    def _post(self, path, **request):
+    def post(self, path, **request):
         request |= {"temperature": 0, "ignore_eos": True, "stream": True, "cache_prompt": True}
         with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=900)) as connection:
             connection.request("POST", path, json.dumps(request), {"Content-Type": "application/json"})

@@ -23,6 +23,7 @@ from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.kv_cache.tiers.host import HostTier
 from warmturn_server.kv_cache.tiers.stack import Tiers
 from warmturn_server.runtime.cuda.runner import GpuOptions
+from warmturn_server.runtime.prompt import ImageSpan
 
 
 class Caller:
@@ -78,7 +79,7 @@ def test_a_wholly_cached_prompt_feeds_its_last_token_again(new_engine):
 def test_a_cache_serves_only_its_own_adapter_and_images(new_engine, route):
     def num_cached(**difference):
         engine = new_engine(blocks=32, tiers=Tiers(HostTier(1 << 30)))
-        first = CacheQuery("a", "", adapter="x", images=((40, "cat"), (150, "dog")))
+        first = CacheQuery("a", "", adapter="x", images=(ImageSpan(40, 4, 2, "cat"), ImageSpan(150, 4, 2, "dog")))
         second = replace(first, key="a" if route in ("own", "saved") else "b", **difference)
         evicting = [Request(prompt(1, 512), CacheQuery("other"))] * route.startswith("saved")
         for request in [Request(prompt(0, 192), first), *evicting, Request(prompt(0, 192), second)]:
@@ -87,8 +88,16 @@ def test_a_cache_serves_only_its_own_adapter_and_images(new_engine, route):
                 pass
         return request.cache_hit.num_tokens
 
-    assert (num_cached(), num_cached(adapter="y"), num_cached(images=((40, "cow"),)) <= 40) == (192, 0, True)
-    assert num_cached(images=((40, "cat"), (150, "cow"))) == num_cached(images=((40, "cat"),)) == 150
+    assert (num_cached(), num_cached(adapter="y"), num_cached(images=(ImageSpan(40, 4, 2, "cow"),)) <= 40) == (
+        192,
+        0,
+        True,
+    )
+    assert (
+        num_cached(images=(ImageSpan(40, 4, 2, "cat"), ImageSpan(150, 4, 2, "cow")))
+        == num_cached(images=(ImageSpan(40, 4, 2, "cat"),))
+        == 150
+    )
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(new_engine):

@@ -156,7 +156,7 @@ def test_a_folder_as_transformers_saves_it(families, tmp_path, family):
         ("mistral3", "ministral3", {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."}),
     ],
 )
-def test_a_model_with_vision_loads_as_text(families, tmp_path, caplog, wrapper, family, prefixes):
+def test_a_model_whose_vision_cannot_be_used_loads_as_text(families, tmp_path, caplog, wrapper, family, prefixes):
     def wrapped(name):
         return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
 
@@ -164,6 +164,7 @@ def test_a_model_with_vision_loads_as_text(families, tmp_path, caplog, wrapper, 
     vision = {"model.visual.patch_embed.weight": np.ones((3, 3), np.float32)}
     rewrite_weights(folder, lambda weights: {wrapped(name): value for name, value in weights.items()} | vision)
     config = {"model_type": wrapper, "architectures": ["SomeForConditionalGeneration"], "text_config": FAMILIES[family]}
+    config["vision_config"] = {}
     (folder / "config.json").write_text(json.dumps(config))
     with caplog.at_level("INFO"):
         model = open_source(ModelChoice(str(folder)), tmp_path).prepare(Target(Device.CPU, Precision.FP32), tmp_path)

@@ -33,7 +33,7 @@ from tests.support.server import run_server_command
 from warmturn_server.errors import StartupError
 from warmturn_server.models import hub
 from warmturn_server.models.config import Config
-from warmturn_server.models.formats.gguf import blocks, header
+from warmturn_server.models.formats.gguf import blocks, header, projector
 from warmturn_server.models.formats.gguf.checkpoint import read_gguf
 from warmturn_server.models.formats.gguf.text_files import text_files
 from warmturn_server.models.sources import ModelChoice, open_source
@@ -473,3 +473,16 @@ def test_every_packing_stays_on_the_device(converted, stand_in, data_dir, tmp_pa
         assert list(report["placement"]) == ["CUDAExecutionProvider"]
         assert "MatMulNBits" in report["placement"]["CUDAExecutionProvider"]
         assert report["decode"]["to_host"] == 2 * 288 * 4
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "expected"),
+    [
+        ("A-4B-Q4_K_M.gguf", ["mmproj-A-4B-Q8_0.gguf", "mmproj-A-4B-f16.gguf"], "mmproj-A-4B-f16.gguf"),
+        ("Q4/A-UD-Q4_K_XL-00001-of-00002.gguf", ["A-Q8_0.gguf", "mmproj-F16.gguf"], "mmproj-F16.gguf"),
+        ("A-Q4_0.gguf", ["B-Q4_0.gguf", "mmproj-model-f16.gguf"], None),
+        ("A-Q4_0.gguf", ["mmproj-B-f16.gguf", "other/mmproj-A-f16.gguf"], None),
+    ],
+)
+def test_a_projector_is_used_only_if_it_can_be_no_other_models(model, others, expected):
+    assert projector.choose(model, [model, *others]) == expected

@@ -11,12 +11,14 @@ import openai
 import psycopg
 import pytest
 import valkey
+from PIL.PngImagePlugin import PngInfo
 
 import warmturn
 from tests.support.models import letters_only
 from tests.support.openai_api import LETTERS, connect
 from tests.support.programs import eventually
 from tests.support.server import HTTP
+from tests.support.vision import file_of, picture, write_seeing
 from warmturn import Message
 from warmturn_server.kv_cache.tiers.manifest import Manifest
 
@@ -72,6 +74,7 @@ class Replicas:
 
     def __init__(self, serve, store_url, folder, dice):
         self._serve, self._store_url, self.dice = serve, store_url, dice
+        self._model = write_seeing(folder / "model", "idefics3", do_image_splitting=False)
         self._disks, self._shared = [folder / "kv0", folder / "kv1"], folder / "shared"
         self._servers, self._apis = [None, None], [None, None]
         self.kept, self.gone, self.seen = set(), set(), {}
@@ -165,7 +168,7 @@ class Replicas:
             assert "Traceback" not in dead.log
         tiers = "--kv-memory", "250KiB", "--kv-host-memory", "150KiB", "--kv-dir", self._disks[place]
         shared = "--store", self._store_url, "--kv-shared", f"file://{self._shared}", "--lease", "3s"
-        self._servers[place] = server = self._serve(*HTTP, "--precision", "fp32", *tiers, *shared)
+        self._servers[place] = server = self._serve(*HTTP, "--precision", "fp32", *tiers, *shared, model=self._model)
         self._apis[place] = connect(server.base_url)
 
     @staticmethod
@@ -285,6 +288,24 @@ def calls_that_store_nothing(replicas):
     replicas.respond(replicas.secret(replicas.kept), store=False, conversation=name, instructions=text())
 
 
+def images(replicas):
+    """An image goes with the last message that has it. Its secret is in its file."""
+
+    def ask(name):
+        (notes := PngInfo()).add_text("Comment", secret := replicas.secret(replicas.kept))
+        file = file_of(picture(size=(8, 8)), pnginfo=notes)
+        replicas.client.session(name).generate("?", images=[file], **replicas.settings()).result()
+        return [secret]
+
+    first = ask(name := replicas.session())
+    yield
+    fork, second = replicas.client.session(name).fork().id, ask(name)
+    yield
+    replicas.remove(second, lambda: replicas.client.session(name).rewind(2))
+    yield
+    replicas.remove(first, lambda: replicas.client.session(fork).rewind(2))
+
+
 def dropped_turn(replicas):
     name = replicas.session()
     yield
@@ -296,7 +317,7 @@ def dropped_turn(replicas):
 
 ROUTES = [
     *(delete, delete_by_label, clear, rewind, edit, new_system_prompt, deleted_item, deleted_responses),
-    *(deleted_response_of_a_conversation, context, expiry, calls_that_store_nothing, dropped_turn),
+    *(deleted_response_of_a_conversation, context, expiry, calls_that_store_nothing, dropped_turn, images),
 ]
 
 

@@ -52,6 +52,7 @@ _QWEN_3_5 = _SHARED | {
     "linear_value_head_dim": 32,
     "max_position_embeddings": 4096,
 }
+_LEARNED_BUFFERS = "layer_scalar", "_bias", "std_scale", "put_min", "put_max"
 FAMILIES = {
     "llama": CONFIG,
     "mistral": {**_SHARED, "model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 21},
@@ -105,7 +106,7 @@ FAMILIES = {
         "text_config": {
             **{key: value for key, value in _GEMMA.items() if key != "eos_token_id"},
             "num_hidden_layers": 3,
-            "qk_scale_factor": 1.3,
+            "qk_scale_factor": 0.6,
             "output_multiplier": 0.8,
         },
         "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
@@ -313,7 +314,7 @@ def tensors_of(folder):
     import transformers
 
     model = auto_class(folder).from_config(transformers.AutoConfig.from_pretrained(folder))
-    buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "_bias", "std_scale"))]
+    buffers = [item for item in model.named_buffers() if item[0].endswith(_LEARNED_BUFFERS)]
     return [
         # Some norms store their gain less one.
         [name, list(tensor.shape), 0 if tensor.ndim == 1 and "norm" in name and not tensor.any() else 1]
@@ -326,7 +327,7 @@ def write_weights(folder, config, tensors):
     for name, shape, gain in tensors:
         is_bias = name.endswith(("bias", "A_log"))
         mean, spread = (0, 0.3) if is_bias else (0, shape[-1] ** -0.5) if len(shape) > 1 else (gain, 0.1)
-        weights[name] = _like_trained(name, config, random.normal(mean, spread, shape)).astype(np.float32)
+        weights[name] = np.asarray(_like_trained(name, config, random.normal(mean, spread, shape)), np.float32)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
@@ -338,11 +339,15 @@ def _like_trained(name, config, values):
     """With these as drawn, a model is chaotic: rounding alone would move its logits as far as a wrong graph does."""
     if is_router(name):  # so that the last expert chosen weighs little, and rounding may swap it
         return 4 * values
+    if name.endswith("put_min"):  # Gemma 4's vision encoder clips its linears
+        return -values
     if name.endswith("router.scale"):  # it is divided by the root of its length
         return values * len(values) ** 0.5 / 2
     if name.endswith(("experts.down_proj", "post_feedforward_layernorm_2.weight")):  # sharp routers magnify errors
         return values / 3
-    if name.endswith("down_proj.weight") and config["model_type"] == "nemotron_h":  # a square doubles errors
+    if (
+        name.endswith(("down_proj.weight", "out_proj.weight")) and config["model_type"] == "nemotron_h"
+    ):  # a square doubles errors
         return values / 3
     if name.endswith("A_log"):  # a memory of many tokens
         return values - 4

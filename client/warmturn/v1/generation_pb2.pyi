@@ -225,6 +225,7 @@ class Message(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     REASONING_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     role: Global___Role.ValueType
     """Required."""
@@ -237,6 +238,12 @@ class Message(google.protobuf.message.Message):
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """`ROLE_ASSISTANT` only: the calls that the model made after `text`."""
+
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Part]:
+        """Texts and images in order, instead of `text`. Only `ROLE_USER` and `ROLE_TOOL` may have images. The server sets it
+        for a message with images, and `text` to its texts joined, and takes a message back in that form too.
+        """
 
     @property
     def metadata(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -252,11 +259,36 @@ class Message(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
         reasoning: builtins.str = ...,
+        parts: collections.abc.Iterable[Global___Part] | None = ...,
         metadata: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "reasoning", b"reasoning", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "text", b"text", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 Global___Message: typing_extensions.TypeAlias = Message
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """A piece of a message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """As `Message.text`."""
+    image: builtins.bytes
+    """The bytes of a PNG, JPEG, WebP or GIF file, of up to 20 MiB and 2^26 pixels. A request may have 500."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "image", b"image", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "image", b"image", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["text", "image"] | None: ...
+
+Global___Part: typing_extensions.TypeAlias = Part
 
 @typing.final
 class Tool(google.protobuf.message.Message):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from warmturn.v1 import generation_pb2 as warmturn_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmturn/v1/model_service.proto\x12\x0bwarmturn.v1\x1a\x1cwarmturn/v1/generation.proto\" \n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"C\n\x12ListModelsResponse\x12-\n\x06models\x18\x01 \x03(\x0b\x32\x1d.warmturn.v1.GetModelResponse\"\xbe\x02\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x1a\n\x12kv_capacity_tokens\x18\x08 \x01(\x03\x12\x12\n\nvocab_size\x18\t \x01(\x05\x12/\n\x10\x64\x65\x66\x61ult_settings\x18\n \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x10\n\x08revision\x18\x0b \x01(\t\x12\x0c\n\x04kind\x18\x0c \x01(\t\x12\x12\n\ndimensions\x18\r \x01(\x05\x12\x12\n\nbase_model\x18\x0e \x01(\t\"\x8f\x01\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\xf3\x01\n\x0c\x43hatResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x12\x35\n\x0ftool_call_delta\x18\x05 \x01(\x0b\x32\x1a.warmturn.v1.ToolCallDeltaH\x00\x42\x07\n\x05\x65vent\"\x93\x01\n\x0f\x43hatOnceRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\x9f\x01\n\x10\x43hatOnceResponse\x12%\n\x07message\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Message\x12#\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.Finish\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.warmturn.v1.TokenLogprobs\"j\n\x0f\x43ompleteRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\xcb\x01\n\x10\x43ompleteResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x12\x35\n\x0ftool_call_delta\x18\x05 \x01(\x0b\x32\x1a.warmturn.v1.ToolCallDeltaH\x00\x42\x07\n\x05\x65vent\"\x82\x01\n\x0cScoreRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x16\n\x0einclude_logits\x18\x03 \x01(\x08\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\t\x12\x19\n\x11\x63ontext_token_ids\x18\x05 \x03(\x05\x12\r\n\x05model\x18\x06 \x01(\t\"\x98\x01\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x17\n\nperplexity\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06greedy\x18\x05 \x03(\x08\x12\x1a\n\x12\x63\x61\x63hed_token_count\x18\x06 \x01(\x05\x42\r\n\x0b_perplexity\"\xc8\x01\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x07pooling\x18\x03 \x01(\x0e\x32\x14.warmturn.v1.Pooling\x12\x11\n\tnormalize\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x17\n\ndimensions\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bprompt_name\x18\x07 \x01(\t\x12\x10\n\x08truncate\x18\x08 \x01(\x08\x42\r\n\x0b_dimensions\"\x18\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\"Y\n\rEmbedResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12$\n\x07vectors\x18\x02 \x03(\x0b\x32\x13.warmturn.v1.Vector\x12\x13\n\x0btoken_count\x18\x03 \x01(\x05\"a\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\r\n\x05top_n\x18\x04 \x01(\x05\x12\x10\n\x08truncate\x18\x05 \x01(\x08\"Q\n\x0eRerankResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.warmturn.v1.RerankResult\x12\x13\n\x0btoken_count\x18\x02 \x01(\x05\"6\n\x0cRerankResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x17\n\x0frelevance_score\x18\x02 \x01(\x02\"\xca\x01\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1c\n\x14parse_control_tokens\x18\x02 \x01(\x08\x12\x18\n\x10omit_start_token\x18\x03 \x01(\x08\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12\r\n\x05model\x18\x07 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"U\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1e\n\x16include_special_tokens\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*]\n\x07Pooling\x12\x17\n\x13POOLING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPOOLING_MEAN\x10\x01\x12\x10\n\x0cPOOLING_LAST\x10\x02\x12\x15\n\x11POOLING_PER_TOKEN\x10\x03\x32\xec\x05\n\x0cModelService\x12L\n\x08GetModel\x12\x1c.warmturn.v1.GetModelRequest\x1a\x1d.warmturn.v1.GetModelResponse\"\x03\x90\x02\x01\x12R\n\nListModels\x12\x1e.warmturn.v1.ListModelsRequest\x1a\x1f.warmturn.v1.ListModelsResponse\"\x03\x90\x02\x01\x12=\n\x04\x43hat\x12\x18.warmturn.v1.ChatRequest\x1a\x19.warmturn.v1.ChatResponse0\x01\x12G\n\x08\x43hatOnce\x12\x1c.warmturn.v1.ChatOnceRequest\x1a\x1d.warmturn.v1.ChatOnceResponse\x12I\n\x08\x43omplete\x12\x1c.warmturn.v1.CompleteRequest\x1a\x1d.warmturn.v1.CompleteResponse0\x01\x12@\n\x05Score\x12\x19.warmturn.v1.ScoreRequest\x1a\x1a.warmturn.v1.ScoreResponse0\x01\x12@\n\x05\x45mbed\x12\x19.warmturn.v1.EmbedRequest\x1a\x1a.warmturn.v1.EmbedResponse0\x01\x12\x41\n\x06Rerank\x12\x1a.warmturn.v1.RerankRequest\x1a\x1b.warmturn.v1.RerankResponse\x12L\n\x08Tokenize\x12\x1c.warmturn.v1.TokenizeRequest\x1a\x1d.warmturn.v1.TokenizeResponse\"\x03\x90\x02\x01\x12R\n\nDetokenize\x12\x1e.warmturn.v1.DetokenizeRequest\x1a\x1f.warmturn.v1.DetokenizeResponse\"\x03\x90\x02\x01\x42K\n\x0bwarmturn.v1B\x16ModelServiceOuterClassZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fwarmturn/v1/model_service.proto\x12\x0bwarmturn.v1\x1a\x1cwarmturn/v1/generation.proto\" \n\x0fGetModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"C\n\x12ListModelsResponse\x12-\n\x06models\x18\x01 \x03(\x0b\x32\x1d.warmturn.v1.GetModelResponse\"\xd4\x02\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x11\n\tkv_layout\x18\x05 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x10\n\x08kv_dtype\x18\x07 \x01(\t\x12\x1a\n\x12kv_capacity_tokens\x18\x08 \x01(\x03\x12\x12\n\nvocab_size\x18\t \x01(\x05\x12/\n\x10\x64\x65\x66\x61ult_settings\x18\n \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\x10\n\x08revision\x18\x0b \x01(\t\x12\x0c\n\x04kind\x18\x0c \x01(\t\x12\x12\n\ndimensions\x18\r \x01(\x05\x12\x12\n\nbase_model\x18\x0e \x01(\t\x12\x14\n\x0ctakes_images\x18\x0f \x01(\x08\"\x8f\x01\n\x0b\x43hatRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\xf3\x01\n\x0c\x43hatResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12*\n\ttool_call\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.ToolCallH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x12\x35\n\x0ftool_call_delta\x18\x05 \x01(\x0b\x32\x1a.warmturn.v1.ToolCallDeltaH\x00\x42\x07\n\x05\x65vent\"\x93\x01\n\x0f\x43hatOnceRequest\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x02 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\x9f\x01\n\x10\x43hatOnceResponse\x12%\n\x07message\x18\x01 \x01(\x0b\x32\x14.warmturn.v1.Message\x12#\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.Finish\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12,\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1a.warmturn.v1.TokenLogprobs\"j\n\x0f\x43ompleteRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\'\n\x08settings\x18\x03 \x01(\x0b\x32\x15.warmturn.v1.Settings\x12\r\n\x05model\x18\x04 \x01(\t\"\xcb\x01\n\x10\x43ompleteResponse\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x12.warmturn.v1.TokenH\x00\x12%\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x13.warmturn.v1.FinishH\x00\x12+\n\treasoning\x18\x04 \x01(\x0b\x32\x16.warmturn.v1.ReasoningH\x00\x12\x35\n\x0ftool_call_delta\x18\x05 \x01(\x0b\x32\x1a.warmturn.v1.ToolCallDeltaH\x00\x42\x07\n\x05\x65vent\"\x82\x01\n\x0cScoreRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x16\n\x0einclude_logits\x18\x03 \x01(\x08\x12\x0f\n\x07\x63ontext\x18\x04 \x01(\t\x12\x19\n\x11\x63ontext_token_ids\x18\x05 \x03(\x05\x12\r\n\x05model\x18\x06 \x01(\t\"\x98\x01\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x17\n\nperplexity\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06greedy\x18\x05 \x03(\x08\x12\x1a\n\x12\x63\x61\x63hed_token_count\x18\x06 \x01(\x05\x42\r\n\x0b_perplexity\"\xc8\x01\n\x0c\x45mbedRequest\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x07pooling\x18\x03 \x01(\x0e\x32\x14.warmturn.v1.Pooling\x12\x11\n\tnormalize\x18\x04 \x01(\x08\x12\r\n\x05model\x18\x05 \x01(\t\x12\x17\n\ndimensions\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x0bprompt_name\x18\x07 \x01(\t\x12\x10\n\x08truncate\x18\x08 \x01(\x08\x42\r\n\x0b_dimensions\"\x18\n\x06Vector\x12\x0e\n\x06values\x18\x01 \x03(\x02\"Y\n\rEmbedResponse\x12\r\n\x05index\x18\x01 \x01(\x05\x12$\n\x07vectors\x18\x02 \x03(\x0b\x32\x13.warmturn.v1.Vector\x12\x13\n\x0btoken_count\x18\x03 \x01(\x05\"a\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12\r\n\x05top_n\x18\x04 \x01(\x05\x12\x10\n\x08truncate\x18\x05 \x01(\x08\"Q\n\x0eRerankResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.warmturn.v1.RerankResult\x12\x13\n\x0btoken_count\x18\x02 \x01(\x05\"6\n\x0cRerankResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x17\n\x0frelevance_score\x18\x02 \x01(\x02\"\xca\x01\n\x0fTokenizeRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1c\n\x14parse_control_tokens\x18\x02 \x01(\x08\x12\x18\n\x10omit_start_token\x18\x03 \x01(\x08\x12&\n\x08messages\x18\x04 \x03(\x0b\x32\x14.warmturn.v1.Message\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.warmturn.v1.Tool\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12\r\n\x05model\x18\x07 \x01(\t\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"U\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1e\n\x16include_special_tokens\x18\x02 \x01(\x08\x12\r\n\x05model\x18\x03 \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*]\n\x07Pooling\x12\x17\n\x13POOLING_UNSPECIFIED\x10\x00\x12\x10\n\x0cPOOLING_MEAN\x10\x01\x12\x10\n\x0cPOOLING_LAST\x10\x02\x12\x15\n\x11POOLING_PER_TOKEN\x10\x03\x32\xec\x05\n\x0cModelService\x12L\n\x08GetModel\x12\x1c.warmturn.v1.GetModelRequest\x1a\x1d.warmturn.v1.GetModelResponse\"\x03\x90\x02\x01\x12R\n\nListModels\x12\x1e.warmturn.v1.ListModelsRequest\x1a\x1f.warmturn.v1.ListModelsResponse\"\x03\x90\x02\x01\x12=\n\x04\x43hat\x12\x18.warmturn.v1.ChatRequest\x1a\x19.warmturn.v1.ChatResponse0\x01\x12G\n\x08\x43hatOnce\x12\x1c.warmturn.v1.ChatOnceRequest\x1a\x1d.warmturn.v1.ChatOnceResponse\x12I\n\x08\x43omplete\x12\x1c.warmturn.v1.CompleteRequest\x1a\x1d.warmturn.v1.CompleteResponse0\x01\x12@\n\x05Score\x12\x19.warmturn.v1.ScoreRequest\x1a\x1a.warmturn.v1.ScoreResponse0\x01\x12@\n\x05\x45mbed\x12\x19.warmturn.v1.EmbedRequest\x1a\x1a.warmturn.v1.EmbedResponse0\x01\x12\x41\n\x06Rerank\x12\x1a.warmturn.v1.RerankRequest\x1a\x1b.warmturn.v1.RerankResponse\x12L\n\x08Tokenize\x12\x1c.warmturn.v1.TokenizeRequest\x1a\x1d.warmturn.v1.TokenizeResponse\"\x03\x90\x02\x01\x12R\n\nDetokenize\x12\x1e.warmturn.v1.DetokenizeRequest\x1a\x1f.warmturn.v1.DetokenizeResponse\"\x03\x90\x02\x01\x42K\n\x0bwarmturn.v1B\x16ModelServiceOuterClassZ\x16warmturn/v1;warmturnv1\xaa\x02\x0bWarmturn.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,8 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSERVICE'].methods_by_name['Tokenize']._serialized_options = b'\220\002\001'
   _globals['_MODELSERVICE'].methods_by_name['Detokenize']._loaded_options = None
   _globals['_MODELSERVICE'].methods_by_name['Detokenize']._serialized_options = b'\220\002\001'
-  _globals['_POOLING']._serialized_start=2754
-  _globals['_POOLING']._serialized_end=2847
+  _globals['_POOLING']._serialized_start=2776
+  _globals['_POOLING']._serialized_end=2869
   _globals['_GETMODELREQUEST']._serialized_start=78
   _globals['_GETMODELREQUEST']._serialized_end=110
   _globals['_LISTMODELSREQUEST']._serialized_start=112
@@ -50,43 +50,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTMODELSRESPONSE']._serialized_start=133
   _globals['_LISTMODELSRESPONSE']._serialized_end=200
   _globals['_GETMODELRESPONSE']._serialized_start=203
-  _globals['_GETMODELRESPONSE']._serialized_end=521
-  _globals['_CHATREQUEST']._serialized_start=524
-  _globals['_CHATREQUEST']._serialized_end=667
-  _globals['_CHATRESPONSE']._serialized_start=670
-  _globals['_CHATRESPONSE']._serialized_end=913
-  _globals['_CHATONCEREQUEST']._serialized_start=916
-  _globals['_CHATONCEREQUEST']._serialized_end=1063
-  _globals['_CHATONCERESPONSE']._serialized_start=1066
-  _globals['_CHATONCERESPONSE']._serialized_end=1225
-  _globals['_COMPLETEREQUEST']._serialized_start=1227
-  _globals['_COMPLETEREQUEST']._serialized_end=1333
-  _globals['_COMPLETERESPONSE']._serialized_start=1336
-  _globals['_COMPLETERESPONSE']._serialized_end=1539
-  _globals['_SCOREREQUEST']._serialized_start=1542
-  _globals['_SCOREREQUEST']._serialized_end=1672
-  _globals['_SCORERESPONSE']._serialized_start=1675
-  _globals['_SCORERESPONSE']._serialized_end=1827
-  _globals['_EMBEDREQUEST']._serialized_start=1830
-  _globals['_EMBEDREQUEST']._serialized_end=2030
-  _globals['_VECTOR']._serialized_start=2032
-  _globals['_VECTOR']._serialized_end=2056
-  _globals['_EMBEDRESPONSE']._serialized_start=2058
-  _globals['_EMBEDRESPONSE']._serialized_end=2147
-  _globals['_RERANKREQUEST']._serialized_start=2149
-  _globals['_RERANKREQUEST']._serialized_end=2246
-  _globals['_RERANKRESPONSE']._serialized_start=2248
-  _globals['_RERANKRESPONSE']._serialized_end=2329
-  _globals['_RERANKRESULT']._serialized_start=2331
-  _globals['_RERANKRESULT']._serialized_end=2385
-  _globals['_TOKENIZEREQUEST']._serialized_start=2388
-  _globals['_TOKENIZEREQUEST']._serialized_end=2590
-  _globals['_TOKENIZERESPONSE']._serialized_start=2592
-  _globals['_TOKENIZERESPONSE']._serialized_end=2629
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2631
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2716
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2718
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2752
-  _globals['_MODELSERVICE']._serialized_start=2850
-  _globals['_MODELSERVICE']._serialized_end=3598
+  _globals['_GETMODELRESPONSE']._serialized_end=543
+  _globals['_CHATREQUEST']._serialized_start=546
+  _globals['_CHATREQUEST']._serialized_end=689
+  _globals['_CHATRESPONSE']._serialized_start=692
+  _globals['_CHATRESPONSE']._serialized_end=935
+  _globals['_CHATONCEREQUEST']._serialized_start=938
+  _globals['_CHATONCEREQUEST']._serialized_end=1085
+  _globals['_CHATONCERESPONSE']._serialized_start=1088
+  _globals['_CHATONCERESPONSE']._serialized_end=1247
+  _globals['_COMPLETEREQUEST']._serialized_start=1249
+  _globals['_COMPLETEREQUEST']._serialized_end=1355
+  _globals['_COMPLETERESPONSE']._serialized_start=1358
+  _globals['_COMPLETERESPONSE']._serialized_end=1561
+  _globals['_SCOREREQUEST']._serialized_start=1564
+  _globals['_SCOREREQUEST']._serialized_end=1694
+  _globals['_SCORERESPONSE']._serialized_start=1697
+  _globals['_SCORERESPONSE']._serialized_end=1849
+  _globals['_EMBEDREQUEST']._serialized_start=1852
+  _globals['_EMBEDREQUEST']._serialized_end=2052
+  _globals['_VECTOR']._serialized_start=2054
+  _globals['_VECTOR']._serialized_end=2078
+  _globals['_EMBEDRESPONSE']._serialized_start=2080
+  _globals['_EMBEDRESPONSE']._serialized_end=2169
+  _globals['_RERANKREQUEST']._serialized_start=2171
+  _globals['_RERANKREQUEST']._serialized_end=2268
+  _globals['_RERANKRESPONSE']._serialized_start=2270
+  _globals['_RERANKRESPONSE']._serialized_end=2351
+  _globals['_RERANKRESULT']._serialized_start=2353
+  _globals['_RERANKRESULT']._serialized_end=2407
+  _globals['_TOKENIZEREQUEST']._serialized_start=2410
+  _globals['_TOKENIZEREQUEST']._serialized_end=2612
+  _globals['_TOKENIZERESPONSE']._serialized_start=2614
+  _globals['_TOKENIZERESPONSE']._serialized_end=2651
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2653
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2738
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2740
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2774
+  _globals['_MODELSERVICE']._serialized_start=2872
+  _globals['_MODELSERVICE']._serialized_end=3620
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,7 @@ class GetModelResponse(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     DIMENSIONS_FIELD_NUMBER: builtins.int
     BASE_MODEL_FIELD_NUMBER: builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """As `--model NAME=SOURCE` gave it. Otherwise the Hub id, or the name of the model's folder. A compiled folder
     keeps its checkpoint's name.
@@ -146,6 +147,8 @@ class GetModelResponse(google.protobuf.message.Message):
     """The length of its vectors, or 0 if it gives none."""
     base_model: builtins.str
     """For an adapter, the name of its base model, whose figures these are."""
+    takes_images: builtins.bool
+    """Whether messages may have images."""
     @property
     def default_settings(self) -> warmturn.v1.generation_pb2.Settings:
         """What applies where neither session nor turn sets a value, from the model's generation_config.json."""
@@ -167,9 +170,10 @@ class GetModelResponse(google.protobuf.message.Message):
         kind: builtins.str = ...,
         dimensions: builtins.int = ...,
         base_model: builtins.str = ...,
+        takes_images: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_settings", b"default_settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["base_model", b"base_model", "context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "dimensions", b"dimensions", "fingerprint", b"fingerprint", "kind", b"kind", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "revision", b"revision", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["base_model", b"base_model", "context_length", b"context_length", "default_settings", b"default_settings", "device", b"device", "dimensions", b"dimensions", "fingerprint", b"fingerprint", "kind", b"kind", "kv_capacity_tokens", b"kv_capacity_tokens", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "name", b"name", "precision", b"precision", "revision", b"revision", "takes_images", b"takes_images", "vocab_size", b"vocab_size"]) -> None: ...
 
 Global___GetModelResponse: typing_extensions.TypeAlias = GetModelResponse
 

@@ -176,7 +176,7 @@ class RunningTurn(google.protobuf.message.Message):
     """As in `GenerateRequest`."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[warmturn.v1.generation_pb2.Message]:
-        """Its new messages."""
+        """Its new messages, without their images' bytes."""
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ from warmturn_server.frontend.http.origins import BrowserPolicy
 from warmturn_server.frontend.operations import Operations
 from warmturn_server.frontend.tenant_limiter import TenantLimiter
 from warmturn_server.frontend.tls import watch_certificate
-from warmturn_server.generation.limits import Limits
+from warmturn_server.generation.limits import ROOM_FOR_IMAGES, Limits
 from warmturn_server.generation.model_defaults import read_overrides
 from warmturn_server.models.compiled_model import FloatType, Layout
 from warmturn_server.models.compiler import output
@@ -240,8 +240,11 @@ def serve(
     max_queue: Annotated[int, option("max-queue", "Requests that may wait.", min=0)] = BatchLimits.max_queue,
     max_sessions: Annotated[int, option("max-sessions", "Sessions in the store.", min=1)] = Limits.max_sessions,
     max_message_size: Annotated[
-        int, size_option("max-message-size", "The largest request. Default: 4MiB.", parse_message_size)
-    ] = Limits.max_message_size,
+        int | None,
+        size_option(
+            "max-message-size", "The largest request. Default: 4MiB, or 32MiB with images.", parse_message_size
+        ),
+    ] = None,
     max_stop_strings: Annotated[
         int, option("max-stop-strings", "Stop strings in one request.", min=0)
     ] = Limits.max_stop_strings,
@@ -280,7 +283,8 @@ def serve(
         log.warning("without --tls-cert, API keys and prompts cross the network unencrypted")
     data_dir = data_dir_or_default(data_dir)
     limits = Limits(
-        max_message_size=max_message_size,
+        max_message_size=max_message_size or Limits.max_message_size,
+        room_for_images=0 if max_message_size else ROOM_FOR_IMAGES,
         max_sessions=max_sessions,
         max_stop_strings=max_stop_strings,
         max_stop_length=max_stop_length,

@@ -82,7 +82,7 @@ class Engine:
         self.stats = EngineStats()
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers, self.call)
-        self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats)
+        self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats, runner.sees_whole_images)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self.caches.note_saved, self._wake)
         self._parts = EngineParts(runner, self.caches, self.stats, num_token_ids, self._wake)
 
@@ -268,6 +268,8 @@ class Engine:
     def _proceed(self, request: Request | None) -> None:
         if request and (cache := self.scheduler.running.get(request)):
             try:
+                if request.images:
+                    request.images.collect()
                 request.proceed(self._parts, cache)
                 if request.is_done and not cache.num_in_flight:
                     self._end(request)
@@ -301,6 +303,8 @@ class Engine:
     def _accept(self, request: Request, on_end: OnEnd) -> None:
         self._on_end[request] = on_end
         self.caches.release(request.cache_query.key)
+        if request.images:
+            request.images.wake = partial(self._wake, request)
         try:
             check_fits(len(request.token_ids), self.capacity)
         except RequestError as error:

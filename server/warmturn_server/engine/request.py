@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from warmturn_server.engine.image_feed import ImageFeed
 from warmturn_server.engine.sampling import Logprobs, Sampler, logprobs_of
 from warmturn_server.kv_cache.lookup import CacheHit, CacheQuery
 from warmturn_server.kv_cache.manager import CacheManager
@@ -49,6 +50,7 @@ class Request:
     is_background: bool = False  # it runs only on what other requests leave
     output: Output = Output.LOGITS
     priority: int = 0  # within its tenant's queue, lower goes first
+    images: ImageFeed | None = field(default=None, init=False)
     cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
     submitted_at: float = field(default_factory=time.monotonic, init=False)
     started_at: float | None = field(default=None, init=False)  # when it first joined the batch

@@ -38,8 +38,16 @@ class Scheduler:
     A tenant's oldest request is preempted only for another tenant's, so some request always advances.
     """
 
-    def __init__(self, caches: CacheManager, limits: BatchLimits, max_length: int, stats: EngineStats) -> None:
-        """`max_length` limits the tokens of one sequence."""
+    def __init__(
+        self,
+        caches: CacheManager,
+        limits: BatchLimits,
+        max_length: int,
+        stats: EngineStats,
+        keeps_images_whole: bool = False,
+    ) -> None:
+        """`max_length` limits the tokens of one sequence. With `keeps_images_whole`, no chunk ends inside an image."""
+        self._keeps_images_whole = keeps_images_whole
         self._caches = caches
         self._limits = limits
         self._max_length = max_length
@@ -76,6 +84,8 @@ class Scheduler:
             self.take_back(request)
             del self.running[request]
             self._suspects.discard(request)
+            if request.images:
+                request.images.close()
             if request.is_reply:
                 self.time_share.note_reply(request.tenant)
             self._newly_admitted.discard(request)
@@ -129,7 +139,11 @@ class Scheduler:
         for request, cache in self.running.items():
             if not cache.is_restored or request.is_waiting:
                 continue
-            if (count := request.length - cache.length) > 1:
+            count = request.length - cache.length
+            if request.images and count > 0 and request.images.has_tokens_from(cache.length):
+                if count := request.images.num_ready(cache.length, request.length):
+                    prompts[request] = count
+            elif count > 1:
                 prompts[request] = count
             else:
                 batch[request] = request.next_tokens(cache, max(0, count))
@@ -144,7 +158,7 @@ class Scheduler:
             is_decoding = any(scheduled.token_ids for scheduled in batch.values())
             if self._limits.paces_prefill and (is_decoding or self._expects_a_turn(prompts)):
                 budget = self.prefill_budget.chunk(budget)
-            for request, count in _split_among_tenants(prompts, budget).items():
+            for request, count in self._with_whole_images(_split_among_tenants(prompts, budget)).items():
                 batch[request] = self._next_tokens(request, count)
         return batch | quick
 
@@ -293,7 +307,25 @@ class Scheduler:
 
     def _next_tokens(self, request: Request, count: int) -> ScheduledTokens:
         cache = self.running[request]
-        return request.next_tokens(cache, min(count, self._caches.step_limit(cache) or count))
+        scheduled = request.next_tokens(cache, min(count, self._caches.step_limit(cache) or count))
+        return scheduled._replace(image_rows=request.images.rows(scheduled.positions)) if request.images else scheduled
+
+    def _with_whole_images(self, counts: dict[Request, int]) -> dict[Request, int]:
+        """Ends chunks before the images that they would cut. The oldest that starts in one runs to its end."""
+        may_overrun = True
+        for request, cache in self.running.items() if self._keeps_images_whole else ():
+            if (
+                request in counts
+                and request.images
+                and (span := request.images.span_across(cache.length + counts[request]))
+            ):
+                if span.start > cache.length:
+                    counts[request] = span.start - cache.length
+                elif may_overrun:
+                    counts[request], may_overrun = span.stop - cache.length, False
+                else:
+                    del counts[request]
+        return counts
 
 
 def check_fits(num_tokens: int, capacity: int) -> None:

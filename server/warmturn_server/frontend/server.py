@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from warmturn_server.frontend.address import Address
@@ -66,10 +66,12 @@ async def serve(
 
 
 async def _serve(started: Started, store: Store, operations: Operations, options: ServerOptions) -> None:
+    if all(served.why_blind for served, _ in started.models):
+        options = replace(options, limits=replace(options.limits, room_for_images=0))
     opened, clients = [_open(*pair, options) for pair in started.models], [client for _, client in started.models]
     models = Models(opened, options.limits, started.adapters, shares_prefixes=options.shares_prefixes)
     ended = [client.ended for client in clients]
-    server = GrpcServer(options.address, options.tls, options.limits.max_message_size)
+    server = GrpcServer(options.address, options.tls, options.limits.max_request_size)
     http = None
     if options.http_address:
         from warmturn_server.frontend.http.server import HttpServer  # its libraries take a while to import

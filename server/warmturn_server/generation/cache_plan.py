@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from warmturn_server.kv_cache.lookup import CacheHit, CacheMiss, CacheQuery, ScratchKey
 from warmturn_server.kv_cache.snapshot import Snapshot
+from warmturn_server.runtime.prompt import Images
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class CachePlan:
     # Up to the end of the question that a run of tool calls answers. At the next question, templates take the reasoning
     # out of all that follows.
     question_length: int = 0
+    images: Images = ()  # of the prompt
 
     def query(
         self, prompt_ids: Sequence[int], end_ids: Collection[int], imported_snapshot: Snapshot | None = None
@@ -38,7 +40,14 @@ class CachePlan:
         namespace = None if self.group is None else (self.tenant, self.group)
         expected = self.last_prompt_length or (reply_end if self.has_history else 0)
         return CacheQuery(
-            self.key, namespace, self.parent_key, checkpoints, imported_snapshot, expected, self.awaits_commit
+            self.key,
+            namespace,
+            self.parent_key,
+            checkpoints,
+            imported_snapshot,
+            expected,
+            self.awaits_commit,
+            images=self.images,
         )
 
     def lasting_within(self, shared_ids: Sequence[int], end_ids: Collection[int]) -> "CachePlan":

@@ -7,16 +7,19 @@ from pathlib import Path
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.model_defaults import ModelDefaults
 from warmturn_server.generation.settings import Settings
-from warmturn_server.generation.validation import results_in_order
+from warmturn_server.generation.validation import images_in_order, results_in_order
 from warmturn_server.models.compiled_model import ModelShape
 from warmturn_server.text.config import TextConfig
+from warmturn_server.text.image_markup import ImageMarkup
 from warmturn_server.text.markup import THINK, detect_reasoning
-from warmturn_server.text.messages import Conversation, Message, Role, Tool
+from warmturn_server.text.messages import Conversation, Message, Role, Tool, images_of
 from warmturn_server.text.prompt import PromptRenderer
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.token_cache import TokenCache
 from warmturn_server.text.tokenizer import Tokenizer, TooManyTokensError
 from warmturn_server.text.tools import detection, response_template
+
+NO_VISION = "it has no vision encoder, or none that this server can use"
 
 
 class ChatModel:
@@ -33,6 +36,13 @@ class ChatModel:
         self._keeps_checkpoints = bool(shape.window or shape.most_state_bytes)
         self.context_length = shape.context_length
         self.num_token_ids = min(shape.vocab_size, len(self.tokenizer.vocabulary.token_bytes))
+        self.images: ImageMarkup | None = None
+        self.why_blind = NO_VISION  # empty if it has `images`
+        try:
+            if shape.images:
+                self.images, self.why_blind = ImageMarkup(shape.images, self.tokenizer, self.num_token_ids), ""
+        except LookupError as error:
+            self.why_blind = str(error)
         own_defaults = ModelDefaults.read(folder, self.num_token_ids)
         self.defaults = own_defaults.settings.overridden_by(defaults)
         self.suppressed_token_ids = own_defaults.suppressed_token_ids
@@ -51,7 +61,7 @@ class ChatModel:
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
             probe = detection.TemplateProbe(template, self.tokenizer, config.response_template)
-            self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect)
+            self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect, self.images)
             self.tool_support, self.option_names = probe.tool_support, template.option_names
             self.effort_levels = probe.effort_levels()
             has_switch = "enable_thinking" in self.option_names or "none" in self.effort_levels
@@ -85,7 +95,8 @@ class ChatModel:
     ) -> None:
         """Refuses what the prompt would silently leave out. Tools need no format unless the model `may_call` them."""
         has_calls = any(message.tool_calls for message in messages)
-        for field, is_given in (("tools", tools), ("messages", has_calls), ("settings.template_options", options)):
+        given = {"tools": tools, "messages": has_calls or images_of(messages), "settings.template_options": options}
+        for field, is_given in given.items():
             if is_given and raw:
                 raise invalid(field, "needs the chat template, which plain text does not use")
         if not raw:
@@ -216,6 +227,10 @@ class ChatModel:
         start_ids = self.tokenizer.start_ids if conversation.raw else []  # a template writes its own
         pieces = self.render(conversation, for_reply=for_reply)
         token_ids = start_ids + self._tokenize(pieces, owner=conversation.cache_key)
+        if self.images and (images := images_in_order(conversation.messages)):
+            tiles = list(self.images.tiles(images))
+            self._check_length(len(token_ids) + sum(tile.length - 1 for tile in tiles))
+            token_ids = self.images.expand(token_ids, iter(tiles))
         self._check_length(len(token_ids))
         self.check_ids("prompt", token_ids)
         return token_ids

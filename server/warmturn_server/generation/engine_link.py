@@ -8,14 +8,14 @@ import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pickle import PickleBuffer
 
 import numpy as np
 
-from warmturn_server.engine.request import GenerationRequest, Request, ScoringRequest, SnapshotRequest
+from warmturn_server.engine.request import GenerationRequest, Request, RestoreRequest, ScoringRequest, SnapshotRequest
 from warmturn_server.engine.scheduler import BatchLimits, check_fits
 from warmturn_server.engine.thread import EngineThread
 from warmturn_server.errors import Reason, RequestError
@@ -23,6 +23,7 @@ from warmturn_server.generation.adapter_loader import AdapterFiles, AdapterLoade
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Answer, Event, Step
+from warmturn_server.generation.image_encoder import ImageEncoder
 from warmturn_server.generation.reply import Ending, Reply, ReplyOrder
 from warmturn_server.generation.turn_stream import EventSink
 from warmturn_server.kv_cache.lookup import CacheMiss
@@ -31,9 +32,10 @@ from warmturn_server.kv_cache.tiers.tier import Orphans
 from warmturn_server.models.compiled_model import Output
 from warmturn_server.runtime.batch import Bytes, Rows
 from warmturn_server.runtime.prompt import Prompt
+from warmturn_server.runtime.vision import VisionRunner
 from warmturn_server.telemetry.engine_stats import EngineStats
 from warmturn_server.text.grammar.compiler import MatcherFactory
-from warmturn_server.text.messages import ToolCall
+from warmturn_server.text.messages import Image, ToolCall
 from warmturn_server.util.channel import Channel
 from warmturn_server.util.fair_pool import current_tenant
 from warmturn_server.util.workers import off_loop
@@ -55,8 +57,14 @@ class EngineHost:
     """Runs the server's requests on the engine's thread, and sends their events back."""
 
     def __init__(
-        self, channel: Channel, engine: EngineThread, model: ChatModel, adapters: AdapterLoader | None = None
+        self,
+        channel: Channel,
+        engine: EngineThread,
+        model: ChatModel,
+        adapters: AdapterLoader | None = None,
+        vision: VisionRunner | None = None,
     ) -> None:
+        self._images = vision and ImageEncoder(vision, self._read_image)
         self._channel, self._engine, self._model, self._adapters = channel, engine, model, adapters
         self._matchers = MatcherFactory(model.tokenizer, model.end_token_ids, model.num_token_ids)
         self._replies: dict[int, GenerationRequest] = {}
@@ -79,6 +87,8 @@ class EngineHost:
         try:
             async with self._adapters.using(adapter) if adapter and self._adapters else nullcontext("") as key:
                 request.cache_query = replace(request.cache_query, adapter=key)
+                if self._images and (spans := request.cache_query.images):
+                    request.images = self._images.new_feed(request.tenant, spans)
                 await self._engine.run(request)
         finally:
             self._report()  # so that its tenant's next call is charged for it
@@ -137,17 +147,21 @@ class EngineHost:
 
     async def import_cache(
         self, data: Bytes, cache: CachePlan, adapter: AdapterFiles | None
-    ) -> tuple[list[int], int] | CacheMiss:
-        """Loads an exported cache. Returns its tokens and how many were taken, or why it is of no use."""
+    ) -> tuple[Prompt, int] | CacheMiss:
+        """Loads an exported cache. Returns its prompt and how many tokens were taken, or why it is of no use."""
         if isinstance(snapshot := await off_loop(len(data), self._decode, data), CacheMiss):
             return snapshot
-        query = cache.query(snapshot.token_ids, self._model.end_token_ids, snapshot)
+        query = replace(cache, images=snapshot.prompt.images).query(
+            snapshot.token_ids, self._model.end_token_ids, snapshot
+        )
         try:
-            return snapshot.token_ids, await self.run(Request(list(snapshot.token_ids), query, cache.tenant), adapter)
+            return snapshot.prompt, await self.run(
+                RestoreRequest(list(snapshot.token_ids), query, cache.tenant), adapter
+            )
         except RequestError as error:
             if error.reason is not Reason.KV_BUDGET_EXCEEDED:
                 raise
-            return snapshot.token_ids, 0
+            return snapshot.prompt, 0
 
     def trim(self, cache_key: Hashable) -> None:
         """See `Engine.trim`."""
@@ -186,7 +200,12 @@ class EngineHost:
         self._engine.stop()
 
     def _report(self) -> None:
-        self._channel.tell(ModelClient.take_stats, self._engine.report())
+        stats = self._engine.report()
+        stats.num_encoded_images = self._images.num_images if self._images else 0
+        self._channel.tell(ModelClient.take_stats, stats)
+
+    async def _read_image(self, digest: str) -> bytes:
+        return bytes(await self._channel.call(EngineClient.read_image, digest))
 
     def _decode(self, data: Bytes) -> Snapshot | CacheMiss:
         saved_as = self._engine.snapshot_format
@@ -258,9 +277,17 @@ class EngineClient(ModelClient):
 
     facts: EngineFacts
 
-    def __init__(self, channel: Channel, tokens_by_tenant: Counter[str], orphans: Orphans) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        tokens_by_tenant: Counter[str],
+        orphans: Orphans,
+        stored_image: Callable[[str], bytes | None] = lambda digest: None,
+    ) -> None:
+        """`orphans` and `stored_image` ask the store, and block."""
         super().__init__(channel, tokens_by_tenant)
-        self._orphans = orphans
+        self._orphans, self._stored_image = orphans, stored_image
+        self._lent_images: dict[object, dict[str, bytes]] = {}  # of each call, by digest
         self._adapter: AdapterFiles | None = None
         self._reply_ids = itertools.count()
         self._replies: dict[int, tuple[EventSink, list[Step]]] = {}
@@ -273,6 +300,15 @@ class EngineClient(ModelClient):
         """Returns a view of the same engine, whose requests run on an adapter."""
         (view := copy.copy(self))._adapter = adapter
         return view
+
+    @contextmanager
+    def lending(self, images: Iterable[Image]) -> Iterator[None]:
+        """Lets the engine's process read those of a call's images that no store has yet, if it needs them."""
+        self._lent_images[call := object()] = {image.digest: image.data for image in images if image.data}
+        try:
+            yield
+        finally:
+            del self._lent_images[call]
 
     def check_fits(self, num_tokens: int) -> None:
         """Raises if a sequence of this length would not fit in the KV budget even alone."""
@@ -317,8 +353,8 @@ class EngineClient(ModelClient):
             memoryview(piece) for piece in await self._channel.call(EngineHost.export_cache, request, self._adapter)
         ]
 
-    async def import_cache(self, data: bytearray, cache: CachePlan) -> tuple[list[int], int] | CacheMiss:
-        """Loads an exported cache. Returns its tokens and how many were taken, or why it is of no use."""
+    async def import_cache(self, data: bytearray, cache: CachePlan) -> tuple[Prompt, int] | CacheMiss:
+        """Loads an exported cache. Returns its prompt and how many tokens were taken, or why it is of no use."""
         return await self._channel.call(EngineHost.import_cache, np.frombuffer(data, np.uint8), cache, self._adapter)
 
     def trim(self, cache_key: Hashable) -> None:
@@ -357,6 +393,15 @@ class EngineClient(ModelClient):
             sink, steps = reply
             steps += map(Step.of, by_token)
             sink.put(by_token, is_crowded=is_crowded)
+
+    async def read_image(self, digest: str) -> PickleBuffer:
+        """Returns an image's file."""
+        lent = next((own[digest] for own in self._lent_images.values() if digest in own), None)
+        if not (data := lent or await asyncio.to_thread(self._stored_image, digest)):
+            raise RequestError(
+                Reason.SESSION_BUSY, "an image of the session was deleted while it was being read: retry"
+            )
+        return PickleBuffer(data)
 
     async def orphans_among(self, keys: Sequence[str]) -> list[str]:
         """Returns the cache keys that no stored session has."""

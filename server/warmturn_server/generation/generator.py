@@ -8,9 +8,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from warmturn_server.engine.request import Request, SnapshotRequest
-from warmturn_server.errors import invalid
-from warmturn_server.generation import enforcement, truncation, validation
+from warmturn_server.engine.request import Request, RestoreRequest, SnapshotRequest
+from warmturn_server.errors import invalid, quoted
+from warmturn_server.generation import enforcement, image_files, truncation, validation
 from warmturn_server.generation.adapter_loader import AdapterFiles
 from warmturn_server.generation.cache_plan import CachePlan
 from warmturn_server.generation.engine_link import EngineClient
@@ -22,9 +22,11 @@ from warmturn_server.generation.served import ServedModel
 from warmturn_server.generation.settings import ContextPolicy, Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, open_stream
+from warmturn_server.kv_cache.lookup import CacheQuery
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.telemetry.call import record_reply
 from warmturn_server.text.grammar.compiler import GrammarChecker, in_lark
-from warmturn_server.text.messages import Conversation, Message, Role, Tool, weight
+from warmturn_server.text.messages import Conversation, Message, Role, Tool, images_of, weight
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
@@ -78,7 +80,16 @@ class Generator:
                 tools, messages, settings.options, raw=raw, may_call=settings.tool_choice != "none"
             )
 
+        self.check_sees(messages)
         await off_loop_if_large(settings.weight + weight(messages, tools), check)
+
+    def check_sees(self, messages: Sequence[Message]) -> None:
+        """Raises if any of these messages has an image, and the model takes none."""
+        if self.served.why_blind and (images := images_of(messages)):
+            problem = f"an image, and the model {quoted(self.name)} cannot see: {self.served.why_blind}"
+            raise (
+                invalid(images[0].place, f"is {problem}") if images[0].place else invalid("messages", f"has {problem}")
+            )
 
     async def check_form(self, settings: Settings, tools: Sequence[Tool]) -> None:
         """Compiles the grammar of a session's settings and tools, to refuse now what would fail every turn."""
@@ -101,6 +112,7 @@ class Generator:
             raise invalid("messages", "must end with a message for the model to answer")
         if continues_reply and (messages[-1].role is not Role.ASSISTANT or messages[-1].tool_calls):
             raise invalid("continue_reply", "needs the last message to be the assistant's, with no tool calls")
+        messages = await image_files.inspected(messages)
         return Conversation(messages, datetime.now(UTC), tools, settings.options, continues_reply=continues_reply)
 
     async def chat_prompt(
@@ -115,8 +127,11 @@ class Generator:
     async def token_ids(self, conversation: Conversation, *, for_reply: bool = True) -> AsyncIterator[list[int]]:
         """Yields the tokens of a conversation's prompt in parts, however long it is."""
         work = weight(conversation.messages, conversation.tools) + len(str(conversation.options))
+        self.check_sees(conversation.messages)
+        markup, images = self.model.images, validation.images_in_order(conversation.messages)
+        tiles = markup.tiles(images) if markup else iter(())
         async for token_ids in self.encode(await off_loop(work, self.model.render, conversation, for_reply=for_reply)):
-            yield token_ids
+            yield await off_loop(work, markup.expand, token_ids, tiles) if markup and images else token_ids
 
     def encode(self, pieces: Sequence[str]) -> AsyncIterator[list[int]]:
         """Yields the tokens of `Tokenizer.encode` in parts, however long the text is."""
@@ -171,30 +186,36 @@ class Generator:
         encode: Callable[[Conversation], list[int]] = model.prompt_ids if for_reply else model.prefill_ids
 
         def render() -> FittedPrompt:
+            self.check_sees(conversation.messages)
             if settings.context_policy is not ContextPolicy.DROP_OLDEST:
-                prompt = FittedPrompt(encode(conversation))
+                prompt = FittedPrompt.of(encode, conversation)
             else:
                 reply_room = min(model.defaults.overridden_by(settings).max_tokens or size, size // 4)
                 prompt = truncation.fit(encode, conversation, num_omitted, size - max(1, reply_room))
+            if model.images and prompt.images:
+                prompt = replace(prompt, spans=model.images.spans(prompt.token_ids, prompt.images))
             return (
                 prompt if prompt.num_omitted else replace(prompt, question_length=model.question_length(conversation))
             )
 
         return await off_loop(settings.weight + weight(conversation.messages, conversation.tools), render)
 
-    async def prefill(self, cache: CachePlan, token_ids: list[int]) -> None:
-        """Computes tokens into a cache."""
-        await self.engine.run(Request(token_ids, cache.query(token_ids, self.model.end_token_ids), cache.tenant))
+    async def prefill(self, cache: CachePlan, prompt: FittedPrompt, *, is_background: bool = False) -> None:
+        """Computes a prompt into a cache, perhaps only in the time that other requests leave."""
+        with self.engine.lending(prompt.images):
+            await self.engine.run(
+                Request(prompt.token_ids, self._query(cache, prompt.cached_as), cache.tenant, is_background)
+            )
 
-    async def warm(self, cache: CachePlan, token_ids: list[int]) -> None:
-        """Computes tokens into a cache, in the time that other requests leave."""
-        query = cache.query(token_ids, self.model.end_token_ids)
-        await self.engine.run(Request(token_ids, query, cache.tenant, is_background=True))
+    async def restore(self, cache: CachePlan, prompt: Prompt) -> None:
+        """Brings as much of a prompt onto the device as any tier has, and computes none."""
+        await self.engine.restore(RestoreRequest(prompt.token_ids, self._query(cache, prompt), cache.tenant))
 
-    async def export_cache(self, cache: CachePlan, token_ids: list[int]) -> list[memoryview]:
-        """Computes tokens into a cache, and returns its bytes in pieces."""
-        query = cache.query(token_ids, self.model.end_token_ids)
-        return await self.engine.export_cache(SnapshotRequest(token_ids, query, cache.tenant))
+    async def export_cache(self, cache: CachePlan, prompt: Prompt) -> list[memoryview]:
+        """Computes a stored session's prompt into a cache, and returns its bytes in pieces."""
+        return await self.engine.export_cache(
+            SnapshotRequest(prompt.token_ids, self._query(cache, prompt), cache.tenant)
+        )
 
     async def answer(
         self,
@@ -227,7 +248,7 @@ class Generator:
         )
         async with self._grammars.admitting(grammar) if grammar else nullcontext(True) as is_quick:
             order = ReplyOrder(
-                replace(cache, question_length=prompt.question_length),
+                replace(cache, question_length=prompt.question_length, images=prompt.spans),
                 prompt.token_ids,
                 settings,
                 room,
@@ -239,10 +260,14 @@ class Generator:
                 tools=[tool for tool in tools if tool.namespace or tool.input_grammar is not None],
             )
             submitted_at = time.monotonic()
-            answer, held_calls = await self.engine.reply(order, stream, stop)
+            with self.engine.lending(prompt.images):
+                answer, held_calls = await self.engine.reply(order, stream, stop)
         finish = replace(answer.finish, model=self.name, omitted_message_count=prompt.num_omitted)
         record_reply(finish := replace(finish, omitted_result_count=prompt.num_omitted_results), submitted_at)
         return await enforcement.checked(replace(answer, finish=finish), form, held_calls)
+
+    def _query(self, cache: CachePlan, prompt: Prompt) -> CacheQuery:
+        return replace(cache, images=prompt.images).query(prompt.token_ids, self.model.end_token_ids)
 
 
 async def _with_lark(settings: Settings) -> Settings:

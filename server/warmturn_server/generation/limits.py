@@ -12,6 +12,8 @@ MAX_TOOLS = 128
 MAX_LABELS, MAX_LABEL_KEY_LENGTH, MAX_LABEL_VALUE_LENGTH = 32, 128, 1024
 MAX_METADATA_VALUE_LENGTH = 16_384
 MAX_EMBED_TEXTS = 2048
+MAX_IMAGES, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_ASPECT_RATIO = 500, 20 << 20, 1 << 26, 200
+ROOM_FOR_IMAGES = 32 << 20  # the largest image in base64, and text
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 # A page closes early at this size, to stay under the 4 MiB that gRPC clients accept by default.
@@ -26,6 +28,7 @@ class Limits:
     """The limits that the server's options set."""
 
     max_message_size: int = 4 << 20  # bytes in one request
+    room_for_images: int = 0  # a request may grow to this size by its images
     max_sessions: int = 1_000_000
     max_stop_strings: int = 64
     max_stop_length: int = 1024  # characters
@@ -38,6 +41,11 @@ class Limits:
     max_sessions_of: Callable[[str], int | None] = lambda tenant: None
     max_stored_bytes_of: Callable[[str], int | None] = lambda tenant: None
     models_of: Callable[[str], Collection[str] | None] = lambda tenant: None
+
+    @property
+    def max_request_size(self) -> int:
+        """The bytes that a request may have, with its images."""
+        return max(self.max_message_size, self.room_for_images)
 
     @property
     def max_json_values(self) -> int:

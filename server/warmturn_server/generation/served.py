@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from warmturn_server.generation.chat_model import ChatModel
+from warmturn_server.generation.chat_model import NO_VISION, ChatModel
 from warmturn_server.models.compiled_model import FloatType, Layout, Model
 
 
@@ -31,6 +31,7 @@ class ServedModel:
     is_named: bool = False  # by the operator
     source_name: str = ""  # what it is called otherwise
     takes_adapters: bool = False
+    why_blind: str = NO_VISION  # empty if it takes images
 
     @property
     def kind(self) -> ModelKind:

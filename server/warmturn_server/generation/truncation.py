@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from warmturn_server.errors import Reason, RequestError
-from warmturn_server.text.messages import Conversation, Message, Role
+from warmturn_server.generation.validation import images_in_order
+from warmturn_server.runtime.prompt import Images, Prompt
+from warmturn_server.text.messages import Conversation, Image, Message, Role
 
 OMITTED_RESULT = "[This result was left out to save room.]"
 # Each drop costs a cold turn, so it makes room for several more of the usual size.
@@ -25,6 +27,18 @@ class FittedPrompt:
     num_omitted: int = 0  # of the oldest messages after the system prompt
     num_omitted_results: int = 0  # of the last turn
     question_length: int = 0  # in tokens, up to the last user message's end, if tool calls follow that. See CachePlan
+    images: tuple[Image, ...] = ()  # that it has, in order
+    spans: Images = ()  # of those images
+
+    @property
+    def cached_as(self) -> Prompt:
+        """The prompt as caches know it."""
+        return Prompt(self.token_ids, images=self.spans)
+
+    @classmethod
+    def of(cls, encode: Encode, conversation: Conversation) -> "FittedPrompt":
+        """Returns the prompt of a whole conversation, without its spans."""
+        return cls(encode(conversation), images=images_in_order(conversation.messages))
 
 
 class _Cuts:
@@ -74,12 +88,12 @@ def fit(encode: Encode, conversation: Conversation, num_omitted: int | None, lim
     system = system[: conversation.num_pinned]
     history = conversation.messages[len(system) :]
 
-    def encode_after_system(messages: Sequence[Message]) -> list[int]:
-        return encode(replace(conversation, messages=(*system, *messages)))
+    def encode_after_system(messages: Sequence[Message]) -> FittedPrompt:
+        return FittedPrompt.of(encode, replace(conversation, messages=(*system, *messages)))
 
     starts = _turn_starts(history, raw=conversation.raw)
     starts = starts[bisect.bisect_right(starts, num_omitted or 0) - 1 :]
-    turns = _Cuts(starts, lambda start: FittedPrompt(encode_after_system(history[start:]), start))
+    turns = _Cuts(starts, lambda start: replace(encode_after_system(history[start:]), num_omitted=start))
     if (fitting := turns.within(limit)) is starts:
         return turns.prompt_at(starts[0])
     if turns.length(starts[-1]) > limit:
@@ -91,7 +105,7 @@ def fit(encode: Encode, conversation: Conversation, num_omitted: int | None, lim
     return turns.prompt_at(turns.freeing(limit, min(max(for_usual_turns, 1 / 2), _MOST_FREED)))
 
 
-def _fit_turn(encode: Callable[[Sequence[Message]], list[int]], turn: Sequence[Message], limit: int) -> FittedPrompt:
+def _fit_turn(encode: Callable[[Sequence[Message]], FittedPrompt], turn: Sequence[Message], limit: int) -> FittedPrompt:
     """Replaces a turn's old tool results with a note. If that is not enough, their calls go too, oldest first."""
     steps = [index for index in _whole_from(turn) if turn[index].tool_calls] or [len(turn)]
 
@@ -99,7 +113,7 @@ def _fit_turn(encode: Callable[[Sequence[Message]], list[int]], turn: Sequence[M
         """Drops the steps before `start`, and the results before `end`."""
         blanked = [_blank(message) if message.role is Role.TOOL else message for message in turn[start:end]]
         count = sum(len(message.tool_calls) for message in turn[steps[0] : end])
-        return FittedPrompt(encode([*turn[: steps[0]], *blanked, *turn[end:]]), num_omitted_results=count)
+        return replace(encode([*turn[: steps[0]], *blanked, *turn[end:]]), num_omitted_results=count)
 
     results = _Cuts(steps, lambda end: without(steps[0], end))
     if results.length(steps[-1]) <= limit:
@@ -108,7 +122,9 @@ def _fit_turn(encode: Callable[[Sequence[Message]], list[int]], turn: Sequence[M
 
 
 def _blank(result: Message) -> Message:
-    return replace(result, text=min(result.text, OMITTED_RESULT, key=len))
+    return replace(
+        result, text=OMITTED_RESULT if result.images else min(result.text, OMITTED_RESULT, key=len), images=()
+    )
 
 
 def reaches_further_back(recent: Sequence[Message], added: Sequence[Message], *, raw: bool) -> bool:

@@ -8,7 +8,7 @@ from warmturn_server.errors import invalid, quoted
 from warmturn_server.generation.limits import MAX_ID_LENGTH, Limits, check_count, check_metadata
 from warmturn_server.generation.settings import TOOL_MODES
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Message, Role, Tool
+from warmturn_server.text.messages import Image, Message, Role, Tool, images_of
 from warmturn_server.util.fair_pool import checkpoint
 
 # Templates write names between quotes, or as code, without escaping them.
@@ -39,6 +39,10 @@ def check_messages(messages: Sequence[Message], call_ids: set[int], first_index:
         for name, role in (("tool_calls", Role.ASSISTANT), ("reasoning", Role.ASSISTANT), ("tool_call_id", Role.TOOL)):
             if getattr(message, name) and message.role is not role:
                 raise invalid(f"{field}.{name}", f"is only for ROLE_{role.name}")
+        if message.images and message.role not in (Role.USER, Role.TOOL):
+            raise invalid(field, "has an image, which only a user's message or a tool's result may")
+        if (places := [image.at for image in message.images]) != sorted(min(at, len(message.text)) for at in places):
+            raise invalid(field, "has images that are out of order")
         check_metadata(message.metadata, f"{field}.metadata")
         if message.tool_call_id and hash(message.tool_call_id) not in call_ids:
             raise invalid(f"{field}.tool_call_id", f"{quoted(message.tool_call_id)} is not the id of an earlier call")
@@ -59,6 +63,11 @@ def results_in_order(messages: tuple[Message, ...]) -> tuple[Message, ...]:
             run = [run[index] for _, index in sorted((ranks[item.tool_call_id], i) for i, item in enumerate(run))]
         ordered += run
     return tuple(ordered)
+
+
+def images_in_order(messages: tuple[Message, ...]) -> tuple[Image, ...]:
+    """Returns the images of messages as their prompt has them."""
+    return images_of(messages) and images_of(results_in_order(messages))
 
 
 def _check_name(field: str, name: str) -> None:

@@ -10,10 +10,12 @@ import ml_dtypes
 import numpy as np
 
 from warmturn_server.models.embedding import EmbeddingConfig
+from warmturn_server.models.image_format import ImageFormat
 
 LAYERS_GRAPH = "layers.onnx"
 # Computes in fp32 on the CPU from the folder's own weights, for a device to be compared with.
 REFERENCE_GRAPH = "reference.onnx"
+VISION_GRAPH = "vision.onnx"
 WEIGHTS_FILE = "weights.bin"
 # The KV budget buys one state with every so many tokens, in a model whose states are only convolutions'.
 TOKENS_PER_STATE = 32
@@ -135,6 +137,7 @@ class ModelShape:
     window: int = 0  # of those layers, in tokens
     num_experts: int = 0
     num_scores: int = 0  # 1 in a reranker
+    images: ImageFormat | None = None
 
     @property
     def is_encoder(self) -> bool:

@@ -16,6 +16,7 @@ GENAI_CONFIG = "genai_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+PREPROCESSOR_CONFIG, PROCESSOR_CONFIG = "preprocessor_config.json", "processor_config.json"
 # sentence-transformers' files
 MODULES_FILE, POOLING_CONFIG = "modules.json", "1_Pooling/config.json"
 SENTENCE_CONFIG, ENCODER_CONFIG = "config_sentence_transformers.json", "sentence_bert_config.json"
@@ -30,6 +31,7 @@ TEXT_FILES = (
     TEMPLATE_FILE,
     PROCESSOR_TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,
+    *(PREPROCESSOR_CONFIG, PROCESSOR_CONFIG),
     *(MODULES_FILE, POOLING_CONFIG, SENTENCE_CONFIG, ENCODER_CONFIG),
 )
 

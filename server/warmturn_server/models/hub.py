@@ -14,6 +14,7 @@ from warmturn_server.models.compiler import manifest
 from warmturn_server.models.config import Config
 from warmturn_server.models.downloads import DEEPEST_FOLDER, Repository, from_hub, list_files
 from warmturn_server.models.files import TEXT_FILES, no_tokenizer, read_json, user_path
+from warmturn_server.models.formats.gguf import projector
 from warmturn_server.models.formats.gguf.header import has_magic, part_names, read_type
 from warmturn_server.models.formats.gguf.lora import GgufAdapter
 from warmturn_server.models.formats.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
@@ -34,6 +35,7 @@ class Location:
     adapter: Adapter | None = None
     lacks_base: bool = False  # it is only an adapter
     commit: str = ""
+    projector: Path | None = None  # the GGUF file of its vision encoder
 
 
 def local_path(model: str) -> Path | None:
@@ -58,7 +60,8 @@ def locate(
     if path and path.is_file():
         if onnx_file or gguf_file or revision:
             raise StartupError(f"{model} is a file, so --onnx-file, --gguf-file and --revision do not apply")
-        return Location(path.parent, gguf=path)
+        own = projector.choose(path.name, (beside.name for beside in path.parent.glob("*")))
+        return Location(path.parent, gguf=path, projector=path.with_name(own) if own else None)
     if path and (typed := onnx_file or gguf_file) and (Path(typed).is_absolute() or not (path / typed).exists()):
         # It was typed from the working directory, as a shell completes it.
         whole, root = Path(typed).parent.resolve() / Path(typed).name, path.resolve()
@@ -138,7 +141,8 @@ def _identify(files: Repository, onnx_file: str | None, gguf_file: str | None) -
         _refuse_misplaced_compile(files)
     if gguf_file or (graph := choose_file(model, names, onnx_file)) is None:
         fetch(parts := part_names(_choose_gguf(files, gguf_file)))
-        return Location(root, gguf=root / parts[0])
+        fetch(filter(None, [own := projector.choose(parts[0], names)]))
+        return Location(root, gguf=root / parts[0], projector=root / own if own else None)
     fetch_text_files(subfolder := text_folder(graph, names))
     fetch([graph])
     found = Export(root / graph, root / subfolder)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warmturn_server.errors import StartupError
-from warmturn_server.models import architectures, hub
+from warmturn_server.models import architectures, hub, vision
 from warmturn_server.models.compiled_model import Device, ExportedModel, Model, ModelShape, Precision, Target
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.compile_cache import compile_cached, mark_in_use
@@ -127,8 +127,10 @@ def open_source(choice: ModelChoice, data_dir: Path) -> Source:
     if checkpoint.quantization:
         log.info("%s has weights that are quantized as %s", name, checkpoint.quantization)
     shape = architectures.for_config(checkpoint.config).shape
-    if architectures.is_wrapped(checkpoint.config):
-        log.info("%s is loaded as a text model, without its vision and audio parts", name)
+    if isinstance(tower := vision.find(checkpoint), str):
+        log.warning("%s is loaded as a text model, and will refuse images: %s", name, tower)
+    elif tower:
+        shape = replace(shape, images=tower.format)
     if not shape.is_encoder and shape.context_length < checkpoint.config.count("max_position_embeddings", 1):
         advice = "for all of it, set short_factor to long_factor in config.json"
         log.warning("with longrope, the context is the original %d tokens: %s", shape.context_length, advice)
@@ -137,7 +139,7 @@ def open_source(choice: ModelChoice, data_dir: Path) -> Source:
 
 def _read_weights(location: hub.Location, data_dir: Path) -> Checkpoint:
     if location.gguf:
-        return read_gguf(location.gguf, data_dir)
+        return read_gguf(location.gguf, data_dir, location.projector)
     if not (adapter := location.adapter):
         return read_checkpoint(location.folder)
     if not location.lacks_base:

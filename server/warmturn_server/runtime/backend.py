@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from warmturn_server.models.compiled_model import FloatType, Target
-from warmturn_server.models.compiler import nodes
+from warmturn_server.models.compiler import nodes, rotary
 from warmturn_server.models.compiler.graph import Graph, Shape
 from warmturn_server.runtime import experts, recurrent
 from warmturn_server.runtime.adapters import OWNERS_INPUT, TOKENS_INPUT, Sites, pool_names
@@ -35,6 +35,7 @@ class Backend(ABC):
         self.more_inputs: dict[str, Bytes] = {}  # that each run must be given
         self.adapter_sites: Sites | None = None  # set it before loading, for a graph that takes adapters
         self._wanted_rows = {"logit_rows"}  # the values that have only the rows whose output is wanted
+        self._angle_rows: dict[tuple[int, ...], str] = {}
         self._adapter_values: dict[tuple[bool, int], str] = {}
 
     def load(self, path: Path) -> onnx.ModelProto:
@@ -204,6 +205,25 @@ class Backend(ABC):
         queries, keys, values = graph.split(node.qkv, heads.q_width, heads.kv_width, heads.kv_width)
         parts = normalized(queries, norms.query, heads.q_width), normalized(keys, norms.key, heads.kv_width), values
         return graph.node("Concat", parts, axis=1)
+
+    def angle_rows(self, node: nodes.Attention) -> str:
+        """Returns each token's row of the rotary tables for each frequency, unless those are all its position."""
+        if (axes := node.rotary_axes) and axes not in self._angle_rows:
+            positions = self.graph.input("rotary_positions", np.int64, ["tokens", 3])
+            self._angle_rows[axes] = self.graph.node("Gather", [positions, self.graph.integers(*axes)], axis=1)
+        return self._angle_rows.get(axes, "")
+
+    def last_visible(self, node: nodes.Attention) -> str:
+        """Returns the last position that each token sees, unless that is always its own."""
+        return self.graph.input("last_visible", np.int32, ["tokens"]) if node.sees_whole_image else ""
+
+    def rotated_heads(self, node: nodes.Attention) -> str:
+        """Returns an attention's `qkv` after its norms and its `rotary_axes`, for an operator that lacks those."""
+        graph, heads = self.graph, node.heads
+        waves = [graph.node("GatherElements", [table, self.angle_rows(node)]) for table in (node.cos, node.sin)]
+        turning, values = graph.split(self.normalized_heads(node), heads.q_width + heads.kv_width, heads.kv_width)
+        turned = rotary.rotate(graph, turning, waves, heads.count + heads.kv_count, heads.size, len(node.rotary_axes))
+        return graph.node("Concat", [turned, values], axis=1)
 
     def paged_cache(self, node: nodes.Attention, key_block: Shape, value_block: Shape) -> list[str]:
         """Adds the inputs of an attention's two pools, whose blocks have these shapes, and of the batch in them."""

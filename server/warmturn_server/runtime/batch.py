@@ -69,6 +69,7 @@ class ScheduledTokens(NamedTuple):
     num_draft_tokens: int = 0  # this many of the last tokens stay in the cache only if they are accepted
     sampling: RowSampling | None = None  # if set, a GPU samples the rows
     scored_ids: Sequence[int] = ()  # for the output LOGPROBS, the token that follows each row
+    image_rows: Sequence[tuple[int, Rows]] = ()  # the embeddings of runs of an image's tokens, each with its offset
 
     @property
     def draft(self) -> Sequence[int]:

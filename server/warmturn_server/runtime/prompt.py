@@ -2,14 +2,38 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from operator import attrgetter
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
-Images = tuple[tuple[Count, str], ...]  # where each one's placeholder tokens start, and the hash of its pixels
+
+
+class ImageSpan(NamedTuple):
+    """The placeholder tokens of one tile of an image."""
+
+    start: Count
+    length: Count
+    columns: Count  # of the tile, in tokens
+    digest: str  # of the image's file
+    tile: Count = 0
+
+    @property
+    def stop(self) -> int:
+        """The position after its last token."""
+        return self.start + self.length
+
+
+Images = tuple[ImageSpan, ...]  # in order
+
+
+def overlapping(images: Images, start: int, stop: int) -> Images:
+    """Returns the spans that have tokens from `start` up to `stop`."""
+    return images[bisect_right(images, start, key=attrgetter("stop")) : bisect_left(images, (stop,))]
 
 
 @dataclass(slots=True)
@@ -22,7 +46,7 @@ class Prompt:
 
     def prefix(self, length: int) -> "Prompt":
         """Returns a copy of its first tokens, with the images that start among them."""
-        return Prompt(self.token_ids[:length], self.adapter, tuple(own for own in self.images if own[0] < length))
+        return Prompt(self.token_ids[:length], self.adapter, overlapping(self.images, 0, length))
 
     def common_length(self, other: "Prompt") -> int:
         """Returns for how many leading tokens the two have the same cache."""
@@ -30,20 +54,20 @@ class Prompt:
             return 0
         if self.images == other.images:
             return common_length(self.token_ids, other.token_ids)
-        different = (start for start, _ in {*self.images} ^ {*other.images})
+        different = (span.start for span in {*self.images} ^ {*other.images})
         return min([common_length(self.token_ids, other.token_ids), *different])
 
     def part(self, start: int, stop: int) -> bytes:
         """Returns bytes that tell the tokens from `start` to `stop` from any others that follow the same prefix."""
         token_ids = array("i", self.token_ids[start:stop])
-        images = [own for own in self.images if 0 <= own[0] - start < len(token_ids)]
+        images = list(map(tuple, overlapping(self.images, start, start + len(token_ids))))
         return repr((self.adapter, images)).encode() + token_ids.tobytes()
 
     def key(self, start: int, stop: int) -> Hashable:
         """Like `part`, but quicker, and only for this process."""
         return (
             self.part(start, stop)
-            if self.images and any(start <= own[0] < stop for own in self.images)
+            if self.images and overlapping(self.images, start, stop)
             else (self.adapter, *self.token_ids[start:stop])
         )
 

@@ -21,6 +21,7 @@ from warmturn_server.runtime.batch import (
     StepResult,
 )
 from warmturn_server.runtime.cuda.streams import CudaError, compute_stream
+from warmturn_server.runtime.image_inputs import image_inputs
 from warmturn_server.runtime.layer_group import LayerGroup
 from warmturn_server.runtime.ort_model import OrtModel
 
@@ -39,6 +40,7 @@ class Runner(ABC):
         self._ort_model = ort_model
         self.output_widths = ort_model.output_widths
         self.adapters = ort_model.adapters
+        self.sees_whole_images = "last_visible" in ort_model.input_shapes  # so no step may end inside one
         self.context_length = ort_model.model.shape.context_length
         self.block_size = block_size
         self.block_bytes = block_bytes  # of the budget
@@ -165,4 +167,7 @@ class Runner(ABC):
             inputs["position_ids"] = np.array(
                 [position for scheduled in batch for position in scheduled.positions], np.int64
             )
+        inputs |= image_inputs(
+            batch, inputs["input_ids"], self._ort_model.input_shapes, self._ort_model.model.shape.images
+        )
         return inputs | self.adapters.inputs(batch) if self.adapters else inputs

@@ -40,4 +40,4 @@ class Annotations:
             metadata = check_metadata(changed(None if replaces else message.metadata, changes), "metadata")
             message, session = replace(message, metadata=metadata), previous.annotated()
             if await self._repository.annotate(previous, session, (position, message)):
-                return session, message
+                return session, await self._repository.with_images(message)

@@ -80,6 +80,7 @@ class SessionCatalog:
         end = start + len(page)
         # An older release stored no ids. Whatever replaces one of its messages gets a random one.
         page = [item if item.info else replace(item, info=MessageInfo(str(at))) for at, item in enumerate(page, start)]
+        page = [await self._repository.with_images(item) for item in page]
         return page, pagination.write_token(current, str(end)) if end < found.session.message_count else ""
 
     async def delete_labelled(self, tenant: str, labels: Mapping[str, str]) -> int:

@@ -1,19 +1,27 @@
-"""The export format: a session as lines of JSON with a checksum, optionally followed by its KV cache."""
+"""The export format: a session as lines of JSON with a checksum, optionally followed by its KV cache.
 
+Each image is a line of base64 before its message.
+"""
+
+import base64
+import binascii
 import hashlib
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from warmturn_server.errors import RequestError, invalid, quoted
+from warmturn_server.generation.limits import MAX_IMAGES
 from warmturn_server.sessions import records
 from warmturn_server.sessions.session import Session, Setup
+from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.interface import SLICE_BYTES, SLICE_MESSAGES
-from warmturn_server.text.messages import Message
+from warmturn_server.text.messages import Image, Message
+from warmturn_server.util.workers import off_loop_if_large
 
 VERSION = 2
 _NAME = b"warmturn-session "
-_CHECKSUM = b"sha256 "
+_CHECKSUM, _IMAGE = b"sha256 ", b"image "
 
 
 @dataclass(frozen=True)
@@ -26,14 +34,24 @@ class Header:
     num_omitted: int = 0
 
 
-async def write_lines(session: Session, slices: AsyncIterable[list[bytes]]) -> AsyncIterator[bytes]:
+async def write_lines(
+    session: Session, slices: AsyncIterable[list[bytes]], read_image: Callable[[str], Awaitable[bytes]]
+) -> AsyncIterator[bytes]:
     """Yields the text part of an export. A message's line is its stored record."""
     header = Header(session.key.id, session.state.created_at, session.setup, session.state.num_omitted)
     checksum, lines = hashlib.sha256(), [b"%s%d" % (_NAME, VERSION), records.encode(header)]
+
+    def take(image: bytes = b"") -> bytes:
+        checksum.update(text := b"\n".join([*lines, *([_IMAGE + base64.b64encode(image)] if image else []), b""]))
+        lines.clear()
+        return text
+
     async for messages in slices:
-        checksum.update(text := b"\n".join([*lines, *messages, b""]))
-        lines = []
-        yield text
+        for message in messages:
+            for image in rules.images_in(message):
+                yield await off_loop_if_large(image.size, take, await read_image(image.digest))
+            lines.append(message)
+        yield take()
     yield _CHECKSUM + checksum.hexdigest().encode() + b"\n"
 
 
@@ -46,6 +64,7 @@ class ExportReader:
         self._max_cache_size = max_cache_size
         self._size = self._num_lines = 0
         self._line = bytearray()
+        self._images: list[Image] = []  # for the next message
         self._hash = hashlib.sha256()
         self._is_whole = False
         self.header: Header | None = None
@@ -66,7 +85,7 @@ class ExportReader:
             is_complete = self._line.endswith(b"\n") or (not self._num_lines and len(self._line) > 100)
             if is_complete and (message := self._take_line()):
                 messages.append(message)
-                if len(messages) == SLICE_MESSAGES or self._size - yielded_at > SLICE_BYTES:
+                if len(messages) == SLICE_MESSAGES or message.images or self._size - yielded_at > SLICE_BYTES:
                     yield messages
                     messages, yielded_at = [], self._size
         self.cache += memoryview(data)[start : start + self._max_cache_size - len(self.cache)]
@@ -105,7 +124,28 @@ class ExportReader:
         self._hash.update(b"\n")
         if self._num_lines == 2:
             self.header = self._decode(line, Header)
-        return self._decode(line, Message) if self._num_lines > 2 else None
+        elif line.startswith(_IMAGE):
+            self._take_image(line)
+        elif self._num_lines > 2:
+            return self._with_images(self._decode(line, Message))
+        return None
+
+    def _take_image(self, line: bytearray) -> None:
+        try:
+            data = base64.b64decode(memoryview(line)[len(_IMAGE) :], validate=True)
+        except binascii.Error as error:
+            raise invalid("data", f"is damaged in line {self._num_lines}: {error}") from error
+        self._images.append(Image(data=data, place=f"data's line {self._num_lines}"))
+        if len(self._images) > MAX_IMAGES or sum(len(image.data) for image in self._images) > self._max_line_size:
+            raise invalid("data", "has a message with too many images, or too large ones (see --max-message-size)")
+
+    def _with_images(self, message: Message) -> Message:
+        """Only their places are taken from the record. The rest is found again from their files."""
+        files, self._images = self._images, []
+        if len(files) != len(message.images):
+            raise invalid("data", f"is damaged: line {self._num_lines} does not follow as many images as it has")
+        images = tuple(replace(file, at=image.at) for file, image in zip(files, message.images, strict=True))
+        return replace(message, images=images) if images else message
 
     def _decode(self, line: bytearray, kind: type[records.Value]) -> records.Value:
         try:

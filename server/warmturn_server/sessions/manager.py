@@ -1,11 +1,10 @@
 """Creates, reads and changes sessions. A change builds the next state, does its work, and then commits it whole."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from warmturn_server.engine.request import RestoreRequest
 from warmturn_server.errors import Reason, RequestError, invalid, quoted
 from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.limits import check_labels
@@ -87,8 +86,8 @@ class SessionManager:
             await self.generator(session).check(setup.settings, setup.tools, messages, raw=setup.raw)
             await self.generator(session).check_form(setup.settings, setup.tools)
             session = session.previewing(history := History(messages))
-            session, token_ids = await self._prefilled(session, history) if prefills else (session, [])
-            with self.committing(session, session, token_ids):
+            session, prompt = await self._prefilled(session, history) if prefills else (session, Prompt())
+            with self.committing(session, session, prompt):
                 return await self._repository.add(session, messages, first_ttl)
 
     async def fork(
@@ -121,8 +120,8 @@ class SessionManager:
             await self.generator(found.session).check(Settings(), (), messages, history.messages, raw=setup.raw)
             self._repository.check_can_grow(found, messages)
             session = found.session.extended(len(messages)).previewing(history := history.extended(messages))
-            session, token_ids = await self._prefilled(session, history) if prefills else (session.stamped(), [])
-            with self.committing(found.session, session, token_ids):
+            session, prompt = await self._prefilled(session, history) if prefills else (session.stamped(), Prompt())
+            with self.committing(found.session, session, prompt):
                 return await self._repository.change(found.session, session, messages)
 
     async def update(self, key: SessionKey, change: Update, etag: str) -> Session:
@@ -144,28 +143,28 @@ class SessionManager:
                 session = session.with_setup(system_prompt=change.system_prompt)
             if clears or (tools, session.setup.system_prompt, model) != (setup.tools, setup.system_prompt, setup.model):
                 session = session.cut_to(0).with_state(parent_uid="") if clears else session.with_state(system_length=0)
-                session, token_ids = await self._prefilled(session, await self.history(session, settings))
+                session, prompt = await self._prefilled(session, await self.history(session, settings))
             elif settings.template_options != setup.settings.template_options:  # which templates may print
-                token_ids = await self._remaining_ids(session := session.stamped())
+                prompt = await self._remaining(session := session.stamped())
             else:
                 return await self._repository.change(found.session, session.stamped())
-            return await self._commit_removal(found.session, session, token_ids)
+            return await self._commit_removal(found.session, session, prompt)
 
     async def clear(self, key: SessionKey, include_system_prompt: bool, etag: str) -> Session:
         """Removes all messages, and cuts the cache back to the system prompt."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(0)
             session = session.with_setup(system_prompt="") if include_system_prompt else session
-            length = len(token_ids := await self._remaining_ids(session))
+            length = len((prompt := await self._remaining(session)).token_ids)
             session = session.with_state(system_length=length, last_prompt_length=length, parent_uid="")
-            return await self._commit_removal(found.session, session.stamped(), token_ids)
+            return await self._commit_removal(found.session, session.stamped(), prompt)
 
     async def rewind(self, key: SessionKey, keep_message_count: int, etag: str) -> Session:
         """Removes all messages after the first `keep_message_count`."""
         async with self.changing(key, etag) as found:
             session = found.session.cut_to(check_kept(found.session, keep_message_count))
-            await self._restore(session, token_ids := await self._remaining_ids(session))
-            return await self._commit_removal(found.session, session.stamped(), token_ids)
+            await self._restore(session, prompt := await self._remaining(session))
+            return await self._commit_removal(found.session, session.stamped(), prompt)
 
     async def replace_message(self, key: SessionKey, position: int, new: Message | None, etag: str) -> Session:
         """Changes or removes one of the last messages. The turns from there on can no longer be replayed."""
@@ -185,9 +184,9 @@ class SessionManager:
                 replace(item, info=item.info or MessageInfo(str(at))) for at, item in enumerate(later, position + 1)
             ]
             added, session = (new, *later) if new else tuple(later), found.session.cut_to(position)
-            await self._restore(session, token_ids := await self._remaining_ids(session))
+            await self._restore(session, prompt := await self._remaining(session))
             session = session.extended(len(added)).previewing(History(added, position))
-            return await self._commit_removal(found.session, session.stamped(), token_ids, added)
+            return await self._commit_removal(found.session, session.stamped(), prompt, added)
 
     async def splice(
         self, previous: Session, positions: range, request_id: str, *, expires_without_turns: bool
@@ -202,8 +201,8 @@ class SessionManager:
                 following = range(positions.stop, positions.stop + _MESSAGES_FOR_A_PREVIEW)
                 later = (await self._repository.read(previous.key, following, SLICE_BYTES)).messages
                 session = session.previewing(History(later, positions.start))
-            token_ids = await self._remaining_ids(previous.cut_to(positions.start))
-            with self.committing(previous, session, token_ids):
+            prompt = await self._remaining(previous.cut_to(positions.start))
+            with self.committing(previous, session, prompt):
                 await self._repository.splice(
                     previous, session, positions, request_id, expires_without_turns=expires_without_turns
                 )
@@ -225,9 +224,9 @@ class SessionManager:
                 if (await self.get(key)).uid != session.uid:  # retired before the sweeper knew that it is in use
                     return
                 history = await self.history(session, settings := session.setup.settings)
-                if token_ids := (await self.prompt(session, history, settings, for_reply=False)).token_ids:
+                if (prompt := await self.prompt(session, history, settings, for_reply=False)).token_ids:
                     cache = session.cache_plan(self._models.shares_prefixes, awaits_commit=False)
-                    await generator.warm(cache, token_ids)
+                    await generator.prefill(cache, prompt, is_background=True)
 
         if sum(other.tenant == key.tenant for other in self._leases.yielding) < _MAX_WARMING_PER_TENANT:
             self._leases.run_until_needed(key, warm)
@@ -244,17 +243,17 @@ class SessionManager:
                 raise
 
     @contextmanager
-    def committing(self, previous: Session, session: Session, token_ids: Sequence[int]) -> Iterator[None]:
-        """Wraps the commit of a change. Once that succeeds, the cache's common prefix with `token_ids` may be saved.
+    def committing(self, previous: Session, session: Session, prompt: Prompt) -> Iterator[None]:
+        """Wraps the commit of a change. Once that succeeds, the cache's common prefix with `prompt` may be saved.
 
         If the session has a new uid, only that prefix stays, and the saved copies go.
         """
         with self._sweeper.using_cache(session):
             yield
-            if token_ids or session.uid != previous.uid:
+            if prompt.token_ids or session.uid != previous.uid:
                 with suppress(RequestError):  # if its model is gone, so is its cache
                     engine = self.generator(session).engine
-                    engine.commit(previous.cache_key, Prompt(list(token_ids)), session.cache_key)
+                    engine.commit(previous.cache_key, prompt, session.cache_key)
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, etag: str) -> AsyncIterator[Transcript]:
@@ -295,7 +294,7 @@ class SessionManager:
         prompt = await self.generator(session).prompt(conversation, settings, num_omitted, for_reply=for_reply)
         return replace(prompt, num_omitted=history.start + prompt.num_omitted)
 
-    async def _prefilled(self, session: Session, history: History) -> tuple[Session, list[int]]:
+    async def _prefilled(self, session: Session, history: History) -> tuple[Session, Prompt]:
         """Computes the session's prompt into its cache. Returns the session ready to commit, and that prompt."""
         settings, session = session.setup.settings, session.previewing(history)
         prompt = await self.prompt(session, history, settings, for_reply=False)
@@ -303,33 +302,31 @@ class SessionManager:
             system = await self.prompt(session, History(), settings, for_reply=False) if history.messages else prompt
             session = session.with_state(system_length=len(system.token_ids))
         if prompt.token_ids:
-            await self.generator(session).prefill(session.cache_plan(self._models.shares_prefixes), prompt.token_ids)
+            await self.generator(session).prefill(session.cache_plan(self._models.shares_prefixes), prompt)
         session = session.with_state(last_prompt_length=len(prompt.token_ids), num_omitted=prompt.num_omitted)
-        return session.stamped(), prompt.token_ids
+        return session.stamped(), prompt.cached_as
 
-    async def _remaining_ids(self, session: Session) -> list[int]:
-        """Returns the tokens that a cache may keep once its session is cut to this, or none if it has no prompt."""
+    async def _remaining(self, session: Session) -> Prompt:
+        """Returns what a cache may keep once its session is cut to this, which is nothing if it has no prompt."""
         try:
             history = await self.history(session, settings := session.setup.settings)
             is_unanswered = bool(history.messages) and history.messages[-1].role in (Role.USER, Role.TOOL)
-            return (await self.prompt(session, history, settings, for_reply=is_unanswered)).token_ids
+            return (await self.prompt(session, history, settings, for_reply=is_unanswered)).cached_as
         except RequestError:  # text must be removable also from a session that this model cannot serve
-            return []
+            return Prompt()
 
-    async def _restore(self, session: Session, token_ids: list[int]) -> None:
+    async def _restore(self, session: Session, prompt: Prompt) -> None:
         """Brings the part of a saved cache that stays onto the device, since the commit deletes every saved copy."""
-        if token_ids:
-            cache = session.cache_plan(self._models.shares_prefixes)
-            query = cache.query(token_ids, self.generator(session).model.end_token_ids)
+        if prompt.token_ids:
             with suppress(RequestError, TimeoutError):  # the next turn computes it
                 async with asyncio.timeout(_RESTORE_SECONDS):
-                    await self.generator(session).engine.restore(RestoreRequest(token_ids, query, cache.tenant))
+                    await self.generator(session).restore(session.cache_plan(self._models.shares_prefixes), prompt)
 
     async def _commit_removal(
-        self, previous: Session, session: Session, token_ids: list[int], added: Messages = ()
+        self, previous: Session, session: Session, prompt: Prompt, added: Messages = ()
     ) -> Session:
-        """Commits a change that removes text. The cache keeps its common prefix with `token_ids`."""
-        with self.committing(previous, session := session.with_new_uid(), token_ids):
+        """Commits a change that removes text. The cache keeps its common prefix with `prompt`."""
+        with self.committing(previous, session := session.with_new_uid(), prompt):
             await self._repository.change(previous, session, added)
         await self._purge(previous)
         return session

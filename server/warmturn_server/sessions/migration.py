@@ -9,6 +9,7 @@ from enum import Enum, auto
 from warmturn_server.errors import StartupError
 from warmturn_server.sessions import records
 from warmturn_server.sessions.session import Session
+from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.interface import (
     SLICE_BYTES,
     SLICE_MESSAGES,
@@ -87,11 +88,18 @@ def _copy_transcript(source: Store, target: Store, session: Session, row: Row) -
     turns = sorted(source.turn_positions(key).items(), key=lambda turn: turn[1], reverse=True)
     while position < row.message_count:
         messages, own = _read(source, key, row, range(position, position + SLICE_MESSAGES)).messages, []
+        # A slice ends with its first message that has images, so that it holds few files.
+        del messages[
+            next((count for count, message in enumerate(messages, 1) if rules.images_in(message)), len(messages)) :
+        ]
+        images = {
+            image.digest: data for image in rules.images_in(messages[-1]) if (data := source.read_image(image.digest))
+        }
         while turns and turns[-1][1] < position + len(messages):
             request_id, reply_position = turns.pop()
             if record := _read(source, key, row, range(0), request_id).turn:
                 own.append(TurnRecord(request_id, reply_position, record))
-        _require(target.stage(key.tenant, row.uid, position, messages, ByteQuota(), own), key, target)
+        _require(target.stage(key.tenant, row.uid, position, messages, ByteQuota(), own, images), key, target)
         position += len(messages)
     labels, ttl = records.label_digests(session.setup.labels), _ttl_left(session)
     change = Change(key, row.uid, "", row.etag, row.state, row.setup, ttl, num_kept=position, labels=labels)

@@ -9,6 +9,7 @@ import msgspec
 
 from warmturn_server.sessions.session import CommittedTurn, Messages, Session, Setup, State, TurnRequest
 from warmturn_server.sessions.store.interface import Found, Row, SessionKey
+from warmturn_server.text.messages import Message, images_of
 
 Value = TypeVar("Value")
 
@@ -26,6 +27,16 @@ def decode(data: bytes | memoryview, kind: type[Value]) -> Value:
 def decode_messages(messages: Sequence[bytes]) -> Messages:
     """Parses stored messages."""
     return decode(b"[%s]" % b",".join(messages), Messages)
+
+
+def encode_messages(messages: Sequence[Message]) -> list[bytes]:
+    """Returns the records of messages. Their images' files are stored apart."""
+    return [encode(message.without_image_data()) for message in messages]
+
+
+def image_files_of(messages: Sequence[Message]) -> dict[str, bytes]:
+    """Returns the files that came with messages, by digest."""
+    return {image.digest: image.data for image in images_of(messages) if image.data}
 
 
 def digest(request: TurnRequest) -> str:

@@ -15,6 +15,7 @@ from warmturn_server.sessions import records
 from warmturn_server.sessions.session import CommittedTurn, History, Messages, Session, new_message_info
 from warmturn_server.sessions.store import interface, rules
 from warmturn_server.sessions.store.interface import (
+    NO_IMAGES,
     SLICE_BYTES,
     SLICE_MESSAGES,
     STAGING_SECONDS,
@@ -25,6 +26,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    ImageFiles,
     Leased,
     Listing,
     Outcome,
@@ -34,7 +36,7 @@ from warmturn_server.sessions.store.interface import (
     Splice,
     Store,
 )
-from warmturn_server.text.messages import Message, weight
+from warmturn_server.text.messages import Message, images_of, weight
 from warmturn_server.util.fair_pool import FairPool, pace_bulk_work
 from warmturn_server.util.workers import off_loop_if_large
 
@@ -63,6 +65,7 @@ class Draft:
     uid: str
     num_staged: int = 0
     pending: list[bytes] = field(default_factory=list)
+    images: dict[str, bytes] = field(default_factory=dict)  # the files that came with those
     has_staged: bool = False
 
     def __len__(self) -> int:
@@ -149,6 +152,7 @@ class SessionRepository:
     def check_can_grow(self, found: Transcript, added: Sequence[Message]) -> None:
         """Raises if a leased session has no room for these messages, before work is spent on them."""
         tenant, growth = found.session.key.tenant, 1 + sum(len(message.text) for message in added)
+        growth += sum(image.size for image in images_of(added))
         sizes = growth, found.size + growth, lambda: found.tenant_size + growth
         self._require(rules.refusal_to_grow(self._byte_quota(tenant), *sizes), tenant)
 
@@ -168,23 +172,39 @@ class SessionRepository:
         finally:
             renewing.cancel()
 
-    async def extend(self, draft: Draft, messages: Sequence[bytes]) -> None:
-        """Adds a slice of encoded messages to a draft."""
+    async def extend(self, draft: Draft, messages: Sequence[bytes], images: ImageFiles = NO_IMAGES) -> None:
+        """Adds a slice of encoded messages to a draft, with those of their images that the store may lack."""
         together = [*draft.pending, *messages]
-        if draft.pending and (len(together) > SLICE_MESSAGES or sum(map(len, together)) > SLICE_BYTES):
+        if draft.images or (
+            draft.pending and (len(together) > SLICE_MESSAGES or sum(map(len, together)) > SLICE_BYTES)
+        ):
             await pace_bulk_work()
             draft.has_staged = True
             arguments = draft.tenant, draft.uid, draft.num_staged, draft.pending, self._byte_quota(draft.tenant)
-            self._require(await self.run(self.store.stage, *arguments), draft.tenant)
+            self._require(await self.run(self.store.stage, *arguments, (), draft.images), draft.tenant)
             draft.num_staged, together = len(draft), list(messages)
-        draft.pending = together
+        draft.pending, draft.images = together, dict(images)
+
+    async def read_image(self, digest: str) -> bytes:
+        """Returns the file of an image that a message has just been read with."""
+        if (data := await self.run_read(self.store.read_image, digest)) is None:
+            raise _image_gone()
+        return data
+
+    async def with_images(self, message: Message) -> Message:
+        """Returns a stored message with its images' files."""
+        images = [replace(image, data=image.data or await self.read_image(image.digest)) for image in message.images]
+        return replace(message, images=tuple(images)) if images else message
 
     async def add(
         self, session: Session, messages: Sequence[Message] | Draft, ttl_seconds: float | None = None
     ) -> Session:
         """Commits a new session. A given `ttl_seconds` holds instead of its own, until its next change."""
-        encoded = messages.pending if isinstance(messages, Draft) else await _encoded(messages)
-        await self._commit(None, session, encoded, ttl_seconds=ttl_seconds)
+        if isinstance(messages, Draft):
+            encoded, images = messages.pending, messages.images
+        else:
+            encoded, images = await _encoded(messages), records.image_files_of(messages)
+        await self._commit(None, session, encoded, images, ttl_seconds=ttl_seconds)
         return session
 
     async def change(
@@ -206,7 +226,9 @@ class SessionRepository:
                     64 * len(turn[1].logprobs) + len(turn[1].ids) + len(turn[1].note), records.encode, turn[1]
                 ),
             )
-        while not await self._commit(previous, session, await _encoded(added), request_id, record):
+        while not await self._commit(
+            previous, session, await _encoded(added), records.image_files_of(added), request_id, record
+        ):
             assert previous is not None
             start = session.message_count - len(added)  # the stored messages from here on may be written again
             current = await self._annotated_since(
@@ -334,6 +356,7 @@ class SessionRepository:
         previous: Session | None,
         session: Session,
         added: list[bytes],
+        images: ImageFiles,
         request_id: str = "",
         turn: bytes = b"",
         ttl_seconds: float | None = None,
@@ -350,6 +373,7 @@ class SessionRepository:
             ttl_seconds=session.setup.ttl_seconds if ttl_seconds is None else ttl_seconds,
             num_kept=session.message_count - len(added),
             messages=added,
+            images=images,
             request_id=request_id,
             turn=turn,
             quota=self._quota(tenant),
@@ -391,13 +415,17 @@ class SessionRepository:
                 error = RequestError(Reason.QUOTA_EXCEEDED, message, quota="max_stored_bytes", maximum=most)
                 error.retry_seconds = 30
                 raise error
+            case Outcome.IMAGE_MISSING:
+                raise _image_gone()
             case Outcome.STAGING_LOST:
                 raise interface.unavailable("it gave up the messages of this new session, which came too slowly")
 
 
 async def _encoded(messages: Sequence[Message]) -> list[bytes]:
     def encode() -> list[bytes]:
-        return [records.encode(item if item.info else replace(item, info=new_message_info())) for item in messages]
+        return records.encode_messages(
+            [item if item.info else replace(item, info=new_message_info()) for item in messages]
+        )
 
     return await off_loop_if_large(weight(messages), encode)
 
@@ -415,6 +443,10 @@ def transcript_of(key: SessionKey, found: Found | None, tenant_size: int | None 
 def _not_found(key: SessionKey) -> RequestError:
     message = f"there is no session {key.id}: it was never created, was deleted, or has expired"
     return RequestError(Reason.SESSION_NOT_FOUND, message, session_id=key.id)
+
+
+def _image_gone() -> RequestError:
+    return RequestError(Reason.SESSION_BUSY, "an image of the session was deleted while it was being read: retry")
 
 
 def _exists(key: SessionKey) -> RequestError:

@@ -52,7 +52,10 @@ def cache_key_of(uid: str) -> str:
 def _without_orphaned_results(messages: Messages) -> Messages:
     """Makes user messages of the tool results whose calls were deleted, since some templates refuse those."""
     call_ids = {"", *(call.id for message in messages for call in message.tool_calls)}
-    return tuple(item if item.tool_call_id in call_ids else Message(Role.USER, item.text) for item in messages)
+    return tuple(
+        item if item.tool_call_id in call_ids else Message(Role.USER, item.text, images=item.images)
+        for item in messages
+    )
 
 
 def _now() -> datetime:

@@ -6,14 +6,15 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from warmturn_server.errors import invalid
-from warmturn_server.generation import limits, validation
+from warmturn_server.generation import image_files, limits, validation
 from warmturn_server.generation.registry import Models
 from warmturn_server.kv_cache.lookup import CacheMiss
+from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.sessions import export_file, records
 from warmturn_server.sessions.export_file import ExportReader, Header
 from warmturn_server.sessions.manager import SessionManager, new_session
 from warmturn_server.sessions.repository import Draft, SessionRepository, Slices
-from warmturn_server.sessions.session import History, Session, new_id
+from warmturn_server.sessions.session import History, Messages, Session, new_id
 from warmturn_server.sessions.store.interface import SessionKey
 from warmturn_server.text import json_text
 from warmturn_server.text.messages import weight
@@ -46,7 +47,7 @@ class SessionTransfer:
                 session, slices, cache = await self._read_with_cache(key)
             else:
                 (session, slices), cache = await self._repository.read_slices(key), []
-            async for lines in export_file.write_lines(session, slices):
+            async for lines in export_file.write_lines(session, slices, self._repository.read_image):
                 await _send_in_pieces(lines, send)
             for part in cache:
                 await _send_in_pieces(part, send)
@@ -60,15 +61,18 @@ class SessionTransfer:
         ):
             # JSON may write a byte as six. The header's parts may each have come in a request of their own.
             max_line_size = 6 * (self._max_message_size + 4 * self._models.limits.max_grammar_size) + (1 << 20)
+            max_line_size = max(max_line_size, limits.ROOM_FOR_IMAGES)
             max_cache_size = max((engine.facts.largest_export_bytes for engine in self._models.engines), default=8)
             reader = ExportReader(self._models.limits.max_import_size, max_line_size, max_cache_size)
             first = History()  # for the preview
             async for chunk in chunks:
                 had_cache = reader.has_cache
                 async for messages in steps_off_loop(len(chunk), self._validated(reader, chunk, len(draft))):
-                    if not draft and sum(map(len, messages[:4])) <= SMALL_BYTES:
-                        first = History(records.decode_messages(messages[:4]))
-                    await self._repository.extend(draft, messages)
+                    if not draft and weight(messages[:4]) <= SMALL_BYTES:
+                        first = History(tuple(messages[:4]))
+                    messages = await image_files.inspected(messages)
+                    encoded = await off_loop_if_large(weight(messages), records.encode_messages, messages)
+                    await self._repository.extend(draft, encoded, records.image_files_of(messages))
                 if reader.has_cache and not had_cache:
                     await stack.enter_async_context(self._caches.hold())
             return await self._add(key, reader, draft, first)
@@ -77,21 +81,19 @@ class SessionTransfer:
         async with self._sessions.changing(key, ""):
             (session, slices), pieces = await self._repository.read_slices(key), list[memoryview]()
             history = await self._sessions.history(session, settings := session.setup.settings)
-            if token_ids := (await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
+            if (prompt := await self._sessions.prompt(session, history, settings, for_reply=False)).token_ids:
                 cache = session.cache_plan(self._models.shares_prefixes, awaits_commit=False)
-                pieces = await self._sessions.generator(session).export_cache(cache, token_ids)
+                pieces = await self._sessions.generator(session).export_cache(cache, prompt.cached_as)
         return session, slices, pieces
 
-    def _validated(self, reader: ExportReader, chunk: bytes, count: int) -> Iterator[list[bytes]]:
-        """Yields a piece's messages as records. They need not suit this server's model or context to be kept."""
+    def _validated(self, reader: ExportReader, chunk: bytes, count: int) -> Iterator[Messages]:
+        """Yields a piece's messages. They need not suit this server's model or context to be kept."""
         for messages in reader.feed(chunk):
             # A tool result may have outlived its call, if that was in a response that was deleted.
             validation.check_messages(messages, {hash(message.tool_call_id) for message in messages}, count)
             count += len(messages)
-            encoded = [records.encode(message) for message in messages]
-            if max(map(len, encoded)) > self._max_message_size:  # no message is larger than its record
-                self._check_size(max(message.size for message in messages))
-            yield encoded
+            self._check_size(max(message.size for message in messages))  # which does not count their images yet
+            yield tuple(messages)
 
     async def _add(
         self, key: SessionKey, reader: ExportReader, draft: Draft, first: History
@@ -107,12 +109,12 @@ class SessionTransfer:
             # Only its sender knows that these numbers belong to these tokens, so no other session gets them.
             alone = session.with_state(cache_group=session.uid)
             if isinstance(loaded := await self._load_cache(reader, alone), tuple):
-                session, (token_ids, num_cached) = alone, loaded
+                session, (prompt, num_cached) = alone, loaded
                 miss = None if num_cached else CacheMiss.ABSENT
             else:
-                token_ids, num_cached, miss = [], 0, loaded
+                prompt, num_cached, miss = Prompt(), 0, loaded
             session = session.with_state(last_prompt_length=num_cached)
-            with self._sessions.committing(session, session, token_ids):
+            with self._sessions.committing(session, session, prompt):
                 await self._repository.add(session, draft)
         return session, num_cached, miss
 
@@ -137,7 +139,7 @@ class SessionTransfer:
     def _check_size(self, size: int) -> None:
         limits.check_count("data", size, "bytes in a message", self._max_message_size, "--max-message-size")
 
-    async def _load_cache(self, reader: ExportReader, session: Session) -> tuple[list[int], int] | CacheMiss | None:
+    async def _load_cache(self, reader: ExportReader, session: Session) -> tuple[Prompt, int] | CacheMiss | None:
         if not reader.has_cache:
             return None
         if reader.is_cache_too_large or not self._models.text_side(session.setup.model):

@@ -15,7 +15,7 @@ from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.generation.turn_stream import EventSink, TurnStream, open_stream
 from warmturn_server.kv_cache.lookup import ScratchKey
-from warmturn_server.runtime.prompt import common_length
+from warmturn_server.runtime.prompt import Prompt, common_length
 from warmturn_server.sessions import records
 from warmturn_server.sessions.leases import Leases
 from warmturn_server.sessions.manager import SessionManager, check_etag, check_kept
@@ -142,14 +142,16 @@ class TurnService:
         """Stores a turn's messages and reply, and returns how it finished."""
         lasting, prompt_ids = turn.cache.lasting_length, turn.prompt.token_ids
         length = len(prompt_ids) if lasting is None else lasting
-        token_ids = [*prompt_ids, *answer.ids] if lasting is None else prompt_ids[:lasting]
+        stored = Prompt(
+            [*prompt_ids, *answer.ids] if lasting is None else prompt_ids[:lasting], images=turn.prompt.spans
+        )
         previous = turn.previous
         session = turn.session.with_state(last_prompt_length=length, num_omitted=turn.prompt.num_omitted)
         if previous and session.message_count < previous.message_count:
             session = session.with_new_uid()
         while True:
             try:
-                with self._sessions.committing(previous or session, session, token_ids):
+                with self._sessions.committing(previous or session, session, stored):
                     return await self._store_turn(turn, previous, session, answer, rewrites)
             except RequestError as error:
                 if error.reason is not Reason.SESSION_BUSY or not (previous := await self._spliced(turn, previous)):
@@ -157,7 +159,7 @@ class TurnService:
             # The turn follows what is left. Its cache has tokens that were removed.
             self._sweeper.drop_cache(turn.session.cache_key)
             session = previous.previewing(History(turn.request.messages, previous.message_count))
-            session, token_ids = session.with_setup(model=turn.session.setup.model), []
+            session, stored = session.with_setup(model=turn.session.setup.model), Prompt()
 
     async def stored_reply(self, key: SessionKey, turn: CommittedTurn, request_id: str) -> Message:
         """Returns the message that a committed turn wrote."""
@@ -278,7 +280,7 @@ def _with_context(history: History, context: str, *, raw: bool) -> History:
     index = next((index for index in reversed(range(len(messages))) if messages[index].role is Role.USER), None)
     if index is None:
         raise invalid("context", "goes before the last user message, and there is none")
-    question = replace(messages[index], text=context + ("" if raw else "\n\n") + messages[index].text)
+    question = messages[index].with_parts([context + ("" if raw else "\n\n"), *messages[index].parts])
     return History((*messages[:index], question, *messages[index + 1 :]), history.start)
 
 

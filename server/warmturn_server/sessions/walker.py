@@ -48,6 +48,10 @@ class TranscriptWalker:
                     self._remember(session, info.id, position)
                 yield position, replace(item, info=info)
 
+    async def with_images(self, message: Message) -> Message:
+        """Returns a message that `walk` gave with its images' files."""
+        return await self._repository.with_images(message)
+
     def _remember(self, session: Session, message_id: str, position: int) -> None:
         self._positions[key := (*_history_of(session), message_id)] = position
         self._positions.move_to_end(key)

@@ -98,7 +98,9 @@ async def start_engine(process: EngineProcess, setup: EngineSetup, store: Store)
     try:
         models, adapters = await channels[0].call(_Starter.load, setup)
         clients = [
-            EngineClient(channel, tokens_by_tenant, orphans) if model.chat else EncoderClient(channel, tokens_by_tenant)
+            EngineClient(channel, tokens_by_tenant, orphans, store.read_image)
+            if model.chat
+            else EncoderClient(channel, tokens_by_tenant)
             for model, channel in zip(models, channels, strict=True)
         ]
         finish_opening(store)  # only now, so that older replicas serve on while the model loads, or if it cannot
@@ -140,7 +142,7 @@ class _Starter:
             if not isinstance(loaded, LoadedModel):
                 channel.receiver = EncoderHost(channel, loaded.runner, turns)
                 continue
-            served, runner, limits, draft_model, thread = loaded
+            served, runner, limits, draft_model, thread, vision = loaded
             assert served.chat is not None
             device = served.compiled.target.device
             tiers = open_tiers(self._tiers, device, runner, bucket, orphans_through(channel), count)
@@ -148,7 +150,7 @@ class _Starter:
             engine_thread = EngineThread(engine, thread, turns if len(self._loaded) > 1 else None)
             pool = runner.adapters
             adapters = AdapterLoader(engine_thread, pool, served.chat, self._data_dir) if pool else None
-            channel.receiver = EngineHost(channel, engine_thread, served.chat, adapters)
+            channel.receiver = EngineHost(channel, engine_thread, served.chat, adapters, vision)
         heap.calm_collector()
 
 

@@ -18,6 +18,7 @@ import msgspec
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.compiled_model import CompiledModel, FloatType, Layout, Model, Precision
+from warmturn_server.models.image_format import WholeImageLayers
 from warmturn_server.runtime import cuda
 from warmturn_server.runtime.cpu.kernels import why_unavailable
 from warmturn_server.runtime.cuda.kernels import Kernel, Kernels
@@ -118,7 +119,7 @@ def choose(
                 options = setup.gpu_options and replace(setup.gpu_options, cuda_graphs=graphs, kernels=kernels)
                 return (trial.run if gpu.is_exclusive else trial.in_child)(setup._replace(gpu_options=options))
 
-            choice = fastest_right(verdict_of, graph_choices, required, optional, gpu.name)
+            choice = fastest_right(verdict_of, graph_choices, required, optional, gpu.name, _needed_to_see(check.model))
         try:
             memo.parent.mkdir(parents=True, exist_ok=True)
             memo.write_bytes(msgspec.json.encode(choice))
@@ -137,8 +138,9 @@ def fastest_right(
     required: Kernels,
     optional: Sequence[Kernel],
     gpu_name: str,
+    needed: Kernels = frozenset(),
 ) -> Choice:
-    """Adds each optional kernel to those chosen so far, and keeps it if the result is right and no slower."""
+    """Adds each optional kernel to those chosen so far, and keeps it if it is right, and `needed` or no slower."""
     faults: list[str] = []
     for cuda_graphs in graph_choices:
         choice, best = Choice(cuda_graphs, required, list(faults)), verdict_of(cuda_graphs, required)
@@ -149,7 +151,7 @@ def fastest_right(
             kernels = (choice.kernels - _ATTENTIONS if kernel in _ATTENTIONS else choice.kernels) | {kernel}
             if (verdict := verdict_of(cuda_graphs, kernels)).problem:
                 choice.faults.append(f"not using {kernel}, which failed its check: {verdict.problem}")
-            elif best.problem or verdict.seconds <= best.seconds:
+            elif best.problem or kernel in needed or verdict.seconds <= best.seconds:
                 choice.kernels, best = kernels, verdict
             else:
                 choice.slower.append(
@@ -162,6 +164,12 @@ def fastest_right(
         f"{gpu_name} does not compute this model correctly: {best.problem}. Run `warmturn-server check --device cuda` "
         "to compare both layouts, and try another --kv-cache, --kv-dtype or --precision"
     )
+
+
+def _needed_to_see(model: Model) -> Kernels:
+    """Returns our attention if the model's images need it. ONNX Runtime's is always causal."""
+    images = model.shape.images
+    return Kernels({Kernel.ATTENTION} if images and images.whole_image_layers is not WholeImageLayers.NONE else ())
 
 
 def _remembered(memo: Path) -> Choice | None:

@@ -30,6 +30,7 @@ from warmturn_server.models.compiled_model import (
 from warmturn_server.models.compiler import fingerprint, output
 from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
+from warmturn_server.models.image_format import WholeImageLayers
 from warmturn_server.models.sources import ModelChoice, Source, open_source
 from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
 from warmturn_server.runtime.cuda.kernels import Kernels
@@ -38,6 +39,7 @@ from warmturn_server.runtime.devices import default_threads
 from warmturn_server.runtime.encoder import EncoderRunner, EncoderText
 from warmturn_server.runtime.ort_model import OrtModel
 from warmturn_server.runtime.runner import Runner
+from warmturn_server.runtime.vision import VisionRunner
 from warmturn_server.startup import device_check, kernel_choice, kv_budgets, placement
 from warmturn_server.startup.device_check import Setup
 from warmturn_server.startup.draft_source import DraftSource
@@ -91,6 +93,7 @@ class LoadedModel(NamedTuple):
     batch_limits: BatchLimits
     draft_model: DraftModelProposer | None
     thread: ThreadPoolExecutor  # that warmed the runners up, and so must run them
+    vision: VisionRunner | None = None
 
 
 class LoadedEncoder(NamedTuple):
@@ -213,7 +216,29 @@ class ModelLoader:
         ]
         ort_models += [draft.load(self._threads, cuda_graphs=cuda_graphs)] if draft else []
         graphs = [each.model.graph(each.layout, each.kv_type) for each in ort_models]
-        return LoadedWeights(graphs, bool(self._gpu), partial(self._allocate, ort_models, draft, choice, options))
+        return LoadedWeights(
+            graphs,
+            bool(self._gpu),
+            partial(self._allocate, ort_models, draft, choice, options, self._load_vision(ort_models[0])),
+        )
+
+    def _load_vision(self, decoder: OrtModel) -> VisionRunner | str:
+        """Returns the model's vision encoder, or why it cannot see."""
+        model, problem = decoder.model, self.chat.why_blind
+        if not (isinstance(model, CompiledModel) and model.shape.images):
+            return problem
+        if (
+            model.shape.images.whole_image_layers is not WholeImageLayers.NONE
+            and "last_visible" not in decoder.input_shapes
+        ):
+            problem = "only our own attention kernel, with --kv-cache paged, lets its tokens see a whole image"
+        if problem:
+            log.warning("%s will refuse images: %s", self._source.name, problem)
+            return problem
+        try:
+            return VisionRunner(model, decoder.layout, decoder.kv_type, self._threads)
+        except Exception as error:  # the runtime's exceptions share no narrower base
+            raise StartupError(f"ONNX Runtime cannot run the vision encoder of {self._source.name}: {error}") from error
 
     def _allocate(
         self,
@@ -221,6 +246,7 @@ class ModelLoader:
         draft: DraftSource | None,
         choice: Choice,
         options: EngineOptions,
+        vision: VisionRunner | str,
         kv_memory: KvMemory,
     ) -> LoadedModel:
         model, layout, kv_type = ort_models[0].model, ort_models[0].layout, ort_models[0].kv_type
@@ -247,7 +273,9 @@ class ModelLoader:
         width = runner.output_widths.get(Output.HIDDEN_STATES, 0)
         served = ServedModel(*about, width, self.chat, layout, kv_type, is_named=bool(self._options.name))
         served = replace(served, source_name=self._source.name, takes_adapters=runner.adapters is not None)
-        return LoadedModel(served, runner, limits, proposer, thread)
+        if isinstance(vision, str):
+            return LoadedModel(replace(served, why_blind=vision), runner, limits, proposer, thread)
+        return LoadedModel(replace(served, why_blind=""), runner, limits, proposer, thread, vision)
 
     def check(self, lengths: Sequence[int]) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""

@@ -44,6 +44,7 @@ class EngineStats:
     batch_sizes: Histogram = field(default_factory=lambda: Histogram(_BATCH_SIZES))
     tokens_by_tenant: Counter[str] = field(default_factory=Counter)  # tokens that the model computed
     num_preemptions: int = 0
+    num_encoded_images: int = 0
     num_draft_tokens: int = 0
     num_accepted_draft_tokens: int = 0
     is_device_lost: bool = False  # runs keep failing, and so does a trivial one

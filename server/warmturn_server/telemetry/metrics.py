@@ -18,6 +18,7 @@ _COUNTERS = (
     ("engine_seconds", "In steps.", "busy_seconds"),
     ("runtime_seconds", "Of those, in ONNX Runtime.", "runtime_seconds"),
     ("preemptions", "Running requests sent back to wait.", "num_preemptions"),
+    ("encoded_images", "Images that no cache had.", "num_encoded_images"),
     ("kv_dropped_caches", "Evicted and not saved.", "load.num_dropped_caches"),
     ("kv_evictions", "Caches that left a tier for room.", "load.num_evictions"),
     ("draft_tokens", "Draft tokens that were verified.", "num_draft_tokens"),

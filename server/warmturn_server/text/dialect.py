@@ -81,8 +81,9 @@ class Dialect:
             return messages
         if self.system_place is not SystemPlace.NOWHERE:
             return [Message(Role.SYSTEM, "\n\n".join(texts)), *rest]
-        question = [rest.pop(0).text] if rest and rest[0].role is Role.USER else []
-        return [Message(Role.USER, "\n\n".join(texts + question)), *rest]
+        if not rest or rest[0].role is not Role.USER:
+            return [Message(Role.USER, "\n\n".join(texts)), *rest]
+        return [rest[0].with_parts(["\n\n".join([*texts, ""]), *rest[0].parts]), *rest[1:]]
 
 
 def declaration(tool: Tool, *, is_simplified: bool = False) -> Json:

@@ -1,15 +1,17 @@
 """The values that a conversation is made of. Stores hold their field names."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
+from itertools import groupby
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 # Rendering a message takes about as long as tokenizing this many characters.
 _MESSAGE_WEIGHT = 64
+_BYTES_PER_CHARACTER = 64  # of an image, which is only hashed or copied
 RAW_KEY = "input"  # of the one argument of a custom tool, or of a malformed call
 
 
@@ -80,6 +82,25 @@ class MessageInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """An image in a message. A store keeps its `data` apart, once for each digest."""
+
+    at: Annotated[int, Meta(ge=0)] = 0  # the characters of the message's text that come before it
+    # Empty until it has been inspected.
+    digest: str = ""  # of its tenant and its data
+    media_type: str = ""
+    width: int = 0  # as it is shown
+    height: int = 0
+    size: int = 0  # in bytes
+    # Only while a request has them.
+    data: bytes = field(default=b"", compare=False, repr=False)
+    place: str = field(default="", compare=False)  # in that request, for errors
+
+
+Part = str | Image
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     """One message of a conversation."""
 
@@ -90,13 +111,40 @@ class Message:
     reasoning: str = ""
     info: MessageInfo | None = field(default=None, compare=False)
     metadata: Mapping[str, str] | None = field(default=None, compare=False)  # the caller's own. Never empty
+    images: tuple[Image, ...] = ()  # in order
+
+    @property
+    def parts(self) -> list[Part]:
+        """Its texts and images, in order."""
+        parts, start = list[Part](), 0
+        for image in self.images:
+            parts += self.text[start : image.at], image
+            start = image.at
+        return [part for part in (*parts, self.text[start:]) if part]
+
+    def with_parts(self, parts: Iterable[Part], separator: str = "") -> "Message":
+        """Returns a copy that has these texts and images instead. `separator` goes between neighbouring texts."""
+        texts, images, length = list[str](), list[Image](), 0
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            if is_text:
+                texts.append(separator.join(map(str, run)))
+                length += len(texts[-1])
+            else:
+                images += [replace(image, at=length) for image in run if isinstance(image, Image)]
+        return replace(self, text="".join(texts), images=tuple(images))
+
+    def without_image_data(self) -> "Message":
+        """Returns it as a store holds it."""
+        images = tuple(replace(image, data=b"", place="") for image in self.images)
+        return replace(self, images=images) if images else self
 
     @property
     def size(self) -> int:
         """Its size in bytes, roughly as it is sent."""
         calls = (text for call in self.tool_calls for text in (call.id, call.name, call.arguments))
         notes = (text for entry in (self.metadata or {}).items() for text in entry)
-        return sum(len(text.encode()) for text in (self.text, self.reasoning, self.tool_call_id, *calls, *notes))
+        texts = self.text, self.reasoning, self.tool_call_id, *calls, *notes
+        return sum(len(text.encode()) for text in texts) + sum(image.size for image in self.images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,11 +161,18 @@ class Conversation:
     cache_key: str = ""  # of its session, with whose caches its remembered tokens are deleted
 
 
+def images_of(messages: Iterable[Message]) -> tuple[Image, ...]:
+    """Returns all the images of some messages, in order."""
+    return tuple(image for message in messages for image in message.images)
+
+
 def weight(messages: Iterable[Message] = (), tools: Iterable[Tool] = ()) -> int:
     """Estimates the work of checking, rendering and tokenizing these, in characters of plain text."""
     total = sum(len(tool.description) + len(tool.parameters) + len(tool.input_grammar or "") for tool in tools)
     for message in messages:
         total += _MESSAGE_WEIGHT + len(message.text) + len(message.reasoning)
+        if message.images:
+            total += sum(_MESSAGE_WEIGHT + len(image.data) // _BYTES_PER_CHARACTER for image in message.images)
         if message.metadata:
             total += sum(map(len, message.metadata.values()))
         if message.tool_calls:

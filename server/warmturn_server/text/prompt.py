@@ -2,18 +2,19 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
 from warmturn_server.text.dialect import Dialect, ToolsPlace, declaration
+from warmturn_server.text.image_markup import ImageMarkup
 from warmturn_server.text.markup import Markup
-from warmturn_server.text.messages import RAW_KEY, Conversation, Message, Role, ToolCall
+from warmturn_server.text.messages import RAW_KEY, Conversation, Message, Part, Role, ToolCall, images_of
 from warmturn_server.text.template import ChatTemplate
 from warmturn_server.text.tokenizer import Tokenizer
 from warmturn_server.util.fair_pool import checkpoint
@@ -27,7 +28,14 @@ class PromptRenderer:
     Control tokens spelled out in a message are hidden from the template, and put back as text afterwards.
     """
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, dialect: Dialect | None = None) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        dialect: Dialect | None = None,
+        images: ImageMarkup | None = None,
+    ) -> None:
+        self._images = images
         self._template = template
         self._dialect = dialect or Dialect()
         self._tokenizer = tokenizer
@@ -42,7 +50,7 @@ class PromptRenderer:
         refusals = []
         for messages, is_simplified in self._attempts(conversation):
             try:
-                return self._render(replace(conversation, messages=messages), for_reply, is_simplified)
+                return self._with_images(replace(conversation, messages=messages), for_reply, is_simplified)
             except RequestError as refusal:
                 refusals.append(refusal)
         raise refusals[-1]
@@ -75,7 +83,24 @@ class PromptRenderer:
         if conversation.tools:
             yield joined, True
 
-    def _render(self, conversation: Conversation, for_reply: bool, is_simplified: bool) -> list[str]:
+    def _with_images(self, conversation: Conversation, for_reply: bool, is_simplified: bool) -> list[str]:
+        """Gives the template lists of parts. Where it writes no marker for an image, that goes into the text."""
+        render = partial(self._render, conversation, for_reply, is_simplified)
+        if not (images := images_of(conversation.messages)):
+            return render(())
+        assert self._images is not None
+        for inline_roles in ((), (Role.TOOL,), tuple(Role)):
+            try:
+                if self._images.is_marked(pieces := render(inline_roles), len(images)):
+                    return self._images.mark_tiles(pieces, images)
+            except RequestError:
+                if Role.USER in inline_roles:
+                    raise
+        raise RequestError(Reason.TEMPLATE_REJECTED, "the chat template leaves out a message that has an image")
+
+    def _render(
+        self, conversation: Conversation, for_reply: bool, is_simplified: bool, inline_roles: Collection[Role]
+    ) -> list[str]:
         messages, place = conversation.messages, self._dialect.tools_place if conversation.tools else None
         tools = self._hide_all([declaration(tool, is_simplified=is_simplified) for tool in conversation.tools])
         options, functions = self._hide_all(dict(conversation.options)), [tool["function"] for tool in tools]
@@ -90,6 +115,9 @@ class PromptRenderer:
                 self._entry(message, disguise_in_replies if message.role is Role.ASSISTANT else self._hide, names)
                 for message in messages
             ]
+            for entry, message in zip(disguised, messages, strict=True):
+                if message.images:
+                    entry["content"] = self._content(message.parts, is_inline=message.role in inline_roles)
             if place is ToolsPlace.SYSTEM_KEY:
                 disguised[0]["tools"] = json_text.write(functions)
             return self._splitter.split(
@@ -122,6 +150,13 @@ class PromptRenderer:
         elif message.tool_calls:
             entry["tool_calls"] = self._hide_all([self._invocation(call) for call in message.tool_calls])
         return entry
+
+    def _content(self, parts: Sequence[Part], *, is_inline: bool) -> str | list[Json]:
+        assert self._images is not None
+        texts = [self._hide_all(part) if isinstance(part, str) else None for part in parts]
+        if is_inline:
+            return "".join(text or self._images.inline for text in texts)
+        return [{"type": "text", "text": text} if text else {"type": "image"} for text in texts]
 
     def _invocation(self, call: ToolCall) -> Json:
         arguments = json_text.parse(call.arguments or "{}")
@@ -167,5 +202,6 @@ def _alternating(messages: Iterable[Message]) -> Iterator[Message]:
         if len(run := list(group)) == 1 or role is Role.TOOL:
             yield from run
         else:
-            text, reasoning = ("\n\n".join(filter(None, map(attrgetter(name), run))) for name in ("text", "reasoning"))
-            yield Message(role, text, tuple(call for message in run for call in message.tool_calls), "", reasoning)
+            reasoning = "\n\n".join(message.reasoning for message in run if message.reasoning)
+            joined = Message(role, "", tuple(call for message in run for call in message.tool_calls), "", reasoning)
+            yield joined.with_parts((part for message in run for part in message.parts), "\n\n")

@@ -14,6 +14,7 @@ from warmturn_server.models.files import Json
 from warmturn_server.util.fair_pool import checkpoint
 
 _OURS = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_PROBE = "WhereAmI"
 
 
 class _GenerationTag(ext.Extension):
@@ -53,11 +54,15 @@ class ChatTemplate:
             raise StartupError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
         # What a caller may set. Special tokens and the server's own variables are not among them.
         self.option_names = {name for name in variables - {*constants, *_OURS} if not name.endswith("_token")}
+        self._needs_parts = False
+        self._needs_parts = not self._shows(_PROBE) and self._shows(_as_parts(_PROBE))
 
     def render(
         self, messages: Sequence[Json], tools: Sequence[Json], options: Json, *, for_reply: bool, now: datetime
     ) -> str:
         """Returns the prompt's text, or raises TEMPLATE_REJECTED."""
+        if self._needs_parts:
+            messages = [{**message, "content": _as_parts(message["content"])} for message in messages]
         ours = dict(zip(_OURS, (messages, tools or None, for_reply, now.strftime), strict=True))
         # Templates that do not call `strftime_now` have a date from their release, or none.
         defaults = {"documents": None, "date_string": f"{now:%d %b %Y}", "datetime": f"{now:%d %b %Y}"}
@@ -72,3 +77,16 @@ class ChatTemplate:
             message = f"the model's chat template refused this conversation: {error!s:.500}"
             raise RequestError(Reason.TEMPLATE_REJECTED, message) from error
         return "".join(parts)
+
+    def _shows(self, content: object) -> bool:
+        """Returns whether a question with this content reaches the prompt. Some vision models' must be a list."""
+        try:
+            return _PROBE in self.render(
+                [{"role": "user", "content": content}], (), {}, for_reply=True, now=datetime.now()
+            )
+        except RequestError:
+            return False
+
+
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

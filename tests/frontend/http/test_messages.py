@@ -154,7 +154,7 @@ def test_keys_quotas_and_errors(serve, tmp_path):
     assert connect(server.base_url, key_of("b")).messages.count_tokens(model="m", messages=long).input_tokens == 219
     image = {"type": "image", "source": {"type": "url", "url": "http://localhost/a.png"}}
     status, kind, message = error_of("b", messages=[{"role": "user", "content": [image]}])
-    assert (status, kind, message.startswith("messages[0].content[0].type is 'image'")) == (
+    assert (status, kind, message.startswith("messages[0].content[0].source must be a data URL")) == (
         400,
         "invalid_request_error",
         True,

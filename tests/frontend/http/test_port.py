@@ -98,7 +98,7 @@ def test_every_route_needs_a_key_and_shows_nothing_of_another_tenant(serve, tmp_
     ("path", "change", "code", "param"),
     [
         ("chat/completions", {"model": None}, "missing_required_parameter", "model"),
-        ("chat/completions", {"messages": IMAGE}, "unsupported_value", "messages[0].content[0].type"),
+        ("chat/completions", {"messages": IMAGE}, "invalid_value", "messages[0].content[0].image_url"),
         ("chat/completions", {"messages": [{"role": "robot"}]}, "invalid_value", "messages[0].role"),
         ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, "invalid_type", "messages[0].content"),
         (

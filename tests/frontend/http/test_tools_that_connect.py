@@ -19,6 +19,7 @@ import requests
 from tests.frontend.http.test_messages import connect as anthropic_client
 from tests.support.programs import program
 from tests.support.server import HTTP, Server
+from tests.support.vision import write_seeing
 
 pytestmark = pytest.mark.integration
 
@@ -222,19 +223,20 @@ def test_lm_eval_begins_each_reply(granite, tmp_path):
 
 # Models run as text only.
 @pytest.mark.parametrize(
-    ("suite", "failures"), [("openai-chat", {"chat-image-input"}), ("open-responses", {"image-input"})]
+    ("suite", "with_image"), [("openai-chat", "chat-image-input"), ("open-responses", "image-input")]
 )
-def test_llm_comply(granite, suite, failures):
-    command = [
-        Path(sys.executable).with_name("llm-comply"),
-        "--format",
-        suite,
-        "-u",
-        granite.base_url,
-        "-k",
-        "unused",
-        "--json",
-    ]
-    report = json.loads(subprocess.run([*command, "-m", "granite"], capture_output=True, text=True).stdout)
-    assert {test["id"] for test in report["results"] if test["status"] == "failed"} == failures, report
+def test_llm_comply(granite, serve, tmp_path, suite, with_image):
+    report = comply(granite, suite)
+    assert {test["id"] for test in report["results"] if test["status"] == "failed"} == {with_image}, report
     assert report["summary"]["skipped"] == 1
+    # Granite cannot see.
+    seeing = serve(
+        *HTTP, "--default-sampling", '{"max_tokens": 40}', model=write_seeing(tmp_path / "model", "idefics3")
+    )
+    report = comply(seeing, suite, "--filter", with_image)
+    assert [test["status"] for test in report["results"] if test["id"] == with_image] == ["passed"], report
+
+
+def comply(server, suite, *options):
+    command = [Path(sys.executable).with_name("llm-comply"), "--format", suite, "-u", server.base_url, "-k", "unused"]
+    return json.loads(subprocess.run([*command, "--json", "-m", "m", *options], capture_output=True, text=True).stdout)

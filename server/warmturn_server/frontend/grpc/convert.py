@@ -10,6 +10,7 @@ from google.protobuf import duration_pb2
 from warmturn.v1 import generation_pb2, session_service_pb2
 from warmturn_server.engine.sampling import Logprobs
 from warmturn_server.errors import invalid, quoted
+from warmturn_server.generation import image_files
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.events import Event, Finish, FinishReason, Send, Token
 from warmturn_server.generation.limits import (
@@ -28,7 +29,7 @@ from warmturn_server.kv_cache.lookup import CacheMiss
 from warmturn_server.sessions.manager import Update
 from warmturn_server.sessions.session import RunningTurn, Session
 from warmturn_server.sessions.store.interface import SessionKey
-from warmturn_server.text.messages import CallDelta, Message, MessageInfo, Role, Tool, ToolCall
+from warmturn_server.text.messages import CallDelta, Image, Message, MessageInfo, Part, Role, Tool, ToolCall
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import SMALL_BYTES, off_loop_if_large
 
@@ -74,8 +75,9 @@ async def read_messages(
     """Reads a request's messages. `in_session` refuses system messages."""
     if len(messages) > _MANY:  # a request can hold a million empty ones
         models.check_can_fit(len(messages))
-    is_short = len(messages) < 256 and sum(len(message.tool_calls) for message in messages) < 256
-    return await off_loop_if_large(0 if is_short else SMALL_BYTES + 1, _read_messages, messages, in_session)
+    is_short = len(messages) < 256 and sum(len(own.tool_calls) + 256 * len(own.parts) for own in messages) < 256
+    read = await off_loop_if_large(0 if is_short else SMALL_BYTES + 1, _read_messages, messages, in_session)
+    return await image_files.inspected(read)
 
 
 def _read_messages(messages: Collection[generation_pb2.Message], in_session: bool) -> tuple[Message, ...]:
@@ -89,8 +91,21 @@ def _read_messages(messages: Collection[generation_pb2.Message], in_session: boo
         check_count(f"messages[{index}].tool_calls", len(message.tool_calls), "entries", _MANY)
         calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
         parts = _ROLES[message.role], message.text, calls, message.tool_call_id, message.reasoning
-        result.append(Message(*parts, metadata=check_metadata(message.metadata, f"messages[{index}].metadata")))
+        own = Message(*parts, metadata=check_metadata(message.metadata, f"messages[{index}].metadata"))
+        result.append(_with_parts(own, message.parts, f"messages[{index}].parts") if message.parts else own)
     return tuple(result)
+
+
+def _with_parts(message: Message, given: Collection[generation_pb2.Part], field: str) -> Message:
+    check_count(field, len(given), "entries", _MANY)
+    parts: list[Part] = []
+    for index, part in enumerate(given):
+        if not (kind := part.WhichOneof("content")):
+            raise invalid(f"{field}[{index}]", "must have a text or an image")
+        parts.append(part.text if kind == "text" else Image(data=part.image, place=f"{field}[{index}].image"))
+    if message.text not in ("", (whole := message.with_parts(parts)).text):
+        raise invalid(field, "and text are both set, and differ: give one of them")
+    return whole
 
 
 def read_tools(tools: Collection[generation_pb2.Tool]) -> tuple[Tool, ...]:
@@ -177,7 +192,12 @@ def write_message(message: Message) -> generation_pb2.Message:
         tool_call_id=message.tool_call_id,
         reasoning=message.reasoning,
         metadata=message.metadata,
+        parts=map(_write_part, message.parts if message.images else ()),
     )
+
+
+def _write_part(part: Part) -> generation_pb2.Part:
+    return generation_pb2.Part(text=part) if isinstance(part, str) else generation_pb2.Part(image=part.data)
 
 
 def _write_call(call: ToolCall) -> generation_pb2.ToolCall:
@@ -266,7 +286,7 @@ def write_session(session: Session, default_model: str, turn: RunningTurn | None
         shown.keep_message_count = (
             session.message_count if request.keep_message_count is None else request.keep_message_count
         )
-        shown.messages.extend(map(write_message, request.messages))
+        shown.messages.extend(write_message(message.without_image_data()) for message in request.messages)
     result.create_time.FromDatetime(state.created_at)
     result.update_time.FromDatetime(state.updated_at)
     if setup.ttl_seconds:

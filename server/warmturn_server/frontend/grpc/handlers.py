@@ -15,9 +15,10 @@ from grpc_status import rpc_status
 from warmturn_server.errors import RequestError, invalid
 from warmturn_server.frontend.api_keys import Tenant
 from warmturn_server.frontend.call_scope import CallScope, Headers, clear_frames, identify, new_call
+from warmturn_server.frontend.grpc.request_size import check_size
 from warmturn_server.telemetry.call import Call
 from warmturn_server.util.keep_alive import KeepAlive
-from warmturn_server.util.workers import SMALL_BYTES
+from warmturn_server.util.workers import SMALL_BYTES, off_loop
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
@@ -40,19 +41,21 @@ def read_only(method: Method) -> Method:
 
 
 def service_handler(
-    scope: CallScope, service: descriptor.ServiceDescriptor, implementation: object
+    scope: CallScope, most_bytes: int, service: descriptor.ServiceDescriptor, implementation: object
 ) -> grpc.GenericRpcHandler:
     """Returns the handler of all of a service's RPCs.
 
     `implementation` has a coroutine named after each RPC. It takes the request (or an iterator over a stream of
     them), then the caller's tenant, and for a stream of responses a `write` function.
     """
-    handlers = {rpc.name: _rpc_handler(scope, rpc, getattr(implementation, rpc.name)) for rpc in service.methods}
+    handlers = {
+        rpc.name: _rpc_handler(scope, most_bytes, rpc, getattr(implementation, rpc.name)) for rpc in service.methods
+    }
     return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
 
 def _rpc_handler(
-    scope: CallScope, rpc: descriptor.MethodDescriptor, method: Callable[..., Awaitable[Any]]
+    scope: CallScope, most_bytes: int, rpc: descriptor.MethodDescriptor, method: Callable[..., Awaitable[Any]]
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     parse = partial(_parse, message_factory.GetMessageClass(rpc.input_type))
     is_quota_exempt = getattr(method, "is_quota_exempt", False)
@@ -84,6 +87,8 @@ def _rpc_handler(
                 else:
                     scope.hold_bytes(len(data))
                     await scope.pace_request(tenant, len(data))
+                    if len(data) > most_bytes:
+                        await off_loop(len(data), check_size, data, rpc.input_type, most_bytes)
                     response = await method(request or read(call, headers, data), tenant.name, *writers)
             serialized: bytes | None = response and response.SerializeToString()
             # It stays in memory until the client reads it. A call that has changed something cannot fail now.

@@ -168,6 +168,7 @@ def _describe(model: AnyModel) -> pb.GetModelResponse:
         device=served.compiled.target.device,
         precision=served.compiled.target.precision,
         fingerprint=served.compiled.fingerprint,
+        takes_images=not served.why_blind,
         kv_layout=served.layout or "",
         kv_dtype=served.kv_type or "",
         vocab_size=(model.model if isinstance(model, Generator) else model).num_token_ids,

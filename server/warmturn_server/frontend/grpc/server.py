@@ -67,7 +67,7 @@ class GrpcServer:
             model_service.DESCRIPTOR: ModelService(backend),
         }
         self._server.add_generic_rpc_handlers(
-            [service_handler(backend.scope, *service) for service in services.items()]
+            [service_handler(backend.scope, backend.limits.max_message_size, *service) for service in services.items()]
         )
         health_pb2_grpc.add_HealthServicer_to_server(HealthService(state), self._server)
         names = [*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -220,7 +220,7 @@ class Exchange:
                     watch.cancel()
 
     async def _receive_body(self) -> None:
-        limit = self.backend.limits.max_message_size
+        limit = self.backend.limits.max_request_size
         if (num_held := int(self.headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
         if (encoding := self.headers.get("content-encoding", "identity")) != "identity":

@@ -1,5 +1,6 @@
 """What every dialect needs in order to turn its request into the server's messages and settings."""
 
+import base64
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -13,11 +14,13 @@ from warmturn_server.generation.limits import MAX_ID_LENGTH, check_count
 from warmturn_server.generation.settings import Settings
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import RAW_KEY, ToolCall
+from warmturn_server.text.messages import RAW_KEY, Image, ToolCall
 from warmturn_server.text.tools.detection import EFFORTS
 
 UNTIL_THE_CONTEXT_IS_FULL = (1 << 31) - 1
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]")
+_DATA_URL = re.compile(r"\s{0,8}data:[^,]{0,256};base64,", re.IGNORECASE)
+_FROM_URL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _MOST_TEMPLATE_OPTIONS = 256
 _THINKING_SWITCHES = "enable_thinking", "thinking"
 
@@ -26,6 +29,28 @@ def defaults_for_replies(model: ChatModel) -> Settings:
     """Returns the defaults in which the HTTP dialects differ from the gRPC API."""
     max_tokens = None if model.limits_replies else UNTIL_THE_CONTEXT_IS_FULL
     return Settings(max_tokens=max_tokens, separate_reasoning=True if model.reasoning else None)
+
+
+def image_in_base64(text: str, path: str) -> Image:
+    """Reads an image's file. Line breaks, missing padding and the alphabet for URLs are all taken."""
+    try:
+        plain = text.encode("ascii").translate(_FROM_URL_ALPHABET, b" \t\r\n=")
+        return Image(data=base64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True), place=path)
+    except ValueError as error:
+        raise bad_value(path, f"is not valid base64: {error!s:.100}") from None
+
+
+def image_at(url: object, path: str) -> Image:
+    """Reads an image from a data URL. The server fetches no other, since a caller could aim that anywhere."""
+    if not (isinstance(url, str) and (start := _DATA_URL.match(url))):
+        problem = "this server fetches no URL and reads no file: send the image's bytes, as data:image/png;base64,..."
+        raise bad_value(path, f"must be a data URL, since {problem}")
+    return image_in_base64(url[start.end() :], path)
+
+
+def data_url(image: Image) -> str:
+    """Returns an image that has its file as a URL."""
+    return f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
 
 
 def earlier_call(name: str, arguments: object, call_id: str, namespace: str = "") -> ToolCall:

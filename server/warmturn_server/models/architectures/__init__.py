@@ -73,7 +73,7 @@ _ENCODERS: dict[str, Callable[[Config], Architecture]] = {
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }
-# Models with vision or audio, whose language model runs alone.
+# Models with vision or audio, which wrap a language model.
 _WRAPPERS = (
     "gemma3",
     "gemma4",
@@ -89,7 +89,7 @@ _WRAPPERS = (
 _CAUSAL_ENDINGS = ("ForCausalLM", "Model", "ForConditionalGeneration")
 
 
-def is_wrapped(config: Config) -> bool:
+def _is_wrapped(config: Config) -> bool:
     """Returns whether config.json is that of a supported model with vision or audio."""
     return config.get("model_type") in _WRAPPERS and "text_config" in config
 
@@ -97,7 +97,7 @@ def is_wrapped(config: Config) -> bool:
 def for_config(config: Config) -> Architecture:
     """Returns the architecture that config.json names, or raises if it is not supported."""
     classes = config.get("architectures")
-    config = config.text_model() if is_wrapped(config) else config
+    config = config.text_model() if _is_wrapped(config) else config
     if not (model_type := config.get("model_type")):
         raise StartupError("config.json has no model_type")
     if isinstance(model_type, str) and model_type in _ENCODERS:

@@ -86,7 +86,8 @@ class Llama:
         vocab_size, layers.norm_offset = self.config.count("vocab_size"), self.norm_offset
         layers.checkpoint.refuse_extra_layer(f"model.layers.{self.num_layers}.{self.names.mixer_norm}")
         embedding, head = layers.checkpoint.vocabulary_modules("model.embed_tokens")
-        x = self.blocks(layers, layers.scale(layers.embed(embedding, vocab_size, self.width), self.embedding_scale))
+        x = layers.scale(layers.embed(embedding, vocab_size, self.width), self.embedding_scale)
+        x = self.blocks(layers, layers.with_images(x, self.width))
         layers.output_logits(x, head, vocab_size, self.width, self.logit_scale, self.logit_cap)
 
     def blocks(self, layers: Layers, residual: str) -> str:

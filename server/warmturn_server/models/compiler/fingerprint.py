@@ -12,7 +12,7 @@ from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.util.progress import byte_progress
 
 # Raise it whenever the same checkpoint would compile to different graphs or weights. That outdates all saved caches.
-COMPILER_VERSION = 6
+COMPILER_VERSION = 7
 
 
 def of_checkpoint(checkpoint: Checkpoint, target: Target, data_dir: Path) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 LAYERS_DOMAIN = "warmturn.layers"
 _OPSETS = {"": 21, "com.microsoft": 1, "warmturn": 1, LAYERS_DOMAIN: 1}
@@ -73,6 +73,10 @@ class Graph:
         array = np.array(value, dtype)
         return self.weight(onnx.numpy_helper.from_array(array, f"{self._prefix}{array.dtype}({value})"))
 
+    def array(self, values: NDArray[Any]) -> str:
+        """Adds a small constant, which the graph's own file holds."""
+        return self.weight(onnx.numpy_helper.from_array(values, f"{self._prefix}constant.{len(self._initializers)}"))
+
     def cast(self, x: str, source: DTypeLike, target: DTypeLike) -> str:
         """Converts between two types, unless they are the same."""
         return x if np.dtype(source) == np.dtype(target) else self.node("Cast", [x], to=element_type(target))
@@ -94,9 +98,9 @@ class Graph:
         return self.node("Reshape", [x, self.integers(-1, width)])
 
     def split(self, x: str, *widths: int) -> list[str]:
-        """Splits the columns of a matrix into parts of these widths."""
+        """Splits the last axis into parts of these widths."""
         parts = [self.fresh_name(f"part{index}") for index in range(len(widths))]
-        self.node("Split", [x, self.integers(*widths)], parts, axis=1)
+        self.node("Split", [x, self.integers(*widths)], parts, axis=-1)
         return parts
 
     def name_last_output(self, name: str) -> None:

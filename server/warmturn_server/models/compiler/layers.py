@@ -20,6 +20,7 @@ from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.compiler.weights import WeightFile, packing_for
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.tensors import Packing, Tensor
+from warmturn_server.models.image_format import ImageFormat, WholeImageLayers
 
 # Even in int4: the head's errors reach the logits undamped, and a tied embedding shares its weights. fp8 has too few
 # digits for them, so there they stay in bf16.
@@ -37,6 +38,7 @@ class Layers:
         self._rotaries: dict[tuple[bytes, float], int] = {}  # numbered, so that layers share their tables
         self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
         self.plain_norms: set[str] = set()  # the modules that it is not added to
+        self.images: ImageFormat | None = None  # set it for a decoder that takes images
         self.graph = Graph()
         self.checkpoint = checkpoint
         self._weights = weights
@@ -69,6 +71,14 @@ class Layers:
         padded_width = quantize.num_blocks(width) * quantize.BLOCK_SIZE
         rows = graph.reshape(groups, padded_width)
         return rows if padded_width == width else graph.split(rows, width, padded_width - width)[0]
+
+    def with_images(self, embedded: str, width: int) -> str:
+        """Replaces the embeddings of images' tokens, if the model takes any. Their rows count from the end."""
+        if not self.images:
+            return embedded
+        graph, given = self.graph, self.graph.input("image_embeddings", np.float32, ["image_tokens", width])
+        both = graph.node("Concat", [embedded, graph.cast(given, np.float32, self.floats.dtype)], axis=0)
+        return graph.node("Gather", [both, graph.input("embedding_rows", np.int64, ["tokens"])])
 
     def embed_positions(self, module: str, context_length: int, width: int) -> str:
         """Adds a learned position embedding, and the `position_ids` input."""
@@ -215,14 +225,14 @@ class Layers:
 
     def add_layer_norm(self, x: str, residual: str, module: str, width: int, epsilon: float) -> tuple[str, str]:
         """Adds `x` to the residual stream. Returns the layer-normalized sum, and the sum."""
-        inputs = [x, residual, self._vector(f"{module}.weight", width), self._vector(f"{module}.bias", width)]
+        inputs = [x, residual, self.vector(f"{module}.weight", width), self.vector(f"{module}.bias", width)]
         normalized, total = self._norm_outputs()
         self.graph.node("com.microsoft::SkipLayerNormalization", inputs, [normalized, "", "", total], epsilon=epsilon)
         return normalized, total
 
     def layer_norm(self, x: str, module: str, width: int, epsilon: float) -> str:
         """Adds a layer norm, with a bias if the module has one."""
-        inputs = [x, self._vector(f"{module}.weight", width), *filter(None, [self._bias({module: width})])]
+        inputs = [x, self.vector(f"{module}.weight", width), *filter(None, [self._bias({module: width})])]
         return self.graph.node("LayerNormalization", inputs, epsilon=float(epsilon), axis=-1)
 
     def tanh_gelu(self, x: str) -> str:
@@ -251,11 +261,15 @@ class Layers:
         cos, sin = (
             self.computed(f"rotary{number or ''}.{f.__name__}", partial(rotary.table, f)) for f in (np.cos, np.sin)
         )
-        scores = self._vector(sinks, spec.heads.count) if sinks else ""
+        scores = self.vector(sinks, spec.heads.count) if sinks else ""
         node = nodes.Attention(
             *(self.graph.fresh_name("attention"), qkv, spec.heads, layer, owner, spec.window),
             *(owner in window_group(self._specs, rotary.context_length), cos, sin, scores, norms),
         )
+        if images := self.images:
+            sees_ahead = WholeImageLayers.ALL, *[WholeImageLayers.SLIDING] * bool(spec.window)
+            axes = rotary.axes(images.rotary_sections) if images.rotary_sections else ()
+            node = replace(node, sees_whole_image=images.whole_image_layers in sees_ahead, rotary_axes=axes)
         return self.graph.declare(nodes.add(self.graph, node), self.floats.dtype, ["tokens", spec.heads.q_width])
 
     def convolve(self, x: str, layer: int, module: str) -> str:
@@ -280,7 +294,7 @@ class Layers:
         spec = self._specs[layer]
         assert isinstance(spec, RecurrentSpec)
         assert spec.matrices
-        gain = self._vector(f"{module}.norm.weight", spec.matrices[1])
+        gain = self.vector(f"{module}.norm.weight", spec.matrices[1])
         values = self.graph.fresh_name("delta_net"), qkv, decay, beta, gate, *self._rates(module, spec.matrices[0])
         return nodes.add(self.graph, nodes.DeltaNet(*values, gain, epsilon, layer, spec.matrices, spec.key_heads))
 
@@ -304,10 +318,7 @@ class Layers:
             joined = graph.node("Concat", [self._matmul(x, run, "", precision) for run in runs], axis=1)
             return graph.node("Add", [joined, bias]) if bias else joined
         if (packing := self._packing(parts[0], precision)) and packing.input_order:
-            order = np.frombuffer(packing.input_order, np.int32)
-            x = graph.node(
-                "Gather", [x, graph.weight(onnx.numpy_helper.from_array(order, graph.fresh_name("order")))], axis=1
-            )
+            x = graph.node("Gather", [x, graph.array(np.frombuffer(packing.input_order, np.int32))], axis=1)
         matrix = self._matrix(parts, bias, packing)
         return nodes.add(graph, nodes.Linear(output or graph.fresh_name("linear"), x, matrix))
 
@@ -390,7 +401,8 @@ class Layers:
     def _fp32_vector(self, name: str, width: int) -> str:
         return self.graph.weight(self._weights.floats([self.checkpoint.tensor(name, width)], FloatType.FP32))
 
-    def _vector(self, name: str, width: int) -> str:
+    def vector(self, name: str, width: int) -> str:
+        """Adds the tensor of this full name as a constant."""
         return self._constant(self._weights.floats([self.checkpoint.tensor(name, width)], self._stored))
 
     def computed(self, name: str, compute: Callable[[], NDArray[Any]]) -> str:

@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.compiled_model import CompiledModel, Device, ModelShape, Precision, Target
 from warmturn_server.models.files import checked_size, read_json
@@ -60,7 +62,7 @@ def read(folder: Path) -> tuple[CompiledModel, Identity]:
                 "upgrade warmturn, or compile the model again"
             )
         target = Target(Device(manifest["device"]), Precision(manifest["precision"]))
-        shape = ModelShape(**{key: int(value) for key, value in manifest["shape"].items()})
+        shape = msgspec.convert(manifest["shape"], ModelShape)
         for name, expected in manifest["file_sizes"].items():
             if (size := checked_size(folder / name)) != expected:
                 raise StartupError(

@@ -116,6 +116,8 @@ class Attention:
     sin: str
     sinks: str = ""
     norms: HeadNorms | None = None
+    sees_whole_image: bool = False  # a token sees up to its position in the input `last_visible`
+    rotary_axes: tuple[int, ...] = ()  # for each frequency, the column of the input `rotary_positions` that turns it
 
 
 @dataclass(frozen=True)

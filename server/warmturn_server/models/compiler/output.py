@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from warmturn_server.errors import StartupError
-from warmturn_server.models.compiled_model import FloatType, Layout, Target, graph_name
+from warmturn_server.models.compiled_model import VISION_GRAPH, FloatType, Layout, Target, graph_name
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.compiler.build import build, scratch
 from warmturn_server.models.files import TEXT_FILES, move_files, write_files
@@ -15,7 +15,11 @@ from warmturn_server.models.formats.checkpoint import Checkpoint
 
 # Inside the folder, which may be a mount point that nothing can be renamed onto.
 _STAGING = ".warmturn-partial"
-_OPTIONAL_FILES = {*TEXT_FILES, *(graph_name(layout, kv_type) for layout in Layout for kv_type in FloatType)}
+_OPTIONAL_FILES = {
+    *TEXT_FILES,
+    VISION_GRAPH,
+    *(graph_name(layout, kv_type) for layout in Layout for kv_type in FloatType),
+}
 
 
 def check_usable(folder: Path) -> None:

@@ -1,12 +1,14 @@
 """Rotary position embedding: its frequencies, however config.json spells them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.compiler.graph import Graph
 from warmturn_server.models.config import Config
 
 Frequencies = NDArray[np.float32]
@@ -34,10 +36,26 @@ class Rotary:
         """
         return replace(self, amplitude=self.amplitude * (scale * (2 * len(self.frequencies)) ** 0.5) ** 0.5)
 
+    def axes(self, sections: Sequence[int]) -> tuple[int, ...]:
+        """Returns the axis that each frequency turns with. Time, rows and columns alternate until a section is full."""
+        return tuple(at % 3 if at // 3 < sections[at % 3] else 0 for at in range(len(self.frequencies)))
+
     def table(self, wave: np.ufunc) -> NDArray[np.float32]:
         """Returns `wave`, which is cos or sin, of each position's angles."""
         angles = np.outer(np.arange(self.context_length, dtype=np.float32), self.frequencies)
         return np.asarray(wave(angles) * np.float32(self.amplitude))
+
+
+def rotate(graph: Graph, x: str, waves: Sequence[str], num_heads: int, size: int, half: int, num_parts: int = 1) -> str:
+    """Adds a rotation by each row's own cosines and sines, of the first `2 * half` channels of each part of a head."""
+    x = graph.node("Reshape", [x, graph.integers(-1, num_heads, num_parts, size // num_parts)])
+    cos, sin = (graph.node("Reshape", [wave, graph.integers(-1, 1, num_parts, half)]) for wave in waves)
+    first, second, *rest = graph.split(x, *filter(None, (half, half, size // num_parts - 2 * half)))
+    turned = [
+        graph.node(sign, [graph.node("Mul", [own, cos]), graph.node("Mul", [other, sin])])
+        for sign, own, other in (("Sub", first, second), ("Add", second, first))
+    ]
+    return graph.reshape(graph.node("Concat", [*turned, *rest], axis=-1), num_heads * size)
 
 
 def identity_rope(head_size: int, context_length: int) -> Rotary:

@@ -45,6 +45,10 @@ class Checkpoint:
         """Returns a matrix that is stored as [columns, rows]."""
         return _from_module(name, self.tensor(name, columns, rows).transposed())
 
+    def number(self, name: str) -> float:
+        """Returns a tensor that is one number, which may be infinite."""
+        return float(self._find(name).float_rows(np.arange(1)).ravel()[0])
+
     def num_rows(self, name: str) -> int:
         """Returns the size of a tensor's first axis."""
         return max(self._find(name).shape[:1], default=0)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
-from warmturn_server.models.files import checked_size, read_json
+from warmturn_server.models.files import PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, checked_size, read_json, read_section
 from warmturn_server.models.formats import quantization_config, quantized
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.formats.tensors import FileArray
@@ -42,6 +42,10 @@ _FIRST_LAYER = re.compile(r"((model\.)?layers|(transformer\.)?h)\.0\.")
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Opens a folder with config.json and one or more safetensors files."""
     files, config = _weight_files(folder), Config(read_json(folder / "config.json"))
+    if "vision_config" in config:  # these settings decide what a cache holds, so they join the fingerprint
+        newer = read_section(folder / PROCESSOR_CONFIG, "image_processor")
+        processor = newer or read_json(folder / PREPROCESSOR_CONFIG, optional=True)
+        config = Config({**config.values, "image_processor": processor or None})
     arrays = _without_common_prefix(read_arrays(files))
     if lora := next((array for name, array in arrays.items() if ".lora_" in name), None):
         raise StartupError(

@@ -65,7 +65,8 @@ class CpuBackend(Backend):
     def attention(self, node: nodes.Attention) -> str:
         heads, size, block = node.heads.kv_count, node.heads.size, self.target.block_size
         cache = self.paged_cache(node, [heads, size, block], [heads, block, size])
-        inputs = [self.normalized_heads(node), *cache, node.cos, node.sin, *filter(None, [node.sinks])]
+        inputs = [self.normalized_heads(node), *cache, node.cos, node.sin, node.sinks]
+        inputs += [self.last_visible(node), self.angle_rows(node)]
         return self.graph.node("warmturn::PagedAttention", inputs, (), **attention_attributes(node))
 
     def delta_net(self, node: nodes.DeltaNet) -> str:

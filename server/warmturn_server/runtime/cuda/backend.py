@@ -56,14 +56,17 @@ class CudaBackend(Backend):
     def attention(self, node: nodes.Attention) -> str:
         if Kernel.ATTENTION in self._kernels:
             sizes = self.target.block_size, self.tensors[node.cos].dims[1]
-            return operators.attention(self.graph, node, self._compute_type, self.kv_type, *sizes)
+            for_images = self.last_visible(node), self.angle_rows(node)
+            return operators.attention(self.graph, node, self._compute_type, self.kv_type, *sizes, *for_images)
+        if node.rotary_axes:
+            node = replace(node, qkv=self.rotated_heads(node), cos="", sin="", norms=None)
         block, norms = [self.target.block_size, node.heads.kv_count, node.heads.size], node.norms
         # Flash attention splits a long sequence only if it is given a third bound.
         bounds = self.graph.input(METADATA_INPUT, np.int32, [3])
         inputs = [node.qkv, "", "", *self.paged_cache(node, block, block), node.cos, node.sin, "", node.sinks]
         inputs += [*((norms.query, norms.key) if norms else ("", "")), "", "", bounds]
         attributes = attention_attributes(node) | ({"qk_norm_epsilon": norms.epsilon} if norms else {})
-        return self.graph.node("com.microsoft::PagedAttention", inputs, (), do_rotary=1, **attributes)
+        return self.graph.node("com.microsoft::PagedAttention", inputs, (), do_rotary=int(bool(node.cos)), **attributes)
 
     def gated_halves(self, node: nodes.GatedHalves) -> str:
         if node.activation is Gate.SILU:

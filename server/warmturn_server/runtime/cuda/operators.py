@@ -4,6 +4,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from warmturn_server.models.compiled_model import FloatType
 from warmturn_server.models.compiler import nodes
@@ -25,9 +26,16 @@ _FP8_TILES = {
 
 
 def attention(
-    graph: Graph, node: nodes.Attention, floats: FloatType, kv_type: FloatType, block_size: int, half_rotary: int
+    graph: Graph,
+    node: nodes.Attention,
+    floats: FloatType,
+    kv_type: FloatType,
+    block_size: int,
+    half_rotary: int,
+    last_visible: str = "",
+    angle_rows: str = "",
 ) -> str:
-    """Adds paged attention. `half_rotary` is the width of the node's cos and sin tables."""
+    """Adds paged attention. `half_rotary` is the width of the node's cos and sin tables. See `Backend` for the rest."""
     heads, norms, is_fp8 = node.heads, node.norms, kv_type is FloatType.FP8
     prefix = f"{'past_window' if node.is_in_window_group else 'past_key_values'}.{node.cache_layer}"
     blocks = ["window_blocks" if node.is_in_window_group else "blocks", block_size, heads.kv_count]
@@ -39,8 +47,8 @@ def attention(
     def numbers(name: str) -> Pointer:
         return Pointer(graph.input(name, np.int32, [f"{name}_rows", 4]), np.int32)
 
-    def given(name: str) -> Pointer | None:
-        return Pointer(name, floats.dtype) if name else None
+    def given(name: str, dtype: DTypeLike = floats.dtype) -> Pointer | None:
+        return Pointer(name, dtype) if name else None
 
     results, num_tokens = Pointer(graph.fresh_name("attention"), floats.dtype), Size(node.qkv)
     partials = {name: Pointer(graph.fresh_name(name), np.float32) for name in ("Partials", "LogSums")}
@@ -63,7 +71,7 @@ def attention(
         "attention.append",
         _flat_grid(node.qkv, heads.count + 2 * heads.kv_count, rows),
         {"Qkv": given(node.qkv), "Queries": results, **cache, "Cos": given(node.cos), "Sin": given(node.sin)}
-        | {**gains, "num_tokens": num_tokens},
+        | {"AngleRows": given(angle_rows, np.int64), **gains, "num_tokens": num_tokens},
         layout
         | {"HALF_ROTARY": half_rotary, "EPSILON": norms.epsilon if norms else 0, "ROWS": rows}
         | {"WRITES_CACHE": node.layer == node.cache_layer},
@@ -76,7 +84,8 @@ def attention(
         return Launch(
             "attention.attend",
             (Size(work), heads.kv_count, -(-all_rows // rows)),
-            {"Queries": results, **cache, "Work": numbers(work), "Sinks": given(node.sinks), **partials},
+            {"Queries": results, **cache, "Work": numbers(work), "Sinks": given(node.sinks)}
+            | {"LastVisible": given(last_visible, np.int32), **partials},
             layout | tile | {"WINDOW": node.window or 0, "SCORE_SCALE": heads.size**-0.5},
             warps=8 if rows * padded > 2 * _TILE_ELEMENTS else 4,
         )

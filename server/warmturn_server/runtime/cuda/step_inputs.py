@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmturn_server.runtime import image_inputs
 from warmturn_server.runtime.adapters import TOKENS_INPUT
 from warmturn_server.runtime.batch import Inputs, ScheduledTokens
 from warmturn_server.runtime.cuda import attention_plan
@@ -53,6 +54,7 @@ class StepInputs:
         widest_table = longest // ort_model.model.target.block_size
         num_ranks = ort_model.adapters.num_ranks if ort_model.adapters else 0
         self.most_graph_bytes = 4096 + 8 * num_ranks + 1024 * (max_batch + most) + 8 * max_batch * widest_table
+        self.most_graph_bytes += 4 * ort_model.input_shapes.get("image_embeddings", [1, 0])[1]
 
     @property
     def graph_shapes(self) -> list[GraphShape]:
@@ -68,6 +70,8 @@ class StepInputs:
         if (index := bisect_left(sizes, num_tokens)) == len(sizes) or len(batch) > self._max_batch:
             return None
         if has_prompts and sum([scheduled.num_rows for scheduled in batch]) > self._max_rows:
+            return None
+        if any(scheduled.image_rows for scheduled in batch):
             return None
         if self.has_own_attention:
             return GraphShape(sizes[index], has_prompts)
@@ -104,7 +108,7 @@ class StepInputs:
         num_sequences = min(num_tokens, self._max_batch + 1)
         padding |= {"conv_read_slots": (num_sequences, 0), "state_starts": (num_sequences + 1, num_tokens)}
         padding |= dict.fromkeys(("input_ids", "position_ids", "conv_sources", "conv_saved_sources"), (num_tokens, 0))
-        padding[TOKENS_INPUT] = num_tokens, 0
+        padding |= dict.fromkeys((TOKENS_INPUT, *image_inputs.PER_TOKEN), (num_tokens, 0))
         return padding | dict.fromkeys(("attention_places", "conv_write_slots"), (num_tokens, -1))
 
 

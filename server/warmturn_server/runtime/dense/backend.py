@@ -17,9 +17,11 @@ class DenseBackend(Backend):
         past = [graph.input(f"past_key_values.{layer}.{part}", dtype, cache) for part in ("key", "value")]
         present = [graph.output(f"present.{layer}.{part}{reader}", dtype, cache) for part in ("key", "value")]
         lengths = [graph.input("seqlens_k", np.int32, [1]), graph.input("total_sequence_length", np.int32, [1])]
-        batch_of_one = graph.node("Unsqueeze", [self.normalized_heads(node), graph.integers(0)])
-        inputs = [batch_of_one, "", "", *past, *lengths, node.cos, node.sin]
+        rotates = not node.rotary_axes
+        qkv = self.normalized_heads(node) if rotates else self.rotated_heads(node)
+        inputs = [graph.node("Unsqueeze", [qkv, graph.integers(0)]), "", "", *past, *lengths]
+        inputs += [node.cos, node.sin] if rotates else ["", ""]
         inputs += ["", "", node.sinks] if node.sinks else []
         outputs, attributes = [graph.fresh_name("attention"), *present], attention_attributes(node)
-        mixed = graph.node("com.microsoft::GroupQueryAttention", inputs, outputs, do_rotary=1, **attributes)
+        mixed = graph.node("com.microsoft::GroupQueryAttention", inputs, outputs, do_rotary=int(rotates), **attributes)
         return graph.node("Squeeze", [mixed, graph.integers(0)])

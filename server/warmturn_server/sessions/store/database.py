@@ -32,7 +32,12 @@ _RESERVE_BYTES = 16 << 20
 _PAGE_BYTES = 4096
 _POLL_SECONDS = 0.001
 # The scripts that add to the first format's tables. A store may have those of format 2 before it has that number.
-_ADDITIONS = {"sizes": "sizes.sql", "labels": "listings.sql", "detached_by_tenant": "detached_sizes.sql"}
+_ADDITIONS = {
+    "sizes": "sizes.sql",
+    "labels": "listings.sql",
+    "detached_by_tenant": "detached_sizes.sql",
+    "images": "images.sql",
+}
 
 
 class Database:

@@ -1,9 +1,10 @@
 """The interface of a session store. Each method is atomic, blocks, and raises `StoreError` if the store fails."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from types import MappingProxyType
 from typing import NamedTuple
 
 from warmturn_server.errors import Reason, RequestError
@@ -18,6 +19,9 @@ SLICE_MESSAGES, SLICE_BYTES = 256, 256 << 10
 SCAN_LIMIT = 1024
 # Staged messages that no one has added to for this long are taken to be left by a crash.
 STAGING_SECONDS = 15
+
+ImageFiles = Mapping[str, bytes]  # by digest
+NO_IMAGES: ImageFiles = MappingProxyType({})
 
 
 class SessionKey(NamedTuple):
@@ -130,6 +134,7 @@ class Change:
     quota: Quota = Quota()  # noqa: RUF009  (it is immutable)
     byte_quota: ByteQuota = ByteQuota()  # noqa: RUF009
     labels: Sequence[str] = ()  # all of the session's, as in `Listing`
+    images: ImageFiles = field(default_factory=dict)  # those of `messages` that the store may lack
 
 
 @dataclass(frozen=True)
@@ -171,10 +176,14 @@ class Outcome(StrEnum):
     SESSION_BYTES_REACHED = auto()
     TENANT_BYTES_REACHED = auto()
     STAGING_LOST = auto()  # the staged messages were left for too long
+    IMAGE_MISSING = auto()  # a message has an image that came with no file, and that the store no longer has
 
 
 class Store(ABC):
     """Stores sessions and their leases.
+
+    An image's file is stored once, and goes with the last message that has it, or at the next `purge`. Its size counts
+    for each of those messages. `rules.images_in` is all that a store reads of a message.
 
     An instance is one lease holder. It may take over its own leases, so it must keep its own callers apart.
 
@@ -192,6 +201,10 @@ class Store(ABC):
 
         A negative start counts from the session's end.
         """
+
+    @abstractmethod
+    def read_image(self, digest: str) -> bytes | None:
+        """Returns an image's file, if a message has it."""
 
     @abstractmethod
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
@@ -222,6 +235,7 @@ class Store(ABC):
         messages: Sequence[bytes],
         quota: ByteQuota,
         turns: Sequence[TurnRecord] = (),
+        images: ImageFiles = NO_IMAGES,
     ) -> Outcome:
         """Stores messages, from `position` on, and turns for a new session. No one sees them until its commit.
 

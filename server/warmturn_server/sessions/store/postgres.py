@@ -13,6 +13,7 @@ import msgspec
 
 from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.interface import (
+    NO_IMAGES,
     REMOVALS_KEPT,
     SCAN_LIMIT,
     SLICE_BYTES,
@@ -24,6 +25,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    ImageFiles,
     Leased,
     Listing,
     LogEntry,
@@ -50,6 +52,7 @@ _ROW = "id, uid, etag, message_count, setup, state, length(setup) + bytes"
 _SESSIONS = "sessions AS own JOIN transcripts USING (transcript, tenant)"
 _TRANSCRIPT = f"(SELECT transcript FROM sessions WHERE {_KEY})"
 _AFTER_SECONDS = "statement_timestamp() + make_interval(secs => %(seconds)s)"
+_MESSAGE_SIZE = "length(message) + image_bytes"
 _USAGE_SHARDS = 16
 _CREATIONS_AT_ONCE = 1000  # so that only near its quota need one creation wait for another
 
@@ -76,6 +79,10 @@ class PostgresStore(Store):
     def read(self, key: SessionKey, messages: range, max_bytes: int = UNLIMITED, request_id: str = "") -> Found | None:
         with self._pool.reading() as sql:
             return _read(sql, key, messages, max_bytes, request_id)
+
+    def read_image(self, digest: str) -> bytes | None:
+        with self._pool.reading() as sql:
+            return next(iter(_column(sql, "SELECT data FROM images WHERE digest = %s", (digest,))), None)
 
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         with self._pool.reading() as sql:
@@ -119,6 +126,7 @@ class PostgresStore(Store):
         messages: Sequence[bytes],
         quota: ByteQuota,
         turns: Sequence[TurnRecord] = (),
+        images: ImageFiles = NO_IMAGES,
     ) -> Outcome:
         with self._pool.writing(durably=False) as sql:
             if not position:
@@ -126,6 +134,8 @@ class PostgresStore(Store):
                 sql.execute(query, (tenant, uid))
             if not (staged := _staged(sql, uid, position)):
                 return Outcome.STAGING_LOST
+            if refusal := _add_images(sql, messages, images):
+                return refusal
             (transcript, size), growth = staged, _add(sql, staged[0], position, messages, turns)
             query = f"""UPDATE transcripts SET message_count = %(count)s, bytes = %(size)s, purge_at = {_AFTER_SECONDS}
                 WHERE transcript = %(transcript)s"""
@@ -144,13 +154,13 @@ class PostgresStore(Store):
             WHERE purge_at <= statement_timestamp() AND tenant = COALESCE(%s, tenant) LIMIT 1 FOR UPDATE SKIP LOCKED"""
         with self._pool.writing(durably=False) as sql:
             if not (found := sql.execute(query, (tenant,)).fetchone()):
-                return False
+                return _purge_image(sql)
             (transcript, owner), freed = found, 0
-            for table, column in (("turns", "turn"), ("messages", "message")):
+            for table, size in (("turns", "length(turn)"), ("messages", _MESSAGE_SIZE)):
                 query = f"""DELETE FROM {table} WHERE transcript = %(transcript)s AND position = ANY(ARRAY(
                     SELECT position FROM {table} WHERE transcript = %(transcript)s
                     ORDER BY position LIMIT {SLICE_MESSAGES}
-                )) RETURNING length({column})"""
+                )) RETURNING {size}"""
                 if sizes := _column(sql, query, {"transcript": transcript}):
                     query = "UPDATE transcripts SET bytes = bytes - %s, staged_for = NULL WHERE transcript = %s"
                     sql.execute(query, (freed := sum(sizes), transcript))
@@ -167,12 +177,15 @@ class PostgresStore(Store):
                 return Outcome.CONFLICT
             if is_new and (refusal := _check_counts(sql, tenant, change.quota)):
                 return refusal
+            if refusal := _add_images(sql, change.messages, change.images):
+                return refusal
             query = f"SELECT uid, transcript, message_count, bytes, length(setup) FROM {_SESSIONS} WHERE {_KEY}"
             found = sql.execute(query, _at(change.key)).fetchone()
             old_uid, old, old_count, old_bytes, old_setup = found or (change.uid, None, 0, 0, 0)
             transcript, size = old, old_bytes
             if is_new and change.num_kept:
                 if not (staged := _staged(sql, change.uid, change.num_kept)):
+                    sql.rollback()
                     return Outcome.STAGING_LOST
                 transcript, size = staged
                 old_bytes = size  # which is charged already
@@ -527,6 +540,13 @@ def _add(
         query = """INSERT INTO messages
             SELECT %s, %s + rank - 1, message FROM unnest(%b::bytea[]) WITH ORDINALITY AS given (message, rank)"""
         sql.execute(query, (transcript, position, list(messages)))
+    for at, message in enumerate(messages, position):
+        if images := rules.images_in(message):
+            size += (image_bytes := sum(image.size for image in images))
+            query = """WITH uses AS (INSERT INTO image_uses SELECT %(transcript)s, %(at)s, unnest(%(digests)s::text[]))
+                UPDATE messages SET image_bytes = %(size)s WHERE transcript = %(transcript)s AND position = %(at)s"""
+            digests = rules.digests_in([message])
+            sql.execute(query, {"transcript": transcript, "at": at, "digests": digests, "size": image_bytes})
     for turn in turns:
         query = "INSERT INTO turns VALUES (%s, %s, %s, %s)"
         sql.execute(query, (transcript, turn.request_id.encode(), turn.position, turn.record))
@@ -534,10 +554,35 @@ def _add(
     return size
 
 
+def _add_images(sql: Connection, messages: Sequence[bytes], files: ImageFiles) -> Outcome | None:
+    """Stores the images of messages that are about to be added, and locks them against `purge`.
+
+    It rolls the transaction back if one has no file.
+    """
+    for digest in rules.digests_in(messages):  # in order, so that two that insert the same do not wait for each other
+        while not _column(sql, "SELECT true FROM images WHERE digest = %s FOR KEY SHARE", (digest,)):
+            if digest not in files:
+                sql.rollback()
+                return Outcome.IMAGE_MISSING
+            sql.execute("INSERT INTO images VALUES (%s, %b) ON CONFLICT DO NOTHING", (digest, files[digest]))
+    return None
+
+
+def _purge_image(sql: Connection) -> bool:
+    """Deletes an image that has lost a use, unless it has another. Returns whether there was one to look at."""
+    query = """DELETE FROM dropped_images WHERE number = (
+        SELECT number FROM dropped_images ORDER BY number LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING digest"""
+    for digest in (found := _column(sql, query)):
+        sql.execute("SELECT FROM images WHERE digest = %s FOR UPDATE", (digest,))  # after any use that is being added
+        query = "DELETE FROM images WHERE digest = %(d)s AND NOT EXISTS (SELECT FROM image_uses WHERE digest = %(d)s)"
+        sql.execute(query, {"d": digest})
+    return bool(found)
+
+
 def _cut(sql: Connection, transcript: int, positions: range) -> int:
     """Deletes messages and their turns, and returns their bytes."""
     inside = "WHERE transcript = %(transcript)s AND position >= %(start)s AND position < %(stop)s"
-    query = f"""WITH cut AS (DELETE FROM messages {inside} RETURNING length(message) AS size),
+    query = f"""WITH cut AS (DELETE FROM messages {inside} RETURNING {_MESSAGE_SIZE} AS size),
         also AS (DELETE FROM turns {inside} RETURNING length(turn) AS size)
         SELECT COALESCE(SUM(size), 0) FROM (TABLE cut UNION ALL TABLE also) AS sizes"""
     return int(*_column(sql, query, {"transcript": transcript, "start": positions.start, "stop": positions.stop}))

@@ -26,7 +26,7 @@ _SETTINGS = f"""SET LOCAL search_path = warmturn; SET LOCAL jit = off;
 # Any other value waits for the disk already, and may ask more of a standby than "on" does.
 _DURABLY = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
 _MIGRATION_SECONDS = 600
-_MIGRATIONS = {0: "postgres.sql", 2: "postgres_detached_sizes.sql"}  # by the format that each starts from
+_MIGRATIONS = {0: "postgres.sql", 2: "postgres_format_3.sql"}  # by the format that each starts from
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from warmturn_server.sessions.store.interface import (
     REMOVALS_KEPT,
     SCAN_LIMIT,
@@ -14,6 +16,27 @@ from warmturn_server.sessions.store.interface import (
     Quota,
     Row,
 )
+
+
+class StoredImage(msgspec.Struct):
+    """What a store reads of an image in a message."""
+
+    digest: str
+    size: int
+
+
+class _WithImages(msgspec.Struct):
+    images: list[StoredImage]
+
+
+def images_in(message: bytes) -> list[StoredImage]:
+    """Returns a message's images. A record's keys are sorted, so one that has any starts with them."""
+    return msgspec.json.decode(message, type=_WithImages).images if message.startswith(b'{"images":') else []
+
+
+def digests_in(messages: Iterable[bytes]) -> list[str]:
+    """Returns the digests of all these messages' images, sorted."""
+    return sorted({image.digest for message in messages for image in images_in(message)})
 
 
 def refusal_to_add(used: Quota, quota: Quota) -> Outcome | None:

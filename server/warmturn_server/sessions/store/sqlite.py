@@ -13,6 +13,7 @@ from warmturn_server.errors import Reason
 from warmturn_server.sessions.store import rules
 from warmturn_server.sessions.store.database import Database
 from warmturn_server.sessions.store.interface import (
+    NO_IMAGES,
     REMOVALS_KEPT,
     SCAN_LIMIT,
     SLICE_BYTES,
@@ -24,6 +25,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    ImageFiles,
     Leased,
     Listing,
     LogEntry,
@@ -86,6 +88,11 @@ class SqliteStore(Store):
         with self._database.reading() as sql:
             return _read(sql, key, messages, max_bytes, request_id)
 
+    def read_image(self, digest: str) -> bytes | None:
+        with self._database.reading() as sql:
+            found = sql.execute("SELECT data FROM image_files WHERE digest = ?", (digest,)).fetchone()
+        return bytes(found[0]) if found else None
+
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         def row_of(number: int | None) -> Row | None:
             query = f"{_ROWS} WHERE number = :number AND NOT {_EXPIRED}"
@@ -119,10 +126,11 @@ class SqliteStore(Store):
         messages: Sequence[bytes],
         quota: ByteQuota,
         turns: Sequence[TurnRecord] = (),
+        images: ImageFiles = NO_IMAGES,
     ) -> Outcome:
         values = _at(SessionKey(_HIDDEN, uid), count=position + len(messages), seconds=STAGING_SECONDS)
         with self._database.writing(durably=False) as sql:
-            self._database.require_room(sum(map(len, messages)))
+            self._database.require_room(sum(map(len, [*messages, *images.values()])))
             if not position:
                 query = "INSERT INTO sessions VALUES (NULL, :tenant, :id, :id, '', 0, '', :now + :seconds)"
                 number = sql.execute(query, values).lastrowid
@@ -132,6 +140,8 @@ class SqliteStore(Store):
             sql.execute(
                 f"UPDATE sessions SET message_count = :count, expires_at = :now + :seconds WHERE {_KEY}", values
             )
+            if refusal := _add_images(sql, messages, images):
+                return refusal
             _add_messages(sql, number, position, messages)
             sql.executemany("INSERT INTO turns VALUES (?, ?, ?, ?)", ((number, *turn) for turn in turns))
             return _within(sql, quota, number, tenant, old_size=0)
@@ -145,14 +155,16 @@ class SqliteStore(Store):
     def purge(self, tenant: str | None) -> bool:
         query = f"""SELECT number FROM sessions JOIN sizes USING (number)
             WHERE sessions.tenant = '{_HIDDEN}' AND +expires_at <= ? AND sizes.tenant = COALESCE(?, sizes.tenant)"""
+        unused = "SELECT digest FROM images WHERE uses = 0 LIMIT 1"
         with self._database.reading() as sql:
-            if not sql.execute(query, (time.time(), tenant)).fetchone():
+            if not (sql.execute(query, (time.time(), tenant)).fetchone() or sql.execute(unused).fetchone()):
                 return False
         with self._database.writing(durably=False) as sql:
-            if found := sql.execute(query, (time.time(), tenant)).fetchone():
-                self._has_deleted = True
-                if not (_delete_slice(sql, "turn", *found) or _delete_slice(sql, "message", *found)):
-                    self._delete(sql, "number = :number", {"number": found[0]})
+            self._has_deleted = True
+            sql.execute(f"DELETE FROM images WHERE digest = ({unused})")
+            found = sql.execute(query, (time.time(), tenant)).fetchone()
+            if found and not (_delete_slice(sql, "turn", *found) or _delete_slice(sql, "message", *found)):
+                self._delete(sql, "number = :number", {"number": found[0]})
         return True
 
     @_works_on_a_full_disk
@@ -161,12 +173,15 @@ class SqliteStore(Store):
             if not self._may_change(sql, change.key, change.previous_etag):
                 return Outcome.CONFLICT
             if change.messages or not change.previous_etag:
-                self._database.require_room(sum(map(len, [*change.messages, change.turn, change.setup or b""])))
+                added = *change.messages, *change.images.values(), change.turn, change.setup or b""
+                self._database.require_room(sum(map(len, added)))
             if not change.previous_etag:
                 if refusal := rules.refusal_to_add(_count(sql, change.key.tenant), change.quota):
                     return refusal
                 if change.num_kept and _staged(sql, change.uid, change.num_kept) is None:
                     return Outcome.STAGING_LOST
+            if refusal := _add_images(sql, change.messages, change.images):
+                return refusal
             number, old_size = self._write_session(sql, change)
             _add_messages(sql, number, change.num_kept, change.messages)
             if change.request_id:
@@ -487,6 +502,17 @@ def _staged(sql: sqlite3.Connection, uid: str, count: int) -> int | None:
     query = f"SELECT number FROM sessions WHERE {_KEY} AND message_count = :count AND expires_at > :now"
     found = sql.execute(query, _at(SessionKey(_HIDDEN, uid), count=count)).fetchone()
     return int(found[0]) if found else None
+
+
+def _add_images(sql: sqlite3.Connection, messages: Sequence[bytes], files: ImageFiles) -> Outcome | None:
+    """Stores the images of messages that are about to be added. Rolls the transaction back if one has no file."""
+    for digest in rules.digests_in(messages):
+        if sql.execute("INSERT OR IGNORE INTO images VALUES (?, 0)", (digest,)).rowcount:
+            if digest not in files:
+                sql.rollback()
+                return Outcome.IMAGE_MISSING
+            sql.execute("INSERT INTO image_files VALUES (?, ?)", (digest, files[digest]))
+    return None
 
 
 def _add_messages(sql: sqlite3.Connection, number: int, position: int, messages: Sequence[bytes]) -> None:

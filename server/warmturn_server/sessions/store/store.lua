@@ -5,6 +5,8 @@
 --   session:PATH             hash: uid, etag, setup, state
 --   messages:UID             list
 --   turns:UID, replies:UID   by request id: a hash of turns, and a sorted set of their replies' positions
+--   image:DIGEST             an image's file
+--   images, uses:UID         hashes: by digest, how often all messages have it, and how often one session's do
 --   lease:PATH               hash that expires: holder, request_id, is_stopping
 --   ids:TENANT, uids         sorted set of ids; set of all uids
 --   recent:TENANT            sorted set of positions: "updated_at id"
@@ -77,6 +79,55 @@ local function total_length(texts)
   return total
 end
 
+-- A record's keys are sorted, so one that has images starts with them.
+local function images_in(messages)
+  local images = {}
+  for _, message in ipairs(messages) do
+    for _, image in ipairs(message:sub(1, 10) == '{"images":' and cjson.decode(message).images or {}) do
+      table.insert(images, image)
+    end
+  end
+  return images
+end
+
+local function size_with_images(messages)
+  local total = total_length(messages)
+  for _, image in ipairs(images_in(messages)) do total = total + image.size end
+  return total
+end
+
+-- Those that have lost their last use. They go when the operation ends, since it may add their messages again.
+local unused_images = {}
+
+local function count_uses(uid, digest, count)
+  if call('HINCRBY', 'uses:' .. uid, digest, count) == 0 then call('HDEL', 'uses:' .. uid, digest) end
+  unused_images[digest] = call('HINCRBY', 'images', digest, count) == 0 or nil
+end
+
+local function release_images(uid, start, stop)
+  for first = start, call('EXISTS', 'uses:' .. uid) == 1 and stop - 1 or -1, 128 do
+    for _, image in ipairs(images_in(call('LRANGE', 'messages:' .. uid, first, math.min(first + 128, stop) - 1))) do
+      count_uses(uid, image.digest, -1)
+    end
+  end
+end
+
+-- Takes pairs of a digest and a file off the end of a list.
+local function take_files(items, count)
+  local files = {}
+  for _ = 1, tonumber(count) do
+    local file = table.remove(items)
+    files[table.remove(items)] = file
+  end
+  return files
+end
+
+local function lacks_a_file(messages, files)
+  for _, image in ipairs(images_in(messages)) do
+    if not files[image.digest] and call('EXISTS', 'image:' .. image.digest) == 0 then return true end
+  end
+end
+
 local function turns_between(uid, start, stop)
   return call('ZRANGEBYSCORE', 'replies:' .. uid, start, '(' .. stop)
 end
@@ -85,7 +136,7 @@ end
 local function measure(uid, start, stop)
   local total = 0
   for first = start, stop - 1, 128 do
-    total = total + total_length(call('LRANGE', 'messages:' .. uid, first, math.min(first + 128, stop) - 1))
+    total = total + size_with_images(call('LRANGE', 'messages:' .. uid, first, math.min(first + 128, stop) - 1))
   end
   for _, request_id in ipairs(turns_between(uid, start, stop)) do
     total = total + call('HSTRLEN', 'turns:' .. uid, request_id)
@@ -157,7 +208,7 @@ local function log_removal(uid)
 end
 
 local function replace_uid(old, new)
-  for _, kind in ipairs({ 'messages:', 'turns:', 'replies:' }) do
+  for _, kind in ipairs({ 'messages:', 'turns:', 'replies:', 'uses:' }) do
     if call('EXISTS', kind .. old) == 1 then call('RENAME', kind .. old, PREFIX .. kind .. new) end
   end
   for _, hash in ipairs({ 'sizes', 'listed' }) do
@@ -175,7 +226,11 @@ local function refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant, fr
   if stored_bytes(tenant) - freed + growth > tonumber(most_bytes_of_tenant) then return 'tenant_bytes_reached' end
 end
 
-local function add_messages(uid, messages)
+local function add_messages(uid, messages, files)
+  for _, image in ipairs(images_in(messages)) do
+    if files[image.digest] then call('SETNX', 'image:' .. image.digest, files[image.digest]) end
+    count_uses(uid, image.digest, 1)
+  end
   for first = 1, #messages, 1000 do
     call('RPUSH', 'messages:' .. uid, unpack(messages, first, math.min(first + 999, #messages)))
   end
@@ -188,6 +243,8 @@ end
 
 -- UNLINK frees a large value on another thread.
 local function drop_messages(uid)
+  local uses = call('HGETALL', 'uses:' .. uid)
+  for index = 1, #uses, 2 do count_uses(uid, uses[index], 0 - uses[index + 1]) end
   for _, kind in ipairs({ 'messages:', 'turns:', 'replies:' }) do call('UNLINK', kind .. uid) end
 end
 
@@ -218,6 +275,7 @@ end
 
 local function cut_messages(uid, num_kept)
   if num_kept == 0 then return drop_messages(uid) end
+  release_images(uid, num_kept, call('LLEN', 'messages:' .. uid))
   call('LTRIM', 'messages:' .. uid, 0, num_kept - 1)
   for _, request_id in ipairs(turns_between(uid, num_kept, '+inf')) do drop_turn(uid, request_id) end
 end
@@ -235,6 +293,10 @@ function operations.read(_, path, start, stop, max_bytes, request_id)
   end
   local position = call('ZSCORE', 'replies:' .. found[2], request_id)
   return { found, messages, call('HGET', 'turns:' .. found[2], request_id), position and tonumber(position) }
+end
+
+function operations.read_image(_, digest)
+  return call('GET', 'image:' .. digest)
 end
 
 local function has_labels(tenant, id, labels)
@@ -285,8 +347,10 @@ function operations.turn_positions(_, path)
   return call('ZRANGE', 'replies:' .. (call('HGET', 'session:' .. path, 'uid') or ''), 0, -1, 'WITHSCORES')
 end
 
--- Each turn is three more items after the messages.
-function operations.stage(messages, tenant, uid, position, milliseconds, most_bytes, most_bytes_of_tenant, num_turns)
+-- Each turn is three more items after the messages, and the images' files follow those.
+function operations.stage(messages, tenant, uid, position, milliseconds, most_bytes, most_bytes_of_tenant, num_turns,
+                          num_files)
+  local files = take_files(messages, num_files)
   local is_lost = position ~= '0' and not call('ZSCORE', 'staged', uid)
   if is_lost or call('LLEN', 'messages:' .. uid) ~= tonumber(position) then return 'staging_lost' end
   local turns, growth = {}, 0
@@ -296,12 +360,13 @@ function operations.stage(messages, tenant, uid, position, milliseconds, most_by
     table.insert(turns, turn)
     growth = growth + #turn.record
   end
-  growth = growth + total_length(messages)
+  if lacks_a_file(messages, files) then return 'image_missing' end
+  growth = growth + size_with_images(messages)
   local refused = refusal(uid, tenant, growth, most_bytes, most_bytes_of_tenant, 0)
   if refused then return refused end
   call('ZADD', 'staged', now() + milliseconds, uid)
   set_size(uid, tenant, '', size_of(uid) + growth)
-  add_messages(uid, messages)
+  add_messages(uid, messages, files)
   for _, turn in ipairs(turns) do add_turn(uid, turn.request_id, turn.position, turn.record) end
   return 'done'
 end
@@ -368,8 +433,9 @@ function operations.migrate()
 end
 
 function operations.commit(messages, path, uid, previous_etag, etag, state, setup, ttl, num_kept, request_id, turn,
-                           most, most_of_tenant, most_bytes, most_bytes_of_tenant, labels)
+                           most, most_of_tenant, most_bytes, most_bytes_of_tenant, labels, num_files)
   local tenant, id = path:match('(.-)/(.*)')
+  local files = take_files(messages, num_files)
   local old_uid = call('HGET', 'session:' .. path, 'uid') or uid
   local count, old_setup = call('LLEN', 'messages:' .. old_uid), call('HSTRLEN', 'session:' .. path, 'setup')
   num_kept = tonumber(num_kept)
@@ -379,7 +445,8 @@ function operations.commit(messages, path, uid, previous_etag, etag, state, setu
     if call('ZCARD', 'ids:' .. tenant) >= tonumber(most_of_tenant) then return 'tenant_reached' end
     if count ~= num_kept then return 'staging_lost' end
   end
-  local growth = total_length(messages) + (setup ~= '' and #setup - old_setup or 0)
+  if lacks_a_file(messages, files) then return 'image_missing' end
+  local growth = size_with_images(messages) + (setup ~= '' and #setup - old_setup or 0)
   if request_id ~= '' then growth = growth + #turn end
   if num_kept < count then
     growth = growth - (num_kept == 0 and size_of(old_uid) - old_setup or measure(old_uid, num_kept, count))
@@ -400,7 +467,7 @@ function operations.commit(messages, path, uid, previous_etag, etag, state, setu
   if setup ~= '' then call('HSET', 'session:' .. path, 'setup', setup) end
   set_ttl(path, ttl)
   if num_kept < count then cut_messages(uid, num_kept) end
-  add_messages(uid, messages)
+  add_messages(uid, messages, files)
   if request_id ~= '' then add_turn(uid, request_id, num_kept + #messages - 1, turn) end
   call('DEL', 'lease:' .. path)
   return 'done'
@@ -439,6 +506,7 @@ function operations.splice(_, path, uid, previous_etag, etag, state, start, stop
   drop_turn(uid, request_id)
   set_size(uid, path:match('[^/]*'), etag, size_of(uid) - freed - measure(uid, start, stop))
   for _, inside in ipairs(turns_between(uid, start, stop)) do drop_turn(uid, inside) end
+  release_images(uid, start, stop)
   -- A list loses inner items only by their value, and no message is empty.
   for position = start, stop - 1 do call('LSET', 'messages:' .. uid, position, '') end
   call('LREM', 'messages:' .. uid, stop - start, '')
@@ -613,4 +681,9 @@ end
 -- ARGV[3] counts the single arguments. The rest is a list, which may be too long to unpack.
 local last_single, items = 3 + ARGV[3], {}
 for index = last_single + 1, #ARGV do table.insert(items, ARGV[index]) end
-return { FORMAT_VERSION, operations[ARGV[1]](items, unpack(ARGV, 4, last_single)) or false }
+local result = operations[ARGV[1]](items, unpack(ARGV, 4, last_single))
+for digest in pairs(unused_images) do
+  call('HDEL', 'images', digest)
+  call('UNLINK', 'image:' .. digest)
+end
+return { FORMAT_VERSION, result or false }

@@ -4,6 +4,7 @@ import logging
 import math
 import uuid
 from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import valkey
 
 from warmturn_server.sessions.store.interface import (
     FORMAT_VERSION,
+    NO_IMAGES,
     REMOVALS_KEPT,
     SCAN_LIMIT,
     SLICE_BYTES,
@@ -22,6 +24,7 @@ from warmturn_server.sessions.store.interface import (
     Change,
     DetachedTurn,
     Found,
+    ImageFiles,
     Leased,
     Listing,
     LogEntry,
@@ -97,6 +100,10 @@ class ValkeyStore(Store):
         found = self._run(self._reading, "read", _path(key), messages.start, messages.stop, max_bytes, request_id)
         return _found(found)
 
+    def read_image(self, digest: str) -> bytes | None:
+        data: bytes | None = self._run(self._reading, "read_image", digest)
+        return data
+
     def page(self, listing: Listing, after: str, limit: int, max_bytes: int = UNLIMITED) -> Page:
         arguments = listing.tenant, "recent" if listing.newest_first else "ids", after, limit, max_bytes
         rows, resume_after = self._run(self._reading, "page", *arguments, items=listing.labels)
@@ -125,9 +132,10 @@ class ValkeyStore(Store):
         messages: Sequence[bytes],
         quota: ByteQuota,
         turns: Sequence[TurnRecord] = (),
+        images: ImageFiles = NO_IMAGES,
     ) -> Outcome:
-        arguments = tenant, uid, position, _milliseconds(STAGING_SECONDS), *quota, len(turns)
-        items = [*messages, *(part for turn in turns for part in turn)]
+        arguments = tenant, uid, position, _milliseconds(STAGING_SECONDS), *quota, len(turns), len(images)
+        items = [*messages, *chain(*turns), *chain(*images.items())]
         return Outcome(self._run(self._growing, "stage", *arguments, items=items).decode())
 
     def discard(self, uid: str) -> None:
@@ -143,8 +151,8 @@ class ValkeyStore(Store):
             *(change.setup or b"", _milliseconds(change.ttl_seconds), change.num_kept, change.request_id, change.turn),
             *change.quota,
             *change.byte_quota,
-            " ".join(change.labels),
-            items=change.messages,
+            *(" ".join(change.labels), len(change.images)),
+            items=[*change.messages, *chain(*change.images.items())],
         )
         return Outcome(outcome.decode())
 

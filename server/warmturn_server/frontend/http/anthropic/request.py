@@ -16,7 +16,7 @@ from warmturn_server.generation.limits import MAX_TOOLS, check_count
 from warmturn_server.generation.settings import TOOL_MODES, ContextPolicy, Settings, check_list_lengths
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Message, Role, Tool
+from warmturn_server.text.messages import Message, Part, Role, Tool
 from warmturn_server.util.fair_pool import checkpoint
 
 Content = str | list[Json]
@@ -215,17 +215,27 @@ def _read_turns(turns: list[_Turn], reader: FieldReader) -> Iterator[Message]:
 
 
 def _read_question(role: Role, blocks: list[Block]) -> Iterator[Message]:
-    """Yields a message for each tool result, and then one with all the text."""
-    texts = []
+    """Yields a message for each tool result, and then one with all the rest."""
+    parts = []
     for path, block in blocks:
         if block.get("type") == "tool_result":
             result = convert(block, _ToolResult, path)
-            text = "\n".join(_text_of(*part) for part in _blocks(result.content or "", f"{path}.content"))
-            yield Message(Role.TOOL, "Error: " * bool(result.is_error) + text, tool_call_id=result.tool_use_id)
+            own = [_part_of(*part) for part in _blocks(result.content or "", f"{path}.content")]
+            message = Message(Role.TOOL, "", tool_call_id=result.tool_use_id).with_parts(own, "\n")
+            yield message.with_parts(["Error: ", *message.parts]) if result.is_error else message
         else:
-            texts.append(_text_of(path, block))
-    if texts:
-        yield Message(role, "\n".join(texts))
+            parts.append(_part_of(path, block))
+    if parts:
+        yield Message(role, "").with_parts(parts, "\n")
+
+
+def _part_of(path: str, block: Json) -> Part:
+    match block.get("type"), block.get("source"):
+        case "image", {"type": "base64", "data": str(data)}:
+            return translation.image_in_base64(data, f"{path}.source.data")
+        case "image", source:
+            return translation.image_at(source.get("url") if isinstance(source, dict) else None, f"{path}.source")
+    return _text_of(path, block)
 
 
 def _read_reply(blocks: list[Block], reader: FieldReader) -> Message:

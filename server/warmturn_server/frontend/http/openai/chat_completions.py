@@ -20,7 +20,7 @@ from warmturn_server.generation.generator import Generator
 from warmturn_server.generation.settings import Settings
 from warmturn_server.generation.truncation import FittedPrompt
 from warmturn_server.models.files import Json
-from warmturn_server.text.messages import CallDelta, Conversation, Message, Role, Tool, ToolCall
+from warmturn_server.text.messages import CallDelta, Conversation, Message, Role, Tool, ToolCall, images_of
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop_if_large
 
@@ -140,7 +140,11 @@ async def create(http: Exchange) -> None:
 async def _prompt(http: Exchange, chat: Chat) -> FittedPrompt:
     generator, request = http.generator, chat.fields
     conversation = await chat.conversation(generator)
-    if chat.opens_reply and not (request.add_special_tokens or request.truncate_prompt_tokens):
+    is_plain = chat.opens_reply and not (request.add_special_tokens or request.truncate_prompt_tokens)
+    if images_of(chat.messages) and not (is_plain and request.prompt_logprobs is None):
+        names = "add_special_tokens, truncate_prompt_tokens, prompt_logprobs or add_generation_prompt=false"
+        raise bad_value("messages", f"has an image, which cannot be combined with {names}")
+    if is_plain:
         return await generator.prompt(conversation, chat.settings)
     start = generator.model.tokenizer.start_ids * bool(request.add_special_tokens)
     parts = generator.token_ids(conversation, for_reply=chat.opens_reply)
@@ -259,13 +263,14 @@ def _read_message(given: Json, path: str) -> Message:
         else:
             raise unsupported(f"{path}.tool_calls[{index}].type", call.type)
     content, where = message.content, f"{path}.content"
-    return Message(
+    read = Message(
         shared_fields.read_role(message.role, path, _ROLES),
-        shared_fields.text_of(content, where) or message.refusal or "",
+        message.refusal or "",
         tuple(calls),
         message.tool_call_id or "",
         message.reasoning_content or message.reasoning or shared_fields.reasoning_of(content, where),
     )
+    return shared_fields.with_content(read, content, where)
 
 
 def _encode_choice(index: int, answer: Answer, request: _Request, model: ChatModel) -> msgspec.Raw:

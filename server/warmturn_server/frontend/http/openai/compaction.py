@@ -71,7 +71,7 @@ def _retained(history: Sequence[Message], most_characters: int) -> list[Message]
     for message in reversed(history):
         if message.role is Role.USER and not items.is_summary(message):
             most_characters -= len(message.text)
-            kept += [message] * (most_characters >= 0)
+            kept += [replace(message, images=())] * (most_characters >= 0)  # the summary stands for its images
         elif message.role is Role.SYSTEM:
             kept.append(message)
     return [message if message.info else replace(message, info=new_message_info()) for message in reversed(kept)]

@@ -91,7 +91,7 @@ async def add_items(http: Exchange) -> None:
         raise bad_value("items", "is empty")
     await http.backend.sessions.manager.append(session.key, messages, "", prefills=False)
     added = [item for message in messages for item in items.write_items(message)]
-    await http.send_json(items.item_list(added), sum(len(message.text) for message in messages))
+    await http.send_json(items.item_list(added), sum(message.size for message in messages))
 
 
 async def list_items(http: Exchange) -> None:
@@ -102,7 +102,7 @@ async def list_items(http: Exchange) -> None:
 async def retrieve_item(http: Exchange) -> None:
     """Sends one item."""
     _, message, item = await items.find_item(http, await _find(http), http.request.path_params["item_id"])
-    await http.send_json(item, len(message.text))
+    await http.send_json(item, message.size)
 
 
 async def update_item(http: Exchange) -> None:

@@ -12,7 +12,8 @@ from warmturn_server.frontend.http.errors import bad_value, not_found, unsupport
 from warmturn_server.frontend.http.exchange import Exchange
 from warmturn_server.frontend.http.fields import FieldReader, convert
 from warmturn_server.frontend.http.openai import items
-from warmturn_server.frontend.http.openai.shared_fields import Content, read_role, reasoning_of, text_of
+from warmturn_server.frontend.http.openai.shared_fields import Content, read_role, reasoning_of, text_of, with_content
+from warmturn_server.generation import image_files
 from warmturn_server.generation.limits import check_count, check_metadata, is_session_id
 from warmturn_server.models.files import Json
 from warmturn_server.sessions.session import Messages, Session, new_message_info
@@ -65,11 +66,12 @@ async def read(http: Exchange, given: Sequence[Json], field: str, context: Sessi
         # Several runs of one reply's text are one stored item.
         resolved[index] = None if item["id"] in found_ids else item
         found_ids.add(item["id"])
-        most = http.backend.limits.max_message_size
+        most = http.backend.limits.max_request_size
         check_count(
             field, size := size + message.size // len(items.write_items(message)), "bytes", most, "--max-message-size"
         )
-    return await off_loop_if_large(http.body_size + size, _read_items, resolved, field, http.fields)
+    messages = await off_loop_if_large(http.body_size + size, _read_items, resolved, field, http.fields)
+    return await image_files.inspected(messages)
 
 
 def _is_reference(item: Json) -> bool:
@@ -120,13 +122,14 @@ def _read_item(item: Json, path: str) -> Message | None:
     match kind := str(item.get("type") or "message"):
         case "message":
             message, where = convert(item, _MessageItem, path), f"{path}.content"
-            text, reasoning = text_of(message.content, where), reasoning_of(message.content, where)
-            return Message(
-                read_role(message.role, path),
-                text,
-                reasoning=reasoning,
-                metadata=check_metadata(message.metadata, f"{path}.metadata"),
+            metadata, reasoning = (
+                check_metadata(message.metadata, f"{path}.metadata"),
+                reasoning_of(message.content, where),
             )
+            empty = Message(read_role(message.role, path), "", reasoning=reasoning, metadata=metadata)
+            if empty.role is Role.ASSISTANT:  # its items are joined
+                return replace(empty, text=text_of(message.content, where))
+            return with_content(empty, message.content, where)
         case "reasoning":
             thought = convert(item, _ReasoningItem, path)
             name = "content" if thought.content else "summary"
@@ -140,7 +143,9 @@ def _read_item(item: Json, path: str) -> Message | None:
             return Message(Role.ASSISTANT, "", (translation.earlier_call(own.name, own.arguments or "", *names),))
         case "function_call_output" | "custom_tool_call_output":
             result = convert(item, _OutputItem, path)
-            return Message(Role.TOOL, text_of(result.output, f"{path}.output"), tool_call_id=result.call_id or "")
+            return with_content(
+                Message(Role.TOOL, "", tool_call_id=result.call_id or ""), result.output, f"{path}.output"
+            )
         case "compaction":
             try:
                 return items.read_summary(convert(item.get("encrypted_content"), str, f"{path}.encrypted_content"))

@@ -17,7 +17,7 @@ from warmturn_server.frontend.http import fields
 from warmturn_server.frontend.http.errors import not_found
 from warmturn_server.frontend.http.exchange import Exchange
 from warmturn_server.frontend.http.openai import choices
-from warmturn_server.frontend.http.translation import written_arguments
+from warmturn_server.frontend.http.translation import data_url, written_arguments
 from warmturn_server.generation.events import FinishReason
 from warmturn_server.generation.limits import MAX_PAGE_BYTES
 from warmturn_server.models.files import Json
@@ -58,14 +58,17 @@ def _items_of(message: Message) -> list[Json]:
     if message.role is Role.TOOL:
         kind = "custom_tool_call_output" if info.answers_custom_call else "function_call_output"
         result = {"type": kind, "id": item_id("fco", info), "status": "completed"}
-        return [{**result, "call_id": message.tool_call_id, "output": message.text}]
-    if message.role is not Role.ASSISTANT:
-        role, content = (
-            "developer" if info.is_developer else message.role.value,
-            {"type": "input_text", "text": message.text},
-        )
         return [
-            {"type": "message", "id": item_id("msg", info), "status": "completed", "role": role, "content": [content]}
+            {
+                **result,
+                "call_id": message.tool_call_id,
+                "output": _content_of(message) if message.images else message.text,
+            }
+        ]
+    if message.role is not Role.ASSISTANT:
+        role, content = "developer" if info.is_developer else message.role.value, _content_of(message)
+        return [
+            {"type": "message", "id": item_id("msg", info), "status": "completed", "role": role, "content": content}
         ]
     items = [reasoning_item(item_id("rs", info), [reasoning_part(message.reasoning)], "completed")] * bool(
         message.reasoning
@@ -78,6 +81,15 @@ def _items_of(message: Message) -> list[Json]:
     if info.finish_reason in UNFINISHED and not message.tool_calls:
         items[-1]["status"] = "incomplete"
     return items
+
+
+def _content_of(message: Message) -> list[Json]:
+    return [
+        {"type": "input_text", "text": part}
+        if isinstance(part, str)
+        else {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+        for part in message.parts or [""]
+    ]
 
 
 def without_item(message: Message, given_id: str) -> Message | None:
@@ -160,7 +172,8 @@ async def find_item(http: Exchange, session: Session, given_id: str) -> tuple[in
     """Returns an item, after its message's position and that message."""
     given_id = _stored_id(given_id)
     async with aclosing(http.backend.sessions.walker.walk(session, (), _message_id(given_id))) as messages:
-        async for position, message in messages:
+        async for position, stored in messages:
+            message = await http.backend.sessions.walker.with_images(stored)
             if item := next((own for own in write_items(message) if _stored_id(own["id"]) == given_id), None):
                 return position, message, item
             break
@@ -173,13 +186,15 @@ async def send_page(http: Exchange, session: Session, pending: Messages = ()) ->
     after, backwards = _stored_id(query.after) if query.after else None, query.order == "desc"
     walk = http.backend.sessions.walker.walk(session, pending, after and _message_id(after), backwards=backwards)
     async with aclosing(walk) as messages:
-        async for _, message in messages:
+        async for _, stored in messages:
+            is_full = len(page) >= query.limit or size > MAX_PAGE_BYTES
+            message = stored if after or is_full else await http.backend.sessions.walker.with_images(stored)
             own = write_items(message)[:: -1 if backwards else 1]
             if after:
                 if after not in (ids := [_stored_id(item["id"]) for item in own]):
                     break
                 own, after = own[ids.index(after) + 1 :], None
-            if own and (len(page) >= query.limit or size > MAX_PAGE_BYTES):
+            if own and is_full:
                 return await http.send_json(item_list(page[: query.limit], has_more=True), size)
             page, size = page + own, size + (message.size if own else 0)
     if after:

@@ -17,7 +17,7 @@ from warmturn_server.frontend.http.openai import tools
 from warmturn_server.generation.settings import Settings, check_list_lengths
 from warmturn_server.models.files import Json
 from warmturn_server.text import json_text
-from warmturn_server.text.messages import Role, Tool
+from warmturn_server.text.messages import Message, Part, Role, Tool
 from warmturn_server.util.fair_pool import checkpoint
 
 Content = str | list[dict[str, Any]]
@@ -174,18 +174,29 @@ def with_form(
     return settings, tuple(own.tool for own in declared)
 
 
-def text_of(content: Content | None, path: str) -> str:
-    """Returns a message's text, with a line break between its parts. Any part but text or reasoning is refused."""
+def with_content(message: Message, content: Content | None, path: str) -> Message:
+    """Returns a message with these texts and images, and a line break between neighbouring texts."""
     if not isinstance(content, list):
-        return content or ""
-    texts = []
+        return replace(message, text=content) if content else message
+    parts: list[Part] = []
     for index, part in enumerate(content):
         checkpoint()
-        if key := _TEXT_PARTS.get(str(part.get("type"))):
-            texts.append(convert(part.get(key), str, f"{path}[{index}].{key}"))
-        elif part.get("type") not in _REASONING_PARTS:
-            raise unsupported(f"{path}[{index}].type", part.get("type"))
-    return "\n".join(texts)
+        kind, where = part.get("type"), f"{path}[{index}]"
+        if key := _TEXT_PARTS.get(str(kind)):
+            parts.append(convert(part.get(key), str, f"{where}.{key}"))
+        elif kind in ("image_url", "input_image"):
+            url = part.get("image_url")
+            parts.append(translation.image_at(url.get("url") if isinstance(url, dict) else url, f"{where}.image_url"))
+        elif kind not in _REASONING_PARTS:
+            raise unsupported(f"{where}.type", kind)
+    return message.with_parts(parts, "\n") if parts else message
+
+
+def text_of(content: Content | None, path: str) -> str:
+    """Returns the text of content that may have no image."""
+    if (message := with_content(Message(Role.USER, ""), content, path)).images:
+        raise bad_value(message.images[0].place, "is an image, which only a user's message or a tool's result may have")
+    return message.text
 
 
 def reasoning_of(content: Content | None, path: str) -> str:

@@ -11,13 +11,13 @@ from warmturn_server.errors import StartupError, quoted
 from warmturn_server.models.config import Config
 from warmturn_server.models.files import keep_text_files
 from warmturn_server.models.formats.checkpoint import Checkpoint
-from warmturn_server.models.formats.gguf import blocks, encoders, header, layout, settings
+from warmturn_server.models.formats.gguf import blocks, encoders, header, layout, projector, settings
 from warmturn_server.models.formats.gguf.text_files import text_files
 
 log = logging.getLogger(__name__)
 
 
-def read_gguf(path: Path, data_dir: Path) -> Checkpoint:
+def read_gguf(path: Path, data_dir: Path, projector_path: Path | None = None) -> Checkpoint:
     """Opens a file, or a split one by any of its parts. Its tokenizer and settings are unpacked under `data_dir`."""
     paths = [path.with_name(name) for name in header.part_names(path.name)]
     values, stored = header.read_files(paths)
@@ -32,6 +32,14 @@ def read_gguf(path: Path, data_dir: Path) -> Checkpoint:
     else:
         config = settings.read_config(metadata, stored)
         tensors, files = layout.restore(opened, config), text_files(metadata)
+    if projector_path:
+        try:
+            for_images, more = projector.read(projector_path, config)
+            config, tensors = Config({**config.values, **for_images}, config.file), tensors | more
+            paths.append(projector_path)
+            log.info("its vision encoder is in %s", projector_path.name)
+        except StartupError as error:
+            log.warning("%s is loaded as a text model, and will refuse images: %s", path.name, error)
     contents = {"config.json": config.values, **files}
     folder = keep_text_files({name: json.dumps(content).encode() for name, content in contents.items()}, data_dir)
     counts: Counter[str] = Counter()

@@ -246,6 +246,7 @@ def _qwen3_5(file: _File) -> Json:
         "layer_types": file.layers("ssm_a", "linear_attention"),
         "num_experts": own.get("expert_count"),
         "partial_rotary_factor": own.count("rope.dimension_count") / own.count("attention.key_length"),
+        "mrope_section": own.numbers("rope.dimension_sections")[:3] or None,
         "linear_conv_kernel_dim": own.count("ssm.conv_kernel"),
         "linear_key_head_dim": own.count("ssm.state_size"),
         "linear_num_key_heads": own.count("ssm.group_count"),

@@ -48,9 +48,18 @@ INLINE size_t block_offset(const Attention *batch, int sequence, int kv_head, in
     return (block * batch->kv_heads + kv_head) * BLOCK_SIZE * batch->head_size * element_size(batch->cache_type);
 }
 
-static void rotate(const Attention *batch, const float *head, size_t position, float scale, float *restrict out) {
+static void rotate(const Attention *batch, size_t token, int index, size_t position, float scale, float *restrict out) {
     int half = batch->rotary_size / 2;
-    const float *cos = batch->cos + position * half, *sin = batch->sin + position * half;
+    const float *head = qkv_head(batch, token, index), *cos = batch->cos + position * half;
+    const float *sin = batch->sin + position * half;
+    float own_cos[MAX_HEAD_SIZE / 2], own_sin[MAX_HEAD_SIZE / 2];
+    if (batch->angle_rows) {
+        for (int i = 0; i < half; i++) {
+            size_t at = batch->angle_rows[token * half + i] * half + i;
+            own_cos[i] = batch->cos[at], own_sin[i] = batch->sin[at];
+        }
+        cos = own_cos, sin = own_sin;
+    }
     for (int i = 0; i < half; i++) {
         out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
         out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
@@ -62,7 +71,7 @@ INLINE void store_token(const Attention *batch, int sequence, int token, int kv_
     int position = batch->past_lengths[sequence] + (token - batch->starts[sequence]), slot = position % BLOCK_SIZE;
     size_t size = element_size(type), block = block_offset(batch, sequence, kv_head, position);
     float key[MAX_HEAD_SIZE];
-    rotate(batch, qkv_head(batch, token, batch->heads + kv_head), position, 1, key);
+    rotate(batch, token, batch->heads + kv_head, position, 1, key);
     const float *value = qkv_head(batch, token, batch->heads + batch->kv_heads + kv_head);
     for (int channel = 0; channel < batch->head_size; channel += LANES) {
         char converted[sizeof(Floats)];
@@ -168,11 +177,10 @@ static void weigh(const Attention *batch, float *scores, int begin, int end, int
 }
 
 /* Writes each row's partial result for the span from position `start` on. */
-static void attend_span(const Attention *batch, const Task *task, const float *queries, const int *positions, int start,
-                        float *partials) {
-    int head_size = batch->head_size, num_rows = task->num_rows, last = positions[num_rows - 1], visible[TASK_ROWS];
-    for (int row = 0; row < num_rows; row++)
-        visible[row] = positions[row] < start ? 0 : smaller(SPAN, positions[row] + 1 - start);
+static void attend_span(const Attention *batch, const Task *task, const float *queries, const int *positions,
+                        const int *lasts, int start, float *partials) {
+    int head_size = batch->head_size, num_rows = task->num_rows, last = lasts[num_rows - 1], visible[TASK_ROWS];
+    for (int row = 0; row < num_rows; row++) visible[row] = lasts[row] < start ? 0 : smaller(SPAN, lasts[row] + 1 - start);
     int length = visible[num_rows - 1];
     /* Past the sequence's end the last block stands in; its scores are masked. */
     size_t size = element_size(batch->cache_type), blocks[2 * SPAN_BLOCKS];
@@ -256,17 +264,18 @@ static __attribute__((noinline)) void write_output(const Attention *batch, const
 void FOR_PATH(attend, VECTOR_PATH)(const Attention *batch, const Task *task) {
     _Alignas(Floats) float queries[TASK_ROWS * MAX_HEAD_SIZE], own[TASK_ROWS * MAX_PARTIAL], totals[TASK_ROWS * MAX_PARTIAL];
     float scale = (float)(M_LOG2E / sqrt(batch->head_size));
-    int positions[TASK_ROWS];
+    int positions[TASK_ROWS], lasts[TASK_ROWS];
     for (int row = 0; row < task->num_rows; row++) {
         int offset = offset_of(batch, task, row);
         positions[row] = batch->past_lengths[task->sequence] + offset;
-        const float *query = qkv_head(batch, batch->starts[task->sequence] + offset, head_of(batch, task, row));
-        rotate(batch, query, positions[row], scale, queries + row * batch->head_size);
+        lasts[row] = last_visible(batch, task->sequence, offset);
+        rotate(batch, batch->starts[task->sequence] + offset, head_of(batch, task, row), positions[row], scale,
+               queries + row * batch->head_size);
     }
     if (!task->partials) begin_totals(batch, task, totals);
     for (int span = 0; span < task->num_spans; span++) {
         float *partials = task->partials ? task->partials + span * task->num_rows * partial_size(batch) : own;
-        attend_span(batch, task, queries, positions, (task->first_span + span) * SPAN, partials);
+        attend_span(batch, task, queries, positions, lasts, (task->first_span + span) * SPAN, partials);
         if (!task->partials) add_span(batch, task, own, totals);
     }
     if (!task->partials) write_output(batch, task, totals);

@@ -36,6 +36,8 @@ typedef struct {
     const int32_t *block_table;  /* [sequences, table_width] */
     const float *cos, *sin;      /* [positions, rotary_size / 2] */
     const float *sinks;          /* [heads] or NULL: a score that joins the softmax and has no value */
+    const int32_t *last_visible; /* [tokens], or NULL if each token sees up to its own position */
+    const int64_t *angle_rows;   /* [tokens, rotary_size / 2]: rows of cos and sin. NULL for each token's position */
     float *output;               /* [tokens, heads * head_size] */
     CacheType cache_type;
     int heads, kv_heads, head_size, sequences;
@@ -43,6 +45,12 @@ typedef struct {
     int window; /* how many of the latest tokens a token sees, itself included */
     size_t table_width;
 } Attention;
+
+/* The last position that a sequence's new token sees. */
+static inline int last_visible(const Attention *batch, int sequence, int offset) {
+    if (batch->last_visible) return batch->last_visible[batch->starts[sequence] + offset];
+    return batch->past_lengths[sequence] + offset;
+}
 
 typedef void AttentionStep(const Attention *batch, const Task *task);
 

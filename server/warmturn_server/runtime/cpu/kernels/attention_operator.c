@@ -10,10 +10,10 @@
 #define FIRST_OPTIONAL 8
 #include "operator.h"
 
-enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, SINKS, NUM_INPUTS };
-static const int INPUT_TYPES[] = {TENSOR_FP32,  TENSOR_ANY,  TENSOR_ANY,  TENSOR_INT32, TENSOR_INT32,
-                                  TENSOR_INT32, TENSOR_FP32, TENSOR_FP32, TENSOR_FP32};
-static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2, 1};
+enum { QKV, KEYS, VALUES, STARTS, PAST_LENGTHS, BLOCK_TABLE, COS, SIN, SINKS, LAST_VISIBLE, ANGLE_ROWS, NUM_INPUTS };
+static const int INPUT_TYPES[] = {TENSOR_FP32, TENSOR_ANY,  TENSOR_ANY,  TENSOR_INT32, TENSOR_INT32, TENSOR_INT32,
+                                  TENSOR_FP32, TENSOR_FP32, TENSOR_FP32, TENSOR_INT32, TENSOR_INT64};
+static const size_t INPUT_RANKS[] = {2, 4, 4, 1, 1, 2, 2, 2, 1, 1, 2};
 enum { MAX_COUNT = 1 << 30 }; /* keeps row and position arithmetic inside an int */
 
 typedef struct {
@@ -58,6 +58,10 @@ static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
                 in[COS].dims[0] == in[SIN].dims[0],
             "cos_cache and sin_cache must both be [positions, up to head_size / 2]");
     REQUIRE(!in[SINKS].data || in[SINKS].dims[0] == kernel->heads, "head_sink must be [num_heads]");
+    REQUIRE(!in[LAST_VISIBLE].data || in[LAST_VISIBLE].dims[0] == in[QKV].dims[0], "last_visible must be [tokens]");
+    REQUIRE(!in[ANGLE_ROWS].data ||
+                (in[ANGLE_ROWS].dims[0] == in[QKV].dims[0] && in[ANGLE_ROWS].dims[1] == in[COS].dims[1]),
+            "angle_rows must have a row like cos_cache's for each token");
     return NULL;
 }
 
@@ -75,6 +79,16 @@ static OrtStatus *check_indices(const Attention *batch, const Tensor *in) {
         for (int64_t i = 0; i * BLOCK_SIZE < length; i++)
             REQUIRE(blocks[i] >= 0 && blocks[i] < in[KEYS].dims[0], "block_table names a block outside the cache");
     }
+    for (int sequence = 0; batch->last_visible && sequence < batch->sequences; sequence++) {
+        int fresh = batch->starts[sequence + 1] - batch->starts[sequence], past = batch->past_lengths[sequence];
+        for (int offset = fresh - 1, most = past + offset; offset >= 0; offset--) {
+            int last = last_visible(batch, sequence, offset);
+            REQUIRE(last >= past + offset && last <= most, "last_visible must rise, and stay within a sequence");
+            most = last;
+        }
+    }
+    for (int64_t i = 0; i < in[ANGLE_ROWS].dims[0] * in[ANGLE_ROWS].dims[1]; i++)
+        REQUIRE((uint64_t)batch->angle_rows[i] < (uint64_t)in[COS].dims[0], "angle_rows names a row outside cos_cache");
     return NULL;
 }
 
@@ -94,6 +108,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .cos = in[COS].data,
         .sin = in[SIN].data,
         .sinks = in[SINKS].data,
+        .last_visible = in[LAST_VISIBLE].data,
+        .angle_rows = in[ANGLE_ROWS].data,
         .rotary_size = 2 * in[COS].dims[1],
         .cache_type = type == TENSOR_FP32 ? CACHE_FP32 : type == TENSOR_FP16 ? CACHE_FP16 : CACHE_BF16,
         .heads = kernel->heads,

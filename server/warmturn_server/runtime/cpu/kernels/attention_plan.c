@@ -22,7 +22,7 @@ static size_t group_rows(const Attention *batch, Task *groups) {
         for (int end = rows; end > 0; end -= TASK_ROWS) {
             int first = end > TASK_ROWS ? end - TASK_ROWS : 0, position = past + first / group;
             int first_span = (position < batch->window ? 0 : position + 1 - batch->window) / SPAN;
-            int num_spans = (past + (end - 1) / group) / SPAN + 1 - first_span;
+            int num_spans = last_visible(batch, sequence, (end - 1) / group) / SPAN + 1 - first_span;
             for (int kv_head = 0; kv_head < batch->kv_heads; kv_head++)
                 groups[count++] = (Task){sequence, kv_head, first, end - first, first_span, num_spans, NULL};
         }

@@ -40,6 +40,7 @@ def append(
     Tables: tl.tensor,
     Cos: tl.tensor,
     Sin: tl.tensor,
+    AngleRows: tl.tensor,
     QueryGain: tl.tensor,
     KeyGain: tl.tensor,
     num_tokens: tl.tensor,
@@ -74,7 +75,11 @@ def append(
         gains = tl.where(is_query, QueryGain, KeyGain)
         x = tl.where(is_value, x, x * inverse * tl.load(gains + columns, is_inside, 0.0).to(tl.float32))
         partner *= inverse * tl.load(gains + partners, rotates, 0.0).to(tl.float32)
-    angles = position.to(tl.int64) * HALF_ROTARY + tl.where(is_first_half, columns, partners)
+    frequency = tl.where(is_first_half, columns, partners)
+    if AngleRows is None:
+        angles = position.to(tl.int64) * HALF_ROTARY + frequency
+    else:
+        angles = tl.load(AngleRows + token * HALF_ROTARY + frequency, rotates, 0) * HALF_ROTARY + frequency
     cos, sin = tl.load(Cos + angles, rotates, 1.0).to(tl.float32), tl.load(Sin + angles, rotates, 0.0).to(tl.float32)
     x = x * cos + tl.where(is_first_half, -partner, partner) * sin
     tl.store(Queries + (token * HEADS + head) * SIZE + columns, x, is_inside & is_query)
@@ -100,6 +105,7 @@ def attend(
     Tables: tl.tensor,
     Work: tl.tensor,
     Sinks: tl.tensor,
+    LastVisible: tl.tensor,
     Partials: tl.tensor,
     LogSums: tl.tensor,
     HEADS: tl.constexpr,
@@ -137,8 +143,12 @@ def attend(
     is_live = (token < count)[:, None] & (columns < SIZE)
     own = Queries + ((first_token + token) * HEADS + head)[:, None] * SIZE + columns
     queries, latest = tl.load(own, is_live, 0.0), (position + token)[:, None]
+    too_old = latest - WINDOW
 
     begin, end = 0, position + tl.minimum(count, (first_row + ROWS + group - 1) // group)
+    if LastVisible is not None:
+        visible = tl.load(LastVisible + first_token + token, token < count, 0)
+        latest, end = visible[:, None], tl.max(visible, 0) + 1
     if WINDOW:
         begin = tl.maximum(0, position + first_row // group + 1 - WINDOW) // SPAN * SPAN
     share = (end - begin + num_splits * SPAN - 1) // (num_splits * SPAN) * SPAN
@@ -158,7 +168,7 @@ def attend(
             scores *= tl.load(Scales + 2 * slots, positions < end, 0.0).to(tl.float32)[None, :] / LARGEST_CODE
         is_seen = positions[None, :] <= latest
         if WINDOW:
-            is_seen &= positions[None, :] > latest - WINDOW
+            is_seen &= positions[None, :] > too_old
         scores = tl.where(is_seen, scores * (SCORE_SCALE * LOG2_E), float("-inf"))
         higher = tl.maximum(best, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
