@@ -63,6 +63,7 @@ class Settings(TypedDict, total=False):
     omit_cut_tool_call: bool | None
     grammar: str | None
     min_tokens: int | None
+    prediction: str | None
     stop_token_ids: Sequence[int] | None
     keep_special_tokens: bool | None
     priority: int | None

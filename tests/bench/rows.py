@@ -13,6 +13,8 @@ PREFILL_512, PREFILL_2048, TURNS, INT4 = "Prefill of 512", "Prefill of 2,048", "
 K_QUANT, INT4_K = "Decode, Q4_K_M", "Decode, int4 against Q4_K_M"
 DRAFT, DRAFT_ALONE = "Draft model, against llama-server's", "Draft model, against none"
 DRAFT_EIGHT = "Draft model, 8 streams, against none"
+EDIT, FORCED_JSON = "Editing a file", "Forced JSON, against no drafts"
+PROSE_ONE, PROSE_EIGHT = "Free prose, against no drafts", "Free prose, 8 streams, against no drafts"
 # The target, and the floor.
 GOALS = {
     SHORT: (1.3, 1.15),
@@ -20,20 +22,25 @@ GOALS = {
     EIGHT: (1.8, 1.5),
     PREFILL_512: (1.6, 1.3),
     PREFILL_2048: (1.6, 1.3),
-    TURNS: (2, 2),
+    TURNS: (2.5, 2),
     INT4: (1.1, 1.1),
     INT4_K: (1.35, 1.15),
     K_QUANT: (1.2, 1.2),
     DRAFT_ALONE: (1.6, 1.35),
     DRAFT: (1.4, 1.2),
     DRAFT_EIGHT: (1, 0.95),
+    EDIT: (2, 1.5),
+    FORCED_JSON: (1.5, 1.25),
+    **dict.fromkeys([PROSE_ONE, PROSE_EIGHT], (1, 0.97)),
 }
 # What a row counts, and the model's steps that give so many.
 WORK = {
-    **dict.fromkeys([SHORT, INT4, INT4_K, K_QUANT, DRAFT, DRAFT_ALONE], (1, [Steps(1, 1, 64)])),
+    **dict.fromkeys(
+        [SHORT, INT4, INT4_K, K_QUANT, DRAFT, DRAFT_ALONE, EDIT, FORCED_JSON, PROSE_ONE], (1, [Steps(1, 1, 64)])
+    ),
     LONG: (1, [Steps(1, 1, 2080)]),
     EIGHT: (8, [Steps(1, 8, 1048, 8)]),
-    DRAFT_EIGHT: (8, [Steps(1, 8, 64, 8)]),
+    **dict.fromkeys([DRAFT_EIGHT, PROSE_EIGHT], (8, [Steps(1, 8, 64, 8)])),
     PREFILL_512: (512, [Steps(1, 512, 256)]),
     PREFILL_2048: (2048, [Steps(1, 2048, 1024)]),
     TURNS: (8, [Steps(1, 8 * 30, 590, 8), Steps(15, 8, 610, 8)]),  # the template adds 10 tokens to a message

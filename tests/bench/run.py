@@ -66,7 +66,12 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="+", default=["135M", speed.LARGE_MODEL], help="Sizes of SmolLM2.")
     parser.add_argument("--peers", nargs="+", choices=["native", "avx2", "openvino"], help="Default: native openvino.")
     workloads = [name for rows in (speed.WORKLOADS, speed.LARGE_WORKLOADS) for names in rows.values() for name in names]
-    parser.add_argument("--workloads", nargs="+", choices=sorted(set(workloads)), help="Of `speed`. Default: all.")
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=sorted({*workloads, *drafts.WORKLOADS}),
+        help="Of `speed` and `drafts`. Default: all.",
+    )
     parser.add_argument(
         "--callers", nargs="+", choices=CALLERS, help="Of `isolation`. Default: all, and a turn's cost."
     )
@@ -75,7 +80,8 @@ if __name__ == "__main__":
     parser.add_argument("--chart", type=Path, help="Where to draw the ratios, as SVG.")
     options = parser.parse_args()
     options.peers, options.ratios, met = options.peers or ["native", "openvino"], {}, True
-    os.environ["WARMTURN_DEVICE"] = "auto"
+    # Most workloads repeat one text, which drafts would copy. Part `drafts` turns them on again.
+    os.environ |= {"WARMTURN_DEVICE": "auto", "WARMTURN_SPECULATE": "0"}
     chosen = options.parts or DEFAULT_PARTS
     with tempfile.TemporaryDirectory() as scratch:
         if FOR_EACH_MODEL.keys() & chosen:  # only their rows are shares of its limits

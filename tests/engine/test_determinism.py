@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.engine.test_engine import Caller, finish, prompt
-from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, record_logits, runner_for
+from tests.support.logits import compile_model, draft_model_for, logits_after_chunks, lookup, record_logits, runner_for
 from tests.support.models import FAMILIES, NUM_TOKENS, write_family
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
@@ -82,9 +82,11 @@ def check_same_logits(model, drafter, one_case_in):
     @example([{0: 130}, {0: 100, 1: 3}], 7, 16, "model")
     def check(history, prefill_chunk, threads, drafts):
         limits = BatchLimits(prefill_chunk, max_draft=4 if drafts else 0)
-        draft_model = draft_model_for(runner_for(drafter, threads=1), 4) if drafts == "model" else None
+        proposers = (
+            [draft_model_for(runner_for(drafter, threads=1), 4)] if drafts == "model" else lookup(limits.max_draft)
+        )
         runner = runner_for(model, kv_tokens=KV_TOKENS, threads=threads)
-        engine = Engine(runner, limits, NUM_TOKENS, Tiers(HostTier(1 << 28)), draft_model)
+        engine = Engine(runner, limits, NUM_TOKENS, Tiers(HostTier(1 << 28)), proposers)
         rows = converse(engine, history, seen)
         seen[drafts] += engine.stats.num_accepted_draft_tokens
         for token_ids, logits in rows:

@@ -54,7 +54,7 @@ def new_engine(model, draft=None, *, draft_tokens=4096, row_cost=0.001, **option
         drafter and draft_model_for(drafter, 5, row_cost=row_cost),
         BatchLimits(max_draft=5 * bool(draft)),
     )
-    return Engine(watched(runner_for(model, **options)), limits, NUM_TOKENS, proposer=proposer)
+    return Engine(watched(runner_for(model, **options)), limits, NUM_TOKENS, proposers=[proposer] if proposer else [])
 
 
 def replies(engine, samplings, length=60):
@@ -84,7 +84,7 @@ def test_greedy_and_seeded_replies_are_unchanged_and_take_fewer_steps(
     assert replies(drafting, SAMPLINGS) == replies(plain, SAMPLINGS)
     assert 40 < drafting.stats.num_accepted_draft_tokens < drafting.stats.num_draft_tokens
     assert len(drafting._runner.batches) < len(plain._runner.batches)
-    proposer = drafting._proposer
+    proposer = drafting._proposers[0]
     assert max(map(len, proposer.runner.batches)) > 1
     for key in range(len(SAMPLINGS)):
         drafting.trim(key)
@@ -102,7 +102,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(families, data_dir, fami
         proposed.extend(request.token_ids + draft for request, draft in drafts.items()) or add(batch, drafts)
     )
     first = finish(engine, Caller(engine, "a", prompt(0, 300), 61))
-    (batches := engine._proposer.runner.batches).clear()
+    (batches := engine._proposers[0].runner.batches).clear()
     text = finish(engine, Caller(engine, "a", first.request.token_ids[:-1] + prompt(1, 9), 61)).request.token_ids
     for each in proposed:
         actual = text if len(each) > 369 else first.request.token_ids
@@ -138,7 +138,7 @@ def test_drafts_follow_acceptance_and_load(model, tmp_path, data_dir):
             Caller(engine, n, prompt(n, 9), 200, repeat_penalty=1 + (draft != model)) for n in range(num_replies)
         ]
         finish(engine, *callers)
-        return engine.stats.num_draft_tokens / (200 * num_replies), len(engine._proposer.runner.batches)
+        return engine.stats.num_draft_tokens / (200 * num_replies), len(engine._proposers[0].runner.batches)
 
     stranger = compile_model(write_tiny_model(tmp_path / "stranger", seed=1), data_dir)
     assert draft_tokens_a_token(model, 1)[0] > 0.7
@@ -149,9 +149,9 @@ def test_drafts_follow_acceptance_and_load(model, tmp_path, data_dir):
 def test_a_cache_that_the_draft_model_lacks_is_computed_in_slices_while_the_reply_goes_on(model):
     engine = new_engine(model, model)
     finish(engine, Caller(engine, "a", prompt(0, 900), max_tokens=0))
-    assert not engine._proposer.runner.batches
+    assert not engine._proposers[0].runner.batches
     finish(engine, Caller(engine, "a", prompt(0, 901), 30))
-    sizes = [len(batch[0].token_ids) for batch in engine._proposer.runner.batches]
+    sizes = [len(batch[0].token_ids) for batch in engine._proposers[0].runner.batches]
     assert sizes[:4] == [250, 250, 250, 153]  # a quarter of a step's time
     assert engine.stats.num_accepted_draft_tokens > 15
 
@@ -163,11 +163,11 @@ def test_a_draft_model_that_is_full_or_fails_costs_no_reply(model, similar, capl
     assert not caplog.records
 
     engine = new_engine(model, similar())
-    runner = engine._proposer.runner
+    runner = engine._proposers[0].runner
     runner.run = lambda *arguments, run=runner.run: run(*arguments) if len(runner.batches) < 9 else 1 / 0
     assert replies(engine, SAMPLINGS) == expected
     assert caplog.text.count("the draft model failed") == 1
-    assert len(engine._proposer.caches.blocks.free_blocks) == runner.num_blocks
+    assert len(engine._proposers[0].caches.blocks.free_blocks) == runner.num_blocks
 
 
 @pytest.mark.parametrize(

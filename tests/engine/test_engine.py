@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.support.logits import compile_model, runner_for
+from tests.support.logits import compile_model, lookup, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine import pacing
 from warmturn_server.engine.engine import Engine
@@ -50,7 +50,7 @@ def new_engine(request, tiny_model, data_dir):
         tokens = blocks * (16 if request.param == "paged" else 20)  # dense keeps a spare tensor in its budget
         runner = runner_for(compile_model(tiny_model, data_dir), request.param, kv_tokens=tokens)
         assert runner.num_blocks == blocks
-        return Engine(runner, BatchLimits(**limits), NUM_TOKENS, tiers)
+        return Engine(runner, BatchLimits(**limits), NUM_TOKENS, tiers, lookup(limits.get("max_draft", 0)))
 
     return build
 
@@ -356,8 +356,8 @@ def test_evictions_drops_preemptions_and_drafts_are_counted(new_engine):
     assert engine.stats.num_preemptions == 1
 
     engine = new_engine(max_draft=3)
-    finish(engine, Caller(engine, 0, [1, 2, 7, 7, 7, 9, 1, 2, 7], 3, token_bias={7: 99}))
-    assert (engine.stats.num_draft_tokens, engine.stats.num_accepted_draft_tokens) == (3, 1)  # of 7, 9, 1
+    finish(engine, Caller(engine, 0, [1, 2, 7, 7, 7, 9, 1, 2, 7], 4, token_bias={7: 99}))
+    assert (engine.stats.num_draft_tokens, engine.stats.num_accepted_draft_tokens) == (2, 1)  # of 7, 9
 
 
 def test_a_restored_snapshot_is_freed_without_a_garbage_collection(new_engine, monkeypatch):

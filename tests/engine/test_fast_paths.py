@@ -2,26 +2,35 @@
 
 import threading
 from concurrent.futures import Future
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, product
 
 import numpy as np
+import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.engine.test_engine import Caller, finish, prompt
-from tests.support.logits import compile_model, runner_for
+from tests.support.cheap_drafts import COMMAND
+from tests.support.logits import compile_model, lookup, runner_for
+from tests.support.metrics import metric
 from tests.support.models import NUM_TOKENS
+from tests.support.programs import free_port
+from tests.support.server import Server
+from warmturn import Message
+from warmturn_server.engine.draft_policy import StepPlan, StepTimes
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.pacing import PrefillBudget
 from warmturn_server.engine.request import ScoringRequest
 from warmturn_server.engine.sampling import Logprobs, logprobs_of
 from warmturn_server.engine.scheduler import BatchLimits
-from warmturn_server.engine.speculation import NgramIndex
+from warmturn_server.engine.speculation import LongestMatch
 from warmturn_server.kv_cache.lookup import CacheQuery
 from warmturn_server.models.compiled_model import Output
-from warmturn_server.runtime.batch import IN_FLIGHT, StepOutput
+from warmturn_server.runtime.batch import IN_FLIGHT, ScheduledTokens, SequenceCache, StepOutput
 from warmturn_server.runtime.cuda.runner import GpuOptions
+from warmturn_server.runtime.prompt import Prompt
 
 FEW_TOKENS = {"token_bias": {97: 50, 98: 49}}  # so that a random model repeats itself, though not always
 
@@ -30,7 +39,7 @@ def replies(model, samplings, layout="paged", gpu_options=None, kv_tokens=4096, 
     """Also gives the feeds of each step."""
     runner, steps = runner_for(model, layout, kv_tokens=kv_tokens, gpu_options=gpu_options), []
     runner.launch = lambda batch, launch=runner.launch: steps.append(batch) or launch(batch)
-    engine = Engine(runner, BatchLimits(**limits), NUM_TOKENS)
+    engine = Engine(runner, BatchLimits(**limits), NUM_TOKENS, proposers=lookup(limits.get("max_draft", 0)))
     requests = [
         Caller(engine, n, prompt(n, 5 + 200 * n % 503), 40 + 9 * n, seed=n, **s) for n, s in enumerate(samplings)
     ]
@@ -54,7 +63,7 @@ def test_speculation_gives_the_same_greedy_and_sampled_tokens_in_fewer_steps(tin
 
 
 def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, client, families):
-    speculating = serve("--precision", "fp32", "--speculate", 7).client
+    plain = serve("--precision", "fp32", "--speculate", 0).client
 
     def converse(server):
         session = server.create_session(temperature=1, seed=3, max_tokens=60, **FEW_TOKENS)
@@ -63,39 +72,96 @@ def test_speculation_through_a_server_keeps_stops_grammars_and_warmth(serve, cli
         ]
         return [(reply.ids, reply.finish.reason, reply.finish.usage) for reply in turns]
 
-    assert converse(speculating) == converse(client)
+    assert converse(client) == converse(plain)
     at_the_edge = serve("--speculate", 7, model=families["gpt2"]).client.complete("a" * 1000, token_bias={97: 99})
     assert at_the_edge.result().text == "a" * 24
 
 
-@pytest.mark.parametrize("layout", ["paged", "dense"])
-@pytest.mark.parametrize("family", ["lfm2", "qwen3_5", "gemma4"])
-def test_speculation_with_states_and_windows(families, data_dir, family, layout):
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [*product(["lfm2", "gemma4"], ["paged", "dense"]), ("qwen3_5", "paged"), ("nemotron_h", "paged")],
+)
+def test_states_and_windows_go_back_to_the_last_accepted_token(families, data_dir, family, layout):
     model, samplings = compile_model(families[family], data_dir), [FEW_TOKENS | {"temperature": 1}] * 3
     actual, steps = replies(model, samplings, layout, max_draft=7)
-    assert actual == replies(model, samplings, layout)[0]
-    assert sum(scheduled.num_rows for batch in steps for scheduled in batch) > sum(map(len, actual))
-    always = [{"token_bias": {97: 99}}]
-    usual = replies(compile_model(families["llama"], data_dir), always, layout, max_draft=7)
-    assert len(replies(model, always, layout, max_draft=7)[1]) == len(usual[1]) < len(usual[0][0])
+    expected, plain_steps = replies(model, samplings, layout)
+    assert actual == expected
+    assert sum(scheduled.num_rows for batch in steps for scheduled in batch) > sum(map(len, actual))  # rejections
+
+    def num_prompt_tokens(steps):
+        return sum(len(own.token_ids) - own.num_draft_tokens - 1 for batch in steps for own in batch if own.token_ids)
+
+    assert num_prompt_tokens(steps) <= num_prompt_tokens(plain_steps)
+    assert len(steps) < len(plain_steps)
 
 
-def test_a_draft_follows_the_passage_that_is_being_copied():
-    proposer, passage = NgramIndex(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 4, 5, 6, 0, 0, 0]
-    assert proposer.propose(passage[:9], 9) == ()
-    assert proposer.propose([*passage, 1, 2, 3], 9) == [4, 5]
-    assert proposer.propose([*passage, 1, 2, 3, 4, 5, 6], 9) == [7, 8, 9, 4, 5]
-    assert NgramIndex().propose([256, 0, 0, 0, 5, 1, 0, 0], 9) == ()  # whose bytes match, out of step
+def test_an_operator_that_gives_only_the_last_state_gets_no_drafts(families, data_dir):
+    _, steps = replies(compile_model(families["qwen3_5"], data_dir), [FEW_TOKENS], "dense", max_draft=7)
+    assert {scheduled.num_draft_tokens for batch in steps for scheduled in batch} == {0}
 
 
-@given(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=40), st.integers(1, 9))
-def test_a_draft_is_always_what_once_followed_the_last_tokens(token_ids, most):
-    proposer = NgramIndex()
-    for end in range(1, len(token_ids) + 1):
-        text, draft = token_ids[:end], list(proposer.propose(token_ids[:end], most))
-        runs = [text[start : start + 3 + len(draft)] for start in range(end - 3)]
-        assert len(draft) <= most
-        assert (text[-3:] + draft in runs) == bool(draft)
+def test_a_draft_follows_the_longest_match_or_the_prediction():
+    match = LongestMatch(text := [1, 2, 3, 4, 5, 9, 3, 4, 6, 0, 1])
+    assert (match.following(3), match.chance) == ([], 0)
+    match.follow([*text, 2, 3, 4])
+    assert match.following(3) == [5, 9, 3]
+    assert LongestMatch([5, 7, 8, 7, 8]).following(5) == [7, 8, 7, 8, 7]
+    assert LongestMatch([*range(9), 20], [20, 21, 22]).following(5) == [21, 22]
+
+
+@given(st.lists(st.sampled_from([0, 1, 0xD800]), min_size=1, max_size=30), st.integers(1, 4))
+def test_a_match_is_always_the_longest(token_ids, stride):
+    match = LongestMatch(token_ids[:1])
+    for end in range(1, len(token_ids) + 1, stride):
+        match.follow(text := token_ids[:end])
+        found = [
+            (size, text[at]) for at in range(end) for size in range(2, at + 1) if text[at - size : at] == text[-size:]
+        ]
+        assert match.following(1) in ([[token] for size, token in found if size == max(found)[0]] or [[]])
+
+
+def test_drafts_stop_where_rows_cost_as_much_as_steps(tiny_model, data_dir):
+    def num_drafted(row_cost, num_replies):
+        runner = runner_for(compile_model(tiny_model, data_dir))
+        engine = Engine(runner, BatchLimits(max_draft=7), NUM_TOKENS, proposers=lookup(7, row_cost=row_cost))
+        finish(engine, *(Caller(engine, n, prompt(n, 9), 60, token_bias={97: 99}) for n in range(num_replies)))
+        return engine.stats.num_draft_tokens / num_replies
+
+    assert num_drafted(0.1, 1) > 45
+    assert num_drafted(1, 1) == num_drafted(0.6, 8) == 0
+
+
+def test_rows_cost_more_once_steps_show_what_the_context_takes():
+    times, batch = StepTimes([1, 2], [1, 1.01]), [ScheduledTokens(SequenceCache(Prompt([0] * 9000)), [0], 1)]
+    assert times.plan(batch, 1) == StepPlan(0, 0, 0, 0)
+    for _ in range(300):
+        times.observe(batch, 6)
+    assert (times.plan(batch, 1).seconds, times.plan(batch, 1).row_seconds) == pytest.approx((4, 1), rel=0.01)
+
+
+def test_a_prediction_and_a_grammar_are_drafted_from_and_no_other_call_is(tiny_model, data_dir):
+    address, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    with Server(tiny_model, data_dir, "--metrics-listen", address, "--http-listen", http, command=COMMAND) as server:
+
+        def num_accepted(call):
+            before = metric(address, "accepted_draft_tokens_total")
+            return call(), metric(address, "accepted_draft_tokens_total") - before
+
+        letters = {"token_bias": dict.fromkeys(range(65, 91), 50), "temperature": 5, "seed": 1, "max_tokens": 40}
+        ask = partial(server.client.chat, [Message("user", "Hi")], **letters)
+        reply, count = num_accepted(lambda: ask().result().text)
+        assert count < 4
+        predicted, count = num_accepted(lambda: ask(prediction=reply[:20] + "??" + reply[20:]).result().text)
+        assert (predicted, count > 25) == (reply, True)
+        assert num_accepted(lambda: ask().result())[1] < 4
+        forced, count = num_accepted(lambda: ask(regex="[AB]the quick brown fox[AB]").result().text)
+        assert (forced[1:-1], count >= 17) == ("the quick brown fox", True)
+
+        request = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40, "seed": 1}
+        request |= {"logit_bias": letters["token_bias"], "temperature": 2}
+        create = partial(openai.OpenAI(base_url=f"http://{http}/v1", api_key="-").chat.completions.create, **request)
+        prediction = {"type": "content", "content": [{"type": "text", "text": create().choices[0].message.content}]}
+        assert num_accepted(lambda: create(prediction=prediction))[1] > 25
 
 
 def test_chunks_follow_the_costs_of_decoding_and_of_prompts():
@@ -155,6 +221,9 @@ class ZeroAfterEachOddToken:
         (masks := Future()).set_result([np.arange(NUM_TOKENS) != 0] * len(draft))
         return masks
 
+    def forced(self, timeout):
+        return ()
+
     def advance(self, token_id):
         self.is_active, self.mask, self.num_masks = token_id % 2 == 1, Future(), self.num_masks + 1
         threading.Timer(0.02 * (self.num_masks % 3 == 0), self.mask.set_result, [np.arange(NUM_TOKENS) != 0]).start()
@@ -168,7 +237,7 @@ def test_a_gpu_samples_under_a_constraint_whenever_its_masks_come(families, data
     def reply(gpu_options, max_draft):
         runner, steps = runner_for(model, gpu_options=gpu_options), []
         runner.launch = lambda batch, launch=runner.launch: steps.extend(batch) or launch(batch)
-        engine = Engine(runner, BatchLimits(max_draft=max_draft), NUM_TOKENS)
+        engine = Engine(runner, BatchLimits(max_draft=max_draft), NUM_TOKENS, proposers=lookup(max_draft))
         caller = Caller(engine, 0, prompt(0, 9), 60, constraint=ZeroAfterEachOddToken(), **sampling)
         while not caller.ended:
             engine.step()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.logits import lookup
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.request import GenerationRequest, ScoringRequest
 from warmturn_server.engine.sampling import Sampler, SamplingParams
@@ -127,7 +128,8 @@ def take_steps():
     decode(prompt)
     for key in list(engine.caches.idle):  # the next engine could not evict their windows and states
         engine.caches.trim(key, Prompt())
-    engine = Engine(loaded.runner, replace(limits, max_draft=7), loaded.served.chat.num_token_ids)
+    num_token_ids = loaded.served.chat.num_token_ids
+    engine = Engine(loaded.runner, replace(limits, max_draft=7), num_token_ids, proposers=lookup(7, num_token_ids))
     report["drafts"] = decode(start(9, AnyToken(), top_logprobs=20, **penalties), skipped=20)
     return report | {"streams": count, "most": most, "num_draft_tokens": engine.stats.num_draft_tokens}
 

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.engine.test_engine import Caller, finish, prompt
-from tests.support.logits import compile_model, reference_logits, runner_for
+from tests.support.logits import compile_model, lookup, reference_logits, runner_for
 from tests.support.models import NUM_TOKENS
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.request import Request
@@ -96,7 +96,10 @@ def test_requests_wait_or_evict_when_a_group_is_short(families, data_dir, family
     @given(st.lists(st.lists(turns, min_size=6, max_size=6), min_size=2, max_size=3))
     def check(rounds):
         runner = runner_for(model, kv_tokens=kv_tokens)
-        engine, group = Engine(runner, BatchLimits(max_draft=2), NUM_TOKENS, Tiers(HostTier(1 << 26))), runner.group
+        engine, group = (
+            Engine(runner, BatchLimits(max_draft=2), NUM_TOKENS, Tiers(HostTier(1 << 26)), lookup(2)),
+            runner.group,
+        )
         group.evict = lambda evict=group.evict: seen.add("evicted") or evict()
         for number, requests in enumerate(rounds):
             callers = []

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tests.support.exports import open_export
 from tests.support.linked_engine import linked
-from tests.support.logits import compile_model, logits_after_chunks, record_logits, runner_for
+from tests.support.logits import compile_model, logits_after_chunks, lookup, record_logits, runner_for
 from tests.support.models import FAMILIES, IM_END, IM_START, letters_only
 from warmturn_server.engine.engine import Engine
 from warmturn_server.engine.scheduler import BatchLimits
@@ -66,7 +66,9 @@ class WatchedEngine(Engine):
     """Records every logit, and audits the blocks after every step."""
 
     def __init__(self, runner, num_token_ids, tiers, seen):
-        super().__init__(runner, BatchLimits(prefill_chunk=24, max_draft=3), num_token_ids, tiers)
+        super().__init__(
+            runner, BatchLimits(prefill_chunk=24, max_draft=3), num_token_ids, tiers, lookup(3, num_token_ids)
+        )
         self.num_blocks, self.seen, self.logits = runner.num_blocks, seen, []
 
     def submit(self, request, on_end):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import onnxruntime as ort
 
 from tests.support.models import NUM_TOKENS, auto_class
 from warmturn_server.engine.draft_model import DraftModelProposer
-from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
+from warmturn_server.engine.draft_policy import NO_TIME, DraftPolicy, StepTimes
+from warmturn_server.engine.speculation import PromptLookup
 from warmturn_server.kv_cache.allocation import open_runner
 from warmturn_server.models.compiled_model import Device, FloatType, Layout, Precision, Target
 from warmturn_server.models.compiler.compile_cache import compile_cached
@@ -37,10 +39,19 @@ def graph_as_loaded(model, layout="paged"):
     return new_backend(model.target, layout, kv_type, options).load(model.graph(layout, kv_type)), options
 
 
-def draft_model_for(runner, most_draft_tokens, prefill_chunk=256, row_cost=0.001):
+def draft_policy(most_draft_tokens, row_cost=0.001):
     """With step times that are given and not measured, so that the drafts are the same in every run."""
-    times = StepTimes([1, 2], [1, 1 + row_cost]), StepTimes([1, 2], [0.01, 0.011])
-    return DraftModelProposer(runner, DraftPolicy(*times, most_draft_tokens, 24), NUM_TOKENS, prefill_chunk)
+    return DraftPolicy(StepTimes([1, 2], [1, 1 + row_cost]), StepTimes([1, 2], [0.01, 0.011]), most_draft_tokens, 24)
+
+
+def draft_model_for(runner, most_draft_tokens, prefill_chunk=256, row_cost=0.001):
+    return DraftModelProposer(runner, draft_policy(most_draft_tokens, row_cost), NUM_TOKENS, prefill_chunk)
+
+
+def lookup(most_draft_tokens, num_token_ids=NUM_TOKENS, row_cost=0.001):
+    """Returns an engine's proposers."""
+    policy = replace(draft_policy(most_draft_tokens, row_cost), draft=NO_TIME)
+    return [PromptLookup(policy, num_token_ids)] if most_draft_tokens else []
 
 
 def record_logits(sampler, rows):

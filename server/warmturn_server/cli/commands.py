@@ -213,16 +213,14 @@ def serve(
     data_dir: DataDirOption = None,
     skip_device_check: Annotated[bool, option("skip-device-check", "Trust a GPU on a model's first run.")] = False,
     speculate: Annotated[
-        int,
+        int | None,
         option(
-            "speculate",
-            "The most draft tokens in a step, by prompt lookup or --draft-model. Default: 0, or 8 with a draft model.",
-            min=0,
-            max=23,
+            "speculate", "The most draft tokens of a reply in a step. 0 turns drafting off. Default: 15.", min=0, max=23
         ),
-    ] = 0,
+    ] = None,
     draft_model: Annotated[
-        str | None, option("draft-model", "A small model of the same vocabulary, for speculation.")
+        str | None,
+        option("draft-model", "A small model of the same vocabulary, an EAGLE-3 head or a Gemma 4 assistant."),
     ] = None,
     draft_gguf_file: Annotated[str | None, option("draft-gguf-file", "As --gguf-file, for the draft model.")] = None,
     draft_revision: Annotated[str | None, option("draft-revision", "As --revision, for the draft model.")] = None,

@@ -14,7 +14,7 @@ from warmturn_server.engine.device_turns import DeviceTurns
 from warmturn_server.engine.pacing import Contest
 from warmturn_server.engine.request import EngineParts, GenerationRequest, Request, UnsampledError
 from warmturn_server.engine.scheduler import Batch, BatchLimits, Scheduler, check_fits
-from warmturn_server.engine.speculation import PromptLookup, Proposer
+from warmturn_server.engine.speculation import Proposer
 from warmturn_server.errors import Reason, RequestError
 from warmturn_server.kv_cache.manager import CacheManager
 from warmturn_server.kv_cache.snapshot import SnapshotFormat
@@ -59,14 +59,14 @@ class Engine:
         limits: BatchLimits,
         num_token_ids: int,
         tiers: Tiers | None = None,
-        proposer: Proposer | None = None,
+        proposers: Sequence[Proposer] = (),
     ) -> None:
         """`num_token_ids` is the vocabulary size without the rows that only pad the model's head.
 
-        Without a `proposer`, the drafts that `limits` allow come from prompt lookup.
+        Each of the `proposers` may draft for the replies that those before it have left.
         """
         self._runner = runner
-        self._proposer = proposer or (PromptLookup() if limits.max_draft else Proposer())
+        self._proposers = proposers
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._on_end: dict[Request, OnEnd] = {}
         self._wake_callers: Callable[[], None] = lambda: None
@@ -82,6 +82,7 @@ class Engine:
         self.stats = EngineStats()
         self.tiers = tiers or Tiers()
         self.caches = CacheManager(runner, self.tiers, self.call)
+        self._cache_owners: Sequence[CacheManager | Proposer] = self.caches, *proposers
         self.scheduler = Scheduler(self.caches, limits, runner.max_length, self.stats, runner.sees_whole_images)
         self._restorer = Restorer(runner, self.tiers, self.caches.saved_key, self.caches.note_saved, self._wake)
         self._parts = EngineParts(runner, self.caches, self.stats, num_token_ids, self._wake)
@@ -115,12 +116,12 @@ class Engine:
 
     def trim(self, cache_key: Hashable, keep: Prompt | None = None) -> None:
         """Cuts an idle cache back to its common prefix with `keep`, and deletes its saved copies."""
-        for owner in (self.caches, self._proposer):
+        for owner in self._cache_owners:
             self._inbox.put(partial(owner.trim, cache_key, keep or Prompt()))
 
     def commit(self, cache_key: Hashable, stored: Prompt, new_key: Hashable) -> None:
         """Tells an idle cache that the store holds the text of a prompt. See `CacheManager.commit`."""
-        for owner in (self.caches, self._proposer):
+        for owner in self._cache_owners:
             self._inbox.put(partial(owner.commit, cache_key, stored, new_key))
 
     def release(self, cache_key: Hashable) -> None:
@@ -162,9 +163,9 @@ class Engine:
         batch = self.scheduler.schedule()
         if not self._runner.is_asynchronous:
             self._wake_callers()
-        if self.limits.max_draft:
+        for proposer in self._proposers:
             room = self.scheduler.room_for_drafts(batch)
-            self.scheduler.add_drafts(batch, self._proposer.propose(batch, room, self.scheduler.running))
+            self.scheduler.add_drafts(batch, proposer.propose(batch, room, self.scheduler.running))
         last, self._last_step = self._last_step, self._launch(batch) if batch else None
         if last:
             self._take_outputs(last, list(last.batch))
@@ -176,8 +177,7 @@ class Engine:
         if not (step := self._last_step):
             self._last_run_ended_at = 0
         else:
-            # A draft follows a token that the host knows.
-            runs_ahead = self._runner.is_asynchronous and len(batch) > self._proposer.most_replies
+            runs_ahead = self._runner.is_asynchronous and not any(own.needs_tokens for own in self._proposers)
             due = [
                 own
                 for own, part in batch.items()
@@ -189,7 +189,7 @@ class Engine:
 
     @property
     def _run_seconds(self) -> float:
-        return self._runner.run_seconds + self._proposer.run_seconds
+        return self._runner.run_seconds + sum([proposer.run_seconds for proposer in self._proposers])
 
     def _launch(self, batch: Batch) -> _Step:
         step = _Step(batch, {own: part for own, part in batch.items() if part.token_ids}, self.scheduler.contest)
@@ -282,6 +282,8 @@ class Engine:
             self.stats.tokens_by_tenant[request.tenant] += count
         self.stats.batch_sizes.observe(len(counts))
         self.stats.run_seconds.observe(seconds)
+        for proposer in self._proposers:
+            proposer.observe_step(step.launched.values(), seconds)
         rows, now = (counts.count(1), sum(counts) - counts.count(1)), time.monotonic()
         self.scheduler.prefill_budget.observe(*rows, seconds)
         # A reply also waits for what happens between two runs.
@@ -337,14 +339,15 @@ class Engine:
             on_end(error)
             return
         log.error("a request failed in the engine", exc_info=error)
-        for owner in (self.caches, self._proposer):
+        for owner in self._cache_owners:
             owner.trim(query.key, Prompt())  # it may hold what caused the fault
         on_end(RequestError(Reason.INTERNAL, f"the model failed on this request: {error!s:.500}"))
 
     def _remove(self, request: Request) -> None:
         self._on_end.pop(request, None)
         self.scheduler.remove(request)
-        self._proposer.release(request)
+        for proposer in self._proposers:
+            proposer.release(request)
 
     def load(self) -> EngineLoad:
         """Returns its requests and KV memory at this moment. Any thread may call it."""

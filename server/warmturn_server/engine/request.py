@@ -6,7 +6,7 @@ Each kind says what it needs of a step, and consumes its own output.
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -23,6 +23,9 @@ from warmturn_server.runtime.batch import IN_FLIGHT, Rows, ScheduledTokens, Sequ
 from warmturn_server.runtime.prompt import Prompt
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.telemetry.engine_stats import EngineStats
+
+# For the masks of one draft. A request whose mask takes longer sits out a step of the others for each token.
+_MOST_MASK_SECONDS = 0.002
 
 
 class EngineParts(NamedTuple):
@@ -50,6 +53,7 @@ class Request:
     is_background: bool = False  # it runs only on what other requests leave
     output: Output = Output.LOGITS
     priority: int = 0  # within its tenant's queue, lower goes first
+    prediction: Sequence[int] = ()  # much of what the caller expects it to generate
     images: ImageFeed | None = field(default=None, init=False)
     cache_hit: CacheHit = field(default_factory=CacheHit, init=False)
     submitted_at: float = field(default_factory=time.monotonic, init=False)
@@ -82,6 +86,14 @@ class Request:
     def token_bias(self) -> Mapping[int, float]:
         """What is added to its logits, and so to a draft model's."""
         return {}
+
+    def most_draft_tokens(self, max_length: int) -> int:
+        """Returns how many draft tokens it could use, in a cache of up to `max_length`."""
+        return 0
+
+    def forced_tokens(self, timeout: float) -> Sequence[int]:
+        """Returns the next tokens if a grammar leaves no choice of them, and says so within `timeout` seconds."""
+        return ()
 
     def on_cached(self, length: int) -> None:
         """Learns that its cache is ready, with `length` tokens, and that the rest is about to be computed."""
@@ -158,6 +170,13 @@ class GenerationRequest(Request):
     def token_bias(self) -> Mapping[int, float]:
         return self.sampler.params.token_bias
 
+    def most_draft_tokens(self, max_length: int) -> int:
+        return min(max_length, self.max_length - 1) - len(self.token_ids)
+
+    def forced_tokens(self, timeout: float) -> Sequence[int]:
+        constraint = self.sampler.constraint
+        return constraint.forced(timeout) if constraint and constraint.is_active else ()
+
     def next_tokens(self, cache: SequenceCache, count: int) -> ScheduledTokens:
         if self.num_in_flight and count:
             return ScheduledTokens(cache, (IN_FLIGHT,), 1, self.output, 0, self.sampler.on_device)
@@ -204,14 +223,19 @@ class GenerationRequest(Request):
             return
         (rows, draft), self._unsampled = self._unsampled, None
         num_top, width = self.sampler.params.top_logprobs, engine.num_token_ids
+        deadline = time.monotonic() + _MOST_MASK_SECONDS
         for index, (row, draft_id) in enumerate(zip_longest(rows, draft)):
+            if index and (mask := self.sampler.pending_mask()):
+                wait([mask], deadline - time.monotonic())
             if self._wait_for_mask(engine):
                 self._unsampled = rows[index:].copy(), draft[index:]
                 return
             token_id = self.sampler.sample(row[:width] if num_top is None else row[:width].copy(), self.token_ids)
             self._add_token(token_id, None if num_top is None else logprobs_of(row, token_id, num_top, width))
             if not self._accepts(engine, cache, draft_id):
-                return
+                break
+        if draft:
+            engine.caches.rewind(cache, len(cache.token_ids))
 
     def _take_sampled(self, engine: EngineParts, scheduled: ScheduledTokens, output: StepOutput) -> None:
         sampler, draft, was_constrained = self.sampler, scheduled.draft, self.sampler.is_constrained
@@ -221,18 +245,16 @@ class GenerationRequest(Request):
             self._add_token(
                 token_id, None if output.logprobs is None else Logprobs.from_device(output.logprobs[index], num_top)
             )
-            if index == len(draft):
-                return
             # A grammar that has just begun or ended outdates the rows that follow.
             has_next = index + 1 < len(output.token_ids) and sampler.is_constrained == was_constrained
-            if not self._accepts(engine, scheduled.cache, draft[index] if has_next else IN_FLIGHT):
-                return
+            if not self._accepts(engine, scheduled.cache, draft[index] if has_next else None):
+                break
+        if draft:
+            engine.caches.rewind(scheduled.cache, len(scheduled.cache.token_ids))
 
     def _accepts(self, engine: EngineParts, cache: SequenceCache, draft_id: int | None) -> bool:
-        """Keeps a draft token in the cache if it was just sampled, and else drops the rest of the draft."""
+        """Keeps a draft token in the cache if it was just sampled."""
         if self.is_done or draft_id != self.token_ids[-1]:
-            if draft_id is not None:
-                engine.caches.rewind(cache, len(cache.token_ids))
             return False
         cache.token_ids.append(self.token_ids[-1])
         engine.stats.tokens_by_tenant[self.tenant] += 1

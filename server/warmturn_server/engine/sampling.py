@@ -60,6 +60,9 @@ class Constraint(Protocol):
     def forbidden_after(self, draft: Sequence[int]) -> Future[list[NDArray[np.bool_]]]:
         """Returns the masks that follow each draft token, while those are allowed. `forbidden` must be ready."""
 
+    def forced(self, timeout: float) -> Sequence[int]:
+        """Returns the next tokens if it allows no others, or none if that is not known within `timeout` seconds."""
+
     def advance(self, token_id: int) -> None:
         """Moves past the token that was chosen."""
 
@@ -85,6 +88,10 @@ class MinTokens:
     def forbidden_after(self, draft: Sequence[int]) -> Future[list[NDArray[np.bool_]]]:
         """Returns the masks that follow each draft token. Any of those may begin or end a call, and so change it."""
         return _ready([] if self._calls else [self._mask] * min(len(draft), self._num_left - 1))
+
+    def forced(self, timeout: float) -> Sequence[int]:
+        """Returns the tokens that a call must go on with."""
+        return self._calls.forced(timeout) if self._calls and self._calls.is_active else ()
 
     def advance(self, token_id: int) -> None:
         """Moves past a token."""

@@ -168,19 +168,17 @@ class Scheduler:
             request: most
             for request, scheduled in batch.items()
             if request.is_reply and self.contest.is_full and not request.num_in_flight
-            if len(scheduled.token_ids) == scheduled.num_rows == 1
-            if (most := min(self._limits.max_draft, self._max_length - len(request.token_ids))) > 0
+            if len(scheduled.token_ids) == scheduled.num_rows == 1 and not scheduled.image_rows
+            if (most := min(self._limits.max_draft, request.most_draft_tokens(self._max_length))) > 0
         }
 
     def add_drafts(self, batch: Batch, drafts: Mapping[Request, Sequence[int]]) -> None:
-        """Adds the drafts that the KV pool has room for."""
+        """Adds as much of the drafts as the pools have room for."""
         for request, draft in drafts.items():
             scheduled = batch[request]
-            if draft and self._caches.extend(scheduled.cache, len(request.token_ids) + len(draft)):
-                token_ids = [*scheduled.token_ids, *draft]
-                batch[request] = scheduled._replace(
-                    token_ids=token_ids, num_rows=len(token_ids), num_draft_tokens=len(draft)
-                )
+            if draft and (count := self._caches.extend_for_draft(scheduled.cache, len(draft))):
+                token_ids = [*scheduled.token_ids, *draft[:count]]
+                batch[request] = scheduled._replace(token_ids=token_ids, num_rows=1 + count, num_draft_tokens=count)
 
     def _take_quick_prompts(self, batch: Batch, prompts: dict[Request, int]) -> Batch:
         """Takes the short prompts of tenants with no reply running out of `prompts`: they wait for no full step."""

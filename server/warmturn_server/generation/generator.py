@@ -30,6 +30,7 @@ from warmturn_server.text.messages import Conversation, Message, Role, Tool, ima
 from warmturn_server.util.fair_pool import checkpoint
 from warmturn_server.util.workers import off_loop, off_loop_if_large, steps_off_loop
 
+_LONGEST_PREDICTION = 100_000  # characters that are drafted from
 _BAN = -1e30
 _IDS_AT_ONCE = 4096
 
@@ -246,6 +247,10 @@ class Generator:
             self.max_length - len(prompt.token_ids),
             await enforcement.grammar_for(form, self._grammars, work),
         )
+        expected = (settings.prediction or "")[:_LONGEST_PREDICTION]
+        prediction_ids = (
+            await off_loop_if_large(len(expected), model.tokenizer.encode_continuation, expected) if expected else []
+        )
         async with self._grammars.admitting(grammar) if grammar else nullcontext(True) as is_quick:
             order = ReplyOrder(
                 replace(cache, question_length=prompt.question_length, images=prompt.spans),
@@ -258,6 +263,7 @@ class Generator:
                 is_quick,
                 call_parser=form.parser() if grammar and not form.grammar else None,
                 tools=[tool for tool in tools if tool.namespace or tool.input_grammar is not None],
+                prediction_ids=prediction_ids,
             )
             submitted_at = time.monotonic()
             with self.engine.lending(prompt.images):

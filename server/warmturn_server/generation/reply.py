@@ -39,6 +39,7 @@ class ReplyOrder:
     compiles_quickly: bool = True
     call_parser: ReplyParser | None = None  # a second one, if the grammar holds only the calls that the model begins
     tools: Sequence[Tool] = ()  # those whose calls have a namespace, or are custom
+    prediction_ids: Sequence[int] = ()
 
 
 class Ending(NamedTuple):
@@ -95,7 +96,7 @@ class Reply:
         cache, prompt_ids, room = self._order.cache, self._order.prompt_ids, self._order.room
         query = cache.query(prompt_ids, self._message_end_ids)
         request = GenerationRequest(list(prompt_ids), query, cache.tenant, sampler=self._sampler, listener=self)
-        request.priority = self._settings.priority or 0
+        request.priority, request.prediction = self._settings.priority or 0, self._order.prediction_ids
         # A prompt that fills the KV budget still gives one token, which needs no place in the cache.
         request.max_length = len(prompt_ids) + max(1, min(self._settings.max_tokens or room, room))
         return request

@@ -76,6 +76,7 @@ class Settings:
     stop_token_ids: tuple[int, ...] | None = None
     keep_special_tokens: bool | None = None
     priority: int | None = None
+    prediction: str | None = None
 
     @property
     def constraint(self) -> str | None:

@@ -164,12 +164,19 @@ class CacheManager:
         self._grow(cache, needed)
         return True
 
+    def extend_for_draft(self, cache: SequenceCache, count: int) -> int:
+        """Makes room for a pinned cache's next token and a draft after it. Returns how many draft tokens fit."""
+        if not self.extend(cache, cache.length + 1 + count):
+            return 0
+        pinned = (self._demand(own, len(own.blocks)) for own in self.pinned.values())
+        return self._runner.group.reserve_for_draft(cache, count, pinned)
+
     def step_limit(self, cache: SequenceCache) -> int | None:
         """Returns the most tokens that a pinned cache may take in its next step, if there is a limit."""
         return self._runner.group.step_limit(cache)
 
     def rewind(self, cache: SequenceCache, length: int) -> None:
-        """Cuts a pinned cache back to `length` after rejected draft tokens, or further for a recurrent state."""
+        """Cuts a pinned cache back to `length` after a draft, or further where a recurrent state was not kept."""
         self._truncate(cache, length)
 
     def take_back(self, cache: SequenceCache) -> None:

@@ -17,6 +17,7 @@ LAYERS_GRAPH = "layers.onnx"
 REFERENCE_GRAPH = "reference.onnx"
 VISION_GRAPH = "vision.onnx"
 WEIGHTS_FILE = "weights.bin"
+KEPT_STATES = "past_key_values.hidden"  # the pool of hidden states, in a model that has a draft head
 # The KV budget buys one state with every so many tokens, in a model whose states are only convolutions'.
 TOKENS_PER_STATE = 32
 
@@ -40,6 +41,7 @@ class Output(StrEnum):
 
     LOGITS = "logits"
     HIDDEN_STATES = "hidden_states"
+    DRAFT = "draft"  # of a draft head: its likeliest token, that token's probability, and its next hidden state
     LOGPROBS = "logprobs"  # of given tokens. No graph has it: a GPU's runner computes it from the logits
 
 

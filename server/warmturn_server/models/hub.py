@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from warmturn_server.errors import StartupError, quoted
-from warmturn_server.models import architectures
+from warmturn_server.models import architectures, draft_heads
 from warmturn_server.models.compiled_model import REFERENCE_GRAPH, WEIGHTS_FILE
 from warmturn_server.models.compiler import manifest
 from warmturn_server.models.config import Config
@@ -36,6 +36,7 @@ class Location:
     lacks_base: bool = False  # it is only an adapter
     commit: str = ""
     projector: Path | None = None  # the GGUF file of its vision encoder
+    is_head: bool = False  # it drafts from another model's hidden states
 
 
 def local_path(model: str) -> Path | None:
@@ -128,12 +129,13 @@ def _identify(files: Repository, onnx_file: str | None, gguf_file: str | None) -
     adapter = _fetch_adapter(files) if ADAPTER_CONFIG in names and not is_chosen else None
     if has_safetensors and not is_chosen:
         fetch(["config.json"])
-        architectures.for_config(Config(read_json(root / "config.json")))
-        fetch_text_files(PurePosixPath())
+        if not (is_head := draft_heads.is_head(config := Config(read_json(root / "config.json")))):
+            architectures.for_config(config)
+            fetch_text_files(PurePosixPath())
         fetch([SHARD_INDEX])
         shards = shard_names(root / SHARD_INDEX) if SHARD_INDEX in names else []
         fetch([name for name in shards if name in names] or [SINGLE_FILE])  # an index may have outlived its shards
-        return Location(root, adapter=adapter)
+        return Location(root, adapter=adapter, is_head=is_head)
     if adapter:
         return Location(root, adapter=adapter, lacks_base=True)
 

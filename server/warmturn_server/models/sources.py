@@ -100,10 +100,16 @@ class Source:
                 return model
 
 
-def open_source(choice: ModelChoice, data_dir: Path) -> Source:
-    """Finds a model, and reads its shape."""
+def locate(choice: ModelChoice) -> hub.Location:
+    """Finds a model's files, and downloads them."""
+    return hub.locate(choice.model, choice.onnx_file, gguf_file=choice.gguf_file, revision=choice.revision)
+
+
+def open_source(choice: ModelChoice, data_dir: Path, location: hub.Location | None = None) -> Source:
+    """Finds a model, unless its `location` is known, and reads its shape."""
     adapter = hub.locate_adapter(choice.adapter) if choice.adapter else None
-    location = hub.locate(choice.model, choice.onnx_file, gguf_file=choice.gguf_file, revision=choice.revision)
+    if (location := location or locate(choice)).is_head:
+        raise StartupError(f"{choice.model} is a draft head: give it as --draft-model, beside the model that it is for")
     folder, local = location.folder, hub.local_path(choice.model)
     name = choice.model if not local else local.name if location.gguf == local else local.resolve().name
     identity = Identity(name, location.commit)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import FloatType, Target
+from warmturn_server.models.compiled_model import KEPT_STATES, FloatType, Target
 from warmturn_server.models.compiler import nodes, rotary
 from warmturn_server.models.compiler.graph import Graph, Shape
 from warmturn_server.runtime import experts, recurrent
@@ -90,6 +90,8 @@ class Backend(ABC):
                 return self.delta_net(node)
             case nodes.Mamba():
                 return self.scan(node)
+            case nodes.KeptStates():
+                return self.kept_states(node)
 
     @abstractmethod
     def attention(self, node: nodes.Attention) -> str:
@@ -130,6 +132,15 @@ class Backend(ABC):
     def scan(self, node: nodes.DeltaNet | nodes.Mamba) -> str:
         """Adds the recurrence of a gated delta net or of Mamba, and the inputs of its state."""
         return recurrent.scan(self.graph, node, self.floats)
+
+    def kept_states(self, node: nodes.KeptStates) -> str:
+        """Adds a scatter into a pool of blocks, whose output is bound to the pool itself."""
+        graph, dtype = self.graph, self.kv_type.dtype
+        shape: Shape = ["blocks", self.target.block_size, node.width]
+        rows = graph.node("Gather", [node.x, graph.input("kept_rows", np.int64, ["kept"])])
+        pool, places = graph.input(KEPT_STATES, dtype, shape), graph.input("kept_places", np.int64, ["kept", 2])
+        updates = graph.cast(rows, self.floats.dtype, dtype)
+        return graph.node("ScatterND", [pool, places, updates], [graph.output(node.output, dtype, shape)])
 
     def multiply(self, x: str, matrix: nodes.Matrix) -> str:
         """Adds the operators of one matmul."""

@@ -70,6 +70,7 @@ class ScheduledTokens(NamedTuple):
     sampling: RowSampling | None = None  # if set, a GPU samples the rows
     scored_ids: Sequence[int] = ()  # for the output LOGPROBS, the token that follows each row
     image_rows: Sequence[tuple[int, Rows]] = ()  # the embeddings of runs of an image's tokens, each with its offset
+    hidden_states: Rows | None = None  # for a draft head, that of the token before each
 
     @property
     def draft(self) -> Sequence[int]:

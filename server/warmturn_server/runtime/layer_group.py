@@ -26,6 +26,7 @@ class LayerGroup:
     pools: Pools | None = None
     num_rows = row_bytes = 0
     most_tokens = sys.maxsize  # that the other layers may hold beside it
+    most_draft_tokens = sys.maxsize  # of all the replies in a step
     tokens_per_saved_row: int | None = None  # a bound on how closely a cache's keys follow each other, if it has many
     evict: Callable[[], bool]  # evicts an idle cache, and returns whether there was one. The cache manager supplies it
 
@@ -51,12 +52,20 @@ class LayerGroup:
         """Returns whether it could hold all that these caches may need at once, during steps too."""
         return True
 
+    def reserve_for_draft(self, cache: SequenceCache, count: int, pinned: Iterable[Demand]) -> int:
+        """Returns how many of `count` draft tokens it can take back one by one, until the cache's next `rewind`."""
+        return count
+
     def step_limit(self, cache: SequenceCache) -> int | None:
         """Returns the most tokens that the cache's next step may add, if there is a limit."""
         return None
 
     def inputs(self, batch: Sequence[ScheduledTokens], table_width: int, *, is_trial: bool = False) -> Inputs:
         """Gives each sequence rows for its new tokens, and returns the graph's inputs that name them."""
+        return {}
+
+    def inputs_to_read(self, caches: Sequence[SequenceCache], table_width: int) -> Inputs:
+        """Returns the inputs with which another graph attends over these caches, and changes nothing."""
         return {}
 
     def rewind(self, cache: SequenceCache) -> None:

@@ -85,21 +85,20 @@ class OrtModel:
         floats = model.target.compute_type(kv_type) if layout is Layout.PAGED else model.target.activations
         self.adapters = AdapterPool(sites, self.memory, floats) if sites and (sites.packed or sites.pooled) else None
         self.input_shapes = {item.name: item.shape for item in self._session.get_inputs()}
-        main_scales, window_scales = (self._scale_bytes(prefix) for prefix in ("past_key_values.", "past_window."))
-        self.bytes_per_token = model.bytes_per_token(kv_type) + main_scales + window_scales
+        main_extra, window_extra = (self._extra_bytes(prefix) for prefix in ("past_key_values.", "past_window."))
+        self.bytes_per_token = model.bytes_per_token(kv_type) + main_extra + window_extra
         self.frees_window_blocks = layout is Layout.PAGED and model.shape.window > 0
         main_size = model.shape.kv_size - self.frees_window_blocks * model.shape.window_kv_size
         # Of the layers that keep every token.
-        self.main_bytes_per_token = (
-            main_size * kv_type.dtype.itemsize + main_scales if is_ours else self.bytes_per_token
-        )
-        self.window_bytes_per_token = model.shape.window_kv_size * kv_type.dtype.itemsize + window_scales
+        self.main_bytes_per_token = main_size * kv_type.dtype.itemsize + main_extra if is_ours else self.bytes_per_token
+        self.window_bytes_per_token = model.shape.window_kv_size * kv_type.dtype.itemsize + window_extra
         self.cache_names = [name for name in self.input_shapes if name.startswith("past_key_values.")]
         self.output_names = {item.name for item in self._session.get_outputs()}
         widths = {item.name: item.shape[-1] for item in self._session.get_outputs() if item.shape}
         self.output_widths = {Output.LOGITS: model.shape.vocab_size}
-        if isinstance(width := widths.get(Output.HIDDEN_STATES), int):
-            self.output_widths[Output.HIDDEN_STATES] = width
+        for output in Output.HIDDEN_STATES, Output.DRAFT:
+            if isinstance(width := widths.get(output), int):
+                self.output_widths[output] = width
 
     def reader_outputs(self, cache_name: str) -> list[str]:
         """Returns the outputs through which later layers use an earlier one's dense cache."""
@@ -127,10 +126,12 @@ class OrtModel:
         """Queues a run on the compute stream. A `graph_id` replays that CUDA graph, capturing it the first time."""
         self._session.run_with_iobinding(binding, launch_options(graph_id))
 
-    def _scale_bytes(self, prefix: str) -> int:
-        """Returns what a token takes in the pools of scales that an fp8 cache has."""
-        pools = (name for name in self.input_shapes if name.startswith(prefix) and name.endswith(".scales"))
-        return sum(prod(self.input_shapes[name][2:]) for name in pools)
+    def _extra_bytes(self, prefix: str) -> int:
+        """Returns what a token takes beside its keys and values: an fp8 cache's scales, or its hidden state."""
+        pools = (
+            name for name in self.input_shapes if name.startswith(prefix) and name.endswith((".scales", ".hidden"))
+        )
+        return sum(prod(self.input_shapes[name][2:]) for name in pools) * self.kv_type.dtype.itemsize
 
 
 def new_backend(

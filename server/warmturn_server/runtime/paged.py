@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from warmturn_server.models.compiled_model import Layout, Output
+from warmturn_server.models.compiled_model import KEPT_STATES, Layout, Output
 from warmturn_server.runtime.batch import Bytes, Inputs, Rows, ScheduledTokens, SequenceCache
 from warmturn_server.runtime.binding import RowsBinding
 from warmturn_server.runtime.layer_group import LayerGroup
@@ -21,11 +21,12 @@ class PagedRunner(Runner):
     layout = Layout.PAGED
     shares_blocks = True
 
-    def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup) -> None:
+    def __init__(self, ort_model: OrtModel, kv_bytes: int, group: LayerGroup, pools: Pools | None = None) -> None:
+        """Given another runner's `pools`, it allocates none."""
         block_size = ort_model.model.target.block_size
         super().__init__(ort_model, kv_bytes, group, block_size, ort_model.main_bytes_per_token * block_size)
         shapes = {name: ort_model.input_shapes[name][1:] for name in ort_model.cache_names}
-        self._pools = Pools(ort_model.memory, self.num_blocks, shapes, ort_model.kv_type)
+        self.pools = pools or Pools(ort_model.memory, self.num_blocks, shapes, ort_model.kv_type)
         self._bindings: dict[frozenset[Output], RowsBinding] = {}
         self._table: tuple[list[list[int]], NDArray[np.int32]] = [], np.empty((0, 0), np.int32)
 
@@ -33,10 +34,10 @@ class PagedRunner(Runner):
         """Does nothing, since blocks go back to a pool that stays allocated."""
 
     def copy_block(self, source: int, target: int) -> None:
-        self._pools.copy(source, target)
+        self.pools.copy(source, target)
 
     def are_finite(self, rows: Bytes) -> bool:
-        return self._pools.are_finite(rows)
+        return self.pools.are_finite(rows)
 
     def run(self, batch: Sequence[ScheduledTokens]) -> Sequence[Rows]:
         inputs, spans = self._inputs(batch)
@@ -45,6 +46,16 @@ class PagedRunner(Runner):
             self._bindings[outputs] = RowsBinding(self._ort_model, self._new_binding(), outputs)
         results = self._bindings[outputs].run(inputs)
         return [results[scheduled.output][span] for scheduled, span in zip(batch, spans, strict=True)]
+
+    def kept_states(self, cache: SequenceCache, positions: range) -> Rows:
+        """Returns the hidden states of tokens that a cache has computed, in a model that has a draft head."""
+        pool, size, dtype, parts = self.pools.tensors[KEPT_STATES], self.block_size, self.kv_type.dtype, []
+        row_bytes = pool.shape()[-1] * dtype.itemsize
+        for first in range(positions.start - positions.start % size, positions.stop, size):
+            start, stop = max(first, positions.start), min(first + size, positions.stop)
+            row = cache.blocks[first // size] * size + start - first
+            parts.append(self._ort_model.memory.read(pool, row * row_bytes, (stop - start) * row_bytes))
+        return np.concatenate(parts).view(dtype).astype(np.float32).reshape(len(positions), -1)
 
     def _inputs(self, batch: Sequence[ScheduledTokens], table_width: int = 0) -> tuple[Inputs, list[slice]]:
         """Returns the graph's inputs, and the span of output rows that belongs to each sequence."""
@@ -61,6 +72,10 @@ class PagedRunner(Runner):
         inputs["cumulative_sequence_length"] = np.array(starts, np.int32)
         inputs["past_seqlens"] = np.array(past, np.int32)
         inputs["block_table"] = self._block_table(batch, width)
+        if KEPT_STATES in self._ort_model.input_shapes:
+            size = self.block_size
+            places = [(item.cache.blocks[at // size], at % size) for item in batch for at in item.positions]
+            inputs["kept_places"], inputs["kept_rows"] = np.array(places, np.int64), np.arange(len(places))
         return inputs, spans
 
     def _block_table(self, batch: Sequence[ScheduledTokens], width: int) -> NDArray[np.int32]:
@@ -75,17 +90,17 @@ class PagedRunner(Runner):
 
     @property
     def saved_block_bytes(self) -> int:
-        return self._pools.row_bytes
+        return self.pools.row_bytes
 
     def _read(self, cache: SequenceCache, positions: range, rows: Bytes) -> None:
-        self._pools.read_into(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
+        self.pools.read_into(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
         if filled := positions.stop % self.block_size:
-            self._pools.zero_tokens_from(filled, rows[-1])
+            self.pools.zero_tokens_from(filled, rows[-1])
 
     def _write(self, cache: SequenceCache, positions: range, rows: Bytes) -> None:
-        self._pools.write(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
+        self.pools.write(cache.blocks[positions.start // self.block_size :][: len(rows)], rows)
 
     def _new_binding(self) -> ort.IOBinding:
         binding = super()._new_binding()
-        self._pools.bind(binding)
+        self.pools.bind(binding, self._ort_model.input_shapes, self._ort_model.output_names)
         return binding

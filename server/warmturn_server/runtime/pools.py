@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import onnxruntime as ort
 
-from warmturn_server.models.compiled_model import Device, FloatType, present_name
+from warmturn_server.models.compiled_model import KEPT_STATES, Device, FloatType, present_name
 from warmturn_server.runtime.batch import Bytes
 from warmturn_server.runtime.cuda.streams import compute_stream, copy_stream
 from warmturn_server.runtime.memory import CacheMemory
@@ -62,15 +62,17 @@ class Pools:
             self._stream.copy(start + target * width, start + source * width, width)
         self._stream.wait()
 
-    def bind(self, binding: ort.IOBinding, outputs: Container[str] = ()) -> None:
-        """Binds each pool, also as the one of the graph's `outputs` that continues it, to be updated in place."""
+    def bind(self, binding: ort.IOBinding, inputs: Container[str], outputs: Container[str]) -> None:
+        """Binds the pools that a graph has as `inputs`, also as the `outputs` that continue them in place."""
         for name, pool in self.tensors.items():
-            self._memory.bind(binding, pool, name, present_name(name) if present_name(name) in outputs else None)
+            if name in inputs:
+                self._memory.bind(binding, pool, name, present_name(name) if present_name(name) in outputs else None)
 
     def zero_tokens_from(self, first: int, row: Bytes) -> None:
         """Clears the end of a KV block on the host, which may hold another sequence's tokens."""
         for name, (tensor, part) in zip(self.tensors, self.parts(row[np.newaxis]), strict=True):
-            token_axis = 0 if self._memory.device is Device.CUDA else 2 if name.endswith(".key") else 1
+            is_by_head = self._memory.device is Device.CPU and name != KEPT_STATES
+            token_axis = 0 if not is_by_head else 2 if name.endswith(".key") else 1
             np.moveaxis(part[0].reshape(*tensor.shape()[1:], -1), token_axis, 0)[first:] = 0
 
     def are_finite(self, rows: Bytes) -> bool:

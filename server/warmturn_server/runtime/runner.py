@@ -156,7 +156,7 @@ class Runner(ABC):
     def _new_binding(self) -> ort.IOBinding:
         binding = self._ort_model.binding()
         if self.group.pools:
-            self.group.pools.bind(binding, self._ort_model.output_names)
+            self.group.pools.bind(binding, self._ort_model.input_shapes, self._ort_model.output_names)
         return binding
 
     def _token_inputs(self, batch: Sequence[ScheduledTokens], table_width: int = 0) -> Inputs:

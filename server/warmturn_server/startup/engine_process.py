@@ -142,11 +142,11 @@ class _Starter:
             if not isinstance(loaded, LoadedModel):
                 channel.receiver = EncoderHost(channel, loaded.runner, turns)
                 continue
-            served, runner, limits, draft_model, thread, vision = loaded
+            served, runner, limits, proposers, thread, vision = loaded
             assert served.chat is not None
             device = served.compiled.target.device
             tiers = open_tiers(self._tiers, device, runner, bucket, orphans_through(channel), count)
-            engine = Engine(runner, limits, served.chat.num_token_ids, tiers, draft_model)
+            engine = Engine(runner, limits, served.chat.num_token_ids, tiers, proposers)
             engine_thread = EngineThread(engine, thread, turns if len(self._loaded) > 1 else None)
             pool = runner.adapters
             adapters = AdapterLoader(engine_thread, pool, served.chat, self._data_dir) if pool else None

@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from warmturn_server.engine.draft_model import DraftModelProposer
-from warmturn_server.engine.draft_policy import DraftPolicy, StepTimes
 from warmturn_server.engine.scheduler import BatchLimits
+from warmturn_server.engine.speculation import Proposer
 from warmturn_server.errors import StartupError
 from warmturn_server.generation.chat_model import ChatModel
 from warmturn_server.generation.encoder import BATCH_TOKENS
@@ -32,24 +31,25 @@ from warmturn_server.models.files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, read
 from warmturn_server.models.formats.checkpoint import Checkpoint
 from warmturn_server.models.image_format import WholeImageLayers
 from warmturn_server.models.sources import ModelChoice, Source, open_source
-from warmturn_server.runtime.batch import MAX_ROWS_WITH_DRAFTS
 from warmturn_server.runtime.cuda.kernels import Kernels
 from warmturn_server.runtime.cuda.runner import GpuOptions, GpuRunner
 from warmturn_server.runtime.devices import default_threads
+from warmturn_server.runtime.draft_heads import AssistantRunner, HeadRunner
 from warmturn_server.runtime.encoder import EncoderRunner, EncoderText
 from warmturn_server.runtime.ort_model import OrtModel
+from warmturn_server.runtime.paged import PagedRunner
 from warmturn_server.runtime.runner import Runner
 from warmturn_server.runtime.vision import VisionRunner
 from warmturn_server.startup import device_check, kernel_choice, kv_budgets, placement
 from warmturn_server.startup.device_check import Setup
-from warmturn_server.startup.draft_source import DraftSource
+from warmturn_server.startup.draft_source import DraftFinder, DraftSource, new_proposers
 from warmturn_server.startup.kernel_choice import Choice, KernelWish
 from warmturn_server.startup.kv_budgets import KvMemory
 from warmturn_server.text.config import TextConfig
 
 log = logging.getLogger(__name__)
 
-_USUAL_MAX_DRAFT = 8
+_USUAL_MAX_DRAFT = 15
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class EngineOptions:
     prefill_chunk: int | None
     max_batch: int | None
     max_queue: int
-    max_draft: int
+    max_draft: int | None
     draft: ModelChoice | None = None
     kernels: KernelWish = KernelWish.AUTO
     adapter_ranks: int = 0  # 0 if it takes no adapters
@@ -91,7 +91,7 @@ class LoadedModel(NamedTuple):
     served: ServedModel
     runner: Runner
     batch_limits: BatchLimits
-    draft_model: DraftModelProposer | None
+    proposers: Sequence[Proposer]
     thread: ThreadPoolExecutor  # that warmed the runners up, and so must run them
     vision: VisionRunner | None = None
 
@@ -175,18 +175,19 @@ class ModelLoader:
             kernel_choice.keep_compiled_kernels_in(options.data_dir)
         self.reference = "the same graph" if source.export else "fp32"
 
-    def _check_can_speculate(self, flag: str) -> None:
-        if self._source.export and self._source.export.graph.is_stepwise:
+    def _max_draft(self, options: EngineOptions) -> int:
+        if not (self._source.export and self._source.export.graph.is_stepwise):
+            return _USUAL_MAX_DRAFT if options.max_draft is None else options.max_draft
+        if options.draft or options.max_draft:
+            flag = "--draft-model" if options.draft else "--speculate"
             raise StartupError(f"{flag} needs a graph that takes several tokens at once, and this export does not")
+        return 0
 
     def load_weights(self, options: EngineOptions, *, shares_device: bool = False) -> LoadedWeights:
         """Compiles the model if need be, checks it on a new GPU, and loads it."""
-        draft = None
-        if options.draft:
-            draft = DraftSource(options.draft, self._options.data_dir, self.chat, self.target.device, self._gpu)
-            options = replace(options, max_draft=options.max_draft or _USUAL_MAX_DRAFT)
-        if options.max_draft:
-            self._check_can_speculate("--draft-model" if draft else "--speculate")
+        options, data_dir = replace(options, max_draft=self._max_draft(options)), self._options.data_dir
+        if options.draft and not options.max_draft:
+            log.warning("--speculate 0 turns drafting off, so --draft-model is not loaded")
         layout = self._choose_layout(options.layout)
         if not self._gpu and (options.cuda_graphs or options.kernels is not KernelWish.AUTO):
             flag = "--cuda-graphs" if options.cuda_graphs else "--kernels"
@@ -195,7 +196,10 @@ class ModelLoader:
             raise StartupError("--cuda-graphs needs --kv-cache paged")
         kv_type = placement.choose_kv_type(self._source, self.target, layout, options.kv_type, self._gpu)
         placement.refuse_overflow(self._source, self.target.compute_type(kv_type), self._gpu)
-        model = self._source.prepare(self.target, self._options.data_dir)
+        finder = DraftFinder(self._source, self.chat, self.target, layout, kv_type, self._gpu, data_dir)
+        draft = None if not options.max_draft else finder.named(options.draft) if options.draft else finder.built_in()
+        source = replace(self._source, weights=draft.pair.served) if draft and draft.pair else self._source
+        model = source.prepare(self.target, data_dir)
         choice = self._choose_kernels(model, layout, kv_type, options)
         cuda_graphs, kernels = choice.cuda_graphs, choice.kernels
         if not self._gpu and self._source.export and kv_type is not FloatType.FP32:
@@ -214,7 +218,7 @@ class ModelLoader:
                 adapter_ranks=options.adapter_ranks * isinstance(model, CompiledModel),
             )
         ]
-        ort_models += [draft.load(self._threads, cuda_graphs=cuda_graphs)] if draft else []
+        ort_models += [draft.load(data_dir, self._threads, cuda_graphs=cuda_graphs, kernels=kernels)] if draft else []
         graphs = [each.model.graph(each.layout, each.kv_type) for each in ort_models]
         return LoadedWeights(
             graphs,
@@ -252,7 +256,8 @@ class ModelLoader:
         model, layout, kv_type = ort_models[0].model, ort_models[0].layout, ort_models[0].kv_type
         cuda_graphs, kernels, options = choice.cuda_graphs, choice.kernels, replace(options, kv_memory=kv_memory)
         name, thread = self._options.name or self._source.name, ThreadPoolExecutor(1, "engine")
-        (runner, *draft_runners), limits = thread.submit(self._open_runners, ort_models, cuda_graphs, options).result()
+        runners, limits = thread.submit(self._open_runners, ort_models, draft, cuda_graphs, options).result()
+        runner, draft_runner = runners[0], runners[1] if draft else None
         log.info(
             "%s on %s in %s, %d threads; %s KV cache in %s, with room for %d tokens (context: %d)",
             *(name, self._gpu.name if self._gpu else "cpu", self.target.precision, self._threads),
@@ -266,16 +271,14 @@ class ModelLoader:
             )
         if not self.chat.template_source:
             log.warning("this model has no chat template, so it serves only raw sessions; see --chat-template")
-        proposer = (
-            thread.submit(self._new_proposer, draft, runner, draft_runners[0], limits).result() if draft else None
-        )
+        proposers = thread.submit(new_proposers, runner, draft_runner, draft, limits, self.chat.num_token_ids).result()
         about = name, self._source.identity.revision, model, self._source.folder
         width = runner.output_widths.get(Output.HIDDEN_STATES, 0)
         served = ServedModel(*about, width, self.chat, layout, kv_type, is_named=bool(self._options.name))
         served = replace(served, source_name=self._source.name, takes_adapters=runner.adapters is not None)
         if isinstance(vision, str):
-            return LoadedModel(replace(served, why_blind=vision), runner, limits, proposer, thread)
-        return LoadedModel(replace(served, why_blind=""), runner, limits, proposer, thread, vision)
+            return LoadedModel(replace(served, why_blind=vision), runner, limits, proposers, thread)
+        return LoadedModel(replace(served, why_blind=""), runner, limits, proposers, thread, vision)
 
     def check(self, lengths: Sequence[int]) -> list[device_check.Comparison]:
         """Compares the device with the CPU reference in every layout, on sequences of these lengths."""
@@ -306,11 +309,11 @@ class ModelLoader:
         return kernel_choice.choose(check, setup, self._gpu, data_dir, options.kernels, options.cuda_graphs)
 
     def _open_runners(
-        self, ort_models: Sequence[OrtModel], cuda_graphs: bool, options: EngineOptions
+        self, ort_models: Sequence[OrtModel], draft: DraftSource | None, cuda_graphs: bool, options: EngineOptions
     ) -> tuple[list[Runner], BatchLimits]:
         """Sizes the KV caches and the batch for the memory that the weights have left, and warms up.
 
-        The served model comes first. A draft model after it gets room for as many tokens, out of the same budget.
+        The served model comes first. What drafts for it gets room for as many tokens, out of the same budget.
         """
         served = ort_models[0]
         # An export gives logits for every token of a chunk, which takes much memory.
@@ -321,12 +324,14 @@ class ModelLoader:
             if self._gpu_options(served.layout, cuda_graphs) and not options.max_batch:
                 max_batch = kv_budgets.gpu_batch_limit(options.kv_memory, served)
             gpu_options = {}
-            for ort_model in ort_models:
+            pair = draft and draft.pair
+            for ort_model in ort_models[:1] if pair else ort_models:
                 own = self._gpu_options(ort_model.layout, cuda_graphs and ort_model.layout is Layout.PAGED)
                 gpu_options[ort_model] = own and replace(own, max_batch=max_batch)
             # Each trial keeps the memory that its model's steps need, so the last one sees what is really left.
             kv_bytes = min(self._kv_bytes(options.kv_memory, *item, chunk) for item in gpu_options.items())
-            token_bytes = sum(ort_model.bytes_per_token for ort_model in ort_models)
+            with_caches = ort_models[:1] if pair and pair.reads_served_cache else ort_models
+            token_bytes = sum(ort_model.bytes_per_token for ort_model in with_caches)
             for ort_model, own in gpu_options.items():
                 share = kv_bytes * ort_model.bytes_per_token // token_bytes
                 runners.append(runner := new_runner(ort_model, share, own))
@@ -335,13 +340,21 @@ class ModelLoader:
                     runner.capture_graphs()
                 else:
                     runner.probe(range(runner.num_blocks))
+            if pair:
+                assert isinstance(runner, PagedRunner)
+                head, share = ort_models[1], kv_bytes * ort_models[1].bytes_per_token // token_bytes
+                runners.append(
+                    AssistantRunner(head, runner) if pair.reads_served_cache else HeadRunner(head, share, runner)
+                )
         except StartupError:
             raise
         except Exception as error:  # the runtime's exceptions share no narrower base
             hint = "; if memory ran out, lower --kv-memory, --max-batch or --prefill-chunk" if self._gpu else ""
             raise StartupError(f"the model loaded, but does not run: {error}{hint}") from error
         is_paced = not options.prefill_chunk
-        return runners, BatchLimits(chunk, max_batch, options.max_queue, is_paced, options.max_draft, shares_time=True)
+        return runners, BatchLimits(
+            chunk, max_batch, options.max_queue, is_paced, options.max_draft or 0, shares_time=True
+        )
 
     def _kv_bytes(
         self,
@@ -356,19 +369,6 @@ class ModelLoader:
             return kv_budgets.dense_gpu_bytes(wanted)
         assert wanted.size is not None
         return wanted.size
-
-    def _new_proposer(
-        self, draft: DraftSource, runner: Runner, draft_runner: Runner, limits: BatchLimits
-    ) -> DraftModelProposer:
-        """Times both models' steps, which decide how long drafts are."""
-        most_rows = max(MAX_ROWS_WITH_DRAFTS, limits.max_batch if runner.is_asynchronous else 0)
-        served, own = (StepTimes.measure(each, most_rows) for each in (runner, draft_runner))
-        log.info("%s drafts up to %d tokens, in %s", draft.name, limits.max_draft, draft.target.precision)
-        log.info("its step takes %.1f ms, and the served model's %.1f", 1e3 * own.seconds[0], 1e3 * served.seconds[0])
-        policy = DraftPolicy(served, own, limits.max_draft, most_rows)
-        if not policy.may_pay:
-            log.warning("the draft model is too slow beside the served one to save time here, so it will stay idle")
-        return DraftModelProposer(draft_runner, policy, self.chat.num_token_ids, limits.prefill_chunk)
 
     def _gpu_options(self, layout: Layout, cuda_graphs: bool) -> GpuOptions | None:
         if not self._gpu or layout is not Layout.PAGED:

@@ -23,7 +23,7 @@ IGNORED_HEADER = "x-ignored-fields"
 
 # These change no answer, and are ignored by the routes that do not report them back.
 _ANNOTATIONS = {
-    *("include_obfuscation", "metadata", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("include_obfuscation", "metadata", "safety_identifier", "service_tier", "store", "user"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "stream_options"),
     *("cache_control", "inference_geo", "speed"),  # Anthropic's
     *("keep_alive", "id_slot", "timings_per_token", "guided_decoding_backend", "request_id", "session_id"),

@@ -4,7 +4,8 @@ A state's key is the number of tokens that it follows. A row is never overwritte
 caches with the same prefix share it. runtime/recurrent.py builds the nodes that use them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -26,7 +27,8 @@ FEWEST_STATES = MAX_CHECKPOINTS + _ROWS_OF_A_STEP + 2
 class RecurrentStates(PooledGroup):
     """Holds each cache's recurrent states, and builds the indices that a run reads and writes them by.
 
-    A model with only convolutions has small states, which are also kept at intervals and saved in mid-step.
+    A model with only convolutions has small states, which are also kept at intervals and saved in mid-step. The
+    state before each draft token is kept too, so that a rejection computes nothing again.
     """
 
     def __init__(self, ort_model: OrtModel, kv_bytes: int) -> None:
@@ -41,16 +43,31 @@ class RecurrentStates(PooledGroup):
         share = (kv_bytes - capacity * ort_model.main_bytes_per_token) // row_bytes
         num_rows = max(share, self._num_intervals + FEWEST_STATES)
         super().__init__(ort_model.memory, num_rows, shapes, ort_model.state_type)
+        self._has_token_slots = "state_write_slots" in ort_model.input_shapes
+        # ONNX Runtime's operator gives a state only after a sequence's last token. The rows come from idle caches.
+        self.most_draft_tokens = num_rows // 4 if self._interval or self._has_token_slots else 0
+        self._draft_rows: dict[SequenceCache, int] = {}
 
     def resumable(self, keys: Collection[int], length: int) -> int:
         return max((at for at in keys if 0 < at <= length), default=0)
 
     def _most_rows(self, demands: Sequence[Demand]) -> int:
         own = sum(len({*demand.checkpoint_positions} - {0}) + _ROWS_OF_A_STEP for demand in demands)
+        own += sum(self._draft_rows.values())
         if not self._interval:
             return own
         # Caches that share blocks share the states among them too.
         return own + min(sum(d.num_tokens // self._interval for d in demands), self._num_intervals + len(demands))
+
+    def reserve_for_draft(self, cache: SequenceCache, count: int, pinned: Iterable[Demand]) -> int:
+        self._draft_rows.pop(cache, None)
+        unused = self.num_rows - 1 - self._most_rows(list(pinned))
+        self._draft_rows[cache] = max(0, min(count, unused, self.most_draft_tokens - sum(self._draft_rows.values())))
+        return self._draft_rows[cache]
+
+    def rewind(self, cache: SequenceCache) -> None:
+        self._draft_rows.pop(cache, None)
+        super().rewind(cache)
 
     def step_limit(self, cache: SequenceCache) -> int | None:
         start = cache.length
@@ -61,7 +78,7 @@ class RecurrentStates(PooledGroup):
         """Returns the indices that a run reads and writes. A sequence that pads a batch writes its state again."""
         for scheduled in batch:
             self._release_unwanted(scheduled.cache, scheduled.positions.start)
-        read_slots, write_slots, saves = [], list[int](), []
+        read_slots, write_slots, token_slots, saves = [], list[int](), list[int](), []
         for index, scheduled in enumerate(batch):
             positions = scheduled.positions
             if is_trial:  # its tokens are made up, and no cache has a row yet
@@ -72,10 +89,13 @@ class RecurrentStates(PooledGroup):
                 read_slots.append(held[positions.start] if positions.start else ZEROS)
                 possible = range(positions.start + 1, positions.stop + 1) if self._interval else [positions.stop]
                 wanted = self._wanted(possible, positions.stop, scheduled.cache.checkpoint_positions)
+                wanted |= {*range(positions.stop - scheduled.num_draft_tokens, positions.stop)}
                 for at in wanted - held.keys():
                     held[at] = self._allocate()
-                written = {at: held[at] for at in wanted}
+                written = {at: held[at] for at in sorted(wanted)}
             write_slots += written.values()
+            for begin, end in pairwise([positions.start, *written]) if self._has_token_slots else ():
+                token_slots += [written[end]] * (end - begin)
             saves += [(index, at - positions.start) for at in written]
         history, counts = self._history, [len(scheduled.token_ids) for scheduled in batch]
         starts = np.cumsum([0, *counts], dtype=np.int32)
@@ -93,6 +113,8 @@ class RecurrentStates(PooledGroup):
             "conv_saved_rows": rows_before(*np.array(saves, np.int64).T),
             **{f"conv_lag_rows.{lag}": windows[:, -lag].copy() for lag in range(1, history + 1)},
         }
+        if self._has_token_slots:
+            inputs["state_write_slots"] = np.array(token_slots, np.int64)
         return inputs if self._interval else inputs | {"state_starts": starts}
 
     def _wanted(self, keys: Collection[int], length: int, checkpoint_positions: Sequence[int]) -> set[int]:

@@ -66,6 +66,13 @@ class WindowBlocks(PooledGroup):
             table_row[visible.start // self._size :][: len(visible)] = [held[key] for key in visible]
         return {"window_block_table": table}
 
+    def inputs_to_read(self, caches: Sequence[SequenceCache], table_width: int) -> Inputs:
+        table = np.full((len(caches), table_width), ZEROS, np.int32)
+        for table_row, cache in zip(table, caches, strict=True):
+            for key in self._keys(cache.length - self._window, cache.length):
+                table_row[key // self._size] = self.held[cache][key]
+        return {"window_block_table": table}
+
     def save(self, cache: SequenceCache, positions: range) -> dict[int, Bytes]:
         saved = super().save(cache, positions)
         # A cache that has grown since may no longer hold that block.

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from warmturn_server.errors import StartupError, quoted
+from warmturn_server.models.architectures import heads
 from warmturn_server.models.architectures.gemma3 import Gemma3
 from warmturn_server.models.architectures.gemma4 import Gemma4, Gemma4Unified
 from warmturn_server.models.architectures.gpt2 import Gpt2
@@ -96,6 +97,8 @@ def _is_wrapped(config: Config) -> bool:
 
 def for_config(config: Config) -> Architecture:
     """Returns the architecture that config.json names, or raises if it is not supported."""
+    if head := heads.BY_KIND.get(str(config.get("draft_head"))):
+        return _checked(head(config))
     classes = config.get("architectures")
     config = config.text_model() if _is_wrapped(config) else config
     if not (model_type := config.get("model_type")):

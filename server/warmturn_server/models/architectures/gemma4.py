@@ -68,6 +68,7 @@ class Gemma4(Gemma3):
         graph, width, epsilon = layers.graph, self.width, self.epsilon
         inputs, keys_and_values = self._layer_inputs(layers, residual), dict[int, list[str]]()
         for index in range(self.num_layers):
+            layers.layer_inputs.append(residual)
             block, is_last = f"model.layers.{index}", index == self.num_layers - 1
             x = self._attend(layers, self.norm(layers, residual, index, "input_layernorm"), index, keys_and_values)
             if is_last:

@@ -15,6 +15,8 @@ from warmturn_server.models.compiler.layers import Layers
 from warmturn_server.models.compiler.rotary import Rotary
 from warmturn_server.models.config import Config
 
+_LARGEST_STATE = 60_000  # within fp16, since a saved cache with an infinity counts as damaged
+
 
 class ModuleNames(NamedTuple):
     """What a checkpoint calls the parts of a block."""
@@ -87,14 +89,39 @@ class Llama:
         layers.checkpoint.refuse_extra_layer(f"model.layers.{self.num_layers}.{self.names.mixer_norm}")
         embedding, head = layers.checkpoint.vocabulary_modules("model.embed_tokens")
         x = layers.scale(layers.embed(embedding, vocab_size, self.width), self.embedding_scale)
+        kept = self.config.section("kept_states")  # see models/draft_heads.py
+        layers.drops_rows = not kept.flag("are_final")
         x = self.blocks(layers, layers.with_images(x, self.width))
+        if not layers.drops_rows:
+            layers.keep_states(x, self.width)
+            layers.drops_rows = True
+            x = layers.wanted_rows(x)
+        elif kept.values:
+            self._keep_fused_inputs(layers, kept)
         layers.output_logits(x, head, vocab_size, self.width, self.logit_scale, self.logit_cap)
+
+    def _keep_fused_inputs(self, layers: Layers, kept: Config) -> None:
+        """Keeps what EAGLE-3 makes of the inputs of a few layers."""
+        graph, chosen, width = layers.graph, list(map(int, kept.numbers("layers"))), kept.count("width")
+        if max(chosen) >= len(layers.layer_inputs):
+            raise StartupError(
+                f"--draft-model cannot be used: this model does not give the input of layer {max(chosen)}"
+            )
+        x, size = graph.node("Concat", [layers.layer_inputs[at] for at in chosen], axis=1), len(chosen) * self.width
+        if "head.input_norm.weight" in layers.checkpoint:
+            layers.plain_norms.add("head.input_norm")
+            x = layers.rms_norm(x, "head.input_norm", size, kept.number("epsilon"))
+        x = layers.exact_linear(x, size, {"head.fc": width})
+        for operator, bound in ("Min", _LARGEST_STATE), ("Max", -_LARGEST_STATE):
+            x = graph.node(operator, [x, layers.filled(1, bound)])
+        layers.keep_states(x, width)
 
     def blocks(self, layers: Layers, residual: str) -> str:
         """Adds all blocks after the embedding, and returns the final hidden states of the rows that are wanted."""
         names, width, epsilon = self.names, self.width, self.epsilon
         x = layers.rms_norm(residual, f"model.layers.0.{names.mixer_norm}", width, epsilon)
         for index in range(self.num_layers):
+            layers.layer_inputs.append(residual)
             x, is_last = self.mix(layers, x, index), index == self.num_layers - 1
             if is_last:  # the other rows have filled the cache, and are needed no further
                 x, residual = layers.wanted_rows(x), layers.wanted_rows(residual)

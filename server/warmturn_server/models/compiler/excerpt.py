@@ -68,7 +68,7 @@ def _one_of_each_form(compiled: onnx.GraphProto) -> Iterator[nodes.Node]:
                 form = of_matrix(node.matrix)
             case nodes.Attention():
                 form = node.heads, node.window, node.cos, bool(node.sinks), bool(node.norms)
-            case nodes.Linear() | nodes.GatedLinear() | nodes.DeltaNet(key_heads=0):
+            case nodes.Linear() | nodes.GatedLinear() | nodes.DeltaNet(key_heads=0) | nodes.KeptStates():
                 continue
             case _:  # a model has one form of each
                 form = type(node)

@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from warmturn_server.errors import StartupError
 from warmturn_server.models.cache_specs import AttentionSpec, CacheSpec, Heads, RecurrentSpec, SharedSpec, window_group
-from warmturn_server.models.compiled_model import Device, FloatType, Output, Precision, Target
+from warmturn_server.models.compiled_model import (
+    KEPT_STATES,
+    Device,
+    FloatType,
+    Output,
+    Precision,
+    Target,
+    present_name,
+)
 from warmturn_server.models.compiler import experts, nodes, quantize
 from warmturn_server.models.compiler.activations import Gate
 from warmturn_server.models.compiler.graph import Graph, Shape, element_type
@@ -39,6 +47,8 @@ class Layers:
         self.norm_offset = 0.0  # is added to the gains of RMS norms, in models that store them around zero
         self.plain_norms: set[str] = set()  # the modules that it is not added to
         self.images: ImageFormat | None = None  # set it for a decoder that takes images
+        self.drops_rows = True  # or else `wanted_rows` keeps all
+        self.layer_inputs: list[str] = []  # the residual stream before each block
         self.graph = Graph()
         self.checkpoint = checkpoint
         self._weights = weights
@@ -308,7 +318,13 @@ class Layers:
 
     def wanted_rows(self, x: str) -> str:
         """Keeps the rows whose logits were asked for."""
-        return self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])])
+        return (
+            self.graph.node("Gather", [x, self.graph.input("logit_rows", np.int64, ["rows"])]) if self.drops_rows else x
+        )
+
+    def keep_states(self, x: str, width: int) -> None:
+        """Keeps each token's row of `x` in the cache, for a draft head."""
+        nodes.add(self.graph, nodes.KeptStates(present_name(KEPT_STATES), x, width))
 
     def _matmul(self, x: str, parts: Sequence[Tensor], bias: str, precision: Precision | None, output: str = "") -> str:
         """Adds a linear for each run of `parts` that have one packing."""

@@ -109,7 +109,7 @@ class Attention:
     qkv: str
     heads: Heads
     layer: int
-    cache_layer: int  # whose cache it uses. If that is an earlier one, it writes the same keys and values again
+    cache_layer: int  # whose cache it uses. If that is an earlier one, a kernel may write its keys and values again
     window: int | None
     is_in_window_group: bool  # a paged cache frees the blocks that its window has left
     cos: str
@@ -146,7 +146,7 @@ class Convolution:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """A gated delta net over a recurrent state. It gives a sequence's state only after its last token."""
+    """A gated delta net over a recurrent state."""
 
     output: str
     qkv: str
@@ -176,7 +176,16 @@ class Mamba:
     key_heads: int  # Mamba's groups
 
 
-Node = Linear | GatedLinear | GatedHalves | AddNorm | Attention | Mixture | Convolution | DeltaNet | Mamba
+@dataclass(frozen=True)
+class KeptStates:
+    """Writes each token's hidden state to its place in the paged cache, from where a draft head reads it."""
+
+    output: str
+    x: str
+    width: int
+
+
+Node = Linear | GatedLinear | GatedHalves | AddNorm | Attention | Mixture | Convolution | DeltaNet | Mamba | KeptStates
 _KINDS = {kind.__name__: kind for kind in get_args(Node)}
 
 

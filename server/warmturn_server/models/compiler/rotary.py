@@ -24,6 +24,7 @@ class Rotary:
     frequencies: Frequencies
     context_length: int
     amplitude: float = 1
+    first_position: int = 0
 
     def __post_init__(self) -> None:
         if self.context_length > _LONGEST_CONTEXT:
@@ -42,7 +43,7 @@ class Rotary:
 
     def table(self, wave: np.ufunc) -> NDArray[np.float32]:
         """Returns `wave`, which is cos or sin, of each position's angles."""
-        angles = np.outer(np.arange(self.context_length, dtype=np.float32), self.frequencies)
+        angles = np.outer(self.first_position + np.arange(self.context_length, dtype=np.float32), self.frequencies)
         return np.asarray(wave(angles) * np.float32(self.amplitude))
 
 

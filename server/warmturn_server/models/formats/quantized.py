@@ -54,7 +54,8 @@ def open_tensors(arrays: Mapping[str, FileArray], quantization: Config) -> Tenso
 
 def plain_tensor(array: FileArray) -> Tensor:
     """Returns an array of floats as a tensor."""
-    matrix = _checked(array, _FLOATS).as_matrix()
+    holds_token_ids = array.name.endswith(("d2t", "token_ordering"))  # in draft heads. fp32 has them exactly
+    matrix = _checked(array, ("I64", "I32") if holds_token_ids else _FLOATS).as_matrix()
     return Tensor(array.file, array.name, array.shape, lambda rows: matrix[rows].astype(np.float32, copy=False))
 
 

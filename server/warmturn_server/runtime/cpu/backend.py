@@ -65,7 +65,10 @@ class CpuBackend(Backend):
     def attention(self, node: nodes.Attention) -> str:
         heads, size, block = node.heads.kv_count, node.heads.size, self.target.block_size
         cache = self.paged_cache(node, [heads, size, block], [heads, block, size])
-        inputs = [self.normalized_heads(node), *cache, node.cos, node.sin, node.sinks]
+        qkv = self.normalized_heads(node)
+        if node.layer != node.cache_layer:  # given only queries, the operator writes nothing
+            qkv, _ = self.graph.split(qkv, node.heads.q_width, 2 * node.heads.kv_width)
+        inputs = [qkv, *cache, node.cos, node.sin, node.sinks]
         inputs += [self.last_visible(node), self.angle_rows(node)]
         return self.graph.node("warmturn::PagedAttention", inputs, (), **attention_attributes(node))
 
@@ -79,7 +82,7 @@ class CpuBackend(Backend):
             graph.input(f"past_matrices.{node.layer}", np.float32, ["slots", heads, key_size, value_size]),
             graph.input("state_starts", np.int32, ["sequences_and_one"]),
             graph.input("conv_read_slots", np.int64, ["sequences"]),
-            graph.input("conv_write_slots", np.int64, ["saves", 1]),
+            graph.input("state_write_slots", np.int64, ["tokens"]),
         ]
         inputs = [node.qkv, node.decay, *places, node.a_log, node.dt_bias]
         if isinstance(node, nodes.DeltaNet):

@@ -142,7 +142,7 @@ def scan(graph: Graph, node: nodes.DeltaNet | nodes.Mamba, floats: FloatType) ->
         ),
         "Starts": Pointer(graph.input("state_starts", np.int32, ["states_and_one"]), np.int32),
         "ReadSlots": read_slots,
-        "WriteSlots": _write_slots(graph),
+        "WriteSlots": Pointer(graph.input("state_write_slots", np.int64, ["tokens"]), np.int64),
         "ALog": Pointer(node.a_log, np.float32),
         "DtBias": Pointer(node.dt_bias, np.float32),
     }

@@ -74,7 +74,8 @@ class GpuRunner(PagedRunner):
         memory, widths = ort_model.memory, self.output_widths
         self._options, max_sampled_rows = options, options.max_batch + MAX_ROWS_WITH_DRAFTS
         self._step_inputs = StepInputs(ort_model, options.max_batch, max_sampled_rows, self.max_length)
-        is_too_wide = any(ort_model.input_shapes[name][-1] > _WIDEST_FLASH_HEAD for name in ort_model.cache_names)
+        keys = [name for name in ort_model.cache_names if name.endswith(".key")]
+        is_too_wide = any(ort_model.input_shapes[name][-1] > _WIDEST_FLASH_HEAD for name in keys)
         self._runs_prompts_apart = (
             options.runs_prompts_apart or is_too_wide
         ) and not self._step_inputs.has_own_attention

@@ -97,10 +97,11 @@ class StepInputs:
                     inputs[name] = _padded(inputs[name], size, fill)
         return inputs
 
-    def _padding(self, shape: GraphShape, room: Room) -> dict[str, tuple[int, int]]:
-        """Returns the rows that each input has in a CUDA graph, and the value of those that are left over."""
+    def _padding(self, shape: GraphShape, room: Room) -> dict[str, tuple[int, int | None]]:
+        """Returns the rows that each input has in a CUDA graph, and the value of the rest. None repeats the first."""
         num_tokens = shape.num_tokens
-        padding = {"decode_work": (room.decode_rows, 0), "prompt_work": (room.prompt_rows, 0)}
+        padding: dict[str, tuple[int, int | None]] = dict.fromkeys(("kept_rows", "kept_places"), (num_tokens, None))
+        padding |= {"decode_work": (room.decode_rows, 0), "prompt_work": (room.prompt_rows, 0)}
         padding["logit_rows"] = min(num_tokens, self._max_rows), 0
         if not self.skips_padding:
             return padding
@@ -109,7 +110,7 @@ class StepInputs:
         padding |= {"conv_read_slots": (num_sequences, 0), "state_starts": (num_sequences + 1, num_tokens)}
         padding |= dict.fromkeys(("input_ids", "position_ids", "conv_sources", "conv_saved_sources"), (num_tokens, 0))
         padding |= dict.fromkeys((TOKENS_INPUT, *image_inputs.PER_TOKEN), (num_tokens, 0))
-        return padding | dict.fromkeys(("attention_places", "conv_write_slots"), (num_tokens, -1))
+        return padding | dict.fromkeys(("attention_places", "conv_write_slots", "state_write_slots"), (num_tokens, -1))
 
 
 def _convolution_sources(given: Inputs) -> Inputs:
@@ -121,10 +122,14 @@ def _convolution_sources(given: Inputs) -> Inputs:
     return {"conv_sources": sources[lags], "conv_saved_sources": sources[given["conv_saved_rows"]]}
 
 
-def _padded(array: NDArray[Any], num_rows: int, fill: int) -> NDArray[Any]:
+def _padded(array: NDArray[Any], num_rows: int, fill: int | None) -> NDArray[Any]:
     """Joins bytes, since numpy would hand over the GIL."""
     assert len(array) <= num_rows
-    rest = fill.to_bytes(array.itemsize, sys.byteorder, signed=True) * ((num_rows - len(array)) * prod(array.shape[1:]))
+    if fill is None:
+        row = array[:1].tobytes()
+    else:
+        row = fill.to_bytes(array.itemsize, sys.byteorder, signed=True) * prod(array.shape[1:])
+    rest = row * (num_rows - len(array))
     return np.frombuffer(bytearray(array.data) + rest, array.dtype).reshape(num_rows, *array.shape[1:])
 
 

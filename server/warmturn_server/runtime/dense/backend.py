@@ -25,3 +25,7 @@ class DenseBackend(Backend):
         outputs, attributes = [graph.fresh_name("attention"), *present], attention_attributes(node)
         mixed = graph.node("com.microsoft::GroupQueryAttention", inputs, outputs, do_rotary=int(rotates), **attributes)
         return graph.node("Squeeze", [mixed, graph.integers(0)])
+
+    def kept_states(self, node: nodes.KeptStates) -> str:
+        """Adds nothing: only the paged layout runs draft heads."""
+        return node.output

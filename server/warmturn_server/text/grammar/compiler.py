@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
+from threading import Event
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -32,6 +33,7 @@ _quick, _slow = FairPool(4, "grammar"), FairPool(4, "slow-grammar", is_backgroun
 _QUICK_COMPILE_SECONDS, _QUICK_MASK_SECONDS = 0.02, 0.003
 _QUIET = llguidance.LLParserLimits(verbose_errors=False)
 _REMEMBERED = 4096
+_MOST_FORCED = 24  # tokens that are taken at once. The last of a long text may be cut otherwise than in the whole
 # A large grammar's matcher may take hundreds of times its size. Small ones are bounded by the number of calls.
 _LARGE_MATCHER_BYTES, _MATCHER_BYTES_PER_TENANT = 8 << 20, 128 << 20
 _GBNF_RULE = re.compile(r"^[ \t]*+[\w-]++[ \t]*+::=", re.MULTILINE)
@@ -49,9 +51,9 @@ class Matcher:
         self._numbers, self._latest_bytes = numbers, b""
         self._tenant = tenant
         self._matcher = llguidance.LLMatcher(tokenizer, grammar.source(), log_level=0, limits=_QUIET)
-        first: Future[Mask] = Future()
-        first.set_result(self._compute_mask())  # it is the slow one
-        self._mask: Future[Mask] | None = first
+        self._forced: list[int] = []  # the next tokens, where the grammar leaves no choice
+        self._knows_forced, self._mask_seconds = Event(), 0.0
+        self._mask: Future[Mask] | None = self._mask_now()  # the first is the slow one
         self._mask_seconds = 0.0
         self.is_finished = self._matcher.is_stopped()  # whether the grammar allows nothing more
 
@@ -63,13 +65,19 @@ class Matcher:
     def forbidden(self) -> Future[Mask]:
         """Returns the future mask of the tokens that may not come next. A worker thread computes it."""
         if not self._mask:
-            self._mask = self._pool.submit(self._tenant, self._compute_mask)
+            self._knows_forced.clear()
+            self._mask = self._mask_now() if self._forced else self._pool.submit(self._tenant, self._compute_mask)
         return self._mask
+
+    def forced(self, timeout: float) -> Sequence[int]:
+        """Returns the next tokens if it allows no others, or none if that is not known within `timeout` seconds."""
+        self.forbidden()
+        return self._forced if self._knows_forced.wait(timeout if self._pool is _quick else 0) else ()
 
     def forbidden_after(self, draft: Sequence[int]) -> Future[list[Mask]]:
         """Returns the masks that follow each draft token, while those are allowed. `forbidden` must be ready."""
         ahead = copy.copy(self)
-        ahead._matcher = self._matcher.deep_copy()
+        ahead._matcher, ahead._knows_forced = self._matcher.deep_copy(), Event()
 
         def masks() -> list[Mask]:
             found: list[Mask] = []
@@ -85,7 +93,7 @@ class Matcher:
 
     def advance(self, token_id: int) -> None:
         """Moves past a token. No mask may be in the making."""
-        self._mask = None
+        self._mask, self._forced = None, self._forced[1:]
         if self._grammar.has_schema:
             self._latest_bytes = self._numbers.latest_bytes(self._latest_bytes, token_id)
         if not self._matcher.consume_token(token_id):
@@ -95,7 +103,7 @@ class Matcher:
     def restart(self, token_ids: Sequence[int]) -> bool:
         """Goes back to the grammar's start, and then past these tokens. Returns False if it does not allow them."""
         self._matcher.reset()
-        self._mask, self._latest_bytes, self.is_finished = None, b"", False
+        self._mask, self._forced, self._latest_bytes, self.is_finished = None, [], b"", False
         if self._matcher.validate_tokens(list(token_ids)) < len(token_ids):
             return False
         for token_id in token_ids:
@@ -106,8 +114,21 @@ class Matcher:
     def _pool(self) -> FairPool:
         return _quick if self._mask_seconds < _QUICK_MASK_SECONDS else _slow
 
+    def _mask_now(self) -> Future[Mask]:
+        mask: Future[Mask] = Future()
+        mask.set_result(self._compute_mask())
+        return mask
+
     def _compute_mask(self) -> Mask:
         started_at = time.thread_time()
+        if not self._forced:
+            self._forced = self._matcher.compute_ff_tokens()[:_MOST_FORCED]
+            self._mask_seconds = time.thread_time() - started_at
+        self._knows_forced.set()
+        if self._forced:
+            forbidden = np.ones(self._numbers.num_token_ids, np.bool_)
+            forbidden[self._forced[0]] = False
+            return forbidden
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._mask_seconds = time.thread_time() - started_at
         allowed = np.unpackbits(bits, count=self._numbers.num_token_ids, bitorder="little").view(np.bool_)

@@ -35,6 +35,10 @@ class CallConstraint:
         """Returns the masks that follow each draft token, if the call goes on."""
         return self._matcher.forbidden_after(draft)
 
+    def forced(self, timeout: float) -> Sequence[int]:
+        """Returns the tokens that a call must go on with."""
+        return self._matcher.forced(timeout)
+
     def advance(self, token_id: int) -> None:
         """Moves past a token, which may begin or end a call."""
         parts = self._detokenizer.push(token_id)

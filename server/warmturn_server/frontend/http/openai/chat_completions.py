@@ -27,6 +27,18 @@ from warmturn_server.util.workers import off_loop_if_large
 _ROLES = {**shared_fields.ROLES, "tool": Role.TOOL, "function": Role.TOOL}
 
 
+class _Prediction(Struct):
+    content: str | list[Json] = ""
+
+    @property
+    def text(self) -> str:
+        return (
+            self.content
+            if isinstance(self.content, str)
+            else "".join(str(part.get("text", "")) for part in self.content)
+        )
+
+
 class _Request(prompts.Completing, kw_only=True):
     messages: list[Json]
     max_tokens: int | None = None
@@ -39,6 +51,7 @@ class _Request(prompts.Completing, kw_only=True):
     functions: list[Json] = []  # noqa: RUF012  (the older form of `tools`)
     function_call: str | Json | None = None
     reasoning_effort: str | None = None
+    prediction: _Prediction | None = None
     # Other servers'
     reasoning: Json = {}  # noqa: RUF012
     think: bool | str | None = None
@@ -230,6 +243,7 @@ def read(http: Exchange, body: Json) -> Chat:
         ("response_format", request.response_format),
     )
     settings, offered = shared_fields.with_form(http, request, settings, declared, _effort(http, request))
+    settings = replace(settings, prediction=request.prediction.text if request.prediction else None)
     request.messages = []  # they may take megabytes
     return Chat(request, messages, translation.defaults_for_replies(model).overridden_by(settings), offered)
 

@@ -57,6 +57,10 @@ _QWEN3_5 = {
     "ssm_conv1d.": "linear_attn.conv1d.",
     "ssm_norm.": "linear_attn.norm.",
     "ssm_out.": "linear_attn.out_proj.",
+    "nextn.eh_proj.": "mtp.fc.",
+    "nextn.enorm.": "mtp.pre_fc_norm_embedding.",
+    "nextn.hnorm.": "mtp.pre_fc_norm_hidden.",
+    "nextn.shared_head_norm.": "mtp.norm.",
 }
 _GEMMA = {
     **_experts("router.proj", "experts"),
@@ -151,7 +155,20 @@ def restore(stored: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     kept = {name: tensor for name, tensor in kept.items() if not name.startswith("rope_f")}  # in the settings
     if table := kept.get("per_layer_token_embd.weight"):  # the converter cuts only the main one to the tokenizer
         kept["per_layer_token_embd.weight"] = table.rows(0, min(table.num_rows, config.count("vocab_size")))
-    return _restored(_with_shared_mlp(kept, config), config)
+    return _restored(_with_shared_mlp(kept, config), config) | _mtp_layer(stored, config, num_layers)
+
+
+def _mtp_layer(stored: Mapping[str, Tensor], config: Config, layer: int) -> Block:
+    """Returns the layer after the last, with which Qwen3.5 drafts, if the file has one in a known form."""
+    own = {name: tensor for name, tensor in stored.items() if name.startswith(f"blk.{layer}.")}
+    try:
+        restored = _restored(own, config)
+    except StartupError:
+        return {}
+    names = (name.removeprefix(f"model.layers.{layer}.") for name in restored)
+    return {
+        n if n.startswith("mtp.") else f"mtp.layers.0.{n}": t for n, t in zip(names, restored.values(), strict=True)
+    }
 
 
 def restore_changes(changes: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ typedef struct {
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
 INLINE const float *qkv_head(const Attention *batch, size_t token, int head) {
-    return batch->qkv + (token * (batch->heads + 2 * batch->kv_heads) + head) * batch->head_size;
+    return batch->qkv + (token * batch->given_heads + head) * batch->head_size;
 }
 
 /* The byte offset, in either pool, of the block that holds `position` for one KV head. */

@@ -28,7 +28,7 @@ typedef struct {
 } Task;
 
 typedef struct {
-    const float *qkv;            /* [tokens, (heads + 2 * kv_heads) * head_size] */
+    const float *qkv;            /* [tokens, given_heads * head_size] */
     char *keys;                  /* [blocks, kv_heads, head_size, BLOCK_SIZE] */
     char *values;                /* [blocks, kv_heads, BLOCK_SIZE, head_size] */
     const int32_t *starts;       /* [sequences + 1]: where each sequence's tokens begin in qkv */
@@ -41,6 +41,7 @@ typedef struct {
     float *output;               /* [tokens, heads * head_size] */
     CacheType cache_type;
     int heads, kv_heads, head_size, sequences;
+    int given_heads; /* heads + 2 * kv_heads, or only heads if the cache has the tokens already */
     int rotary_size; /* how many of a head's first channels are rotated */
     int window; /* how many of the latest tokens a token sees, itself included */
     size_t table_width;

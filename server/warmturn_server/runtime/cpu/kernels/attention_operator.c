@@ -49,8 +49,9 @@ static OrtStatus *check_shapes(const Kernel *kernel, const Tensor *in) {
             "key_cache must be [blocks, kv_num_heads, head_size, 16]");
     REQUIRE(values[0] == keys[0] && values[1] == keys[1] && values[2] == BLOCK_SIZE && values[3] == head_size,
             "value_cache must be [blocks, kv_num_heads, 16, head_size]");
-    REQUIRE(in[QKV].dims[1] == (kernel->heads + 2 * kernel->kv_heads) * head_size,
-            "query must hold the packed query, key and value heads");
+    int64_t kv_width = in[QKV].dims[1] - kernel->heads * head_size;
+    REQUIRE(kv_width == 2 * kernel->kv_heads * head_size || kv_width == 0,
+            "query must hold the packed query, key and value heads, or only the first");
     REQUIRE(in[QKV].dims[0] <= MAX_COUNT / kernel->heads && sequences <= MAX_COUNT, "the batch is too large");
     REQUIRE(in[STARTS].dims[0] == sequences + 1 && in[BLOCK_TABLE].dims[0] == sequences,
             "cumulative_sequence_length, past_seqlens and block_table disagree on the number of sequences");
@@ -115,6 +116,7 @@ static OrtStatus *compute(void *state, OrtContext *context) {
         .heads = kernel->heads,
         .kv_heads = kernel->kv_heads,
         .head_size = in[KEYS].dims[2],
+        .given_heads = in[QKV].dims[1] / in[KEYS].dims[2],
         .sequences = in[PAST_LENGTHS].dims[0],
         .window = kernel->window < 0 || kernel->window > MAX_COUNT ? MAX_COUNT : kernel->window,
         .table_width = in[BLOCK_TABLE].dims[1],

@@ -65,7 +65,7 @@ int plan_attention(AttentionPlan *plan, size_t num_threads) {
             if (count > 1) part->partials += first * floats_per_span(batch, group);
         }
     }
-    add_phase(&plan->phases, num_groups);
+    add_phase(&plan->phases, batch->given_heads > batch->heads ? num_groups : 0);
     add_phase(&plan->phases, num_parts);
     add_phase(&plan->phases, num_floats ? num_groups : 0);
     return 1;

@@ -47,9 +47,9 @@ void FOR_PATH(delta_head, VECTOR_PATH)(void *shared, size_t task_index) {
     size_t heads = net->heads, key_size = net->key_size, value_size = net->value_size;
     size_t sequence = task_index / heads, head = task_index % heads, key_width = net->key_heads * key_size;
     const float *before = net->pool + (net->read_slots[sequence] * heads + head) * key_size * value_size;
-    float *after = net->pool + (net->write_slots[sequence] * heads + head) * key_size * value_size;
-    float rate = expf(net->a_log[head]);
+    float rate = expf(net->a_log[head]), *after;
     for (size_t index = net->starts[sequence]; index < (size_t)net->starts[sequence + 1]; index++, before = after) {
+        after = net->pool + (net->write_slots[index] * heads + head) * key_size * value_size;
         const float *qkv = net->qkv + index * (2 * key_width + heads * value_size);
         const float *query = qkv + head / (heads / net->key_heads) * key_size;
         size_t own = index * heads + head, column = 0;

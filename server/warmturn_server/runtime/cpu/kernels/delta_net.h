@@ -2,7 +2,7 @@
    Without `beta` it is Mamba-2's scan, which has no norms and no gate.
 
    A head's state is kept as [key_size, value_size], so that no sum runs across a vector's lanes. A sequence's state is
-   read from one slot and written to another. */
+   read from one slot, and each token writes it to its own write slot. Most tokens of a sequence have the same. */
 #pragma once
 
 #include <stddef.h>
@@ -16,7 +16,7 @@ typedef struct {
     const float *gate;                       /* [tokens, heads * value_size] */
     float *pool;                             /* [slots, heads, key_size, value_size] */
     const int32_t *starts;                   /* [sequences + 1] */
-    const int64_t *read_slots, *write_slots; /* [sequences] */
+    const int64_t *read_slots, *write_slots; /* [sequences], [tokens] */
     const float *a_log, *dt_bias;            /* [heads] */
     const float *gain;                       /* [value_size] */
     float epsilon;

@@ -9,7 +9,7 @@
 #include "operator.h"
 
 enum { QKV, DECAY, POOL, STARTS, READ_SLOTS, WRITE_SLOTS, A_LOG, DT_BIAS, BETA, GATE, GAIN, EPSILON, NUM_INPUTS };
-static const size_t INPUT_RANKS[] = {2, 2, 4, 1, 1, 2, 1, 1, 2, 2, 1, 0};
+static const size_t INPUT_RANKS[] = {2, 2, 4, 1, 1, 1, 1, 1, 2, 2, 1, 0};
 
 static OrtStatus *create(const OrtOperator *self, const OrtEntry *table, const OrtNode *node, void **out) {
     (void)self, (void)table, (void)node;
@@ -40,8 +40,8 @@ static OrtStatus *compute(void *state, OrtContext *context) {
                 (is_mamba || (has_shape(in + BETA, tokens, heads) && has_shape(in + GATE, tokens, heads * value_size) &&
                               in[GAIN].dims[0] == value_size)),
             "an input does not fit the heads");
-    REQUIRE(in[STARTS].dims[0] == sequences + 1 && has_shape(in + WRITE_SLOTS, sequences, 1),
-            "the starts and the slots disagree on the number of sequences");
+    REQUIRE(in[STARTS].dims[0] == sequences + 1 && in[WRITE_SLOTS].dims[0] == tokens,
+            "the slots disagree with the numbers of sequences and of tokens");
     DeltaNet net = {
         .qkv = in[QKV].data,
         .decay = in[DECAY].data,
@@ -63,9 +63,10 @@ static OrtStatus *compute(void *state, OrtContext *context) {
     REQUIRE(net.starts[0] == 0 && net.starts[sequences] == tokens, "starts must run from 0 to the number of tokens");
     for (int64_t i = 0; i < sequences; i++) {
         REQUIRE(net.starts[i] < net.starts[i + 1], "each sequence needs a token");
-        REQUIRE((uint64_t)net.read_slots[i] < (uint64_t)slots && (uint64_t)net.write_slots[i] < (uint64_t)slots,
-                "a slot is outside the pool");
+        REQUIRE((uint64_t)net.read_slots[i] < (uint64_t)slots, "a slot is outside the pool");
     }
+    for (int64_t i = 0; i < tokens; i++)
+        REQUIRE((uint64_t)net.write_slots[i] < (uint64_t)slots, "a slot is outside the pool");
     TRY(make_output(context, 0, tokens, heads * value_size, &net.output));
     return ort_parallel_for(context, ((VectorPath *)state)->delta_head, sequences * heads, 0, &net);
 }

@@ -79,7 +79,7 @@ def delta_net(
 ) -> None:
     """Runs the gated delta rule over a sequence's tokens, with ROWS rows of one head's state held in registers.
 
-    Without `Beta`, the rule is Mamba-2's.
+    Without `Beta`, the rule is Mamba-2's. The state is written after the last of the tokens that share a write slot.
     """
     sequence, head = tl.program_id(0), tl.program_id(1)
     first, end = tl.load(Starts + sequence), tl.load(Starts + sequence + 1)
@@ -109,6 +109,6 @@ def delta_net(
             change = beta * (value - tl.sum(state * key[None, :], 1))
         state += change[:, None] * key[None, :]
         tl.store(Results + (token * HEADS + head) * VALUE_SIZE + rows, tl.sum(state * query[None, :], 1))
-    slot = tl.load(WriteSlots + sequence)
-    if slot >= 0:
-        tl.store(own + slot * slot_size, state, is_inside[None, :])
+        slot = tl.load(WriteSlots + token)
+        if slot != tl.load(WriteSlots + token + 1, token + 1 < end, -1):
+            tl.store(own + slot * slot_size, state, is_inside[None, :])
