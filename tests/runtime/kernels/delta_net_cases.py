@@ -23,7 +23,8 @@ class Case:
         self.inputs = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
         self.inputs["decay"][[5, 9]] = [[200], [-200]]
         self.inputs["state_starts"] = np.array([0, 1, 38, 41], np.int32)
-        self.inputs |= {"conv_read_slots": np.array([2, 0, 2]), "conv_write_slots": np.array([[6], [1], [4]])}
+        # The last sequence keeps its state after each token, as one with drafts does.
+        self.inputs |= {"conv_read_slots": np.array([2, 0, 2]), "state_write_slots": np.array([6, *[1] * 37, 3, 5, 4])}
 
     def run(self, library=kernels.LIBRARY):
         graph, (_, key_size, heads, value_size) = Graph(), self._sizes
@@ -46,13 +47,13 @@ class Case:
             1 / (1 + np.exp(-x["beta"])),
         )
         pool, rows = x["past_matrices.0"], []
-        for read, write, tokens in [(2, 6, range(1)), (0, 1, range(1, 38)), (2, 4, range(38, 41))]:
-            state = pool[write]
-            state[:] = pool[read]
+        for read, tokens in [(2, range(1)), (0, range(1, 38)), (2, range(38, 41))]:
+            state = pool[read].copy()
             for t in tokens:
                 state *= decay[t, :, None, None]
                 change = beta[t, :, None] * (v[t].reshape(heads, -1) - np.einsum("hk,hkv->hv", k[t], state))
                 state += k[t, :, :, None] * change[:, None]
+                pool[self.inputs["state_write_slots"][t]] = state
                 mixed = np.einsum("hk,hkv->hv", q[t], state) / key_size**0.5
                 rows.append((mixed / np.sqrt(np.mean(mixed**2, axis=1, keepdims=True) + 0.01) * x["gain"]).ravel())
         np.testing.assert_allclose(self.run(library), rows * x["gate"] / (1 + np.exp(-x["gate"])), atol=1e-4)

@@ -127,8 +127,8 @@ def test_bad_input_is_refused_before_any_write(name):
     ("name", "value", "message"),
     [
         ("conv_read_slots", [0, -1, 0], "outside the pool"),
-        ("conv_write_slots", [[1], [7], [2]], "outside the pool"),
-        ("conv_write_slots", [[1]], "disagree"),
+        ("state_write_slots", [1] * 40 + [7], "outside the pool"),
+        ("state_write_slots", [1], "disagree"),
         ("state_starts", [0, 50, 38, 41], "needs a token"),
         ("state_starts", [0, 1, 38, 42], "number of tokens"),
         ("gain", [1], "does not fit"),

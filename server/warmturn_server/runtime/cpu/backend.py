@@ -51,6 +51,11 @@ class CpuBackend(Backend):
         return super().load(path)
 
     def expand(self, compiled: onnx.GraphProto, weights: Path) -> onnx.ModelProto:
+        for stored in compiled.node:
+            if (stored.domain, stored.op_type) == ("warmturn", "DeltaNet"):  # format 2 has the operator itself
+                qkv, decay, beta, gate, pool, starts, read_slots, _, a_log, dt_bias, *norm = stored.input
+                stored.input[:] = qkv, decay, pool, starts, read_slots, self._write_slots(), a_log, dt_bias, beta, gate
+                stored.input.extend(norm)
         model = super().expand(compiled, weights)
         for node in model.graph.node:  # the runtime does not tell an operator how many threads its pool has
             if node.op_type in ("PagedAttention", "MatMulChain"):
@@ -82,13 +87,16 @@ class CpuBackend(Backend):
             graph.input(f"past_matrices.{node.layer}", np.float32, ["slots", heads, key_size, value_size]),
             graph.input("state_starts", np.int32, ["sequences_and_one"]),
             graph.input("conv_read_slots", np.int64, ["sequences"]),
-            graph.input("state_write_slots", np.int64, ["tokens"]),
+            self._write_slots(),
         ]
         inputs = [node.qkv, node.decay, *places, node.a_log, node.dt_bias]
         if isinstance(node, nodes.DeltaNet):
             inputs += [node.beta, node.gate, node.gain, graph.scalar(node.epsilon)]
         graph.declare(node.output, np.float32, ["tokens", heads * value_size])
         return graph.node("warmturn::DeltaNet", inputs)
+
+    def _write_slots(self) -> str:
+        return self.graph.input("state_write_slots", np.int64, ["tokens"])
 
     def linear(self, node: nodes.Linear) -> str:
         return self._chain(node, [node.matrix]) if self._packs(node.matrix) else super().linear(node)
