@@ -2,8 +2,6 @@
 
 import base64
 import io
-import json
-import shutil
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,14 +9,13 @@ from contextlib import ExitStack
 from itertools import pairwise
 
 import PIL.Image
-from huggingface_hub import snapshot_download
 
 from tests.bench import contenders
 from tests.bench.speed import OURS, race
 from tests.support import llama_cpp
 from tests.support.logits import reference_model
 from tests.support.server import Server
-from tests.support.vision import SMOLVLM, file_of, picture
+from tests.support.vision import copy_smolvlm, file_of, picture
 from warmturn import Message
 
 TARGETS, WARM_TARGET = {"transformers": 1.5, "llama-server": 1}, 10
@@ -80,10 +77,7 @@ def stream_beside(client, work):
 
 def measure(checkpoint, scratch, options):
     """Prints a table, and returns whether the targets are met."""
-    source = snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"])
-    settings_file = (folder := shutil.copytree(source, scratch / "smolvlm")) / "preprocessor_config.json"
-    # Five tiles for all contenders. The model's own size makes 13 of the same kind.
-    settings_file.write_text(json.dumps(json.loads(settings_file.read_text()) | {"size": {"longest_edge": 1024}}))
+    folder = copy_smolvlm(scratch / "smolvlm")  # five tiles for all contenders
 
     def new_image(ask, number):
         file = photo(number)

@@ -121,3 +121,15 @@ def test_an_effort_becomes_the_nearest_level_that_the_template_knows(tmp_path, t
     model = chat_model(tmp_path, template=source)
     for effort, level in expected.items():
         assert effort_options(model, FieldReader(), "effort", effort) == {"reasoning_effort": level}
+
+
+def test_a_space_that_the_template_writes_before_replies_is_not_doubled(serve, tmp_path):
+    (template := tmp_path / "spaced.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    client, settings = serve("--chat-template", template).client, {"token_bias": {ord(" "): 99}, "max_tokens": 3}
+    session = client.create_session(**settings)
+    first, second = (session.generate("Hi").result() for _ in range(2))
+    assert (first.text, client.complete("Hi", **settings).result().text) == ("  ", "   ")
+    assert second.finish.usage.prompt_token_count == 2 * first.finish.usage.prompt_token_count + 3 + 1

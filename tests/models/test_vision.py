@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import PIL.Image
 import pytest
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 from tests.fake_cuda.build import with_cudnn
@@ -16,7 +15,7 @@ from tests.support.logits import reference_model
 from tests.support.server import Server
 from tests.support.vision import (
     SEEING,
-    SMOLVLM,
+    copy_smolvlm,
     file_of,
     picture,
     png,
@@ -169,11 +168,7 @@ def test_gguf_with_its_projector(serve, seeing, tmp_path):
 def test_smolvlm_gives_transformers_replies(serve, tmp_path):
     import transformers
 
-    source = snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"])
-    folder = shutil.copytree(source, tmp_path / "model")
-    settings = json.loads((folder / "preprocessor_config.json").read_text())
-    # Its own size of 17 tiles an image would take minutes.
-    (folder / "preprocessor_config.json").write_text(json.dumps(settings | {"size": {"longest_edge": 1024}}))
+    folder = copy_smolvlm(tmp_path / "model")
     processor, model = transformers.AutoProcessor.from_pretrained(folder), reference_model(folder)
     server, history = serve(*FP32, "--kv-memory", "256MiB", "--no-prefix-sharing", model=folder), []
     session, options = server.client.create_session(), {"max_tokens": 12, "temperature": 0}
@@ -192,8 +187,6 @@ def test_smolvlm_gives_transformers_replies(serve, tmp_path):
         assert list(reply.ids) == model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, length:].tolist()
         assert reply.finish.usage.prompt_token_count == length
         assert (reply.finish.usage.cached_token_count > 190) == (number > 0)
-        # The template writes the space with which a reply starts.
-        history.append({"role": "assistant", "content": [{"type": "text", "text": reply.text.lstrip()}]})
-    messages = [own if own.parts else Message(own.role, own.text.lstrip()) for own in session.messages()]
-    cold = server.client.chat(messages[:-1], **options).result()
+        history.append({"role": "assistant", "content": [{"type": "text", "text": reply.text}]})
+    cold = server.client.chat(list(session.messages())[:-1], **options).result()
     assert (cold.ids, cold.finish.usage.cached_token_count) == (reply.ids, 0)

@@ -2,9 +2,11 @@
 
 import io
 import json
+import shutil
 
 import numpy as np
 import PIL.Image
+from huggingface_hub import snapshot_download
 
 from tests.support.logits import reference_model
 from tests.support.models import (
@@ -151,3 +153,11 @@ def reference_logprobs(folder, family, token_ids, files):
         shaped, types = torch.zeros(*ids.shape, 1), inputs["mm_token_type_ids"]
         inputs["attention_mask"] = model.create_masks_for_generate(model.config, shaped, None, None, None, types)
     return model(ids, **inputs).logits[0, -1].log_softmax(0).numpy()
+
+
+def copy_smolvlm(folder, longest_edge=1024):
+    """Its own size of up to 17 tiles an image would take minutes."""
+    shutil.copytree(snapshot_download(SMOLVLM, allow_patterns=["*.json", "model.safetensors"]), folder)
+    settings = json.loads((path := folder / "preprocessor_config.json").read_text())
+    path.write_text(json.dumps(settings | {"size": {"longest_edge": longest_edge}}))
+    return folder

@@ -141,7 +141,7 @@ def forced_replies(model, tools, count, **settings):
     weights[[*b'"]}),\n<', *range(256, model.num_token_ids)]] = 40  # so that strings and lists end
 
     async def reply(dice):
-        detokenizer, parts, text = Detokenizer(model.tokenizer, (), form.parser(), keeps_leading_space=True), [], []
+        detokenizer, parts, text = Detokenizer(model.tokenizer, (), form.parser(), drops_leading_space=False), [], []
         await checker.check(form.grammar)
         matcher = await matchers.open(form.grammar, is_quick=True)
         while not matcher.is_finished:

@@ -57,6 +57,7 @@ class ChatModel:
         self.option_names: Collection[str] = ()
         self.effort_levels: Sequence[str] = ()
         self.always_reasons = False  # its template has no way to turn reasoning off
+        self.drops_leading_space = self.tokenizer.vocabulary.drops_leading_space  # of a reply in a chat
         ends = [config.special_tokens.get("eos_token"), *response_template.end_tags(config.response_template)]
         if config.chat_template:
             template = ChatTemplate(config.chat_template, config.special_tokens, config.tool_template)
@@ -64,6 +65,7 @@ class ChatModel:
             self._renderer = PromptRenderer(template, self.tokenizer, probe.dialect, self.images)
             self.tool_support, self.option_names = probe.tool_support, template.option_names
             self.effort_levels = probe.effort_levels()
+            self.drops_leading_space |= probe.writes_leading_space()  # or the next turn's prompt would have two
             has_switch = "enable_thinking" in self.option_names or "none" in self.effort_levels
             opens_reasoning = self.reasoning and probe.reply_opening().rstrip().endswith(self.reasoning.opening)
             self.always_reasons = not has_switch and bool(opens_reasoning or self.effort_levels)

@@ -258,7 +258,7 @@ class Generator:
                 settings,
                 room,
                 form.parser(),
-                keeps_space,
+                model.drops_leading_space and not keeps_space,
                 grammar,
                 is_quick,
                 call_parser=form.parser() if grammar and not form.grammar else None,

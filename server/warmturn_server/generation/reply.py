@@ -34,7 +34,7 @@ class ReplyOrder:
     settings: Settings  # with the model's defaults
     room: int  # the tokens that the context has left
     parser: ReplyParser
-    keeps_leading_space: bool
+    drops_leading_space: bool
     grammar: Grammar | None = None
     compiles_quickly: bool = True
     call_parser: ReplyParser | None = None  # a second one, if the grammar holds only the calls that the model begins
@@ -81,7 +81,7 @@ class Reply:
             model.tokenizer,
             settings.stop or (),
             order.parser,
-            keeps_leading_space=order.keeps_leading_space,
+            drops_leading_space=order.drops_leading_space,
             keeps_special_tokens=bool(settings.keep_special_tokens),
         )
         self._open_call: _OpenCall | None = None

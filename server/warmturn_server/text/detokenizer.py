@@ -45,15 +45,18 @@ class Detokenizer:
         stops: Sequence[str] = (),
         parser: ReplyParser | None = None,
         *,
-        keeps_leading_space: bool = False,
+        drops_leading_space: bool | None = None,
         keeps_special_tokens: bool = False,
     ) -> None:
+        """Unless `drops_leading_space` says otherwise, it does with a first space what the tokenizer would."""
         self._token_bytes = tokenizer.vocabulary.token_bytes
         self._parser = parser or ReplyParser()
         # Special tokens have no text, but the parser must see those that are its tags.
         tags = tokenizer.control_ids if keeps_special_tokens else self._parser.tags
         self._tags = {tokenizer.control_ids.get(tag): tag.encode() for tag in tags}
-        self._may_drop_space = tokenizer.vocabulary.drops_leading_space and not keeps_leading_space
+        self._may_drop_space = (
+            tokenizer.vocabulary.drops_leading_space if drops_leading_space is None else drops_leading_space
+        )
         # The tokenizers library's own stream stalls on a real U+FFFD, and cannot be flushed.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._filter = StopFilter(stops)

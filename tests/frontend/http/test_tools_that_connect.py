@@ -19,7 +19,7 @@ import requests
 from tests.frontend.http.test_messages import connect as anthropic_client
 from tests.support.programs import program
 from tests.support.server import HTTP, Server
-from tests.support.vision import write_seeing
+from tests.support.vision import copy_smolvlm
 
 pytestmark = pytest.mark.integration
 
@@ -221,7 +221,6 @@ def test_lm_eval_begins_each_reply(granite, tmp_path):
     assert json.loads(report.read_text())["results"]["capitals"]["exact_match,bare"] == 1
 
 
-# Models run as text only.
 @pytest.mark.parametrize(
     ("suite", "with_image"), [("openai-chat", "chat-image-input"), ("open-responses", "image-input")]
 )
@@ -229,12 +228,9 @@ def test_llm_comply(granite, serve, tmp_path, suite, with_image):
     report = comply(granite, suite)
     assert {test["id"] for test in report["results"] if test["status"] == "failed"} == {with_image}, report
     assert report["summary"]["skipped"] == 1
-    # Granite cannot see.
-    seeing = serve(
-        *HTTP, "--default-sampling", '{"max_tokens": 40}', model=write_seeing(tmp_path / "model", "idefics3")
-    )
+    seeing = serve(*HTTP, model=copy_smolvlm(tmp_path / "model", 512))  # Granite cannot see
     report = comply(seeing, suite, "--filter", with_image)
-    assert [test["status"] for test in report["results"] if test["id"] == with_image] == ["passed"], report
+    assert [test["status"] for test in report["results"] if test["id"] == with_image] == ["passed"], str(report)
 
 
 def comply(server, suite, *options):

@@ -59,6 +59,10 @@ class TemplateProbe:
         """Returns what the template writes between a question and its reply."""
         return self._render([_QUESTION], tools=(), for_reply=True).rpartition(_QUESTION.text)[2]
 
+    def writes_leading_space(self) -> bool:
+        """Returns whether the template puts a space before a past reply, which the model writes before a new one."""
+        return f"{self.reply_opening()} {_ANSWER.text}" in self._render([_QUESTION, _ANSWER], tools=())
+
     def reply_closing(self) -> str | None:
         """Returns the control token that the template puts right after a last reply."""
         rest = self._render([_QUESTION, _ANSWER], tools=()).partition(_ANSWER.text)[2]
