@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -48,7 +49,10 @@ def test_its_client_gets_the_same_results_and_metrics(release, serve):
         server = serve("--precision", "fp32", "--metrics-listen", metrics, env=server_env)
         command = [sys.executable, "-P", ROOT / "tests/support/client_program.py", server.address]
         output = subprocess.check_output(command, env=os.environ | release, text=True)
-        return output, {(sample.name, *sorted(sample.labels.items())) for sample in scrape(metrics)}
+        # A label that is added changes no query of one model's series.
+        return output, {
+            (sample.name, *sorted(sample.labels.items() - {("model", "tiny")})) for sample in scrape(metrics)
+        }
 
     (old_output, old_metrics), (new_output, new_metrics) = observe(release), observe(None)
     assert len(old_output.splitlines()) == 18
@@ -81,7 +85,7 @@ def test_its_store_exports_and_compiled_folder_open_whole(commit, release, serve
     old.stop()
 
     client = serve("--store", store_url, model=folder).client
-    assert client.session("chat").info() == info
+    assert client.session("chat").info() == replace(info, model="tiny")
     assert client.session("chat").watch("first").result().text == first.text
     stored, resumed = (
         list(client.session("chat").transcript()),
@@ -139,7 +143,7 @@ def test_it_stops_at_a_migrated_store_and_its_saved_caches_go(release, serve, st
                     call()
     old.stop()
     assert list(tmp_path.glob("kv/*/*.kv"))  # which may hold text that it has removed
-    assert serve(*options).client.session("s").info() == before
+    assert serve(*options).client.session("s").info() == replace(before, model="tiny")
     eventually(lambda: not list(tmp_path.glob("kv/*/*")))
     with pytest.raises(RuntimeError, match=advice):
         serve(*options, env=release)

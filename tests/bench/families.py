@@ -51,7 +51,7 @@ SPARSE = _QWEN_3 | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 DENSE = _QWEN_3 | {"model_type": "qwen3", "intermediate_size": 8 * 768}
 
 
-def write_random_model(folder, config, template=TEMPLATE):
+def write_random_model(folder, config, template=TEMPLATE, more_shapes=lambda shapes: {}):
     """In bf16, with a shard for each tensor so that writing it takes little memory."""
     import torch
     import transformers
@@ -60,8 +60,9 @@ def write_random_model(folder, config, template=TEMPLATE):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     noise, shards = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(ml_dtypes.bfloat16), {}
-    for index, (name, parameter) in enumerate(model.named_parameters()):
-        values = np.resize(np.roll(noise, 7919 * index), parameter.shape)
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    for index, (name, shape) in enumerate((shapes | more_shapes(shapes)).items()):
+        values = np.resize(np.roll(noise, 7919 * index), shape)
         shards[name] = f"{index}.safetensors"
         save_file({name: np.ones_like(values) if values.ndim == 1 else values}, folder / shards[name])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))

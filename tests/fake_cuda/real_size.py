@@ -49,6 +49,9 @@ class AnyToken:
         (masks := Future()).set_result([self.forbidden().result()] * len(draft))
         return masks
 
+    def forced(self, timeout):
+        return ()
+
     def advance(self, token_id):
         pass
 

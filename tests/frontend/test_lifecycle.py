@@ -128,7 +128,8 @@ def test_a_lost_gpu_fails_liveness(stand_in, serve, tmp_path):
 
 def test_tokens_that_wait_go_out_together(serve):
     ports = Ports()
-    with grpc.insecure_channel(serve(*ports.options).address, SMALL_WINDOW) as channel:
+    server = serve(*ports.options, "--speculate", 0)  # so that its steps count its tokens
+    with grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         stub, settings = SessionServiceStub(channel), letters_only(1000, top_logprobs=20)
         stub.CreateSession(pb.CreateSessionRequest(session_id="s"))
         stream = stub.Generate(pb.GenerateRequest(session_id="s", prompt="Hi", settings=settings))
@@ -162,7 +163,7 @@ def test_the_two_processes_end_together(serve):
 
 def test_a_signal_to_both_processes_drains(serve):
     """As a terminal and systemd send them."""
-    running = (server := serve()).client.complete("Hi", **letters_only(1500))
+    running = (server := serve()).client.complete("Hi", **letters_only(1500, temperature=1))
     next(running)
     for process in processes.both(server):
         process.terminate()

@@ -128,7 +128,7 @@ def test_durations():
 
 def test_sigterm_lets_a_running_turn_finish(serve):
     server = serve()
-    running = server.client.create_session().generate("a secret prompt", **letters_only(2000))
+    running = server.client.create_session().generate("a secret prompt", **letters_only(2000, temperature=1))
     next(running)
     server.process.terminate()
     assert len(running.result().text) == 2000

@@ -207,7 +207,8 @@ def rounded(tmp_path_factory):
         folders[family] = write_family(tmp_path_factory.mktemp(family) / "model", family)
         weights = load_file(folders[family] / "model.safetensors")
         for name in [name for name, tensor in weights.items() if tensor.ndim > 1 and not is_router(name)]:
-            weights[name] = np.sign(weights[name]) * (np.abs(weights[name]) > 0.07) * np.float32(127 / 1024)
+            size = np.float32(1 if weights[name].std() > 0.06 else 0.25)  # int4 is not exact on nearly empty columns
+            weights[name] = np.sign(weights[name]) * (np.abs(weights[name]) > 0.07 * size) * (size * 127 / 1024)
         save_file(weights, folders[family] / "model.safetensors", {"format": "pt"})
     return folders
 

@@ -323,9 +323,6 @@ def adapters(converted, tmp_path_factory):
     llama_cpp.convert(
         *((root / name, root / f"{name}.gguf", "--base", str(converted / name), "--outtype", "f32") for name in ADAPTED)
     )
-    # With transformers 5, the converter takes this model's layers for Mamba layers, and names that architecture.
-    mistaken = (root / "granitemoehybrid.gguf").rename(root / "mistaken.gguf")
-    rewrite(mistaken, root / "granitemoehybrid.gguf", changes={"general.architecture": "granite"})
     return {name: (root / f"{name}.gguf", logits) for name, logits in expected.items()}
 
 
@@ -372,7 +369,6 @@ def test_an_adapter_as_gguf_that_does_not_fit_is_refused_by_name(converted, adap
             rewrite(adapter, tmp_path / "gpt2.gguf", changes={"general.architecture": "gpt2"}),
             "gpt2 is not",
         ),
-        ("granitemoehybrid.gguf", adapter.with_name("mistaken.gguf"), "architecture 'granitehybrid'"),
         ("llama.gguf", activated, "alora invocation tokens"),
     ]:
         with pytest.raises(StartupError, match=cause):

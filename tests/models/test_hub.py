@@ -145,14 +145,14 @@ def test_a_revision_is_pinned_and_a_failed_download_leaves_the_earlier_one(hub, 
     assert "the cached copy of tests/tiny is incomplete" in run_server_command(*arguments, env=offline).stderr
 
 
-def test_only_the_chosen_gguf_file_comes_with_all_its_parts(hub, tmp_path):
+def test_only_the_chosen_gguf_file_comes_with_all_its_parts_and_its_projector(hub, tmp_path):
     parts = {f"Q4_K_M/model-Q4_K_M-0000{number}-of-00002.gguf" for number in (1, 2)}
     (hub.root / "quants/Q4_K_M").mkdir(parents=True)
     for name in (*parts, "model-Q8_0.gguf", "mmproj-Q4_K_M.gguf"):
         (hub.root / "quants" / name).write_text(name)
     arguments = "check", "--model", "tests/quants", "--gguf-file", "q4_k_m", "--data-dir", tmp_path
     assert "00001-of-00002.gguf is not a GGUF file" in run_server_command(*arguments, env=hub.env).stderr
-    assert hub.requested == parts
+    assert hub.requested == {*parts, "mmproj-Q4_K_M.gguf"}
 
 
 def test_one_export_of_several_comes_with_its_data(hub, serve, exports):

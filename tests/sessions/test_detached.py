@@ -216,7 +216,7 @@ def test_a_turn_that_outlived_ten_replicas_is_given_up(serve, tmp_path):
 def test_a_turn_waits_out_a_store_outage(serve, valkey_server):
     metrics = f"127.0.0.1:{free_port()}"
     server = serve("--store", valkey_server.url, "--lease", "1s", "--metrics-listen", metrics)
-    session = server.client.create_session(**letters_only(1500))
+    session = server.client.create_session(**letters_only(1500, temperature=1))
     with session.generate("Hi", detach=True, request_id="r") as turn:
         seen = read(turn, 3)
     valkey_server.kill()

@@ -30,15 +30,19 @@ def _write(folder, config, tensors):
     return folder
 
 
+def mtp_shapes(shapes):
+    """Returns the shapes of the MTP layer that goes with those of a Qwen3.5 model."""
+    query = next(name for name in shapes if "q_proj" in name)
+    block, width = query.partition("self_attn")[0], shapes[query][1]
+    own = {name.replace(block, "mtp.layers.0."): shape for name, shape in shapes.items() if name.startswith(block)}
+    own |= {f"mtp.{name}.weight": (width,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return own | {"mtp.fc.weight": (width, 2 * width)}
+
+
 def with_mtp(source, folder):
     """Copies a Qwen3.5 model, and gives it an MTP layer."""
     tensors = load_file(shutil.copytree(source, folder) / "model.safetensors")
-    block = next(name for name in tensors if "q_proj" in name).partition("self_attn")[0]
-    shapes = {
-        name.replace(block, "mtp.layers.0."): own.shape for name, own in tensors.items() if name.startswith(block)
-    }
-    shapes |= {f"mtp.{name}.weight": (64,) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    own = _random(shapes | {"mtp.fc.weight": (64, 128)})
+    own = _random(mtp_shapes({name: tensor.shape for name, tensor in tensors.items()}))
     save_file(tensors | {name: x - (x.ndim == 1) for name, x in own.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     name = "Qwen3_5MoeForCausalLM" if "moe" in config["model_type"] else "Qwen3_5ForCausalLM"
@@ -50,18 +54,17 @@ def write_eagle(folder, **changes):
     config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 4, "num_key_value_heads": 2, "draft_vocab_size": NUM_DRAFT_TOKENS}
     config |= {"max_position_embeddings": 64, "eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
-    block = {"self_attn.q_proj": (64, 128), "self_attn.k_proj": (32, 128), "self_attn.v_proj": (32, 128)}
-    block |= {
-        "self_attn.o_proj": (64, 64),
-        "mlp.gate_proj": (96, 64),
-        "mlp.up_proj": (96, 64),
-        "mlp.down_proj": (64, 96),
-    }
-    block |= dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (64,))
+    sizes = config | changes
+    width, inner, vocabulary = sizes["hidden_size"], sizes["intermediate_size"], sizes["draft_vocab_size"]
+    kv_width = width * sizes["num_key_value_heads"] // sizes["num_attention_heads"]
+    block = {"self_attn.q_proj": (width, 2 * width), "self_attn.o_proj": (width, width)}
+    block |= dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv_width, 2 * width))
+    block |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    block |= dict.fromkeys(("hidden_norm", "input_layernorm", "post_attention_layernorm"), (width,))
     shapes = {f"midlayer.{name}": shape for name, shape in block.items()}
-    shapes |= {"fc": (64, 192), "norm": (64,), "lm_head": (NUM_DRAFT_TOKENS, 64)}
+    shapes |= {"fc": (width, 3 * width), "norm": (width,), "lm_head": (vocabulary, width)}
     tensors = _random({f"{name}.weight": shape for name, shape in shapes.items()})
-    return _write(folder, config | changes, tensors | {"d2t": np.arange(NUM_DRAFT_TOKENS), "t2d": np.ones(4, bool)})
+    return _write(folder, sizes, tensors | {"d2t": np.arange(vocabulary) % NUM_DRAFT_TOKENS, "t2d": np.ones(4, bool)})
 
 
 def write_assistant(folder, served):

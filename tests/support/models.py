@@ -345,13 +345,13 @@ def _like_trained(name, config, values):
         return values * len(values) ** 0.5 / 2
     if name.endswith(("experts.down_proj", "post_feedforward_layernorm_2.weight")):  # sharp routers magnify errors
         return values / 3
-    if (
-        name.endswith(("down_proj.weight", "out_proj.weight")) and config["model_type"] == "nemotron_h"
-    ):  # a square doubles errors
+    if name.endswith("down_proj.weight") and config["model_type"] == "nemotron_h":  # a square doubles errors
         return values / 3
     if name.endswith("A_log"):  # a memory of many tokens
         return values - 4
-    if name.endswith("linear_attn.norm.weight"):  # it magnifies a head whose output is nearly zero
+    if name.endswith(
+        ("linear_attn.norm.weight", "mixer.norm.weight")
+    ):  # it magnifies a head whose output is nearly zero
         return values / 16
     if name.endswith("k_norm.weight") and config["model_type"].startswith("gemma4"):  # its scores are not divided
         return values / 8
@@ -382,5 +382,8 @@ def write_model_for_template(folder, name, **overrides):
 
 
 def letters_only(max_tokens, **more):
-    """Settings under which the tiny model writes exactly `max_tokens` lowercase letters."""
+    """Settings under which the tiny model writes exactly `max_tokens` lowercase letters.
+
+    A greedy reply repeats itself, so drafts finish it quickly. Give one that must last a temperature.
+    """
     return {"token_bias": dict.fromkeys(range(ord("a"), ord("z") + 1), 50), "max_tokens": max_tokens, **more}

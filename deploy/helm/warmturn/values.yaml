@@ -24,7 +24,7 @@ models: {}
 adapters: {}
 # A folder of adapters under /models, which may change while the server runs.
 adapterDir: ""
-# A small model of the same vocabulary, for speculation.
+# For speculation: a small model of the same vocabulary, an EAGLE-3 head or a Gemma 4 assistant.
 draftModel: ""
 # For a gated model: the token, or a Secret that has it as `token`.
 huggingFace:

@@ -255,7 +255,7 @@ def test_a_history_that_is_sent_again_stays_warm_between_subagents(tmp_path, dat
 
 def test_streams_that_wait_are_kept_alive(serve):
     server = serve(*HTTP, "--max-batch", 1)
-    next(running := server.client.complete("Hi", **letters_only(10**5, top_logprobs=20)))
+    next(running := server.client.complete("Hi", **letters_only(10**5, temperature=1)))
     waiting = {
         "chat/completions": ({"messages": HI}, b": keep-alive"),
         "completions": ({"prompt": "Hi"}, b": keep-alive"),

@@ -180,7 +180,7 @@ def test_deleting_works_on_a_disk_that_sessions_have_filled(serve, tmp_path):
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_no_turn_is_acknowledged_into_a_file_that_is_gone(serve, tmp_path, is_replaced):
     client = serve("--store", f"sqlite:{tmp_path}/data/sessions.db").client
-    next(turn := client.create_session().generate("Hi", **letters_only(3000)))
+    next(turn := client.create_session().generate("Hi", **letters_only(3000, temperature=1)))
     (tmp_path / "data").rename(tmp_path / "gone")
     if is_replaced:
         shutil.copytree(tmp_path / "gone", tmp_path / "data")

@@ -83,7 +83,7 @@ def test_the_other_replica_refuses_before_it_streams_and_replays_afterwards(hand
 
 def test_a_replica_that_lost_its_lease_cannot_commit(replicas, handles):
     here, there = handles
-    running = here.generate("Slow", **letters_only(6000))
+    running = here.generate("Slow", **letters_only(6000, temperature=1))
     next(running)
     pid = replicas[0].process.pid
 
