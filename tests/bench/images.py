@@ -78,6 +78,7 @@ def stream_beside(client, work):
 def measure(checkpoint, scratch, options):
     """Prints a table, and returns whether the targets are met."""
     folder = copy_smolvlm(scratch / "smolvlm")  # five tiles for all contenders
+    lasting = "--threads", options.threads, "--store", f"sqlite:{scratch / 'photos.db'}", "--kv-dir", scratch / "photos"
 
     def new_image(ask, number):
         file = photo(number)
@@ -88,7 +89,7 @@ def measure(checkpoint, scratch, options):
         return reply.finish.usage.prompt_token_count
 
     with ExitStack() as stack:
-        server = stack.enter_context(Server(folder, scratch, "--threads", options.threads))
+        server = stack.enter_context(Server(folder, scratch, *lasting))
         field = {OURS: ours, "transformers": with_transformers(folder, options.threads)}
         field["llama-server"] = with_llama_server(stack, folder, options.threads)
         samples, cold, warm = race(new_image, field, options.rounds, drops_slow=False), [], []
@@ -97,7 +98,7 @@ def measure(checkpoint, scratch, options):
         for number in range(options.rounds):
             session = server.client.create_session(session_id=f"photo-{number}")
             cold.append(timed(session.generate(QUESTION, images=[photo(200 + number)], **ONE_TOKEN).result)[0])
-    with Server(folder, scratch, "--threads", options.threads) as server:
+    with Server(folder, scratch, *lasting) as server:
         for number in range(options.rounds):
             seconds, reply = timed(server.client.session(f"photo-{number}").generate("Why?", **ONE_TOKEN).result)
             if reply.finish.cache_source != "disk":
