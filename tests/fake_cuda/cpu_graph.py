@@ -103,7 +103,7 @@ def add_paged_attention(graph, node, attributes, model, tensors, floats):
     arguments |= {"out": Pointer(node.output[0], floats), "count": Size(node.input[6]), "width": Size(node.input[7], 1)}
     pool = next(item for item in model.graph.input if item.name == node.input[3])
     *_, block, kv_heads, size = (dim.dim_value for dim in pool.type.tensor_type.shape.dim)
-    half = (tensors.get(node.input[8]) or tensors[f"{node.input[8]}.fp16"]).dims[1]
+    half = attributes["do_rotary"] and (tensors.get(node.input[8]) or tensors[f"{node.input[8]}.fp16"]).dims[1]
     shape = attributes["num_heads"], kv_heads, size, block, half, attributes["local_window_size"]
     constants = {"shape": shape, "epsilon": attributes.get("qk_norm_epsilon"), "floats": floats}
     result = Result(arguments["out"], Size(node.input[0]), attributes["num_heads"] * size)
@@ -145,7 +145,7 @@ def paged_attention(
         length = before + end - first
         x = at(qkv, floats, starts[-1], heads + 2 * kv_heads, size)[first:end].astype(np.float32)
         q, k, v = np.split(x, [heads, heads + kv_heads], axis=1)
-        c, s = (at(own, floats, length, 1, half)[before:].astype(np.float32) for own in (cos, sin))
+        c, s = (at(own, floats, length, 1, half)[before:].astype(np.float32) if half else 0 for own in (cos, sin))
         for own, gain in ((q, q_gain), (k, k_gain)):
             if gain:
                 own *= at(gain, floats, size).astype(np.float32) / np.sqrt((own**2).mean(2, keepdims=True) + epsilon)

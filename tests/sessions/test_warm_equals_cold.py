@@ -283,6 +283,8 @@ def test_a_compiled_model(families, data_dir, family, layout):
     model, kv_tokens = compile_model(families[family], data_dir), 288
     if model.shape.state_size:  # room for two short conversations, which must also own their states
         kv_tokens = {"paged": 320, "dense": 640 if model.shape.matrix_state_size else 480}[layout]
+    if family in ("nemotron_h", "granite with mamba"):  # whose states are four times as large
+        kv_tokens = {"paged": 1056, "dense": 960}[layout]
     check_warm_equals_cold(model, families[family], layout, share, kv_tokens)
 
 

@@ -172,7 +172,7 @@ if __name__ == "__main__":
         sys.exit()
     for path in kernels.vector_paths():
         os.environ["WARMTURN_CPU_VECTORS"] = path
-        for (head_size, group), kv_type in zip(SHAPES, itertools.cycle(FloatType)):
+        for (head_size, group), kv_type in zip(SHAPES, itertools.cycle(["fp32", "fp16", "bf16"])):
             Case(head_size, group, kv_type).check(sys.argv[1])
         for window in WINDOWS:
             Case(window=window).check(sys.argv[1])
