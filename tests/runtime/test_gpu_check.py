@@ -74,6 +74,12 @@ def test_a_step_after_the_time_limit_is_skipped_and_is_no_pass(tmp_path):
     assert "- skipped: late (0 s): out of time" in (tmp_path / "report.md").read_text()
 
 
+def test_each_of_its_families_compiles(tmp_path):
+    for family, settings in FAMILIES.items():
+        folder = compile_model(settings, Target(Device.CUDA, Precision.BF16), tmp_path / family)
+        assert (folder / "layers.onnx").stat().st_size, family
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_familys_comparison_runs_to_its_verdict(stand_in, tmp_path, family):

@@ -66,6 +66,7 @@ _HYBRID = {
     "linear_num_value_heads": 4,
 }
 _WINDOW = {"layer_types": [_SLIDING, _FULL], "sliding_window": 128}
+_SCALED_QUERIES = {"rope_theta": 1e6, "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 256}
 _SMALL_GEMMA_4 = _GEMMA_4 | _WINDOW | {"head_dim": 256}
 _FAMILIES: dict[str, Settings] = {
     "llama": {},
@@ -93,7 +94,7 @@ _FAMILIES: dict[str, Settings] = {
     "gpt_oss": _WINDOW | {"intermediate_size": 256, "num_local_experts": 8},
     "phi3": {"partial_rotary_factor": 0.75},
     "smollm3": {"no_rope_layers": [0, 1]},
-    "ministral3": {"head_dim": 128},
+    "ministral3": {"head_dim": 128, "rope_parameters": _SCALED_QUERIES},
     "gpt2": {"n_embd": 256, "n_head": 4, "n_layer": 2, "n_positions": 4096},
 }
 FAMILIES: dict[str, Settings] = {name: {**_SMALL, "model_type": name, **own} for name, own in _FAMILIES.items()}
