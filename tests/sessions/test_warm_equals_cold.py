@@ -266,14 +266,14 @@ async def play(history, model, chat_model, engine):
 
 # Each of the others has the caches of one of these, and gets fewer cases.
 KINDS_OF_CACHE = ("llama", "lfm2", "qwen3_5", "gemma4")
+MARKS = {(name, "paged"): pytest.mark.integration for name in KINDS_OF_CACHE}
+MARKS |= {("llama", "paged"): (), ("llama", "dense"): pytest.mark.integration}
 
 
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        pytest.param(
-            name, layout, marks=() if name in KINDS_OF_CACHE[: 4 if layout == "paged" else 1] else pytest.mark.full
-        )
+        pytest.param(name, layout, marks=MARKS.get((name, layout), pytest.mark.full))
         for name in FAMILIES
         for layout in ("paged", "dense")
     ],
