@@ -57,6 +57,7 @@ def cases(request):
     print(f"\n{request.node.name}: cases 0 to {request.node.last_case}")
 
 
+@pytest.mark.integration
 def test_export_files(cases, serve, tmp_path):
     server, outcomes = serve(model=write_model_for_template(tmp_path / "model", "qwen3")), Counter()
     history = [
@@ -101,6 +102,7 @@ def test_export_files(cases, serve, tmp_path):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.integration
 def test_cache_files(cases, serve, families):
     """An export ends with a cache file. The model has convolution states as well as blocks."""
     server, outcomes = serve("--precision", "fp32", model=families["lfm2"]), Counter()

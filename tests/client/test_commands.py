@@ -127,6 +127,7 @@ def test_a_signal_leaves_no_temporary_session(server, number):
     assert list(server.client.list_sessions()) == []
 
 
+@pytest.mark.integration
 def test_an_interrupt_at_any_moment_of_a_stream_is_only_that(client):
     def read_until_interrupted(turn, seconds):
         for index, _ in enumerate(terminal.interruptible(turn)):

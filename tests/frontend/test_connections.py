@@ -76,6 +76,7 @@ def test_the_soft_limit_is_raised(server):
     assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (1024, 1024)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("port", ["http", "grpc", "metrics", "health"])
 def test_silent_connections_stop_no_other_port_and_do_not_fill_the_log(server, port):
     process, logged = psutil.Process(server.process.pid), len(server.log.splitlines())

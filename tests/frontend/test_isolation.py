@@ -75,6 +75,7 @@ def test_tokenize_calls_that_are_given_up_do_not_pile_up(server):
     assert codes.keys() <= {grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED}
 
 
+@pytest.mark.integration
 def test_prompts_that_cannot_fit_are_refused_early_and_freed(server):
     with connect(server, "free") as client, growing_by_less_than(server, 60):
         session = client.create_session()
@@ -84,6 +85,7 @@ def test_prompts_that_cannot_fit_are_refused_early_and_freed(server):
             assert int(raised.value.metadata["actual"]) < 200_000  # of 2,400,000
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("tenant", "most_open", "refusal"),
     [("burst", 32, warmturn.QuotaExceededError), ("free", 1088, warmturn.QueueFullError)],
@@ -119,6 +121,7 @@ def test_a_reader_that_stalls_pauses_its_own_reply_and_loses_nothing(server):
     assert [token_id for response in responses for token_id in response.token.ids] == list(expected)
 
 
+@pytest.mark.integration
 def test_exports_that_are_never_read_hold_little(server):
     with connect(server, "free") as client, grpc.insecure_channel(server.address, SMALL_WINDOW) as channel:
         session = client.import_session(long_export(10_000, "x" * 4000))

@@ -78,6 +78,7 @@ def test_the_drain_has_an_end(serve):
     running.cancel()
 
 
+@pytest.mark.integration
 def test_the_drain_waits_for_a_slow_reader_but_not_for_what_never_reaches_a_handler(serve):
     server, never = serve("--drain", "10m"), queue.SimpleQueue()
     host, port = server.address.split(":")

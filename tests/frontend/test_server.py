@@ -158,6 +158,7 @@ def test_a_budget_beyond_the_machine_gets_a_warning(serve):
     )
 
 
+@pytest.mark.integration
 def test_a_client_may_ping_through_a_silent_call(shared_server):
     pings = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
     with grpc.insecure_channel(shared_server.address, pings) as channel:

@@ -173,6 +173,7 @@ def test_embedding_and_reranking(server, client):
     assert [post(server, "rerank", "slow", query="a", documents=TEXTS[4:5]).status_code for _ in "12"] == [200, 429]
 
 
+@pytest.mark.integration
 def test_warm_equals_cold_over_changes_of_model_and_kills(serve, files, tmp_path):
     options = (
         *files.options,

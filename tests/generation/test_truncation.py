@@ -27,6 +27,7 @@ def small(tmp_path_factory, data_dir):
         yield server.client
 
 
+@pytest.mark.integration
 def test_200_turns_run_to_the_end_mostly_warm(small):
     session, history, finishes = small.create_session(system_prompt=SYSTEM.text, **DROP), [], []
     for number, length in enumerate(np.random.default_rng(0).integers(2, 16, 200)):
@@ -106,6 +107,7 @@ def test_no_call_is_parted_from_its_result(steps, limit):
         assert not prompt.num_omitted or 2 + sum(len(message.text) + 1 for message in history) > limit
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_one_turn", [False, True], ids=["turns", "tool calls"])
 def test_a_history_that_is_sent_again_each_time_is_cut_in_large_steps(is_one_turn):
     def encode(conversation):

@@ -109,6 +109,7 @@ def test_reasoning_calls_and_held_back_text_resume_exactly_at_every_token(serve,
     ]
 
 
+@pytest.mark.integration
 def test_killing_the_replica_under_20_turns_ends_each_of_them_once(serve, store_url):
     metrics = f"127.0.0.1:{free_port()}"
     options = "--store", store_url, "--lease", "2s", "--precision", "fp32"

@@ -90,6 +90,7 @@ def test_appends_stop_at_the_byte_quotas_and_take_nothing_from_another_tenant(se
             session.append(*large)
 
 
+@pytest.mark.integration
 def test_a_session_that_appends_took_past_64_mib_is_exported_and_imported(serve):
     client = serve().client
     session = client.create_session(context_policy="drop_oldest")

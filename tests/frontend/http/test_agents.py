@@ -253,6 +253,7 @@ def test_a_history_that_is_sent_again_stays_warm_between_subagents(tmp_path, dat
         assert step([*main, {"role": "user", "content": "Next"}])[1] >= asked - opening
 
 
+@pytest.mark.integration
 def test_streams_that_wait_are_kept_alive(serve):
     server = serve(*HTTP, "--max-batch", 1)
     next(running := server.client.complete("Hi", **letters_only(10**5, temperature=1)))

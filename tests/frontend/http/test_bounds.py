@@ -71,6 +71,7 @@ def once_admitted(server, tenant, method, path, body=None):
     return eventually(lambda: call(server, tenant, method, path, body)).json()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "suffix", "max_tokens"),
     [
@@ -113,6 +114,7 @@ def test_a_callers_json_is_not_decoded_again_for_each_reader(server):
     assert once_admitted(server, "pair", "GET", path)["text"]["format"] == text["format"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("stream", [False, True])
 def test_unread_answers_to_large_requests_are_bounded(server, stream):
     data = json.dumps(LARGE | {"background": False, "store": False, "stream": stream, "max_output_tokens": 2})
@@ -121,6 +123,7 @@ def test_unread_answers_to_large_requests_are_bounded(server, stream):
         assert_serves_another(server)
 
 
+@pytest.mark.integration
 def test_background_responses_hold_their_requests_and_can_still_be_cancelled(server):
     paths = ["responses/" + once_admitted(server, "free", "POST", "responses", LARGE)["id"]]
     while (reply := call(server, "free", "POST", "responses", LARGE)).ok and len(paths) < 9:

@@ -176,6 +176,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("path", BODIES)
 @given(value=VALUES)
 def test_no_value_of_any_field_is_a_server_error(shared_server, client, path, value):
@@ -293,6 +294,7 @@ def test_mutual_tls_is_enforced_and_rotated(serve, tmp_path):
     assert (works(stale), works(new.context(tmp_path / "new", mutual=False)), "Traceback" in server.log) == (False,) * 3
 
 
+@pytest.mark.integration
 def test_a_drain_lets_a_reply_finish_and_cuts_one_that_takes_too_long(serve):
     api = connect((server := serve(*HTTP, "--drain", "4s")).base_url)
     short, endless = (api.chat.completions.create(stream=True, max_tokens=count, **ENDLESS) for count in (500, None))
