@@ -315,7 +315,8 @@ def test_either_api_carries_a_conversation_on(api, client):
         said,
         [*said, "Aside"],
     )
-    assert api.conversations.retrieve(conversation.id) == conversation
+    updated_at = int(client.session(conversation.id).info().update_time.timestamp())  # each turn moves it
+    assert api.conversations.retrieve(conversation.id).to_dict() == conversation.to_dict() | {"updated_at": updated_at}
     assert api.conversations.update(conversation.id, metadata={"user": "8"}).metadata == {"user": "8"}
     assert [own.id for own in client.list_sessions(labels={"user": "8"})] == [conversation.id]
     assert api.conversations.delete(conversation.id).deleted
