@@ -73,15 +73,25 @@ class Pod:
             self.process = subprocess.Popen(self._command, env=self._env, cwd=self.root, stdout=log, stderr=log)
         return self
 
+    def connections(self):
+        found = {}
+        for child in self._children():
+            with suppress(psutil.NoSuchProcess):
+                found[child.name(), child.pid] = [(own.laddr, own.raddr, own.status) for own in child.net_connections()]
+        return found
+
     def kill(self):
-        with suppress(psutil.NoSuchProcess):
-            for child in (
-                psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else ()
-            ):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+        for child in self._children():
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
         self.process.kill()
         self.process.wait()
+
+    def _children(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                return psutil.Process(self.process.pid).children(recursive=True)
+        return []
 
     def _localize(self, text):
         for old, new in self._rewrites.items():

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import struct
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -194,8 +195,15 @@ def test_chat_stays_warm_and_survives_restarts_and_kills(tiny_model, tmp_path, h
             assert not [entry for entry in map(json.loads, pod.log.splitlines()) if entry["level"] == "error"]
         if has_tls:
             assert_tls_is_enforced_and_rotated(deployment)
-        deployment.proxy.process.send_signal(signal.SIGUSR1)
-        assert deployment.proxy.process.wait(20) == 0
+        assert_stops_gracefully(deployment.proxy)
+
+
+def assert_stops_gracefully(proxy):
+    """A failure lists the processes that are left, with the connections that hold them."""
+    proxy.process.send_signal(signal.SIGUSR1)
+    with suppress(subprocess.TimeoutExpired):
+        proxy.process.wait(20)
+    assert proxy.process.returncode == 0, f"{proxy.connections()}\n{proxy.log[-4000:]}"
 
 
 def assert_one_channel_holds_many_calls(deployment):
