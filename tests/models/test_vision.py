@@ -165,6 +165,7 @@ def test_gguf_with_its_projector(serve, seeing, tmp_path):
     assert logprob_error(client, seeing["idefics3"], "idefics3") < 1e-3
 
 
+@pytest.mark.full
 def test_smolvlm_gives_transformers_replies(serve, tmp_path):
     import transformers
 

@@ -98,6 +98,7 @@ def test_warm_equals_cold(interpreter, tmp_path, monkeypatch, family):
     assert set(runs[runs.index("replay") :]) == {"replay"}
 
 
+@pytest.mark.full
 def test_the_sampling_check_passes_against_a_cpu_server(interpreter, tmp_path, monkeypatch):
     for name, value in interpreter.items():
         monkeypatch.setenv(name, value)
@@ -109,8 +110,8 @@ def test_the_sampling_check_passes_against_a_cpu_server(interpreter, tmp_path, m
 
 
 def test_an_imported_fp8_cache_with_a_scale_that_is_no_number_is_left_out(interpreter, tiny_model, data_dir):
-    options = *ON_OUR_KERNELS, "--kv-dtype", "fp8", "--kv-memory", "1MiB"
-    with Server(tiny_model, data_dir, *options, env=interpreter) as server:
+    options = "--skip-device-check", "--no-cuda-graphs", "--kernels", "own", "--max-batch", 4, "--prefill-chunk", 32
+    with Server(tiny_model, data_dir, *options, "--kv-dtype", "fp8", "--kv-memory", "1MiB", env=interpreter) as server:
         session = server.client.create_session(system_prompt="Hi")
         lines, data = session.export(), session.export(include_cache=True)
         session.delete()

@@ -155,6 +155,7 @@ def home():
         yield Path(folder)
 
 
+@pytest.mark.full
 def test_codex_runs_a_command_and_takes_a_second_turn(granite, agents_project, home, tmp_path):
     (folder, env), work = agents_project, tmp_path
     (work / "ferry.txt").write_text("The ferry leaves at 11:47.\n")
