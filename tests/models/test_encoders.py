@@ -128,10 +128,8 @@ def test_a_step_that_cannot_be_reproduced_stops_the_start(serve, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    ("precision", "least", "tolerance"),
-    [pytest.param("fp32", 0.9999, 1e-3, marks=pytest.mark.full), ("int8", 0.99, 0.3)],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("precision", "least", "tolerance"), [("fp32", 0.9999, 1e-3), ("int8", 0.99, 0.3)])
 def test_real_weights(serve, precision, least, tolerance):
     from sentence_transformers import CrossEncoder, SentenceTransformer
 

@@ -79,7 +79,8 @@ def test_fp8_kernels_round_and_multiply_as_numpy_does(interpreter):
     assert max(errors.values()) < 0.005, errors  # the rounding of their results to bf16
 
 
-@pytest.mark.parametrize("family", some_in_full([*random_models.FAMILIES, "llama in fp8", "gemma4 in fp8"], ["llama"]))
+@pytest.mark.full
+@pytest.mark.parametrize("family", [*random_models.FAMILIES, "llama in fp8", "gemma4 in fp8"])
 def test_warm_equals_cold(interpreter, tmp_path, monkeypatch, family):
     for name, value in (interpreter | {"FAKE_CUDA_GRAPH_LOG": str(tmp_path / "runs")}).items():
         monkeypatch.setenv(name, value)

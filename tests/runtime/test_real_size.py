@@ -15,7 +15,7 @@ from warmturn_server.models.compiled_model import Device, Precision, Target
 pytestmark = pytest.mark.integration
 
 MIB, GIB = 1 << 20, 1 << 30
-USUAL = [("75", "fp16", "runtime"), ("90", "int4", "runtime"), ("90", "fp16", "own"), ("qwen3.5-9b", "bf16", 80, "own")]
+USUAL = [("75", "fp16", "runtime"), ("90", "int4", "runtime"), ("90", "fp16", "own")]
 SETUPS_OF_8B = [(sm, precision, "runtime") for sm in ("75", "89", "90") for precision in ("fp16", "int8", "int4")]
 SETUPS_OF_8B += [
     ("80", "bf16", "own"),
@@ -66,7 +66,8 @@ def run_steps(stand_in, tmp_path_factory):
     shutil.rmtree(folder)  # gigabytes, which pytest would keep
 
 
-@pytest.mark.parametrize("card", some_in_full(CARDS))
+@pytest.mark.full
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: "-".join(map(str, card)))
 def test_every_shape_starts_on_default_options_and_runs_its_largest_batch(run_steps, card):
     shape, precision, gib, whose = card
     report = run_steps(shape, precision, "89", gib, whose)

@@ -197,6 +197,7 @@ def test_anthropics_sdk_streams_and_runs_its_tool_loop(granite):
     assert second.usage.cache_read_input_tokens >= first.usage.input_tokens + first.usage.cache_read_input_tokens
 
 
+@pytest.mark.full
 def test_lm_eval_begins_each_reply(granite, tmp_path):
     rows = [{"country": "France", "city": "Paris"}, {"country": "Italy", "city": "Rome"}]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
