@@ -13,6 +13,7 @@ import pytest
 
 from tests.fake_cuda.logits import SEQUENCES, STEP_ENDS
 from tests.support.logits import reference_logits
+from tests.support.marks import some_in_full
 from tests.support.models import FAMILIES, letters_only
 from tests.support.server import Server
 from warmturn_server.gpu_check import random_models, sessions
@@ -21,11 +22,8 @@ from warmturn_server.startup.device_check import compare_logits
 
 # Between them: windows, sinks, partial rotary, head norms, shared caches, both kinds of state, and experts.
 USUAL = "gemma4", "gpt_oss", "lfm2", "nemotron_h", "qwen3_5"
-ON_OUR_KERNELS = "--skip-device-check", "--cuda-graphs", "--kernels", "own", "--max-batch", 4, "--prefill-chunk", 320
-
-
-def some_in_full(cases, usual):
-    return [pytest.param(case, marks=() if case in usual else pytest.mark.full) for case in cases]
+OUR_KERNELS = "--skip-device-check", "--kernels", "own", "--max-batch", 4
+IN_GRAPHS = *OUR_KERNELS, "--cuda-graphs", "--prefill-chunk", 320
 
 
 def run(env, module, *arguments):
@@ -91,7 +89,7 @@ def test_warm_equals_cold(interpreter, tmp_path, monkeypatch, family):
         model,
         "--data-dir",
         tmp_path,
-        *ON_OUR_KERNELS,
+        *IN_GRAPHS,
         load=sessions.BRIEF,
         kv_type=FloatType(kv_type) if kv_type else None,
     )
@@ -107,12 +105,12 @@ def test_the_sampling_check_passes_against_a_cpu_server(interpreter, tmp_path, m
         random_models.compile_model(random_models.FAMILIES["llama"], target, tmp_path / target.device)
         for target in (Target(Device.CUDA, Precision.FP16), Target(Device.CPU, Precision.FP32))
     )
-    assert "96 tokens" in sessions.sampling_matches_the_cpu(model, reference, "--data-dir", tmp_path, *ON_OUR_KERNELS)
+    assert "96 tokens" in sessions.sampling_matches_the_cpu(model, reference, "--data-dir", tmp_path, *IN_GRAPHS)
 
 
 def test_an_imported_fp8_cache_with_a_scale_that_is_no_number_is_left_out(interpreter, tiny_model, data_dir):
-    options = "--skip-device-check", "--no-cuda-graphs", "--kernels", "own", "--max-batch", 4, "--prefill-chunk", 32
-    with Server(tiny_model, data_dir, *options, "--kv-dtype", "fp8", "--kv-memory", "1MiB", env=interpreter) as server:
+    options = *OUR_KERNELS, "--no-cuda-graphs", "--prefill-chunk", 32, "--kv-dtype", "fp8", "--kv-memory", "1MiB"
+    with Server(tiny_model, data_dir, *options, env=interpreter) as server:
         session = server.client.create_session(system_prompt="Hi")
         lines, data = session.export(), session.export(include_cache=True)
         session.delete()
@@ -131,9 +129,7 @@ def test_a_server_answers_as_the_cpu_does_with_every_setting(interpreter, tiny_m
         logprobs = [token.chosen.logprob for reply in replies for token in reply.logprobs]
         return [reply.ids for reply in replies], [*logprobs, *server.score("abab", context="ba").logprobs]
 
-    with Server(
-        tiny_model, data_dir, *ON_OUR_KERNELS, "--kv-memory", "1MiB", "--speculate", 3, env=interpreter
-    ) as server:
+    with Server(tiny_model, data_dir, *IN_GRAPHS, "--kv-memory", "1MiB", "--speculate", 3, env=interpreter) as server:
         (actual, actual_logprobs), (expected, expected_logprobs) = converse(server.client), converse(client)
     assert actual == expected
     np.testing.assert_allclose(actual_logprobs, expected_logprobs, atol=0.02)

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.support.marks import some_in_full
 from warmturn_server.gpu_check.random_models import SHAPES, compile_model
 from warmturn_server.models.compiled_model import Device, Precision, Target
 
@@ -40,10 +41,8 @@ CARDS = [
 ]
 
 
-def some_in_full(cases):
-    return [
-        pytest.param(own, id="-".join(map(str, own)), marks=() if own in USUAL else pytest.mark.full) for own in cases
-    ]
+def name_of(case):
+    return "-".join(map(str, case))
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +66,7 @@ def run_steps(stand_in, tmp_path_factory):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: "-".join(map(str, card)))
+@pytest.mark.parametrize("card", CARDS, ids=name_of)
 def test_every_shape_starts_on_default_options_and_runs_its_largest_batch(run_steps, card):
     shape, precision, gib, whose = card
     report = run_steps(shape, precision, "89", gib, whose)
@@ -76,7 +75,7 @@ def test_every_shape_starts_on_default_options_and_runs_its_largest_batch(run_st
     assert report["captured_later"] == 0
 
 
-@pytest.fixture(scope="module", params=some_in_full(SETUPS_OF_8B))
+@pytest.fixture(scope="module", params=some_in_full(SETUPS_OF_8B, USUAL), ids=name_of)
 def report(request, run_steps, tmp_path_factory):
     (sm, precision, whose), trace = request.param, tmp_path_factory.mktemp("trace") / "trace"
     report = run_steps("llama-8b", precision, sm, 80, whose, trace)
